@@ -4,6 +4,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .build_client(false)
         .build_server(false)
+        .btree_map(".")
         .extern_path(".gpucloud.v1", "::gpucloud_api::v1")
         .extern_path(".gpucloud.host.v1", "::gpucloud_api::link")
         .compile_fds(descriptors)?;

@@ -17,7 +17,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".gpucloud.v1", "::gpucloud_api::v1")
         .type_attribute(".gpucloud.hostd.Binding", SERDE)
         .type_attribute(".gpucloud.hostd.PinnedImage", SERDE)
-        .compile_fds(protox::compile(["proto/record.proto", "proto/ledger.proto"], ["proto", "../api/proto"])?)?;
+        .compile_fds(protox::compile(
+            ["proto/record.proto", "proto/ledger.proto", "proto/membership.proto"],
+            ["proto", "../api/proto"],
+        )?)?;
     build_agent(&PathBuf::from(env::var("OUT_DIR")?))
 }
 

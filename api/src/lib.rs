@@ -1,10 +1,12 @@
 //! gpucloud's API: the generated types, a client, and the rules for input that clients and daemons share.
 
+pub mod backup;
 pub mod client;
 pub mod files;
 pub mod gpu;
 pub mod guest;
 pub mod ids;
+pub mod node;
 pub mod openssh;
 pub mod paths;
 pub mod text;
@@ -33,9 +35,23 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 pub const TENANT_HEADER: &str = "gpucloud-tenant";
 pub const REQUEST_ID_HEADER: &str = "gpucloud-request-id";
+/// In replies: the addresses of all controllers, separated by commas, the leader's first.
+pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 
 /// The `vmm` of a host that runs no real VMs.
 pub const SIMULATED_VMM: &str = "simulated";
+
+impl link::Image {
+    /// The root disk, the kernel and the initramfs.
+    pub fn parts(&self) -> impl Iterator<Item = &link::Blob> {
+        [&self.root, &self.kernel, &self.initramfs].into_iter().flatten()
+    }
+
+    /// Digests come from other machines, and become file names.
+    pub fn is_well_formed(&self) -> bool {
+        self.parts().filter(|part| token::is_sha256_hex(&part.digest)).count() == 3
+    }
+}
 
 /// Input that a person must correct. The message names the cause and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -23,6 +23,10 @@ pub fn client_dir() -> Result<PathBuf, Invalid> {
     Ok(base("XDG_CONFIG_HOME", ".config")?.join("gcloudctl"))
 }
 
+pub fn client_cache() -> Result<PathBuf, Invalid> {
+    Ok(base("XDG_CACHE_HOME", ".cache")?.join("gcloudctl"))
+}
+
 pub fn data_dir() -> Result<PathBuf, Invalid> {
     Ok(base("XDG_DATA_HOME", ".local/share")?.join("gpucloud"))
 }

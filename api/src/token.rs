@@ -1,4 +1,4 @@
-//! An API token: one string that says where a cloud is, how to recognise it, and who is calling.
+//! A token: one string that says where a cloud is, how to recognise it, and who is calling.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,9 +8,18 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use prost::Message;
 use ring::digest;
 
+use crate::v1::join_token::Role;
 use crate::{Invalid, invalid};
 
-const PREFIX: &str = "gpc1_";
+const API: &str = "gpc1_";
+const JOIN_AS_CONTROLLER: &str = "gpcc1_";
+const JOIN_AS_HOST: &str = "gpch1_";
+/// Each kind's prefix, and what it is.
+const KINDS: [(&str, &str); 3] = [
+    (API, "an API token, for gcloudctl"),
+    (JOIN_AS_CONTROLLER, "a controller's join token, for `gpucloudd controller --join` or `gpucloudd up --join`"),
+    (JOIN_AS_HOST, "a host's join token, for `gpucloudd host --join`"),
+];
 
 #[derive(Clone, PartialEq, Message)]
 #[prost(skip_debug)]
@@ -29,10 +38,51 @@ pub fn sha256(bytes: &[u8]) -> Vec<u8> {
     digest::digest(&digest::SHA256, bytes).as_ref().to_vec()
 }
 
+pub fn is_sha256_hex(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn join_prefix(role: Role) -> &'static str {
+    if role == Role::Controller { JOIN_AS_CONTROLLER } else { JOIN_AS_HOST }
+}
+
 impl Token {
     /// The string that people paste. It is not `Display`, so that it cannot slip into a log.
     pub fn reveal(&self) -> String {
-        format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(self.encode_to_vec()))
+        self.with_prefix(API)
+    }
+
+    pub fn reveal_for_joining(&self, role: Role) -> String {
+        self.with_prefix(join_prefix(role))
+    }
+
+    pub fn parse_for_joining(text: &str, role: Role) -> Result<Self, Invalid> {
+        let role_name = role.as_str_name().to_lowercase();
+        Self::parse(text, join_prefix(role)).map_err(|cause| {
+            invalid!("--join: {cause}. `gcloudctl join-token create --role {role_name}` makes the one needed here")
+        })
+    }
+
+    fn with_prefix(&self, prefix: &str) -> String {
+        format!("{prefix}{}", URL_SAFE_NO_PAD.encode(self.encode_to_vec()))
+    }
+
+    fn parse(text: &str, prefix: &str) -> Result<Self, Invalid> {
+        let decode = |text: &str| {
+            let bytes = URL_SAFE_NO_PAD.decode(text.strip_prefix(prefix)?).ok()?;
+            Self::decode(bytes.as_slice()).ok().filter(|token| token.ca_pin.len() == 32 && token.secret.len() == 32)
+        };
+        if let Some(token) = decode(text) {
+            return Ok(token);
+        }
+        // Mail and chat wrap long strings, and editors add marks.
+        let text: String = crate::text::decode(text.as_bytes()).split_whitespace().collect();
+        let text = text.trim_matches(['"', '\'']);
+        decode(text).ok_or_else(|| match KINDS.iter().find(|(kind, _)| text.starts_with(kind)) {
+            Some((kind, _)) if *kind == prefix => invalid!("the token is damaged or cut short; copy all of it again"),
+            Some((_, other)) => invalid!("this is {other}"),
+            None => invalid!("this is not a gpucloud token: those start with {prefix}"),
+        })
     }
 }
 
@@ -46,14 +96,7 @@ impl FromStr for Token {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        // Mail and chat wrap long strings, and editors add marks.
-        let text: String = crate::text::decode(text.as_bytes()).split_whitespace().collect();
-        let body = text.trim_matches(['"', '\'']).strip_prefix(PREFIX);
-        let body = body.ok_or_else(|| invalid!("this is not a gpucloud token: those start with {PREFIX}"))?;
-        let token = URL_SAFE_NO_PAD.decode(body).ok().and_then(|bytes| Self::decode(bytes.as_slice()).ok());
-        token
-            .filter(|token| token.ca_pin.len() == 32 && token.secret.len() == 32)
-            .ok_or_else(|| invalid!("the token is damaged or cut short; copy all of it again"))
+        Self::parse(text, API)
     }
 }
 

@@ -1,12 +1,17 @@
+use std::time::{Duration, Instant};
+
 use clap::Subcommand;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
-use gpucloud_api::v1::{GetHostRequest, Host, ListHostsRequest, gpu};
+use gpucloud_api::v1::*;
 use gpucloud_api::{SIMULATED_VMM, call, list};
 
-use crate::error::Result;
+use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};
 use crate::session::Session;
+use crate::vm::wait::Waiting;
+
+const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -15,14 +20,98 @@ pub enum Command {
     List,
     /// Show one host
     Get { host: String },
+    /// Keep new VMs off a host; those that run there stay
+    Cordon { host: String },
+    /// Let VMs onto a cordoned or drained host again
+    Uncordon { host: String },
+    /// Cordon a host, preempt its spot VMs, and wait until they have gone
+    Drain {
+        host: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Take a host out of the cloud and lock it out; nothing on the machine is touched
+    #[command(visible_alias = "rm")]
+    Remove {
+        host: String,
+        /// Give up its VMs although it is reachable
+        #[arg(long)]
+        force: bool,
+    },
+    /// Kill a VM that a host has and the cloud does not know, and remove its disk; `host get` lists them
+    DeleteOrphan {
+        host: String,
+        /// A name or an id
+        orphan: String,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::List => output
             .list(&list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?, "There is no host."),
-        Command::Get { host } => output.one(&call!(client, HostServiceClient.get_host, GetHostRequest { host }).await?),
+        Command::Get { host } => output.one(&get(session, host).await?),
+        Command::Cordon { host } => {
+            output.one(&call!(client, HostServiceClient.cordon_host, CordonHostRequest { host }).await?)
+        }
+        Command::Uncordon { host } => {
+            output.one(&call!(client, HostServiceClient.uncordon_host, UncordonHostRequest { host }).await?)
+        }
+        Command::Drain { host, waiting } => {
+            let host = call!(client, HostServiceClient.drain_host, DrainHostRequest { host }).await?;
+            let host =
+                until(session, host, waiting, "its spot VMs have gone", |host| host.active_spot_vms == 0).await?;
+            if host.active_vms > host.active_spot_vms {
+                eprintln!("On-demand VMs go on running there: {}.", host.active_vms - host.active_spot_vms);
+            }
+            output.one(&host)
+        }
+        Command::Remove { host, force } => {
+            let Host { id, name, vms, .. } = get(session, host).await?;
+            let loss = if vms == 0 { String::new() } else { format!(", and give up its VMs ({vms})") };
+            output.confirm(&format!("remove the host {name} from the cloud{loss}"))?;
+            let removed = call!(client, HostServiceClient.remove_host, RemoveHostRequest { host: id, force }).await?;
+            output.json_or(&removed, || Ok(()))
+        }
+        Command::DeleteOrphan { host, orphan, waiting } => {
+            output.confirm(&format!("delete the orphan {orphan} on {host}, with all files"))?;
+            let host = call!(client, HostServiceClient.delete_orphan, DeleteOrphanRequest { host, orphan }).await?;
+            let is_gone = |host: &Host| host.orphans.iter().all(|orphan| !orphan.deleting);
+            output.one(&until(session, host, waiting, "the orphan is gone", is_gone).await?)
+        }
     }
+}
+
+async fn get(session: &Session, host: String) -> Result<Host> {
+    Ok(call!(session.client, HostServiceClient.get_host, GetHostRequest { host }).await?)
+}
+
+async fn until(
+    session: &Session,
+    mut host: Host,
+    waiting: Waiting,
+    goal: &str,
+    is_met: fn(&Host) -> bool,
+) -> Result<Host> {
+    let start = Instant::now();
+    if !(waiting.no_wait || is_met(&host)) {
+        eprintln!("{}: waiting until {goal}", host.name);
+    }
+    while !(waiting.no_wait || is_met(&host)) {
+        if host.state() == host::State::Unreachable {
+            return Err(
+                Exit::Failed.because(format!("{} is unreachable; it gets the order when it is back", host.name))
+            );
+        }
+        if waiting.timeout.is_some_and(|limit| start.elapsed() >= limit) {
+            return Err(Exit::TimedOut.because(format!("timed out waiting until {goal}; the work goes on")));
+        }
+        tokio::time::sleep(POLL).await;
+        host = get(session, host.id).await?;
+    }
+    Ok(host)
 }
 
 impl Show for Host {
@@ -32,7 +121,10 @@ impl Show for Host {
         let free_gpus = self.gpus.iter().filter(|gpu| gpu.state() == gpu::State::Free).count();
         vec![
             ("Name", self.name.clone()),
-            ("State", self.state().as_str_name().to_owned()),
+            (
+                "State",
+                format!("{}{}", self.state().as_str_name(), if self.orphans.is_empty() { "" } else { " (orphans)" }),
+            ),
             ("GPUs", crate::gpu::summary(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
             ("Free GPUs", format!("{free_gpus}/{}", self.gpus.len())),
             ("Free vCPUs", format!("{}/{}", free.vcpus, all.vcpus)),
@@ -45,7 +137,15 @@ impl Show for Host {
     }
 
     fn details(&self) -> Fields {
+        let orphan = |orphan: &host::Orphan| {
+            let state = if orphan.running { "running" } else { "stopped" };
+            let gpus = orphan.gpus.iter().map(|address| format!(", {address}")).collect::<String>();
+            ("Orphan", format!("{} {} ({state}, {}{gpus})", orphan.id, orphan.name, format_mib(orphan.disk_mib)))
+        };
         let more = vec![
+            ("VMs", format!("{}, of which {} hold a place", self.vms, self.active_vms)),
+            ("Cordoned", if self.cordoned { "yes" } else { "" }.to_owned()),
+            ("Version", self.version.clone()),
             ("Id", self.id.clone()),
             ("Pool", self.pool.clone()),
             ("VMM", self.vmm.clone()),
@@ -55,6 +155,6 @@ impl Show for Host {
             ("Network", self.net.clone()),
             ("Images", self.images.join(", ")),
         ];
-        [self.row(), more].concat()
+        [self.row(), more, self.orphans.iter().map(orphan).collect()].concat()
     }
 }

@@ -1,8 +1,11 @@
 //! gcloudctl: the command line of gpucloud.
 
+mod backup;
+mod controller;
 mod error;
 mod gpu;
 mod host;
+mod join_token;
 mod output;
 mod session;
 mod ssh;
@@ -39,6 +42,14 @@ enum Command {
     /// The machines that run VMs
     #[command(subcommand)]
     Host(host::Command),
+    /// The machines that keep the cloud's state
+    #[command(subcommand)]
+    Controller(controller::Command),
+    /// What a further host or controller needs to join
+    #[command(subcommand)]
+    JoinToken(join_token::Command),
+    /// Save the cloud's state and keys under a passphrase, for `gpucloudd restore`
+    Backup(backup::Args),
     /// Groups that share hosts and nothing else
     #[command(subcommand)]
     Tenant(tenant::Command),
@@ -59,6 +70,9 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Vm(command) => vm::run(*command, &session()?).await,
         Command::Gpu(command) => gpu::run(command, &session()?).await,
         Command::Host(command) => host::run(command, &session()?).await,
+        Command::Controller(command) => controller::run(command, &session()?).await,
+        Command::JoinToken(command) => join_token::run(command, &session()?).await,
+        Command::Backup(args) => backup::run(args, &session()?).await,
         Command::Tenant(command) => tenant::run(command, &session()?).await,
         Command::SshKey(command) => ssh_key::run(command, &session()?).await,
         Command::SshConfig(args) => ssh::config::run(args, &session()?).await,

@@ -1,11 +1,12 @@
 //! Finds the cloud and the credentials: flags first, then the environment, then a config file.
 
-use std::env;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use clap::Args;
 use gpucloud_api::client::{Client, Config, Context};
-use gpucloud_api::paths;
+use gpucloud_api::token::Token;
+use gpucloud_api::{files, paths};
 
 use crate::error::{Exit, Result};
 use crate::output::Output;
@@ -38,6 +39,8 @@ pub struct Session {
     pub context: Context,
     /// Where the token came from, if from a file.
     pub config_file: Option<PathBuf>,
+    /// The file with the controllers' addresses, and what they were at the start.
+    memory: Option<(PathBuf, Vec<String>)>,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -57,7 +60,26 @@ impl Session {
         };
         context.endpoint = flags.endpoint.clone().or_else(|| variable(ENDPOINT_VARIABLE)).or(context.endpoint);
         context.tenant = flags.tenant.clone().or(context.tenant);
-        Ok(Self { client: Client::new(&context)?, output, context, config_file })
+        let client = Client::new(&context)?;
+        // A token has the addresses of the day that it was made, so those learned since are kept beside it.
+        let pin = context.token.parse::<Token>().ok().filter(|_| context.endpoint.is_none()).map(|token| token.ca_pin);
+        let memory = pin.zip(paths::client_cache().ok()).map(|(pin, cache)| cache.join(hex::encode(&pin[..16])));
+        let remembered = memory.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+        client.dialer.learn(remembered.lines());
+        remembered.lines().rev().for_each(|endpoint| client.dialer.prefer(endpoint));
+        let memory = memory.map(|path| (path, client.dialer.endpoints()));
+        Ok(Self { client, output, context, config_file, memory })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let now = self.client.dialer.endpoints();
+        if let Some((path, _)) = self.memory.as_ref().filter(|(_, before)| *before != now) {
+            // It only saves a later command some time, or the need for --endpoint.
+            path.parent().map(files::create_private_dir);
+            files::write_private(path, now.join("\n")).ok();
+        }
     }
 }
 

@@ -15,7 +15,13 @@ pub async fn run(session: &Session) -> Result {
 
 impl Show for CloudStatus {
     fn row(&self) -> Fields {
-        let controller = |c: &Controller| format!("{}{}", c.address, if c.leader { " (leader)" } else { "" });
+        let note = |controller: &Controller| match controller {
+            Controller { leader: true, .. } => " (leader)",
+            Controller { reachable: false, .. } => " (unreachable)",
+            Controller { voter: false, .. } => " (learner)",
+            _ => "",
+        };
+        let controller = |c: &Controller| format!("{}{}", c.address, note(c));
         vec![
             ("Cloud", format!("{}, version {}", self.cloud_id, self.version)),
             ("You", format!("{}, in the tenant {}", self.user, self.tenant)),

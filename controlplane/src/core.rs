@@ -1,13 +1,19 @@
-//! What the handlers and the loops share.
+//! What the handlers and the loops share: [`Core`] on every controller, and [`Leader`] for as long as it leads.
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpucloud_api::ids;
-use gpucloud_raft::Replica;
+use gpucloud_raft::{Replica, Standing, Term};
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
+use crate::cluster::peers::Peers;
+use crate::identity::Identity;
+use crate::identity::authority::Authority;
 use crate::links::Links;
+use crate::loops::placement::Placer;
 use crate::state::State;
 use crate::state::store::command::Action;
 use crate::state::store::{Command, RequestKey};
@@ -33,14 +39,11 @@ impl Ambient for System {
 pub struct Core {
     pub replica: Replica<State>,
     pub ambient: Arc<dyn Ambient>,
-    pub links: Links,
-    /// Where clients reach this controller.
-    pub address: String,
+    pub identity: Identity,
+    pub authority: Authority,
+    pub peers: Arc<Peers>,
+    /// Whether users are let in.
     pub open: watch::Sender<bool>,
-}
-
-fn unavailable(error: gpucloud_raft::Error) -> Status {
-    Status::unavailable(format!("the controller cannot serve: {error}"))
 }
 
 impl Core {
@@ -48,21 +51,78 @@ impl Core {
         self.replica.read(read)
     }
 
-    pub async fn barrier(&self) -> Result<(), Status> {
-        self.replica.barrier().await.map_err(unavailable)
+    pub fn unavailable(&self, cause: impl ToString) -> Status {
+        let cause =
+            self.replica.disk_failure().map_or(cause.to_string(), |why| format!("it cannot write to its disk: {why}"));
+        Status::unavailable(format!("the controller at {} cannot serve: {cause}", self.peers.own.address))
     }
 
-    /// Returns the id of the object that the action concerned, once it is durable.
-    pub async fn commit(&self, request: Option<RequestKey>, action: Action) -> Result<String, Status> {
-        let command = Command { time_ms: self.ambient.now_ms(), request, action: Some(action) };
-        let outcome = self.replica.propose(&command).await.map_err(unavailable)?;
-        match Code::from(outcome.code) {
-            Code::Ok => Ok(outcome.object_id),
-            code => Err(Status::new(code, outcome.message)),
+    /// Returns once there has been no leader for longer than a handover takes.
+    pub async fn out_of_touch(&self) -> Status {
+        let mut standing = self.replica.standing();
+        while standing.wait_for(|now| *now == Standing::Adrift).await.is_ok() {
+            let back = async { standing.wait_for(|now| *now != Standing::Adrift).await.is_ok() };
+            if tokio::time::timeout(Duration::from_secs(1), back).await != Ok(true) {
+                break;
+            }
         }
+        self.unavailable("it has lost touch with the others")
     }
 
     pub async fn until_open(&self) {
-        self.open.subscribe().wait_for(|open| *open).await.expect("the sender is ours");
+        if !*self.open.borrow() {
+            self.open.subscribe().wait_for(|open| *open).await.expect("the sender is ours");
+        }
     }
+}
+
+/// All that lasts for one term. It can commit nothing in another.
+pub struct Leader {
+    pub core: Arc<Core>,
+    pub term: Term,
+    pub links: Links,
+    pub placer: Placer,
+    /// Held from the check that a removal leaves a quorum until that removal is done.
+    pub removing: tokio::sync::Mutex<()>,
+}
+
+impl Deref for Leader {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        &self.core
+    }
+}
+
+impl Leader {
+    /// Queues the action at once. Returns the id of the object that it concerned, once it is durable.
+    pub fn commit(&self, request: Option<RequestKey>, action: Action) -> impl Future<Output = Result<String, Status>> {
+        let command = Command { time_ms: self.ambient.now_ms(), request, action: Some(action) };
+        let proposed = self.replica.propose(self.term, &command);
+        async {
+            let outcome = proposed.await.map_err(|cause| self.unavailable(cause))?;
+            match Code::from(outcome.code) {
+                Code::Ok => Ok(outcome.object_id),
+                code => Err(Status::new(code, outcome.message)),
+            }
+        }
+    }
+
+    /// Proves that what has been read so far was current.
+    pub async fn confirm(&self) -> Result<(), Status> {
+        self.replica.confirm(self.term).await.map_err(|cause| self.unavailable(cause))
+    }
+
+    pub async fn deposed(&self) -> Status {
+        self.replica.standing().wait_for(|now| *now != Standing::Leading(self.term)).await.ok();
+        self.unavailable("it is no longer the leader")
+    }
+}
+
+/// Where this controller sends a call.
+#[derive(Clone)]
+pub enum Seat {
+    Leading(Arc<Leader>),
+    Following(u64),
+    Adrift,
 }

@@ -1,95 +1,118 @@
 //! The controller: replicated state, the API that changes it, and the loops that act on it.
 
+mod cluster;
 mod core;
 mod identity;
 mod links;
 mod loops;
+mod routing;
+mod server;
 mod services;
 mod state;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use gpucloud_api::client::Dialer;
-use gpucloud_api::files;
-use gpucloud_api::ids::HostId;
-use gpucloud_api::v1::GpuModel;
-use gpucloud_raft::{NoPeers, Replica, Store};
+use anyhow::{Context, Result};
+use futures_util::future::BoxFuture;
+use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Purpose, Tls, host_of};
+use gpucloud_api::link::Greeting;
+use gpucloud_api::node::{PROTOCOLS, Protocols, RELEASE};
+use gpucloud_raft::Replica;
+pub use gpucloud_raft::{Standing, Store};
 use tokio::net::TcpListener;
-use tokio::task::JoinHandle;
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
+use tokio::sync::watch;
+use tonic::Status;
 
-use crate::core::Core;
+pub use crate::cluster::genesis;
+pub use crate::cluster::home::Home;
+use crate::cluster::peers::{self, Peers};
 pub use crate::core::{Ambient, System};
-use crate::identity::authority::Authority;
-use crate::identity::founding;
-use crate::identity::gate::Gate;
-use crate::identity::secrets::SecretsKey;
-use crate::loops::placement::Placer;
-use crate::state::State;
-use crate::state::store::{Settings, command::Action};
+use crate::core::{Core, Seat};
+pub use crate::identity::Identity;
+use crate::identity::authority::Origin;
+use crate::routing::Router;
+pub use crate::state::{State, store};
 
-const FIRST_NODE_ID: u64 = 1;
-const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a controller renews its own certificate at the least, which also bounds what a jump of its clock costs.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
 
+#[derive(Clone)]
 pub struct Config {
-    /// The controller's own part of the data directory.
-    pub directory: PathBuf,
-    /// Where to write the operator's gcloudctl config.
-    pub admin_config: PathBuf,
-    /// Where to write the CA's certificate.
-    pub ca_file: PathBuf,
-    /// `HOST:PORT` as clients reach it.
+    /// `HOST:PORT` as others reach it.
     pub address: String,
-    pub spot_notice: Duration,
-    /// The operator's additions to the catalogue.
-    pub models: Vec<GpuModel>,
+    pub protocols: Protocols,
+    /// The log is not compacted before it has this size.
+    pub min_log_bytes: usize,
     pub ambient: Arc<dyn Ambient>,
+    pub network: Arc<dyn Network>,
 }
 
+impl Config {
+    pub fn new(address: String) -> Self {
+        Self {
+            address,
+            protocols: PROTOCOLS,
+            min_log_bytes: 1 << 20,
+            ambient: Arc::new(System),
+            network: Arc::new(Tls),
+        }
+    }
+
+    fn greeting(&self, id: u64) -> Greeting {
+        let Protocols { oldest: oldest_protocol, newest: newest_protocol } = self.protocols;
+        Greeting { id, address: self.address.clone(), release: RELEASE.to_owned(), oldest_protocol, newest_protocol }
+    }
+}
+
+/// Why a controller has stopped serving.
+#[derive(Debug)]
+pub enum End {
+    /// It has been removed from the cloud, or the cloud has been restored without it.
+    LockedOut(String),
+    Incompatible(String),
+    Failed(String),
+}
+
+#[derive(Clone)]
 pub struct Controller {
     core: Arc<Core>,
-    authority: Authority,
-    server: JoinHandle<Result<(), tonic::transport::Error>>,
+    router: Arc<Router>,
 }
 
 impl Controller {
-    /// Hosts can link as soon as this returns. Users' calls wait until [`open`](Self::open).
-    pub async fn start(config: Config, listener: TcpListener) -> Result<Self> {
-        files::create_private_dir(&config.directory)?;
-        let store_path = config.directory.join("raft.redb");
-        let unusable = || format!("cannot use the controller's store {}", store_path.display());
-        let store = Store::open(&store_path).with_context(unusable)?;
-        let replica = Replica::start(FIRST_NODE_ID, store, NoPeers).await.with_context(unusable)?;
-        replica.lead(&config.address).await.with_context(unusable)?;
-        let (ambient, address) = (config.ambient.clone(), config.address.clone());
-        let core = Arc::new(Core { replica, ambient, address, links: Default::default(), open: Default::default() });
-
-        let authority = establish_identity(&core, &config).await?;
-        let settings = Settings { spot_notice_s: config.spot_notice.as_secs().try_into()?, models: config.models };
-        if core.read(|state| state.cloud.settings.as_ref() != Some(&settings)) {
-            core.commit(None, Action::Configure(settings)).await?;
+    /// A lone controller keeps users waiting until [`open`](Self::open).
+    pub async fn start(config: Config, identity: Identity, store: Store) -> Result<Self> {
+        let (authority, id) = (identity.authority()?, identity.member.id);
+        let peers = Arc::new(Peers::new(&config, &identity, Credentials::new(&authority.pin())));
+        let replica = Replica::<State>::start(id, store, peers.clone(), config.min_log_bytes).await?;
+        if let Some(in_force) = replica.read(|state| state.is_founded().then_some(state.cloud.protocol)) {
+            config.protocols.check("this machine", in_force).context("this release cannot use the data directory")?;
         }
+        let open = watch::Sender::new(replica.read(|state| state.controllers.all().count() != 1));
+        let core = Arc::new(Core { replica, ambient: config.ambient, identity, authority, peers, open });
+        core.read(|state| core.peers.follow(state));
+        let mut valid_for = renew_certificate(&core)?;
+        let renewed = core.clone();
+        tokio::spawn(async move {
+            let mut settings = renewed.replica.subscribe(state::Topic::Settings);
+            loop {
+                tokio::time::timeout(RENEWAL_INTERVAL.min(valid_for / 3), settings.changed()).await.ok();
+                match renew_certificate(&renewed) {
+                    Ok(lifetime) => valid_for = lifetime,
+                    Err(error) => tracing::error!("cannot renew the controller's certificate: {error:#}"),
+                }
+            }
+        });
 
-        tokio::spawn(loops::liveness::run(core.clone()));
-        let routes = services::routes(core.clone(), Placer::spawn(core.clone()))?;
-        let name = config.address.rsplit_once(':').map(|(name, _)| name.trim_matches(['[', ']']).to_owned());
-        let server = Server::builder()
-            .tls_config(authority.server_tls(name.into_iter())?)?
-            .http2_keepalive_interval(Some(PING_INTERVAL))
-            .serve_with_incoming(
-                Gate { core: core.clone(), inner: routes.prepare() },
-                TcpIncoming::from(listener).with_nodelay(Some(true)),
-            );
-        Ok(Self { core, authority, server: tokio::spawn(server) })
+        let (seats, seat) = watch::channel(Seat::Adrift);
+        tokio::spawn(loops::run(core.clone(), seats));
+        let router = Arc::new(Router { core: core.clone(), seat, routes: services::routes(core.clone())?.prepare() });
+        Ok(Self { core, router })
     }
 
-    /// How a host in this process reaches the controller at `endpoint`, as any other host would.
-    pub fn enrol_host(&self, host: &HostId, endpoint: &str) -> Result<Dialer> {
-        Ok(Dialer::new(vec![endpoint.to_owned()], &self.authority.pin(), Some(self.authority.host_identity(host)?))?)
+    pub fn listen(&self, listener: TcpListener) -> Result<()> {
+        server::spawn(listener, self.router.clone())
     }
 
     /// Lets users in. Called once the local hosts have linked, so that a first request never meets an empty fleet.
@@ -97,25 +120,59 @@ impl Controller {
         self.core.open.send_replace(true);
     }
 
-    /// Returns only if the controller can no longer serve.
-    pub async fn failure(&mut self) -> anyhow::Error {
+    /// Keeps in touch with the other controllers, until this one can no longer serve.
+    pub async fn run(&self) -> End {
         tokio::select! {
-            error = self.core.replica.failure() => anyhow!("the controller's store has failed: {error}"),
-            ended = &mut self.server => anyhow!("the API server has stopped: {ended:?}"),
+            error = self.core.replica.failure() => End::Failed(format!("the controller has stopped: {error}")),
+            end = peers::keep_in_touch(&self.core) => {
+                self.core.replica.shut_down().await;
+                end
+            }
         }
+    }
+
+    /// What a connection with that client certificate, which TLS has verified, leads to.
+    pub fn channel(&self, certificate: Option<&[u8]>) -> Channel {
+        self.router.channel(certificate.map_or(Origin::Anonymous, Origin::of))
+    }
+
+    /// Calls the leader from within this process, with a controller's rights.
+    pub fn own_client(&self) -> Client {
+        struct InProcess(Channel);
+        impl Network for InProcess {
+            fn connect(&self, _: &str, _: &Credentials, _: Purpose) -> BoxFuture<'static, Result<Channel, Status>> {
+                Box::pin(std::future::ready(Ok(self.0.clone())))
+            }
+        }
+        let (network, peers) = (InProcess(self.router.channel(Origin::Own)), &self.core.peers);
+        let dialer = Dialer::new(Arc::new(network), peers.credentials.clone(), vec![peers.own.address.clone()]);
+        Client::for_node(dialer, state::protocols_of(&peers.own))
+    }
+
+    pub fn ca_pin(&self) -> Vec<u8> {
+        self.core.authority.pin()
+    }
+
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.core.replica.standing()
+    }
+
+    pub fn members(&self) -> Vec<gpucloud_raft::Member> {
+        self.core.replica.members()
+    }
+
+    /// This controller's copy of the state, which may be behind.
+    pub fn inspect<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        self.core.read(read)
     }
 }
 
-async fn establish_identity(core: &Core, config: &Config) -> Result<Authority> {
-    let secrets_path = config.directory.join("secrets.key");
-    if !core.read(State::is_founded) {
-        founding::found(core, &secrets_path, &config.admin_config).await?;
-    } else if let Err(error) = founding::readdress(&config.admin_config, &config.address) {
-        tracing::warn!("the operator's config is left as it is: {error}");
-    }
-    let cloud = core.read(|state| state.cloud.clone());
-    let authority =
-        Authority::new(cloud.ca_certificate, &SecretsKey::load(&secrets_path)?.open(&cloud.sealed_ca_key)?)?;
-    files::write_private(&config.ca_file, authority.pem())?;
-    Ok(authority)
+/// Returns its lifetime.
+fn renew_certificate(core: &Core) -> Result<Duration> {
+    let (lifetime, identity) = (core.read(State::certificate_lifetime), &core.identity);
+    let expire_ms = core.ambient.now_ms() + lifetime.as_millis() as i64;
+    let host = host_of(&core.peers.own.address);
+    let chain = core.authority.controller_chain(identity.key.public(), identity.member.epoch, host, expire_ms)?;
+    core.peers.credentials.certificate.set(chain, &identity.key)?;
+    Ok(lifetime)
 }

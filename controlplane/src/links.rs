@@ -1,18 +1,23 @@
-//! The hosts that are connected to this controller now, and byte streams to their VMs. None of this is replicated.
+//! The hosts that are linked to the leader now, and byte streams to them. None of this is replicated.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 use gpucloud_api::ids::{self, HostId};
-use gpucloud_api::link::{HealthReport, Open, open::Target};
+use gpucloud_api::link::{HealthReport, Open};
 use gpucloud_api::v1::{Chunk, GpuHealth};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 use tonic::Status;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_QUEUED_OPENS: usize = 64;
+/// Without a link for this long, a host gets no new VMs.
+const DOUBT: Duration = Duration::from_secs(10);
+/// And after this it is unreachable.
+const GRACE: Duration = Duration::from_secs(20);
 
 pub type Chunks = BoxStream<'static, Result<Chunk, Status>>;
 
@@ -23,27 +28,100 @@ pub struct Pending {
     pub from_guest: oneshot::Sender<Result<Chunks, Status>>,
 }
 
-#[derive(Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Linked,
+    Expected,
+    Doubted,
+}
+
+struct Absence {
+    /// `None` if it has not linked in this term.
+    since: Option<Instant>,
+    is_doubted: bool,
+}
+
+struct Roll {
+    linked: HashMap<HostId, mpsc::Sender<Box<Open>>>,
+    absent: BTreeMap<HostId, Absence>,
+    /// The start of the term, or the last time that a host found the new leader. Those that have not yet found it
+    /// count from here, so that none is condemned for being late in the queue.
+    last_arrival: Instant,
+    changed: BTreeSet<HostId>,
+}
+
 pub struct Links {
-    hosts: Mutex<HashMap<HostId, mpsc::Sender<Open>>>,
+    roll: Mutex<Roll>,
     pending: Mutex<HashMap<String, Pending>>,
     health: Mutex<HashMap<HostId, HealthReport>>,
 }
 
 impl Links {
-    /// The host counts as connected while the receiver lives. A newer link of the same host closes it.
-    pub fn connect(&self, host: HostId) -> mpsc::Receiver<Open> {
-        let (sender, receiver) = mpsc::channel(MAX_QUEUED_OPENS);
-        self.hosts.lock().unwrap().insert(host, sender);
+    pub fn new(expected: Vec<HostId>) -> Self {
+        let absent = expected.into_iter().map(|host| (host, Absence { since: None, is_doubted: false })).collect();
+        let roll = Roll { linked: HashMap::new(), absent, last_arrival: Instant::now(), changed: BTreeSet::new() };
+        Self { roll: roll.into(), pending: Mutex::default(), health: Mutex::default() }
+    }
+
+    /// A newer link of the same host closes the receiver. Drop it, and then call [`disconnect`](Self::disconnect).
+    pub fn connect(&self, host: HostId) -> mpsc::Receiver<Box<Open>> {
+        let ((sender, receiver), mut roll) = (mpsc::channel(MAX_QUEUED_OPENS), self.roll.lock().unwrap());
+        if roll.absent.remove(&host).is_some_and(|absence| absence.since.is_none()) {
+            roll.last_arrival = Instant::now();
+        }
+        roll.changed.insert(host.clone());
+        roll.linked.insert(host, sender);
         receiver
     }
 
-    fn sender(&self, host: &HostId) -> Option<mpsc::Sender<Open>> {
-        self.hosts.lock().unwrap().get(host).filter(|sender| !sender.is_closed()).cloned()
+    pub fn disconnect(&self, host: &HostId) {
+        let mut roll = self.roll.lock().unwrap();
+        if roll.linked.get(host).is_none_or(mpsc::Sender::is_closed) {
+            roll.linked.remove(host);
+            roll.absent.insert(host.clone(), Absence { since: Some(Instant::now()), is_doubted: false });
+            roll.changed.insert(host.clone());
+            self.health.lock().unwrap().remove(host);
+        }
+    }
+
+    pub fn presence(&self, host: &HostId) -> Presence {
+        let roll = self.roll.lock().unwrap();
+        match roll.absent.get(host) {
+            Some(Absence { is_doubted: false, .. }) => Presence::Expected,
+            _ if roll.linked.contains_key(host) => Presence::Linked,
+            _ => Presence::Doubted,
+        }
     }
 
     pub fn is_connected(&self, host: &HostId) -> bool {
-        self.sender(host).is_some()
+        self.presence(host) == Presence::Linked
+    }
+
+    /// The hosts whose presence has changed since the last call.
+    pub fn take_changed(&self) -> BTreeSet<HostId> {
+        std::mem::take(&mut self.roll.lock().unwrap().changed)
+    }
+
+    /// The hosts whose grace is over. It also notes which have come into doubt.
+    pub fn overdue(&self) -> Vec<HostId> {
+        let Roll { absent, last_arrival, changed, .. } = &mut *self.roll.lock().unwrap();
+        let mut overdue = Vec::new();
+        for (host, absence) in absent {
+            let silence = absence.since.unwrap_or(*last_arrival).elapsed();
+            if silence >= DOUBT && !std::mem::replace(&mut absence.is_doubted, true) {
+                changed.insert(host.clone());
+            }
+            overdue.extend((silence >= GRACE).then(|| host.clone()));
+        }
+        overdue
+    }
+
+    /// Once it is recorded as unreachable. If it linked meanwhile, it saw itself as reachable; its link is closed, and
+    /// the next one corrects the record.
+    pub fn write_off(&self, host: &HostId) {
+        let mut roll = self.roll.lock().unwrap();
+        roll.absent.remove(host);
+        roll.linked.remove(host);
     }
 
     pub fn set_health(&self, host: &HostId, report: HealthReport) {
@@ -51,15 +129,18 @@ impl Links {
     }
 
     pub fn health(&self, host: &HostId, gpu_id: &str) -> Option<GpuHealth> {
-        let health = self.health.lock().unwrap().get(host)?.gpus.get(gpu_id).cloned();
-        health.filter(|_| self.is_connected(host))
+        self.health.lock().unwrap().get(host)?.gpus.get(gpu_id).cloned()
     }
 
-    /// Asks the host to attach a stream to its VM, and returns what comes from the guest.
-    pub async fn open(&self, host: HostId, vm_id: String, target: Target, to_guest: Chunks) -> Result<Chunks, Status> {
+    /// Asks the host to attach a stream, and returns what comes from there.
+    pub async fn open(&self, host: HostId, open: Open, to_guest: Chunks) -> Result<Chunks, Status> {
         let silent =
             || Status::failed_precondition("the VM's host does not answer; `gcloudctl host list` shows its state");
-        let link = self.sender(&host).ok_or_else(silent)?;
+        // A new leader gives the host time to find it.
+        while self.presence(&host) == Presence::Expected {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        let link = self.roll.lock().unwrap().linked.get(&host).cloned().ok_or_else(silent)?;
         let ticket = hex::encode(ids::random::<16>());
         let (from_guest, attached) = oneshot::channel();
         {
@@ -68,7 +149,7 @@ impl Links {
             pending.insert(ticket.clone(), Pending { host, to_guest, from_guest });
         }
         let exchange = async {
-            link.send(Open { ticket, vm_id, target: target.into() }).await.ok()?;
+            link.send(Open { ticket, ..open }.into()).await.ok()?;
             attached.await.ok()
         };
         tokio::time::timeout(ATTACH_TIMEOUT, exchange).await.ok().flatten().ok_or_else(silent)?

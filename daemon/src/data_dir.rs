@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use gpucloud_api::{files, paths};
+use gpucloud_controlplane::Home;
 
 /// A killed daemon takes a moment to die, and a restart may follow at once.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -37,12 +38,12 @@ impl DataDir {
         self.0.join(paths::ADMIN_CONFIG)
     }
 
-    pub fn ca_file(&self) -> PathBuf {
-        self.0.join("ca.pem")
+    pub fn home(&self) -> Home {
+        Home { directory: self.0.join("controller"), admin_config: self.admin_config(), ca_file: self.0.join("ca.pem") }
     }
 
-    pub fn controller(&self) -> PathBuf {
-        self.0.join("controller")
+    pub fn membership(&self) -> PathBuf {
+        self.0.join("membership")
     }
 
     pub fn host(&self) -> PathBuf {

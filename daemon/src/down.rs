@@ -20,7 +20,7 @@ pub async fn run(path: Option<PathBuf>) -> Result<()> {
         return Ok(());
     }
     let stopped = stop(&dir).await?;
-    eprintln!("The cloud is down. VMs shut down: {stopped}. Their disks stay in {}.", dir.path().display());
+    eprintln!("This machine is down. VMs shut down: {stopped}. Their disks stay in {}.", dir.path().display());
     Ok(())
 }
 

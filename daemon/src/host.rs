@@ -9,6 +9,10 @@ use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetMode, Platfo
 use crate::data_dir::DataDir;
 use crate::settings::{AccelChoice, CleanChoice, NetChoice, Settings, VmmChoice, given};
 
+pub fn machine_name() -> String {
+    ids::nearest_name(&rustix::system::uname().nodename().to_string_lossy()).unwrap_or("host".into())
+}
+
 /// It checks them against the machine, and changes nothing.
 pub fn config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Result<LocalConfig> {
     let [real, emulated, nvlinks] = [&settings.gpus, &settings.emulate_gpus, &settings.nvlink]
@@ -16,10 +20,7 @@ pub fn config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Resul
     if !(real.is_empty() || emulated.is_empty()) {
         Err(invalid!("a host has real GPUs or emulated ones, not both; add --gpus none or --emulate-gpus none"))?;
     }
-    let name = match &settings.name {
-        Some(name) => name.trim().to_owned(),
-        None => ids::nearest_name(&rustix::system::uname().nodename().to_string_lossy()).unwrap_or("host".into()),
-    };
+    let name = settings.name.as_deref().map_or_else(machine_name, |name| name.trim().to_owned());
     ids::check_name("host", &name)?;
     let rules = Rules {
         boot_timeout: settings.boot_timeout()?,

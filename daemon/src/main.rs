@@ -1,20 +1,25 @@
 //! gpucloudd: flags, config and wiring.
 
+mod address;
 mod data_dir;
 mod doctor;
 mod down;
 mod host;
 mod image;
+mod node;
 mod output;
+mod plan;
+mod recovery;
 mod selftest;
 mod settings;
-mod up;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use gpucloud_api::Invalid;
+use settings::Role;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -36,14 +41,14 @@ enum Command {
     ///
     /// Settings are remembered in the data directory, so a restart needs only --data-dir. Stopping or killing the
     /// daemon leaves its VMs running; `gpucloudd down` shuts them down too.
-    Up {
-        /// A TOML file with a key for each flag; flags win over it
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-        #[command(flatten)]
-        settings: Box<settings::Settings>,
-    },
+    Up(node::Args),
+    /// Run a controller alone: the first of a new cloud, or with --join a further one
+    Controller(node::Args),
+    /// Run a host alone; it only dials out, so it needs no open port
+    Host(node::Args),
     /// Stop the daemon and shut its VMs down; their disks are kept, and the host gets its GPUs back
+    ///
+    /// At the next start the on-demand VMs start again, and the spot VMs count as preempted.
     Down {
         /// The cloud's directory [default: ~/.local/share/gpucloud]
         #[arg(long, value_name = "DIR")]
@@ -57,6 +62,12 @@ enum Command {
     ///
     /// It needs root. The cards must be idle: they are reset and overwritten, and then given back.
     Selftest(selftest::Args),
+    /// Make a new controller from a backup, or from the store of the last controller left
+    ///
+    /// It is then the cloud's only one, and hosts that have linked to it refuse the old ones.
+    Restore(recovery::Restore),
+    /// Print a new operator's token, on a controller's own machine
+    AdminToken(recovery::AdminToken),
     /// Guest images
     #[command(subcommand)]
     Image(image::Command),
@@ -67,18 +78,48 @@ fn main() {
     run();
 }
 
+/// `controller` and `host` have the flags of `up`, and each hides and refuses those that are for the other.
+fn parse() -> Cli {
+    let roles = [("controller", Role::Controller), ("host", Role::Host)];
+    let mut command = roles.into_iter().fold(Cli::command(), |command, (name, role)| {
+        command.mut_subcommand(name, |own| {
+            own.mut_args(|flag| if role.takes(flag.get_id().as_str()) { flag } else { flag.hide(true) })
+        })
+    });
+    let matches = command.get_matches_mut();
+    for (name, role) in roles {
+        let Some((given, own)) = matches.subcommand_matches(name).zip(command.find_subcommand_mut(name)) else {
+            continue;
+        };
+        let ids =
+            own.get_arguments().map(|flag| flag.get_id().to_string()).filter(|id| !role.takes(id) && id != "help");
+        let stray = ids.into_iter().find(|id| given.value_source(id) == Some(ValueSource::CommandLine));
+        if let Some(id) = stray {
+            let message = format!("--{} is not for a {name}; `gpucloudd up` runs both", id.replace('_', "-"));
+            own.error(clap::error::ErrorKind::UnknownArgument, message).exit();
+        }
+    }
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
 #[tokio::main]
 async fn run() {
-    let cli = Cli::parse();
+    let cli = parse();
     let detail = if cli.log > LevelFilter::INFO { LevelFilter::INFO } else { LevelFilter::ERROR.min(cli.log) };
+    // It reports every unanswered heartbeat as an error.
+    let raft = if cli.log > LevelFilter::INFO { detail } else { LevelFilter::OFF };
     let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
     tracing_subscriber::registry()
         .with(format)
-        .with(Targets::new().with_target("gpucloud", cli.log).with_default(detail))
+        .with(Targets::new().with_target("gpucloud", cli.log).with_target("openraft", raft).with_default(detail))
         .init();
 
     let outcome = match cli.command {
-        Command::Up { config, settings } => up::run(*settings, config).await,
+        Command::Up(args) => node::run(Role::Up, args).await,
+        Command::Controller(args) => node::run(Role::Controller, args).await,
+        Command::Host(args) => node::run(Role::Host, args).await,
+        Command::Restore(args) => recovery::restore(args).await,
+        Command::AdminToken(args) => recovery::admin_token(args).await,
         Command::Down { data_dir } => down::run(data_dir).await,
         Command::Doctor(args) => doctor::run(args),
         Command::Selftest(args) => selftest::run(args).await,

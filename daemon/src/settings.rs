@@ -1,10 +1,12 @@
-//! The settings of `up`. One struct is the flags, the config file and what the data directory remembers.
+//! The settings of `up`, `controller` and `host`. One struct is the flags, the config file and what the data directory remembers.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum};
 use gpucloud_api::gpu::{Catalogue, ModelEntry};
+use gpucloud_api::link::{ConfigureRequest, configure_request::Models};
 use gpucloud_api::text::quoted;
 use gpucloud_api::units::{format_duration, parse_duration};
 use gpucloud_api::v1::GpuModel;
@@ -12,20 +14,46 @@ use gpucloud_api::{Invalid, ids, invalid, text};
 use gpucloud_hostd::{Leeway, Share};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Up,
+    Controller,
+    Host,
+}
+
+impl Role {
+    /// By the flag's id. A config file may have them all, so that one serves every machine.
+    pub fn takes(self, flag: &str) -> bool {
+        match flag {
+            "config" | "data_dir" | "join" | "name" | "log" => true,
+            "listen" | "advertise" | "rejoin" | "spot_notice" | "certificate_lifetime" => self != Self::Host,
+            _ => self != Self::Controller,
+        }
+    }
+}
+
+#[derive(Clone, Default, Args, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Where the cloud keeps its state and disks [default: ~/.local/share/gpucloud]
     #[arg(long, value_name = "DIR")]
     #[serde(alias = "data-dir", skip_serializing)]
     pub data_dir: Option<PathBuf>,
-    /// The address to serve on; port 0 picks one and keeps it [default: 127.0.0.1:7443]
+    /// Join the cloud that this token from `gcloudctl join-token create` is for; ignored once it has been used
+    #[arg(long, value_name = "TOKEN", env = "GPUCLOUD_JOIN_TOKEN", hide_env_values = true)]
+    #[serde(skip_serializing)]
+    pub join: Option<String>,
+    /// Set this controller's store aside and copy the others' state; with --join, also after it has been locked out
+    #[arg(long)]
+    #[serde(skip)]
+    pub rejoin: bool,
+    /// The address to serve on; port 0 picks one and keeps it [default: 127.0.0.1:7443, or 0.0.0.0:7443 when joining other machines]
     #[arg(long, value_name = "ADDRESS")]
     pub listen: Option<String>,
-    /// The address or DNS name that clients use [default: the --listen address]
+    /// The address or DNS name that clients, hosts and other controllers use [default: from --listen]
     #[arg(long, value_name = "ADDRESS")]
     pub advertise: Option<String>,
-    /// This host's name [default: the machine's]
+    /// Its name in the cloud [default: the machine's for a host, and a numbered one for a controller]
     #[arg(long)]
     pub name: Option<String>,
     /// The real cards to take: all, none, or PCI addresses separated by commas [default: none]
@@ -82,6 +110,10 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "spot-notice")]
     pub spot_notice: Option<String>,
+    /// How long the certificates of controllers and hosts last; they are renewed after a third of it [default: 30d]
+    #[arg(long, value_name = "DURATION")]
+    #[serde(alias = "certificate-lifetime")]
+    pub certificate_lifetime: Option<String>,
     /// How long a guest may take to come up, plus 1s for each GiB of its memory [default: 180s]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "boot-timeout")]
@@ -150,6 +182,7 @@ impl Acceptance {
     }
 }
 
+const DAY_S: u64 = 86_400;
 /// They are the functions of one PCI slot.
 const MAX_SHARES: usize = 8;
 /// That of a virtio-fs tag.
@@ -181,6 +214,9 @@ impl Settings {
     pub fn over(self, lower: Self) -> Self {
         Self {
             data_dir: self.data_dir.or(lower.data_dir),
+            join: self.join.or(lower.join),
+            rejoin: self.rejoin,
+            certificate_lifetime: self.certificate_lifetime.or(lower.certificate_lifetime),
             listen: self.listen.or(lower.listen),
             advertise: self.advertise.or(lower.advertise),
             name: self.name.or(lower.name),
@@ -256,12 +292,20 @@ impl Settings {
         self.simulate.as_deref().filter(|path| *path != Path::new(NONE))
     }
 
-    pub fn spot_notice(&self) -> Result<Duration, Invalid> {
-        duration("--spot-notice", self.spot_notice.as_deref().unwrap_or("120s"), Duration::ZERO)
+    /// Those that are kept in the replicated state.
+    pub fn of_the_cloud(&self) -> Result<ConfigureRequest, Invalid> {
+        let seconds = |flag, text: &Option<String>, range| {
+            text.as_deref().map(|text| duration(flag, text, range).map(|given| given.as_secs() as u32)).transpose()
+        };
+        Ok(ConfigureRequest {
+            spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
+            certificate_lifetime_s: seconds("--certificate-lifetime", &self.certificate_lifetime, 5..=365 * DAY_S)?,
+            models: self.gpu_models.as_ref().map(|_| self.models()).transpose()?.map(|models| Models { models }),
+        })
     }
 
     pub fn boot_timeout(&self) -> Result<Duration, Invalid> {
-        duration("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), Duration::from_secs(1))
+        duration("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), 1..=DAY_S)
     }
 }
 
@@ -270,10 +314,11 @@ pub fn given(value: &Option<String>) -> Option<&str> {
     value.as_deref().map(str::trim).filter(|value| !value.eq_ignore_ascii_case(NONE))
 }
 
-fn duration(flag: &str, text: &str, least: Duration) -> Result<Duration, Invalid> {
+fn duration(flag: &str, text: &str, seconds: RangeInclusive<u64>) -> Result<Duration, Invalid> {
     let duration = parse_duration(text).map_err(|cause| invalid!("{flag}: {cause}"))?;
-    if !(least..=Duration::from_secs(86_400)).contains(&duration) {
-        return Err(invalid!("{flag} must be from {} to 1d", format_duration(least)));
+    let [least, most] = [seconds.start(), seconds.end()].map(|bound| Duration::from_secs(*bound));
+    if !(least..=most).contains(&duration) {
+        return Err(invalid!("{flag} must be from {} to {}", format_duration(least), format_duration(most)));
     }
     Ok(duration)
 }

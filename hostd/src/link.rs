@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use gpucloud_api::client::Dialer;
+use gpucloud_api::client::{Purpose, classify};
 use gpucloud_api::ids::{HostId, VmId};
-use gpucloud_api::link::link_service_client::LinkServiceClient;
-use gpucloud_api::link::{
-    GpuOrder, HealthReport, HostMessage, Inventory, VmOrder, controller_message, host_message, open::Target,
-};
+use gpucloud_api::link::*;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
+use crate::membership::{Membership, Uplink};
 use crate::reports::Reports;
 use crate::streams::{self, Duplex};
 
@@ -33,22 +32,39 @@ pub trait Backend: Send + Sync + 'static {
     fn ensure_gpus(&self, orders: Vec<GpuOrder>) -> impl Future<Output = ()> + Send;
     /// Must not wait: the work goes on in the background, and the same order may come again.
     fn ensure(self: &Arc<Self>, order: VmOrder);
-    fn open(&self, vm: &VmId, target: Target) -> impl Future<Output = Result<Duplex>> + Send;
+    /// `None` if it has forgotten them, and takes its orders as the truth.
+    fn holdings(&self) -> Result<Option<Holdings>>;
+    /// Gives it the means to fetch images, and the one to fetch ahead of need. Must not wait.
+    fn supply(&self, uplink: &Uplink, ahead: Option<Image>);
+    fn open(&self, open: &Open) -> impl Future<Output = Result<Duplex>> + Send;
 }
 
-/// Keeps the host linked, and signals `linked` the first time. Returns only if the controller rejects the host.
-pub async fn serve(backend: Arc<impl Backend>, dialer: Dialer, linked: oneshot::Sender<()>) -> anyhow::Error {
-    let mut link = Link { backend, dialer, linked: Some(linked), generation: (0, 0), retry: FIRST_RETRY };
+/// Keeps the host linked, and signals `linked` the first time. Returns only if the cloud turns the host away.
+pub async fn serve(
+    backend: Arc<impl Backend>,
+    membership: Arc<Membership>,
+    linked: oneshot::Sender<()>,
+) -> anyhow::Error {
+    let uplink = Uplink { membership, host: backend.id().clone() };
+    let mut link =
+        Link { backend, uplink, linked: Some(linked), generation: (0, 0), retry: FIRST_RETRY, endpoint: None };
+    let mut last_cause = String::new();
     loop {
-        let Err(error) = link.session().await;
-        let cause = match error.downcast::<Status>() {
-            Ok(status) if matches!(status.code(), Code::AlreadyExists | Code::InvalidArgument) => {
-                return anyhow::anyhow!("the controller rejects this host: {}", status.message());
+        let Err(error) = Box::pin(link.session()).await;
+        let cause = match error.downcast::<Status>().map(classify) {
+            Ok(status) if matches!(status.code(), Code::PermissionDenied | Code::InvalidArgument) => {
+                return anyhow::anyhow!("the cloud turns {} away: {}", link.backend.inventory().name, status.message());
             }
             Ok(status) => status.message().to_owned(),
             Err(error) => error.to_string(),
         };
-        tracing::warn!(host = %link.backend.id(), "no link to the controller: {cause}");
+        if let Some(endpoint) = link.endpoint.take() {
+            link.uplink.distrust(&endpoint, &cause);
+        }
+        if link.retry == FIRST_RETRY || cause != last_cause {
+            tracing::warn!(host = %link.backend.id(), "no link to a controller: {cause}");
+        }
+        last_cause = cause;
         sleep(link.retry).await;
         link.retry = SLOWEST_RETRY.min(link.retry * 2);
     }
@@ -56,21 +72,32 @@ pub async fn serve(backend: Arc<impl Backend>, dialer: Dialer, linked: oneshot::
 
 struct Link<B> {
     backend: Arc<B>,
-    dialer: Dialer,
+    uplink: Uplink,
     linked: Option<oneshot::Sender<()>>,
     generation: (u64, u64),
     retry: Duration,
+    /// Where this session's connection leads.
+    endpoint: Option<String>,
 }
 
 impl<B: Backend> Link<B> {
     async fn session(&mut self) -> Result<std::convert::Infallible> {
         let backend = self.backend.clone();
+        let (mut client, endpoint) = self.uplink.dial(Purpose::Link).await?;
+        self.endpoint = Some(endpoint);
         let (outbox, messages) = mpsc::channel(16);
-        let post = async |body| outbox.send(HostMessage { body: Some(body) }).await;
-        let mut inventory = backend.inventory();
-        post(host_message::Body::Inventory(inventory.clone())).await?;
-        let mut client = LinkServiceClient::new(self.dialer.connect().await?).max_decoding_message_size(usize::MAX);
-        let mut inbox = client.link(ReceiverStream::new(messages)).await?.into_inner();
+        let post = async |body| {
+            // The stream has ended, and `inbox` is about to say why.
+            if outbox.send(Box::new(HostMessage { body: Some(body) })).await.is_err() {
+                sleep(SLOWEST_RETRY).await;
+                bail!("the controller no longer listens");
+            }
+            Ok(())
+        };
+        let (mut inventory, epoch) = (backend.inventory(), self.uplink.membership.epoch());
+        let hello = Hello { inventory: Some(inventory.clone()), epoch, holdings: backend.holdings()? };
+        post(host_message::Body::Hello(hello)).await?;
+        let mut inbox = client.link(ReceiverStream::new(messages).map(|message| *message)).await?.into_inner();
         backend.reports().resend_all();
 
         let news = async {
@@ -115,7 +142,11 @@ impl<B: Backend> Link<B> {
         match body {
             Some(controller_message::Body::Desired(desired)) => {
                 let generation = (desired.epoch, desired.counter);
-                ensure!(generation >= self.generation, "its orders are older than ones that this host has seen");
+                let is_current = generation >= self.generation && desired.epoch >= self.uplink.membership.epoch();
+                ensure!(is_current, "its orders are older than ones that this host has seen");
+                if desired.epoch > self.generation.0 {
+                    self.uplink.membership.enter_epoch(desired.epoch)?;
+                }
                 (self.generation, self.retry) = (generation, FIRST_RETRY);
                 if !desired.gpu_orders.is_empty() {
                     self.backend.ensure_gpus(desired.gpu_orders).await;
@@ -127,7 +158,11 @@ impl<B: Backend> Link<B> {
                 self.linked.take().map(|linked| linked.send(()));
             }
             Some(controller_message::Body::Open(open)) => {
-                tokio::spawn(streams::attach(self.backend.clone(), self.dialer.clone(), open));
+                tokio::spawn(streams::attach(self.backend.clone(), self.uplink.clone(), open));
+            }
+            Some(controller_message::Body::Surroundings(Surroundings { controllers, image })) => {
+                self.uplink.membership.learn(controllers);
+                self.backend.supply(&self.uplink, image);
             }
             None => {}
         }

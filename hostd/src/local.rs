@@ -10,13 +10,16 @@ use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use gpucloud_api::files;
 use gpucloud_api::ids::{self, HostId, VmId};
-use gpucloud_api::link::{GpuOrder, HealthReport, Inventory, VmOrder, open::Target};
+use gpucloud_api::link::{GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Open, VmOrder};
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
+use tokio::task::AbortHandle;
 
 use crate::gpu::cards::{Cards, Hygiene};
 use crate::gpu::sysfs;
+use crate::library::Library;
+use crate::membership::Uplink;
 use crate::net::Networks;
 use crate::reports::Reports;
 use crate::storage::Storage;
@@ -27,6 +30,7 @@ use crate::vmm::memory;
 use crate::{Backend, Gpus, Platform, Rules, capacity};
 
 const IMAGE_SCAN_INTERVAL: Duration = Duration::from_secs(1);
+const FETCH_AHEAD_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct LocalConfig {
     pub name: String,
@@ -44,6 +48,7 @@ pub struct LocalHost {
     inventory: Inventory,
     facilities: Arc<Facilities>,
     vms: Mutex<HashMap<VmId, Handle>>,
+    fetching_ahead: Mutex<Option<(Image, AbortHandle)>>,
 }
 
 impl LocalHost {
@@ -92,14 +97,15 @@ impl LocalHost {
             confinement: platform.confinement(),
             accel: platform.accel.name().to_owned(),
             net: platform.net.name().to_owned(),
+            release: gpucloud_api::node::RELEASE.to_owned(),
             ..Inventory::default()
         };
         let is_emulated = inventory.gpus.iter().any(|gpu| gpu.kind() == Kind::Emulated);
         let machine = capacity::measure(storage.room_for_disks_mib()?);
         capacity::offer(machine, memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
         let facilities = Arc::new(Facilities {
+            images: Library::new(config.images, storage.clone()),
             storage,
-            images: config.images,
             networks: Networks::new(id.clone(), config.egress),
             platform,
             rules: config.rules,
@@ -114,7 +120,7 @@ impl LocalHost {
             handles.insert(id, handle.clone());
             recovered.push((vm, handle));
         }
-        Ok((Self { id, inventory, facilities, vms: handles.into() }, recovered))
+        Ok((Self { id, inventory, facilities, vms: handles.into(), fetching_ahead: Mutex::default() }, recovered))
     }
 }
 
@@ -131,7 +137,8 @@ impl Backend for LocalHost {
 
     fn inventory(&self) -> Inventory {
         let (gpus, models) = self.facilities.cards.inventory();
-        Inventory { gpus, models, images: self.facilities.images.names(), ..self.inventory.clone() }
+        let (images, (built_images, blobs)) = (self.facilities.images.cache.names(), self.facilities.images.offer());
+        Inventory { gpus, models, images, built_images, blobs, ..self.inventory.clone() }
     }
 
     async fn inventory_change(&self, known: &Inventory) {
@@ -166,8 +173,41 @@ impl Backend for LocalHost {
         tokio::spawn(async move { cards.obey(&orders).await }).await.ok();
     }
 
-    async fn open(&self, vm: &VmId, target: Target) -> Result<Duplex> {
-        let handle = self.vms.lock().unwrap().get(vm).cloned();
-        handle.context("its host does not have this VM")?.open(target).await
+    fn holdings(&self) -> Result<Option<Holdings>> {
+        let storage = &self.facilities.storage;
+        let holding = |id: VmId| {
+            let record = Record::load(&storage.vm_dir(&id))?;
+            let order = VmOrder { id: id.to_string(), run: record.run, ..record.order.unwrap_or_default() };
+            Ok(Holding { order: Some(order), active: record.active.is_some() })
+        };
+        let mut ids = storage.vm_ids()?;
+        ids.sort();
+        Ok(Some(Holdings { vms: ids.into_iter().map(holding).collect::<Result<_>>()? }))
+    }
+
+    fn supply(&self, uplink: &Uplink, ahead: Option<Image>) {
+        self.facilities.images.reach_through(uplink.clone());
+        let mut fetching = self.fetching_ahead.lock().unwrap();
+        if let Some((_, task)) = fetching.take_if(|(image, _)| Some(&*image) != ahead.as_ref()) {
+            task.abort();
+        }
+        if let Some(image) = ahead.filter(|image| fetching.is_none() && !self.facilities.images.has(image)) {
+            let (facilities, wanted) = (self.facilities.clone(), image.clone());
+            let task = tokio::spawn(async move {
+                while let Err(error) = facilities.images.pin(&wanted).await {
+                    tracing::warn!("{error:#}");
+                    tokio::time::sleep(FETCH_AHEAD_PAUSE).await;
+                }
+            });
+            *fetching = Some((image, task.abort_handle()));
+        }
+    }
+
+    async fn open(&self, open: &Open) -> Result<Duplex> {
+        if let Some(range) = &open.blob {
+            return self.facilities.images.read(range).await;
+        }
+        let handle = self.vms.lock().unwrap().get(&(&open.vm_id).into()).cloned();
+        handle.context("its host does not have this VM")?.open(open.target()).await
     }
 }

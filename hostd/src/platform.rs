@@ -71,3 +71,9 @@ impl Platform {
         format!("{identity}, seccomp, {}", if self.has_limits { "memory and CPU limits" } else { "no cgroup limits" })
     }
 }
+
+/// Whether systemd is taking the machine down.
+pub async fn is_shutting_down() -> bool {
+    let asked = tokio::process::Command::new("systemctl").arg("is-system-running").output();
+    asked.await.is_ok_and(|answer| answer.stdout.trim_ascii() == b"stopping")
+}

@@ -1,5 +1,6 @@
 //! The host's directory: `images/DIGEST` for the parts that disks pin, and `vms/ID/` for each VM.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -9,8 +10,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::files;
 use gpucloud_api::ids::VmId;
+use gpucloud_api::token::is_sha256_hex;
 use gpucloud_api::units::format_mib;
-use gpucloud_images::{Cache, Image, require_program};
+use gpucloud_images::require_program;
 use tokio::net::UnixStream;
 
 use crate::run::run;
@@ -58,20 +60,29 @@ impl Storage {
         Ok(u32::try_from((bytes >> 20).saturating_sub(HEADROOM_MIB)).unwrap_or(u32::MAX) & !1023)
     }
 
-    /// Takes an image's parts into the data directory, so that clearing the cache cannot break a disk.
-    pub fn pin(&self, cache: &Cache, image: Image) -> Result<PinnedImage> {
-        let images = self.root.join("images");
-        for digest in image.parts() {
-            let (source, target) = (cache.blob(digest), images.join(digest));
-            if !target.exists() && fs::hard_link(&source, &target).is_err() {
-                let staged = tempfile::NamedTempFile::new_in(&images)?;
-                fs::copy(&source, &staged).with_context(|| format!("cannot copy {}", source.display()))?;
-                staged.as_file().sync_all()?;
-                staged.persist(target)?;
-            }
+    pub fn image(&self, digest: &str) -> PathBuf {
+        self.root.join("images").join(digest)
+    }
+
+    pub fn image_digests(&self) -> BTreeSet<String> {
+        let entries = fs::read_dir(self.root.join("images")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_sha256_hex(name)).collect()
+    }
+
+    /// By a link where that works, and else by a copy.
+    pub fn take_image_part(&self, source: &Path, digest: &str) -> Result<()> {
+        let target = self.image(digest);
+        if fs::hard_link(source, &target).is_err() && !target.exists() {
+            let staged = tempfile::NamedTempFile::new_in(self.root.join("images"))?;
+            fs::copy(source, &staged).with_context(|| format!("cannot copy {}", source.display()))?;
+            staged.as_file().sync_all()?;
+            staged.persist(target)?;
         }
-        File::open(images)?.sync_all()?;
-        Ok(PinnedImage { root: image.root, kernel: image.kernel, initramfs: image.initramfs })
+        Ok(self.sync_images()?)
+    }
+
+    pub fn sync_images(&self) -> std::io::Result<()> {
+        File::open(self.root.join("images"))?.sync_all()
     }
 }
 

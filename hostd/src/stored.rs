@@ -1,4 +1,4 @@
-//! The host's durable state: a record for each VM, and the ledger of its GPUs.
+//! The host's durable state: a record for each VM, the ledger of its GPUs, and its membership of a cloud.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,7 @@ const RECORD_FILE: &str = "record";
 const RECORD_FORMAT: u32 = 1;
 const LEDGER_FILE: &str = "gpus";
 const LEDGER_FORMAT: u32 = 1;
+const MEMBERSHIP_FORMAT: u32 = 1;
 
 /// A missing file is an empty message.
 fn load<T: Message + Default>(path: &Path, format_of: fn(&T) -> u32, newest: u32) -> Result<T> {
@@ -60,6 +61,16 @@ impl Ledger {
 
     pub async fn save(self, directory: &Path) -> Result<()> {
         save(directory.join(LEDGER_FILE), Self { format: LEDGER_FORMAT, boot_id: boot_id(), ..self }).await
+    }
+}
+
+impl MembershipFile {
+    pub fn load(path: &Path) -> Result<Self> {
+        load(path, |file: &Self| file.format, MEMBERSHIP_FORMAT)
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        Ok(files::write_private(path, Self { format: MEMBERSHIP_FORMAT, ..self.clone() }.encode_to_vec())?)
     }
 }
 

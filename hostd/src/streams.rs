@@ -1,17 +1,17 @@
-//! Carries SSH, a console or a log to the controller, on a connection of its own.
+//! Carries SSH, a console, a log or part of an image to the controller, on a connection of its own.
 
 use std::pin::Pin;
 use std::sync::Arc;
 
 use anyhow::Result;
-use gpucloud_api::client::Dialer;
-use gpucloud_api::link::link_service_client::LinkServiceClient;
+use gpucloud_api::client::Purpose;
 use gpucloud_api::link::{AttachRequest, Open};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Backend;
+use crate::membership::Uplink;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -27,20 +27,19 @@ impl Duplex {
     }
 }
 
-pub(crate) async fn attach(backend: Arc<impl Backend>, dialer: Dialer, open: Open) {
+pub(crate) async fn attach(backend: Arc<impl Backend>, uplink: Uplink, open: Open) {
     let vm = open.vm_id.clone();
-    if let Err(error) = relay(&*backend, &dialer, open).await {
+    if let Err(error) = relay(&*backend, &uplink, open).await {
         tracing::debug!(%vm, "a stream ended: {error:#}");
     }
 }
 
-async fn relay(backend: &impl Backend, dialer: &Dialer, open: Open) -> Result<()> {
-    let vm = (&open.vm_id).into();
-    let (opened, channel) = tokio::join!(backend.open(&vm, open.target()), dialer.connect());
+async fn relay(backend: &impl Backend, uplink: &Uplink, open: Open) -> Result<()> {
+    let (opened, dialled) = tokio::join!(backend.open(&open), uplink.dial(Purpose::Bulk));
     let error = opened.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
     let (outbox, messages) = mpsc::channel(4);
     outbox.send(AttachRequest { ticket: open.ticket, error, data: Vec::new() }).await?;
-    let mut inbox = LinkServiceClient::new(channel?).attach(ReceiverStream::new(messages)).await?.into_inner();
+    let mut inbox = dialled?.0.attach(ReceiverStream::new(messages)).await?.into_inner();
     let Duplex { mut reader, mut writer } = opened?;
 
     let from_guest = async move {

@@ -1,17 +1,16 @@
 //! Built images: `blobs/DIGEST` holds their parts and `NAME.json` names them.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use gpucloud_api::files;
-use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use crate::Recipe;
 use crate::builder::{self, Prompting};
+use crate::{Recipe, incoming};
 
 /// The SHA-256 digests of an image's parts.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,12 +21,22 @@ pub struct Image {
     pub root: String,
     pub kernel: String,
     pub initramfs: String,
+    /// For a VM that needed it, as opposed to by an operator.
+    #[serde(default)]
+    pub built_on_demand: bool,
 }
 
 impl Image {
     pub fn parts(&self) -> [&str; 3] {
         [&self.root, &self.kernel, &self.initramfs]
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Why {
+    Demand,
+    Missing,
+    Forced,
 }
 
 #[derive(Debug, Clone)]
@@ -52,11 +61,24 @@ impl Cache {
         names
     }
 
-    /// The image of that name. A built-in one is built if it is missing or its recipe has changed.
-    pub fn resolve(&self, name: &str, progress: &dyn Fn(&str)) -> Result<Image> {
+    /// Those that are whole, by name, without built-in ones whose recipe has changed since.
+    pub fn usable(&self) -> Vec<Image> {
+        static BUILT_IN: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
+            let recipes = Recipe::built_in_names().filter_map(|name| Recipe::built_in(&name).ok());
+            recipes.map(|recipe| (recipe.name.clone(), recipe.digest())).collect()
+        });
+        let is_stale =
+            |image: &Image| BUILT_IN.iter().any(|(name, digest)| *name == image.name && *digest != image.recipe);
+        let mut images: Vec<_> = self.images().filter(|image| self.is_whole(image) && !is_stale(image)).collect();
+        images.sort_by(|a, b| a.name.cmp(&b.name));
+        images
+    }
+
+    /// Builds a built-in image for a VM that needs it, unless it is there.
+    pub fn build_on_demand(&self, name: &str, progress: &dyn Fn(&str)) -> Result<Image> {
         match Recipe::built_in(name) {
-            Ok(recipe) => self.ensure(&recipe, Prompting::Never, progress),
-            Err(_) => self.get(name).with_context(|| format!("this host no longer has the image {name}")),
+            Ok(recipe) => self.build(&recipe, Why::Demand, Prompting::Never, progress),
+            Err(_) => self.get(name).with_context(|| format!("no host has the image {name} any more")),
         }
     }
 
@@ -66,16 +88,20 @@ impl Cache {
     }
 
     pub fn ensure(&self, recipe: &Recipe, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        self.current(recipe).map_or_else(|| self.build(recipe, false, prompting, progress), Ok)
+        self.current(recipe).map_or_else(|| self.build(recipe, Why::Missing, prompting, progress), Ok)
     }
 
     /// Builds even if the recipe has not changed, to take Debian's updates.
     pub fn rebuild(&self, recipe: &Recipe, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        self.build(recipe, true, prompting, progress)
+        self.build(recipe, Why::Forced, prompting, progress)
     }
 
     fn get(&self, name: &str) -> Option<Image> {
-        self.images().find(|image| image.name == name && image.parts().iter().all(|part| self.blob(part).exists()))
+        self.images().find(|image| image.name == name && self.is_whole(image))
+    }
+
+    fn is_whole(&self, image: &Image) -> bool {
+        image.parts().iter().all(|part| self.blob(part).exists())
     }
 
     /// A damaged entry counts as missing, and is built again.
@@ -85,7 +111,7 @@ impl Cache {
         manifests.filter_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok())
     }
 
-    fn build(&self, recipe: &Recipe, again: bool, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
+    fn build(&self, recipe: &Recipe, why: Why, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
         let attempt = || -> Result<Image> {
             let work = self.directory.join("work");
             for directory in [&work, &self.directory.join("blobs")] {
@@ -98,7 +124,7 @@ impl Cache {
                 progress("waiting for another build");
             }
             log.lock()?;
-            if let Some(image) = self.current(recipe).filter(|_| !again) {
+            if let Some(image) = self.current(recipe).filter(|_| why != Why::Forced) {
                 return Ok(image);
             }
             log.set_len(0)?;
@@ -110,6 +136,7 @@ impl Cache {
                 root: self.store(&work.join("root"))?,
                 kernel: self.store(&work.join("kernel"))?,
                 initramfs: self.store(&work.join("initramfs"))?,
+                built_on_demand: why == Why::Demand,
             };
             files::write_private(&self.directory.join(format!("{}.json", image.name)), serde_json::to_vec(&image)?)?;
             self.drop_unnamed_blobs()?;
@@ -121,15 +148,8 @@ impl Cache {
 
     fn store(&self, path: &Path) -> Result<String> {
         let mut file = File::open(path)?;
-        let mut context = digest::Context::new(&digest::SHA256);
-        let mut buffer = vec![0; 1 << 20];
-        while let read @ 1.. = file.read(&mut buffer)? {
-            context.update(&buffer[..read]);
-        }
-        let digest = hex::encode(context.finish());
-        file.set_permissions(fs::Permissions::from_mode(0o444))?;
-        file.sync_all()?;
-        fs::rename(path, self.blob(&digest))?;
+        let digest = hex::encode(incoming::hash(&mut file)?.0.finish());
+        incoming::seal(&file, path, &self.blob(&digest))?;
         Ok(digest)
     }
 

@@ -2,10 +2,12 @@
 
 mod builder;
 mod cache;
+mod incoming;
 mod recipe;
 mod tools;
 
 pub use builder::Prompting;
 pub use cache::{Cache, Image};
+pub use incoming::Incoming;
 pub use recipe::Recipe;
 pub use tools::{find_program, require_program};

@@ -6,11 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
 
-use gpucloud_api::client::{Client, Config, Context};
-use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
-
-use crate::{Background, Run, Sandbox, built_image, eventually, program, run};
+use crate::{Background, Sandbox, built_image, eventually, program, run};
 
 const NOBODY: u32 = 65_534;
 
@@ -90,57 +86,8 @@ impl Cloud {
         self.daemon.as_ref().unwrap().0.id()
     }
 
-    pub fn gcloudctl(&self, arguments: &str) -> Command {
-        let mut command = self.ours("gcloudctl", arguments);
-        command.env("GCLOUDCTL_CONFIG", "data/admin.toml");
-        command
-    }
-
-    pub fn ctl(&self, arguments: &str) -> Run {
-        run(&mut self.gcloudctl(arguments))
-    }
-
-    #[track_caller]
-    pub fn json(&self, arguments: &str) -> Value {
-        self.ctl(&format!("{arguments} -o json")).json()
-    }
-
-    #[track_caller]
-    pub fn list(&self, noun: &str) -> Vec<Value> {
-        serde_json::from_value(self.json(&format!("{noun} list"))).unwrap()
-    }
-
-    pub fn ssh(&self, vm: &str, script: &str) -> Run {
-        run(self.gcloudctl(&format!("vm ssh {vm} --")).arg(script))
-    }
-
-    #[track_caller]
-    pub fn state(&self, vm: &str) -> Value {
-        self.json(&format!("vm get {vm}"))["state"].take()
-    }
-
-    pub fn free_gpus(&self) -> usize {
-        self.list("gpu").iter().filter(|gpu| gpu["state"] == "FREE").count()
-    }
-
-    pub fn context(&self) -> Context {
-        Config::load_context(&self.path("data/admin.toml")).unwrap()
-    }
-
-    pub fn client(&self) -> Client {
-        Client::new(&self.context()).unwrap()
-    }
-
-    /// The processes that run in this cloud's VM directories, found without the daemon's help.
     pub fn vmms(&self) -> Vec<i32> {
-        let vms = self.path("data/host/vms");
-        let pids =
-            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut ours: Vec<i32> = pids
-            .filter(|pid| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(&vms)))
-            .collect();
-        ours.sort();
-        ours
+        self.vmms_of("data")
     }
 
     pub fn vm_directories(&self) -> usize {
@@ -151,9 +98,7 @@ impl Cloud {
 impl Drop for Cloud {
     fn drop(&mut self) {
         self.kill();
-        for pid in self.vmms().into_iter().filter_map(Pid::from_raw) {
-            kill_process(pid, Signal::KILL).ok();
-        }
+        self.kill_vmms_of("data");
         if thread::panicking() {
             let logs = "tail -n 40 daemon.log data/host/vms/*/console.log data/host/vms/*/vmm.log";
             eprintln!("{}", run(self.command("sh").args(["-c", logs])).stdout);

@@ -1,12 +1,16 @@
 //! The harness of the end-to-end tests and the benchmarks. It drives the real programs, as a user would.
 
 mod cloud;
+mod cluster;
+pub mod history;
+mod operator;
 mod outside;
 mod rig;
 mod run;
 mod sandbox;
 
 pub use cloud::Cloud;
+pub use cluster::Cluster;
 pub use outside::Outside;
 pub use rig::Rig;
 pub use run::{Background, Run, eventually, run};

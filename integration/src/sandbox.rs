@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use gpucloud_api::paths;
 use gpucloud_images::{Cache, Image, Recipe};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
@@ -91,6 +92,24 @@ impl Sandbox {
     /// Runs a shell script, and returns its output.
     pub fn sh(&self, script: &str) -> String {
         run(self.command("sh").args(["-ec", script])).ok()
+    }
+
+    /// The processes that run in the VM directories of a data directory, found without the daemon's help.
+    pub fn vmms_of(&self, data_dir: &str) -> Vec<i32> {
+        let vms = self.path(data_dir).join("host/vms");
+        let pids =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut ours: Vec<i32> = pids
+            .filter(|pid| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(&vms)))
+            .collect();
+        ours.sort();
+        ours
+    }
+
+    pub(crate) fn kill_vmms_of(&self, data_dir: &str) {
+        for pid in self.vmms_of(data_dir).into_iter().filter_map(Pid::from_raw) {
+            kill_process(pid, Signal::KILL).ok();
+        }
     }
 
     /// Makes the built base image the only one in a cache at `name`.

@@ -5,9 +5,10 @@ use std::io;
 
 use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, VoteOf};
 use openraft::{BasicNode, EntryPayload};
-use prost::{Message, Oneof};
+use prost::Message;
+use prost::bytes::Bytes;
 
-use crate::{Encoded, Types};
+use crate::{Batch, Types};
 
 #[derive(Clone, Copy, Message)]
 pub struct LogId {
@@ -91,21 +92,15 @@ impl TryFrom<Membership> for openraft::Membership<u64, BasicNode> {
     }
 }
 
+/// A new leader's blank entry has neither commands nor a membership.
 #[derive(Message)]
 pub struct Entry {
     #[prost(message, required, tag = "1")]
     id: LogId,
-    /// Absent in a new leader's blank entry.
-    #[prost(oneof = "Payload", tags = "2, 3")]
-    payload: Option<Payload>,
-}
-
-#[derive(Oneof)]
-enum Payload {
-    #[prost(bytes, tag = "2")]
-    Command(Vec<u8>),
-    #[prost(message, tag = "3")]
-    Membership(Membership),
+    #[prost(bytes = "bytes", repeated, tag = "2")]
+    commands: Vec<Bytes>,
+    #[prost(message, optional, tag = "3")]
+    membership: Option<Membership>,
 }
 
 impl Entry {
@@ -114,10 +109,10 @@ impl Entry {
     }
 
     pub fn into_raft(self) -> io::Result<EntryOf<Types>> {
-        let payload = match self.payload {
-            None => EntryPayload::Blank,
-            Some(Payload::Command(command)) => EntryPayload::Normal(Encoded(command)),
-            Some(Payload::Membership(membership)) => EntryPayload::Membership(membership.try_into()?),
+        let payload = match self.membership {
+            Some(membership) => EntryPayload::Membership(membership.try_into()?),
+            None if self.commands.is_empty() => EntryPayload::Blank,
+            None => EntryPayload::Normal(Batch(self.commands)),
         };
         Ok(openraft::Entry { log_id: self.id.into(), payload })
     }
@@ -125,12 +120,12 @@ impl Entry {
 
 impl From<EntryOf<Types>> for Entry {
     fn from(entry: EntryOf<Types>) -> Self {
-        let payload = match entry.payload {
-            EntryPayload::Blank => None,
-            EntryPayload::Normal(Encoded(command)) => Some(Payload::Command(command)),
-            EntryPayload::Membership(membership) => Some(Payload::Membership((&membership).into())),
+        let (commands, membership) = match entry.payload {
+            EntryPayload::Blank => (Vec::new(), None),
+            EntryPayload::Normal(Batch(commands)) => (commands, None),
+            EntryPayload::Membership(membership) => (Vec::new(), Some((&membership).into())),
         };
-        Self { id: entry.log_id.into(), payload }
+        Self { id: entry.log_id.into(), commands, membership }
     }
 }
 

@@ -5,18 +5,29 @@
 mod codec;
 mod log;
 mod machine;
+mod members;
+mod proposals;
+mod recovery;
 mod replica;
+mod snapshot;
+mod standing;
 mod store;
 mod transport;
 mod watch;
+mod wire;
 
+use std::fmt::{self, Display};
 use std::hash::Hash;
-use std::{fmt, io};
+use std::io;
 
+pub use members::Member;
 use prost::Message;
-pub use replica::{Error, Member, Replica};
+use prost::bytes::Bytes;
+pub use replica::Replica;
+pub use snapshot::{Chunks, export, import};
+pub use standing::{Standing, Term};
 pub use store::Store;
-pub use transport::NoPeers;
+pub use transport::{Inbound, Line, Transport};
 pub use watch::Subscription;
 
 pub trait StateMachine: Default + Send + Sync + 'static {
@@ -42,20 +53,35 @@ pub trait StateMachine: Default + Send + Sync + 'static {
     fn import(&mut self, record: Self::Record);
 }
 
-/// An encoded command or outcome.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Encoded(Vec<u8>);
+/// The replica cannot serve now. A proposal that fails so may still be committed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
 
-impl fmt::Display for Encoded {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} bytes", self.0.len())
+fn failed(cause: impl Display) -> Error {
+    Error(cause.to_string())
+}
+
+/// The encoded commands that share a log entry, or their outcomes.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Batch(Vec<Bytes>);
+
+impl Batch {
+    /// With an allowance for the entry around it.
+    fn bytes(&self) -> usize {
+        64 + self.0.iter().map(Bytes::len).sum::<usize>()
     }
 }
 
-/// A snapshot's encoded records.
-pub type SnapshotData = Vec<Vec<u8>>;
+impl Display for Batch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} commands", self.0.len())
+    }
+}
 
-openraft::declare_raft_types!(pub Types: D = Encoded, R = Encoded);
+openraft::declare_raft_types!(pub Types: D = Batch, R = Batch);
+
+type Raft<S> = openraft::Raft<Types, machine::Machine<S>>;
 
 fn decode<M: Message + Default>(bytes: &[u8]) -> io::Result<M> {
     M::decode(bytes)

@@ -1,34 +1,101 @@
 //! The Raft log and the vote.
+//!
+//! The newest entries are in memory too, so that a leader replicates an entry while it writes its own copy.
 
+use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::io;
-use std::ops::RangeBounds;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::{Arc, Mutex};
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
-use openraft::{LogState, OptionalSend, RaftLogReader};
+use openraft::{EntryPayload, LogState, OptionalSend, RaftLogReader};
 use prost::Message;
 use redb::ReadableTable;
 
 use crate::store::{LOG, Store, get_meta, put_meta};
 use crate::{Types, codec, decode};
 
-const VOTE: &str = "vote";
-const PURGED: &str = "purged";
+pub(crate) const VOTE: &str = "vote";
+pub(crate) const PURGED: &str = "purged";
 const COMMITTED: &str = "committed";
+
+const TAIL_BYTES: usize = 1 << 20;
+/// A message to a follower ends with the entry that crosses this.
+const MESSAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Log {
     store: Store,
+    tail: Arc<Mutex<Tail>>,
     /// Written with the next append, so that it costs no fsync of its own. A stale one only shortens the replay that
     /// happens before an election; no read is served until a leader has committed again.
     committed: Option<LogIdOf<Types>>,
 }
 
+#[derive(Default)]
+struct Tail {
+    entries: VecDeque<EntryOf<Types>>,
+    bytes: usize,
+    /// The last so many are nowhere else yet.
+    unflushed: usize,
+}
+
+fn size(entry: &EntryOf<Types>) -> usize {
+    match &entry.payload {
+        EntryPayload::Normal(batch) => batch.bytes(),
+        _ => size_of_val(entry),
+    }
+}
+
+impl Tail {
+    fn flushed(&mut self, count: usize) {
+        self.unflushed -= count;
+        while self.bytes > TAIL_BYTES && self.entries.len() > self.unflushed {
+            self.bytes -= self.entries.pop_front().as_ref().map_or(0, size);
+        }
+    }
+
+    fn keep(&mut self, indexes: Range<u64>) {
+        self.entries.retain(|entry| indexes.contains(&entry.log_id.index));
+        self.bytes = self.entries.iter().map(size).sum();
+    }
+}
+
 impl Log {
     pub fn new(store: Store) -> io::Result<Self> {
         let committed = store.read(|transaction| get_meta::<codec::LogId>(transaction, COMMITTED))?.map(Into::into);
-        Ok(Self { store, committed })
+        Ok(Self { store, tail: Arc::default(), committed })
+    }
+
+    pub fn entries(&self, Range { start, end }: Range<u64>, max_bytes: usize) -> io::Result<Vec<EntryOf<Types>>> {
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        let mut take = |entry: EntryOf<Types>| {
+            bytes += size(&entry);
+            found.push(entry);
+            bytes < max_bytes
+        };
+        let (first_in_memory, from_memory): (u64, Vec<_>) = {
+            let tail = self.tail.lock().unwrap();
+            let first = tail.entries.front().map_or(u64::MAX, |entry| entry.log_id.index);
+            let skipped = tail.entries.iter().skip(start.saturating_sub(first) as usize);
+            (first, skipped.take_while(|entry| entry.log_id.index < end).cloned().collect())
+        };
+        let on_disk = start..end.min(first_in_memory);
+        let has_room = on_disk.is_empty()
+            || self.store.read(|transaction| {
+                for row in transaction.open_table(LOG)?.range(on_disk)? {
+                    if !take(decode::<codec::Entry>(row?.1.value())?.into_raft()?) {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            })?;
+        if has_room {
+            from_memory.into_iter().all(take);
+        }
+        Ok(found)
     }
 }
 
@@ -37,11 +104,21 @@ impl RaftLogReader<Types> for Log {
     where
         R: RangeBounds<u64> + Clone + Debug + OptionalSend,
     {
-        self.store.read(|transaction| {
-            let table = transaction.open_table(LOG)?;
-            let rows = table.range((range.start_bound().cloned(), range.end_bound().cloned()))?;
-            rows.map(|row| Ok(decode::<codec::Entry>(row?.1.value())?.into_raft()?)).collect()
-        })
+        let start = match range.start_bound() {
+            Bound::Included(start) => *start,
+            Bound::Excluded(before) => before + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.saturating_add(1),
+            Bound::Excluded(end) => *end,
+            Bound::Unbounded => u64::MAX,
+        };
+        self.entries(start..end, usize::MAX)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        self.entries(start..end, MESSAGE_BYTES)
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
@@ -53,11 +130,13 @@ impl RaftLogStorage<Types> for Log {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let in_memory = self.tail.lock().unwrap().entries.back().map(|entry| entry.log_id);
         self.store.read(|transaction| {
             let purged = get_meta::<codec::LogId>(transaction, PURGED)?.map(Into::into);
             let table = transaction.open_table(LOG)?;
             let last = table.last()?.map(|(_, entry)| decode::<codec::Entry>(entry.value())).transpose()?;
-            Ok(LogState { last_purged_log_id: purged, last_log_id: last.map(|entry| entry.id()).or(purged) })
+            let last_log_id = in_memory.or(last.map(|entry| entry.id())).or(purged);
+            Ok(LogState { last_purged_log_id: purged, last_log_id })
         })
     }
 
@@ -79,30 +158,50 @@ impl RaftLogStorage<Types> for Log {
         Ok(self.committed)
     }
 
-    /// Proposals that arrive during the fsync queue up in openraft, and share the next one.
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = EntryOf<Types>> + OptionalSend,
         I::IntoIter: OptionalSend,
     {
-        let encode = |entry: EntryOf<Types>| (entry.log_id.index, codec::Entry::from(entry).encode_to_vec());
-        let rows: Vec<_> = entries.into_iter().map(encode).collect();
-        let committed = self.committed.map(codec::LogId::from);
-        let written = self.store.write(move |transaction| {
-            let mut table = transaction.open_table(LOG)?;
-            for (index, entry) in &rows {
-                table.insert(index, entry.as_slice())?;
+        let entries: Vec<_> = entries.into_iter().collect();
+        let count = entries.len();
+        {
+            let mut tail = self.tail.lock().unwrap();
+            // An installed snapshot leaves a gap.
+            let follows = |(last, next): (&EntryOf<Types>, &EntryOf<Types>)| last.log_id.index + 1 == next.log_id.index;
+            if !tail.entries.back().zip(entries.first()).is_none_or(follows) {
+                tail.keep(0..0);
             }
-            committed.map_or(Ok(()), |id| put_meta(transaction, COMMITTED, &id))
-        });
-        written.await?;
-        callback.io_completed(Ok(()));
+            tail.bytes += entries.iter().map(size).sum::<usize>();
+            tail.unflushed += count;
+            tail.entries.extend(entries.iter().cloned());
+        }
+        // A commit can be known before its entry has come, and a restart must find every entry up to this one.
+        let committed = self.committed.filter(|id| entries.last().is_some_and(|last| id.index <= last.log_id.index));
+        let tail = self.tail.clone();
+        self.store.submit(
+            move |transaction| {
+                let mut table = transaction.open_table(LOG)?;
+                for entry in entries {
+                    table.insert(entry.log_id.index, codec::Entry::from(entry).encode_to_vec().as_slice())?;
+                }
+                committed.map_or(Ok(()), |id| put_meta(transaction, COMMITTED, &codec::LogId::from(id)))
+            },
+            move |written| {
+                if written.is_ok() {
+                    tail.lock().unwrap().flushed(count);
+                }
+                callback.io_completed(written);
+            },
+        );
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
-        self.store.write(move |transaction| Ok(transaction.open_table(LOG)?.retain_in(first.., |_, _| false)?)).await
+        self.store.write(move |transaction| Ok(transaction.open_table(LOG)?.retain_in(first.., |_, _| false)?)).await?;
+        self.tail.lock().unwrap().keep(0..first);
+        Ok(())
     }
 
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
@@ -110,6 +209,8 @@ impl RaftLogStorage<Types> for Log {
             transaction.open_table(LOG)?.retain_in(..=last.index, |_, _| false)?;
             put_meta(transaction, PURGED, &codec::LogId::from(last))
         });
-        purged.await
+        purged.await?;
+        self.tail.lock().unwrap().keep(last.index + 1..u64::MAX);
+        Ok(())
     }
 }

@@ -1,63 +1,83 @@
-//! Feeds committed entries to a [`StateMachine`], and saves and loads its snapshots.
+//! Feeds committed entries to a [`StateMachine`], and says when its log is due for compaction.
 
 use std::io;
 use std::sync::{Arc, RwLock};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
-use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, StoredMembershipOf};
 use openraft::{EntryPayload, OptionalSend, RaftSnapshotBuilder, StoredMembership};
 use prost::Message;
-use redb::ReadableTable;
+use tokio::sync::Notify;
 
-use crate::store::{SNAPSHOT, Store, get_meta, put_meta};
+use crate::snapshot::{self, Chunks, Shelf, Snapshot};
 use crate::watch::Watchers;
-use crate::{Encoded, SnapshotData, StateMachine, Types, codec, decode};
-
-const SNAPSHOT_META: &str = "snapshot";
-
-type Snapshot = SnapshotOf<Types, SnapshotData>;
+use crate::{Batch, StateMachine, Store, Types, decode};
 
 pub(crate) struct Machine<S: StateMachine> {
     pub state: Arc<RwLock<S>>,
     pub watchers: Arc<Watchers<S::Topic>>,
-    applied: SnapshotMetaOf<Types>,
-    store: Store,
+    pub compaction_due: Arc<Notify>,
+    pub applied: SnapshotMetaOf<Types>,
+    shelf: Shelf,
+    min_log_bytes: usize,
+    /// What may still be applied before the next snapshot.
+    allowance_bytes: usize,
 }
 
 impl<S: StateMachine> Machine<S> {
-    pub fn load(store: Store) -> io::Result<Self> {
-        let applied = SnapshotMetaOf::<Types> { last_log_id: None, last_membership: StoredMembership::default() };
-        let mut machine = Self { state: Arc::default(), watchers: Arc::default(), applied, store };
-        if let Some(snapshot) = read_snapshot(&machine.store)? {
+    pub fn load(store: Store, min_log_bytes: usize) -> io::Result<Self> {
+        let mut machine = Self {
+            state: Arc::default(),
+            watchers: Arc::default(),
+            compaction_due: Arc::default(),
+            applied: SnapshotMetaOf::<Types> { last_log_id: None, last_membership: StoredMembership::default() },
+            shelf: Shelf::new(store),
+            min_log_bytes,
+            allowance_bytes: min_log_bytes,
+        };
+        if let Some(snapshot) = machine.shelf.get()? {
             machine.adopt(&snapshot)?;
         }
         Ok(machine)
     }
 
     fn adopt(&mut self, snapshot: &Snapshot) -> io::Result<()> {
-        let mut state = S::default();
-        for record in &snapshot.snapshot {
-            state.import(decode(record)?);
-        }
-        state.take_changes();
+        let state = snapshot::import(&snapshot.snapshot)?;
         *self.state.write().unwrap() = state;
         self.applied = snapshot.meta.clone();
+        self.renew_allowance(&snapshot.snapshot);
         self.watchers.notify_all();
         Ok(())
     }
 
-    fn run(&self, command: &Encoded) -> io::Result<Encoded> {
-        let command = decode(&command.0)?;
+    /// In step with the state's size, so that snapshots cost each command the same in a small cloud and a large one.
+    fn renew_allowance(&mut self, chunks: &Chunks) {
+        self.allowance_bytes = self.min_log_bytes.max(2 * chunks.iter().map(|chunk| chunk.len()).sum::<usize>());
+    }
+
+    /// Only a proposer needs the outcomes.
+    pub fn run(&mut self, commands: &Batch, has_proposer: bool) -> io::Result<Batch> {
+        let mut outcomes = Vec::new();
         let mut state = self.state.write().unwrap();
-        let outcome = state.apply(command);
-        self.watchers.notify(state.take_changes());
-        Ok(Encoded(outcome.encode_to_vec()))
+        for command in &commands.0 {
+            let outcome = state.apply(decode(command)?);
+            outcomes.extend(has_proposer.then(|| outcome.encode_to_vec().into()));
+        }
+        let changes: Vec<_> = state.take_changes().into_iter().collect();
+        drop(state);
+        self.watchers.notify(changes);
+        self.allowance_bytes = self.allowance_bytes.saturating_sub(commands.bytes());
+        if self.allowance_bytes == 0 {
+            self.allowance_bytes = self.min_log_bytes;
+            self.compaction_due.notify_one();
+        }
+        Ok(Batch(outcomes))
     }
 }
 
 impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
-    type SnapshotData = SnapshotData;
+    type SnapshotData = Chunks;
     type SnapshotBuilder = Exported;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
@@ -69,70 +89,50 @@ impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
         E: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + OptionalSend,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let outcome = match entry.payload {
-                EntryPayload::Blank => Encoded::default(),
-                EntryPayload::Normal(command) => self.run(&command)?,
+            let outcomes = match entry.payload {
+                EntryPayload::Blank => Batch::default(),
+                EntryPayload::Normal(commands) => self.run(&commands, responder.is_some())?,
                 EntryPayload::Membership(membership) => {
                     self.applied.last_membership = StoredMembership::new(Some(entry.log_id), membership);
-                    Encoded::default()
+                    Batch::default()
                 }
             };
             self.applied.last_log_id = Some(entry.log_id);
             if let Some(responder) = responder {
-                responder.send(outcome);
+                responder.send(outcomes);
             }
         }
         Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> Exported {
-        let records = self.state.read().unwrap().export().map(|record| record.encode_to_vec()).collect();
-        Exported { store: self.store.clone(), snapshot: Snapshot { meta: self.applied.clone(), snapshot: records } }
+        let chunks = snapshot::export(&*self.state.read().unwrap());
+        self.renew_allowance(&chunks);
+        Exported { shelf: self.shelf.clone(), snapshot: Snapshot { meta: self.applied.clone(), snapshot: chunks } }
     }
 
-    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, records: SnapshotData) -> io::Result<()> {
-        let snapshot = Snapshot { meta: meta.clone(), snapshot: records };
+    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, chunks: Chunks) -> io::Result<()> {
+        let snapshot = Snapshot { meta: meta.clone(), snapshot: chunks };
         self.adopt(&snapshot)?;
-        write_snapshot(&self.store, snapshot).await
+        self.shelf.put(&snapshot).await
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        read_snapshot(&self.store)
+        self.shelf.get()
     }
 }
 
 /// The state at one log position, which is written out while later entries are applied.
 pub(crate) struct Exported {
-    store: Store,
+    shelf: Shelf,
     snapshot: Snapshot,
 }
 
 impl RaftSnapshotBuilder<Types> for Exported {
-    type SnapshotData = SnapshotData;
+    type SnapshotData = Chunks;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        write_snapshot(&self.store, self.snapshot.clone()).await?;
+        self.shelf.put(&self.snapshot).await?;
         Ok(self.snapshot.clone())
     }
-}
-
-async fn write_snapshot(store: &Store, snapshot: Snapshot) -> io::Result<()> {
-    let written = store.write(move |transaction| {
-        transaction.delete_table(SNAPSHOT)?;
-        let mut table = transaction.open_table(SNAPSHOT)?;
-        for (index, record) in (0..).zip(&snapshot.snapshot) {
-            table.insert(index, record.as_slice())?;
-        }
-        put_meta(transaction, SNAPSHOT_META, &codec::SnapshotMeta::from(&snapshot.meta))
-    });
-    written.await
-}
-
-fn read_snapshot(store: &Store) -> io::Result<Option<Snapshot>> {
-    store.read(|transaction| {
-        let Some(meta) = get_meta::<codec::SnapshotMeta>(transaction, SNAPSHOT_META)? else { return Ok(None) };
-        let table = transaction.open_table(SNAPSHOT)?;
-        let records = table.iter()?.map(|row| row.map(|(_, record)| record.value().to_vec()));
-        Ok(Some(Snapshot { meta: meta.try_into()?, snapshot: records.collect::<Result<_, _>>()? }))
-    })
 }

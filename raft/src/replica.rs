@@ -1,83 +1,106 @@
 //! One member of a Raft cluster, as its user sees it.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::{Arc, RwLock};
 
 use openraft::async_runtime::WatchReceiver;
-use openraft::network::{NetSnapshot, RaftNetworkFactory};
-use openraft::{BasicNode, Config, Raft, ReadPolicy, ServerState};
+use openraft::{Config, ReadPolicy, SnapshotPolicy};
 use prost::Message;
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::log::Log;
 use crate::machine::Machine;
+use crate::proposals::{self, Proposal, deposed};
+use crate::standing::{self, Contact};
+use crate::transport::Network;
 use crate::watch::{Subscription, Watchers};
-use crate::{Encoded, SnapshotData, StateMachine, Store, Types, decode};
-
-/// The replica cannot serve now. A proposal that fails so may still have been committed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-fn failed(cause: impl Display) -> Error {
-    Error(cause.to_string())
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Member {
-    pub id: u64,
-    pub leader: bool,
-    pub voter: bool,
-}
+use crate::{Error, Raft, Standing, StateMachine, Store, Term, Transport, decode, failed};
 
 pub struct Replica<S: StateMachine> {
-    pub(crate) raft: Raft<Types, Machine<S>>,
-    id: u64,
+    pub(crate) raft: Raft<S>,
+    pub(crate) contact: Arc<Contact>,
+    store: Store,
     state: Arc<RwLock<S>>,
     watchers: Arc<Watchers<S::Topic>>,
+    standing: watch::Receiver<Standing>,
+    proposals: mpsc::UnboundedSender<Proposal>,
+}
+
+fn config() -> Config {
+    Config {
+        // Also the time that a heartbeat's answer may take, and so the longest round trip between replicas.
+        heartbeat_interval: 120,
+        // A follower stands for election after the maximum, which is the leader's lease, plus a time in this range.
+        election_timeout_min: 300,
+        election_timeout_max: 500,
+        enable_pre_vote: Some(true),
+        // A leader that is heard but cannot hear falls silent, so that the others elect a new one.
+        quorum_loss_probe_interval: Some(1500),
+        // A restored leader would answer reads from a state that has not yet been replayed in full.
+        enable_leader_restore: Some(false),
+        // A follower whose disk lied about an fsync is repaired. Otherwise it would make the leader panic.
+        allow_log_reversion: Some(true),
+        broadcast_submitted_on_append: Some(true),
+        backoff: "50ms 100ms ...400ms".into(),
+        install_snapshot_timeout: 60_000,
+        // The machine asks for them by bytes, since an entry may hold one command or a thousand.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: 32,
+        ..Config::default()
+    }
 }
 
 impl<S: StateMachine> Replica<S> {
-    pub async fn start<N>(id: u64, store: Store, network: N) -> Result<Self, Error>
-    where
-        N: RaftNetworkFactory<Types, Network: NetSnapshot<Types, SnapshotData = SnapshotData>>,
-    {
-        let config = Config {
-            enable_pre_vote: Some(true),
-            // A restored leader would answer reads from a state that has not yet been replayed in full.
-            enable_leader_restore: Some(false),
-            install_snapshot_timeout: 60_000,
-            ..Config::default()
-        };
+    /// With an empty store it waits to be added to a cluster; [`Store::seed`] founds one. The log is compacted when it
+    /// has grown by `min_log_bytes` and by twice the state's size.
+    pub async fn start(
+        id: u64,
+        store: Store,
+        transport: Arc<dyn Transport>,
+        min_log_bytes: usize,
+    ) -> Result<Self, Error> {
         store.prepare(S::FORMAT).await.map_err(failed)?;
-        let machine = Machine::<S>::load(store.clone()).map_err(failed)?;
-        let (state, watchers) = (machine.state.clone(), machine.watchers.clone());
-        let (config, log) = (config.validate().map_err(failed)?, Log::new(store).map_err(failed)?);
-        let raft = Raft::new(id, config.into(), network, log, machine).await.map_err(failed)?;
-        Ok(Self { raft, id, state, watchers })
+        let machine = Machine::<S>::load(store.clone(), min_log_bytes).map_err(failed)?;
+        let (state, watchers, due) = (machine.state.clone(), machine.watchers.clone(), machine.compaction_due.clone());
+        let (config, log) = (config().validate().map_err(failed)?, Log::new(store.clone()).map_err(failed)?);
+        let raft = Raft::new(id, config.into(), Network(transport), log, machine).await.map_err(failed)?;
+
+        let (contact, (tracked, standing)) = (Arc::<Contact>::default(), watch::channel(Standing::Adrift));
+        let (proposals, queue) = mpsc::unbounded_channel();
+        tokio::spawn(standing::track(raft.clone(), contact.clone(), tracked));
+        tokio::spawn(proposals::commit_all(raft.clone(), standing.clone(), queue));
+        let compacted = raft.clone();
+        tokio::spawn(async move {
+            due.notified().await;
+            while compacted.trigger().snapshot().await.is_ok() {
+                due.notified().await;
+            }
+        });
+        Ok(Self { raft, contact, store, state, watchers, standing, proposals })
     }
 
-    /// Founds a cluster of one if the store is new, and returns when this replica leads with its state replayed.
-    pub async fn lead(&self, address: &str) -> Result<(), Error> {
-        if !self.raft.is_initialized().await.map_err(failed)? {
-            self.raft.initialize(BTreeMap::from([(self.id, BasicNode::new(address))])).await.map_err(failed)?;
-        }
-        self.raft.wait(None).state(ServerState::Leader, "an election").await.map_err(failed)?;
-        // A lone leader has no heartbeat to send and no election to hold, and the tick is a hundred wake-ups a
-        // second. Whatever adds a member must turn it on again.
-        self.raft.runtime_config().tick(self.members().len() > 1);
-        self.barrier().await
+    pub fn id(&self) -> u64 {
+        *self.raft.node_id()
     }
 
-    /// Returns once the command is durable and applied.
-    pub async fn propose(&self, command: &S::Command) -> Result<S::Outcome, Error> {
-        let response = self.raft.client_write(Encoded(command.encode_to_vec())).await.map_err(failed)?;
-        decode(&response.data.0).map_err(failed)
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.standing.clone()
     }
 
-    /// Makes the next [`read`](Self::read) linearizable: it sees every write acknowledged before this call.
-    pub async fn barrier(&self) -> Result<(), Error> {
-        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(failed)
+    /// Queues the command at once, and returns when it is durable and applied. It is only ever appended in `term`.
+    pub fn propose(
+        &self,
+        term: Term,
+        command: &S::Command,
+    ) -> impl Future<Output = Result<S::Outcome, Error>> + use<S> {
+        let (outcome, applied) = oneshot::channel();
+        self.proposals.send(Proposal { term, command: command.encode_to_vec().into(), outcome }).ok();
+        async { decode(&applied.await.map_err(|_| deposed())??).map_err(failed) }
+    }
+
+    /// Proves that no other replica has led since `term` began. So what was read from this one in between was current.
+    pub async fn confirm(&self, Term(term): Term) -> Result<(), Error> {
+        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| failed("it has lost its quorum"))?;
+        (self.raft.server_metrics().borrow_watched().vote.leader_id.term == term).then_some(()).ok_or_else(deposed)
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&S) -> T) -> T {
@@ -88,23 +111,23 @@ impl<S: StateMachine> Replica<S> {
         self.watchers.subscribe(topic)
     }
 
-    pub fn members(&self) -> Vec<Member> {
-        let metrics = self.raft.metrics().borrow_watched().clone();
-        let membership = metrics.membership_config;
-        let member = |id| Member {
-            id,
-            leader: metrics.current_leader == Some(id),
-            voter: membership.voter_ids().any(|voter| voter == id),
-        };
-        membership.nodes().map(|(id, _)| member(*id)).collect()
+    /// Why its store no longer writes.
+    pub fn disk_failure(&self) -> Option<&str> {
+        self.store.failure()
     }
 
     /// Returns when the replica has stopped for good, as after a failed write to disk.
     pub async fn failure(&self) -> Error {
-        let stopped = self.raft.wait(None).metrics(|metrics| metrics.running_state.is_err(), "a failure").await;
-        match stopped.map(|metrics| metrics.running_state) {
-            Ok(Err(fatal)) => failed(fatal),
-            _ => failed("Raft has stopped"),
+        let mut changes = self.raft.server_metrics();
+        while changes.changed().await.is_ok() {}
+        match (self.disk_failure(), &self.raft.metrics().borrow_watched().running_state) {
+            (Some(cause), _) => failed(format!("it cannot write to its disk: {cause}")),
+            (None, Err(fatal)) => failed(fatal),
+            (None, Ok(())) => failed("Raft has stopped"),
         }
+    }
+
+    pub async fn shut_down(&self) {
+        self.raft.shutdown().await.ok();
     }
 }

@@ -1,43 +1,97 @@
-//! The redb database, and its tables.
+//! The redb database, and its one writer. Changes that queue up during an fsync share the next.
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use prost::Message;
-use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{
+    Database, DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, StorageError, TableDefinition,
+    WriteTransaction,
+};
+use tokio::sync::{mpsc, oneshot};
 
 pub(crate) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 pub(crate) const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("snapshot");
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 
-/// The state is in memory already, so the cache only serves the log's tail.
-const CACHE_BYTES: usize = 8 << 20;
+/// The state and the log's tail are in memory already.
+const CACHE_BYTES: usize = 4 << 20;
+const MAX_JOBS_PER_COMMIT: usize = 1024;
 
 /// Either redb's error or our own.
 pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+type Change = Box<dyn FnOnce(&WriteTransaction) -> Result<(), Failure> + Send>;
+type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
+
 #[derive(Clone)]
 pub struct Store {
-    database: Arc<Database>,
+    jobs: mpsc::UnboundedSender<(Change, Done)>,
+    disk: Arc<Disk>,
+    /// After `jobs`, whose end is what ends the thread.
+    _writer: Option<Arc<Joined>>,
+}
+
+struct Disk {
+    database: Database,
+    /// After a failed fsync nobody knows what the disk holds, so nothing more is written.
+    failure: OnceLock<String>,
+}
+
+struct Joined(Option<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.take().map(JoinHandle::join);
+    }
 }
 
 impl Store {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        // redb refuses a file whose creation was cut short, so a new one gets its name only once it is whole.
-        if !path.exists() {
-            let staged = path.with_extension("new");
-            std::fs::File::create(&staged)?;
-            drop(Database::create(&staged).map_err(io::Error::other)?);
-            std::fs::rename(staged, path)?;
-            std::fs::File::open(path.with_file_name("."))?.sync_all()?;
-        }
-        Ok(Self::on(Database::builder().set_cache_size(CACHE_BYTES).open(path).map_err(io::Error::other)?))
+    /// Empties any file that is there.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        std::fs::File::create(path)?;
+        Self::threaded(Database::builder().set_cache_size(CACHE_BYTES).create(path))
     }
 
-    /// A store on any redb back end.
-    pub fn on(database: Database) -> Self {
-        Self { database: Arc::new(database) }
+    /// Verifies every page's checksum. Damage is [`InvalidData`](io::ErrorKind::InvalidData).
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::threaded(Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path))
+    }
+
+    fn threaded(opened: Result<Database, DatabaseError>) -> io::Result<Self> {
+        let database = opened.map_err(|error| match error {
+            DatabaseError::Storage(StorageError::Io(error)) if error.raw_os_error().is_some() => error,
+            DatabaseError::Storage(damage) => {
+                io::Error::new(io::ErrorKind::InvalidData, format!("it is corrupt ({damage})"))
+            }
+            other => io::Error::other(other),
+        })?;
+        let (jobs, mut queue) = mpsc::unbounded_channel();
+        let disk = Arc::new(Disk { database, failure: OnceLock::new() });
+        let (its_disk, mut batch) = (disk.clone(), Vec::new());
+        let thread = thread::Builder::new().name("store".into()).spawn(move || {
+            while queue.blocking_recv_many(&mut batch, MAX_JOBS_PER_COMMIT) > 0 {
+                its_disk.commit(&mut batch);
+            }
+        })?;
+        Ok(Self { jobs, disk, _writer: Some(Arc::new(Joined(Some(thread)))) })
+    }
+
+    /// A store that uses no thread, for a simulation. Each commit begins after `latency`.
+    pub fn on_this_runtime(database: Database, latency: impl Fn() -> Duration + Send + 'static) -> Self {
+        let (jobs, mut queue) = mpsc::unbounded_channel();
+        let disk = Arc::new(Disk { database, failure: OnceLock::new() });
+        let (its_disk, mut batch) = (disk.clone(), Vec::new());
+        tokio::spawn(async move {
+            while queue.recv_many(&mut batch, MAX_JOBS_PER_COMMIT).await > 0 {
+                tokio::time::sleep(latency()).await;
+                its_disk.commit(&mut batch);
+            }
+        });
+        Self { jobs, disk, _writer: None }
     }
 
     /// Creates the tables, and refuses a store that a newer release wrote.
@@ -57,22 +111,57 @@ impl Store {
         .await
     }
 
+    /// Why it no longer writes.
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.disk.failure.get().map(String::as_str)
+    }
+
     pub(crate) fn read<T>(&self, read: impl FnOnce(&ReadTransaction) -> Result<T, Failure>) -> io::Result<T> {
-        read(&self.database.begin_read().map_err(io::Error::other)?).map_err(io::Error::other)
+        read(&self.disk.database.begin_read().map_err(io::Error::other)?).map_err(io::Error::other)
+    }
+
+    /// Changes reach the disk in the order of these calls.
+    pub(crate) fn submit(
+        &self,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), Failure> + Send + 'static,
+        done: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) {
+        if let Err(mpsc::error::SendError((_, done))) = self.jobs.send((Box::new(change), Box::new(done))) {
+            done(Err(writer_gone()));
+        }
     }
 
     /// Returns once the change is on disk.
     pub(crate) async fn write(
         &self,
-        write: impl FnOnce(&WriteTransaction) -> Result<(), Failure> + Send + 'static,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), Failure> + Send + 'static,
     ) -> io::Result<()> {
-        let database = self.database.clone();
-        let commit = move || -> Result<(), Failure> {
-            let transaction = database.begin_write()?;
-            write(&transaction)?;
+        let (done, outcome) = oneshot::channel();
+        self.submit(change, |result| drop(done.send(result)));
+        outcome.await.map_err(|_| writer_gone())?
+    }
+}
+
+fn writer_gone() -> io::Error {
+    io::Error::other("the store's writer has stopped")
+}
+
+impl Disk {
+    fn commit(&self, jobs: &mut Vec<(Change, Done)>) {
+        let (changes, waiting): (Vec<_>, Vec<_>) = jobs.drain(..).unzip();
+        let commit = || -> Result<(), Failure> {
+            let transaction = self.database.begin_write()?;
+            changes.into_iter().try_for_each(|change| change(&transaction))?;
             Ok(transaction.commit()?)
         };
-        tokio::task::spawn_blocking(commit).await?.map_err(io::Error::other)
+        if self.failure.get().is_none()
+            && let Err(error) = commit()
+        {
+            self.failure.get_or_init(|| error.to_string());
+        }
+        for done in waiting {
+            done(self.failure.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone()))));
+        }
     }
 }
 

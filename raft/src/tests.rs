@@ -1,6 +1,8 @@
 use std::path::Path;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
 use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use tempfile::TempDir;
@@ -42,12 +44,25 @@ impl<const FORMAT: u32> StateMachine for Numbers<FORMAT> {
     }
 }
 
-/// Runs one life of a replica. Dropping the runtime ends it without any orderly shutdown.
-fn live<S: StateMachine, T>(directory: &Path, life: impl AsyncFnOnce(Replica<S>) -> T) -> Result<T, Error> {
+struct NoPeers;
+
+impl Transport for NoPeers {
+    fn open(&self, _: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>> {
+        Box::pin(async { Err(io::Error::other("there are no peers")) })
+    }
+}
+
+/// Runs one life of a lone replica. Dropping the runtime ends it without any orderly shutdown.
+fn live<S: StateMachine, T>(directory: &Path, life: impl AsyncFnOnce(Replica<S>, Term) -> T) -> Result<T, Error> {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let replica = Replica::start(1, Store::open(&directory.join("raft.redb")).unwrap(), NoPeers).await?;
-        replica.lead("here").await?;
-        Ok(life(replica).await)
+        let path = directory.join("raft.redb");
+        if !path.exists() {
+            Store::create(&path).unwrap().seed(1, &S::default()).await.unwrap();
+        }
+        let replica = Replica::start(1, Store::open(&path).unwrap(), Arc::new(NoPeers), 1000).await?;
+        let standing = *replica.standing().wait_for(|standing| *standing != Standing::Adrift).await.unwrap();
+        let Standing::Leading(term) = standing else { panic!("{standing:?}") };
+        Ok(life(replica, term).await)
     })
 }
 
@@ -57,44 +72,56 @@ async fn passes_openrafts_storage_suite() {
     impl StoreBuilder<Types, Log, Machine<Numbers>, TempDir> for Builder {
         async fn build(&self) -> Result<(TempDir, Log, Machine<Numbers>), StorageError<Types>> {
             let directory = TempDir::new().unwrap();
-            let store = Store::open(&directory.path().join("raft.redb")).unwrap();
+            let store = Store::create(&directory.path().join("raft.redb")).unwrap();
             store.prepare(1).await.unwrap();
-            Ok((directory, Log::new(store.clone()).unwrap(), Machine::load(store).unwrap()))
+            Ok((directory, Log::new(store.clone()).unwrap(), Machine::load(store, usize::MAX).unwrap()))
         }
     }
     Suite::test_all(Builder).await.unwrap();
 }
 
 #[test]
-fn a_restart_replays_the_log_onto_the_snapshot() {
+fn the_log_compacts_and_a_restart_replays_it_onto_the_snapshot() {
     let directory = TempDir::new().unwrap();
-    let first_life = async |replica: Replica<Numbers>| {
-        assert_eq!(replica.propose(&1).await.unwrap(), 1);
-        assert_eq!(replica.propose(&2).await.unwrap(), 3);
-        replica.raft.trigger().snapshot().await.unwrap();
-        let metrics = replica.raft.wait(None).metrics(|metrics| metrics.snapshot.is_some(), "").await.unwrap();
-        replica.raft.trigger().purge_log(metrics.snapshot.unwrap().index).await.unwrap();
-        replica.raft.wait(None).purged(metrics.snapshot, "").await.unwrap();
-        replica.propose(&3).await.unwrap();
+    let first_life = async |replica: Replica<Numbers>, term| {
+        for number in 1..=100 {
+            assert_eq!(replica.propose(term, &number).await.unwrap(), number * (number + 1) / 2);
+        }
+        let is_compacted = |metrics: &openraft::RaftMetrics<Types>| metrics.purged.is_some_and(|id| id.index > 30);
+        replica.raft.wait(None).metrics(is_compacted, "").await.unwrap();
     };
     live(directory.path(), first_life).unwrap();
-    let numbers = live(directory.path(), async |replica: Replica<Numbers>| replica.read(|state| state.all.clone()));
-    assert_eq!(numbers.unwrap(), [1, 2, 3]);
+    let salvage = async { Store::open(&directory.path().join("raft.redb"))?.salvage::<Numbers>().await };
+    let salvaged = tokio::runtime::Runtime::new().unwrap().block_on(salvage).unwrap().all;
+    let numbers = live(directory.path(), async |replica: Replica<Numbers>, _| replica.read(|state| state.all.clone()));
+    assert_eq!([numbers.unwrap(), salvaged], [(); 2].map(|()| Vec::from_iter(1..=100)));
+}
+
+#[test]
+fn proposals_made_together_share_entries_and_keep_their_order() {
+    let life = async |replica: Replica<Numbers>, term| {
+        let before = replica.log_position();
+        let sums = join_all((1..=500).map(|number| replica.propose(term, &number))).await;
+        assert!(sums.into_iter().map(Result::unwrap).eq((1..=500).map(|number| number * (number + 1) / 2)));
+        assert!(replica.log_position() - before < 250);
+        assert!(replica.propose(Term(term.0 - 1), &1).await.is_err());
+    };
+    live(TempDir::new().unwrap().path(), life).unwrap();
 }
 
 #[test]
 fn a_newer_format_is_refused() {
     let directory = TempDir::new().unwrap();
-    live(directory.path(), async |_: Replica<Numbers<2>>| ()).unwrap();
-    let refusal = live(directory.path(), async |_: Replica<Numbers<1>>| ()).unwrap_err();
+    live(directory.path(), async |_: Replica<Numbers<2>>, _| ()).unwrap();
+    let refusal = live(directory.path(), async |_: Replica<Numbers<1>>, _| ()).unwrap_err();
     assert!(refusal.to_string().contains("it has format 2"));
 }
 
 #[test]
 fn a_change_wakes_only_its_topic() {
-    let watch = async |replica: Replica<Numbers>| {
+    let watch = async |replica: Replica<Numbers>, term| {
         let (mut even, mut odd) = (replica.subscribe(0), replica.subscribe(1));
-        replica.propose(&7).await.unwrap();
+        replica.propose(term, &7).await.unwrap();
         [even.changed().now_or_never(), odd.changed().now_or_never()]
     };
     assert_eq!(live(TempDir::new().unwrap().path(), watch).unwrap(), [None, Some(())]);

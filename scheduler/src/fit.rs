@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{Host, Obstacle, Occupant, Placement, Request, Sizes, Standing, Unit};
 
 /// The least that a default size shrinks to.
-const FLOOR: Sizes = Sizes { vcpus: 1, memory_mib: 512, disk_mib: 2048 };
+pub(crate) const FLOOR: Sizes = Sizes { vcpus: 1, memory_mib: 512, disk_mib: 2048 };
 
 /// Lower is better; the fields are in order of importance.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +13,7 @@ pub(crate) struct Cost {
     lost_gpu_s: u64,
     waits: bool,
     rank: u32,
+    silent: bool,
     gpus_left: usize,
 }
 
@@ -29,7 +30,14 @@ struct Room<'a> {
     gpus_left: usize,
 }
 
-impl Fit<'_> {
+impl<'a> Fit<'a> {
+    fn new(host: &'a Host, request: &Request, room: Room<'a>, waits: bool, victims: Vec<&'a Occupant>) -> Self {
+        let lost_gpu_s = victims.iter().filter_map(|victim| victim.eviction_cost(request.now_s)).sum();
+        let rank = room.units.first().map_or(0, |unit| unit.rank);
+        let cost = Cost { lost_gpu_s, waits, rank, silent: host.silent, gpus_left: room.gpus_left };
+        Self { cost, host, room, victims }
+    }
+
     pub fn into_placement(self) -> Placement {
         Placement {
             host: self.host.id.clone(),
@@ -40,13 +48,25 @@ impl Fit<'_> {
     }
 }
 
+fn is_open(host: &Host, request: &Request) -> Result<(), Obstacle> {
+    let has_image = || host.images.contains(&request.image) || (host.fetches_images && request.image_is_shared);
+    match host {
+        Host { reachable: false, .. } => Err(Obstacle::Unreachable),
+        Host { cordoned: true, .. } => Err(Obstacle::Cordoned),
+        _ if request.home.is_none() && !has_image() => Err(Obstacle::NoImage),
+        _ => Ok(()),
+    }
+}
+
+/// A fit on GPUs of `model` that neither evicts nor waits.
+pub(crate) fn at_once<'a>(host: &'a Host, request: &Request, model: &BTreeSet<String>) -> Option<Fit<'a>> {
+    is_open(host, request).ok()?;
+    let room = room(host, request, model, &host.occupants.iter().collect::<Vec<_>>()).ok()?;
+    Some(Fit::new(host, request, room, false, Vec::new()))
+}
+
 pub(crate) fn on_host<'a>(host: &'a Host, request: &Request) -> Result<Fit<'a>, Obstacle> {
-    if !host.reachable {
-        return Err(Obstacle::Unreachable);
-    }
-    if request.home.is_none() && !host.images.contains(&request.image) {
-        return Err(Obstacle::NoImage);
-    }
+    is_open(host, request)?;
     if request.gpus == 0 {
         return with_model(host, request, &BTreeSet::new());
     }
@@ -68,25 +88,20 @@ pub(crate) fn on_host<'a>(host: &'a Host, request: &Request) -> Result<Fit<'a>, 
 }
 
 fn with_model<'a>(host: &'a Host, request: &Request, model: &BTreeSet<String>) -> Result<Fit<'a>, Obstacle> {
-    let fit = |room: Room<'a>, waits, victims: Vec<&'a Occupant>| {
-        let lost_gpu_s = victims.iter().filter_map(|victim| victim.eviction_cost()).sum();
-        let rank = room.units.first().map_or(0, |unit| unit.rank);
-        Fit { cost: Cost { lost_gpu_s, waits, rank, gpus_left: room.gpus_left }, host, room, victims }
-    };
     let without = |victims: &[&Occupant]| {
         let stays = |occupant: &&Occupant| {
             occupant.standing != Standing::Leaving && victims.iter().all(|victim| victim.id != occupant.id)
         };
         room(host, request, model, &host.occupants.iter().filter(stays).collect::<Vec<_>>())
     };
-    if let Ok(room) = room(host, request, model, &host.occupants.iter().collect::<Vec<_>>()) {
-        return Ok(fit(room, false, Vec::new()));
+    if let Some(fit) = at_once(host, request, model) {
+        return Ok(fit);
     }
 
     // Start from evicting every spot VM, then spare each that can be spared, the most valuable first.
-    let evictable = host.occupants.iter().filter(|occupant| !request.spot && occupant.eviction_cost().is_some());
+    let evictable = host.occupants.iter().filter(|occupant| !request.spot && occupant.eviction_cost(0).is_some());
     let mut victims: Vec<_> = evictable.collect();
-    victims.sort_by_key(|victim| victim.eviction_cost());
+    victims.sort_by_key(|victim| victim.eviction_cost(request.now_s));
     let mut found = without(&victims)?;
     for index in (0..victims.len()).rev() {
         let spared = victims.remove(index);
@@ -95,7 +110,7 @@ fn with_model<'a>(host: &'a Host, request: &Request, model: &BTreeSet<String>) -
             Err(_) => victims.insert(index, spared),
         }
     }
-    Ok(fit(found, true, victims))
+    Ok(Fit::new(host, request, found, true, victims))
 }
 
 /// The room that the host has for the request beside `occupants`.
@@ -114,13 +129,12 @@ fn room<'a>(
     }
     let units = exactly(&candidates, wanted).ok_or(Obstacle::SplitsAUnit)?;
 
-    let left = |total: u32, part: fn(&Occupant) -> u32| occupants.iter().fold(total, |n, o| n.saturating_sub(part(o)));
     let size = |asked: Option<u32>, free: u32, part: fn(&Sizes) -> u32| {
         let share = part(&host.share_per_gpu).saturating_mul(request.gpus);
         let default = if share == 0 { part(&host.base_sizes) } else { share };
         Some(asked.unwrap_or(default.min(free).max(part(&FLOOR)))).filter(|size| *size <= free)
     };
-    let (vcpus, memory_mib) = (left(host.vcpus, |o| o.vcpus), left(host.memory_mib, |o| o.memory_mib));
+    let (vcpus, memory_mib) = host.left(occupants);
     let own_disk_mib = request.home.as_ref().map_or(0, |(_, size)| *size);
     let disk_mib = host.free_disk_mib.map_or(u32::MAX, |free| free.saturating_add(own_disk_mib));
     let sizes = Sizes {
@@ -134,6 +148,9 @@ fn room<'a>(
 
 /// Whole units with exactly `gpus` GPUs between them, and as few units as possible, so that single cards stay free.
 fn exactly<'a>(units: &[&'a Unit], gpus: usize) -> Option<Vec<&'a Unit>> {
+    if units.iter().all(|unit| unit.gpus.len() == 1) {
+        return units.get(..gpus).map(<[_]>::to_vec);
+    }
     let mut best: Vec<Option<Vec<&Unit>>> = vec![None; gpus + 1];
     best[0] = Some(Vec::new());
     for unit in units {

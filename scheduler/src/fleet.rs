@@ -15,7 +15,12 @@ pub struct Sizes {
 pub struct Host {
     pub id: String,
     pub reachable: bool,
+    /// It has no link just now, though it is expected back. Others that are as cheap come first.
+    pub silent: bool,
+    pub cordoned: bool,
     pub images: Vec<String>,
+    /// It can boot any image that the cloud shares.
+    pub fetches_images: bool,
     pub units: Vec<Unit>,
     pub vcpus: u32,
     pub memory_mib: u32,
@@ -73,7 +78,7 @@ pub struct Occupant {
 pub enum Standing {
     OnDemand,
     Spot {
-        ran_s: u64,
+        since_s: u64,
     },
     /// Already on its way out, so its place can be reserved.
     Leaving,
@@ -93,8 +98,14 @@ impl Host {
         self.units.iter().filter(is_free).collect()
     }
 
-    /// Counts a placement that is not committed yet, so that the next decision of a batch respects it.
-    pub fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
+    /// The vCPUs and memory that are left beside `occupants`.
+    pub(crate) fn left(&self, occupants: &[&Occupant]) -> (u32, u32) {
+        occupants.iter().fold((self.vcpus, self.memory_mib), |(vcpus, memory_mib), other| {
+            (vcpus.saturating_sub(other.vcpus), memory_mib.saturating_sub(other.memory_mib))
+        })
+    }
+
+    pub(crate) fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
         for victim in self.occupants.iter_mut().filter(|occupant| placement.victims.contains(&occupant.id)) {
             victim.standing = Standing::Leaving;
         }
@@ -106,7 +117,7 @@ impl Host {
             gpus: placement.gpus.clone(),
             vcpus: placement.sizes.vcpus,
             memory_mib: placement.sizes.memory_mib,
-            standing: if request.spot { Standing::Spot { ran_s: 0 } } else { Standing::OnDemand },
+            standing: if request.spot { Standing::Spot { since_s: request.now_s } } else { Standing::OnDemand },
         });
     }
 }
@@ -119,9 +130,9 @@ impl Unit {
 
 impl Occupant {
     /// The GPU-seconds that evicting it would lose, if it may be evicted. A CPU-only VM counts as one GPU.
-    pub(crate) fn eviction_cost(&self) -> Option<u64> {
+    pub(crate) fn eviction_cost(&self, now_s: u64) -> Option<u64> {
         match self.standing {
-            Standing::Spot { ran_s } => Some((ran_s + 1) * self.gpus.len().max(1) as u64),
+            Standing::Spot { since_s } => Some((now_s.saturating_sub(since_s) + 1) * self.gpus.len().max(1) as u64),
             Standing::OnDemand | Standing::Leaving => None,
         }
     }

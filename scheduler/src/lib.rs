@@ -2,9 +2,11 @@
 
 mod fit;
 mod fleet;
+mod index;
 mod refusal;
 
 pub use fleet::{Access, Host, Occupant, Sizes, Standing, Unit};
+pub use index::Fleet;
 pub use refusal::{Obstacle, Refusal};
 
 /// One VM's needs. A size that is `None` takes the host's default, or less if less is free.
@@ -20,8 +22,12 @@ pub struct Request {
     /// A spot request evicts nobody.
     pub spot: bool,
     pub image: String,
+    /// Hosts can fetch it from each other.
+    pub image_is_shared: bool,
     /// The host that has the VM's disk, and that disk's present size.
     pub home: Option<(String, u32)>,
+    /// On the clock of [`Standing::Spot`].
+    pub now_s: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +41,8 @@ pub struct Placement {
 }
 
 /// Prefers, in this order: no eviction, no wait, the least work lost, the cheapest model, the fullest host.
+///
+/// It looks at every host. [`Fleet::place`] comes to as good a placement, and usually looks at one.
 pub fn place(fleet: &[Host], request: &Request) -> Result<Placement, Refusal> {
     let mut best: Option<fit::Fit> = None;
     let mut obstacles = Vec::new();

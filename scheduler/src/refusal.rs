@@ -9,6 +9,7 @@ use crate::Host;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     Unreachable,
+    Cordoned,
     NoImage,
     NoSuchModel,
     TooFewGpus,
@@ -31,7 +32,7 @@ impl Refusal {
         obstacles.sort_by(|a, b| b.cmp(a));
         let kinds = obstacles.chunk_by(|a, b| discriminant(a) == discriminant(b));
         let mut free_gpus = BTreeMap::new();
-        for host in fleet.iter().filter(|host| host.reachable) {
+        for host in fleet.iter().filter(|host| host.reachable && !host.cordoned) {
             let mut here = BTreeMap::new();
             for unit in host.free_units(tenant, &host.occupants.iter().collect::<Vec<_>>()) {
                 *here.entry(Vec::from_iter(unit.models.clone()).join("|")).or_insert(0) += unit.gpus.len();

@@ -22,12 +22,12 @@ fn host(id: &str, model: &str, rank: u32, unit_sizes: &[usize]) -> Host {
         free_disk_mib: Some(100_000),
         share_per_gpu: Sizes { vcpus: 8, memory_mib: 16_384, disk_mib: 0 },
         base_sizes: Sizes { vcpus: 2, memory_mib: 2048, disk_mib: 4096 },
-        occupants: Vec::new(),
+        ..Host::default()
     }
 }
 
 fn request(gpus: u32, spot: bool) -> Request {
-    Request { gpus, spot, models: vec!["t4".into(), "h100".into()], ..Request::default() }
+    Request { gpus, spot, now_s: 3600, models: vec!["t4".into(), "h100".into()], ..Request::default() }
 }
 
 fn run(fleet: &mut [Host], id: &str, request: &Request) -> Result<Placement, Refusal> {
@@ -55,7 +55,7 @@ fn evicts_the_youngest_spot_vm_and_keeps_its_place_for_the_requester() {
     let mut fleet = [host("a", "t4", 1, &[1; 4])];
     run(&mut fleet, "old", &request(2, true)).unwrap();
     let young = run(&mut fleet, "young", &request(2, true)).unwrap();
-    fleet[0].occupants[0].standing = Standing::Spot { ran_s: 3600 };
+    fleet[0].occupants[0].standing = Standing::Spot { since_s: 0 };
     assert!(place(&fleet, &request(1, true)).is_err());
     let placement = run(&mut fleet, "urgent", &request(2, false)).unwrap();
     assert_eq!((placement.victims, placement.gpus), (vec!["young".to_owned()], young.gpus));
@@ -107,6 +107,28 @@ fn a_unit_of_two_models_goes_only_to_a_request_that_accepts_both() {
 }
 
 proptest! {
+    #[test]
+    fn the_index_places_as_well_as_a_look_at_every_host(
+        layouts in vec((vec(1..3usize, 0..6), any::<[bool; 3]>()), 1..6),
+        requests in vec((0..4u32, proptest::option::of(1..20u32), any::<bool>()), 1..40),
+    ) {
+        let layout = |(i, (units, [dear, silent, cordoned])): (usize, &(Vec<_>, [bool; 3]))| Host {
+            silent: *silent,
+            cordoned: *cordoned && i == 0,
+            ..if *dear { host(&i.to_string(), "h100", 9, units) } else { host(&i.to_string(), "t4", 1, units) }
+        };
+        let (mut hosts, mut fleet): (Vec<_>, _) = (layouts.iter().enumerate().map(layout).collect(), Fleet::default());
+        hosts.iter().for_each(|host| fleet.put(host.clone()));
+        for (index, (gpus, vcpus, spot)) in requests.into_iter().enumerate() {
+            let asked = Request { vcpus, ..request(gpus, spot) };
+            let cost = |placed: Placement| fit::on_host(&hosts[placed.host.parse::<usize>().unwrap()], &asked).unwrap().cost;
+            prop_assert_eq!(fleet.place(&asked).map(cost), place(&hosts, &asked).map(cost));
+            let Ok(placement) = fleet.place(&asked) else { continue };
+            fleet.admit(&index.to_string(), &asked, &placement);
+            hosts[placement.host.parse::<usize>().unwrap()].admit(&index.to_string(), &asked, &placement);
+        }
+    }
+
     #[test]
     fn nothing_is_overcommitted_split_or_wrongly_evicted(
         layouts in vec(vec(1..3usize, 0..6), 1..4),

@@ -1,36 +1,42 @@
-//! A client that signs every call, gives it a request id, retries it safely, and follows pages.
+//! A client that signs every call, gives it a request id, retries it safely at any controller, and follows pages.
 
+mod channel;
 mod config;
+mod dialer;
 mod tls;
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use channel::{Channel, Network, Purpose, Reply};
 pub use config::{Config, Context};
-pub use tls::{CONTROLLER_NAME, Dialer, Identity};
+pub use dialer::Dialer;
+pub use tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::MetadataMap;
-use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
 
 use crate::text::quoted;
 use crate::token::Token;
 use crate::v1::Page;
-use crate::{Invalid, REQUEST_ID_HEADER, TENANT_HEADER, ids, invalid};
+use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, TENANT_HEADER, ids, invalid};
 
 pub const DEFAULT_PORT: u16 = 7443;
 
-/// Long enough to ride out a restart, short enough that a cloud that is down is reported promptly.
+/// Long enough to ride out a restart or an election, short enough that a cloud that is down is reported promptly.
 const RETRY_WINDOW: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Client {
-    dialer: Dialer,
+    pub dialer: Dialer,
     headers: MetadataMap,
     channel: Arc<Mutex<Option<Channel>>>,
+    /// Endpoints that the user chose are the only ones.
+    learns: bool,
 }
 
 /// Makes a retried call: `call!(client, VmServiceClient.get_vm, request).await`.
@@ -55,20 +61,34 @@ macro_rules! list {
 impl Client {
     /// Connects on first use.
     pub fn new(context: &Context) -> Result<Self, Status> {
+        Self::on(Arc::new(Tls), context)
+    }
+
+    pub fn on(network: Arc<dyn Network>, context: &Context) -> Result<Self, Status> {
         let token: Token = context.token.parse().map_err(|Invalid(cause)| Status::unauthenticated(cause))?;
         let endpoints = match &context.endpoint {
             Some(list) => list.split(',').map(parse_endpoint).collect::<Result<_, _>>()?,
             None => token.endpoints.clone(),
         };
-        let dialer =
-            Dialer::new(endpoints, &token.ca_pin, None).map_err(|error| Status::internal(error.to_string()))?;
-        let mut headers = MetadataMap::new();
-        headers.insert("authorization", format!("Bearer {}", token.reveal()).parse().expect("a token is ASCII"));
+        let dialer = Dialer::new(network, Credentials::new(&token.ca_pin), endpoints);
+        let mut client = Self { learns: context.endpoint.is_none(), ..Self::anonymous(dialer) };
+        client.headers.insert("authorization", format!("Bearer {}", token.reveal()).parse().expect("a token is ASCII"));
         if let Some(tenant) = context.tenant.as_deref().map(str::trim) {
             ids::check_name("tenant", tenant)?;
-            headers.insert(TENANT_HEADER, tenant.parse().expect("a name is ASCII"));
+            client.headers.insert(TENANT_HEADER, tenant.parse().expect("a name is ASCII"));
         }
-        Ok(Self { dialer, headers, channel: Arc::default() })
+        Ok(client)
+    }
+
+    /// For a machine, which has no API token.
+    pub fn for_node(dialer: Dialer, protocols: crate::node::Protocols) -> Self {
+        let mut client = Self::anonymous(dialer);
+        client.headers.insert(crate::node::PROTOCOL_HEADER, protocols.to_string().parse().expect("it is ASCII"));
+        client
+    }
+
+    fn anonymous(dialer: Dialer) -> Self {
+        Self { dialer, headers: MetadataMap::new(), channel: Arc::default(), learns: false }
     }
 
     pub async fn channel(&self) -> Result<Channel, Status> {
@@ -76,7 +96,7 @@ impl Client {
         if let Some(channel) = &*cached {
             return Ok(channel.clone());
         }
-        Ok(cached.insert(self.dialer.connect().await?).clone())
+        Ok(cached.insert(self.dialer.connect(Purpose::Calls).await?).clone())
     }
 
     /// Wraps `message` with this client's credentials.
@@ -91,33 +111,48 @@ impl Client {
     {
         let request_id = hex::encode(ids::random::<16>());
         let give_up = Instant::now() + RETRY_WINDOW;
+        let mut tried = Vec::new();
         loop {
             let mut request = self.request(message.clone());
             request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
-            let attempt = async { send(self.channel().await?, request).await.map_err(classify) };
-            match attempt.await {
-                Err(status) if status.code() == Code::Unavailable => {
-                    *self.channel.lock().await = None;
-                    if Instant::now() >= give_up {
-                        return Err(status);
-                    }
-                    sleep(RETRY_PAUSE).await;
-                }
-                result => return result.map(Response::into_inner),
+            let (failure, used) = match self.channel().await {
+                Ok(channel) => match send(channel.clone(), request).await {
+                    Ok(response) => return Ok(self.learn_from(response)),
+                    Err(failure) => (classify(failure), Some(channel)),
+                },
+                Err(failure) => (failure, None),
+            };
+            if failure.code() != Code::Unavailable {
+                return Err(failure);
             }
+            if let Some(used) = used {
+                self.channel.lock().await.take_if(|cached| cached.is(&used));
+                self.dialer.avoid(used.endpoint());
+                // However long one controller took to fail, the others get their turn.
+                if !tried.iter().any(|endpoint| endpoint == used.endpoint()) {
+                    tried.push(used.endpoint().to_owned());
+                    continue;
+                }
+            }
+            if Instant::now() >= give_up {
+                return Err(failure);
+            }
+            sleep(RETRY_PAUSE).await;
         }
+    }
+
+    fn learn_from<R>(&self, response: Response<R>) -> R {
+        let controllers = response.metadata().get(CONTROLLERS_HEADER).and_then(|list| list.to_str().ok());
+        if let Some(list) = controllers.filter(|_| self.learns) {
+            self.dialer.learn(list.split(','));
+        }
+        response.into_inner()
     }
 }
 
 /// Makes a broken connection `Unavailable`. tonic gives it several codes, but only a local failure has a source.
 pub fn classify(status: Status) -> Status {
-    match status.source() {
-        Some(source) => Status::unavailable(format!(
-            "lost the connection to the controller ({}). Check that gpucloudd is running",
-            tls::root_cause(source)
-        )),
-        None => status,
-    }
+    status.source().map(tls::lost).unwrap_or(status)
 }
 
 pub async fn all_pages<T>(fetch: impl AsyncFn(Page) -> Result<(Vec<T>, String), Status>) -> Result<Vec<T>, Status> {
@@ -146,6 +181,17 @@ pub fn parse_endpoint_or(text: &str, default_port: u16) -> Result<String, Invali
             _ => (authority.host() == bare).then(|| format!("{bare}:{default_port}")),
         })
         .ok_or_else(|| invalid!("{} is not an address: write it as HOST:PORT, such as 127.0.0.1:7443", quoted(text)))
+}
+
+/// The name or address in `HOST:PORT`.
+pub fn host_of(endpoint: &str) -> &str {
+    endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
+}
+
+/// Whether only the machine itself can reach it.
+pub fn is_loopback(endpoint: &str) -> bool {
+    let host = host_of(endpoint);
+    host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 #[cfg(test)]

@@ -1,108 +1,156 @@
-//! Dialling a controller and recognising it by its CA's pin.
+//! The real network: HTTP/2 over TLS, to a controller that is recognised by its CA's pin.
 
-use std::io;
-use std::sync::Arc;
+use std::error::Error;
+use std::sync::{Arc, LazyLock, RwLock};
 use std::time::Duration;
 
-use hyper_util::rt::TokioIo;
-use rustls::client::WebPkiServerVerifier;
+use futures_util::future::BoxFuture;
+use http::uri::{Authority, Scheme, Uri};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{ResolvesClientCert, Resumption, WebPkiServerVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tonic::Status;
-use tonic::transport::{Channel, Endpoint};
+use tonic::body::Body;
 
+use super::{Channel, Network, Purpose};
+use crate::node::NodeKey;
 use crate::token::sha256;
 
 /// Only controllers' certificates carry this name. Checking it in place of the address lets an address change.
 pub const CONTROLLER_NAME: &str = "controller.gpucloud.internal";
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// A host's certificate and its PKCS #8 key, both DER.
-pub struct Identity {
-    pub certificate: Vec<u8>,
-    pub key: Vec<u8>,
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "rustls prefers aws-lc, for its post-quantum key exchange; it is slow to build")]
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crypto::ring::default_provider().into());
+    PROVIDER.clone()
 }
 
-#[derive(Clone)]
-pub struct Dialer {
-    endpoints: Vec<String>,
-    tls: TlsConnector,
-}
+/// A machine's present certificate, if it has one. New connections get a renewed one, and old ones go on.
+#[derive(Debug, Default)]
+pub struct Certificate(RwLock<Option<Arc<CertifiedKey>>>);
 
-impl Dialer {
-    pub fn new(endpoints: Vec<String>, ca_pin: &[u8], identity: Option<Identity>) -> Result<Self, rustls::Error> {
-        #[allow(deprecated, reason = "rustls prefers aws-lc, for its post-quantum key exchange; it is slow to build")]
-        let provider = Arc::new(crypto::ring::default_provider());
-        let builder = ClientConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(PinnedCa { pin: ca_pin.to_vec(), provider }));
-        let mut config = match identity {
-            Some(Identity { certificate, key }) => {
-                builder.with_client_auth_cert(vec![certificate.into()], PrivateKeyDer::Pkcs8(key.into()))?
-            }
-            None => builder.with_no_client_auth(),
-        };
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Self { endpoints, tls: Arc::new(config).into() })
+impl Certificate {
+    /// The chain is DER, and begins with the key's own certificate.
+    pub fn set(&self, chain: Vec<Vec<u8>>, key: &NodeKey) -> Result<(), rustls::Error> {
+        let (chain, key) =
+            (chain.into_iter().map(Into::into).collect(), PrivateKeyDer::Pkcs8(key.pkcs8().to_vec().into()));
+        *self.0.write().unwrap() = Some(CertifiedKey::from_der(chain, key, &crypto_provider())?.into());
+        Ok(())
     }
 
-    /// A new connection to the first endpoint that answers.
-    pub async fn connect(&self) -> Result<Channel, Status> {
-        let mut failures = Vec::new();
-        let mut foreign = None;
-        for endpoint in &self.endpoints {
-            let cause = match tokio::time::timeout(CONNECT_TIMEOUT, self.connect_to(endpoint)).await {
-                Ok(Ok(channel)) => return Ok(channel),
-                Ok(Err(error)) => root_cause(&error),
-                Err(_) => "no answer".to_owned(),
-            };
-            if cause == rustls::Error::from(CertificateError::UnknownIssuer).to_string() {
-                foreign = Some(endpoint);
-            }
-            failures.push(format!("{endpoint} ({cause})"));
+    pub fn clear(&self) {
+        *self.0.write().unwrap() = None;
+    }
+
+    pub fn get(&self) -> Option<Arc<CertifiedKey>> {
+        self.0.read().unwrap().clone()
+    }
+}
+
+impl ResolvesClientCert for Certificate {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.get()
+    }
+
+    fn has_certs(&self) -> bool {
+        self.get().is_some()
+    }
+}
+
+impl ResolvesServerCert for Certificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.get()
+    }
+}
+
+/// Which cloud a dialler trusts, and how it proves who it is.
+#[derive(Clone)]
+pub struct Credentials {
+    pub certificate: Arc<Certificate>,
+    connector: TlsConnector,
+}
+
+impl Credentials {
+    pub fn new(ca_pin: &[u8]) -> Self {
+        let (provider, certificate) = (crypto_provider(), Arc::<Certificate>::default());
+        let mut config = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("ring has TLS 1.3")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(PinnedCa { pin: ca_pin.to_vec(), provider }))
+            .with_client_cert_resolver(certificate.clone());
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        // A resumed session would show the certificate of the first.
+        config.resumption = Resumption::disabled();
+        Self { certificate, connector: Arc::new(config).into() }
+    }
+}
+
+pub struct Tls;
+
+impl Network for Tls {
+    fn connect(
+        &self,
+        endpoint: &str,
+        credentials: &Credentials,
+        purpose: Purpose,
+    ) -> BoxFuture<'static, Result<Channel, Status>> {
+        let [patience, ping_interval, ping_timeout] = match purpose {
+            Purpose::Calls => [5, 1, 3],
+            Purpose::Link => [30, 3, 4],
+            Purpose::Bulk => [10, 10, 20],
         }
-        Err(match foreign {
-            Some(endpoint) if failures.len() == 1 => Status::unauthenticated(format!(
-                "the server at {endpoint} is not the cloud that this token is for: its certificate is from another \
-                 CA. Check the endpoint, or use that cloud's token"
-            )),
-            _ => Status::unavailable(format!(
-                "cannot reach a controller at {}. Check that gpucloudd is running there",
-                failures.join(" or ")
-            )),
+        .map(Duration::from_secs);
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).keep_alive_interval(ping_interval).keep_alive_timeout(ping_timeout);
+        let (endpoint, connector) = (endpoint.to_owned(), credentials.connector.clone());
+        Box::pin(async move {
+            let foreign = rustls::Error::from(CertificateError::UnknownIssuer).to_string();
+            match tokio::time::timeout(patience, open(&endpoint, connector, builder)).await {
+                Ok(opened) => opened.map_err(|error| match root_cause(&*error) {
+                    cause if cause == foreign => Status::unauthenticated("its certificate is from another CA"),
+                    cause => Status::unavailable(cause),
+                }),
+                Err(_) => Err(Status::unavailable("no answer")),
+            }
         })
     }
-
-    async fn connect_to(&self, endpoint: &str) -> Result<Channel, tonic::transport::Error> {
-        let (endpoint, tls) = (endpoint.to_owned(), self.tls.clone());
-        let connector = tower::service_fn(move |_| {
-            let (endpoint, tls) = (endpoint.clone(), tls.clone());
-            async move {
-                let tcp = TcpStream::connect(endpoint).await?;
-                tcp.set_nodelay(true)?;
-                let name = ServerName::try_from(CONTROLLER_NAME).map_err(io::Error::other)?;
-                tls.connect(name, tcp).await.map(TokioIo::new)
-            }
-        });
-        // The scheme only tells tonic not to add TLS of its own on top of the connector's.
-        Endpoint::from_shared(format!("http://{CONTROLLER_NAME}"))?
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .connect_with_connector(connector)
-            .await
-    }
 }
 
-pub(super) fn root_cause(mut error: &dyn std::error::Error) -> String {
+async fn open(
+    endpoint: &str,
+    connector: TlsConnector,
+    builder: http2::Builder<TokioExecutor>,
+) -> Result<Channel, Box<dyn Error + Send + Sync>> {
+    let tcp = TcpStream::connect(endpoint).await?;
+    tcp.set_nodelay(true)?;
+    let tls = connector.connect(ServerName::try_from(CONTROLLER_NAME)?, tcp).await?;
+    let (sender, connection) = builder.handshake::<_, Body>(TokioIo::new(tls)).await?;
+    tokio::spawn(connection);
+    Ok(Channel::new(endpoint, move |mut request| {
+        let mut uri = std::mem::take(request.uri_mut()).into_parts();
+        (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(Authority::from_static(CONTROLLER_NAME)));
+        *request.uri_mut() = Uri::from_parts(uri).unwrap_or_default();
+        let response = sender.clone().send_request(request);
+        Box::pin(async { response.await.map(|response| response.map(Body::new)).map_err(|error| lost(&error)) })
+    }))
+}
+
+/// A connection broke.
+pub(super) fn lost(error: &dyn Error) -> Status {
+    let cause = root_cause(error);
+    Status::unavailable(format!("lost the connection to the controller ({cause}). Check that gpucloudd is running"))
+}
+
+fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

@@ -34,6 +34,7 @@ impl Show for Vm {
             ("On preempt", on_preempt),
             ("Notice ends", output::time(self.preempt_time)),
             ("Image", self.image.clone()),
+            ("Image digest", self.image_digest.clone()),
             ("Address", self.ip_address.clone()),
             ("Reason", self.reason.clone()),
             ("Warning", self.warnings.join("; ")),

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use gpucloud_api::call;
+use gpucloud_api::client::Purpose;
 use gpucloud_api::text::printable;
 use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
@@ -31,7 +32,7 @@ async fn connect(session: &Session, vm: &str, target: Target) -> Result<(Outbox,
     outbox
         .try_send(ConnectVmRequest { vm: vm.to_owned(), target: target.into(), data: Vec::new() })
         .expect("it is empty");
-    let mut service = VmServiceClient::new(session.client.channel().await?);
+    let mut service = VmServiceClient::new(session.client.dialer.connect(Purpose::Bulk).await?);
     Ok((outbox, service.connect_vm(session.client.request(ReceiverStream::new(messages))).await?.into_inner()))
 }
 

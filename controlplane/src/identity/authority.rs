@@ -1,16 +1,20 @@
-//! The cloud's own CA. A certificate's DNS name says what its holder is.
+//! The cloud's own CA. A certificate says what kind of machine holds a key, and the state says whether that key is in.
+
+use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::client::{CONTROLLER_NAME, Identity};
-use gpucloud_api::ids::HostId;
+use gpucloud_api::client::CONTROLLER_NAME;
+use gpucloud_api::node::PUBLIC_KEY_BYTES;
 use gpucloud_api::token::sha256;
+use http::HeaderValue;
+use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::{
-    BasicConstraints, Certificate, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    SignatureAlgorithm,
 };
-use tonic::transport::{self, ServerTlsConfig};
 
-const HOST_SUFFIX: &str = ".host.gpucloud.internal";
+const HOST_NAME: &str = "host.gpucloud.internal";
+const EPOCH_SUFFIX: &str = ".epoch.gpucloud.internal";
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -45,36 +49,95 @@ impl Authority {
         pem::encode(&pem::Pem::new("CERTIFICATE", self.certificate.as_slice()))
     }
 
-    /// Its key is never stored, so the certificate is of use only as long as the process that asked for it lives.
-    fn issue(&self, names: Vec<String>, usage: ExtendedKeyUsagePurpose) -> Result<(Certificate, KeyPair)> {
+    /// It is valid from long ago, so that a clock that is behind does no harm.
+    fn issue(
+        &self,
+        key: &[u8],
+        names: Vec<String>,
+        usages: &[ExtendedKeyUsagePurpose],
+        expire_ms: i64,
+    ) -> Result<Vec<u8>> {
         let mut params = CertificateParams::new(names.clone())?;
         params.distinguished_name.push(DnType::CommonName, names[0].as_str());
-        params.extended_key_usages = vec![usage];
+        params.extended_key_usages = usages.to_vec();
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
-        Ok((params.signed_by(&key, &self.issuer)?, key))
+        params.serial_number = Some(gpucloud_api::ids::random::<16>().to_vec().into());
+        params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(expire_ms.try_into()?);
+        Ok(params.signed_by(&Point(key), &self.issuer)?.der().to_vec())
     }
 
-    /// `other_names` serve clients such as grpcurl, which check the address that they dialled.
-    pub fn server_tls(&self, other_names: impl Iterator<Item = String>) -> Result<ServerTlsConfig> {
-        let names = [CONTROLLER_NAME, "localhost", "127.0.0.1"].map(String::from).into_iter().chain(other_names);
-        let (certificate, key) = self.issue(names.collect(), ExtendedKeyUsagePurpose::ServerAuth)?;
-        // The chain includes the CA, since a client has only its pin.
-        Ok(ServerTlsConfig::new()
-            .identity(transport::Identity::from_pem(certificate.pem() + &self.pem(), key.serialize_pem()))
-            .client_ca_root(transport::Certificate::from_pem(self.pem()))
-            .client_auth_optional(true))
+    /// It includes the CA, since a client has only its pin. `host` serves clients such as grpcurl, which check the
+    /// address that they dialled.
+    pub fn controller_chain(&self, key: &[u8], epoch: u64, host: &str, expire_ms: i64) -> Result<Vec<Vec<u8>>> {
+        let names = [CONTROLLER_NAME, &format!("e{epoch}{EPOCH_SUFFIX}"), "localhost", "127.0.0.1", host];
+        let own = self.issue(key, names.map(String::from).into(), &[ServerAuth, ClientAuth], expire_ms)?;
+        Ok(vec![own, self.certificate.clone()])
     }
 
-    pub fn host_identity(&self, host: &HostId) -> Result<Identity> {
-        let (certificate, key) =
-            self.issue(vec![format!("{host}{HOST_SUFFIX}")], ExtendedKeyUsagePurpose::ClientAuth)?;
-        Ok(Identity { certificate: certificate.der().to_vec(), key: key.serialize_der() })
+    pub fn host_certificate(&self, key: &[u8], expire_ms: i64) -> Result<Vec<u8>> {
+        self.issue(key, vec![HOST_NAME.to_owned()], &[ClientAuth], expire_ms)
     }
 }
 
-/// The host that a certificate names. TLS has verified it already.
-pub fn host_named_by(certificate: &transport::CertificateDer) -> Option<HostId> {
-    let parsed = webpki::EndEntityCert::try_from(certificate).ok()?;
-    parsed.valid_dns_names().find_map(|name| name.strip_suffix(HOST_SUFFIX)).map(HostId::from)
+struct Point<'a>(&'a [u8]);
+
+impl PublicKeyData for Point<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+/// The machine that a call comes from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Origin {
+    Anonymous,
+    Host {
+        key: Vec<u8>,
+    },
+    Controller {
+        epoch: u64,
+        key: Vec<u8>,
+    },
+    /// A controller, on behalf of its own machine.
+    Own,
+}
+
+impl Origin {
+    /// TLS has verified the certificate already.
+    pub fn of(certificate: &[u8]) -> Self {
+        let certificate = certificate.into();
+        let Ok(parsed) = webpki::EndEntityCert::try_from(&certificate) else { return Self::Anonymous };
+        let info = parsed.subject_public_key_info();
+        let key = info[info.len().saturating_sub(PUBLIC_KEY_BYTES)..].to_vec();
+        let epoch = |name: &str| name.strip_suffix(EPOCH_SUFFIX)?.strip_prefix('e')?.parse().ok();
+        match parsed.valid_dns_names().find_map(epoch) {
+            Some(epoch) => Self::Controller { epoch, key },
+            None => Self::Host { key },
+        }
+    }
+
+    pub fn to_header(&self) -> HeaderValue {
+        let text = match self {
+            Self::Anonymous => return HeaderValue::from_static("anonymous"),
+            Self::Own => return HeaderValue::from_static("own"),
+            Self::Host { key } => format!("host {}", hex::encode(key)),
+            Self::Controller { epoch, key } => format!("{epoch} {}", hex::encode(key)),
+        };
+        text.try_into().expect("it is ASCII")
+    }
+
+    pub fn from_header(value: &HeaderValue) -> Self {
+        let text = value.to_str().unwrap_or_default();
+        let keyed = text.split_once(' ').and_then(|(kind, key)| Some((kind, hex::decode(key).ok()?)));
+        match keyed {
+            Some(("host", key)) => Self::Host { key },
+            Some((epoch, key)) => epoch.parse().map_or(Self::Anonymous, |epoch| Self::Controller { epoch, key }),
+            None if text == "own" => Self::Own,
+            None => Self::Anonymous,
+        }
+    }
 }

@@ -1,24 +1,28 @@
-//! Authenticates every call before it is routed, so that no service can forget to.
+//! Authenticates every call before it reaches a service, so that none can forget to.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures_util::future::BoxFuture;
-use gpucloud_api::ids::{TenantId, UserId};
+use gpucloud_api::ids::{HostId, TenantId, UserId};
 use gpucloud_api::link::link_service_server::SERVICE_NAME as LINK_SERVICE;
+use gpucloud_api::link::node_service_server::SERVICE_NAME as NODE_SERVICE;
+use gpucloud_api::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
 use gpucloud_api::text::quoted;
 use gpucloud_api::token::Token;
 use gpucloud_api::{REQUEST_ID_HEADER, TENANT_HEADER};
+use gpucloud_raft::Standing;
+use http::request::Parts;
 use tonic::Status;
-use tonic::body::Body;
-use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
-use tower::Service;
 
-use super::authority::host_named_by;
-use crate::core::Core;
-use crate::state::{CLOUD, Object, State};
+use super::authority::Origin;
+use crate::core::{Core, Leader};
+use crate::state::{CLOUD, Object, State, controller_id};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
+pub const HOST_LOCKED_OUT: &str = "this host has been removed from the cloud, or joined after the backup that the cloud \
+                                   was restored from. Its VMs are untouched; give --join a new token to bring it back";
+const COME_BACK: &str =
+    "To bring it back, start it once with --rejoin --join TOKEN; `gpucloudd host` runs only its host";
 
 /// A user's call. Handlers find it in the request's extensions, as the link's handlers find a `HostId`.
 #[derive(Debug, Clone)]
@@ -28,55 +32,106 @@ pub struct Caller {
     pub is_operator: bool,
     pub method: String,
     pub request_id: Option<String>,
+    pub proof: Proof,
 }
 
-#[derive(Clone)]
-pub struct Gate<S> {
-    pub core: Arc<Core>,
-    pub inner: S,
-}
+/// That the controller still led after the call arrived. A commit is such proof.
+#[derive(Debug, Clone, Default)]
+pub struct Proof(Arc<AtomicBool>);
 
-impl<S> Service<http::Request<Body>> for Gate<S>
-where
-    S: Service<http::Request<Body>, Response = http::Response<Body>, Future: Send> + Clone + Send + 'static,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
+impl Proof {
+    pub fn give(&self) {
+        self.0.store(true, Ordering::Relaxed);
     }
 
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        // The service that was polled is the one that is ready.
-        let mut ready = std::mem::replace(self, self.clone());
-        Box::pin(async move {
-            let (mut head, body) = request.into_parts();
-            match admit(&ready.core, &mut head).await {
-                Ok(()) => ready.inner.call(http::Request::from_parts(head, body)).await,
-                Err(refusal) => Ok(refusal.into_http()),
+    pub fn is_given(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+pub fn service_of(head: &Parts) -> &str {
+    head.uri.path().split('/').nth(1).unwrap_or_default()
+}
+
+pub async fn admit(leader: &Arc<Leader>, origin: &Origin, proof: &Proof, head: &mut Parts) -> Result<(), Status> {
+    let check_protocols = |head: &Parts| {
+        let in_force = leader.read(|state| state.cloud.protocol);
+        spoken_protocols(head)?.check("this machine", in_force).map_err(|cause| Status::failed_precondition(cause.0))
+    };
+    match (service_of(head), origin) {
+        (LINK_SERVICE, Origin::Host { key }) => {
+            check_protocols(head)?;
+            let host = HostId::from(head.headers.get(HOST_HEADER).and_then(|id| id.to_str().ok()).unwrap_or_default());
+            if !leader.read(|state| state.hosts.get(&host).is_some_and(|host| host.public_key == *key)) {
+                return Err(Status::permission_denied(HOST_LOCKED_OUT));
             }
-        })
+            head.extensions.insert(host);
+        }
+        (LINK_SERVICE, _) => return Err(Status::unauthenticated("this call needs a host's certificate")),
+        // Its handlers go by what each message proves.
+        (NODE_SERVICE, _) => {
+            check_protocols(head)?;
+            head.extensions.insert(origin.clone());
+        }
+        _ => {
+            leader.until_open().await;
+            let caller = leader.read(|state| identify(state, head, proof))?;
+            head.extensions.insert(caller);
+        }
     }
-}
-
-async fn admit(core: &Core, head: &mut http::request::Parts) -> Result<(), Status> {
-    if head.uri.path().split('/').nth(1) == Some(LINK_SERVICE) {
-        let chain = head.extensions.get::<TlsConnectInfo<TcpConnectInfo>>().and_then(TlsConnectInfo::peer_certs);
-        let host = chain.and_then(|chain| host_named_by(chain.first()?));
-        head.extensions.insert(host.ok_or_else(|| Status::unauthenticated("this call needs a host's certificate"))?);
-    } else {
-        core.until_open().await;
-        // This also makes the handler's reads linearizable.
-        core.barrier().await?;
-        let caller = core.read(|state| identify(state, head))?;
-        head.extensions.insert(caller);
-    }
+    head.extensions.insert(leader.clone());
     Ok(())
 }
 
-fn identify(state: &State, head: &http::request::Parts) -> Result<Caller, Status> {
+fn spoken_protocols(head: &Parts) -> Result<Protocols, Status> {
+    let spoken = head.headers.get(PROTOCOL_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+    spoken.ok_or_else(|| Status::unauthenticated("this call is for gpucloudd"))
+}
+
+pub fn admit_peer(core: &Core, origin: &Origin, head: &mut Parts) -> Result<(), Status> {
+    let Origin::Controller { epoch, key } = origin else {
+        return Err(Status::unauthenticated("this call needs a controller's certificate"));
+    };
+    check_controller(core, *epoch, key)?;
+    // This copy of the state may be behind, so only a peer that is too old is sure to be wrong.
+    let spoken = spoken_protocols(head)?;
+    let in_force = core.read(|state| state.cloud.protocol).max(spoken.oldest);
+    spoken.check("this machine", in_force).map_err(|cause| Status::failed_precondition(cause.0))?;
+    head.extensions.insert(origin.clone());
+    Ok(())
+}
+
+pub fn check_not_removed(state: &State, key: &[u8]) -> Result<(), Status> {
+    match state.cloud.removed_controller_keys.iter().any(|removed| removed == key) {
+        true => Err(Status::permission_denied(format!("this controller has been removed from the cloud. {COME_BACK}"))),
+        false => Ok(()),
+    }
+}
+
+pub fn check_controller(core: &Core, epoch: u64, key: &[u8]) -> Result<(), Status> {
+    let own_epoch = core.identity.member.epoch;
+    if epoch < own_epoch {
+        return Err(Status::permission_denied(format!(
+            "the cloud has been restored without this controller. {COME_BACK}"
+        )));
+    }
+    let standing = *core.replica.standing().borrow();
+    core.read(|state| {
+        check_not_removed(state, key)?;
+        // One that has fallen behind must be able to catch up from a leader that joined since.
+        let may_be_behind = match standing {
+            Standing::Leading(_) => false,
+            Standing::Following(leader) => state.controllers.get(&controller_id(leader)).is_none(),
+            Standing::Adrift => true,
+        };
+        match epoch == own_epoch && (may_be_behind || state.controller_with_key(key).is_some()) {
+            true => Ok(()),
+            false => Err(core.unavailable("it does not know the controller that calls")),
+        }
+    })
+}
+
+fn identify(state: &State, head: &Parts, proof: &Proof) -> Result<Caller, Status> {
     let header = |name: &str| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let authorization = header("authorization").unwrap_or_default();
     let bearer = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
@@ -84,7 +139,7 @@ fn identify(state: &State, head: &http::request::Parts) -> Result<Caller, Status
     let token = token.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
     let user = state.user_with_secret(&token.secret).ok_or_else(|| {
         Status::unauthenticated(
-            "this cloud does not know the token; its operator's is in admin.toml, in the data directory",
+            "this cloud does not know the token; on a controller's machine, `gpucloudd admin-token` makes a new one",
         )
     })?;
 
@@ -103,5 +158,6 @@ fn identify(state: &State, head: &http::request::Parts) -> Result<Caller, Status
         is_operator: user.operator,
         method: head.uri.path().to_owned(),
         request_id,
+        proof: proof.clone(),
     })
 }

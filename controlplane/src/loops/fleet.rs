@@ -1,37 +1,57 @@
 //! Translates between the replicated state and the scheduler's plain types.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use gpucloud_api::SIMULATED_VMM;
+use gpucloud_api::ids::HostId;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::{self, GpuModel};
 use gpucloud_scheduler::{self as scheduler, Access, Obstacle, Occupant, Refusal, Request, Standing, Unit};
 use tonic::Status;
 
-use crate::core::Core;
+use crate::core::Leader;
+use crate::links::Presence;
 use crate::state::store::vm::Claim;
 use crate::state::store::{Host, Placement, Vm};
 use crate::state::{CLOUD, Object, State};
 
-/// The fleet at one moment, plus the decisions made on it since.
-pub struct Fleet<'a> {
-    state: &'a State,
-    hosts: Vec<scheduler::Host>,
-    models: BTreeMap<&'a str, &'a GpuModel>,
+/// The fleet as of the last refresh, plus the decisions made on it since.
+#[derive(Default)]
+pub struct Fleet {
+    hosts: scheduler::Fleet,
+    models: BTreeMap<String, GpuModel>,
+    /// Those that a decision has changed, which may not have been committed.
+    admitted: BTreeSet<HostId>,
+    is_filled: bool,
+    now_s: u64,
 }
 
-impl<'a> Fleet<'a> {
-    pub fn new(core: &Core, state: &'a State) -> Self {
-        let now_ms = core.ambient.now_ms();
-        let view = |host: &Host| host_view(state, host, core.links.is_connected(&host.id()), now_ms);
-        let models = state.hosts.all().flat_map(|host| &host.inventory().models);
-        Self {
-            state,
-            hosts: state.hosts.in_scope(CLOUD, "").map(view).collect(),
-            models: models.map(|model| (model.name.as_str(), model)).collect(),
+fn seconds(unix_ms: i64) -> u64 {
+    (unix_ms / 1000).try_into().unwrap_or(0)
+}
+
+impl Fleet {
+    /// It takes time only for the hosts that have changed.
+    pub fn refresh(&mut self, leader: &Leader, state: &State) {
+        let mut changed = state.take_touched_hosts();
+        changed.extend(leader.links.take_changed().into_iter().chain(std::mem::take(&mut self.admitted)));
+        let hosts = changed.iter().map(|id| state.hosts.get(id)).collect::<Option<Vec<_>>>();
+        let hosts = hosts.filter(|_| self.is_filled).unwrap_or_else(|| {
+            *self = Self { is_filled: true, ..Self::default() };
+            state.hosts.in_scope(CLOUD, "").collect()
+        });
+        for host in hosts {
+            for model in &host.inventory().models {
+                if self.models.get(&model.name) != Some(model) {
+                    self.models.insert(model.name.clone(), model.clone());
+                }
+            }
+            self.hosts.put(host_view(state, host, leader.links.presence(&host.id())));
         }
+        self.now_s = seconds(leader.ambient.now_ms());
     }
 
-    pub fn place(&mut self, vm: &Vm) -> Result<Placement, Status> {
+    pub fn place(&mut self, state: &State, vm: &Vm) -> Result<Placement, Status> {
         let spec = vm.spec();
         let home = vm.has_disk().then(|| (vm.host_id.clone(), vm.sizes().disk_mib));
         let request = Request {
@@ -43,21 +63,23 @@ impl<'a> Fleet<'a> {
             disk_mib: home.as_ref().map(|(_, size)| *size).or(spec.disk_mib),
             spot: spec.spot,
             image: spec.image.clone(),
+            image_is_shared: state.images.contains_key(&spec.image),
             home,
+            now_s: self.now_s,
         };
-        let placement = scheduler::place(&self.hosts, &request).map_err(|refusal| self.explain(vm, &refusal))?;
-        if let Some(host) = self.hosts.iter_mut().find(|host| host.id == placement.host) {
-            host.admit(&vm.id, &request, &placement);
-        }
+        let placement = self.hosts.place(&request).map_err(|refusal| Self::explain(state, vm, &refusal))?;
+        self.hosts.admit(&vm.id, &request, &placement);
+        self.admitted.insert((&placement.host).into());
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
         let sizes = Some(v1::Sizes { vcpus, memory_mib, disk_mib });
         Ok(Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims })
     }
 
-    fn explain(&self, vm: &Vm, refusal: &Refusal) -> Status {
+    fn explain(state: &State, vm: &Vm, refusal: &Refusal) -> Status {
         let gpu = vm.spec().gpu();
         let cause = |obstacle: &Obstacle| match obstacle {
             Obstacle::Unreachable => "unreachable".to_owned(),
+            Obstacle::Cordoned => "cordoned".to_owned(),
             Obstacle::NoImage => format!("without the image {}", vm.spec().image),
             Obstacle::NoSuchModel => "without such a GPU".to_owned(),
             Obstacle::TooFewGpus => "with too few of them free".to_owned(),
@@ -72,7 +94,7 @@ impl<'a> Fleet<'a> {
         let or = |items: Vec<String>, none: &str| if items.is_empty() { none.to_owned() } else { items.join(", ") };
         let causes = or(refusal.obstacles.iter().map(count).collect(), "the cloud has no host");
         let free = or(refusal.free_gpus.iter().map(|(model, n)| format!("{model}x{n}")).collect(), "none");
-        let advice = match self.state.hosts.require(&vm.host_id) {
+        let advice = match state.hosts.require(&vm.host_id) {
             Ok(home) => format!(
                 "Its disk is on {}, so it can only start there. To reach its files without a GPU: \
                  `gcloudctl vm update {} --gpu none`",
@@ -88,7 +110,7 @@ impl<'a> Fleet<'a> {
     }
 }
 
-fn host_view(state: &State, host: &Host, connected: bool, now_ms: i64) -> scheduler::Host {
+fn host_view(state: &State, host: &Host, presence: Presence) -> scheduler::Host {
     let inventory = host.inventory();
     let mut units: BTreeMap<&str, Unit> = BTreeMap::new();
     for gpu in &inventory.gpus {
@@ -112,7 +134,7 @@ fn host_view(state: &State, host: &Host, connected: bool, now_ms: i64) -> schedu
         memory_mib: vm.sizes().memory_mib,
         standing: match (vm.is_leaving(), vm.spec().spot) {
             (true, _) => Standing::Leaving,
-            (_, true) => Standing::Spot { ran_s: u64::try_from((now_ms - vm.claim_time_ms) / 1000).unwrap_or(0) },
+            (_, true) => Standing::Spot { since_s: seconds(vm.claim_time_ms) },
             _ => Standing::OnDemand,
         },
     };
@@ -122,11 +144,14 @@ fn host_view(state: &State, host: &Host, connected: bool, now_ms: i64) -> schedu
     };
     scheduler::Host {
         id: host.id.clone(),
-        reachable: connected && !host.unreachable,
+        reachable: presence != Presence::Doubted && !host.unreachable,
+        silent: presence != Presence::Linked,
+        cordoned: host.cordoned,
+        fetches_images: inventory.vmm != SIMULATED_VMM,
         images: inventory.images.clone(),
         units: units.into_values().collect(),
-        vcpus: sizes(inventory.capacity).vcpus,
-        memory_mib: sizes(inventory.capacity).memory_mib,
+        vcpus: host.room().vcpus,
+        memory_mib: host.room().memory_mib,
         free_disk_mib: state.free_disk_mib(host),
         share_per_gpu: sizes(inventory.share_per_gpu),
         base_sizes: sizes(inventory.base_sizes),

@@ -1,5 +1,57 @@
-//! The leader's background work. Each loop resumes from the replicated state alone.
+//! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
 mod fleet;
-pub mod liveness;
+mod liveness;
+mod membership;
 pub mod placement;
+
+use std::sync::Arc;
+
+use gpucloud_raft::{Standing, Term};
+use tokio::sync::watch;
+
+use crate::core::{Core, Leader, Seat};
+use crate::links::Links;
+use crate::state::Object;
+
+/// Publishes this controller's seat, and runs the loops while it leads.
+pub async fn run(core: Arc<Core>, seat: watch::Sender<Seat>) {
+    let mut standing = core.replica.standing();
+    loop {
+        let now = *standing.borrow_and_update();
+        let occupy = async {
+            match now {
+                Standing::Leading(term) => return lead(core.clone(), term, &seat).await,
+                Standing::Following(leader) => {
+                    tracing::info!("following the controller numbered {leader}");
+                    seat.send_replace(Seat::Following(leader))
+                }
+                Standing::Adrift => seat.send_replace(Seat::Adrift),
+            };
+            std::future::pending().await
+        };
+        let changed = tokio::select! {
+            biased;
+            changed = standing.changed() => changed,
+            () = occupy => unreachable!("the loops never end"),
+        };
+        if changed.is_err() {
+            seat.send_replace(Seat::Adrift);
+            return;
+        }
+    }
+}
+
+async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
+    tracing::info!("leading");
+    let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
+    let (placer, asks) = placement::Placer::new();
+    let leader = Arc::new(Leader { core, term, links: Links::new(expected), placer, removing: Default::default() });
+    seat.send_replace(Seat::Leading(leader.clone()));
+    tokio::join!(
+        placement::decide_asks(&leader, asks),
+        placement::replace_lost_reservations(&leader),
+        liveness::run(&leader),
+        membership::run(&leader)
+    );
+}

@@ -3,7 +3,7 @@
 //! A request and its placement are committed as one command, so a refusal leaves nothing behind and an accepted
 //! request costs one fsync. Requests that arrive together are decided together and share it.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use gpucloud_api::ids::VmId;
@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::{Code, Status};
 
 use super::fleet::Fleet;
-use crate::core::Core;
+use crate::core::Leader;
 use crate::state::store::command::Action;
 use crate::state::store::{CreateVm, RefuseVm, RequestKey, StartVm, Vm};
 use crate::state::{Object, State, Topic};
@@ -19,27 +19,27 @@ use crate::state::{Object, State, Topic};
 const MAX_BATCH: usize = 256;
 /// A decision goes stale only if another command slips in between it and its commit.
 const MAX_ATTEMPTS: usize = 8;
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub enum Wish {
     Create(Box<Vm>),
     Start(VmId),
+    /// Starts it only if it still waits for a place: its owner may have stopped it meanwhile.
+    Replace(VmId),
 }
 
-struct Ask {
+pub struct Ask {
     wish: Wish,
     request: Option<RequestKey>,
     reply: oneshot::Sender<Result<String, Status>>,
 }
 
-#[derive(Clone)]
 pub struct Placer(mpsc::Sender<Ask>);
 
 impl Placer {
-    pub fn spawn(core: Arc<Core>) -> Self {
+    pub fn new() -> (Self, mpsc::Receiver<Ask>) {
         let (sender, asks) = mpsc::channel(MAX_BATCH);
-        tokio::spawn(decide_asks(core.clone(), asks));
-        tokio::spawn(Self(sender.clone()).replace_lost_reservations(core));
-        Self(sender)
+        (Self(sender), asks)
     }
 
     /// Returns the VM's id once its placement is durable.
@@ -47,33 +47,35 @@ impl Placer {
         let (reply, outcome) = oneshot::channel();
         // If the loop has gone, `reply` is dropped with the message, and the wait below fails.
         self.0.send(Ask { wish, request, reply }).await.ok();
-        outcome.await.unwrap_or_else(|_| Err(Status::unavailable("the controller is stopping")))
-    }
-
-    async fn replace_lost_reservations(self, core: Arc<Core>) {
-        let mut unplaced = core.replica.subscribe(Topic::Unplaced);
-        core.until_open().await;
-        loop {
-            let ids: Vec<_> =
-                core.read(|state| state.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
-            for id in ids {
-                if let Err(refusal) = self.place(None, Wish::Start(id.clone())).await {
-                    let refuse = RefuseVm { id: id.to_string(), reason: refusal.message().to_owned() };
-                    if let Err(error) = core.commit(None, Action::RefuseVm(refuse)).await {
-                        tracing::warn!(vm = %id, "cannot record a refusal: {}", error.message());
-                    }
-                }
-            }
-            unplaced.changed().await;
-        }
+        outcome.await.unwrap_or_else(|_| Err(Status::unavailable("the controller is no longer the leader")))
     }
 }
 
-async fn decide_asks(core: Arc<Core>, mut asks: mpsc::Receiver<Ask>) {
-    let mut batch = Vec::new();
+pub async fn replace_lost_reservations(leader: &Leader) {
+    let mut unplaced = leader.replica.subscribe(Topic::Unplaced);
+    leader.until_open().await;
+    loop {
+        let ids: Vec<_> = leader.read(|state| state.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
+        let replace = async |id: VmId| match leader.placer.place(None, Wish::Replace(id.clone())).await {
+            Err(refusal) if refusal.code() == Code::ResourceExhausted => {
+                let refuse = RefuseVm { id: id.to_string(), reason: refusal.message().to_owned() };
+                leader.commit(None, Action::RefuseVm(refuse)).await
+            }
+            outcome => outcome,
+        };
+        let mut failed = false;
+        for id in ids {
+            failed |= replace(id).await.is_err();
+        }
+        if failed { tokio::time::sleep(RETRY_PAUSE).await } else { unplaced.changed().await }
+    }
+}
+
+pub async fn decide_asks(leader: &Leader, mut asks: mpsc::Receiver<Ask>) {
+    let (mut fleet, mut batch) = (Fleet::default(), Vec::new());
     while asks.recv_many(&mut batch, MAX_BATCH).await > 0 {
         for attempt in 1..=MAX_ATTEMPTS {
-            batch = attempt_batch(&core, batch, attempt == MAX_ATTEMPTS).await;
+            batch = attempt_batch(leader, &mut fleet, batch, attempt == MAX_ATTEMPTS).await;
             if batch.is_empty() {
                 break;
             }
@@ -82,17 +84,16 @@ async fn decide_asks(core: Arc<Core>, mut asks: mpsc::Receiver<Ask>) {
 }
 
 /// Answers what it can, and returns the asks to decide again.
-async fn attempt_batch(core: &Core, batch: Vec<Ask>, is_last: bool) -> Vec<Ask> {
-    let decisions: Vec<_> = core.read(|state| {
-        let mut fleet = Fleet::new(core, state);
-        batch.iter().map(|ask| decide(state, &mut fleet, &ask.wish)).collect()
+async fn attempt_batch(leader: &Leader, fleet: &mut Fleet, batch: Vec<Ask>, is_last: bool) -> Vec<Ask> {
+    let decisions: Vec<_> = leader.read(|state| {
+        fleet.refresh(leader, state);
+        batch.iter().map(|ask| decide(state, fleet, &ask.wish)).collect()
     });
     let planned = decisions.iter().filter(|decision| decision.is_ok()).count();
-    let commit =
-        async |(ask, decision): (&Ask, Result<Action, Status>)| core.commit(ask.request.clone(), decision?).await;
     let mut commits = Vec::new();
-    for pair in batch.iter().zip(decisions) {
-        commits.push(commit(pair));
+    for (ask, decision) in batch.iter().zip(decisions) {
+        let commit = decision.map(|action| leader.commit(ask.request.clone(), action));
+        commits.push(async { commit?.await });
     }
     let outcomes = join_all(commits).await;
     // A rejected decision took room in the view, which may have caused the refusals after it.
@@ -114,12 +115,12 @@ fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Statu
     Ok(match wish {
         Wish::Create(vm) => {
             state.vms.check_name(vm)?;
-            Action::CreateVm(CreateVm { placement: Some(fleet.place(vm)?), vm: Some(Vm::clone(vm)) })
+            Action::CreateVm(CreateVm { placement: Some(fleet.place(state, vm)?), vm: Some(Vm::clone(vm)) })
         }
-        Wish::Start(id) => {
+        Wish::Start(id) | Wish::Replace(id) => {
             let vm = state.vms.require(id.as_str())?;
-            let placement = vm.needs_place()?.then(|| fleet.place(vm)).transpose()?;
-            Action::StartVm(StartVm { id: vm.id.clone(), placement })
+            let placement = vm.needs_place()?.then(|| fleet.place(state, vm)).transpose()?;
+            Action::StartVm(StartVm { id: vm.id.clone(), placement, only_if_queued: matches!(wish, Wish::Replace(_)) })
         }
     })
 }

@@ -10,7 +10,7 @@ use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use crate::core::Core;
+use crate::core::Leader;
 use crate::identity::gate::Caller;
 use crate::state::store::RequestKey;
 use crate::state::store::command::Action;
@@ -23,16 +23,21 @@ pub type Reply<T> = Result<Response<T>, Status>;
 
 /// A user's request, opened.
 pub struct Call<T> {
-    pub(super) core: Arc<Core>,
+    pub(super) leader: Arc<Leader>,
     pub caller: Caller,
     pub message: T,
 }
 
+pub fn leader_of<T>(request: &Request<T>) -> Result<Arc<Leader>, Status> {
+    request.extensions().get().cloned().ok_or_else(|| Status::internal("the call did not pass the gate"))
+}
+
 impl Api {
     pub(super) fn call<T>(&self, request: Request<T>) -> Result<Call<T>, Status> {
+        let leader = leader_of(&request)?;
         let (_, mut extensions, message) = request.into_parts();
         let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("this call needs a user's token"))?;
-        Ok(Call { core: self.core.clone(), caller, message })
+        Ok(Call { leader, caller, message })
     }
 
     pub(super) fn operator_call<T>(&self, request: Request<T>) -> Result<Call<T>, Status> {
@@ -51,10 +56,11 @@ impl<T> Call<T> {
     }
 
     pub fn reply<R>(&self, read: impl FnOnce(&State) -> Result<R, Status>) -> Reply<R> {
-        self.core.read(read).map(Response::new)
+        self.leader.read(read).map(Response::new)
     }
 
-    /// Streams what `read` returns, now and whenever that changes, until it returns `None`.
+    /// Streams what `read` returns, now and whenever that changes, until it returns `None`. It goes on after another
+    /// controller has taken the lead, and fails once this one is out of touch.
     pub fn watch<R>(
         &self,
         topic: Topic,
@@ -63,14 +69,17 @@ impl<T> Call<T> {
     where
         R: Clone + PartialEq + Send + 'static,
     {
-        let start = (self.core.clone(), self.core.replica.subscribe(topic), read, None);
-        Box::pin(stream::unfold(start, |(core, mut changes, read, sent)| async move {
+        let start = (self.leader.core.clone(), self.leader.replica.subscribe(topic), read, None);
+        Box::pin(stream::try_unfold(start, |(core, mut changes, read, sent)| async move {
             loop {
-                let current = core.read(&read)?;
+                let Some(current) = core.read(&read) else { return Ok(None) };
                 if sent.as_ref() != Some(&current) {
-                    return Some((Ok(current.clone()), (core, changes, read, Some(current))));
+                    return Ok(Some((current.clone(), (core, changes, read, Some(current)))));
                 }
-                changes.changed().await;
+                tokio::select! {
+                    () = changes.changed() => {}
+                    failure = core.out_of_touch() => return Err(failure),
+                }
             }
         }))
     }
@@ -79,7 +88,7 @@ impl<T> Call<T> {
 impl<T: Message> Call<T> {
     /// Commits the action that `plan` returns, unless this request was carried out before. Returns its object's id.
     pub async fn commit(&self, plan: impl FnOnce(&State) -> Result<Action, Status>) -> Result<String, Status> {
-        self.once(|request| async move { self.core.commit(request, self.core.read(plan)?).await }).await
+        self.once(|request| async move { self.leader.commit(request, self.leader.read(plan)?).await }).await
     }
 
     /// Like [`commit`](Self::commit), for work that commits by itself.
@@ -90,12 +99,13 @@ impl<T: Message> Call<T> {
         let Some(id) = self.caller.request_id.clone() else { return work(None).await };
         let content = [self.caller.method.as_bytes(), self.tenant().as_bytes(), &self.message.encode_to_vec()].concat();
         let request = RequestKey { user_id: self.user().to_owned(), id, fingerprint: sha256(&content)[..8].to_vec() };
-        let earlier = || self.core.read(|state| state.receipts.find(&request));
+        let earlier = || self.leader.read(|state| state.receipts.find(&request));
         if let Some(object_id) = earlier()? {
             return Ok(object_id);
         }
+        let committed = work(Some(request.clone())).await.inspect(|_| self.caller.proof.give());
         // It can fail because a concurrent attempt at the same request has just succeeded.
-        work(Some(request.clone())).await.or_else(|error| earlier()?.ok_or(error))
+        committed.or_else(|error| earlier()?.ok_or(error))
     }
 }
 

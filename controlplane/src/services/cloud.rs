@@ -1,33 +1,42 @@
 use gpucloud_api::v1::cloud_service_server::CloudService;
-use gpucloud_api::v1::{CloudStatus, Controller, GetStatusRequest, gpu, vm};
+use gpucloud_api::v1::{BackupRequest, Chunk, CloudStatus, GetStatusRequest, vm};
 use tonic::Request;
 
-use super::Api;
 use super::call::Reply;
+use super::{Api, controller};
+use crate::links::Chunks;
+use crate::state::Object;
+use crate::state::store::Host;
 
 #[tonic::async_trait]
 impl CloudService for Api {
+    type BackupStream = Chunks;
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Reply<Chunks> {
+        self.operator_call(request)?.reply(|state| {
+            let chunks = gpucloud_raft::export(state).into_iter().map(Vec::from).filter(|chunk| !chunk.is_empty());
+            let pieces = [self.core.identity.secrets.bytes().to_vec()].into_iter().chain(chunks);
+            Ok(Box::pin(tokio_stream::iter(pieces.map(|data| Ok(Chunk { data })))) as Chunks)
+        })
+    }
+
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<CloudStatus> {
         let call = self.call(request)?;
-        let controllers = self.core.replica.members().into_iter().map(|member| Controller {
-            name: format!("controller-{}", member.id),
-            address: self.core.address.clone(),
-            leader: member.leader,
-            voter: member.voter,
-        });
         call.reply(|state| {
-            let gpus = || state.hosts.all().flat_map(|host| call.gpus_of(state, host));
-            let vms = || state.vms.in_scope(call.tenant(), "");
+            let is_ready = |host: &&Host| !host.unreachable && call.leader.links.is_connected(&host.id());
+            let vms = || state.vms.all().filter(|vm| vm.tenant_id == call.tenant());
             Ok(CloudStatus {
                 cloud_id: state.cloud.id.clone(),
                 version: env!("CARGO_PKG_VERSION").to_owned(),
                 user: state.users.require(call.user())?.name.clone(),
                 tenant: state.tenants.require(call.tenant())?.name.clone(),
-                controllers: controllers.collect(),
+                controllers: controller::views(&call.leader, state, ""),
+                protocol: state.cloud.protocol,
+                log_position: call.leader.replica.log_position(),
                 hosts: state.hosts.all().count() as u32,
-                ready_hosts: state.hosts.all().filter(|host| !host.unreachable).count() as u32,
-                gpus: gpus().count() as u32,
-                free_gpus: gpus().filter(|gpu| gpu.state() == gpu::State::Free).count() as u32,
+                ready_hosts: state.hosts.all().filter(is_ready).count() as u32,
+                gpus: state.hosts.all().map(|host| host.inventory().gpus.len() as u32).sum(),
+                free_gpus: state.hosts.all().map(|host| state.free_gpus(host) as u32).sum(),
                 vms: vms().count() as u32,
                 running_vms: vms().filter(|vm| vm.state() == vm::State::Running).count() as u32,
                 spot_notice_s: state.spot_notice_s(),

@@ -97,40 +97,33 @@ impl<T: Message> Call<T> {
     }
 
     fn gpu_view(&self, state: &State, host: &Host, gpu: &HostGpu) -> Gpu {
-        let user = |claim| state.vms.on_host(&host.id).find(|vm| vm.claim() == claim && vm.gpus.contains(&gpu.address));
-        let holder = user(Claim::Held);
+        let holder = state.user_of(host, gpu, Claim::Held);
         let own = holder.filter(|vm| vm.tenant_id == self.tenant());
         let pending = host.pending_order(gpu);
         let quarantine = pending.filter(|order| order.goal() == Goal::Quarantine);
-        let gpu_state = match holder {
-            _ if host.unreachable => gpu::State::Unknown,
-            _ if quarantine.is_some() => gpu::State::Quarantined,
-            Some(_) if gpu.condition() == gpu::State::Reclaimed => gpu::State::Assigned,
-            _ if gpu.condition() != gpu::State::Unspecified => gpu.condition(),
-            Some(_) => gpu::State::Assigned,
-            None if host.withholds(gpu) || user(Claim::Reserved).is_some() => gpu::State::Reserved,
-            None => gpu::State::Free,
-        };
         let may_see_health = own.is_some() || self.caller.is_operator;
         Gpu {
             model: gpu.model.clone(),
             address: gpu.address.clone(),
             kind: gpu.kind,
             host: host.name().to_owned(),
-            state: gpu_state.into(),
+            state: state.gpu_state(host, gpu).into(),
             vm: own.map(|vm| vm.name.clone()).unwrap_or_default(),
             spot: holder.is_some_and(|vm| vm.spec().spot),
             vram_mib: host.model_of(gpu).map_or(0, |model| model.vram_mib),
             unit: gpu.unit.clone(),
             id: gpu.id.clone(),
             cleaned: gpu.cleaned,
-            reason: quarantine.map_or(&gpu.reason, |order| &order.reason).clone(),
+            reason: match quarantine.map_or(&gpu.reason, |order| &order.reason).as_str() {
+                "" if host.orphans_hold(gpu) => "an orphan has it; `gcloudctl host get` shows those".to_owned(),
+                reason => reason.to_owned(),
+            },
             order_pending: pending.is_some(),
             numa_node: gpu.numa_node,
             nvlink: gpu.nvlink.clone(),
             slice: gpu.slice,
             bound_to_tenant: !gpu.only_for_tenant_id.is_empty(),
-            health: self.core.links.health(&host.id(), &gpu.id).filter(|_| may_see_health),
+            health: self.leader.links.health(&host.id(), &gpu.id).filter(|_| may_see_health),
         }
     }
 }

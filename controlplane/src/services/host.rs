@@ -1,9 +1,14 @@
+use std::collections::BTreeSet;
+
+use gpucloud_api::text::quoted;
 use gpucloud_api::v1::host_service_server::HostService;
-use gpucloud_api::v1::{GetHostRequest, Host, ListHostsRequest, ListHostsResponse, Sizes, host};
-use tonic::Request;
+use gpucloud_api::v1::*;
+use prost::Message;
+use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
+use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::{CLOUD, State, store};
 
@@ -20,13 +25,79 @@ impl HostService for Api {
 
     async fn get_host(&self, request: Request<GetHostRequest>) -> Reply<Host> {
         let call = self.call(request)?;
-        call.reply(|state| Ok(view(state, state.hosts.find(CLOUD, &call.message.host)?, &call)))
+        call.reply_with_host(&call.message.host)
+    }
+
+    async fn cordon_host(&self, request: Request<CordonHostRequest>) -> Reply<Host> {
+        let call = self.operator_call(request)?;
+        call.cordon(&call.message.host, true, false).await
+    }
+
+    async fn uncordon_host(&self, request: Request<UncordonHostRequest>) -> Reply<Host> {
+        let call = self.operator_call(request)?;
+        call.cordon(&call.message.host, false, false).await
+    }
+
+    async fn drain_host(&self, request: Request<DrainHostRequest>) -> Reply<Host> {
+        let call = self.operator_call(request)?;
+        call.cordon(&call.message.host, true, true).await
+    }
+
+    async fn remove_host(&self, request: Request<RemoveHostRequest>) -> Reply<RemoveHostResponse> {
+        let call = self.operator_call(request)?;
+        let RemoveHostRequest { host, force } = &call.message;
+        let id = call.commit(|state| {
+            Ok(Action::RemoveHost(store::RemoveHost { id: state.hosts.find(CLOUD, host)?.id.clone(), force: *force }))
+        });
+        Ok(Response::new(RemoveHostResponse { id: id.await? }))
+    }
+
+    async fn delete_orphan(&self, request: Request<DeleteOrphanRequest>) -> Reply<Host> {
+        let call = self.operator_call(request)?;
+        let id = call.commit(|state| {
+            let (host, wanted) = (state.hosts.find(CLOUD, &call.message.host)?, call.message.orphan.trim());
+            let orders = host.orphans.iter().map(store::Orphan::order);
+            match orders.filter(|order| order.id == wanted || order.name == wanted).collect::<Vec<_>>()[..] {
+                [one] => {
+                    Ok(Action::DeleteOrphan(store::DeleteOrphan { host_id: host.id.clone(), vm_id: one.id.clone() }))
+                }
+                [] => Err(Status::not_found(format!(
+                    "it has no orphan {}; `gcloudctl host get` shows them",
+                    quoted(wanted)
+                ))),
+                _ => Err(Status::invalid_argument(format!("several orphans are named {}; give an id", quoted(wanted)))),
+            }
+        });
+        call.reply_with_host(&id.await?)
     }
 }
 
-fn view(state: &State, host: &store::Host, call: &Call<impl prost::Message>) -> Host {
+impl<T: Message> Call<T> {
+    async fn cordon(&self, name: &str, cordoned: bool, drain: bool) -> Reply<Host> {
+        let id = self.commit(|state| {
+            Ok(Action::CordonHost(store::CordonHost { id: state.hosts.find(CLOUD, name)?.id.clone(), cordoned, drain }))
+        });
+        self.reply_with_host(&id.await?)
+    }
+
+    fn reply_with_host(&self, name: &str) -> Reply<Host> {
+        self.reply(|state| Ok(view(state, state.hosts.find(CLOUD, name)?, self)))
+    }
+}
+
+fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
     let inventory = host.inventory();
-    let mut free = Sizes { disk_mib: state.free_disk_mib(host).unwrap_or(0), ..inventory.capacity.unwrap_or_default() };
+    let count = |counts: fn(&store::Vm) -> bool| state.vms.on_host(&host.id).filter(|vm| counts(vm)).count() as u32;
+    let orphan = |orphan: &store::Orphan| host::Orphan {
+        id: orphan.order().id.clone(),
+        name: orphan.order().name.clone(),
+        running: orphan.active,
+        gpus: if orphan.active { orphan.order().gpu_addresses.clone() } else { Vec::new() },
+        disk_mib: orphan.order().sizes.unwrap_or_default().disk_mib,
+        deleting: orphan.deleting,
+    };
+    let shared = state.images.keys().filter(|_| inventory.vmm != gpucloud_api::SIMULATED_VMM);
+    let mut free = Sizes { disk_mib: state.free_disk_mib(host).unwrap_or(0), ..host.room() };
     for vm in state.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None) {
         free.vcpus = free.vcpus.saturating_sub(vm.sizes().vcpus);
         free.memory_mib = free.memory_mib.saturating_sub(vm.sizes().memory_mib);
@@ -34,7 +105,18 @@ fn view(state: &State, host: &store::Host, call: &Call<impl prost::Message>) -> 
     Host {
         id: host.id.clone(),
         name: inventory.name.clone(),
-        state: if host.unreachable { host::State::Unreachable } else { host::State::Ready }.into(),
+        state: match host {
+            store::Host { unreachable: true, .. } => host::State::Unreachable,
+            store::Host { cordoned: true, .. } => host::State::Cordoned,
+            _ => host::State::Ready,
+        }
+        .into(),
+        cordoned: host.cordoned,
+        orphans: host.orphans.iter().filter(|_| call.caller.is_operator).map(orphan).collect(),
+        vms: count(store::Vm::has_disk),
+        active_vms: count(|vm| vm.claim() == Claim::Held),
+        active_spot_vms: count(|vm| vm.claim() == Claim::Held && vm.spec().spot),
+        version: inventory.release.clone(),
         pool: host.pool.clone(),
         gpus: call.gpus_of(state, host),
         capacity: inventory.capacity,
@@ -44,6 +126,6 @@ fn view(state: &State, host: &store::Host, call: &Call<impl prost::Message>) -> 
         confinement: inventory.confinement.clone(),
         accel: inventory.accel.clone(),
         net: inventory.net.clone(),
-        images: inventory.images.clone(),
+        images: inventory.images.iter().chain(shared).cloned().collect::<BTreeSet<_>>().into_iter().collect(),
     }
 }

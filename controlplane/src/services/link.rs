@@ -3,58 +3,95 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::ids::{self, HostId};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use gpucloud_api::guest::DEFAULT_IMAGE;
+use gpucloud_api::ids::{self, HostId, VmId};
 use gpucloud_api::link::link_service_server::LinkService;
-use gpucloud_api::link::{
-    AttachRequest, ControllerMessage, Desired, GpuOrder, HostMessage, Inventory, Open, VmOrder, VmReport,
-    controller_message, host_message,
-};
+use gpucloud_api::link::*;
 use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::text::printable;
+use gpucloud_api::token::is_sha256_hex;
 use gpucloud_api::v1::Chunk;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
-use super::call::Reply;
-use crate::core::Core;
+use super::call::{Reply, leader_of};
+use crate::core::Leader;
+use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::links::Chunks;
-use crate::state::store::{Host, ReportVms, command::Action};
-use crate::state::{State, Topic};
+use crate::state::store::{Host, ReportVms, UpdateHost, command::Action};
+use crate::state::{Object, State, Topic};
 
-const DEFAULT_POOL: &str = "default";
 const MAX_REPORTS_PER_COMMAND: usize = 128;
 const MAX_REASON_CHARS: usize = 1000;
 const MAX_CONSOLE_TAIL_CHARS: usize = 4000;
 
-type Outbox = mpsc::Sender<Result<ControllerMessage, Status>>;
+/// Boxed, since each host's channel has room for 32.
+type Outbox = mpsc::Sender<Box<Result<ControllerMessage, Status>>>;
 
 #[tonic::async_trait]
 impl LinkService for Api {
     type LinkStream = BoxStream<'static, Result<ControllerMessage, Status>>;
     type AttachStream = Chunks;
+    type FetchBlobStream = Chunks;
 
     async fn link(&self, request: Request<Streaming<HostMessage>>) -> Reply<Self::LinkStream> {
-        let host = calling_host(&request)?;
+        let (leader, host) = calling_host(&request)?;
         let mut inbox = request.into_inner();
-        let Some(host_message::Body::Inventory(inventory)) = inbox.message().await?.and_then(|first| first.body) else {
-            return Err(Status::invalid_argument("a link must begin with the host's inventory"));
+        let Some(host_message::Body::Hello(hello)) = inbox.message().await?.and_then(|first| first.body) else {
+            return Err(Status::invalid_argument("a link must begin with a hello"));
         };
-        let opens = self.core.links.connect(host.clone());
-        register(&self.core, &host, inventory).await?;
+        if hello.epoch > leader.identity.member.epoch {
+            return Err(leader.unavailable("the cloud has been restored without it, so it should be stopped"));
+        }
         let (outbox, messages) = mpsc::channel(4);
-        tokio::spawn(serve(self.core.clone(), host, inbox, opens, outbox));
-        Ok(Response::new(ReceiverStream::new(messages).boxed()))
+        tokio::spawn(async move {
+            let opens = leader.links.connect(host.clone());
+            let serve = async {
+                update(&leader, &host, hello.inventory.unwrap_or_default(), hello.holdings).await?;
+                tokio::select! {
+                    received = receive(&leader, &host, inbox) => received,
+                    sent = send(&leader, &host, opens, &outbox) => sent,
+                }
+            };
+            let ended = tokio::select! {
+                ended = serve => ended,
+                deposed = leader.deposed() => Err(deposed),
+                () = outbox.closed() => Ok(()),
+            };
+            leader.links.disconnect(&host);
+            if let Err(cause) = ended {
+                tracing::debug!(%host, "the link ended: {}", cause.message());
+                outbox.send(Err(cause).into()).await.ok();
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(messages).map(|message| *message).boxed()))
+    }
+
+    async fn fetch_blob(&self, request: Request<BlobRange>) -> Reply<Chunks> {
+        let ((leader, asker), range) = (calling_host(&request)?, request.into_inner());
+        let holders: Vec<_> = leader.read(|state| {
+            if !state.images.values().flat_map(Image::parts).any(|part| part.digest == range.digest) {
+                return Err(Status::not_found("it is no longer part of an image of the cloud"));
+            }
+            let holders = state.hosts.all().filter(|host| host.inventory().blobs.contains(&range.digest));
+            Ok(holders.map(Object::id).filter(|id| *id != asker && leader.links.is_connected(id)).collect())
+        })?;
+        // At random, so that they share the load and a bad copy is not the only one tried.
+        let choice = u64::from_le_bytes(leader.ambient.entropy()) as usize % holders.len().max(1);
+        let holder = holders.get(choice).ok_or_else(|| Status::failed_precondition("no host that has it is linked"))?;
+        let open = Open { target: open::Target::Blob.into(), blob: Some(range), ..Open::default() };
+        leader.links.open(holder.clone(), open, stream::pending().boxed()).await.map(Response::new)
     }
 
     async fn attach(&self, request: Request<Streaming<AttachRequest>>) -> Reply<Chunks> {
-        let host = calling_host(&request)?;
+        let (leader, host) = calling_host(&request)?;
         let mut messages = request.into_inner();
         let first = messages.message().await?.unwrap_or_default();
         let gone = || Status::not_found("nobody waits for this stream");
-        let pending = self.core.links.claim(&host, &first.ticket).ok_or_else(gone)?;
+        let pending = leader.links.claim(&host, &first.ticket).ok_or_else(gone)?;
         // The user's side owns `reading`. When it goes, the reply ends, and that tells the host to hang up.
         let (reading, reader_gone) = oneshot::channel::<()>();
         let to_chunk = move |message: AttachRequest| {
@@ -70,63 +107,68 @@ impl LinkService for Api {
     }
 }
 
-fn calling_host<T>(request: &Request<T>) -> Result<HostId, Status> {
-    request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("this call needs a host's certificate"))
+fn calling_host<T>(request: &Request<T>) -> Result<(Arc<Leader>, HostId), Status> {
+    let host = request.extensions().get().cloned();
+    Ok((leader_of(request)?, host.ok_or_else(|| Status::unauthenticated("this call needs a host's certificate"))?))
 }
 
-async fn serve(
-    core: Arc<Core>,
-    host: HostId,
-    inbox: Streaming<HostMessage>,
-    opens: mpsc::Receiver<Open>,
-    outbox: Outbox,
-) {
-    tokio::select! {
-        received = receive(&core, &host, inbox) => if let Err(error) = received {
-            tracing::warn!(%host, "the link ended: {}", error.message());
-        },
-        _ = send(&core, &host, opens, &outbox) => {}
-    }
-}
-
-async fn receive(core: &Core, host: &HostId, inbox: Streaming<HostMessage>) -> Result<(), Status> {
-    let mut batches = inbox.ready_chunks(MAX_REPORTS_PER_COMMAND);
+async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) -> Result<(), Status> {
+    let mut batches = inbox.map_ok(Box::new).ready_chunks(MAX_REPORTS_PER_COMMAND);
     while let Some(batch) = batches.next().await {
         let mut reports = Vec::new();
         for message in batch {
             match message?.body {
-                Some(host_message::Body::Inventory(inventory)) => register(core, host, inventory).await?,
+                Some(host_message::Body::Inventory(inventory)) => update(leader, host, inventory, None).await?,
                 Some(host_message::Body::Report(report)) => reports.push(sanitised(report)),
-                Some(host_message::Body::Health(health)) => core.links.set_health(host, health),
-                None => {}
+                Some(host_message::Body::Health(health)) => leader.links.set_health(host, health),
+                Some(host_message::Body::Hello(_)) | None => {}
             }
         }
-        if core.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
-            core.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports })).await?;
+        if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
+            leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports })).await?;
         }
     }
     Ok(())
 }
 
-/// Ends when the host has gone or has linked anew.
-async fn send(core: &Core, host: &HostId, mut opens: mpsc::Receiver<Open>, outbox: &Outbox) -> Option<()> {
-    let post = async |body| outbox.send(Ok(ControllerMessage { body: Some(body) })).await.ok();
-    let mut changes = core.replica.subscribe(Topic::Orders(host.clone()));
-    let mut sent = Sent::default();
-    post(controller_message::Body::Desired(core.read(|state| delta(state, host, &mut sent)))).await?;
+/// Ends when the host has gone, has linked anew or has been removed.
+async fn send(
+    leader: &Leader,
+    id: &HostId,
+    mut opens: mpsc::Receiver<Box<Open>>,
+    outbox: &Outbox,
+) -> Result<(), Status> {
+    let post = async |body| {
+        outbox
+            .send(Ok(ControllerMessage { body: Some(body) }).into())
+            .await
+            .map_err(|_| Status::cancelled("it has gone"))
+    };
+    let mut orders = leader.replica.subscribe(Topic::Orders(id.clone()));
+    let mut surroundings = leader.replica.subscribe(Topic::Surroundings);
+    let (mut sent, mut open, mut is_first, mut has_moved) = (Sent::default(), None, true, true);
     loop {
-        let open = tokio::select! {
-            () = changes.changed() => None,
-            open = opens.recv() => Some(open?),
-        };
+        if has_moved {
+            let (controllers, image) = leader.read(|state| {
+                let addresses = state.controllers.all().map(|controller| controller.address().to_owned());
+                (addresses.collect(), state.images.get(DEFAULT_IMAGE).cloned())
+            });
+            post(controller_message::Body::Surroundings(Surroundings { controllers, image })).await?;
+        }
         // Orders go before an open, so that a key added just now works for this very connection.
-        let desired = core.read(|state| delta(state, host, &mut sent));
-        if !(desired.orders.is_empty() && desired.gpu_orders.is_empty()) {
+        let desired = leader.read(|state| state.hosts.get(id).map(|host| delta(state, host, &mut sent)));
+        let desired = desired.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?;
+        if std::mem::take(&mut is_first) || !(desired.orders.is_empty() && desired.gpu_orders.is_empty()) {
             post(controller_message::Body::Desired(desired)).await?;
         }
         if let Some(open) = open {
             post(controller_message::Body::Open(open)).await?;
         }
+        (open, has_moved) = tokio::select! {
+            () = orders.changed() => (None, false),
+            () = surroundings.changed() => (None, true),
+            open = opens.recv() => (Some(*open.ok_or_else(|| Status::unavailable("this link has been replaced"))?), false),
+        };
     }
 }
 
@@ -137,24 +179,30 @@ struct Sent {
 }
 
 /// The orders that differ from those in `sent`, which it brings up to date.
-fn delta(state: &State, host: &HostId, sent: &mut Sent) -> Desired {
+fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let vms: HashMap<_, _> = state.orders_for(host).map(|order| (order.id.clone(), order)).collect();
     let orders = vms.values().filter(|order| sent.vms.get(&order.id) != Some(order)).cloned().collect();
-    let gpus = state.hosts.get(host).map(|host| host.gpu_orders.clone()).unwrap_or_default();
-    let gpu_orders = gpus.iter().filter(|order| !sent.gpus.contains(order)).cloned().collect();
-    *sent = Sent { vms, gpus };
+    let gpu_orders = host.gpu_orders.iter().filter(|order| !sent.gpus.contains(order)).cloned().collect();
+    *sent = Sent { vms, gpus: host.gpu_orders.clone() };
     Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders }
 }
 
-async fn register(core: &Core, id: &HostId, mut inventory: Inventory) -> Result<(), Status> {
+async fn update(
+    leader: &Leader,
+    id: &HostId,
+    mut inventory: Inventory,
+    mut holdings: Option<Holdings>,
+) -> Result<(), Status> {
     ids::check_name("host", &inventory.name)?;
     inventory.gpus.sort_by(|a, b| a.address.cmp(&b.address));
     inventory.gpus.iter_mut().for_each(|gpu| gpu.reason = bounded(&gpu.reason, MAX_REASON_CHARS));
-    let known = core.read(|state| state.hosts.get(id).map(|host| Host { gpu_orders: Vec::new(), ..host.clone() }));
-    let pool = known.as_ref().map_or(DEFAULT_POOL, |host| &host.pool).to_owned();
-    let host = Host { id: id.to_string(), pool, inventory: Some(inventory), ..Host::default() };
-    if known.as_ref() != Some(&host) {
-        core.commit(None, Action::RegisterHost(host)).await?;
+    inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());
+    if let Some(Holdings { vms }) = &mut holdings {
+        vms.retain(|held| held.order.as_ref().is_some_and(|order| VmId::from(&order.id).is_well_formed()));
+    }
+    let update = UpdateHost { id: id.to_string(), inventory: Some(inventory), holdings };
+    if leader.read(|state| state.is_news_of_host(&update)) {
+        leader.commit(None, Action::UpdateHost(update)).await?;
     }
     Ok(())
 }
@@ -167,6 +215,7 @@ fn sanitised(report: VmReport) -> VmReport {
         warning: bounded(&report.warning, MAX_REASON_CHARS),
         console_tail: bounded(&report.console_tail, MAX_CONSOLE_TAIL_CHARS),
         ssh_host_key: key.map(|key| key.line).unwrap_or_default(),
+        image_digest: Some(report.image_digest).filter(|digest| is_sha256_hex(digest)).unwrap_or_default(),
         ..report
     }
 }

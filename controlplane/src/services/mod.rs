@@ -2,9 +2,13 @@
 
 mod call;
 mod cloud;
+mod controller;
 mod gpu;
 mod host;
+mod join_token;
 mod link;
+mod node;
+mod peer;
 mod ssh_key;
 mod tenant;
 mod vm;
@@ -13,36 +17,45 @@ mod vm_spec;
 use std::sync::Arc;
 
 use gpucloud_api::link::link_service_server::LinkServiceServer;
+use gpucloud_api::link::node_service_server::NodeServiceServer;
+use gpucloud_api::link::peer_service_server::PeerServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
+use gpucloud_api::v1::controller_service_server::ControllerServiceServer;
 use gpucloud_api::v1::gpu_service_server::GpuServiceServer;
 use gpucloud_api::v1::host_service_server::HostServiceServer;
+use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
 use gpucloud_api::v1::tenant_service_server::TenantServiceServer;
 use gpucloud_api::v1::vm_service_server::VmServiceServer;
 use tonic::service::Routes;
 
 use crate::core::Core;
-use crate::loops::placement::Placer;
+
+/// Well above a full message with the largest command at its end.
+const MAX_RAFT_MESSAGE_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
 struct Api {
     core: Arc<Core>,
-    placer: Placer,
 }
 
-pub fn routes(core: Arc<Core>, placer: Placer) -> anyhow::Result<Routes> {
-    let api = Api { core, placer };
+pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
+    let api = Api { core };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(gpucloud_api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    // The gate refuses every call while Raft cannot serve, so a health check that gets through is rightly SERVING.
+    // Every call is refused while there is no leader, so a health check that gets through is rightly SERVING.
     let (_, health) = tonic_health::server::health_reporter();
     Ok(Routes::new(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(CloudServiceServer::new(api.clone()))
+        .add_service(ControllerServiceServer::new(api.clone()))
+        .add_service(JoinTokenServiceServer::new(api.clone()))
+        .add_service(NodeServiceServer::new(api.clone()))
+        .add_service(PeerServiceServer::new(api.clone()).max_decoding_message_size(MAX_RAFT_MESSAGE_BYTES))
         .add_service(GpuServiceServer::new(api.clone()))
         .add_service(HostServiceServer::new(api.clone()))
         .add_service(SshKeyServiceServer::new(api.clone()))

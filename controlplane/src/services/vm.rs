@@ -4,7 +4,7 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::guest::SSH_USER;
 use gpucloud_api::ids::VmId;
-use gpucloud_api::link::open::Target;
+use gpucloud_api::link::{Open, open::Target};
 use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
@@ -13,6 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Reply, name_or_made_up, paginate, timestamp};
 use super::{Api, vm_spec};
+use crate::core::Leader;
 use crate::links::Chunks;
 use crate::loops::placement::Wish;
 use crate::state::store::vm::Claim;
@@ -36,7 +37,7 @@ impl VmService for Api {
             spec: Some(self.core.read(|state| vm_spec::created(state, &call.message))?),
             ..store::Vm::default()
         };
-        let id = call.once(|request| self.placer.place(request, Wish::Create(vm.into()))).await?;
+        let id = call.once(|request| call.leader.placer.place(request, Wish::Create(vm.into()))).await?;
         call.reply_with_vm(&id)
     }
 
@@ -73,7 +74,7 @@ impl VmService for Api {
     async fn start_vm(&self, request: Request<StartVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
         let id = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
-        let id = call.once(|request| self.placer.place(request, Wish::Start(id))).await?;
+        let id = call.once(|request| call.leader.placer.place(request, Wish::Start(id))).await?;
         call.reply_with_vm(&id)
     }
 
@@ -99,7 +100,7 @@ impl VmService for Api {
     }
 
     async fn connect_vm(&self, request: Request<Streaming<ConnectVmRequest>>) -> Reply<Chunks> {
-        let Call { caller, message: mut messages, .. } = self.call(request)?;
+        let Call { leader, caller, message: mut messages } = self.call(request)?;
         let first = messages.message().await?.unwrap_or_default();
         let target = match first.target() {
             connect_vm_request::Target::Ssh => Target::Ssh,
@@ -108,18 +109,18 @@ impl VmService for Api {
         };
         let name = first.vm.clone();
         let to_guest = stream::iter([Ok(first)]).chain(messages).map_ok(|message| Chunk { data: message.data });
-        self.open(caller.tenant.as_str(), &name, target, to_guest.boxed()).await
+        leader.open_vm(caller.tenant.as_str(), &name, target, to_guest.boxed()).await
     }
 
     async fn read_vm_log(&self, request: Request<ReadVmLogRequest>) -> Reply<Chunks> {
         let call = self.call(request)?;
         let target = if call.message.follow { Target::FollowLog } else { Target::Log };
-        self.open(call.tenant(), &call.message.vm, target, stream::pending().boxed()).await
+        call.leader.open_vm(call.tenant(), &call.message.vm, target, stream::pending().boxed()).await
     }
 }
 
-impl Api {
-    async fn open(&self, tenant_id: &str, name: &str, target: Target, to_guest: Chunks) -> Reply<Chunks> {
+impl Leader {
+    async fn open_vm(&self, tenant_id: &str, name: &str, target: Target, to_guest: Chunks) -> Reply<Chunks> {
         let vm = self.core.read(|state| state.vms.find(tenant_id, name).cloned())?;
         let reads_log = matches!(target, Target::Log | Target::FollowLog);
         if reads_log && !vm.has_disk() {
@@ -128,7 +129,8 @@ impl Api {
         if !reads_log && vm.claim() != Claim::Held {
             return Err(vm.wrong_state("reached", &format!("start it with `gcloudctl vm start {}`", vm.name)));
         }
-        self.core.links.open((&vm.host_id).into(), vm.id, target, to_guest).await.map(Response::new)
+        let open = Open { vm_id: vm.id, target: target.into(), ..Open::default() };
+        self.links.open((&vm.host_id).into(), open, to_guest).await.map(Response::new)
     }
 }
 
@@ -173,6 +175,7 @@ fn view(state: &State, vm: &store::Vm) -> Vm {
         memory_mib: sizes.memory_mib,
         disk_mib: sizes.disk_mib,
         image: spec.image.clone(),
+        image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,
         tenant: state.tenants.require(&vm.tenant_id).map(Object::name).unwrap_or_default().to_owned(),
         owner: state.users.require(&vm.owner_id).map(Object::name).unwrap_or_default().to_owned(),

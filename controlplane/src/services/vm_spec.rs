@@ -78,7 +78,8 @@ fn on_preempt(number: i32, spot: bool) -> Result<Option<OnPreempt>, Invalid> {
 }
 
 fn image(state: &State, name: &str) -> Result<String, Invalid> {
-    let offered = || state.hosts.all().flat_map(|host| &host.inventory().images).map(String::as_str);
+    let offered =
+        || state.hosts.all().flat_map(|host| &host.inventory().images).chain(state.images.keys()).map(String::as_str);
     if name.is_empty() {
         Ok(DEFAULT_IMAGE.to_owned())
     } else if name == DEFAULT_IMAGE || offered().any(|image| image == name) {

@@ -1,6 +1,7 @@
 //! Tenants, users and their tokens.
 
 use gpucloud_api::ids::{TenantId, UserId};
+use gpucloud_api::link::AddOperatorTokenRequest;
 use gpucloud_api::token::sha256;
 use tonic::Status;
 
@@ -64,9 +65,17 @@ impl State {
         self.cloud = found.cloud.unwrap_or_default();
         self.tenants.put(found.tenant.unwrap_or_default());
         self.users.put(found.user.unwrap_or_default());
-        self.put_token(found.token.unwrap_or_default());
+        found.token.into_iter().for_each(|token| self.put_token(token));
         self.rebuild_catalogue();
         Ok(self.cloud.id.clone())
+    }
+
+    pub(super) fn add_operator_token(&mut self, request: AddOperatorTokenRequest) -> Applied {
+        let operator = self.users.all().find(|user| user.operator);
+        let user_id = operator.ok_or_else(|| Status::failed_precondition("the cloud has no operator"))?.id.clone();
+        self.tokens.retain(|_, token| !(request.replaces_all && token.user_id == user_id));
+        self.put_token(ApiToken { secret_sha256: request.secret_sha256, user_id: user_id.clone() });
+        Ok(user_id)
     }
 
     pub(super) fn put_token(&mut self, token: ApiToken) {

@@ -3,6 +3,7 @@
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::{GpuOrder, HostGpu};
 use gpucloud_api::text::quoted;
+use gpucloud_api::v1::gpu::State as GpuState;
 use tonic::Status;
 
 use super::store::vm::Claim;
@@ -21,7 +22,9 @@ impl Host {
 
     /// From the moment of an order, so that nothing lands on a card before its host has heard.
     pub fn withholds(&self, gpu: &HostGpu) -> bool {
-        gpu.withheld || self.pending_order(gpu).is_some_and(|order| order.goal() != Goal::Release)
+        gpu.withheld
+            || self.orphans_hold(gpu)
+            || self.pending_order(gpu).is_some_and(|order| order.goal() != Goal::Release)
     }
 
     pub(super) fn offers_gpus_of(&self, vm: &Vm) -> bool {
@@ -42,6 +45,32 @@ impl Host {
 }
 
 impl State {
+    pub fn user_of(&self, host: &Host, gpu: &HostGpu, claim: Claim) -> Option<&Vm> {
+        self.vms.on_host(&host.id).find(|vm| vm.claim() == claim && vm.gpus.contains(&gpu.address))
+    }
+
+    pub fn gpu_state(&self, host: &Host, gpu: &HostGpu) -> GpuState {
+        match self.user_of(host, gpu, Claim::Held) {
+            _ if host.unreachable => GpuState::Unknown,
+            _ if host.pending_order(gpu).is_some_and(|order| order.goal() == Goal::Quarantine) => GpuState::Quarantined,
+            Some(_) if gpu.condition() == GpuState::Reclaimed => GpuState::Assigned,
+            _ if gpu.condition() != GpuState::Unspecified => gpu.condition(),
+            Some(_) => GpuState::Assigned,
+            None if host.orphans_hold(gpu) => GpuState::Assigned,
+            None if host.withholds(gpu) || self.user_of(host, gpu, Claim::Reserved).is_some() => GpuState::Reserved,
+            None => GpuState::Free,
+        }
+    }
+
+    /// Those that [`gpu_state`](Self::gpu_state) calls free, at less cost.
+    pub fn free_gpus(&self, host: &Host) -> usize {
+        let taken: Vec<_> = self.vms.on_host(&host.id).flat_map(|vm| &vm.gpus).collect();
+        let is_free = |gpu: &&HostGpu| {
+            gpu.condition() == GpuState::Unspecified && !host.withholds(gpu) && !taken.contains(&&gpu.address)
+        };
+        if host.unreachable { 0 } else { host.inventory().gpus.iter().filter(is_free).count() }
+    }
+
     /// By `HOST/GPU`, or by `GPU` where only one host has it. `GPU` is an address or an id.
     pub fn find_gpu(&self, text: &str) -> Result<(&Host, &HostGpu), Status> {
         let typed = text.trim().to_ascii_lowercase();

@@ -2,14 +2,14 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::HostId;
+use gpucloud_api::ids::{HostId, TenantId};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::{HostGpu, Inventory, VmOrder};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 
 use super::store::vm::Claim;
-use super::store::{Host, Vm};
+use super::store::{Host, UpdateHost, Vm};
 use super::{Applied, CLOUD, Object, State, Topic};
 
 impl Object for Host {
@@ -42,6 +42,10 @@ impl Host {
         self.inventory().models.iter().find(|model| model.name == gpu.model)
     }
 
+    fn stray_addresses(&self) -> impl Iterator<Item = (u32, TenantId, HostId)> {
+        self.orphans.iter().map(|orphan| (orphan.order().ip_address, (&orphan.order().tenant_id).into(), self.id()))
+    }
+
     /// What placements rest on, as opposed to the cards' passing condition.
     fn layout(&self) -> impl Iterator<Item = [&String; 4]> {
         self.inventory().gpus.iter().map(|gpu| [&gpu.address, &gpu.model, &gpu.unit, &gpu.nvlink])
@@ -49,18 +53,49 @@ impl Host {
 }
 
 impl State {
+    /// Whether it would change anything. Others stay out of the log, so a failover writes nothing for its hosts.
+    pub fn is_news_of_host(&self, update: &UpdateHost) -> bool {
+        let Ok(host) = self.hosts.require(&update.id) else { return true };
+        host.unreachable
+            || host.unreconciled
+            || Some(&self.with_usable_name(host, update.inventory.clone().unwrap_or_default()))
+                != host.inventory.as_ref()
+            || update.holdings.as_ref().is_some_and(|holdings| !self.agrees_with(host, holdings))
+    }
+
+    /// A host keeps its name if another has the one that it wants.
+    fn with_usable_name(&self, host: &Host, inventory: Inventory) -> Inventory {
+        match self.hosts.find(CLOUD, &inventory.name) {
+            Ok(_) => Inventory { name: host.name().to_owned(), ..inventory },
+            Err(_) => inventory,
+        }
+    }
+
     /// Takes the host's own word. The operator's orders stay as they are.
-    pub(super) fn register_host(&mut self, mut host: Host) -> Applied {
-        self.hosts.check_name(&host)?;
-        let id = host.id.clone();
-        let old = self.hosts.get(&host.id());
-        let reshaped = old.is_some_and(|old| {
-            !old.layout().eq(host.layout()) || old.inventory().capacity != host.inventory().capacity
-        });
-        host.gpu_orders = old.map(|old| old.gpu_orders.clone()).unwrap_or_default();
+    pub(super) fn update_host(&mut self, UpdateHost { id, inventory, holdings }: UpdateHost) -> Applied {
+        let old = self.hosts.require(&id)?.clone();
+        let inventory = self.with_usable_name(&old, inventory.unwrap_or_default());
+        let orphans = holdings.map_or_else(|| old.orphans.clone(), |holdings| self.reconcile(&old, &holdings));
+        let host = Host {
+            inventory: Some(inventory.clone()),
+            orphans,
+            unreachable: false,
+            unreconciled: false,
+            ..old.clone()
+        };
+        let reshaped = !old.layout().eq(host.layout()) || old.inventory().capacity != inventory.capacity;
         self.put_host(host);
+        self.follow_images(old.inventory(), &inventory);
         self.release_reservations(&id, |host, vm| reshaped || !host.offers_gpus_of(vm));
         Ok(id)
+    }
+
+    pub(super) fn register_host(&mut self, host: Host) -> Applied {
+        self.hosts.check_name(&host)?;
+        if self.hosts.get(&host.id()).is_none() {
+            self.put_host(host.clone());
+        }
+        self.update_host(UpdateHost { id: host.id, inventory: host.inventory, holdings: None })
     }
 
     /// Silence frees nothing that a VM holds. Only those that still wait to start are placed again.
@@ -84,11 +119,28 @@ impl State {
     pub(super) fn put_host(&mut self, host: Host) {
         host.inventory().models.iter().for_each(|model| self.catalogue.learn(model));
         self.changes.extend(self.vms.on_host(&host.id).map(|vm| Topic::Vm(vm.id())));
+        self.take_host(&host.id());
+        *self.host_keys.entry(host.public_key.clone()).or_default() += 1;
+        self.vms.stray_addresses.extend(host.stray_addresses());
         self.hosts.put(host);
     }
 
-    pub fn orders_for<'a>(&'a self, host: &'a HostId) -> impl Iterator<Item = VmOrder> {
-        self.vms.on_host(host.as_str()).filter(|vm| vm.run > 0).map(|vm| self.order(vm))
+    pub(super) fn take_host(&mut self, id: &HostId) {
+        self.touch_host(id.as_str());
+        let Some(host) = self.hosts.remove(id) else { return };
+        host.stray_addresses().for_each(|address| _ = self.vms.stray_addresses.remove(&address));
+        match self.host_keys.get_mut(&host.public_key) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.host_keys.remove(&host.public_key)),
+        }
+    }
+
+    pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
+        let doomed = host.orphans.iter().filter(|orphan| orphan.deleting).map(|orphan| {
+            let VmOrder { id, run, .. } = orphan.order();
+            VmOrder { id: id.clone(), run: *run, goal: Goal::Delete.into(), ..VmOrder::default() }
+        });
+        self.vms.on_host(&host.id).filter(|vm| vm.has_disk()).map(|vm| self.order(vm)).chain(doomed)
     }
 
     fn order(&self, vm: &Vm) -> VmOrder {
@@ -112,6 +164,7 @@ impl State {
             gpu_addresses: vm.gpus.clone(),
             sizes: vm.sizes,
             image: spec.image.clone(),
+            image_parts: self.images.get(&spec.image).filter(|_| vm.image_digest.is_empty()).cloned(),
             ip_address: vm.ip_address,
             ssh_keys: owners_keys.chain(&spec.ssh_keys).cloned().collect(),
             spot: spec.spot,

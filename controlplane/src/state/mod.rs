@@ -4,9 +4,14 @@
 //! rejected before it changes anything.
 
 mod access;
+mod controller;
+mod enrolment;
 mod gpu;
 mod host;
+mod image;
+mod join_token;
 mod receipts;
+mod reconcile;
 mod room;
 mod ssh_key;
 mod table;
@@ -19,15 +24,19 @@ pub mod store {
     include!(concat!(env!("OUT_DIR"), "/gpucloud.store.rs"));
 }
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::time::Duration;
 
+pub use controller::{controller_id, protocols_of};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::ids::{HostId, VmId};
+use gpucloud_api::link::Image;
 use gpucloud_raft::StateMachine;
 use receipts::Receipts;
 use store::command::Action;
 use store::record::Object as Stored;
-use store::{ApiToken, Cloud, Command, Host, Outcome, Record, SshKey, Tenant, User};
+use store::{ApiToken, Cloud, Command, Controller, Host, JoinToken, Outcome, Record, SshKey, Tenant, User};
 pub use table::{CLOUD, Object, Table};
 use tonic::Status;
 use vm_table::VmTable;
@@ -39,7 +48,13 @@ pub enum Topic {
     Orders(HostId),
     /// A VM lost its reservation.
     Unplaced,
+    Controllers,
+    /// What every host is told: the controllers, and the images.
+    Surroundings,
+    Settings,
 }
+
+const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
 
 #[derive(Default)]
 pub struct State {
@@ -49,10 +64,18 @@ pub struct State {
     pub ssh_keys: Table<SshKey>,
     pub hosts: Table<Host>,
     pub vms: VmTable,
+    pub controllers: Table<Controller>,
+    pub join_tokens: Table<JoinToken>,
+    /// By name.
+    pub images: BTreeMap<String, Image>,
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
     tokens: BTreeMap<Vec<u8>, ApiToken>,
+    /// How many hosts have each key.
+    host_keys: BTreeMap<Vec<u8>, usize>,
+    /// Not replicated. See [`take_touched_hosts`](Self::take_touched_hosts).
+    touched_hosts: Mutex<BTreeSet<HostId>>,
     /// The time of the command being applied.
     now_ms: i64,
     changes: Vec<Topic>,
@@ -81,6 +104,21 @@ impl State {
             Action::RefuseVm(refuse) => self.refuse_vm(refuse),
             Action::CreateTenant(tenant) => self.create_tenant(tenant),
             Action::OrderGpu(order) => self.order_gpu(order),
+            Action::CreateJoinToken(token) => self.create_join_token(token),
+            Action::DeleteJoinToken(id) => self.delete_join_token(&id),
+            Action::JoinHosts(join) => self.join_hosts(join),
+            Action::UpdateHost(update) => self.update_host(update),
+            Action::CordonHost(cordon) => self.cordon_host(cordon),
+            Action::RemoveHost(remove) => self.remove_host(remove),
+            Action::DeleteOrphan(delete) => self.delete_orphan(delete),
+            Action::JoinController(join) => self.join_controller(join),
+            Action::UpdateController(greeting) => self.update_controller(greeting),
+            Action::DismissController(id) => self.dismiss_controller(&id),
+            Action::ForgetController(id) => self.forget_controller(&id),
+            Action::RaiseProtocol(version) => self.raise_protocol(version),
+            Action::AddOperatorToken(token) => self.add_operator_token(token),
+            Action::Note(text) => Ok(text),
+            Action::Restore(restore) => self.restore(restore),
         }
     }
 
@@ -100,6 +138,7 @@ impl State {
 
     fn configure(&mut self, settings: store::Settings) -> Applied {
         self.cloud.settings = Some(settings);
+        self.changes.push(Topic::Settings);
         self.rebuild_catalogue();
         Ok(self.cloud.id.clone())
     }
@@ -107,6 +146,20 @@ impl State {
     fn rebuild_catalogue(&mut self) {
         self.catalogue = Catalogue::with_models(self.cloud.settings.as_ref().map_or(&[], |settings| &settings.models));
         self.hosts.all().flat_map(|host| &host.inventory().models).for_each(|model| self.catalogue.learn(model));
+    }
+
+    pub fn certificate_lifetime(&self) -> Duration {
+        let given = self.cloud.settings.as_ref().map(|settings| settings.certificate_lifetime_s);
+        Duration::from_secs(given.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_CERTIFICATE_LIFETIME_S).into())
+    }
+
+    /// The hosts whose record or VMs have changed since the last call, for the one view that placement keeps.
+    pub fn take_touched_hosts(&self) -> BTreeSet<HostId> {
+        std::mem::take(&mut self.touched_hosts.lock().unwrap())
+    }
+
+    fn touch_host(&mut self, id: &str) {
+        self.touched_hosts.get_mut().unwrap().extend((!id.is_empty()).then(|| id.into()));
     }
 
     pub fn spot_notice_s(&self) -> u32 {
@@ -119,7 +172,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -143,6 +196,9 @@ impl StateMachine for State {
             .chain(self.users.all().cloned().map(Stored::User))
             .chain(self.tokens.values().cloned().map(Stored::Token))
             .chain(self.ssh_keys.all().cloned().map(Stored::SshKey))
+            .chain(self.controllers.all().cloned().map(Stored::Controller))
+            .chain(self.join_tokens.all().cloned().map(Stored::JoinToken))
+            .chain(self.images.values().cloned().map(Stored::Image))
             .chain(self.hosts.all().cloned().map(Stored::Host))
             .chain(self.vms.all().cloned().map(Stored::Vm))
             .chain(self.receipts.all().cloned().map(Stored::Receipt));
@@ -159,6 +215,9 @@ impl StateMachine for State {
             Some(Stored::User(user)) => self.users.put(user),
             Some(Stored::Token(token)) => self.put_token(token),
             Some(Stored::SshKey(key)) => self.ssh_keys.put(key),
+            Some(Stored::Controller(controller)) => self.put_controller(controller),
+            Some(Stored::JoinToken(token)) => self.join_tokens.put(token),
+            Some(Stored::Image(image)) => drop(self.images.insert(image.name.clone(), image)),
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
             Some(Stored::Receipt(receipt)) => self.receipts.add(receipt),

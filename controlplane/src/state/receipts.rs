@@ -7,6 +7,8 @@ use tonic::Status;
 use super::store::{Receipt, RequestKey};
 
 const KEEP_MS: i64 = 3_600_000;
+/// These are kept whatever their age, so that a jump of the clock cannot make a retry act twice.
+const MIN_RECEIPTS: usize = 10_000;
 const MAX_RECEIPTS: usize = 50_000;
 
 #[derive(Default)]
@@ -35,6 +37,7 @@ impl Receipts {
 
     pub(super) fn add(&mut self, receipt: Receipt) {
         while let Some(oldest) = self.oldest_first.front()
+            && self.oldest_first.len() >= MIN_RECEIPTS
             && (self.oldest_first.len() >= MAX_RECEIPTS || receipt.time_ms.saturating_sub(oldest.time_ms) > KEEP_MS)
         {
             oldest.request.as_ref().and_then(|request| self.positions.remove(&key(request)));

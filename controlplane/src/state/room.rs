@@ -15,7 +15,7 @@ use super::{Applied, State};
 
 /// Whether `vm` fits on `host` beside `others`.
 fn fits<'a>(host: &Host, vm: &Vm, others: impl Iterator<Item = &'a Vm>) -> bool {
-    let capacity = host.inventory().capacity.unwrap_or_default();
+    let capacity = host.room();
     let (mut vcpus, mut memory_mib) = (u64::from(vm.sizes().vcpus), u64::from(vm.sizes().memory_mib));
     for other in others {
         if other.gpus.iter().any(|gpu| vm.gpus.contains(gpu))
@@ -30,7 +30,7 @@ fn fits<'a>(host: &Host, vm: &Vm, others: impl Iterator<Item = &'a Vm>) -> bool 
 }
 
 /// Whether the VM's GPUs are whole units of the host, and its GPUs and sizes are those that its owner asked for.
-fn is_as_asked(host: &Host, vm: &Vm) -> bool {
+pub(super) fn is_as_asked(host: &Host, vm: &Vm) -> bool {
     let (spec, sizes) = (vm.spec(), vm.sizes());
     let gpus = || vm.gpus.iter().filter_map(|address| host.gpu(address));
     let units: BTreeSet<_> = gpus().map(|gpu| &gpu.unit).collect();
@@ -47,7 +47,7 @@ fn is_as_asked(host: &Host, vm: &Vm) -> bool {
 impl State {
     /// `None` where disk is unlimited.
     pub fn free_disk_mib(&self, host: &Host) -> Option<u32> {
-        let total = host.inventory().capacity.unwrap_or_default().disk_mib;
+        let total = host.room().disk_mib;
         let free = || self.vms.on_host(&host.id).fold(total, |free, vm| free.saturating_sub(vm.sizes().disk_mib));
         (!host.inventory().unlimited_disk).then(free)
     }
@@ -65,6 +65,7 @@ impl State {
         let (victims, others): (Vec<_>, Vec<_>) = staying.partition(|other| victim_ids.contains(&other.id));
         let growth = vm.sizes().disk_mib.checked_sub(own_disk_mib).ok_or_else(stale)?;
         if host.unreachable
+            || host.cordoned
             || leaves_its_disk
             || victims.iter().any(|victim| vm.spec().spot || !victim.spec().spot)
             || !is_as_asked(host, &vm)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
+use gpucloud_api::ids::MAX_NAME_LENGTH;
 use gpucloud_api::text::quoted;
 use tonic::Status;
 
@@ -23,7 +24,8 @@ pub trait Object {
 pub const CLOUD: &str = "";
 
 pub struct Table<T: Object> {
-    by_id: BTreeMap<T::Id, T>,
+    /// Boxed, since a tree moves its values about and leaves room for more.
+    by_id: BTreeMap<T::Id, Box<T>>,
     by_name: BTreeMap<(String, String), T::Id>,
 }
 
@@ -39,7 +41,12 @@ fn name_key(scope: &str, name: &str) -> (String, String) {
 
 impl<T: Object> Table<T> {
     pub fn get(&self, id: &T::Id) -> Option<&T> {
-        self.by_id.get(id)
+        self.by_id.get(id).map(Box::as_ref)
+    }
+
+    /// Its id, name and scope must stay as they are.
+    pub(super) fn get_mut(&mut self, id: &T::Id) -> Option<&mut T> {
+        self.by_id.get_mut(id).map(Box::as_mut)
     }
 
     /// By an id that was valid a moment ago.
@@ -73,25 +80,32 @@ impl<T: Object> Table<T> {
         }
     }
 
+    /// `wanted`, or if that is taken, it with a number added.
+    pub(super) fn free_name(&self, scope: &str, wanted: &str) -> String {
+        let stem: String = wanted.chars().take(MAX_NAME_LENGTH - 7).collect();
+        let mut names = [wanted.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
+        names.find(|name| !self.by_name.contains_key(&name_key(scope, name))).unwrap_or_default()
+    }
+
     pub(super) fn put(&mut self, object: T) {
         self.remove(&object.id());
         self.by_name.insert(name_key(object.scope(), object.name()), object.id());
-        self.by_id.insert(object.id(), object);
+        self.by_id.insert(object.id(), object.into());
     }
 
     pub(super) fn remove(&mut self, id: &T::Id) -> Option<T> {
         let object = self.by_id.remove(id)?;
         self.by_name.remove(&name_key(object.scope(), object.name()));
-        Some(object)
+        Some(*object)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &T> {
-        self.by_id.values()
+        self.by_id.values().map(Box::as_ref)
     }
 
     /// A scope's objects in the order of their names, from the first whose name is not below `first`.
     pub fn in_scope<'a>(&'a self, scope: &'a str, first: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
         let names = self.by_name.range((Bound::Included(name_key(scope, first)), Bound::Unbounded));
-        names.take_while(move |((other, _), _)| other == scope).filter_map(|(_, id)| self.by_id.get(id))
+        names.take_while(move |((other, _), _)| other == scope).filter_map(|(_, id)| self.get(id))
     }
 }

@@ -131,5 +131,7 @@ fn a_snapshot_keeps_claims_and_receipts() {
     assert_eq!(copy.apply(keyed("1", 0, creation("retry", false, &[], 1, &[]))).object_id, "first");
     assert_eq!(apply(&mut copy, creation("thief", false, &["a"], 1, &[])), Code::Aborted);
     copy.apply(keyed("2", 3_600_001, Action::DeleteVm("first".into())));
-    assert_eq!(copy.receipts.all().count(), 1);
+    assert_eq!(copy.receipts.all().count(), 2, "a jump of the clock forgets nothing");
+    (3..=10_001).for_each(|id| drop(copy.apply(keyed(&id.to_string(), 3_600_001, Action::Note(String::new())))));
+    assert_eq!(copy.receipts.all().next().unwrap().time_ms, 3_600_001);
 }

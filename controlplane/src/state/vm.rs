@@ -6,6 +6,7 @@
 //!                    │          ▼        ├─ stop ────► STOPPING ───► STOPPED
 //!                    ├──────► FAILED     ├─ eviction ► PREEMPTING ─► STOPPED or DELETING
 //!                    └──────► STOPPED ◄──┴─ the guest powers off
+//! its host goes down: an on-demand VM ─► STARTING, and a spot VM ends as after an eviction
 //! delete, from any state ─► DELETING ─► gone
 //! ```
 //!
@@ -60,6 +61,7 @@ impl Vm {
     /// Whether a start has anything to do. Starting what is already on its way is not an error.
     pub fn needs_place(&self) -> Result<bool, Status> {
         match self.state() {
+            _ if !self.lost_host_id.is_empty() => Err(self.wrong_state("started", "its disk is gone, so delete it")),
             VmState::Stopped | VmState::Failed => Ok(true),
             VmState::Queued | VmState::Starting | VmState::Running => Ok(self.is_unplaced()),
             _ => Err(self.wrong_state("started", "wait until it has stopped")),
@@ -104,6 +106,9 @@ impl State {
 
     pub(super) fn start_vm(&mut self, start: StartVm) -> Applied {
         let vm = self.vms.require(&start.id)?;
+        if start.only_if_queued && !vm.is_unplaced() {
+            return Ok(start.id);
+        }
         if vm.needs_place()? { self.reserve(vm.clone(), start.placement.unwrap_or_default()) } else { Ok(start.id) }
     }
 

@@ -4,12 +4,14 @@ use gpucloud_api::link::VmReport;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::v1::vm::State as VmState;
 
-use super::store::{ReportVms, Vm};
-use super::{Applied, State};
+use super::room::is_as_asked;
+use super::store::{Host, ReportVms, Vm};
+use super::{Applied, State, Topic};
 
 enum Effect {
     Change(Box<Vm>),
     Remove,
+    OnOrphan(Box<Host>),
 }
 
 impl State {
@@ -21,7 +23,11 @@ impl State {
     pub(super) fn report_vms(&mut self, ReportVms { host_id, reports }: ReportVms) -> Applied {
         for report in reports {
             match self.effect(&host_id, &report) {
-                Some(Effect::Change(vm)) => self.put_vm(*vm),
+                Some(Effect::Change(vm)) => {
+                    self.changes.extend(vm.is_unplaced().then_some(Topic::Unplaced));
+                    self.put_vm(*vm);
+                }
+                Some(Effect::OnOrphan(host)) => self.put_host(*host),
                 Some(Effect::Remove) => self.remove_vm(&(&report.id).into()),
                 None => {}
             }
@@ -31,10 +37,17 @@ impl State {
     }
 
     fn effect(&self, host_id: &str, report: &VmReport) -> Option<Effect> {
+        let host = self.hosts.require(host_id).ok()?;
+        if let Some(changed) = host.after_orphans_report(report) {
+            return Some(Effect::OnOrphan(changed.into()));
+        }
         let old = self.vms.require(&report.id).ok().filter(|vm| vm.host_id == host_id && vm.run == report.run)?;
         let mut vm = old.clone();
         if !report.ssh_host_key.is_empty() {
             vm.ssh_host_key = report.ssh_host_key.clone();
+        }
+        if !report.image_digest.is_empty() {
+            vm.image_digest = report.image_digest.clone();
         }
         let both_reasons =
             || if report.reason.is_empty() { old.reason.clone() } else { format!("{}; {}", old.reason, report.reason) };
@@ -43,6 +56,9 @@ impl State {
             (VmState::Starting, Phase::Starting) => vm.entered(VmState::Starting, &report.reason),
             (VmState::Starting | VmState::Running, Phase::Running) => {
                 Vm { warning: report.warning.clone(), ..vm }.entered(VmState::Running, "")
+            }
+            (VmState::Starting | VmState::Running, Phase::Stopped) if report.interrupted => {
+                after_interruption(host, vm, &report.reason)
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) => vm.released(VmState::Stopped, &report.reason),
             (VmState::Starting | VmState::Running, Phase::Failed) => {
@@ -57,5 +73,18 @@ impl State {
             _ => return None,
         };
         (new != *old).then(|| Effect::Change(new.into()))
+    }
+}
+
+/// An on-demand VM keeps its place, so that nobody can take it first, unless its cards have changed.
+fn after_interruption(host: &Host, vm: Vm, cause: &str) -> Vm {
+    if vm.spec().spot {
+        let state = if vm.spec().deletes_on_preemption() { VmState::Deleting } else { VmState::Stopped };
+        return vm.released(state, &format!("preempted: {cause}"));
+    }
+    let reason = format!("starting again: {cause}");
+    match is_as_asked(host, &vm) && host.offers_gpus_of(&vm) {
+        true => Vm { run: vm.run + 1, ..vm }.entered(VmState::Starting, &reason),
+        false => vm.released(VmState::Queued, &reason),
     }
 }

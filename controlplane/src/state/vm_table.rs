@@ -30,6 +30,8 @@ pub struct VmTable {
     table: Table<Vm>,
     by_host: BTreeMap<HostId, BTreeSet<VmId>>,
     addresses: BTreeMap<TenantId, BTreeSet<u32>>,
+    /// The addresses of orphans, with their tenants and hosts.
+    pub(super) stray_addresses: BTreeSet<(u32, TenantId, HostId)>,
 }
 
 impl Deref for VmTable {
@@ -47,17 +49,29 @@ impl VmTable {
 
     pub(super) fn free_address(&self, tenant_id: &str) -> Option<u32> {
         let (first, last) = (FIRST_ADDRESS.to_bits(), LAST_ADDRESS.to_bits());
-        let Some(used) = self.addresses.get(&tenant_id.into()) else { return Some(first) };
+        let (tenant, none) = (TenantId::from(tenant_id), BTreeSet::new());
+        let used = self.addresses.get(&tenant).unwrap_or(&none);
+        let is_stray = |address: u32| {
+            let next = self.stray_addresses.range((address, tenant.clone(), "".into())..).next();
+            next.is_some_and(|(found, owner, _)| *found == address && *owner == tenant)
+        };
         let next = used.last().map_or(first, |highest| highest.saturating_add(1));
-        (next..=last).chain(first..next).find(|address| !used.contains(address))
+        (next..=last).chain(first..next).find(|address| !used.contains(address) && !is_stray(*address))
     }
 }
 
 impl State {
     pub(super) fn put_vm(&mut self, vm: Vm) {
-        self.remove_vm(&vm.id());
+        let id = vm.id();
+        self.touch_host(&vm.host_id);
         self.changes.push(Topic::Orders((&vm.host_id).into()));
-        self.vms.by_host.entry((&vm.host_id).into()).or_default().insert(vm.id());
+        // Its name, tenant and address never change.
+        if let Some(old) = self.vms.table.get_mut(&id).filter(|old| old.host_id == vm.host_id) {
+            *old = vm;
+            return self.changes.push(Topic::Vm(id));
+        }
+        self.remove_vm(&id);
+        self.vms.by_host.entry((&vm.host_id).into()).or_default().insert(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().insert(vm.ip_address);
         self.vms.table.put(vm);
     }
@@ -65,6 +79,7 @@ impl State {
     pub(super) fn remove_vm(&mut self, id: &VmId) {
         self.changes.push(Topic::Vm(id.clone()));
         let Some(vm) = self.vms.table.remove(id) else { return };
+        self.touch_host(&vm.host_id);
         self.vms.by_host.entry((&vm.host_id).into()).or_default().remove(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().remove(&vm.ip_address);
     }

@@ -100,7 +100,7 @@ impl Guest {
         call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?;
         let (outbox, messages) = mpsc::channel(4);
         outbox.send(ConnectVmRequest { vm: self.vm.id.clone(), target: target.into(), data: Vec::new() }).await?;
-        let mut service = VmServiceClient::new(self.client.channel().await?);
+        let mut service = VmServiceClient::new(self.client.dialer.connect(gpucloud_api::client::Purpose::Bulk).await?);
         Ok((outbox, service.connect_vm(self.client.request(ReceiverStream::new(messages))).await?.into_inner()))
     }
 

@@ -28,6 +28,8 @@ pub const MACHINE: &str = "machine.json";
 pub const AGENT_SOCKET: &str = "agent.sock";
 pub const CONSOLE_SOCKET: &str = "console.sock";
 pub const CONSOLE_LOG: &str = "console.log";
+/// Left when the VMM has ended by itself and cleanly, for a daemon that was not there to see it.
+pub const POWERED_OFF: &str = "powered-off";
 pub const VMM_LOG: &str = "vmm.log";
 /// With user networking, the loopback port that leads to the guest's SSH.
 pub const SSH_PORT: &str = "ssh.port";
@@ -80,6 +82,9 @@ async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
     tokio::pin!(run);
     let stopped = tokio::select! {
         ended = vmm.exit() => {
+            if ended.is_ok() {
+                fs::write(POWERED_OFF, "").ok();
+            }
             timeout(LAST_WORDS, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
             return ended;
         }

@@ -95,6 +95,7 @@ fn inventory([name, model, gpus, vcpus, memory]: [&str; 5], catalogue: &Catalogu
         base_sizes: Some(BASE_SIZES),
         unlimited_disk: true,
         vmm: SIMULATED_VMM.to_owned(),
+        release: gpucloud_api::node::RELEASE.to_owned(),
         images: vec![DEFAULT_IMAGE.to_owned()],
         ..Inventory::default()
     })

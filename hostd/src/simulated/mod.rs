@@ -4,23 +4,26 @@
 
 mod fleet_file;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 pub use fleet_file::parse_fleet;
 use gpucloud_api::guest::shutdown_time;
-use gpucloud_api::ids::{HostId, VmId};
+use gpucloud_api::ids::HostId;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
-use gpucloud_api::link::{GpuOrder, HealthReport, Inventory, VmOrder, VmReport, gpu_order, open::Target};
+use gpucloud_api::link::{
+    GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Open, VmOrder, VmReport, gpu_order,
+};
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::gpu;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use crate::Backend;
+use crate::membership::Uplink;
 use crate::reports::Reports;
 use crate::streams::Duplex;
 
@@ -29,6 +32,8 @@ pub struct SimulatedHost {
     inventory: watch::Sender<Inventory>,
     reports: Reports,
     notices: Mutex<HashMap<String, AbortHandle>>,
+    /// `None` until it has had its first orders.
+    vms: Mutex<Option<BTreeMap<String, Holding>>>,
 }
 
 impl SimulatedHost {
@@ -40,7 +45,23 @@ impl SimulatedHost {
             inventory: watch::Sender::new(inventory),
             reports: Reports::default(),
             notices: Mutex::default(),
+            vms: Mutex::default(),
         }
+    }
+
+    fn enter(&self, order: &VmOrder, phase: Phase) {
+        let mut vms = self.vms.lock().unwrap();
+        let (vms, id) = (vms.get_or_insert_default(), order.id.clone());
+        if phase == Phase::Deleted {
+            vms.remove(&id);
+        } else {
+            let held = vms.entry(id.clone()).or_default();
+            // An order without sizes is a bare goal.
+            let known = held.order.take().filter(|_| order.sizes.is_none()).unwrap_or_else(|| order.clone());
+            held.order = Some(VmOrder { run: order.run, ssh_keys: Vec::new(), ..known });
+            held.active = phase == Phase::Running;
+        }
+        self.reports.post(VmReport { id, run: order.run, phase: phase.into(), ..VmReport::default() });
     }
 }
 
@@ -81,23 +102,20 @@ impl Backend for SimulatedHost {
     }
 
     fn ensure(self: &Arc<Self>, order: VmOrder) {
-        let report = |phase: Phase| VmReport {
-            id: order.id.clone(),
-            run: order.run,
-            phase: phase.into(),
-            ..VmReport::default()
-        };
         let mut notices = self.notices.lock().unwrap();
         let phase = match order.goal() {
             Goal::Preempt => {
                 // Like a guest that keeps working until the power button is pressed.
                 let notice = Duration::from_secs(order.notice_s.into());
-                let (host, stopped) = (self.clone(), report(Phase::Stopped));
+                let (host, id) = (self.clone(), order.id.clone());
+                if !notices.contains_key(&id) {
+                    self.enter(&order, Phase::Running);
+                }
                 let obey = async move {
                     tokio::time::sleep(notice - shutdown_time(notice)).await;
-                    host.reports.post(stopped);
+                    host.enter(&order, Phase::Stopped);
                 };
-                notices.entry(order.id).or_insert_with(|| tokio::spawn(obey).abort_handle());
+                notices.entry(id).or_insert_with(|| tokio::spawn(obey).abort_handle());
                 return;
             }
             Goal::Run => Phase::Running,
@@ -108,10 +126,16 @@ impl Backend for SimulatedHost {
         if let Some(notice) = notices.remove(&order.id) {
             notice.abort();
         }
-        self.reports.post(report(phase));
+        self.enter(&order, phase);
     }
 
-    async fn open(&self, _: &VmId, _: Target) -> Result<Duplex> {
+    fn holdings(&self) -> Result<Option<Holdings>> {
+        Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect() }))
+    }
+
+    fn supply(&self, _: &Uplink, _: Option<Image>) {}
+
+    async fn open(&self, _: &Open) -> Result<Duplex> {
         bail!("this VM is simulated, so it has no SSH, console or log; `gpucloudd up --emulate-gpus` runs real guests")
     }
 }

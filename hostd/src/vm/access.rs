@@ -60,7 +60,7 @@ impl Handle {
                 Ok(Duplex::new(self.dir.connect(CONSOLE_SOCKET).await.context("cannot open the console")?))
             }
             Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
-            Target::Unspecified => bail!("this host does not know that kind of stream"),
+            Target::Unspecified | Target::Blob => bail!("this host does not know that kind of stream"),
         }
     }
 

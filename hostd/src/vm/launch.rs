@@ -7,9 +7,9 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use gpucloud_api::files;
-use gpucloud_api::link::VmOrder;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::{Image, VmOrder};
 use gpucloud_api::token::sha256;
 use tokio::sync::watch;
 
@@ -17,10 +17,10 @@ use super::{Process, Vm, handover};
 use crate::gpu::cards::Taken;
 use crate::gpu::sysfs;
 use crate::helpers;
-use crate::keeper::{CONSOLE_LOG, MACHINE, SSH_PORT, VMM_LOG, jail};
+use crate::keeper::{CONSOLE_LOG, MACHINE, POWERED_OFF, SSH_PORT, VMM_LOG, jail};
 use crate::net::{NetMode, namespace};
 use crate::run::blocking;
-use crate::stored::{Active, PinnedImage};
+use crate::stored::{Active, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::memory::HostMemory;
 use crate::vmm::{Kind, Machine};
@@ -29,9 +29,10 @@ impl Vm {
     /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
     pub(super) async fn launch(&mut self, order: &VmOrder) -> Result<Option<Process>> {
         files::create_private_dir(self.dir.path())?;
-        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT] {
+        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF] {
             files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
+        self.record.order = Some(VmOrder { ssh_keys: Vec::new(), image_parts: None, ..order.clone() });
         let image = match self.record.image.clone() {
             Some(image) => image,
             None => {
@@ -88,19 +89,58 @@ impl Vm {
         self.orders.clone().wait_for(|order| order.as_ref().is_some_and(|order| order.goal() != Goal::Run)).await.ok();
     }
 
-    /// A build goes on after its VM has lost interest, since the next VM will want the image.
+    /// The controller says which bytes the image's name means. While it knows of none, this host builds them.
     async fn fetch_image(&self, order: &VmOrder) -> Result<Option<PinnedImage>> {
-        let (progress, mut steps) = watch::channel(String::new());
-        let (host, name) = (self.host.clone(), order.image.clone());
-        let fetch = blocking(move || {
-            let image = host.images.resolve(&name, &|step| drop(progress.send_replace(step.to_owned())))?;
-            host.storage.pin(&host.images, image)
-        });
-        tokio::pin!(fetch);
+        let mut orders = self.orders.clone();
+        let parts_in = |order: &Option<VmOrder>| order.as_ref().and_then(|order| order.image_parts.clone());
+        loop {
+            let parts = parts_in(&orders.borrow());
+            let obtain = async {
+                match &parts {
+                    Some(image) => self.pin_image(order.run, image).await,
+                    None => {
+                        self.build_image(order).await?;
+                        std::future::pending().await
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                () = self.called_off() => return Ok(None),
+                pinned = obtain => return pinned.map(Some),
+                true = async { orders.wait_for(|now| parts_in(now) != parts).await.is_ok() } => {}
+            }
+        }
+    }
+
+    async fn pin_image(&self, run: u64, image: &Image) -> Result<PinnedImage> {
+        let (pin, mut tenths) = (self.host.images.pin(image), self.host.images.progress.subscribe());
+        tokio::pin!(pin);
+        if !self.host.images.has(image) {
+            tenths.mark_changed();
+        }
         loop {
             tokio::select! {
-                image = &mut fetch => return image.map(Some),
-                () = self.called_off() => return Ok(None),
+                pinned = &mut pin => return pinned,
+                Ok(()) = tenths.changed() => {
+                    let reason = format!("fetching the image {} from another host: {}%", image.name, *tenths.borrow() * 10);
+                    self.host.reports.post(self.report(run, Phase::Starting, &reason));
+                }
+            }
+        }
+    }
+
+    /// A build goes on after its VM has lost interest, since the next VM will want the image.
+    async fn build_image(&self, order: &VmOrder) -> Result<()> {
+        let (progress, mut steps) = watch::channel(String::new());
+        let (host, name) = (self.host.clone(), order.image.clone());
+        let build = blocking(move || {
+            host.images.cache.build_on_demand(&name, &|step| drop(progress.send_replace(step.to_owned())))
+        });
+        tokio::pin!(build);
+        loop {
+            tokio::select! {
+                built = &mut build => return built.map(drop),
                 Ok(()) = steps.changed() => {
                     let reason = format!("building the image {} for its first use: {}", order.image, *steps.borrow());
                     tracing::info!("{reason}");
@@ -142,6 +182,7 @@ impl Vm {
             user: users.find(|user| runs.values().all(|run| run.user != Some(*user))).filter(|_| platform.has_jails),
             hugepages: layout.hugepages(),
             gpu_ids: layout.slots().map(|slot| slot.gpu_id.clone()).filter(|id| !id.is_empty()).collect(),
+            boot_id: boot_id(),
             ..Active::default()
         };
         runs.insert(self.id.clone(), active.clone());

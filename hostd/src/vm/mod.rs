@@ -29,26 +29,27 @@ use gpucloud_api::ids::VmId;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{VmOrder, VmReport};
-use gpucloud_images::Cache;
 pub use process::Process;
 use tokio::sync::watch;
 
 use crate::gpu::cards::Cards;
-use crate::keeper::{CONSOLE_LOG, cgroup, log};
+use crate::keeper::{CONSOLE_LOG, POWERED_OFF, cgroup, log};
+use crate::library::Library;
 use crate::net::Networks;
 use crate::reports::Reports;
 use crate::run::blocking;
 use crate::storage::{Storage, VmDir};
-use crate::stored::{Active, Record};
+use crate::stored::{Active, Record, boot_id};
 use crate::vmm::{self, Kind};
 use crate::{Platform, Rules};
 
+const SHUT_DOWN: &str = "its host was shut down";
 const DELETE_RETRY: Duration = Duration::from_secs(10);
 
 /// What all of a host's VMs share.
 pub struct Facilities {
     pub storage: Storage,
-    pub images: Cache,
+    pub images: Library,
     pub platform: Platform,
     pub rules: Rules,
     pub networks: Networks,
@@ -75,15 +76,21 @@ pub struct Vm {
 struct Ending {
     phase: Phase,
     reason: String,
+    /// Its host went down under it, so the controller may start it again.
+    interrupted: bool,
 }
 
 impl Ending {
     fn stopped(reason: &str) -> Self {
-        Self { phase: Phase::Stopped, reason: reason.to_owned() }
+        Self { phase: Phase::Stopped, reason: reason.to_owned(), interrupted: false }
+    }
+
+    fn interrupted(reason: &str) -> Self {
+        Self { interrupted: true, ..Self::stopped(reason) }
     }
 
     fn failed(reason: String) -> Self {
-        Self { phase: Phase::Failed, reason }
+        Self { phase: Phase::Failed, reason, interrupted: false }
     }
 }
 
@@ -119,7 +126,7 @@ impl Vm {
 
     /// Follows orders until the VM is deleted.
     pub async fn run(mut self) {
-        self.finish_recovered_run(None).await;
+        self.finish_recovered_run().await;
         loop {
             let order = self.orders.borrow_and_update().clone();
             match order {
@@ -137,7 +144,8 @@ impl Vm {
                     let ending = self.record.ending.clone().filter(|ending| ending.run == order.run);
                     self.host.reports.post(ending.unwrap_or_else(|| self.report(order.run, Phase::Stopped, "")));
                 }
-                None => {}
+                // It may be an orphan, which never gets an order.
+                None => self.record.ending.clone().into_iter().for_each(|ending| self.host.reports.post(ending)),
             }
             if self.orders.changed().await.is_err() {
                 return;
@@ -148,21 +156,27 @@ impl Vm {
     /// Shuts the guest down without a controller. Returns whether it was running.
     pub async fn shut_down(mut self, handle: Handle) -> bool {
         let was_running = self.adopted.is_some();
+        if let Some(active) = self.record.active.as_mut().filter(|active| was_running && active.kill_at_ms == 0) {
+            (active.interrupted, active.stop_reason) = (true, SHUT_DOWN.to_owned());
+        }
         handle.order(VmOrder { run: self.record.run, goal: Goal::Stop.into(), ..VmOrder::default() });
-        self.finish_recovered_run(Some("its host was shut down")).await;
+        self.finish_recovered_run().await;
         was_running
     }
 
-    async fn finish_recovered_run(&mut self, reason: Option<&str>) {
+    async fn finish_recovered_run(&mut self) {
         let Some(active) = &self.record.active else { return };
         let run = self.record.run;
         let (run, ending) = match self.adopted.take() {
-            Some(process) => {
-                let ending = self.supervise(process).await;
-                (run, reason.map_or(ending, Ending::stopped))
-            }
+            Some(process) => (run, self.supervise(process).await),
             None if active.kill_at_ms != 0 => (run, Ending::stopped(&active.stop_reason)),
-            None if Process::was_spawned(&self.dir) => (run, Ending::stopped("it went off while its host was down")),
+            None if !["", &boot_id()].contains(&active.boot_id.as_str()) => {
+                (run, Ending::interrupted("its host restarted or lost power"))
+            }
+            None if self.dir.file(POWERED_OFF).exists() => (run, Ending::stopped("the guest powered off")),
+            None if Process::was_spawned(&self.dir) => {
+                (run, Ending::interrupted("it went off while its host was down"))
+            }
             // The daemon died before it spawned the keeper, so that run is still to come.
             None => (run.saturating_sub(1), Ending::stopped("")),
         };
@@ -171,6 +185,7 @@ impl Vm {
 
     /// Gives back all that the run took. Only after this does the controller hear that it has ended.
     async fn release(&mut self, run: u64, ending: Ending) {
+        let interrupted = ending.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
         if let Some(active) = self.record.active.take() {
             let (id, kind) = (self.id.to_string(), Kind::named(&active.vmm));
             // A keeper that was killed could not do this.
@@ -181,7 +196,7 @@ impl Vm {
             self.warn_if_failed("clean up its network", self.host.networks.detach(&self.id, &active).await);
         }
         self.host.runs.lock().unwrap().remove(&self.id);
-        let mut report = self.report(run, ending.phase, &ending.reason);
+        let mut report = VmReport { interrupted, ..self.report(run, ending.phase, &ending.reason) };
         if ending.phase == Phase::Failed {
             tracing::warn!(vm = %self.id, "failed: {}", ending.reason);
             report.console_tail = log::tail(&self.dir.file(CONSOLE_LOG));
@@ -210,6 +225,7 @@ impl Vm {
             phase: phase.into(),
             reason: reason.to_owned(),
             ssh_host_key: handover::public_host_key(&self.dir),
+            image_digest: self.record.image.as_ref().map(|image| image.root.clone()).unwrap_or_default(),
             ..VmReport::default()
         }
     }

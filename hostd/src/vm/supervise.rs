@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::heat::Heat;
 use super::process::{Exit, Process};
-use super::{Ending, Vm, agent};
+use super::{Ending, SHUT_DOWN, Vm, agent};
 use crate::keeper::{VMM_LOG, log};
 use crate::stored::Active;
 
@@ -107,7 +107,9 @@ impl Vm {
         };
         self.live.send_replace(None);
         self.confirmed.send_replace(agent::Confirmed::default());
-        ending
+        // systemd may reach the VMM before it reaches the daemon.
+        let was_unasked = self.record.active.as_ref().is_some_and(|active| active.kill_at_ms == 0);
+        if was_unasked && crate::is_shutting_down().await { Ending::interrupted(SHUT_DOWN) } else { ending }
     }
 
     async fn follow(

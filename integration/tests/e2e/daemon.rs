@@ -45,8 +45,10 @@ fn a_data_directory_has_one_daemon_and_remembers_its_settings() {
     assert_eq!(cloud.path("data/admin.toml").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     run(&mut cloud.gpucloudd("up")).fails(1, &format!("in use by another gpucloudd (process {})", cloud.daemon_pid()));
     cloud.ctl("vm create kept --gpu any --min-vram 7G").ok();
-    let status = cloud.json("status");
+    let mut status = cloud.json("status");
     assert_eq!(status["spot_notice_s"], 300);
+    // The new term's first entry.
+    status["log_position"] = (status["log_position"].as_str().unwrap().parse::<u64>().unwrap() + 1).to_string().into();
 
     run(&mut cloud.gpucloudd("down")).ok();
     cloud.ctl("status").fails(7, "cannot reach");

@@ -210,7 +210,7 @@ fn without_root_a_deaf_guest_is_killed_and_a_broken_one_fails() {
     assert_eq!(cloud.vmms().len(), 0);
     cloud.sh("rm -r cache");
     cloud.start("");
-    assert_eq!(cloud.json("vm wait it --state stopped")["reason"], "its host was shut down");
+    assert_eq!(cloud.json("vm wait it --state stopped")["reason"], "preempted: its host was shut down");
     cloud.ctl("vm start it").ok();
 
     // The deadline holds although the daemon dies during the notice.

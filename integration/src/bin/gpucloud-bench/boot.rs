@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gpucloud_api::text;
 use gpucloud_integration::{Background, Cloud, Sandbox, built_image, eventually, image_cache};
 
-use crate::{percentile, timed};
+use crate::{percentile, timed, verdict};
 
 const ROUNDS: usize = 5;
 const TARGET: f64 = 0.35;
@@ -35,9 +35,7 @@ pub fn run() -> bool {
     }
     let (ours, theirs) = (percentile(&ours, 50), percentile(&theirs, 50));
     let ratio = ours.div_duration_f64(theirs);
-    let verdict = if ratio <= TARGET { "met" } else { "MISSED" };
-    println!("  medians: {ours:.1?} / {theirs:.1?} = {ratio:.2} (target at most {TARGET}: {verdict})");
-    ratio <= TARGET
+    verdict(&format!("medians: {ours:.1?} / {theirs:.1?} = {ratio:.2}"), &format!("at most {TARGET}"), ratio <= TARGET)
 }
 
 /// The machine options are those of our own QEMU back end. The disk is made before the clock starts.

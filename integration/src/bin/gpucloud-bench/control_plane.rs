@@ -16,7 +16,8 @@ use crate::{percentile, timed};
 
 const SAMPLES: usize = 200;
 
-pub fn run() {
+/// It has no target.
+pub fn run() -> bool {
     let cloud = Cloud::simulated(&(0..100).map(|n| format!("h{n},a6000,8,64,524288\n")).collect::<String>(), "");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let client = cloud.client();
@@ -37,6 +38,7 @@ pub fn run() {
         println!("  {what:<21} median {median:>8.2?}, p99 {slow:>8.2?}, {ratio:.1} times a bare fsync");
     }
     println!("  fsyncs for each VM, counted by strace: {:.2}", fsyncs as f64 / SAMPLES as f64);
+    true
 }
 
 async fn create_and_wait(client: &Client) {

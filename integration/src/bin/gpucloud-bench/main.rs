@@ -2,17 +2,40 @@
 
 mod boot;
 mod control_plane;
+mod etcd;
+mod failover;
+mod fleet;
+mod scale;
+mod writes;
 
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-fn main() {
-    let wanted = |name: &str| std::env::args().nth(1).is_none_or(|only| only == name);
-    if wanted("control-plane") {
-        control_plane::run();
+/// Returns whether its targets were met.
+type Benchmark = fn() -> bool;
+
+/// Runs those that the arguments name, or all. Fails if a target is missed.
+fn main() -> ExitCode {
+    fn block_on(benchmark: impl Future<Output = bool>) -> bool {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    if wanted("boot") && !boot::run() {
-        std::process::exit(1);
-    }
+    let benchmarks: [(&str, Benchmark); 5] = [
+        ("control-plane", control_plane::run),
+        ("writes", || block_on(writes::run())),
+        ("failover", || block_on(failover::run())),
+        ("scale", || block_on(scale::run())),
+        ("boot", boot::run),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names = benchmarks.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the benchmarks are {names:?}");
+    let chosen = benchmarks.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name));
+    if chosen.fold(true, |met, (_, run)| run() & met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn verdict(figure: &str, target: &str, is_met: bool) -> bool {
+    println!("  {figure} (target {target}: {})", if is_met { "met" } else { "MISSED" });
+    is_met
 }
 
 fn timed<T>(work: impl FnOnce() -> T) -> Duration {

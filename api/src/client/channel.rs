@@ -1,0 +1,83 @@
+//! A connection to one controller, and the network that makes such connections.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use tonic::Status;
+use tonic::body::Body;
+
+use super::Credentials;
+
+pub type Reply = BoxFuture<'static, Result<http::Response<Body>, Status>>;
+
+/// Any generated client runs on it. It does not reconnect: once broken, every call is `Unavailable`.
+#[derive(Clone)]
+pub struct Channel {
+    endpoint: Arc<str>,
+    send: Arc<dyn Fn(http::Request<Body>) -> Reply + Send + Sync>,
+}
+
+impl Channel {
+    pub fn new(endpoint: &str, send: impl Fn(http::Request<Body>) -> Reply + Send + Sync + 'static) -> Self {
+        Self { endpoint: endpoint.into(), send: Arc::new(send) }
+    }
+
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    pub fn send(&self, request: http::Request<Body>) -> Reply {
+        (self.send)(request)
+    }
+
+    /// Whether both are one connection.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.endpoint, &other.endpoint)
+    }
+
+    /// The same connection, with a header on every call. The value must be ASCII.
+    pub fn with_header(self, name: &'static str, value: &str) -> Self {
+        let (value, send): (http::HeaderValue, _) = (value.parse().expect("it is ASCII"), self.send);
+        let send = move |mut request: http::Request<Body>| {
+            request.headers_mut().insert(name, value.clone());
+            send(request)
+        };
+        Self { endpoint: self.endpoint, send: Arc::new(send) }
+    }
+}
+
+impl tower::Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Body>;
+    type Error = Status;
+    type Future = Reply;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Reply {
+        self.send(request)
+    }
+}
+
+/// What a connection is for, which decides how soon silence ends it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Calls,
+    /// A host's standing stream. Thousands dial at once after a failover, so they wait longer for their turn.
+    Link,
+    /// SSH, images and backups, behind whose data a ping may queue.
+    Bulk,
+}
+
+/// [`Tls`](super::Tls), or a simulation.
+pub trait Network: Send + Sync {
+    /// Fails with `Unauthenticated` if the server is of another cloud, and else with `Unavailable`.
+    fn connect(
+        &self,
+        endpoint: &str,
+        credentials: &Credentials,
+        purpose: Purpose,
+    ) -> BoxFuture<'static, Result<Channel, Status>>;
+}

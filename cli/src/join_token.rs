@@ -1,0 +1,77 @@
+use std::time::Duration;
+
+use clap::{Subcommand, ValueEnum};
+use gpucloud_api::text::printable;
+use gpucloud_api::units::parse_duration;
+use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
+use gpucloud_api::v1::{CreateJoinTokenRequest, DeleteJoinTokenRequest, JoinToken, ListJoinTokensRequest, join_token};
+use gpucloud_api::{call, list};
+
+use crate::error::Result;
+use crate::output::{self, Fields, Show};
+use crate::session::Session;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Role {
+    /// For `gpucloudd controller --join` and `gpucloudd up --join`
+    Controller,
+    /// For `gpucloudd host --join`
+    Host,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print a token with which a machine joins
+    Create {
+        #[arg(long)]
+        role: Role,
+        /// How long it works, at most 365d [default: 1h]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        ttl: Option<Duration>,
+        /// Let any number of machines join with it, not just one
+        #[arg(long)]
+        reusable: bool,
+    },
+    /// List the tokens that have not expired
+    #[command(visible_alias = "ls")]
+    List,
+    /// Make a token stop working; machines that have joined with it stay
+    #[command(visible_alias = "rm")]
+    Delete { id: String },
+}
+
+pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+    match command {
+        Command::Create { role, ttl, reusable } => {
+            let role = match role {
+                Role::Controller => join_token::Role::Controller,
+                Role::Host => join_token::Role::Host,
+            };
+            let ttl_s = ttl.map(|ttl| ttl.as_secs().try_into().unwrap_or(u32::MAX));
+            let request = CreateJoinTokenRequest { role: role.into(), ttl_s, reusable };
+            let token = call!(client, JoinTokenServiceClient.create_join_token, request).await?;
+            token.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+            output.json_or(&token, || output::write(format!("{}\n", token.token).as_bytes()))
+        }
+        Command::List => {
+            let tokens = list!(client, JoinTokenServiceClient.list_join_tokens, ListJoinTokensRequest, join_tokens);
+            output.list(&tokens.await?, "There is no join token. Make one: gcloudctl join-token create --role host")
+        }
+        Command::Delete { id } => {
+            output.confirm(&format!("delete the join token {id}"))?;
+            let request = DeleteJoinTokenRequest { join_token: id };
+            output.json_or(&call!(client, JoinTokenServiceClient.delete_join_token, request).await?, || Ok(()))
+        }
+    }
+}
+
+impl Show for JoinToken {
+    fn row(&self) -> Fields {
+        vec![
+            ("Id", self.id.clone()),
+            ("Role", self.role().as_str_name().to_lowercase()),
+            ("Uses", format!("{} of {}", self.uses, if self.reusable { "any number" } else { "1" })),
+            ("Expires", output::time(self.expire_time)),
+        ]
+    }
+}

@@ -1,0 +1,121 @@
+//! The three ways to become a controller: found a cloud, restore one, or join one. None of them touches a file.
+
+use anyhow::{Result, anyhow, ensure};
+use gpucloud_api::call;
+use gpucloud_api::client::{Client, Credentials, Dialer, host_of};
+use gpucloud_api::ids::{self, CloudId, TenantId, UserId};
+use gpucloud_api::link::node_service_client::NodeServiceClient;
+use gpucloud_api::link::{AddOperatorTokenRequest, JoinControllerRequest};
+use gpucloud_api::node::NodeKey;
+use gpucloud_api::token::{Token, sha256};
+use gpucloud_raft::StateMachine;
+
+use crate::Config;
+use crate::identity::Identity;
+use crate::identity::authority::Authority;
+use crate::identity::secrets::SecretsKey;
+use crate::state::State;
+use crate::state::store::command::Action;
+use crate::state::store::{Cloud, Command, Controller, Found, Member, Restore, Settings, Tenant, User};
+
+const DEFAULT_SPOT_NOTICE_S: u32 = 120;
+const REJOIN_CERTIFICATE_MS: i64 = 3_600_000;
+
+/// A cloud of one controller, ready for [`Store::seed`](crate::Store::seed).
+pub struct Genesis {
+    pub identity: Identity,
+    pub state: State,
+    /// The operator's.
+    pub token: Token,
+}
+
+/// With its CA, its operator and the tenant `default`.
+pub fn found(config: &Config, name: &str) -> Result<Genesis> {
+    let ((ca_certificate, ca_key), secrets) = (Authority::generate()?, SecretsKey::generate());
+    let tenant = Tenant { id: TenantId::from_entropy(config.ambient.entropy()).to_string(), name: "default".into() };
+    let user = User {
+        id: UserId::from_entropy(config.ambient.entropy()).to_string(),
+        name: "admin".into(),
+        tenant_ids: vec![tenant.id.clone()],
+        operator: true,
+    };
+    let cloud = Cloud {
+        id: CloudId::from_entropy(config.ambient.entropy()).to_string(),
+        ca_certificate,
+        sealed_ca_key: secrets.seal(&ca_key)?,
+        settings: Some(Settings { spot_notice_s: DEFAULT_SPOT_NOTICE_S, ..Settings::default() }),
+        protocol: config.protocols.newest,
+        ..Cloud::default()
+    };
+    let mut state = State::default();
+    let found = Found { cloud: Some(cloud), tenant: Some(tenant), user: Some(user), token: None };
+    apply(config, &mut state, Action::Found(found))?;
+    restore(config, name, state, secrets)
+}
+
+/// In a new epoch, which shuts out the controllers that the state had. Its API tokens go on working.
+pub fn restore(config: &Config, name: &str, mut state: State, secrets: SecretsKey) -> Result<Genesis> {
+    ensure!(state.is_founded(), "it holds no cloud");
+    config.protocols.check("this machine", state.cloud.protocol.max(1))?;
+    let (key, secret) = (NodeKey::generate(), ids::random::<32>().to_vec());
+    let controller = Controller {
+        name: name.to_owned(),
+        public_key: key.public().to_vec(),
+        greeting: Some(config.greeting(0)),
+        ..Controller::default()
+    };
+    let token = AddOperatorTokenRequest { secret_sha256: sha256(&secret), replaces_all: false };
+    let id = apply(config, &mut state, Action::Restore(Restore { controller: Some(controller), token: Some(token) }))?;
+    let Cloud { epoch, ca_certificate, sealed_ca_key, .. } = state.cloud.clone();
+    let token = Token { endpoints: vec![config.address.clone()], ca_pin: sha256(&ca_certificate), secret };
+    let member = Member { id: id.parse()?, epoch, ca_certificate, sealed_ca_key, ..Member::default() };
+    let identity = Identity { member, key, secrets };
+    identity.authority()?;
+    Ok(Genesis { identity, state, token })
+}
+
+fn apply(config: &Config, state: &mut State, action: Action) -> Result<String> {
+    let outcome = state.apply(Command { time_ms: config.ambient.now_ms(), request: None, action: Some(action) });
+    ensure!(outcome.code == 0, outcome.message);
+    Ok(outcome.object_id)
+}
+
+/// The new controller then starts with an empty store.
+pub async fn join(config: &Config, name: &str, key: NodeKey, token: &Token) -> Result<Identity> {
+    let dialer = Dialer::new(config.network.clone(), Credentials::new(&token.ca_pin), token.endpoints.clone());
+    ask(config, dialer, name, key, &token.secret).await
+}
+
+/// For a controller whose store is lost. Its key is its proof.
+pub async fn rejoin(config: &Config, old: &Identity) -> Result<Identity> {
+    let others = old.member.addresses.iter().filter(|(id, _)| **id != old.member.id);
+    let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
+    ensure!(!others.is_empty(), "there is no other controller to rejoin; `gpucloudd restore` starts from a backup");
+    let authority = old.authority()?;
+    let (credentials, expire_ms) =
+        (Credentials::new(&authority.pin()), config.ambient.now_ms() + REJOIN_CERTIFICATE_MS);
+    let chain = authority.controller_chain(old.key.public(), old.member.epoch, host_of(&config.address), expire_ms)?;
+    credentials.certificate.set(chain, &old.key)?;
+    ask(config, Dialer::new(config.network.clone(), credentials, others), "", old.key.clone(), &[]).await
+}
+
+async fn ask(config: &Config, dialer: Dialer, name: &str, key: NodeKey, secret: &[u8]) -> Result<Identity> {
+    let request = JoinControllerRequest {
+        secret: secret.to_vec(),
+        public_key: key.public().to_vec(),
+        name: name.to_owned(),
+        greeting: Some(config.greeting(0)),
+    };
+    let client = Client::for_node(dialer, config.protocols);
+    let welcome = call!(client, NodeServiceClient.join_controller, request).await;
+    let welcome = welcome.map_err(|refusal| anyhow!("cannot join the cloud: {}", refusal.message()))?;
+    let member = Member {
+        id: welcome.id,
+        epoch: welcome.epoch,
+        ca_certificate: welcome.ca_certificate,
+        sealed_ca_key: welcome.sealed_ca_key,
+        addresses: welcome.addresses.into_iter().collect(),
+        ..Member::default()
+    };
+    Ok(Identity { member, key, secrets: SecretsKey::new(&welcome.secrets_key)? })
+}

@@ -1,0 +1,201 @@
+//! Takes a call to the leader, on this controller or another, and again if the leader changes under it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use gpucloud_api::client::{Channel, classify};
+use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
+use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER};
+use http::request::Parts;
+use http_body::Frame;
+use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use crate::cluster::peers::Lane;
+use crate::core::{Core, Leader, Seat};
+use crate::identity::authority::Origin;
+use crate::identity::gate::{self, Proof};
+
+/// On a forwarded call: who made it, as [`Origin::to_header`] has it.
+const ORIGIN_HEADER: &str = "gpucloud-origin";
+/// Twice what an election takes.
+const ELECTION_PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const MAX_REQUEST_BYTES: usize = 2 << 20;
+const NO_QUORUM: &str = "it is not in touch with a quorum. More than half of the controllers must be up and reach each \
+                         other; if they are lost for good, see `gpucloudd restore --help`";
+
+type Response = http::Response<Body>;
+
+pub struct Router {
+    pub core: Arc<Core>,
+    pub seat: watch::Receiver<Seat>,
+    pub routes: Routes,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    /// Its request is a stream, which cannot be sent twice.
+    streams: bool,
+    /// It gets a connection of its own between controllers, so that it cannot stall other calls.
+    is_bulk: bool,
+}
+
+impl Shape {
+    fn of(path: &str) -> Self {
+        let method = path.rsplit('/').next().unwrap_or_default();
+        Self {
+            streams: matches!(method, "ConnectVm" | "Attach" | "Link" | "ServerReflectionInfo"),
+            is_bulk: matches!(method, "ConnectVm" | "Attach" | "ReadVmLog" | "FetchBlob" | "Backup"),
+        }
+    }
+}
+
+impl Router {
+    pub fn channel(self: &Arc<Self>, origin: Origin) -> Channel {
+        let router = self.clone();
+        Channel::new(&self.core.peers.own.address, move |request| {
+            let response = router.clone().handle(origin.clone(), request);
+            Box::pin(async { Ok(response.await) })
+        })
+    }
+
+    pub async fn handle(self: Arc<Self>, origin: Origin, request: http::Request<Body>) -> Response {
+        self.route(origin, request).await.unwrap_or_else(Status::into_http)
+    }
+
+    async fn route(&self, mut origin: Origin, request: http::Request<Body>) -> Result<Response, Status> {
+        let (mut head, body) = request.into_parts();
+        if gate::service_of(&head) == PEER_SERVICE {
+            gate::admit_peer(&self.core, &origin, &mut head)?;
+            return Ok(self.dispatch(head, body).await);
+        }
+        let mut is_forwarded = false;
+        if let Origin::Controller { epoch, key } = &origin {
+            let forwarded = head.headers.get(ORIGIN_HEADER).map(Origin::from_header);
+            is_forwarded = forwarded.is_some();
+            // The user whose call a removed controller forwards should try another.
+            gate::check_controller(&self.core, *epoch, key)
+                .map_err(|refusal| if is_forwarded { Status::unavailable(refusal.message()) } else { refusal })?;
+            origin = forwarded.unwrap_or(origin);
+        }
+
+        let (shape, mut seat) = (Shape::of(head.uri.path()), self.seat.clone());
+        if shape.streams {
+            return self
+                .attempt(&mut seat, Instant::now() + ELECTION_PATIENCE, (&origin, is_forwarded), head, body)
+                .await;
+        }
+        let message = Limited::new(body, MAX_REQUEST_BYTES).collect().await.map_err(|_| {
+            Status::invalid_argument(format!("a request must arrive whole, and have at most {MAX_REQUEST_BYTES} bytes"))
+        })?;
+        let message = message.to_bytes();
+        // So that it acts once, however often it is sent from here.
+        if head.headers.get(REQUEST_ID_HEADER).is_none_or(|id| id.is_empty()) {
+            let id = hex::encode([(); 2].map(|()| self.core.ambient.entropy()).concat());
+            head.headers.insert(REQUEST_ID_HEADER, id.parse().expect("hex is ASCII"));
+        }
+        let mut first_failure = None;
+        loop {
+            let give_up = first_failure.unwrap_or_else(Instant::now) + ELECTION_PATIENCE;
+            let body = Body::new(Full::new(message.clone()));
+            match self.attempt(&mut seat, give_up, (&origin, is_forwarded), head.clone(), body).await {
+                Err(failure) if failure.code() == Code::Unavailable && !is_forwarded && Instant::now() < give_up => {
+                    first_failure.get_or_insert_with(Instant::now);
+                    timeout(RETRY_PAUSE, seat.changed()).await.ok();
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        seat: &mut watch::Receiver<Seat>,
+        give_up: Instant,
+        (origin, is_forwarded): (&Origin, bool),
+        head: Parts,
+        body: Body,
+    ) -> Result<Response, Status> {
+        let settled = async { seat.wait_for(|seat| !matches!(seat, Seat::Adrift)).await.map(|seat| seat.clone()) };
+        let response = match timeout_at(give_up, settled).await {
+            Ok(Ok(Seat::Leading(leader))) => tokio::select! {
+                biased;
+                response = self.lead(&leader, origin, head, body) => response?,
+                deposed = leader.deposed() => return Err(deposed),
+            },
+            Ok(Ok(Seat::Following(_))) if is_forwarded => return Err(self.core.unavailable("it is not the leader")),
+            Ok(Ok(Seat::Following(leader))) => {
+                let mut changes = seat.clone();
+                tokio::select! {
+                    biased;
+                    response = self.forward(leader, origin, head, body) => response?,
+                    _ = changes.changed() => return Err(self.core.unavailable(NO_QUORUM)),
+                }
+            }
+            _ => return Err(self.core.unavailable(NO_QUORUM)),
+        };
+        match Status::from_header_map(response.headers()) {
+            Some(failure) if failure.code() == Code::Unavailable => Err(Status::unavailable(failure.message())),
+            _ => Ok(response),
+        }
+    }
+
+    /// Every answer is linearizable, a refusal too: either the call commits, or the leader confirms that it led while
+    /// it read. A write therefore takes one round trip to the followers, not two.
+    async fn lead(
+        &self,
+        leader: &Arc<Leader>,
+        origin: &Origin,
+        mut head: Parts,
+        body: Body,
+    ) -> Result<Response, Status> {
+        let proof = Proof::default();
+        if Shape::of(head.uri.path()).streams {
+            leader.confirm().await?;
+            proof.give();
+        }
+        let mut response = match gate::admit(leader, origin, &proof, &mut head).await {
+            Ok(()) => self.dispatch(head, body).await,
+            Err(refusal) => refusal.into_http(),
+        };
+        if !proof.is_given() {
+            leader.confirm().await?;
+        }
+        if let Some(addresses) = self.core.peers.header().filter(|_| !response.headers().contains_key("grpc-status")) {
+            response.headers_mut().insert(CONTROLLERS_HEADER, addresses);
+        }
+        Ok(response)
+    }
+
+    async fn dispatch(&self, head: Parts, body: Body) -> Response {
+        let Ok(response) = self.routes.clone().oneshot(http::Request::from_parts(head, body)).await;
+        response
+    }
+
+    async fn forward(&self, leader: u64, origin: &Origin, mut head: Parts, body: Body) -> Result<Response, Status> {
+        let lane = if Shape::of(head.uri.path()).is_bulk { Lane::Bulk } else { Lane::Calls };
+        head.headers.insert(ORIGIN_HEADER, origin.to_header());
+        let sent =
+            async { self.core.peers.channel(leader, lane).await?.send(http::Request::from_parts(head, body)).await };
+        let response = sent.await.map_err(|_| self.core.unavailable(NO_QUORUM))?;
+        if response.headers().contains_key("grpc-status") {
+            return Ok(response.map(|_| Body::empty()));
+        }
+        // A stream that breaks behind this controller ends as UNAVAILABLE, which any client knows to retry.
+        let mend = |frame: Result<_, Status>| {
+            frame.or_else(|broken| {
+                let mut trailers = http::HeaderMap::new();
+                Status::unavailable(classify(broken).message()).add_header(&mut trailers)?;
+                Ok::<_, Status>(Frame::trailers(trailers))
+            })
+        };
+        Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(mend)))))
+    }
+}

@@ -1,0 +1,109 @@
+use gpucloud_api::v1::controller_service_server::ControllerService;
+use gpucloud_api::v1::*;
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use super::call::{Reply, paginate};
+use crate::core::Leader;
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, Object, State, Topic, controller_id};
+
+#[tonic::async_trait]
+impl ControllerService for Api {
+    async fn list_controllers(&self, request: Request<ListControllersRequest>) -> Reply<ListControllersResponse> {
+        let call = self.call(request)?;
+        call.reply(|state| {
+            let from = |first: &str| views(&call.leader, state, first).into_iter();
+            let (controllers, next_page_token) = paginate(&call.message.page, from, |view| view.name.clone());
+            Ok(ListControllersResponse { controllers, next_page_token })
+        })
+    }
+
+    async fn remove_controller(&self, request: Request<RemoveControllerRequest>) -> Reply<RemoveControllerResponse> {
+        let call = self.operator_call(request)?;
+        let (leader, _turn) = (&call.leader, call.leader.removing.lock().await);
+        let mut changes = leader.replica.subscribe(Topic::Controllers);
+        // So that who answers is known as of now.
+        leader.confirm().await?;
+        let dismissed = call.commit(|state| {
+            let id = state.controllers.find(CLOUD, &call.message.controller)?.id().to_string();
+            check_quorum_without(leader, state, &id)?;
+            Ok(Action::DismissController(id))
+        });
+        let id = dismissed.await?;
+        while leader.read(|state| state.controllers.require(&id).is_ok()) {
+            changes.changed().await;
+        }
+        Ok(Response::new(RemoveControllerResponse { id }))
+    }
+
+    /// The receipt names who led. That one hands over, and the call is then retried at the next, which answers it.
+    async fn step_down(&self, request: Request<StepDownRequest>) -> Reply<Controller> {
+        let call = self.operator_call(request)?;
+        let (leader, own) = (&call.leader, controller_id(call.leader.replica.id()).to_string());
+        let heir = || choose_heir(leader, call.message.to.trim());
+        let noted = call.once(|request| async {
+            heir()?;
+            leader.commit(request, Action::Note(own.clone())).await
+        });
+        if noted.await? == own
+            && let Some(heir) = heir()?
+        {
+            leader.replica.hand_over(heir).await.map_err(|cause| Status::aborted(cause.to_string()))?;
+            return Err(leader.deposed().await);
+        }
+        call.reply(|state| Ok(views(leader, state, "").into_iter().find(|view| view.leader).unwrap_or_default()))
+    }
+}
+
+/// `None` if the one asked for leads already.
+fn choose_heir(leader: &Leader, wanted: &str) -> Result<Option<u64>, Status> {
+    let named = leader.read(|state| {
+        (!wanted.is_empty()).then(|| state.controllers.find(CLOUD, wanted).map(|found| found.number)).transpose()
+    })?;
+    if named == Some(leader.replica.id()) {
+        return Ok(None);
+    }
+    let who = if named.is_some() { format!("{wanted} is not") } else { "no other controller is".to_owned() };
+    let heir = leader.heirs().into_iter().find(|id| named.is_none_or(|named| named == *id));
+    heir.map(Some).ok_or_else(|| {
+        Status::failed_precondition(format!("{who} a voter that is up to date; `gcloudctl controller list` shows them"))
+    })
+}
+
+fn check_quorum_without(leader: &Leader, state: &State, id: &str) -> Result<(), Status> {
+    let stays = |view: &Controller| view.id != id && state.controllers.require(&view.id).is_ok_and(|it| !it.leaving);
+    let voters: Vec<_> = views(leader, state, "").into_iter().filter(|view| view.voter && stays(view)).collect();
+    let silent: Vec<_> = voters.iter().filter(|view| !view.reachable).map(|view| view.name.as_str()).collect();
+    match silent.len() {
+        _ if voters.is_empty() => {
+            Err(Status::failed_precondition("it is the only controller that votes; add another first"))
+        }
+        count if 2 * count >= voters.len() => Err(Status::failed_precondition(format!(
+            "that would break the quorum: of the {} voters left, {} cannot be reached. Bring that back, or remove it \
+             first",
+            voters.len(),
+            silent.join(" and ")
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// By name, from `first`.
+pub(super) fn views(leader: &Leader, state: &State, first: &str) -> Vec<Controller> {
+    let members = leader.replica.members();
+    let view = |stored: &crate::state::store::Controller| {
+        let member = members.iter().find(|member| member.id == stored.number);
+        let said = leader.peers.heard(stored.number).or(stored.greeting.clone()).unwrap_or_default();
+        Controller {
+            id: stored.id().to_string(),
+            name: stored.name.clone(),
+            address: said.address,
+            leader: stored.number == leader.replica.id(),
+            voter: member.is_some_and(|member| member.voter),
+            reachable: member.is_some_and(|member| member.answers),
+            version: said.release,
+        }
+    };
+    state.controllers.in_scope(CLOUD, first).map(view).collect()
+}

@@ -1,0 +1,82 @@
+//! Hosts coming into the cloud, being kept free of VMs, and leaving it.
+
+use std::collections::BTreeSet;
+
+use gpucloud_api::link::Inventory;
+use gpucloud_api::text::quoted;
+use gpucloud_api::v1::join_token::Role;
+use tonic::Status;
+
+use super::store::vm::Claim;
+use super::store::{CordonHost, Host, JoinHosts, RemoveHost};
+use super::{Applied, CLOUD, Object, State, Topic};
+
+const DEFAULT_POOL: &str = "default";
+
+impl State {
+    pub fn knows_host_key(&self, key: &[u8]) -> bool {
+        self.host_keys.contains_key(key)
+    }
+
+    /// Without a token it is a controller's word, which can also give a known host a new key.
+    pub(super) fn join_hosts(&mut self, JoinHosts { token_id, request }: JoinHosts) -> Applied {
+        let request = request.unwrap_or_default();
+        let mut names = BTreeSet::new();
+        for applicant in &request.hosts {
+            let is_taken = match self.hosts.require(&applicant.id) {
+                Ok(known) => known.public_key != request.public_key && !token_id.is_empty(),
+                Err(_) if request.may_rename => false,
+                Err(_) => self.hosts.find(CLOUD, &applicant.name).is_ok() || !names.insert(&applicant.name),
+            };
+            if is_taken {
+                return Err(Status::already_exists(format!(
+                    "the cloud has a host {} already; choose another --name, or `gcloudctl host remove` that one",
+                    quoted(&applicant.name)
+                )));
+            }
+        }
+        if !token_id.is_empty() {
+            self.spend_join_token(&token_id, Role::Host, &request.public_key)?;
+        }
+        for applicant in request.hosts {
+            let host = self.hosts.require(&applicant.id).cloned().unwrap_or_else(|_| Host {
+                inventory: Some(Inventory { name: self.hosts.free_name(CLOUD, &applicant.name), ..Default::default() }),
+                id: applicant.id,
+                pool: DEFAULT_POOL.to_owned(),
+                unreachable: true,
+                ..Host::default()
+            });
+            self.put_host(Host { public_key: request.public_key.clone(), ..host });
+        }
+        Ok(String::new())
+    }
+
+    pub(super) fn cordon_host(&mut self, CordonHost { id, cordoned, drain }: CordonHost) -> Applied {
+        self.put_host(Host { cordoned, ..self.hosts.require(&id)?.clone() });
+        self.release_reservations(&id, |_, _| cordoned);
+        let spot = self.vms.on_host(&id).filter(|vm| vm.spec().spot && vm.claim() == Claim::Held && !vm.is_leaving());
+        for vm in spot.filter(|_| drain).cloned().collect::<Vec<_>>() {
+            self.evict(vm, "preempted because its host is being drained");
+        }
+        Ok(id)
+    }
+
+    pub(super) fn remove_host(&mut self, RemoveHost { id, force }: RemoveHost) -> Applied {
+        let host = self.hosts.require(&id)?.clone();
+        let disks = self.vms.on_host(&id).filter(|vm| vm.has_disk()).count();
+        if disks > 0 && !host.unreachable && !force {
+            return Err(Status::failed_precondition(format!(
+                "the host {} still has VMs ({disks}); delete them first, or add --force to give them up",
+                host.name()
+            )));
+        }
+        self.release_reservations(&id, |_, _| true);
+        for vm in self.vms.on_host(&id).cloned().collect::<Vec<_>>() {
+            self.give_up(vm, &format!("its host {} was removed, and its disk is there", host.name()));
+        }
+        self.take_host(&host.id());
+        self.follow_images(host.inventory(), &Inventory::default());
+        self.changes.push(Topic::Orders(host.id()));
+        Ok(id)
+    }
+}

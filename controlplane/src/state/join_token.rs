@@ -1,0 +1,82 @@
+//! The tokens with which machines join.
+
+use gpucloud_api::ids::JoinTokenId;
+use gpucloud_api::token::sha256;
+use gpucloud_api::v1::join_token::Role;
+use tonic::Status;
+
+use super::store::JoinToken;
+use super::{Applied, CLOUD, Object, State};
+
+const MAX_TOKENS: usize = 1000;
+
+impl Object for JoinToken {
+    type Id = JoinTokenId;
+    const NOUN: &str = "join token";
+    const LISTED_BY: &str = "join-token list";
+
+    fn id(&self) -> JoinTokenId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.id
+    }
+    fn scope(&self) -> &str {
+        CLOUD
+    }
+}
+
+fn refusal(cause: &str) -> Status {
+    Status::unauthenticated(format!("the join token {cause}; make a new one with `gcloudctl join-token create`"))
+}
+
+impl JoinToken {
+    /// The machine that spent it may use it again, since the answer may have been lost.
+    fn admits(&self, role: Role, key: &[u8], now_ms: i64) -> Result<(), Status> {
+        match self {
+            _ if self.role() != role => Err(refusal("is for another role")),
+            _ if now_ms >= self.expire_time_ms => Err(refusal("has expired")),
+            Self { reusable: false, uses: 1.., last_key, .. } if last_key != key => Err(refusal("has been used")),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl State {
+    /// The id of the token with that secret, if it lets that machine in.
+    pub fn join_token_for(&self, secret: &[u8], role: Role, key: &[u8], now_ms: i64) -> Result<String, Status> {
+        let digest = sha256(secret);
+        let token = self.join_tokens.all().find(|token| token.secret_sha256 == digest);
+        let token = token.ok_or_else(|| refusal("has expired or been deleted"))?;
+        token.admits(role, key, now_ms).map(|()| token.id.clone())
+    }
+
+    pub(super) fn spend_join_token(&mut self, id: &str, role: Role, key: &[u8]) -> Result<(), Status> {
+        let token = self.join_tokens.require(id).map_err(|_| refusal("has been deleted"))?.clone();
+        token.admits(role, key, self.now_ms)?;
+        let uses = token.uses.saturating_add((token.last_key != key).into());
+        self.join_tokens.put(JoinToken { uses, last_key: key.to_vec(), ..token });
+        Ok(())
+    }
+
+    pub(super) fn create_join_token(&mut self, token: JoinToken) -> Applied {
+        let expired = self.join_tokens.all().filter(|token| token.expire_time_ms <= self.now_ms);
+        for id in expired.map(Object::id).collect::<Vec<_>>() {
+            self.join_tokens.remove(&id);
+        }
+        if self.join_tokens.all().count() >= MAX_TOKENS {
+            return Err(Status::resource_exhausted(format!(
+                "there can be at most {MAX_TOKENS} join tokens; delete some, or use one that is --reusable"
+            )));
+        }
+        let id = token.id.clone();
+        self.join_tokens.put(token);
+        Ok(id)
+    }
+
+    pub(super) fn delete_join_token(&mut self, id: &str) -> Applied {
+        self.join_tokens.require(id)?;
+        self.join_tokens.remove(&id.into());
+        Ok(id.to_owned())
+    }
+}

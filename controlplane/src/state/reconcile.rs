@@ -1,0 +1,138 @@
+//! Squares the state with what a host says that it has, as it links. They differ after a restore, or a removal.
+//!
+//! The host is right about what runs. Nothing here starts or deletes anything, and a VM that the state does not know
+//! becomes an orphan, which keeps what it has until an operator deletes it.
+
+use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::{Holding, Holdings, HostGpu, VmOrder, VmReport};
+use gpucloud_api::v1::Sizes;
+use gpucloud_api::v1::vm::State as VmState;
+use tonic::Status;
+
+use super::store::vm::Claim;
+use super::store::{DeleteOrphan, Host, Orphan, Vm};
+use super::{Applied, Object, State, Topic};
+
+impl Orphan {
+    pub fn order(&self) -> &VmOrder {
+        static EMPTY: std::sync::LazyLock<VmOrder> = std::sync::LazyLock::new(VmOrder::default);
+        self.order.as_ref().unwrap_or(&EMPTY)
+    }
+}
+
+impl Host {
+    /// Also for a GPU that is bridged to one of theirs.
+    pub fn orphans_hold(&self, gpu: &HostGpu) -> bool {
+        let held = self.orphans.iter().filter(|orphan| orphan.active).flat_map(|orphan| &orphan.order().gpu_addresses);
+        held.filter_map(|address| self.gpu(address))
+            .any(|theirs| theirs.address == gpu.address || (!gpu.nvlink.is_empty() && theirs.nvlink == gpu.nvlink))
+    }
+
+    /// Its capacity, less what its orphans have.
+    pub fn room(&self) -> Sizes {
+        self.orphans.iter().fold(self.inventory().capacity.unwrap_or_default(), |room, orphan| {
+            let (taken, running) = (orphan.order().sizes.unwrap_or_default(), u32::from(orphan.active));
+            Sizes {
+                vcpus: room.vcpus.saturating_sub(taken.vcpus * running),
+                memory_mib: room.memory_mib.saturating_sub(taken.memory_mib * running),
+                disk_mib: room.disk_mib.saturating_sub(taken.disk_mib),
+            }
+        })
+    }
+
+    /// The host after a report on one of its orphans, if that changes anything.
+    pub(super) fn after_orphans_report(&self, report: &VmReport) -> Option<Self> {
+        let position = self.orphans.iter().position(|orphan| orphan.order().id == report.id)?;
+        let mut host = self.clone();
+        match report.phase() {
+            Phase::Deleted => drop(host.orphans.remove(position)),
+            Phase::Stopped | Phase::Failed if host.orphans[position].active => host.orphans[position].active = false,
+            _ => return None,
+        }
+        Some(host)
+    }
+}
+
+/// The VM as its host has it.
+fn adopted(mut vm: Vm, host_id: &str, order: &VmOrder, active: bool) -> Vm {
+    let is_same_run = vm.claim() == Claim::Held && vm.run == order.run;
+    let was_down = vm.claim() == Claim::None && vm.run >= order.run && vm.has_disk();
+    (vm.host_id, vm.lost_host_id, vm.run) = (host_id.to_owned(), String::new(), vm.run.max(order.run).max(1));
+    if let Some(sizes) = order.sizes.filter(|_| !was_down) {
+        let spec = vm.spec.get_or_insert_default();
+        spec.disk_mib = spec.disk_mib.map(|asked| asked.max(sizes.disk_mib));
+        (spec.spot, spec.on_preempt) = (order.spot, order.on_preempt);
+        vm.sizes = Some(Sizes { disk_mib: sizes.disk_mib.max(vm.sizes().disk_mib), ..sizes });
+        vm.gpus = order.gpu_addresses.clone();
+    }
+    match vm.state() {
+        _ if is_same_run && active => vm,
+        VmState::Deleting if !active => vm.released(VmState::Deleting, ""),
+        _ if was_down && !active => vm,
+        _ if !active => vm.released(VmState::Stopped, "it was off when its host was heard from again"),
+        state => {
+            (vm.claim, vm.force_stop, vm.notice_s) = (Claim::Held.into(), false, 0);
+            vm.entered(if state == VmState::Deleting { state } else { VmState::Starting }, "")
+        }
+    }
+}
+
+impl State {
+    /// The host's orphans, and the VMs that must change.
+    fn compare(&self, host: &Host, holdings: &Holdings) -> (Vec<Orphan>, Vec<Vm>) {
+        let (mut orphans, mut changed) = (Vec::new(), Vec::new());
+        for Holding { order, active } in &holdings.vms {
+            let Some(order) = order else { continue };
+            let is_here = |vm: &Vm| vm.has_disk() && vm.host_id == host.id;
+            match self.vms.require(&order.id) {
+                Ok(vm) if is_here(vm) && order.run <= vm.run && !host.unreconciled => {}
+                Ok(vm) if is_here(vm) || (!vm.has_disk() && ["", &host.id].contains(&&*vm.lost_host_id)) => {
+                    changed.push(adopted(vm.clone(), &host.id, order, *active));
+                }
+                _ => {
+                    let deleting = host.orphans.iter().any(|known| known.deleting && known.order().id == order.id);
+                    orphans.push(Orphan { order: Some(order.clone()), active: *active, deleting });
+                }
+            }
+        }
+        (orphans, changed)
+    }
+
+    pub(super) fn agrees_with(&self, host: &Host, holdings: &Holdings) -> bool {
+        let (orphans, changed) = self.compare(host, holdings);
+        orphans == host.orphans && changed.is_empty()
+    }
+
+    /// Returns the host's orphans.
+    pub(super) fn reconcile(&mut self, host: &Host, holdings: &Holdings) -> Vec<Orphan> {
+        let (orphans, changed) = self.compare(host, holdings);
+        if orphans != host.orphans || !changed.is_empty() {
+            self.release_reservations(&host.id, |_, _| true);
+        }
+        changed.into_iter().for_each(|vm| self.put_vm(vm));
+        if host.unreconciled {
+            let is_there = |vm: &Vm| holdings.vms.iter().flat_map(|held| &held.order).any(|order| order.id == vm.id);
+            for vm in self.vms.on_host(&host.id).filter(|vm| !is_there(vm)).cloned().collect::<Vec<_>>() {
+                self.give_up(vm, "its host no longer has it; it was probably deleted after the backup");
+            }
+        }
+        orphans
+    }
+
+    /// It stays as FAILED for its owner to see, and comes back if that host turns up with it.
+    pub(super) fn give_up(&mut self, vm: Vm, reason: &str) {
+        if vm.state() == VmState::Deleting {
+            return self.remove_vm(&vm.id());
+        }
+        self.put_vm(Vm { lost_host_id: vm.host_id.clone(), run: 0, ..vm }.released(VmState::Failed, reason));
+    }
+
+    pub(super) fn delete_orphan(&mut self, DeleteOrphan { host_id, vm_id }: DeleteOrphan) -> Applied {
+        let mut host = self.hosts.require(&host_id)?.clone();
+        let orphan = host.orphans.iter_mut().find(|orphan| orphan.order().id == vm_id);
+        orphan.ok_or_else(|| Status::not_found("that orphan has gone"))?.deleting = true;
+        self.changes.push(Topic::Orders(host.id()));
+        self.put_host(host);
+        Ok(host_id)
+    }
+}

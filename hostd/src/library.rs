@@ -1,0 +1,153 @@
+//! A host's images: those that its machine has built, and the parts that it fetches from other hosts by digest.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use gpucloud_api::client::Purpose;
+use gpucloud_api::link::{Blob, BlobRange, Image};
+use gpucloud_images::{Cache, Incoming};
+use tokio::io::AsyncSeekExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::membership::Uplink;
+use crate::run::blocking;
+use crate::storage::Storage;
+use crate::stored::PinnedImage;
+use crate::streams::Duplex;
+
+/// A fetch fails once it has got nothing for this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+const STALL: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const MAX_WRONG_COPIES: u32 = 3;
+
+pub struct Library {
+    pub cache: Cache,
+    storage: Storage,
+    uplink: Mutex<Option<Uplink>>,
+    /// One fetch at a time, so that two VMs never fetch one part.
+    turn: tokio::sync::Mutex<()>,
+    /// Of the part that is being fetched, in tens of percent.
+    pub progress: watch::Sender<u64>,
+}
+
+impl Library {
+    pub fn new(cache: Cache, storage: Storage) -> Self {
+        Self { cache, storage, uplink: Mutex::default(), turn: Default::default(), progress: Default::default() }
+    }
+
+    pub fn reach_through(&self, uplink: Uplink) {
+        *self.uplink.lock().unwrap() = Some(uplink);
+    }
+
+    /// What it has built, and the digests of all that it can give to others.
+    pub fn offer(&self) -> (Vec<Image>, Vec<String>) {
+        let blob = |digest: &str| {
+            Some(Blob { bytes: self.cache.blob(digest).metadata().ok()?.len(), digest: digest.to_owned() })
+        };
+        let described = self.cache.usable().into_iter().map(|image| Image {
+            root: blob(&image.root),
+            kernel: blob(&image.kernel),
+            initramfs: blob(&image.initramfs),
+            built_on_demand: image.built_on_demand,
+            name: image.name,
+        });
+        let built: Vec<_> = described.collect();
+        let mut blobs = self.storage.image_digests();
+        blobs.extend(built.iter().flat_map(Image::parts).map(|part| part.digest.clone()));
+        (built, blobs.into_iter().collect())
+    }
+
+    pub fn has(&self, image: &Image) -> bool {
+        image.parts().all(|part| self.storage.image(&part.digest).exists() || self.cache.blob(&part.digest).exists())
+    }
+
+    pub async fn read(&self, range: &BlobRange) -> Result<Duplex> {
+        ensure!(gpucloud_api::token::is_sha256_hex(&range.digest), "that is not a digest");
+        let path = Some(self.storage.image(&range.digest)).filter(|path| path.exists());
+        let mut file = tokio::fs::File::open(path.unwrap_or_else(|| self.cache.blob(&range.digest))).await?;
+        file.seek(std::io::SeekFrom::Start(range.offset)).await?;
+        Ok(Duplex::new(tokio::io::join(file, tokio::io::sink())))
+    }
+
+    /// Takes an image's parts into the data directory, so that clearing the cache cannot break a disk.
+    pub async fn pin(&self, image: &Image) -> Result<PinnedImage> {
+        ensure!(image.is_well_formed(), "the controller's description of the image is malformed");
+        for part in image.parts().filter(|part| !self.storage.image(&part.digest).exists()) {
+            let (storage, source) = (self.storage.clone(), self.cache.blob(&part.digest));
+            let digest = part.digest.clone();
+            match source.exists() {
+                true => blocking(move || storage.take_image_part(&source, &digest)).await?,
+                false => self.fetch(part).await.with_context(|| format!("cannot fetch the image {}", image.name))?,
+            }
+        }
+        let digest = |part: &Option<Blob>| part.clone().unwrap_or_default().digest;
+        Ok(PinnedImage {
+            root: digest(&image.root),
+            kernel: digest(&image.kernel),
+            initramfs: digest(&image.initramfs),
+        })
+    }
+
+    async fn fetch(&self, blob: &Blob) -> Result<()> {
+        let (_turn, target) = (self.turn.lock().await, self.storage.image(&blob.digest));
+        let (mut give_up, mut wrong_copies) = (Instant::now() + PATIENCE, 0);
+        while !target.exists() {
+            let path = target.clone();
+            let mut incoming = blocking(move || Ok(Incoming::resume(&path)?)).await?;
+            while incoming.length() < blob.bytes {
+                let before = incoming.length();
+                let failure;
+                (incoming, failure) = self.receive(blob, incoming).await?;
+                if incoming.length() > before {
+                    give_up = Instant::now() + PATIENCE;
+                }
+                if let Some(cause) = failure {
+                    ensure!(Instant::now() < give_up, cause);
+                    tracing::debug!("a fetch broke off: {cause}");
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+            let storage = self.storage.clone();
+            if !blocking(move || {
+                incoming.finish().and_then(|is_right| storage.sync_images().map(|()| is_right)).map_err(Into::into)
+            })
+            .await?
+            {
+                wrong_copies += 1;
+                tracing::warn!("what arrived does not have the digest {}, and is discarded", blob.digest);
+                if wrong_copies == MAX_WRONG_COPIES {
+                    bail!(
+                        "{wrong_copies} copies did not have the digest {}; `gpucloudd image build --force` replaces it",
+                        blob.digest
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// One attempt, and why it broke off. Only a failure of the disk is an error.
+    async fn receive(&self, blob: &Blob, mut incoming: Incoming) -> Result<(Incoming, Option<String>)> {
+        let uplink = self.uplink.lock().unwrap().clone().context("the host has no link")?;
+        let range = BlobRange { digest: blob.digest.clone(), offset: incoming.length() };
+        let mut pieces = match async { uplink.dial(Purpose::Bulk).await?.0.fetch_blob(range).await }.await {
+            Ok(response) => response.into_inner(),
+            Err(refusal) => return Ok((incoming, Some(refusal.message().to_owned()))),
+        };
+        tracing::info!("fetching {} from byte {} of {}", blob.digest, incoming.length(), blob.bytes);
+        while incoming.length() < blob.bytes {
+            let piece = match timeout(STALL, pieces.message()).await {
+                Ok(Ok(Some(piece))) => piece,
+                Ok(Err(broken)) => return Ok((incoming, Some(broken.message().to_owned()))),
+                _ => return Ok((incoming, Some("the host that has it stopped sending".to_owned()))),
+            };
+            incoming = blocking(move || Ok(incoming.append(&piece.data).map(|()| incoming)?)).await?;
+            let tenths = incoming.length() * 10 / blob.bytes;
+            self.progress.send_if_modified(|shown| std::mem::replace(shown, tenths) != tenths);
+        }
+        Ok((incoming, None))
+    }
+}

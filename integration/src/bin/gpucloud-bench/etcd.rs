@@ -1,0 +1,115 @@
+//! The peer: three etcd members with TLS to clients and between themselves, and their default fsync and timeouts.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use gpucloud_api::client::{CONTROLLER_NAME, Channel, Credentials, Dialer, Purpose, Tls};
+use gpucloud_api::token::sha256;
+use gpucloud_integration::{Background, Sandbox};
+use prost::Message;
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use tonic::{Request, Status};
+
+pub const MEMBERS: [usize; 3] = [0, 1, 2];
+
+#[derive(Message)]
+struct Put {
+    #[prost(bytes, tag = "1")]
+    key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    value: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Header {
+    #[prost(uint64, tag = "2")]
+    member_id: u64,
+}
+
+#[derive(Message)]
+struct MemberStatus {
+    #[prost(message, required, tag = "1")]
+    header: Header,
+    #[prost(string, tag = "2")]
+    version: String,
+    #[prost(uint64, tag = "4")]
+    leader: u64,
+}
+
+pub struct Etcd {
+    members: [Option<Background>; 3],
+    ca_pin: Vec<u8>,
+}
+
+async fn call<R: Message + Default + 'static>(
+    channel: Channel,
+    method: &'static str,
+    message: impl Message + 'static,
+) -> Result<R, Status> {
+    let (mut grpc, path) = (tonic::client::Grpc::new(channel), http::uri::PathAndQuery::from_static(method));
+    grpc.unary(Request::new(message), path, tonic_prost::ProstCodec::default()).await.map(tonic::Response::into_inner)
+}
+
+pub async fn put(channel: Channel, value_bytes: usize) -> Result<(), Status> {
+    let key = hex::encode(gpucloud_api::ids::random::<8>()).into_bytes();
+    call(channel, "/etcdserverpb.KV/Put", Put { key, value: vec![b'v'; value_bytes] }).await
+}
+
+impl Etcd {
+    /// Its certificate is shaped like a controller's, so that the very same client code serves both.
+    pub fn start(sandbox: &Sandbox) -> Self {
+        let (ca_key, key, mut ca) =
+            (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        ca.distinguished_name.push(DnType::CommonName, "benchmark CA");
+        let ca_certificate = ca.self_signed(&ca_key).unwrap();
+        let own = CertificateParams::new([CONTROLLER_NAME.to_owned()]).unwrap();
+        sandbox.write("etcd.pem", own.signed_by(&key, &Issuer::new(ca, ca_key)).unwrap().pem() + &ca_certificate.pem());
+        sandbox.write("etcd.key", key.serialize_pem());
+        let mut etcd = Self { members: [None, None, None], ca_pin: sha256(ca_certificate.der()) };
+        MEMBERS.into_iter().for_each(|member| etcd.restart(sandbox, member));
+        etcd
+    }
+
+    pub fn restart(&mut self, sandbox: &Sandbox, member: usize) {
+        let peer = |member| format!("https://127.0.0.1:238{member}");
+        let (all, own) = (MEMBERS.map(|other| format!("e{other}={}", peer(other))).join(","), peer(member));
+        let clients = format!("https://127.0.0.1:237{member}");
+        let flags = format!(
+            "--name e{member} --data-dir e{member} --initial-cluster {all} --listen-peer-urls {own} --peer-auto-tls \
+             --initial-advertise-peer-urls {own} --listen-client-urls {clients} --advertise-client-urls {clients} \
+             --cert-file etcd.pem --key-file etcd.key --logger zap --log-level error --enable-grpc-gateway=false"
+        );
+        let log = File::create(sandbox.path(&format!("e{member}.log"))).unwrap();
+        let spawned = sandbox.command("etcd").args(flags.split_whitespace()).stderr(log).spawn();
+        self.members[member] = Some(Background(spawned.expect("etcd is missing; use `make bench`")));
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self, member: usize) {
+        self.members[member] = None;
+    }
+
+    pub async fn connect(&self, member: usize) -> Result<Channel, Status> {
+        let endpoints = vec![format!("127.0.0.1:237{member}")];
+        Dialer::new(Arc::new(Tls), Credentials::new(&self.ca_pin), endpoints).connect(Purpose::Calls).await
+    }
+
+    /// Waits until all three name the same one. Also returns etcd's version.
+    pub async fn leader(&self) -> (usize, String) {
+        loop {
+            let mut all: Vec<MemberStatus> = Vec::new();
+            for member in MEMBERS {
+                all.extend(
+                    async { call(self.connect(member).await?, "/etcdserverpb.Maintenance/Status", ()).await }.await,
+                );
+            }
+            let leads =
+                |it: &MemberStatus| all.len() == 3 && all.iter().all(|other| other.leader == it.header.member_id);
+            if let Some(leader) = all.iter().position(leads) {
+                return (leader, all[leader].version.clone());
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A fleet of simulated hosts on three controllers, and load for it.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use gpucloud_api::client::Client;
+use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
+use gpucloud_api::v1::vm_service_client::VmServiceClient;
+use gpucloud_api::v1::*;
+use gpucloud_api::{call, list};
+use gpucloud_integration::Cluster;
+
+pub const CLIENTS: usize = 64;
+/// The path of a CSV file of hosts, as for `--simulate`.
+const HOSTS_VARIABLE: &str = "GPUCLOUD_BENCH_HOSTS";
+
+/// The rows of the fleet, `copies` times over.
+pub fn rows(copies: usize) -> String {
+    let one = match std::env::var(HOSTS_VARIABLE).ok().filter(|path| !path.is_empty()) {
+        Some(path) => std::fs::read_to_string(&path).expect(HOSTS_VARIABLE).lines().skip(1).map(String::from).collect(),
+        None => (0..1213).map(|n| format!("h{n},{},96,393216", ["t4,2", "a100,8"][n % 2])).collect::<Vec<_>>(),
+    };
+    (0..copies).flat_map(|copy| one.iter().map(move |row| format!("c{copy}-{row}\n"))).collect()
+}
+
+/// Each with an open connection of its own to that controller.
+pub async fn clients(cluster: &Cluster, controller: &str) -> Vec<Client> {
+    let clients: Vec<_> = (0..CLIENTS).map(|_| cluster.client_at(controller)).collect();
+    join_all(clients.iter().map(Client::channel)).await.into_iter().for_each(|opened| drop(opened.unwrap()));
+    clients
+}
+
+/// What `gcloudctl vm create --gpu any --no-wait` sends.
+pub async fn create(client: &Client) -> Vm {
+    call!(client, VmServiceClient.create_vm, CreateVmRequest { gpu: "any".into(), ..Default::default() }).await.unwrap()
+}
+
+/// Does `work` so many times, with each client taking the next as soon as it is free. Returns each one's time.
+pub async fn share_out<C>(clients: &[C], count: usize, work: impl AsyncFn(&C, usize)) -> Vec<Duration> {
+    let next = Cell::new(0);
+    let worker = async |client| {
+        let mut times = Vec::new();
+        while let Some(number) = Some(next.replace(next.get() + 1)).filter(|number| *number < count) {
+            let start = Instant::now();
+            work(client, number).await;
+            times.push(start.elapsed());
+        }
+        times
+    };
+    join_all(clients.iter().map(worker)).await.concat()
+}
+
+pub async fn await_status(client: &Client, is_wanted: impl Fn(&CloudStatus) -> bool) -> CloudStatus {
+    loop {
+        match call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await {
+            Ok(status) if is_wanted(&status) => return status,
+            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+/// It checks first that so many have come to run.
+pub async fn delete_all(clients: &[Client], count: usize) {
+    await_status(&clients[0], |status| status.running_vms as usize == count).await;
+    let vms = list!(clients[0], VmServiceClient.list_vms, ListVmsRequest, vms).await.unwrap();
+    let delete = async |client: &Client, number: usize| {
+        call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: vms[number].id.clone() }).await.unwrap();
+    };
+    share_out(clients, vms.len(), delete).await;
+    await_status(&clients[0], |status| status.vms == 0).await;
+}

@@ -1,0 +1,62 @@
+//! The one source of randomness, and a count of what happened.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_uint, c_void};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+static STATE: AtomicU64 = AtomicU64::new(0);
+/// Apart, so that what a library asks for, as when logging is on, does not change the run.
+static LIBRARIES_STATE: AtomicU64 = AtomicU64::new(0);
+static TALLY: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
+
+/// SplitMix64.
+fn draw(state: &AtomicU64) -> u64 {
+    let mixed = state.fetch_add(0x9e37_79b9_7f4a_7c15, Ordering::Relaxed);
+    let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ (mixed >> 31)
+}
+
+pub fn seed(seed: u64) {
+    STATE.store(draw(&AtomicU64::new(seed)), Ordering::Relaxed);
+    LIBRARIES_STATE.store(any(), Ordering::Relaxed);
+}
+
+pub fn any() -> u64 {
+    draw(&STATE)
+}
+
+pub fn below(bound: usize) -> usize {
+    (any() % bound as u64) as usize
+}
+
+pub fn one_in(count: usize) -> bool {
+    below(count) == 0
+}
+
+pub fn among<T>(items: &[T]) -> Option<&T> {
+    items.get(below(items.len().max(1)))
+}
+
+pub fn count(what: &'static str) {
+    *TALLY.lock().unwrap().entry(what).or_default() += 1;
+}
+
+pub fn tally() -> String {
+    TALLY.lock().unwrap().iter().map(|(what, count)| format!("{what}={count}")).collect::<Vec<_>>().join(" ")
+}
+
+/// Takes the place of libc's, and thereby seeds the order of hash maps, tokio's `select!` and openraft's timeouts.
+///
+/// # Safety
+///
+/// `buffer` must have room for `length` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(buffer: *mut c_void, length: usize, _flags: c_uint) -> isize {
+    for offset in 0..length {
+        // SAFETY: the caller promises that much room.
+        unsafe { buffer.cast::<u8>().add(offset).write(draw(&LIBRARIES_STATE) as u8) };
+    }
+    length as isize
+}

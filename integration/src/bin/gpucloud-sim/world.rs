@@ -1,0 +1,131 @@
+//! All machines, stepped together.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use gpucloud_api::client::{Client, Context};
+use gpucloud_api::token::Token;
+use gpucloud_controlplane::{Controller, Standing};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::prelude::*;
+
+use crate::checks::Checks;
+use crate::machine::Machine;
+use crate::network::{Net, endpoint};
+use crate::users::Ledger;
+
+pub const USERS: usize = 0;
+pub const HOSTS: [usize; 2] = [1, 2];
+pub const FIRST_CONTROLLER: usize = 3;
+const MACHINES: usize = FIRST_CONTROLLER + 6;
+/// Two minutes.
+const PATIENCE_STEPS: usize = 12_000;
+
+/// The step and the machine, for the log.
+static NOW: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+pub fn log_to_stderr() {
+    let stamp: fn(&mut Writer<'_>) -> fmt::Result = |line| {
+        let [step, machine] = NOW.each_ref().map(|part| part.load(Ordering::Relaxed));
+        write!(line, "{:>7.2} s, m{machine}", step as f64 / 100.0)
+    };
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(stamp).with_target(false);
+    // On another thread, so that its hash maps leave the order of this one's as it is in a quiet run.
+    let install = || {
+        tracing_subscriber::registry()
+            .with(format)
+            .with(Targets::new().with_target("gpucloud", tracing::Level::DEBUG))
+            .init()
+    };
+    std::thread::spawn(install).join().unwrap();
+}
+
+pub struct World {
+    pub net: Net,
+    pub machines: Vec<Machine>,
+    /// The machines that are meant to be controllers.
+    pub controllers: Vec<usize>,
+    pub ledger: Arc<Mutex<Ledger>>,
+    pub checks: Checks,
+    token: Token,
+}
+
+impl World {
+    /// With one controller, not yet started.
+    pub fn new() -> Self {
+        // A panic in a task would otherwise end only that task.
+        std::panic::set_hook(Box::new(|panic| {
+            eprintln!("at {} s: {panic}", NOW[0].load(Ordering::Relaxed) as f64 / 100.0);
+            std::process::exit(1);
+        }));
+        let net = Net::default();
+        let mut machines: Vec<_> = (0..MACHINES).map(|number| Machine::new(number, &net)).collect();
+        let token = machines[FIRST_CONTROLLER].found();
+        machines[USERS].power_on();
+        Self {
+            net,
+            machines,
+            controllers: vec![FIRST_CONTROLLER],
+            ledger: Arc::default(),
+            checks: Checks::default(),
+            token,
+        }
+    }
+
+    /// The operator, on that machine. It tries the controller `first` first.
+    pub fn client(&self, machine: usize, first: usize) -> Client {
+        let endpoints = self.controllers.iter().copied().map(endpoint).collect();
+        let context = Context { token: Token { endpoints, ..self.token.clone() }.reveal(), ..Context::default() };
+        let client = Client::on(self.net.port(machine), &context).unwrap();
+        client.dialer.prefer(&endpoint(first));
+        client
+    }
+
+    pub fn start(&mut self, machine: usize) {
+        let operator = self.client(machine, FIRST_CONTROLLER);
+        match HOSTS.contains(&machine) {
+            true => self.machines[machine].start_hosts(operator),
+            false => self.machines[machine].start_controller(operator),
+        }
+    }
+
+    pub fn spawn(&self, user: impl Future<Output = ()> + Send + 'static) {
+        self.machines[USERS].runtime.as_ref().unwrap().spawn(user);
+    }
+
+    /// By machine.
+    pub fn running_controllers(&self) -> Vec<(usize, Controller)> {
+        self.net.0.lock().unwrap().listeners.iter().map(|(machine, (_, it))| (*machine, it.clone())).collect()
+    }
+
+    /// One that believes so.
+    pub fn leader(&self) -> Option<(usize, Controller)> {
+        self.running_controllers().into_iter().find(|(_, it)| matches!(*it.standing().borrow(), Standing::Leading(_)))
+    }
+
+    pub fn step(&mut self) {
+        self.net.step();
+        let (frozen, step) = self.net.0.lock().map(|wires| (wires.frozen.clone(), wires.step)).unwrap();
+        NOW[0].store(step, Ordering::Relaxed);
+        for machine in &mut self.machines {
+            NOW[1].store(machine.number as u64, Ordering::Relaxed);
+            machine.step(frozen.contains(&machine.number));
+        }
+        NOW[1].store(USERS as u64, Ordering::Relaxed);
+        let controllers = self.running_controllers();
+        self.checks.after_step(step, &controllers, &self.machines, &mut self.ledger.lock().unwrap());
+    }
+
+    /// `missing` says what is still not as it should be.
+    pub fn run_until(&mut self, missing: impl Fn(&Self) -> Result<(), String>) {
+        for _ in 0..PATIENCE_STEPS / 10 {
+            if missing(self).is_ok() {
+                return;
+            }
+            (0..10).for_each(|_| self.step());
+        }
+        missing(self).unwrap_or_else(|cause| panic!("the cloud does not converge: {cause}"));
+    }
+}

@@ -1,0 +1,115 @@
+//! A state as chunks of records: on disk, on its way to a follower, or in a backup.
+
+use std::io;
+use std::sync::Arc;
+
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use prost::Message;
+use prost::bytes::Bytes;
+use redb::ReadableTable;
+use tokio::sync::Mutex;
+
+use crate::store::{SNAPSHOT, Store, get_meta, put_meta};
+use crate::{StateMachine, Types, codec};
+
+const META: &str = "snapshot";
+const ROWS: &str = "snapshot rows";
+/// Small enough that a log entry never waits long behind one. Just under a power of two, to which redb rounds up.
+const CHUNK_BYTES: usize = 240 << 10;
+
+/// Each is a run of records, with their lengths in front.
+pub type Chunks = Vec<Bytes>;
+
+pub(crate) type Snapshot = SnapshotOf<Types, Chunks>;
+
+pub fn export<S: StateMachine>(state: &S) -> Chunks {
+    let (mut chunks, mut chunk) = (Vec::new(), Vec::new());
+    for record in state.export() {
+        record.encode_length_delimited(&mut chunk).expect("a vector grows");
+        if chunk.len() >= CHUNK_BYTES {
+            chunks.push(Bytes::copy_from_slice(&chunk));
+            chunk.clear();
+        }
+    }
+    chunks.push(chunk.into());
+    chunks
+}
+
+pub fn import<S: StateMachine>(chunks: &[Bytes]) -> io::Result<S> {
+    let mut state = S::default();
+    for mut rest in chunks.iter().map(Bytes::as_ref) {
+        while !rest.is_empty() {
+            let record = S::Record::decode_length_delimited(&mut rest);
+            state.import(record.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?);
+            state.take_changes();
+        }
+    }
+    Ok(state)
+}
+
+/// Which rows of the table are the snapshot. A new one is written after them, and takes their place when whole.
+#[derive(Clone, Copy, Message)]
+struct Rows {
+    #[prost(uint64, tag = "1")]
+    start: u64,
+    #[prost(uint64, tag = "2")]
+    end: u64,
+}
+
+/// The place of the one stored snapshot.
+#[derive(Clone)]
+pub(crate) struct Shelf {
+    store: Store,
+    writing: Arc<Mutex<()>>,
+}
+
+impl Shelf {
+    pub fn new(store: Store) -> Self {
+        Self { store, writing: Arc::default() }
+    }
+
+    /// A newer one that is there stays: an installation can overtake a build.
+    pub async fn put(&self, snapshot: &Snapshot) -> io::Result<()> {
+        let _turn = self.writing.lock().await;
+        let (stored, start) = self.store.read(|transaction| {
+            let start = transaction.open_table(SNAPSHOT)?.last()?.map_or(0, |(row, _)| row.value() + 1);
+            Ok((get_meta::<codec::SnapshotMeta>(transaction, META)?, start))
+        })?;
+        let stored = stored.map(SnapshotMetaOf::<Types>::try_from).transpose()?;
+        if stored.is_some_and(|stored| stored.last_log_id > snapshot.meta.last_log_id) {
+            return Ok(());
+        }
+        for (row, chunk) in (start..).zip(snapshot.snapshot.iter().cloned()) {
+            self.store
+                .write(move |transaction| Ok(transaction.open_table(SNAPSHOT)?.insert(row, &*chunk).map(drop)?))
+                .await?;
+        }
+        let (rows, meta) =
+            (Rows { start, end: start + snapshot.snapshot.len() as u64 }, codec::SnapshotMeta::from(&snapshot.meta));
+        let switch = self.store.write(move |transaction| {
+            transaction.open_table(SNAPSHOT)?.retain_in(..start, |_, _| false)?;
+            put_meta(transaction, ROWS, &rows)?;
+            put_meta(transaction, META, &meta)
+        });
+        switch.await
+    }
+
+    pub fn get(&self) -> io::Result<Option<Snapshot>> {
+        self.store.read(|transaction| {
+            let Some(meta) = get_meta::<codec::SnapshotMeta>(transaction, META)? else { return Ok(None) };
+            let rows = get_meta::<Rows>(transaction, ROWS)?;
+            let mut chunks = Vec::new();
+            for row in transaction.open_table(SNAPSHOT)?.range(rows.map_or(0..u64::MAX, |rows| rows.start..rows.end))? {
+                let (_, value) = row?;
+                let mut chunk = Vec::new();
+                // Format 1 has a bare record in each row.
+                if rows.is_none() {
+                    prost::encode_length_delimiter(value.value().len(), &mut chunk)?;
+                }
+                chunk.extend_from_slice(value.value());
+                chunks.push(chunk.into());
+            }
+            Ok(Some(Snapshot { meta: meta.try_into()?, snapshot: chunks }))
+        })
+    }
+}
