@@ -108,7 +108,10 @@ impl Router {
             match self.attempt(&mut seat, give_up, (&origin, is_forwarded), head.clone(), body).await {
                 Err(failure) if failure.code() == Code::Unavailable && !is_forwarded && Instant::now() < give_up => {
                     first_failure.get_or_insert_with(Instant::now);
-                    timeout(RETRY_PAUSE, seat.changed()).await.ok();
+                    let has_stopped = matches!(timeout(RETRY_PAUSE, seat.changed()).await, Ok(Err(_)));
+                    if has_stopped {
+                        return Err(failure);
+                    }
                 }
                 outcome => return outcome,
             }

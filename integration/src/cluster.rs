@@ -102,15 +102,31 @@ impl Cluster {
         self.sh(&format!("ln -sfn {name} data"));
     }
 
+    /// Moves a machine to a network of its own, to which the LAN has no route. The sandbox is its router.
+    pub fn put_behind_nat(&mut self, name: &str) {
+        self.address(name);
+        self.sh(&format!(
+            "ip link set to-{name} nomaster; ip address add 192.168.8.1/24 dev to-{name}
+             ip -n {name} address flush dev eth0; ip -n {name} address add 192.168.8.2/24 dev eth0
+             ip -n {name} route add default via 192.168.8.1; echo 1 >/proc/sys/net/ipv4/ip_forward
+             nft 'table ip nat {{ chain out {{ type nat hook postrouting priority 100; iif to-{name} masquerade; }}; }}'"
+        ));
+    }
+
+    /// One of our programs, on that machine.
+    pub fn on(&mut self, name: &str, ours: &str, arguments: &str) -> Command {
+        self.address(name);
+        let mut command = self.command(if self.has_lan { "nsenter".into() } else { program(ours) });
+        if self.has_lan {
+            command.arg(format!("--net=/run/netns/{name}")).arg(program(ours));
+        }
+        command.args(arguments.split_whitespace());
+        command
+    }
+
     /// On that machine, with its data directory.
     pub fn gpucloudd(&mut self, name: &str, arguments: &str) -> Command {
-        self.address(name);
-        let mut command = self.command(if self.has_lan { "nsenter".into() } else { program("gpucloudd") });
-        if self.has_lan {
-            command.arg(format!("--net=/run/netns/{name}")).arg(program("gpucloudd"));
-        }
-        command.args(arguments.split_whitespace()).args(["--data-dir", name]);
-        command
+        self.on(name, "gpucloudd", &format!("{arguments} --data-dir {name}"))
     }
 
     /// Kills any daemon of that machine, and starts one without waiting for it.

@@ -123,16 +123,20 @@ impl Rig {
         qemu.env("LD_PRELOAD", FAKETIME).env("FAKETIME", clock);
         qemu.args(["-append", KERNEL_COMMAND_LINE]);
         let mut rig = Self { qemu: Background(qemu.spawn().expect("QEMU is missing; use `make test`")), sandbox };
+        rig.await_boot();
+        rig
+    }
+
+    pub fn await_boot(&mut self) {
         eventually("the rig answers", || {
-            assert!(!rig.qemu.has_exited(), "the rig's QEMU exited");
-            rig.sh("true").succeeded()
+            assert!(!self.qemu.has_exited(), "the rig's QEMU exited");
+            self.sh("true").succeeded()
         });
         // The cloud kernel has no driver for these chips, so pci-pf-stub plays the host's.
-        rig.sh("systemctl is-system-running --wait; modprobe -a kvm_amd pci-pf-stub
+        self.sh("systemctl is-system-running --wait; modprobe -a kvm_amd pci-pf-stub
             echo 1234 1111 >/sys/bus/pci/drivers/pci-pf-stub/new_id
             echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled")
             .ok();
-        rig
     }
 
     /// Runs a script as root in the rig.

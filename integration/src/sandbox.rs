@@ -74,11 +74,13 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
-    /// A command that runs in the sandbox's home, and sees none of the invoking user's settings.
+    /// A command that runs in the sandbox's home, and sees none of the invoking user's settings. Programs in `bin` there
+    /// stand in for the system's.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.home()).stdin(Stdio::null()).env_clear().env("HOME", self.home());
-        command.env("PATH", env::var_os("PATH").unwrap()).env("GPUCLOUD_IMAGE_CACHE", paths::image_cache().unwrap());
+        command.env("PATH", format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap()));
+        command.env("GPUCLOUD_IMAGE_CACHE", paths::image_cache().unwrap());
         command
     }
 

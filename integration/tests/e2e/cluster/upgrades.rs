@@ -1,0 +1,75 @@
+//! Releases that do not go together. The other release is this one's controller, told to speak other versions.
+
+use gpucloud_api::node::{NodeKey, Protocols};
+use gpucloud_api::token::Token;
+use gpucloud_api::v1::join_token::Role;
+use gpucloud_controlplane::{Config, Home, genesis};
+use gpucloud_integration::{Cluster, run};
+use prost::Message;
+use redb::TableDefinition;
+
+use super::{names, three_controllers_and_two_hosts};
+
+fn later_release(address: &str) -> Config {
+    Config { protocols: Protocols { oldest: 7, newest: 8 }, ..Config::new(address.to_owned()) }
+}
+
+#[test]
+fn controllers_restart_one_at_a_time_and_a_release_from_too_far_ahead_is_refused() {
+    let mut cluster = three_controllers_and_two_hosts();
+    for name in Cluster::CONTROLLERS {
+        if cluster.leader() == name {
+            cluster.ctl("controller step-down").ok();
+        }
+        run(&mut cluster.gpucloudd(name, "down")).ok();
+        cluster.ctl(&format!("vm create without-{name} --gpu t4")).ok();
+        cluster.start(name, "controller");
+        cluster.await_voters();
+    }
+    cluster.start("fleet", "host");
+    assert_eq!(cluster.json("status")["running_vms"], 3);
+
+    let token = Token::parse_for_joining(&cluster.join_token("controller"), Role::Controller).unwrap();
+    let config = later_release("127.0.0.9:7443");
+    let joined =
+        tokio::runtime::Runtime::new().unwrap().block_on(genesis::join(&config, "", NodeKey::generate(), &token));
+    let refusal = joined.err().unwrap().to_string();
+    assert!(refusal.contains("versions 7 to 8, and the cloud runs 1; upgrade every controller first"), "{refusal}");
+    assert_eq!(names(&cluster.json("controller list")), Cluster::CONTROLLERS);
+}
+
+#[test]
+fn a_newer_cloud_and_a_newer_data_directory_are_refused() {
+    let mut cluster = Cluster::on_loopback();
+    let config = later_release(&cluster.endpoint("new"));
+    let (directory, runtime) = (cluster.path("new"), tokio::runtime::Runtime::new().unwrap());
+    let home = Home {
+        directory: directory.join("controller"),
+        admin_config: directory.join("admin.toml"),
+        ca_file: directory.join("ca.pem"),
+    };
+    runtime.block_on(home.found(&config, "")).unwrap();
+    cluster.sh("cp -a new copy");
+    runtime.block_on(async {
+        let listener = tokio::net::TcpListener::bind(&config.address).await.unwrap();
+        let controller = home.start(config).await.unwrap();
+        controller.listen(listener).unwrap();
+        controller.open();
+    });
+    let too_old = "speaks protocol versions 1 to 1, and the cloud runs 8; upgrade gpucloudd on this machine";
+    cluster.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
+    for (role, flags) in [("host", "--simulate hosts.csv"), ("controller", "")] {
+        let command = format!("{role} {flags} --join {}", cluster.join_token(role));
+        run(&mut cluster.gpucloudd(role, &command)).fails(1, too_old);
+    }
+
+    let start = "controller --listen 127.0.0.1:0";
+    run(&mut cluster.gpucloudd("copy", start)).fails(2, too_old);
+    let store = redb::Database::open(cluster.path("copy/controller/raft.redb")).unwrap();
+    let write = store.begin_write().unwrap();
+    let meta = TableDefinition::<&str, &[u8]>::new("meta");
+    write.open_table(meta).unwrap().insert("format", 99u32.encode_to_vec().as_slice()).unwrap();
+    write.commit().unwrap();
+    drop(store);
+    run(&mut cluster.gpucloudd("copy", start)).fails(1, "it has format 99 and this release reads up to");
+}
