@@ -39,8 +39,8 @@ pub struct Session {
     pub context: Context,
     /// Where the token came from, if from a file.
     pub config_file: Option<PathBuf>,
-    /// The file with the controllers' addresses, and what they were at the start.
-    memory: Option<(PathBuf, Vec<String>)>,
+    /// The file with the controllers' addresses, and what it held at the start.
+    memory: Option<(PathBuf, String)>,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -67,7 +67,7 @@ impl Session {
         let remembered = memory.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
         client.dialer.learn(remembered.lines());
         remembered.lines().rev().for_each(|endpoint| client.dialer.prefer(endpoint));
-        let memory = memory.map(|path| (path, client.dialer.endpoints()));
+        let memory = memory.map(|path| (path, remembered));
         Ok(Self { client, output, context, config_file, memory })
     }
 }
@@ -75,7 +75,8 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let now = self.client.dialer.endpoints();
-        if let Some((path, _)) = self.memory.as_ref().filter(|(_, before)| *before != now) {
+        let is_news = |before: &str| (now.len() > 1 || !before.is_empty()) && before != now.join("\n");
+        if let Some((path, _)) = self.memory.as_ref().filter(|(_, before)| is_news(before)) {
             // It only saves a later command some time, or the need for --endpoint.
             path.parent().map(files::create_private_dir);
             files::write_private(path, now.join("\n")).ok();

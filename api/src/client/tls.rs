@@ -147,6 +147,8 @@ async fn open(
 /// A connection broke.
 pub(super) fn lost(error: &dyn Error) -> Status {
     let cause = root_cause(error);
+    // rustls's words for it end in a link to its manual.
+    let cause = if cause.contains("close_notify") { "it hung up" } else { &cause };
     Status::unavailable(format!("lost the connection to the controller ({cause}). Check that gpucloudd is running"))
 }
 

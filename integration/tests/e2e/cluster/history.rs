@@ -52,7 +52,9 @@ impl Shared {
         let value = self.new_value();
         let request = UpdateVmRequest { vm, memory_mib: Some(value), ..Default::default() };
         let outcome = call!(client, VmServiceClient.update_vm, request).await;
-        assert!(outcome.as_ref().err().is_none_or(|failure| failure.code() == Code::Unavailable), "{outcome:?}");
+        // Two updates at once may abort one.
+        let is_expected = |failure: &tonic::Status| matches!(failure.code(), Code::Unavailable | Code::Aborted);
+        assert!(outcome.as_ref().err().is_none_or(is_expected), "{outcome:?}");
         self.acknowledged_writes.fetch_add(outcome.is_ok().into(), Relaxed);
         Some(Operation { access: Access::Write(value), called, returned: outcome.ok().map(|_| Instant::now()) })
     }
@@ -74,6 +76,7 @@ fn strike(cluster: &mut Cluster, shared: &Shared) {
     for fault in ["kill", "freeze", "isolate", "deafen", "mute", "split", "kill all", "freeze", "isolate"] {
         let leader = cluster.leader();
         let others = Cluster::all_but(&leader);
+        println!("{fault}: {leader}");
         match fault {
             "kill" => cluster.kill(&leader),
             "kill all" => Cluster::CONTROLLERS.into_iter().for_each(|name| cluster.spawn(name, "controller")),

@@ -9,8 +9,8 @@ fn simulate(arguments: &[&str]) -> String {
 }
 
 #[test]
-fn the_invariants_hold_for_two_hundred_seeds() {
-    let summary = simulate(&["0..200"]);
+fn the_invariants_hold_for_three_hundred_seeds() {
+    let summary = simulate(&["0..300"]);
     let faults = "partitions one_way_partitions delays crashes blackouts freezes clock_jumps failed_disks lost_stores";
     for happened in faults.split(' ').chain(["acknowledged", "reads", "step_downs", "removals", "upgrades"]) {
         assert!(summary.contains(&format!(" {happened}=")), "no {happened} in {summary}");
