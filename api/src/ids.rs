@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ring::rand::{SecureRandom, SystemRandom};
+use smol_str::{SmolStr, format_smolstr};
 
 use crate::text::quoted;
 use crate::{Invalid, invalid};
@@ -14,14 +15,15 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+// They are held inline, so that a lookup neither allocates nor follows a pointer at each key.
 macro_rules! id_types {
     ($($name:ident $prefix:literal),*) => {$(
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(String);
+        pub struct $name(SmolStr);
 
         impl $name {
             pub fn from_entropy(entropy: [u8; 8]) -> Self {
-                Self(format!(concat!($prefix, "_{}"), hex::encode(entropy)))
+                Self(format_smolstr!(concat!($prefix, "_{:016x}"), u64::from_be_bytes(entropy)))
             }
 
             /// For ids from outside that become file names.
@@ -37,7 +39,7 @@ macro_rules! id_types {
 
         impl<T: AsRef<str> + ?Sized> From<&T> for $name {
             fn from(id: &T) -> Self {
-                Self(id.as_ref().to_owned())
+                Self(SmolStr::new(id))
             }
         }
 

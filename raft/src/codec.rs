@@ -101,6 +101,9 @@ pub struct Entry {
     commands: Vec<Bytes>,
     #[prost(message, optional, tag = "3")]
     membership: Option<Membership>,
+    /// Only in the store: what was known to be committed when this was written.
+    #[prost(message, optional, tag = "4")]
+    pub committed: Option<LogId>,
 }
 
 impl Entry {
@@ -125,7 +128,7 @@ impl From<EntryOf<Types>> for Entry {
             EntryPayload::Normal(Batch(commands)) => (commands, None),
             EntryPayload::Membership(membership) => (Vec::new(), Some((&membership).into())),
         };
-        Self { id: entry.log_id.into(), commands, membership }
+        Self { id: entry.log_id.into(), commands, membership, committed: None }
     }
 }
 

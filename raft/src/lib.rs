@@ -44,6 +44,11 @@ pub trait StateMachine: Default + Send + Sync + 'static {
     /// Must be deterministic and must not panic: every replica runs it, and runs it again at each restart.
     fn apply(&mut self, command: Self::Command) -> Self::Outcome;
 
+    /// One that is not may wait a few milliseconds, to share an entry with the next.
+    fn is_urgent(_: &Self::Command) -> bool {
+        true
+    }
+
     /// The topics that commands have touched since the last call.
     fn take_changes(&mut self) -> impl IntoIterator<Item = Self::Topic>;
 

@@ -12,14 +12,13 @@ use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, OptionalSend, RaftLogReader};
 use prost::Message;
-use redb::ReadableTable;
+use redb::{ReadTransaction, ReadableTable};
 
-use crate::store::{LOG, Store, get_meta, put_meta};
+use crate::store::{Failure, LOG, Store, get_meta, put_meta};
 use crate::{Types, codec, decode};
 
 pub(crate) const VOTE: &str = "vote";
 pub(crate) const PURGED: &str = "purged";
-const COMMITTED: &str = "committed";
 
 const TAIL_BYTES: usize = 1 << 20;
 /// A message to a follower ends with the entry that crosses this.
@@ -29,7 +28,7 @@ const MESSAGE_BYTES: usize = 1 << 20;
 pub(crate) struct Log {
     store: Store,
     tail: Arc<Mutex<Tail>>,
-    /// Written with the next append, so that it costs no fsync of its own. A stale one only shortens the replay that
+    /// Written in the next entry, so that it costs no page of its own. A stale one only shortens the replay that
     /// happens before an election; no read is served until a leader has committed again.
     committed: Option<LogIdOf<Types>>,
 }
@@ -49,6 +48,10 @@ fn size(entry: &EntryOf<Types>) -> usize {
     }
 }
 
+fn last_stored(transaction: &ReadTransaction) -> Result<Option<codec::Entry>, Failure> {
+    Ok(transaction.open_table(LOG)?.last()?.map(|(_, entry)| decode(entry.value())).transpose()?)
+}
+
 impl Tail {
     fn flushed(&mut self, count: usize) {
         self.unflushed -= count;
@@ -65,7 +68,7 @@ impl Tail {
 
 impl Log {
     pub fn new(store: Store) -> io::Result<Self> {
-        let committed = store.read(|transaction| get_meta::<codec::LogId>(transaction, COMMITTED))?.map(Into::into);
+        let committed = store.read(last_stored)?.and_then(|entry| entry.committed).map(Into::into);
         Ok(Self { store, tail: Arc::default(), committed })
     }
 
@@ -133,9 +136,7 @@ impl RaftLogStorage<Types> for Log {
         let in_memory = self.tail.lock().unwrap().entries.back().map(|entry| entry.log_id);
         self.store.read(|transaction| {
             let purged = get_meta::<codec::LogId>(transaction, PURGED)?.map(Into::into);
-            let table = transaction.open_table(LOG)?;
-            let last = table.last()?.map(|(_, entry)| decode::<codec::Entry>(entry.value())).transpose()?;
-            let last_log_id = in_memory.or(last.map(|entry| entry.id())).or(purged);
+            let last_log_id = in_memory.or(last_stored(transaction)?.map(|entry| entry.id())).or(purged);
             Ok(LogState { last_purged_log_id: purged, last_log_id })
         })
     }
@@ -176,16 +177,17 @@ impl RaftLogStorage<Types> for Log {
             tail.unflushed += count;
             tail.entries.extend(entries.iter().cloned());
         }
-        // A commit can be known before its entry has come, and a restart must find every entry up to this one.
-        let committed = self.committed.filter(|id| entries.last().is_some_and(|last| id.index <= last.log_id.index));
-        let tail = self.tail.clone();
+        let (tail, committed) = (self.tail.clone(), self.committed);
         self.store.submit(
             move |transaction| {
                 let mut table = transaction.open_table(LOG)?;
                 for entry in entries {
-                    table.insert(entry.log_id.index, codec::Entry::from(entry).encode_to_vec().as_slice())?;
+                    let (id, mut stored) = (entry.log_id, codec::Entry::from(entry));
+                    // A commit can be known before its entry has come, and a restart must find every entry up to it.
+                    stored.committed = committed.filter(|known| known.index < id.index).map(Into::into);
+                    table.insert(id.index, stored.encode_to_vec().as_slice())?;
                 }
-                committed.map_or(Ok(()), |id| put_meta(transaction, COMMITTED, &codec::LogId::from(id)))
+                Ok(())
             },
             move |written| {
                 if written.is_ok() {

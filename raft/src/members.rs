@@ -16,6 +16,7 @@ const TRANSFER_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
     pub id: u64,
+    /// Not before its promotion is committed: until then the cluster cannot yet lose another member.
     pub voter: bool,
     /// This and the next are known only to the leader.
     pub answers: bool,
@@ -26,13 +27,15 @@ pub struct Member {
 impl<S: StateMachine> Replica<S> {
     pub fn members(&self) -> Vec<Member> {
         let metrics = self.raft.metrics().borrow_watched().clone();
+        let both = [&metrics.membership_config, &metrics.committed_membership_config];
+        let configs = || both.into_iter().flat_map(|config| config.membership().get_joint_config());
         let member = |id: u64| {
             let heard = metrics.heartbeat.as_ref().and_then(|all| *all.get(&id)?);
             let matched = metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
             let answers = id == self.id() || heard.is_some_and(|at| at.elapsed() < RECENTLY);
             Member {
                 id,
-                voter: metrics.membership_config.voter_ids().any(|voter| voter == id),
+                voter: configs().all(|voters| voters.contains(&id)),
                 answers,
                 is_current: answers && matched.map(|id| id.index + MAX_LAG) >= metrics.last_log_index,
             }

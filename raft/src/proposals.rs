@@ -1,16 +1,23 @@
 //! Group commit: commands that arrive while one entry is being committed share the next.
 
+use std::time::Duration;
+
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::LeaderIdOf;
 use prost::bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout_at};
 
 use crate::{Batch, Error, Raft, Standing, StateMachine, Term, Types, failed};
 
 /// An entry ends with the command that crosses this.
 const ENTRY_BYTES: usize = 240 << 10;
 
+/// How long unhurried commands wait for others to share an entry with.
+const LINGER: Duration = Duration::from_millis(2);
+
 pub(crate) struct Proposal {
+    pub is_urgent: bool,
     pub term: Term,
     pub command: Bytes,
     pub outcome: oneshot::Sender<Result<Bytes, Error>>,
@@ -27,10 +34,14 @@ pub(crate) async fn commit_all<S: StateMachine>(
 ) {
     while let Some(first) = queue.recv().await {
         let (term, mut commands, mut waiting) = (first.term, vec![first.command], vec![first.outcome]);
-        let mut bytes = commands[0].len();
-        while bytes < ENTRY_BYTES
-            && let Ok(next) = queue.try_recv()
-        {
+        let (mut bytes, mut is_urgent, due) = (commands[0].len(), first.is_urgent, Instant::now() + LINGER);
+        while bytes < ENTRY_BYTES {
+            let next = match queue.try_recv() {
+                Err(_) if !is_urgent => timeout_at(due, queue.recv()).await.ok().flatten(),
+                queued => queued.ok(),
+            };
+            let Some(next) = next else { break };
+            is_urgent |= next.is_urgent;
             if next.term == term {
                 bytes += next.command.len();
                 commands.push(next.command);

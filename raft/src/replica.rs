@@ -29,6 +29,8 @@ fn config() -> Config {
     Config {
         // Also the time that a heartbeat's answer may take, and so the longest round trip between replicas.
         heartbeat_interval: 120,
+        // An entry that has been answered is as good as a heartbeat.
+        heartbeat_min_interval: Some(60),
         // A follower stands for election after the maximum, which is the leader's lease, plus a time in this range.
         election_timeout_min: 300,
         election_timeout_max: 500,
@@ -93,7 +95,8 @@ impl<S: StateMachine> Replica<S> {
         command: &S::Command,
     ) -> impl Future<Output = Result<S::Outcome, Error>> + use<S> {
         let (outcome, applied) = oneshot::channel();
-        self.proposals.send(Proposal { term, command: command.encode_to_vec().into(), outcome }).ok();
+        let (is_urgent, command) = (S::is_urgent(command), command.encode_to_vec().into());
+        self.proposals.send(Proposal { is_urgent, term, command, outcome }).ok();
         async { decode(&applied.await.map_err(|_| deposed())??).map_err(failed) }
     }
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
+use openraft::network::{RPCOption, RaftNetworkFactory, stream_append_sequential, v2::RaftNetworkV2};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
-    VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::{LogIdOf, VoteOf};
 use openraft::{BasicNode, OptionalSend};
@@ -23,6 +24,9 @@ use crate::{Error, Replica, StateMachine, Types, failed};
 
 /// For an exchange that may carry a MiB and wait for an fsync. openraft bounds heartbeats and votes more tightly.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long word of a commit waits for the next entry to carry it. Nobody reads from a follower.
+const COMMIT_LINGER: Duration = Duration::from_millis(20);
 
 pub trait Transport: Send + Sync + 'static {
     fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>>;
@@ -97,6 +101,27 @@ impl RaftNetworkV2<Types> for Outbound {
             Reply { vote: Some(higher), .. } => AppendEntriesResponse::HigherVote(higher.into()),
             Reply { vote: None, .. } => AppendEntriesResponse::Conflict,
         })
+    }
+
+    /// A request without entries is left out if another follows soon, whose answer then acknowledges both.
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        option: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + OptionalSend + Unpin + 'static,
+    {
+        let needed = stream::unfold(requests.fuse(), |mut requests| async {
+            let mut request = requests.next().await?;
+            while request.entries.is_empty()
+                && let Ok(Some(next)) = tokio::time::timeout(COMMIT_LINGER, requests.next()).await
+            {
+                request = next;
+            }
+            Some((request, requests))
+        });
+        stream_append_sequential(self, needed.boxed(), option)
     }
 
     async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {

@@ -32,8 +32,10 @@ fn ca_params() -> CertificateParams {
 
 impl Authority {
     /// A new CA's certificate and key, both DER.
+    ///
+    /// P-256, since rcgen's default of P-384 made each handshake several times as costly.
     pub fn generate() -> Result<(Vec<u8>, Vec<u8>)> {
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok((ca_params().self_signed(&key)?.der().to_vec(), key.serialize_der()))
     }
 

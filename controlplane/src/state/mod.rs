@@ -185,6 +185,10 @@ impl StateMachine for State {
         }
     }
 
+    fn is_urgent(command: &Command) -> bool {
+        !matches!(command.action, Some(Action::ReportVms(_)))
+    }
+
     fn take_changes(&mut self) -> impl IntoIterator<Item = Topic> {
         std::mem::take(&mut self.changes)
     }

@@ -1,7 +1,8 @@
 //! Makes a retried request act once.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
+use gpucloud_api::ids::UserId;
 use tonic::Status;
 
 use super::store::{Receipt, RequestKey};
@@ -14,13 +15,13 @@ const MAX_RECEIPTS: usize = 50_000;
 #[derive(Default)]
 pub struct Receipts {
     oldest_first: VecDeque<Receipt>,
-    /// Positions in `oldest_first`, plus `dropped`.
-    positions: BTreeMap<(String, String), usize>,
+    /// Positions in `oldest_first`, plus `dropped`. It is never iterated, so its order cannot matter.
+    positions: HashMap<(UserId, String), usize>,
     dropped: usize,
 }
 
-fn key(request: &RequestKey) -> (String, String) {
-    (request.user_id.clone(), request.id.clone())
+fn key(request: &RequestKey) -> (UserId, String) {
+    ((&request.user_id).into(), request.id.clone())
 }
 
 impl Receipts {

@@ -5,6 +5,7 @@ use std::ops::Bound;
 
 use gpucloud_api::ids::MAX_NAME_LENGTH;
 use gpucloud_api::text::quoted;
+use smol_str::SmolStr;
 use tonic::Status;
 
 pub trait Object {
@@ -26,7 +27,7 @@ pub const CLOUD: &str = "";
 pub struct Table<T: Object> {
     /// Boxed, since a tree moves its values about and leaves room for more.
     by_id: BTreeMap<T::Id, Box<T>>,
-    by_name: BTreeMap<(String, String), T::Id>,
+    by_name: BTreeMap<(SmolStr, SmolStr), T::Id>,
 }
 
 impl<T: Object> Default for Table<T> {
@@ -35,8 +36,8 @@ impl<T: Object> Default for Table<T> {
     }
 }
 
-fn name_key(scope: &str, name: &str) -> (String, String) {
-    (scope.to_owned(), name.to_owned())
+fn name_key(scope: &str, name: &str) -> (SmolStr, SmolStr) {
+    (scope.into(), name.into())
 }
 
 impl<T: Object> Table<T> {
@@ -57,8 +58,8 @@ impl<T: Object> Table<T> {
     /// By a name or an id that a user gave.
     pub fn find(&self, scope: &str, name_or_id: &str) -> Result<&T, Status> {
         let key = name_or_id.trim();
-        let id = self.by_name.get(&name_key(scope, key)).cloned().unwrap_or_else(|| key.into());
-        self.get(&id).filter(|object| object.scope() == scope).ok_or_else(|| {
+        let named = || self.get(self.by_name.get(&name_key(scope, key))?);
+        self.get(&key.into()).or_else(named).filter(|object| object.scope() == scope).ok_or_else(|| {
             Status::not_found(format!(
                 "there is no {} {}; `gcloudctl {}` shows them",
                 T::NOUN,
@@ -88,9 +89,11 @@ impl<T: Object> Table<T> {
     }
 
     pub(super) fn put(&mut self, object: T) {
-        self.remove(&object.id());
-        self.by_name.insert(name_key(object.scope(), object.name()), object.id());
-        self.by_id.insert(object.id(), object.into());
+        let (id, name) = (object.id(), name_key(object.scope(), object.name()));
+        if let Some(old) = self.by_id.insert(id.clone(), object.into()) {
+            self.by_name.remove(&name_key(old.scope(), old.name()));
+        }
+        self.by_name.insert(name, id);
     }
 
     pub(super) fn remove(&mut self, id: &T::Id) -> Option<T> {

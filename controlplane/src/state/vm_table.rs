@@ -66,11 +66,12 @@ impl State {
         self.touch_host(&vm.host_id);
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         // Its name, tenant and address never change.
-        if let Some(old) = self.vms.table.get_mut(&id).filter(|old| old.host_id == vm.host_id) {
-            *old = vm;
-            return self.changes.push(Topic::Vm(id));
+        self.changes.push(Topic::Vm(id.clone()));
+        match self.vms.table.get_mut(&id) {
+            Some(old) if old.host_id == vm.host_id => return *old = vm,
+            Some(_) => self.remove_vm(&id),
+            None => {}
         }
-        self.remove_vm(&id);
         self.vms.by_host.entry((&vm.host_id).into()).or_default().insert(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().insert(vm.ip_address);
         self.vms.table.put(vm);
