@@ -6,7 +6,7 @@ EVERYTHING := --locked --workspace --all-features
 SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/setup.sh \
 	images/recipes/base/files/usr/lib/gpucloud/loader integration/recipes/*/setup.sh integration/src/rig-agent.sh
 
-.PHONY: demo demo-down test e2e test-full lint bench test-tools
+.PHONY: demo demo-down test e2e test-full sim lint bench test-tools
 .NOTPARALLEL:
 
 demo:
@@ -26,13 +26,13 @@ lint: test-tools
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 	shellcheck $(SHELL_SOURCES)
 
-# Images are built first, because tests have no route to Debian's mirrors. The rig runs alone: see docs/testing.md.
+# Images are built first, because tests have no route to Debian's mirrors. The rigs run last: see docs/testing.md.
 test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --lib --bins --tests -- --skip passthrough:: --skip full::
-	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough::
+	$(ISOLATED) cargo test $(EVERYTHING) --lib --bins --tests -- --skip passthrough:: --skip power_cut:: --skip full::
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
 	@echo "Not run: the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs it."
 
 e2e:
@@ -43,8 +43,17 @@ test-full: test
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- full::
 	scripts/test-install
 
+# A range, or one seed to replay with its log.
+SEEDS ?= 0..10000
+sim:
+	cargo build --locked --release --workspace
+	"$(TARGET)/release/gpucloud-sim" $(SEEDS)
+
+# HOSTS is the path of a fleet, as for `--simulate`.
+bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
 	cargo build --locked --release --workspace
+	@scripts/unpack-etcd "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base
 	"$(TARGET)/release/gpucloudd" image build integration/recipes/stock
-	scripts/isolate "$(TARGET)/release/gpucloud-bench"
+	scripts/isolate "$(TARGET)/release/gpucloud-bench" $(ONLY)

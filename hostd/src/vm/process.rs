@@ -84,7 +84,9 @@ impl Process {
         };
         // Checked after opening, so that the descriptor is known to be this very process's.
         let now = fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap_or_default();
-        Ok((pid_and_start(&now) == Some((pid, start))).then_some(process))
+        // A container's init may never reap it.
+        let is_zombie = now.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('Z'));
+        Ok((pid_and_start(&now) == Some((pid, start)) && !is_zombie).then_some(process))
     }
 
     pub fn pid(&self) -> i32 {
@@ -132,7 +134,10 @@ mod tests {
             fs::write(dir.file(IDENTITY), forged).unwrap();
             assert!(Process::adopt(&dir).unwrap().is_none());
         }
+        fs::write(dir.file(IDENTITY), identity).unwrap();
         adopted.signal(Signal::KILL);
+        adopted.pidfd.readable().await.unwrap().retain_ready();
+        assert!(Process::adopt(&dir).unwrap().is_none(), "it is dead, though not yet reaped");
         assert_eq!(spawned.exit().await, Exit::Crashed);
     }
 }

@@ -9,4 +9,5 @@ mod full;
 mod gpus;
 mod guests;
 mod passthrough;
+mod power_cut;
 mod simulated;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpucloud_api::client::{CONTROLLER_NAME, Channel, Credentials, Dialer, Purpose, Tls};
 use gpucloud_api::token::sha256;
-use gpucloud_integration::{Background, Sandbox};
+use gpucloud_integration::{Background, Sandbox, program};
 use prost::Message;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tonic::{Request, Status};
@@ -81,8 +81,8 @@ impl Etcd {
              --cert-file etcd.pem --key-file etcd.key --logger zap --log-level error --enable-grpc-gateway=false"
         );
         let log = File::create(sandbox.path(&format!("e{member}.log"))).unwrap();
-        let spawned = sandbox.command("etcd").args(flags.split_whitespace()).stderr(log).spawn();
-        self.members[member] = Some(Background(spawned.expect("etcd is missing; use `make bench`")));
+        let spawned = sandbox.command(program("etcd")).args(flags.split_whitespace()).stderr(log).spawn();
+        self.members[member] = Some(Background(spawned.unwrap()));
     }
 
     /// `kill -9`.

@@ -15,7 +15,7 @@ use tonic::Status;
 
 use crate::etcd::{self, Etcd};
 use crate::writes::VALUE_BYTES;
-use crate::{percentile, verdict};
+use crate::{percentile, timed, verdict};
 
 const ROUNDS: usize = 20;
 const PROBE_INTERVAL: Duration = Duration::from_millis(20);
@@ -69,7 +69,16 @@ pub async fn run() -> bool {
         println!("  {name:<8} median {:.2?} ({least:.2?} to {most:.2?})", percentile(times, 50));
     }
     let ratio = percentile(&ours, 50).div_duration_f64(percentile(&theirs, 50));
-    verdict(&format!("{ratio:.2} of etcd's"), "at most 1", ratio <= 1.0) & step_downs(&cluster).await
+    verdict(&format!("{ratio:.2} of etcd's"), "at most 1", ratio <= 1.0)
+        & step_downs(&cluster).await
+        & no_quorum(&mut cluster)
+}
+
+fn no_quorum(cluster: &mut Cluster) -> bool {
+    Cluster::all_but(&cluster.leader()).into_iter().for_each(|name| cluster.kill(name));
+    let took = timed(|| cluster.ctl("vm create").fails(7, "quorum"));
+    println!("With two of three controllers killed");
+    verdict(&format!("gcloudctl exits 7 after {took:.1?}"), "within 10 s", took < Duration::from_secs(10))
 }
 
 async fn step_downs(cluster: &Cluster) -> bool {

@@ -2,6 +2,7 @@
 
 mod cards;
 mod conformance;
+mod reboot;
 mod topology;
 
 /// Runs a test once for each VMM.
