@@ -29,7 +29,11 @@ pub const CONTROLLER_NAME: &str = "controller.gpucloud.internal";
 
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "rustls prefers aws-lc, for its post-quantum key exchange; it is slow to build")]
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crypto::ring::default_provider().into());
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        use crypto::ring::kx_group::{SECP256R1, X25519};
+        // rustls chooses P-384 whenever both ends have it, and that would take most of a handshake's time.
+        CryptoProvider { kx_groups: vec![X25519, SECP256R1], ..crypto::ring::default_provider() }.into()
+    });
     PROVIDER.clone()
 }
 

@@ -33,7 +33,7 @@ fn ca_params() -> CertificateParams {
 impl Authority {
     /// A new CA's certificate and key, both DER.
     ///
-    /// P-256, since rcgen's default of P-384 made each handshake several times as costly.
+    /// P-256, since rcgen's default of P-384 is many times slower to verify.
     pub fn generate() -> Result<(Vec<u8>, Vec<u8>)> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok((ca_params().self_signed(&key)?.der().to_vec(), key.serialize_der()))

@@ -10,6 +10,7 @@ use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
 use gpucloud_integration::Cluster;
+use tokio::time::sleep;
 
 pub const CLIENTS: usize = 64;
 /// The path of a CSV file of hosts, as for `--simulate`.
@@ -51,11 +52,13 @@ pub async fn share_out<C>(clients: &[C], count: usize, work: impl AsyncFn(&C, us
     join_all(clients.iter().map(worker)).await.concat()
 }
 
+/// A status takes time for each host, so it asks a larger fleet less often: every 100 ms for 1,213 hosts.
 pub async fn await_status(client: &Client, is_wanted: impl Fn(&CloudStatus) -> bool) -> CloudStatus {
     loop {
         match call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await {
             Ok(status) if is_wanted(&status) => return status,
-            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            Ok(status) => sleep(Duration::from_millis(status.hosts.into()) / 12).await,
+            Err(_) => sleep(Duration::from_millis(100)).await,
         }
     }
 }
