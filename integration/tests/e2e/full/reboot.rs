@@ -10,6 +10,7 @@ After=network.target
 RequiresMountsFor=/mnt
 [Service]
 WorkingDirectory=/mnt
+ExecStartPre=-/sbin/modprobe -qa kvm_intel kvm_amd
 ExecStart=/mnt/gpucloudd up --data-dir data --config cloud.toml --gpus all
 StandardError=append:/mnt/daemon.log
 KillMode=process
@@ -34,6 +35,7 @@ fn guests_are_shut_down_first_and_on_demand_vms_come_back() {
     rig.sh("grep 'VMs shut down: 1' daemon.log").ok();
     let comes_back = |rig: &Rig| {
         await_cloud(rig);
+        assert_eq!(rig.json("host get rig")["accel"], "kvm");
         eventually("the VM is up again", || rig.ctl("vm ssh steady -- true").succeeded());
         assert_eq!(rig.ssh("steady", "cat file; lspci -d 1234:1111 | wc -l"), "unsynced\n1");
     };
