@@ -14,6 +14,7 @@ use std::path::Path;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use ring::pbkdf2;
 use rustix::termios;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{Invalid, ids, invalid, text};
 
@@ -71,7 +72,8 @@ struct Cipher {
 
 impl Cipher {
     fn new(header: [u8; HEADER_BYTES], rounds: NonZeroU32, passphrase: &str) -> Self {
-        let mut key = [0; 32];
+        // Systems differ in how they spell a letter with an accent.
+        let (mut key, passphrase) = ([0; 32], passphrase.nfc().collect::<String>());
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, rounds, &header[24..], passphrase.as_bytes(), &mut key);
         let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key).expect("it has 32 bytes"));
         Self { key, header, position: 0 }
@@ -161,18 +163,18 @@ mod tests {
 
     #[test]
     fn only_a_whole_file_opens_and_only_with_its_passphrase() {
-        let (mut writer, mut file) = (Writer::new("open sesame").unwrap(), Vec::new());
+        let (mut writer, mut file) = (Writer::new("open s\u{e9}same").unwrap(), Vec::new());
         for piece in ["the key", "the state", ""] {
             writer.write(&mut file, piece.into()).unwrap();
         }
         let open = |bytes: &[u8], passphrase: &str| read(bytes, || Ok(passphrase.to_owned())).map_err(|cause| cause.0);
-        assert_eq!(open(&file, "open sesame"), Ok(vec![b"the key".to_vec(), b"the state".to_vec()]));
+        assert_eq!(open(&file, "open se\u{301}same"), Ok(vec![b"the key".to_vec(), b"the state".to_vec()]));
         assert!(!file.windows(7).any(|window| window == b"the key"));
         let with = |at: usize, byte: u8| [&file[..at], &[byte], &file[at + 1..]].concat();
         for (bytes, passphrase, cause) in [
             (file.clone(), "open barley", "passphrase is wrong"),
-            (file[..file.len() - 20].to_vec(), "open sesame", "cut short"),
-            (with(75, !file[75]), "open sesame", "damaged"),
+            (file[..file.len() - 20].to_vec(), "open s\u{e9}same", "cut short"),
+            (with(75, !file[75]), "open s\u{e9}same", "damaged"),
             (with(19, 2), "", "format 2"),
             (with(20, 0xff), "", "damaged"),
             (Vec::new(), "", "not a file that"),

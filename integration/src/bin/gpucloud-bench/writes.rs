@@ -11,8 +11,8 @@ use crate::fleet::{self, CLIENTS, share_out};
 use crate::{percentile, verdict};
 
 const ROUNDS: usize = 7;
-/// A create's command in the log has a little less.
-pub const VALUE_BYTES: usize = 300;
+/// A create's command in the log has this many.
+pub const VALUE_BYTES: usize = 222;
 /// Clients, and the calls that they share in a round.
 const LOADS: [(usize, usize); 2] = [(CLIENTS, 5000), (1, 1000)];
 /// For etcd to finish what it writes after it has answered.
