@@ -63,12 +63,14 @@ fn a_failed_fsync_is_never_acknowledged_and_the_others_go_on() {
     cluster.start("c1", "controller");
     cluster.add_controller("c2");
     cluster.add_controller("c3");
+    // Only then do the hosts know of the other two.
+    cluster.ctl("vm create between").ok();
     let _leading = break_fsync(&cluster, "c1");
     cluster.ctl("vm create during").ok();
     cluster.await_failure("c1", "Input/output error");
     cluster.start("c1", "controller");
     eventually("c1 can lead", || cluster.ctl("controller step-down --to c1").succeeded());
-    assert_eq!(names(&cluster.json("vm list")), ["before", "during"]);
+    assert_eq!(names(&cluster.json("vm list")), ["before", "between", "during"]);
 }
 
 #[test]
