@@ -5,7 +5,8 @@ use std::process::Command;
 use gpucloud_integration::run;
 
 fn simulate(arguments: &[&str]) -> String {
-    run(Command::new(env!("CARGO_BIN_EXE_gpucloud-sim")).args(arguments)).ok()
+    // It takes every core, and the guests of other tests have deadlines.
+    run(Command::new("nice").args(["-n", "19", env!("CARGO_BIN_EXE_gpucloud-sim")]).args(arguments)).ok()
 }
 
 #[test]
