@@ -35,6 +35,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 pub const TENANT_HEADER: &str = "gpucloud-tenant";
 pub const REQUEST_ID_HEADER: &str = "gpucloud-request-id";
+/// An earlier attempt with this request id got no answer, and may yet arrive.
+pub const RETRY_HEADER: &str = "gpucloud-retry";
 /// In replies: the addresses of all controllers, separated by commas, the leader's first.
 pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
-use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER};
+use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER};
 use http::request::Parts;
 use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
@@ -108,6 +108,7 @@ impl Router {
             match self.attempt(&mut seat, give_up, (&origin, is_forwarded), head.clone(), body).await {
                 Err(failure) if failure.code() == Code::Unavailable && !is_forwarded && Instant::now() < give_up => {
                     first_failure.get_or_insert_with(Instant::now);
+                    head.headers.insert(RETRY_HEADER, http::HeaderValue::from_static("1"));
                     let has_stopped = matches!(timeout(RETRY_PAUSE, seat.changed()).await, Ok(Err(_)));
                     if has_stopped {
                         return Err(failure);

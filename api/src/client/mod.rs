@@ -16,13 +16,13 @@ pub use dialer::Dialer;
 pub use tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
-use tonic::metadata::MetadataMap;
+use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
 
 use crate::text::quoted;
 use crate::token::Token;
 use crate::v1::Page;
-use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, TENANT_HEADER, ids, invalid};
+use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER, ids, invalid};
 
 pub const DEFAULT_PORT: u16 = 7443;
 
@@ -115,6 +115,9 @@ impl Client {
         loop {
             let mut request = self.request(message.clone());
             request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
+            if !tried.is_empty() {
+                request.metadata_mut().insert(RETRY_HEADER, MetadataValue::from_static("1"));
+            }
             let (failure, used) = match self.channel().await {
                 Ok(channel) => match send(channel.clone(), request).await {
                     Ok(response) => return Ok(self.learn_from(response)),

@@ -9,7 +9,7 @@ use gpucloud_api::link::node_service_server::SERVICE_NAME as NODE_SERVICE;
 use gpucloud_api::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
 use gpucloud_api::text::quoted;
 use gpucloud_api::token::Token;
-use gpucloud_api::{REQUEST_ID_HEADER, TENANT_HEADER};
+use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER};
 use gpucloud_raft::Standing;
 use http::request::Parts;
 use tonic::Status;
@@ -32,6 +32,7 @@ pub struct Caller {
     pub is_operator: bool,
     pub method: String,
     pub request_id: Option<String>,
+    pub is_retry: bool,
     pub proof: Proof,
 }
 
@@ -158,6 +159,7 @@ fn identify(state: &State, head: &Parts, proof: &Proof) -> Result<Caller, Status
         is_operator: user.operator,
         method: head.uri.path().to_owned(),
         request_id,
+        is_retry: head.headers.contains_key(RETRY_HEADER),
         proof: proof.clone(),
     })
 }

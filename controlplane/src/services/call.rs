@@ -7,13 +7,13 @@ use gpucloud_api::Timestamp;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Page;
 use prost::Message;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::Api;
 use crate::core::Leader;
 use crate::identity::gate::Caller;
-use crate::state::store::RequestKey;
 use crate::state::store::command::Action;
+use crate::state::store::{Refusal, RequestKey};
 use crate::state::{State, Topic};
 
 const DEFAULT_PAGE_SIZE: usize = 500;
@@ -104,8 +104,15 @@ impl<T: Message> Call<T> {
             return Ok(object_id);
         }
         let committed = work(Some(request.clone())).await.inspect(|_| self.caller.proof.give());
-        // It can fail because a concurrent attempt at the same request has just succeeded.
-        committed.or_else(|error| earlier()?.ok_or(error))
+        match committed {
+            // Otherwise the earlier attempt could arrive late, and do what the caller was told was refused.
+            Err(refusal) if self.caller.is_retry && refusal.code() != Code::Unavailable => {
+                let refusal = Refusal { code: refusal.code().into(), message: refusal.message().to_owned() };
+                self.leader.commit(Some(request), Action::Refuse(refusal)).await
+            }
+            // It can fail because a concurrent attempt at the same request has just succeeded.
+            committed => committed.or_else(|error| earlier()?.ok_or(error)),
+        }
     }
 }
 

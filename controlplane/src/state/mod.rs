@@ -119,6 +119,7 @@ impl State {
             Action::AddOperatorToken(token) => self.add_operator_token(token),
             Action::Note(text) => Ok(text),
             Action::Restore(restore) => self.restore(restore),
+            Action::Refuse(refusal) => Err(refusal.status()),
         }
     }
 
@@ -127,13 +128,14 @@ impl State {
         if let Some(object_id) = self.receipts.find(&request)? {
             return Ok(object_id);
         }
-        let object_id = self.dispatch(command.action)?;
-        self.receipts.add(store::Receipt {
-            request: Some(request),
-            object_id: object_id.clone(),
-            time_ms: self.now_ms,
-        });
-        Ok(object_id)
+        let (object_id, refusal) = match command.action {
+            Some(Action::Refuse(refusal)) => (String::new(), Some(refusal)),
+            action => (self.dispatch(action)?, None),
+        };
+        let receipt = store::Receipt { request: Some(request), object_id, refusal, time_ms: self.now_ms };
+        let outcome = receipt.outcome();
+        self.receipts.add(receipt);
+        outcome
     }
 
     fn configure(&mut self, settings: store::Settings) -> Applied {

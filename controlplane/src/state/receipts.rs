@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use gpucloud_api::ids::UserId;
 use tonic::Status;
 
-use super::store::{Receipt, RequestKey};
+use super::store::{Receipt, Refusal, RequestKey};
 
 const KEEP_MS: i64 = 3_600_000;
 /// These are kept whatever their age, so that a jump of the clock cannot make a retry act twice.
@@ -24,15 +24,27 @@ fn key(request: &RequestKey) -> (UserId, String) {
     ((&request.user_id).into(), request.id.clone())
 }
 
+impl Refusal {
+    pub(super) fn status(&self) -> Status {
+        Status::new(self.code.into(), &self.message)
+    }
+}
+
+impl Receipt {
+    pub(super) fn outcome(&self) -> Result<String, Status> {
+        self.refusal.as_ref().map_or_else(|| Ok(self.object_id.clone()), |refusal| Err(refusal.status()))
+    }
+}
+
 impl Receipts {
-    /// The object that this request acted on, if it has been carried out.
+    /// The object that this request acted on, if it has been carried out, or its refusal if that is final.
     pub fn find(&self, request: &RequestKey) -> Result<Option<String>, Status> {
         let position = self.positions.get(&key(request));
         match position.and_then(|position| self.oldest_first.get(position - self.dropped)) {
             Some(receipt) if receipt.request.as_ref() != Some(request) => {
                 Err(Status::invalid_argument("this request id was used for a different request; make a new one"))
             }
-            receipt => Ok(receipt.map(|receipt| receipt.object_id.clone())),
+            receipt => receipt.map(Receipt::outcome).transpose(),
         }
     }
 

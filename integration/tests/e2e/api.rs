@@ -5,7 +5,7 @@ use gpucloud_api::link::link_service_client::LinkServiceClient;
 use gpucloud_api::token::Token;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{DESCRIPTORS, REQUEST_ID_HEADER};
+use gpucloud_api::{DESCRIPTORS, REQUEST_ID_HEADER, RETRY_HEADER};
 use gpucloud_integration::{Cloud, run};
 use prost::Message;
 use tonic::{Code, Request};
@@ -74,6 +74,26 @@ async fn health_and_reflection_answer_a_user() {
     let reply = reply.unwrap().into_inner().message().await.unwrap().unwrap();
     let Some(MessageResponse::ListServicesResponse(list)) = reply.message_response else { panic!("{reply:?}") };
     assert!(list.service.iter().any(|service| service.name == "gpucloud.v1.VmService"));
+}
+
+#[tokio::test]
+async fn an_attempt_that_arrives_after_its_retry_was_refused_does_nothing() {
+    let mut cloud = Cloud::simulated(HOST, "");
+    let create = async |cloud: &Cloud, id: &str, is_retry: bool| {
+        let client = cloud.client();
+        let mut request = client.request(CreateVmRequest { gpu: "a6000".into(), ..Default::default() });
+        request.metadata_mut().insert(REQUEST_ID_HEADER, id.parse().unwrap());
+        is_retry.then(|| request.metadata_mut().insert(RETRY_HEADER, "1".parse().unwrap()));
+        VmServiceClient::new(client.channel().await.unwrap()).create_vm(request).await.err().map(|why| why.code())
+    };
+    cloud.ctl("vm create all --gpu a6000x8").ok();
+    let refused = Some(Code::ResourceExhausted);
+    assert_eq!([create(&cloud, "retried", true).await, create(&cloud, "plain", false).await], [refused; 2]);
+    cloud.ctl("vm delete all -y").ok();
+    cloud.kill();
+    cloud.start("");
+    assert_eq!([create(&cloud, "retried", false).await, create(&cloud, "plain", false).await], [refused, None]);
+    assert_eq!(cloud.list("vm").len(), 1);
 }
 
 #[tokio::test]
