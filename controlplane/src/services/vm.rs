@@ -28,17 +28,19 @@ impl VmService for Api {
 
     async fn create_vm(&self, request: Request<CreateVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
-        let entropy = self.core.ambient.entropy();
-        let vm = store::Vm {
-            id: VmId::from_entropy(entropy).to_string(),
-            name: name_or_made_up("VM", &call.message.name, "vm", entropy)?,
-            tenant_id: call.tenant().to_owned(),
-            owner_id: call.user().to_owned(),
-            spec: Some(self.core.read(|state| vm_spec::created(state, &call.message))?),
-            ..store::Vm::default()
-        };
-        let id = call.once(|request| call.leader.placer.place(request, Wish::Create(vm.into()))).await?;
-        call.reply_with_vm(&id)
+        let id = call.once(async |request| {
+            let entropy = self.core.ambient.entropy();
+            let vm = store::Vm {
+                id: VmId::from_entropy(entropy).to_string(),
+                name: name_or_made_up("VM", &call.message.name, "vm", entropy)?,
+                tenant_id: call.tenant().to_owned(),
+                owner_id: call.user().to_owned(),
+                spec: Some(self.core.read(|state| vm_spec::created(state, &call.message))?),
+                ..store::Vm::default()
+            };
+            call.leader.placer.place(request, Wish::Create(vm.into())).await
+        });
+        call.reply_with_vm(&id.await?)
     }
 
     async fn get_vm(&self, request: Request<GetVmRequest>) -> Reply<Vm> {
@@ -73,9 +75,11 @@ impl VmService for Api {
 
     async fn start_vm(&self, request: Request<StartVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
-        let id = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
-        let id = call.once(|request| call.leader.placer.place(request, Wish::Start(id))).await?;
-        call.reply_with_vm(&id)
+        let id = call.once(async |request| {
+            let id = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
+            call.leader.placer.place(request, Wish::Start(id)).await
+        });
+        call.reply_with_vm(&id.await?)
     }
 
     async fn stop_vm(&self, request: Request<StopVmRequest>) -> Reply<Vm> {

@@ -128,13 +128,12 @@ impl State {
         if let Some(object_id) = self.receipts.find(&request)? {
             return Ok(object_id);
         }
-        let (object_id, refusal) = match command.action {
-            Some(Action::Refuse(refusal)) => (String::new(), Some(refusal)),
-            action => (self.dispatch(action)?, None),
-        };
-        let receipt = store::Receipt { request: Some(request), object_id, refusal, time_ms: self.now_ms };
-        let outcome = receipt.outcome();
-        self.receipts.add(receipt);
+        let refusal = if let Some(Action::Refuse(refusal)) = &command.action { Some(refusal.clone()) } else { None };
+        let outcome = self.dispatch(command.action);
+        if outcome.is_ok() || refusal.is_some() {
+            let object_id = outcome.clone().unwrap_or_default();
+            self.receipts.add(store::Receipt { request: Some(request), object_id, refusal, time_ms: self.now_ms });
+        }
         outcome
     }
 
