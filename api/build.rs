@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use prost::Message;
+use protox::prost_reflect::DescriptorPool;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -13,9 +14,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     files.sort();
-    let descriptors = protox::compile(files, ["proto"])?;
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_imports(true).include_source_info(true).open_files(files)?;
+    let (descriptors, out_dir) = (compiler.file_descriptor_set(), PathBuf::from(env::var("OUT_DIR")?));
     let encoded = descriptors.encode_to_vec();
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;
+    fs::write(out_dir.join("descriptors.bin"), &encoded)?;
+    fs::write(out_dir.join("methods.rs"), methods(&compiler.descriptor_pool()).ok_or("access.proto has changed")?)?;
 
     tonic_prost_build::configure()
         .compile_well_known_types(true)
@@ -27,4 +31,26 @@ fn main() -> Result<(), Box<dyn Error>> {
         .emit_fields()
         .build(&[".gpucloud.v1"])?;
     Ok(())
+}
+
+/// The table of `src/methods.rs`. prost drops a method's options, so they are read here.
+fn methods(pool: &DescriptorPool) -> Option<String> {
+    let (option, levels) =
+        (pool.get_extension_by_name("gpucloud.v1.access")?, pool.get_enum_by_name("gpucloud.v1.Access")?);
+    let mut rows = Vec::new();
+    for method in pool.services().flat_map(|service| service.methods().collect::<Vec<_>>()) {
+        let level = levels.get_value(method.options().get_extension(&option).as_enum_number()?)?;
+        let (initial, rest) = level.name().trim_start_matches("ACCESS_").split_at(1);
+        rows.push(format!(
+            "Method {{ path: \"/{}/{}\", access: Access::{initial}{}, streams_requests: {}, streams_replies: {}, is_bulk: {} }}",
+            method.parent_service().full_name(),
+            method.name(),
+            rest.to_lowercase(),
+            method.is_client_streaming(),
+            method.is_server_streaming(),
+            ["Chunk", "Block"].contains(&method.output().name()),
+        ));
+    }
+    rows.sort();
+    Some(format!("[{}]", rows.join(",\n")))
 }

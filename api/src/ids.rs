@@ -53,7 +53,7 @@ macro_rules! id_types {
 
 id_types!(
     CloudId "cloud", ControllerId "controller", HostId "host", JoinTokenId "join", SshKeyId "key", TenantId "tenant",
-    UserId "user", VmId "vm"
+    TokenId "token", UserId "user", VmId "vm"
 );
 
 pub const MAX_NAME_LENGTH: usize = 63;

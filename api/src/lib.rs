@@ -6,6 +6,8 @@ pub mod files;
 pub mod gpu;
 pub mod guest;
 pub mod ids;
+pub mod methods;
+pub mod net;
 pub mod node;
 pub mod openssh;
 pub mod paths;
@@ -42,6 +44,10 @@ pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 
 /// The `vmm` of a host that runs no real VMs.
 pub const SIMULATED_VMM: &str = "simulated";
+
+pub fn timestamp(unix_ms: i64) -> Timestamp {
+    Timestamp { seconds: unix_ms.div_euclid(1000), nanos: unix_ms.rem_euclid(1000) as i32 * 1_000_000 }
+}
 
 impl link::Image {
     /// The root disk, the kernel and the initramfs.

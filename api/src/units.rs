@@ -29,6 +29,15 @@ pub fn parse_mib(text: &str) -> Result<u32, Invalid> {
     Ok(mib as u32)
 }
 
+/// Parses `500mbit`, `1 Gbps` or `2.5gbit` into Mbit/s. Rates are decimal, and in bits.
+pub fn parse_mbit(text: &str) -> Result<u32, Invalid> {
+    let lower = text.trim().to_ascii_lowercase();
+    let scaled = |(unit, scale): (&str, f64)| Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
+    let mbit = [("mbit", 1.0), ("mbps", 1.0), ("gbit", 1e3), ("gbps", 1e3)].into_iter().find_map(scaled);
+    let whole = mbit.filter(|mbit| (1.0..=1e6).contains(mbit)).map(|mbit| mbit as u32);
+    whole.ok_or_else(|| invalid!("{} is not a rate from 1mbit to 1000gbit, such as 500mbit", quoted(text)))
+}
+
 pub fn format_mib(mib: u32) -> String {
     let (scale, unit) = match mib {
         0..GIB => (1, 'M'),

@@ -1,17 +1,22 @@
 //! gcloudctl: the command line of gpucloud.
 
 mod backup;
+mod context;
 mod controller;
 mod error;
+mod events;
 mod gpu;
 mod host;
 mod join_token;
+mod limits;
 mod output;
 mod session;
 mod ssh;
 mod ssh_key;
 mod status;
 mod tenant;
+mod token;
+mod user;
 mod vm;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -53,6 +58,19 @@ enum Command {
     /// Groups that share hosts and nothing else
     #[command(subcommand)]
     Tenant(tenant::Command),
+    /// The people and programs of a tenant
+    #[command(subcommand)]
+    User(user::Command),
+    /// What users sign in with
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Sign in with a token, and keep it as the current context
+    Login(context::Login),
+    /// The clouds and users that you have signed in as
+    #[command(subcommand)]
+    Context(context::Command),
+    /// Who did what, the oldest first
+    Events(events::Args),
     /// Public keys that open all of your VMs
     #[command(subcommand)]
     SshKey(ssh_key::Command),
@@ -74,6 +92,11 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::JoinToken(command) => join_token::run(command, &session()?).await,
         Command::Backup(args) => backup::run(args, &session()?).await,
         Command::Tenant(command) => tenant::run(command, &session()?).await,
+        Command::User(command) => user::run(command, &session()?).await,
+        Command::Token(command) => token::run(command, &session()?).await,
+        Command::Login(login) => context::login(login, &connection, output).await,
+        Command::Context(command) => context::run(command, &connection, output),
+        Command::Events(args) => events::run(args, &session()?).await,
         Command::SshKey(command) => ssh_key::run(command, &session()?).await,
         Command::SshConfig(args) => ssh::config::run(args, &session()?).await,
         Command::Status => status::run(&session()?).await,

@@ -5,7 +5,6 @@ use std::{env, fs};
 
 use clap::Args;
 use gpucloud_api::client::{Client, Config, Context};
-use gpucloud_api::token::Token;
 use gpucloud_api::{files, paths};
 
 use crate::error::{Exit, Result};
@@ -14,6 +13,7 @@ use crate::output::Output;
 pub const TOKEN_VARIABLE: &str = "GCLOUDCTL_TOKEN";
 pub const ENDPOINT_VARIABLE: &str = "GCLOUDCTL_ENDPOINT";
 const CONFIG_VARIABLE: &str = "GCLOUDCTL_CONFIG";
+const OWN_CONFIG: &str = "config.toml";
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
@@ -43,26 +43,40 @@ pub struct Session {
     memory: Option<(PathBuf, String)>,
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+impl Flags {
+    fn named_config(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(|| variable(CONFIG_VARIABLE).map(Into::into))
+    }
+
+    /// The file that `login` writes.
+    pub fn own_config(&self) -> Result<PathBuf> {
+        self.named_config().map_or_else(|| Ok(paths::client_dir()?.join(OWN_CONFIG)), Ok)
+    }
+
+    pub fn applied_to(&self, context: Context) -> Context {
+        let endpoint = self.endpoint.clone().or_else(|| variable(ENDPOINT_VARIABLE)).or(context.endpoint);
+        Context { endpoint, tenant: self.tenant.clone().or(context.tenant), token: context.token }
+    }
 }
 
 impl Session {
     pub fn open(flags: &Flags, output: Output) -> Result<Self> {
         let token = flags.token.clone().or_else(|| variable(TOKEN_VARIABLE).filter(|_| flags.config.is_none()));
-        let (mut context, config_file) = match token {
+        let (context, config_file) = match token {
             Some(token) => (Context { token, ..Context::default() }, None),
             None => {
-                let named = flags.config.clone().or_else(|| variable(CONFIG_VARIABLE).map(Into::into));
-                let path = named.map_or_else(default_config, Ok)?;
+                let path = flags.named_config().map_or_else(default_config, Ok)?;
                 (Config::load_context(&path)?, Some(std::path::absolute(path)?))
             }
         };
-        context.endpoint = flags.endpoint.clone().or_else(|| variable(ENDPOINT_VARIABLE)).or(context.endpoint);
-        context.tenant = flags.tenant.clone().or(context.tenant);
+        let context = flags.applied_to(context);
         let client = Client::new(&context)?;
         // A token has the addresses of the day that it was made, so those learned since are kept beside it.
-        let pin = context.token.parse::<Token>().ok().filter(|_| context.endpoint.is_none()).map(|token| token.ca_pin);
+        let pin = context.endpoint.is_none().then(|| client.dialer.credentials.ca_pin.clone());
         let memory = pin.zip(paths::client_cache().ok()).map(|(pin, cache)| cache.join(hex::encode(&pin[..16])));
         let remembered = memory.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
         client.dialer.learn(remembered.lines());
@@ -86,11 +100,11 @@ impl Drop for Session {
 
 /// The user's own config, or else that of a cloud that this user started with no --data-dir.
 fn default_config() -> Result<PathBuf> {
-    let candidates = [paths::client_dir()?.join("config.toml"), paths::data_dir()?.join(paths::ADMIN_CONFIG)];
+    let candidates = [paths::client_dir()?.join(OWN_CONFIG), paths::data_dir()?.join(paths::ADMIN_CONFIG)];
     candidates.into_iter().find(|path| path.exists()).ok_or_else(|| {
         Exit::Denied.because(format!(
-            "not signed in. Set {TOKEN_VARIABLE} to a token, or {CONFIG_VARIABLE} to the admin.toml in the data \
-             directory of `gpucloudd up`"
+            "not signed in. Run `gcloudctl login TOKEN`, or set {TOKEN_VARIABLE} to a token, or {CONFIG_VARIABLE} to \
+             the admin.toml in the data directory of `gpucloudd up`"
         ))
     })
 }

@@ -24,7 +24,10 @@ impl Show for CloudStatus {
         let controller = |c: &Controller| format!("{}{}", c.address, note(c));
         vec![
             ("Cloud", format!("{}, version {}", self.cloud_id, self.version)),
-            ("You", format!("{}, in the tenant {}", self.user, self.tenant)),
+            (
+                "You",
+                format!("{}, {} in the tenant {}", self.user, self.role().as_str_name().to_lowercase(), self.tenant),
+            ),
             ("Controllers", self.controllers.iter().map(controller).collect::<Vec<_>>().join(", ")),
             ("Hosts", format!("{} of {} ready", self.ready_hosts, self.hosts)),
             ("GPUs", format!("{} of {} free", self.free_gpus, self.gpus)),

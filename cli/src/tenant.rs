@@ -1,9 +1,10 @@
 use clap::Subcommand;
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
-use gpucloud_api::v1::{CreateTenantRequest, ListTenantsRequest, Tenant};
+use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
 
-use crate::error::Result;
+use crate::error::{Exit, Result};
+use crate::limits::{self, Limits};
 use crate::output::{Fields, Show};
 use crate::session::Session;
 
@@ -14,9 +15,40 @@ pub enum Command {
     /// List the tenants that you may act in
     #[command(visible_alias = "ls")]
     List,
+    /// Show a tenant and its settings
+    Get { name: Option<String> },
+    /// Change what a tenant's users and VMs may do
+    Update {
+        name: String,
+        /// The requests a second of all its users together [default: 100]
+        #[arg(long, value_name = "N")]
+        rate: Option<u32>,
+        /// The private or local ranges that its VMs may reach, such as 192.168.1.0/24; none undoes it
+        #[arg(long, value_name = "RANGES", value_delimiter = ',')]
+        allow: Option<Vec<String>>,
+        /// Put its VMs on this bridge of each host too, and so on the LAN, from their next start; none undoes it
+        #[arg(long, value_name = "NAME")]
+        bridge: Option<String>,
+        #[command(flatten)]
+        limits: Limits,
+    },
+    /// Delete a tenant that has no VM, volume or share left, and its users
+    #[command(visible_alias = "rm")]
+    Delete { name: String },
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+/// Without the word `none`, which stands for an empty list.
+pub fn but_none(mut values: Vec<String>) -> Vec<String> {
+    values.retain(|value| !value.trim().eq_ignore_ascii_case("none"));
+    values
+}
+
+/// With no name, the one that the session acts in.
+pub async fn get(session: &Session, tenant: String) -> Result<Tenant> {
+    Ok(call!(session.client, TenantServiceClient.get_tenant, GetTenantRequest { tenant }).await?)
+}
+
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create { name } => {
             output.one(&call!(client, TenantServiceClient.create_tenant, CreateTenantRequest { name }).await?)
@@ -24,11 +56,46 @@ pub async fn run(command: Command, Session { client, output, .. }: &Session) -> 
         Command::List => {
             output.list(&list!(client, TenantServiceClient.list_tenants, ListTenantsRequest, tenants).await?, "")
         }
+        Command::Get { name } => output.one(&get(session, name.unwrap_or_default()).await?),
+        Command::Update { name, rate, allow, bridge, limits } => {
+            let change = UpdateTenantRequest {
+                tenant: String::new(),
+                requests_per_second: rate,
+                allowed_ranges: allow.map(|ranges| Strings { values: but_none(ranges) }),
+                bridge: bridge.map(|name| but_none(vec![name]).concat()),
+                vm_limits: limits.given(),
+            };
+            if change == UpdateTenantRequest::default() {
+                return Err(Exit::Usage.because("nothing to change; give --allow, --bridge, --rate or a limit"));
+            }
+            let request = UpdateTenantRequest { tenant: name, ..change };
+            output.one(&call!(client, TenantServiceClient.update_tenant, request).await?)
+        }
+        Command::Delete { name } => {
+            let Tenant { id, name, .. } = get(session, name).await?;
+            output.confirm(&format!("delete the tenant {name}, with its users and their tokens"))?;
+            let deleted = call!(client, TenantServiceClient.delete_tenant, DeleteTenantRequest { tenant: id }).await?;
+            output.json_or(&deleted, || Ok(()))
+        }
     }
 }
 
 impl Show for Tenant {
     fn row(&self) -> Fields {
-        vec![("Name", self.name.clone()), ("Id", self.id.clone())]
+        vec![
+            ("Name", self.name.clone()),
+            ("Your role", self.role().as_str_name().to_lowercase()),
+            ("Id", self.id.clone()),
+        ]
+    }
+
+    fn details(&self) -> Fields {
+        let more = vec![
+            ("Requests a second", self.requests_per_second.to_string()),
+            ("Allowed ranges", self.allowed_ranges.join(", ")),
+            ("Bridge", self.bridge.clone()),
+            ("Limits of each VM", limits::describe(self.vm_limits)),
+        ];
+        [self.row(), more].concat()
     }
 }

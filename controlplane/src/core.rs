@@ -12,6 +12,7 @@ use tonic::{Code, Status};
 use crate::cluster::peers::Peers;
 use crate::identity::Identity;
 use crate::identity::authority::Authority;
+use crate::identity::throttle::Throttle;
 use crate::links::Links;
 use crate::loops::placement::Placer;
 use crate::state::State;
@@ -82,6 +83,7 @@ pub struct Leader {
     pub term: Term,
     pub links: Links,
     pub placer: Placer,
+    pub throttle: Throttle,
     /// Held from the check that a removal leaves a quorum until that removal is done.
     pub removing: tokio::sync::Mutex<()>,
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
+use gpucloud_api::methods::Method;
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER};
 use http::request::Parts;
-use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -20,14 +20,16 @@ use tower::ServiceExt;
 use crate::cluster::peers::Lane;
 use crate::core::{Core, Leader, Seat};
 use crate::identity::authority::Origin;
-use crate::identity::gate::{self, Proof};
+use crate::identity::caller::Proof;
+use crate::identity::{gate, lease};
 
 /// On a forwarded call: who made it, as [`Origin::to_header`] has it.
 const ORIGIN_HEADER: &str = "gpucloud-origin";
 /// Twice what an election takes.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-const MAX_REQUEST_BYTES: usize = 2 << 20;
+const MAX_USER_REQUEST_BYTES: usize = 128 << 10;
+const MAX_NODE_REQUEST_BYTES: usize = 2 << 20;
 const NO_QUORUM: &str = "it is not in touch with a quorum. More than half of the controllers must be up and reach each \
                          other; if they are lost for good, see `gpucloudd restore --help`";
 
@@ -39,22 +41,8 @@ pub struct Router {
     pub routes: Routes,
 }
 
-#[derive(Clone, Copy)]
-struct Shape {
-    /// Its request is a stream, which cannot be sent twice.
-    streams: bool,
-    /// It gets a connection of its own between controllers, so that it cannot stall other calls.
-    is_bulk: bool,
-}
-
-impl Shape {
-    fn of(path: &str) -> Self {
-        let method = path.rsplit('/').next().unwrap_or_default();
-        Self {
-            streams: matches!(method, "ConnectVm" | "Attach" | "Link" | "ServerReflectionInfo"),
-            is_bulk: matches!(method, "ConnectVm" | "Attach" | "ReadVmLog" | "FetchBlob" | "Backup"),
-        }
-    }
+fn method_of(head: &Parts) -> Result<&'static Method, Status> {
+    Method::at(head.uri.path()).ok_or_else(|| Status::unimplemented("this cloud's release has no such method"))
 }
 
 impl Router {
@@ -86,14 +74,16 @@ impl Router {
             origin = forwarded.unwrap_or(origin);
         }
 
-        let (shape, mut seat) = (Shape::of(head.uri.path()), self.seat.clone());
-        if shape.streams {
+        let (method, mut seat) = (method_of(&head)?, self.seat.clone());
+        // A stream cannot be sent twice.
+        if method.streams_requests {
             return self
                 .attempt(&mut seat, Instant::now() + ELECTION_PATIENCE, (&origin, is_forwarded), head, body)
                 .await;
         }
-        let message = Limited::new(body, MAX_REQUEST_BYTES).collect().await.map_err(|_| {
-            Status::invalid_argument(format!("a request must arrive whole, and have at most {MAX_REQUEST_BYTES} bytes"))
+        let limit = if method.is_for_users() { MAX_USER_REQUEST_BYTES } else { MAX_NODE_REQUEST_BYTES };
+        let message = Limited::new(body, limit).collect().await.map_err(|_| {
+            Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", limit >> 10))
         })?;
         let message = message.to_bytes();
         // So that it acts once, however often it is sent from here.
@@ -160,13 +150,18 @@ impl Router {
         mut head: Parts,
         body: Body,
     ) -> Result<Response, Status> {
-        let proof = Proof::default();
-        if Shape::of(head.uri.path()).streams {
+        let (proof, method) = (Proof::default(), method_of(&head)?);
+        if method.streams_requests {
             leader.confirm().await?;
             proof.give();
         }
-        let mut response = match gate::admit(leader, origin, &proof, &mut head).await {
-            Ok(()) => self.dispatch(head, body).await,
+        let mut response = match gate::admit(leader, origin, method, &proof, &mut head).await {
+            Ok(lease) => match (self.dispatch(head, body).await, lease) {
+                (response, Some(lease)) if !response.headers().contains_key("grpc-status") => {
+                    response.map(|replies| lease.bound(replies))
+                }
+                (response, _) => response,
+            },
             Err(refusal) => refusal.into_http(),
         };
         if !proof.is_given() {
@@ -184,7 +179,7 @@ impl Router {
     }
 
     async fn forward(&self, leader: u64, origin: &Origin, mut head: Parts, body: Body) -> Result<Response, Status> {
-        let lane = if Shape::of(head.uri.path()).is_bulk { Lane::Bulk } else { Lane::Calls };
+        let lane = if method_of(&head)?.is_bulk { Lane::Bulk } else { Lane::Calls };
         head.headers.insert(ORIGIN_HEADER, origin.to_header());
         let sent =
             async { self.core.peers.channel(leader, lane).await?.send(http::Request::from_parts(head, body)).await };
@@ -194,11 +189,7 @@ impl Router {
         }
         // A stream that breaks behind this controller ends as UNAVAILABLE, which any client knows to retry.
         let mend = |frame: Result<_, Status>| {
-            frame.or_else(|broken| {
-                let mut trailers = http::HeaderMap::new();
-                Status::unavailable(classify(broken).message()).add_header(&mut trailers)?;
-                Ok::<_, Status>(Frame::trailers(trailers))
-            })
+            frame.or_else(|broken| lease::trailers(&Status::unavailable(classify(broken).message())))
         };
         Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(mend)))))
     }

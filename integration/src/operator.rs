@@ -18,6 +18,28 @@ impl Sandbox {
         run(&mut self.gcloudctl(arguments))
     }
 
+    /// Adds a user, and returns a token of its own.
+    #[track_caller]
+    pub fn add_user(&self, name: &str, tenant: &str, role: &str) -> String {
+        self.ctl(&format!("user add {name} --tenant {tenant} --role {role}")).ok();
+        self.ctl(&format!("token create --user {name} --tenant {tenant}")).ok()
+    }
+
+    /// gcloudctl with a token, and a home and an SSH key that go with it.
+    pub fn gcloudctl_as(&self, token: &str, arguments: &str) -> Command {
+        let mut command = self.ours("gcloudctl", arguments);
+        command.env("GCLOUDCTL_TOKEN", token).env("HOME", self.path(&token[token.len() - 12..]));
+        command
+    }
+
+    pub fn ctl_as(&self, token: &str, arguments: &str) -> Run {
+        run(&mut self.gcloudctl_as(token, arguments))
+    }
+
+    pub fn log_position(&self) -> u64 {
+        self.json("status")["log_position"].as_str().unwrap().parse().unwrap()
+    }
+
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
         self.ctl(&format!("{arguments} -o json")).json()

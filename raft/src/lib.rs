@@ -3,6 +3,7 @@
 //! The state lives in memory. The log and the last snapshot are on disk, and a restart replays the one onto the other.
 
 mod codec;
+mod history;
 mod log;
 mod machine;
 mod members;
@@ -20,6 +21,7 @@ use std::fmt::{self, Display};
 use std::hash::Hash;
 use std::io;
 
+pub use history::{History, Journal, Row};
 pub use members::Member;
 use prost::Message;
 use prost::bytes::Bytes;
@@ -51,6 +53,11 @@ pub trait StateMachine: Default + Send + Sync + 'static {
 
     /// The topics that commands have touched since the last call.
     fn take_changes(&mut self) -> impl IntoIterator<Item = Self::Topic>;
+
+    /// Where its commands put rows of history, if they make any.
+    fn journal(&self) -> Option<&Journal> {
+        None
+    }
 
     fn export(&self) -> impl Iterator<Item = Self::Record>;
 

@@ -12,13 +12,14 @@ use tokio::sync::Notify;
 
 use crate::snapshot::{self, Chunks, Shelf, Snapshot};
 use crate::watch::Watchers;
-use crate::{Batch, StateMachine, Store, Types, decode};
+use crate::{Batch, History, Journal, StateMachine, Store, Types, decode};
 
 pub(crate) struct Machine<S: StateMachine> {
     pub state: Arc<RwLock<S>>,
     pub watchers: Arc<Watchers<S::Topic>>,
     pub compaction_due: Arc<Notify>,
     pub applied: SnapshotMetaOf<Types>,
+    pub history: History,
     shelf: Shelf,
     min_log_bytes: usize,
     /// What may still be applied before the next snapshot.
@@ -32,6 +33,7 @@ impl<S: StateMachine> Machine<S> {
             watchers: Arc::default(),
             compaction_due: Arc::default(),
             applied: SnapshotMetaOf::<Types> { last_log_id: None, last_membership: StoredMembership::default() },
+            history: History::new(store.clone()),
             shelf: Shelf::new(store),
             min_log_bytes,
             allowance_bytes: min_log_bytes,
@@ -65,6 +67,7 @@ impl<S: StateMachine> Machine<S> {
             outcomes.extend(has_proposer.then(|| outcome.encode_to_vec().into()));
         }
         let changes: Vec<_> = state.take_changes().into_iter().collect();
+        self.history.add(Journal::take(state.journal()));
         drop(state);
         self.watchers.notify(changes);
         self.allowance_bytes = self.allowance_bytes.saturating_sub(commands.bytes());
@@ -108,7 +111,8 @@ impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
     async fn get_snapshot_builder(&mut self) -> Exported {
         let chunks = snapshot::export(&*self.state.read().unwrap());
         self.renew_allowance(&chunks);
-        Exported { shelf: self.shelf.clone(), snapshot: Snapshot { meta: self.applied.clone(), snapshot: chunks } }
+        let snapshot = Snapshot { meta: self.applied.clone(), snapshot: chunks };
+        Exported { shelf: self.shelf.clone(), history: self.history.clone(), snapshot }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, chunks: Chunks) -> io::Result<()> {
@@ -125,6 +129,7 @@ impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
 /// The state at one log position, which is written out while later entries are applied.
 pub(crate) struct Exported {
     shelf: Shelf,
+    history: History,
     snapshot: Snapshot,
 }
 
@@ -132,6 +137,7 @@ impl RaftSnapshotBuilder<Types> for Exported {
     type SnapshotData = Chunks;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        self.history.flush().await?;
         self.shelf.put(&self.snapshot).await?;
         Ok(self.snapshot.clone())
     }

@@ -10,12 +10,13 @@ use crate::log::{Log, PURGED, VOTE};
 use crate::machine::Machine;
 use crate::snapshot::{self, Shelf, Snapshot};
 use crate::store::put_meta;
-use crate::{StateMachine, Store, Types, codec};
+use crate::{History, Journal, StateMachine, Store, Types, codec};
 
 impl Store {
-    /// Makes an empty store that of a cluster whose only member is `id`, and whose state is `state`.
+    /// Makes an empty store that of a cluster whose only member is `id`, and whose state is `state`, with its journal.
     pub async fn seed<S: StateMachine>(&self, id: u64, state: &S) -> io::Result<()> {
         self.prepare(S::FORMAT).await?;
+        History::new(self.clone()).write(Journal::take(state.journal())).await?;
         let leader_id = LeaderIdOf::<Types> { term: 1, node_id: id };
         let last = LogIdOf::<Types>::new(leader_id, 1);
         let membership = Membership::new_with_defaults(vec![BTreeSet::from([id])], []);
@@ -31,6 +32,7 @@ impl Store {
     }
 
     /// The state after the whole log. That includes entries not known to be committed, since they may have been.
+    /// All of its history is in its journal.
     pub async fn salvage<S: StateMachine>(&self) -> io::Result<S> {
         self.prepare(S::FORMAT).await?;
         let mut machine = Machine::<S>::load(self.clone(), usize::MAX)?;
@@ -44,6 +46,13 @@ impl Store {
                 _ => {}
             }
         }
-        Ok(std::mem::take(&mut *machine.state.write().unwrap()))
+        let (state, mut read) = (std::mem::take(&mut *machine.state.write().unwrap()), Vec::new());
+        while let (Some(journal), rows) = (state.journal(), machine.history.page_after(&read)?)
+            && let Some(last) = rows.last()
+        {
+            read = last.key.clone();
+            journal.add(rows);
+        }
+        Ok(state)
     }
 }

@@ -13,9 +13,10 @@ use crate::proposals::{self, Proposal, deposed};
 use crate::standing::{self, Contact};
 use crate::transport::Network;
 use crate::watch::{Subscription, Watchers};
-use crate::{Error, Raft, Standing, StateMachine, Store, Term, Transport, decode, failed};
+use crate::{Error, History, Raft, Standing, StateMachine, Store, Term, Transport, decode, failed};
 
 pub struct Replica<S: StateMachine> {
+    pub history: History,
     pub(crate) raft: Raft<S>,
     pub(crate) contact: Arc<Contact>,
     store: Store,
@@ -64,7 +65,9 @@ impl<S: StateMachine> Replica<S> {
         let machine = Machine::<S>::load(store.clone(), min_log_bytes).map_err(failed)?;
         let (state, watchers, due) = (machine.state.clone(), machine.watchers.clone(), machine.compaction_due.clone());
         let (config, log) = (config().validate().map_err(failed)?, Log::new(store.clone()).map_err(failed)?);
-        let raft = Raft::new(id, config.into(), Network(transport), log, machine).await.map_err(failed)?;
+        let history = machine.history.clone();
+        let raft =
+            Raft::new(id, config.into(), Network(transport, history.clone()), log, machine).await.map_err(failed)?;
 
         let (contact, (tracked, standing)) = (Arc::<Contact>::default(), watch::channel(Standing::Adrift));
         let (proposals, queue) = mpsc::unbounded_channel();
@@ -77,7 +80,7 @@ impl<S: StateMachine> Replica<S> {
                 due.notified().await;
             }
         });
-        Ok(Self { raft, contact, store, state, watchers, standing, proposals })
+        Ok(Self { history, raft, contact, store, state, watchers, standing, proposals })
     }
 
     pub fn id(&self) -> u64 {

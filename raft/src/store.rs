@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 pub(crate) const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("snapshot");
+pub(crate) const HISTORY: TableDefinition<&[u8], &[u8]> = TableDefinition::new("history");
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 
 /// The state and the log's tail are in memory already.
@@ -106,6 +107,7 @@ impl Store {
             }
             transaction.open_table(LOG)?;
             transaction.open_table(SNAPSHOT)?;
+            transaction.open_table(HISTORY)?;
             put_meta(transaction, "format", &format)
         })
         .await

@@ -19,8 +19,8 @@ use prost::bytes::Bytes;
 
 use crate::codec::Entry;
 use crate::snapshot::{Chunks, Snapshot};
-use crate::wire::{Append, Ballot, Kind, Reply, Request, SnapshotPiece};
-use crate::{Error, Replica, StateMachine, Types, failed};
+use crate::wire::{Append, Ballot, Kind, Reply, Request, Rows, SnapshotPiece};
+use crate::{Error, History, Replica, StateMachine, Types, failed};
 
 /// For an exchange that may carry a MiB and wait for an fsync. openraft bounds heartbeats and votes more tightly.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,18 +37,19 @@ pub trait Line: Send + Sync {
     fn exchange(&mut self, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>>;
 }
 
-pub(crate) struct Network(pub Arc<dyn Transport>);
+pub(crate) struct Network(pub Arc<dyn Transport>, pub History);
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Outbound;
 
     async fn new_client(&mut self, to: u64, _: &BasicNode) -> Outbound {
-        Outbound { transport: self.0.clone(), to, line: None }
+        Outbound { transport: self.0.clone(), history: self.1.clone(), to, line: None }
     }
 }
 
 pub(crate) struct Outbound {
     transport: Arc<dyn Transport>,
+    history: History,
     to: u64,
     line: Option<Box<dyn Line>>,
 }
@@ -156,6 +157,14 @@ impl RaftNetworkV2<Types> for Outbound {
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let send = async {
+            // Rows that are newer than the snapshot do no harm: they are committed, and would be made again alike.
+            let mut sent = Vec::new();
+            loop {
+                let rows = self.history.page_after(&sent).map_err(|error| Unreachable::new(&error))?;
+                let Some(last) = rows.last() else { break };
+                sent = last.key.clone();
+                self.ask((vote, None), Kind::History(Rows { rows }), PATIENCE).await?;
+            }
             let count = snapshot.snapshot.len() as u64;
             for (number, chunk) in (0..).zip(snapshot.snapshot) {
                 self.ask((vote, None), Kind::Snapshot(SnapshotPiece { number, chunk, meta: None }), PATIENCE).await?;
@@ -206,6 +215,7 @@ impl Inbound {
                 let transfer = TransferLeaderRequest::new(vote, to, position);
                 plain(raft.handle_transfer_leader(transfer).await.map_err(failed)?.is_ok())
             }
+            Kind::History(Rows { rows }) => replica.history.write(rows).await.map(|()| plain(true)).map_err(failed)?,
             Kind::Snapshot(piece) if piece.number != self.0.len() as u64 => {
                 return Err(failed("a piece of the snapshot is missing"));
             }

@@ -3,6 +3,7 @@
 use prost::bytes::Bytes;
 use prost::{Message, Oneof};
 
+use crate::Row;
 use crate::codec::{Entry, LogId, SnapshotMeta, Vote};
 
 #[derive(Message)]
@@ -15,7 +16,7 @@ pub struct Request {
     /// The entry before an append's first, or the sender's last.
     #[prost(message, optional, tag = "3")]
     pub position: Option<LogId>,
-    #[prost(oneof = "Kind", tags = "4, 5, 6, 7")]
+    #[prost(oneof = "Kind", tags = "4, 5, 6, 7, 8")]
     pub kind: Option<Kind>,
 }
 
@@ -30,6 +31,15 @@ pub enum Kind {
     /// To whom the leader hands over.
     #[prost(uint64, tag = "7")]
     Transfer(u64),
+    /// It comes ahead of a snapshot.
+    #[prost(message, tag = "8")]
+    History(Rows),
+}
+
+#[derive(Message)]
+pub struct Rows {
+    #[prost(message, repeated, tag = "1")]
+    pub rows: Vec<Row>,
 }
 
 #[derive(Message)]

@@ -34,6 +34,9 @@ impl Config {
     pub fn load_context(path: &Path) -> Result<Context, Invalid> {
         let mut config: Self = text::read_toml(path)?;
         config.contexts.remove(config.current_context.trim()).ok_or_else(|| {
+            if config.current_context.is_empty() {
+                return invalid!("no context is the current one; run `gcloudctl login` or `gcloudctl context use`");
+            }
             let name = quoted(&config.current_context);
             invalid!("{} has no context named {name}; set current_context to one of its [contexts]", path.display())
         })

@@ -78,6 +78,7 @@ impl ResolvesServerCert for Certificate {
 /// Which cloud a dialler trusts, and how it proves who it is.
 #[derive(Clone)]
 pub struct Credentials {
+    pub ca_pin: Arc<[u8]>,
     pub certificate: Arc<Certificate>,
     connector: TlsConnector,
 }
@@ -94,7 +95,7 @@ impl Credentials {
         config.alpn_protocols = vec![b"h2".to_vec()];
         // A resumed session would show the certificate of the first.
         config.resumption = Resumption::disabled();
-        Self { certificate, connector: Arc::new(config).into() }
+        Self { ca_pin: ca_pin.into(), certificate, connector: Arc::new(config).into() }
     }
 }
 

@@ -12,13 +12,14 @@ use std::{env, fs};
 use clap::Args;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Vm;
+use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::{files, invalid, openssh, paths, text};
 
 use crate::error::{Exit, Result};
 use crate::session::{ENDPOINT_VARIABLE, Session, TOKEN_VARIABLE};
 use crate::vm::wait::{Goal, Waiting};
-use crate::{output, ssh_key, vm};
+use crate::{output, ssh_key, tenant, vm};
 
 #[derive(Args)]
 pub struct Shell {
@@ -107,7 +108,11 @@ impl Tunnel {
 
 /// Waits out a boot. A VM under notice can still be reached, to save its work.
 async fn reachable(session: &Session, name: &str) -> Result<Vm> {
-    let vm = vm::get(session, name).await?;
+    let (vm, tenant) = tokio::try_join!(vm::get(session, name), tenant::get(session, String::new()))?;
+    // The cloud would refuse too, but only once ssh has taken over, with its own exit code.
+    if tenant.role() == Role::Viewer {
+        return Err(Exit::Denied.because("only a member or an admin can log in to a VM, and your role is viewer"));
+    }
     let (name, state) = (&vm.name, vm.state().as_str_name());
     let refusal = match vm.state() {
         _ if vm.simulated => {

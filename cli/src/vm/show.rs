@@ -22,6 +22,7 @@ impl Show for Vm {
             ("Memory", format_mib(self.memory_mib)),
             ("Disk", format_mib(self.disk_mib)),
             ("Host", self.host.clone()),
+            ("Owner", self.owner.clone()),
             ("Age", output::age(self.create_time)),
         ]
     }

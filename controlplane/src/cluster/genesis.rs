@@ -32,12 +32,17 @@ pub struct Genesis {
 /// With its CA, its operator and the tenant `default`.
 pub fn found(config: &Config, name: &str) -> Result<Genesis> {
     let ((ca_certificate, ca_key), secrets) = (Authority::generate()?, SecretsKey::generate());
-    let tenant = Tenant { id: TenantId::from_entropy(config.ambient.entropy()).to_string(), name: "default".into() };
+    let tenant = Tenant {
+        id: TenantId::from_entropy(config.ambient.entropy()).to_string(),
+        name: "default".into(),
+        ..Tenant::default()
+    };
     let user = User {
         id: UserId::from_entropy(config.ambient.entropy()).to_string(),
         name: "admin".into(),
         tenant_ids: vec![tenant.id.clone()],
         operator: true,
+        ..User::default()
     };
     let cloud = Cloud {
         id: CloudId::from_entropy(config.ambient.entropy()).to_string(),

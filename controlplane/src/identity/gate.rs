@@ -1,66 +1,45 @@
-//! Authenticates every call before it reaches a service, so that none can forget to.
+//! Lets a call reach its service only if its method declares that this caller may make it, so that no handler can forget.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpucloud_api::ids::{HostId, TenantId, UserId};
-use gpucloud_api::link::link_service_server::SERVICE_NAME as LINK_SERVICE;
-use gpucloud_api::link::node_service_server::SERVICE_NAME as NODE_SERVICE;
+use gpucloud_api::ids::HostId;
+use gpucloud_api::methods::Method;
 use gpucloud_api::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
-use gpucloud_api::text::quoted;
-use gpucloud_api::token::Token;
-use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER};
+use gpucloud_api::v1::Access;
 use gpucloud_raft::Standing;
 use http::request::Parts;
 use tonic::Status;
 
 use super::authority::Origin;
+use super::caller::{Caller, Proof};
+use super::lease::Lease;
 use crate::core::{Core, Leader};
-use crate::state::{CLOUD, Object, State, controller_id};
+use crate::state::{State, controller_id};
 
-const MAX_REQUEST_ID_BYTES: usize = 128;
 pub const HOST_LOCKED_OUT: &str = "this host has been removed from the cloud, or joined after the backup that the cloud \
                                    was restored from. Its VMs are untouched; give --join a new token to bring it back";
 const COME_BACK: &str =
     "To bring it back, start it once with --rejoin --join TOKEN; `gpucloudd host` runs only its host";
 
-/// A user's call. Handlers find it in the request's extensions, as the link's handlers find a `HostId`.
-#[derive(Debug, Clone)]
-pub struct Caller {
-    pub user: UserId,
-    pub tenant: TenantId,
-    pub is_operator: bool,
-    pub method: String,
-    pub request_id: Option<String>,
-    pub is_retry: bool,
-    pub proof: Proof,
-}
-
-/// That the controller still led after the call arrived. A commit is such proof.
-#[derive(Debug, Clone, Default)]
-pub struct Proof(Arc<AtomicBool>);
-
-impl Proof {
-    pub fn give(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub fn is_given(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
 pub fn service_of(head: &Parts) -> &str {
     head.uri.path().split('/').nth(1).unwrap_or_default()
 }
 
-pub async fn admit(leader: &Arc<Leader>, origin: &Origin, proof: &Proof, head: &mut Parts) -> Result<(), Status> {
+/// Returns the lease under which a user's stream is to run.
+pub async fn admit(
+    leader: &Arc<Leader>,
+    origin: &Origin,
+    method: &'static Method,
+    proof: &Proof,
+    head: &mut Parts,
+) -> Result<Option<Lease>, Status> {
     let check_protocols = |head: &Parts| {
         let in_force = leader.read(|state| state.cloud.protocol);
         spoken_protocols(head)?.check("this machine", in_force).map_err(|cause| Status::failed_precondition(cause.0))
     };
-    match (service_of(head), origin) {
-        (LINK_SERVICE, Origin::Host { key }) => {
+    head.extensions.insert(leader.clone());
+    match (method.access, origin) {
+        (Access::Host, Origin::Host { key }) => {
             check_protocols(head)?;
             let host = HostId::from(head.headers.get(HOST_HEADER).and_then(|id| id.to_str().ok()).unwrap_or_default());
             if !leader.read(|state| state.hosts.get(&host).is_some_and(|host| host.public_key == *key)) {
@@ -68,20 +47,28 @@ pub async fn admit(leader: &Arc<Leader>, origin: &Origin, proof: &Proof, head: &
             }
             head.extensions.insert(host);
         }
-        (LINK_SERVICE, _) => return Err(Status::unauthenticated("this call needs a host's certificate")),
-        // Its handlers go by what each message proves.
-        (NODE_SERVICE, _) => {
+        (Access::Host, _) => return Err(Status::unauthenticated("this call needs a host's certificate")),
+        (Access::Machine, _) | (Access::Controller, Origin::Own) => {
             check_protocols(head)?;
             head.extensions.insert(origin.clone());
         }
-        _ => {
+        (Access::Controller, _) => return Err(Status::unauthenticated("this call is for controllers")),
+        (Access::Unspecified, _) => return Err(Status::unimplemented("this method does not say who may call it")),
+        (Access::Operator | Access::Admin | Access::Member | Access::Viewer, _) => {
             leader.until_open().await;
-            let caller = leader.read(|state| identify(state, head, proof))?;
+            let (caller, rate) = leader.read(|state| {
+                let caller = Caller::identify(state, &head.headers, method, proof, leader.ambient.now_ms())?;
+                state.tenants.require(caller.tenant.as_str()).map(|tenant| (caller, tenant.rate()))
+            })?;
+            let permit = leader.throttle.admit(&caller, rate)?;
+            caller.check_access()?;
+            let lease =
+                method.streams_replies.then(|| Lease { core: leader.core.clone(), caller: caller.clone(), permit });
             head.extensions.insert(caller);
+            return Ok(lease);
         }
     }
-    head.extensions.insert(leader.clone());
-    Ok(())
+    Ok(None)
 }
 
 fn spoken_protocols(head: &Parts) -> Result<Protocols, Status> {
@@ -129,37 +116,5 @@ pub fn check_controller(core: &Core, epoch: u64, key: &[u8]) -> Result<(), Statu
             true => Ok(()),
             false => Err(core.unavailable("it does not know the controller that calls")),
         }
-    })
-}
-
-fn identify(state: &State, head: &Parts, proof: &Proof) -> Result<Caller, Status> {
-    let header = |name: &str| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let authorization = header("authorization").unwrap_or_default();
-    let bearer = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let (_, token) = bearer.ok_or_else(|| Status::unauthenticated("send a token, as `authorization: Bearer TOKEN`"))?;
-    let token = token.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
-    let user = state.user_with_secret(&token.secret).ok_or_else(|| {
-        Status::unauthenticated(
-            "this cloud does not know the token; on a controller's machine, `gpucloudd admin-token` makes a new one",
-        )
-    })?;
-
-    let wanted = header(TENANT_HEADER).or(user.tenant_ids.first().map(Into::into)).unwrap_or_default();
-    let tenant = state.tenants.find(CLOUD, &wanted).ok().filter(|t| user.may_act_in(t));
-    let tenant =
-        tenant.ok_or_else(|| Status::not_found(format!("you have no tenant {}; check --tenant", quoted(&wanted))))?;
-
-    let request_id = header(REQUEST_ID_HEADER).map(String::from).filter(|id| !id.is_empty());
-    if request_id.as_ref().is_some_and(|id| id.len() > MAX_REQUEST_ID_BYTES) {
-        return Err(Status::invalid_argument(format!("a request id can be at most {MAX_REQUEST_ID_BYTES} bytes long")));
-    }
-    Ok(Caller {
-        user: user.id(),
-        tenant: tenant.id(),
-        is_operator: user.operator,
-        method: head.uri.path().to_owned(),
-        request_id,
-        is_retry: head.headers.contains_key(RETRY_HEADER),
-        proof: proof.clone(),
     })
 }

@@ -1,8 +1,11 @@
 //! The cloud's certificate authority, its secrets, and who is calling.
 
 pub mod authority;
+pub mod caller;
 pub mod gate;
+pub mod lease;
 pub mod secrets;
+pub mod throttle;
 
 use anyhow::Result;
 use authority::Authority;

@@ -46,7 +46,8 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     tracing::info!("leading");
     let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, asks) = placement::Placer::new();
-    let leader = Arc::new(Leader { core, term, links: Links::new(expected), placer, removing: Default::default() });
+    let (links, throttle, removing) = (Links::new(expected), Default::default(), Default::default());
+    let leader = Arc::new(Leader { core, term, links, placer, throttle, removing });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
         placement::decide_asks(&leader, asks),

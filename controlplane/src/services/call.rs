@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
-use gpucloud_api::Timestamp;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Page;
 use prost::Message;
@@ -11,9 +10,9 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Api;
 use crate::core::Leader;
-use crate::identity::gate::Caller;
+use crate::identity::caller::Caller;
 use crate::state::store::command::Action;
-use crate::state::store::{Refusal, RequestKey};
+use crate::state::store::{Happening, Refusal, RequestKey};
 use crate::state::{State, Topic};
 
 const DEFAULT_PAGE_SIZE: usize = 500;
@@ -39,11 +38,6 @@ impl Api {
         let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("this call needs a user's token"))?;
         Ok(Call { leader, caller, message })
     }
-
-    pub(super) fn operator_call<T>(&self, request: Request<T>) -> Result<Call<T>, Status> {
-        let call = self.call(request)?;
-        call.caller.is_operator.then_some(call).ok_or_else(|| Status::permission_denied("only an operator can do this"))
-    }
 }
 
 impl<T> Call<T> {
@@ -53,6 +47,23 @@ impl<T> Call<T> {
 
     pub fn user(&self) -> &str {
         self.caller.user.as_str()
+    }
+
+    fn key(&self, id: String, message: &[u8]) -> RequestKey {
+        let content = [self.caller.method.path.as_bytes(), self.tenant().as_bytes(), message].concat();
+        RequestKey {
+            user_id: self.user().to_owned(),
+            id,
+            fingerprint: sha256(&content)[..8].to_vec(),
+            token_id: self.caller.token.to_string(),
+            tenant_id: self.tenant().to_owned(),
+        }
+    }
+
+    /// Puts a call that changes nothing into the audit trail, before it is served. Each attempt counts.
+    pub async fn witness(&self, happening: Happening) -> Result<(), Status> {
+        let request = self.key(hex::encode(self.leader.ambient.entropy()), &[]);
+        self.leader.commit(Some(request), Action::Witness(happening)).await.map(drop)
     }
 
     pub fn reply<R>(&self, read: impl FnOnce(&State) -> Result<R, Status>) -> Reply<R> {
@@ -97,8 +108,7 @@ impl<T: Message> Call<T> {
         F: Future<Output = Result<String, Status>>,
     {
         let Some(id) = self.caller.request_id.clone() else { return work(None).await };
-        let content = [self.caller.method.as_bytes(), self.tenant().as_bytes(), &self.message.encode_to_vec()].concat();
-        let request = RequestKey { user_id: self.user().to_owned(), id, fingerprint: sha256(&content)[..8].to_vec() };
+        let request = self.key(id, &self.message.encode_to_vec());
         let earlier = || self.leader.read(|state| state.receipts.find(&request));
         if let Some(object_id) = earlier()? {
             return Ok(object_id);
@@ -122,14 +132,12 @@ pub fn paginate<T, I: Iterator<Item = T>>(
     from: impl FnOnce(&str) -> I,
     key: impl Fn(&T) -> String,
 ) -> (Vec<T>, String) {
-    let Page { size, token } = page.clone().unwrap_or_default();
-    let mut items = from(&token);
-    let size = if size == 0 { DEFAULT_PAGE_SIZE } else { MAX_PAGE_SIZE.min(size as usize) };
-    (items.by_ref().take(size).collect(), items.next().map(|next| key(&next)).unwrap_or_default())
+    let mut items = from(page.as_ref().map_or("", |page| &page.token));
+    (items.by_ref().take(page_size(page)).collect(), items.next().map(|next| key(&next)).unwrap_or_default())
 }
 
-pub fn timestamp(unix_ms: i64) -> Timestamp {
-    Timestamp { seconds: unix_ms.div_euclid(1000), nanos: unix_ms.rem_euclid(1000) as i32 * 1_000_000 }
+pub fn page_size(page: &Option<Page>) -> usize {
+    page.as_ref().filter(|page| page.size > 0).map_or(DEFAULT_PAGE_SIZE, |page| MAX_PAGE_SIZE.min(page.size as usize))
 }
 
 /// The name that the user gave, checked, or else `prefix` with some of the new object's id.

@@ -20,7 +20,7 @@ impl ControllerService for Api {
     }
 
     async fn remove_controller(&self, request: Request<RemoveControllerRequest>) -> Reply<RemoveControllerResponse> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let (leader, _turn) = (&call.leader, call.leader.removing.lock().await);
         let mut changes = leader.replica.subscribe(Topic::Controllers);
         // So that who answers is known as of now.
@@ -39,7 +39,7 @@ impl ControllerService for Api {
 
     /// The receipt names who led. That one hands over, and the call is then retried at the next, which answers it.
     async fn step_down(&self, request: Request<StepDownRequest>) -> Reply<Controller> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let (leader, own) = (&call.leader, controller_id(call.leader.replica.id()).to_string());
         let heir = || choose_heir(leader, call.message.to.trim());
         let noted = call.once(|request| async {

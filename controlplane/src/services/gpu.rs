@@ -51,7 +51,7 @@ impl GpuService for Api {
     }
 
     async fn quarantine_gpu(&self, request: Request<QuarantineGpuRequest>) -> Reply<Gpu> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let reason = match printable(&call.message.reason).trim() {
             "" => "by the operator".to_owned(),
             long if long.chars().count() > MAX_REASON_CHARS => {
@@ -65,14 +65,14 @@ impl GpuService for Api {
     }
 
     async fn release_gpu(&self, request: Request<ReleaseGpuRequest>) -> Reply<Gpu> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let forget_tenant = call.message.forget_tenant;
         call.order(&call.message.gpu, GpuOrder { goal: Goal::Release.into(), forget_tenant, ..GpuOrder::default() })
             .await
     }
 
     async fn reclaim_gpu(&self, request: Request<ReclaimGpuRequest>) -> Reply<Gpu> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         call.order(&call.message.gpu, GpuOrder { goal: Goal::Reclaim.into(), ..GpuOrder::default() }).await
     }
 }
@@ -101,7 +101,7 @@ impl<T: Message> Call<T> {
         let own = holder.filter(|vm| vm.tenant_id == self.tenant());
         let pending = host.pending_order(gpu);
         let quarantine = pending.filter(|order| order.goal() == Goal::Quarantine);
-        let may_see_health = own.is_some() || self.caller.is_operator;
+        let may_see_health = own.is_some() || self.caller.is_operator();
         Gpu {
             model: gpu.model.clone(),
             address: gpu.address.clone(),

@@ -29,22 +29,22 @@ impl HostService for Api {
     }
 
     async fn cordon_host(&self, request: Request<CordonHostRequest>) -> Reply<Host> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         call.cordon(&call.message.host, true, false).await
     }
 
     async fn uncordon_host(&self, request: Request<UncordonHostRequest>) -> Reply<Host> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         call.cordon(&call.message.host, false, false).await
     }
 
     async fn drain_host(&self, request: Request<DrainHostRequest>) -> Reply<Host> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         call.cordon(&call.message.host, true, true).await
     }
 
     async fn remove_host(&self, request: Request<RemoveHostRequest>) -> Reply<RemoveHostResponse> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let RemoveHostRequest { host, force } = &call.message;
         let id = call.commit(|state| {
             Ok(Action::RemoveHost(store::RemoveHost { id: state.hosts.find(CLOUD, host)?.id.clone(), force: *force }))
@@ -53,7 +53,7 @@ impl HostService for Api {
     }
 
     async fn delete_orphan(&self, request: Request<DeleteOrphanRequest>) -> Reply<Host> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let id = call.commit(|state| {
             let (host, wanted) = (state.hosts.find(CLOUD, &call.message.host)?, call.message.orphan.trim());
             let orders = host.orphans.iter().map(store::Orphan::order);
@@ -87,7 +87,9 @@ impl<T: Message> Call<T> {
 
 fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
     let inventory = host.inventory();
-    let count = |counts: fn(&store::Vm) -> bool| state.vms.on_host(&host.id).filter(|vm| counts(vm)).count() as u32;
+    let visible =
+        || state.vms.on_host(&host.id).filter(|vm| call.caller.is_operator() || vm.tenant_id == call.tenant());
+    let count = |counts: fn(&store::Vm) -> bool| visible().filter(|vm| counts(vm)).count() as u32;
     let orphan = |orphan: &store::Orphan| host::Orphan {
         id: orphan.order().id.clone(),
         name: orphan.order().name.clone(),
@@ -112,7 +114,7 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         }
         .into(),
         cordoned: host.cordoned,
-        orphans: host.orphans.iter().filter(|_| call.caller.is_operator).map(orphan).collect(),
+        orphans: host.orphans.iter().filter(|_| call.caller.is_operator()).map(orphan).collect(),
         vms: count(store::Vm::has_disk),
         active_vms: count(|vm| vm.claim() == Claim::Held),
         active_spot_vms: count(|vm| vm.claim() == Claim::Held && vm.spec().spot),

@@ -1,5 +1,6 @@
 use gpucloud_api::client::is_loopback;
 use gpucloud_api::ids::JoinTokenId;
+use gpucloud_api::timestamp;
 use gpucloud_api::token::{Token, sha256};
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_server::JoinTokenService;
@@ -7,7 +8,7 @@ use gpucloud_api::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::call::{Reply, paginate, timestamp};
+use super::call::{Reply, paginate};
 use crate::state::CLOUD;
 use crate::state::store::{self, command::Action};
 
@@ -17,7 +18,7 @@ const MAX_TTL_S: u32 = 365 * 86_400;
 #[tonic::async_trait]
 impl JoinTokenService for Api {
     async fn create_join_token(&self, request: Request<CreateJoinTokenRequest>) -> Reply<JoinToken> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let (role, ttl_s) = (call.message.role(), call.message.ttl_s.unwrap_or(DEFAULT_TTL_S));
         if role == Role::Unspecified {
             return Err(Status::invalid_argument("the role must be CONTROLLER or HOST"));
@@ -53,7 +54,7 @@ impl JoinTokenService for Api {
     }
 
     async fn list_join_tokens(&self, request: Request<ListJoinTokensRequest>) -> Reply<ListJoinTokensResponse> {
-        let (call, now_ms) = (self.operator_call(request)?, self.core.ambient.now_ms());
+        let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
         call.reply(|state| {
             let from = |first: &str| {
                 state.join_tokens.in_scope(CLOUD, first).filter(|token| token.expire_time_ms > now_ms).map(view)
@@ -64,7 +65,7 @@ impl JoinTokenService for Api {
     }
 
     async fn delete_join_token(&self, request: Request<DeleteJoinTokenRequest>) -> Reply<DeleteJoinTokenResponse> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         let wanted = &call.message.join_token;
         let id = call.commit(|state| Ok(Action::DeleteJoinToken(state.join_tokens.find(CLOUD, wanted)?.id.clone())));
         Ok(Response::new(DeleteJoinTokenResponse { id: id.await? }))

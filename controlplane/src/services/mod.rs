@@ -1,8 +1,9 @@
-//! The gRPC handlers. They check input and record intent; the gate has authenticated the caller already.
+//! The gRPC handlers. They check input and record intent; the gate has checked the caller's role already.
 
 mod call;
 mod cloud;
 mod controller;
+mod event;
 mod gpu;
 mod host;
 mod join_token;
@@ -11,6 +12,8 @@ mod node;
 mod peer;
 mod ssh_key;
 mod tenant;
+mod token;
+mod user;
 mod vm;
 mod vm_spec;
 
@@ -21,11 +24,14 @@ use gpucloud_api::link::node_service_server::NodeServiceServer;
 use gpucloud_api::link::peer_service_server::PeerServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
 use gpucloud_api::v1::controller_service_server::ControllerServiceServer;
+use gpucloud_api::v1::event_service_server::EventServiceServer;
 use gpucloud_api::v1::gpu_service_server::GpuServiceServer;
 use gpucloud_api::v1::host_service_server::HostServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
 use gpucloud_api::v1::tenant_service_server::TenantServiceServer;
+use gpucloud_api::v1::token_service_server::TokenServiceServer;
+use gpucloud_api::v1::user_service_server::UserServiceServer;
 use gpucloud_api::v1::vm_service_server::VmServiceServer;
 use tonic::service::Routes;
 
@@ -60,6 +66,9 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(HostServiceServer::new(api.clone()))
         .add_service(SshKeyServiceServer::new(api.clone()))
         .add_service(TenantServiceServer::new(api.clone()))
+        .add_service(UserServiceServer::new(api.clone()))
+        .add_service(TokenServiceServer::new(api.clone()))
+        .add_service(EventServiceServer::new(api.clone()))
         .add_service(VmServiceServer::new(api.clone()))
         .add_service(LinkServiceServer::new(api)))
 }

@@ -1,7 +1,5 @@
 //! Machines joining, and what a controller asks of the leader for its own machine.
 
-use std::sync::Arc;
-
 use gpucloud_api::REQUEST_ID_HEADER;
 use gpucloud_api::client::{is_loopback, parse_endpoint};
 use gpucloud_api::ids::{self, HostId};
@@ -21,13 +19,6 @@ use crate::state::store::{self, RequestKey, Settings, command::Action};
 
 fn origin_of<T>(request: &Request<T>) -> &Origin {
     request.extensions().get().unwrap_or(&Origin::Anonymous)
-}
-
-fn from_controller<T>(request: Request<T>) -> Result<(Arc<Leader>, T), Status> {
-    match origin_of(&request) {
-        Origin::Own => Ok((leader_of(&request)?, request.into_inner())),
-        _ => Err(Status::unauthenticated("this call is for controllers")),
-    }
 }
 
 /// The id of the token, or none where the caller needs none.
@@ -85,7 +76,7 @@ impl NodeService for Api {
                 greeting.address, leader.peers.own.address
             )));
         }
-        let once = request_id.map(|id| RequestKey { user_id: hex::encode(&public_key), id, fingerprint: Vec::new() });
+        let once = request_id.map(|id| RequestKey { user_id: hex::encode(&public_key), id, ..RequestKey::default() });
         let controller = store::Controller { name, public_key, greeting: Some(greeting), ..Default::default() };
         let join = Action::JoinController(store::JoinController { token_id, controller: Some(controller) });
         let id = leader.commit(once, join).await?;
@@ -110,13 +101,13 @@ impl NodeService for Api {
     }
 
     async fn add_operator_token(&self, request: Request<AddOperatorTokenRequest>) -> Reply<AddOperatorTokenResponse> {
-        let (leader, token) = from_controller(request)?;
+        let (leader, token) = (leader_of(&request)?, request.into_inner());
         leader.commit(None, Action::AddOperatorToken(token)).await?;
         Ok(Response::new(AddOperatorTokenResponse {}))
     }
 
     async fn configure(&self, request: Request<ConfigureRequest>) -> Reply<ConfigureResponse> {
-        let (leader, wanted) = from_controller(request)?;
+        let (leader, wanted) = (leader_of(&request)?, request.into_inner());
         let old = leader.read(|state| state.cloud.settings.clone().unwrap_or_default());
         let new = Settings {
             spot_notice_s: wanted.spot_notice_s.unwrap_or(old.spot_notice_s),

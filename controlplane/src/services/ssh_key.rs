@@ -1,5 +1,6 @@
 use gpucloud_api::ids::SshKeyId;
 use gpucloud_api::openssh::parse_public_keys;
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyService;
 use gpucloud_api::v1::{
     AddSshKeyRequest, DeleteSshKeyRequest, DeleteSshKeyResponse, ListSshKeysRequest, ListSshKeysResponse, SshKey,
@@ -7,7 +8,8 @@ use gpucloud_api::v1::{
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::call::{Reply, name_or_made_up, paginate, timestamp};
+use super::call::{Call, Reply, name_or_made_up, paginate};
+use crate::state::keyring;
 use crate::state::store::{self, command::Action};
 
 #[tonic::async_trait]
@@ -24,6 +26,7 @@ impl SshKeyService for Api {
             name,
             tenant_id: call.tenant().to_owned(),
             owner_id: call.user().to_owned(),
+            keyring: if call.caller.is_confined { call.keyring() } else { String::new() },
             public_key: key.line,
             fingerprint: key.fingerprint,
             ..store::SshKey::default()
@@ -34,8 +37,9 @@ impl SshKeyService for Api {
 
     async fn list_ssh_keys(&self, request: Request<ListSshKeysRequest>) -> Reply<ListSshKeysResponse> {
         let call = self.call(request)?;
+        let keyring = call.keyring();
         call.reply(|state| {
-            let from = |first: &str| state.ssh_keys.in_scope(call.user(), first).map(view);
+            let from = |first: &str| state.ssh_keys.in_scope(&keyring, first).map(view);
             let (ssh_keys, next_page_token) = paginate(&call.message.page, from, |key| key.name.clone());
             Ok(ListSshKeysResponse { ssh_keys, next_page_token })
         })
@@ -44,8 +48,15 @@ impl SshKeyService for Api {
     async fn delete_ssh_key(&self, request: Request<DeleteSshKeyRequest>) -> Reply<DeleteSshKeyResponse> {
         let call = self.call(request)?;
         let wanted = &call.message.ssh_key;
-        let id = call.commit(|state| Ok(Action::DeleteSshKey(state.ssh_keys.find(call.user(), wanted)?.id.clone())));
+        let id =
+            call.commit(|state| Ok(Action::DeleteSshKey(state.ssh_keys.find(&call.keyring(), wanted)?.id.clone())));
         Ok(Response::new(DeleteSshKeyResponse { id: id.await? }))
+    }
+}
+
+impl<T> Call<T> {
+    fn keyring(&self) -> String {
+        keyring(self.user(), self.caller.is_confined.then(|| self.tenant()))
     }
 }
 

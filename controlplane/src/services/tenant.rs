@@ -1,35 +1,86 @@
 use gpucloud_api::ids::{self, TenantId};
+use gpucloud_api::net::{check_interface_name, normal_ranges};
 use gpucloud_api::v1::tenant_service_server::TenantService;
-use gpucloud_api::v1::{CreateTenantRequest, ListTenantsRequest, ListTenantsResponse, Tenant};
-use tonic::Request;
+use gpucloud_api::v1::*;
+use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::call::{Reply, paginate};
-use crate::state::CLOUD;
+use super::call::{Call, Reply, paginate};
 use crate::state::store::{self, command::Action};
+use crate::state::{CLOUD, State, not_found};
+
+const MAX_REQUESTS_PER_SECOND: u32 = 100_000;
 
 #[tonic::async_trait]
 impl TenantService for Api {
     async fn create_tenant(&self, request: Request<CreateTenantRequest>) -> Reply<Tenant> {
-        let call = self.operator_call(request)?;
+        let call = self.call(request)?;
         ids::check_name("tenant", &call.message.name)?;
         let id = TenantId::from_entropy(self.core.ambient.entropy()).to_string();
-        let id =
-            call.commit(|_| Ok(Action::CreateTenant(store::Tenant { id, name: call.message.name.clone() }))).await?;
-        call.reply(|state| state.tenants.require(&id).map(view))
+        let tenant = store::Tenant { id, name: call.message.name.clone(), ..store::Tenant::default() };
+        let id = call.commit(|_| Ok(Action::CreateTenant(tenant))).await?;
+        call.reply_with_tenant(&id)
     }
 
     async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> Reply<ListTenantsResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let user = state.users.require(call.user())?;
-            let from = |first: &str| state.tenants.in_scope(CLOUD, first).filter(|t| user.may_act_in(t)).map(view);
+            let from = |first: &str| state.tenants.in_scope(CLOUD, first).filter_map(|it| call.tenant_view(state, it));
             let (tenants, next_page_token) = paginate(&call.message.page, from, |tenant| tenant.name.clone());
             Ok(ListTenantsResponse { tenants, next_page_token })
         })
     }
+
+    async fn get_tenant(&self, request: Request<GetTenantRequest>) -> Reply<Tenant> {
+        let call = self.call(request)?;
+        let wanted = Some(call.message.tenant.trim()).filter(|name| !name.is_empty()).unwrap_or(call.tenant());
+        call.reply_with_tenant(wanted)
+    }
+
+    async fn update_tenant(&self, request: Request<UpdateTenantRequest>) -> Reply<Tenant> {
+        let call = self.call(request)?;
+        let mut update = call.message.clone();
+        if update.requests_per_second.is_some_and(|rate| !(1..=MAX_REQUESTS_PER_SECOND).contains(&rate)) {
+            return Err(Status::invalid_argument(format!("--rate must be from 1 to {MAX_REQUESTS_PER_SECOND}")));
+        }
+        if let Some(ranges) = &mut update.allowed_ranges {
+            ranges.values = normal_ranges(&ranges.values)?;
+        }
+        update.bridge.iter().filter(|name| !name.is_empty()).try_for_each(|name| check_interface_name(name))?;
+        let id = call.commit(|state| {
+            let tenant = state.tenants.find(CLOUD, &update.tenant)?.id.clone();
+            Ok(Action::UpdateTenant(UpdateTenantRequest { tenant, ..update }))
+        });
+        let id = id.await?;
+        call.reply_with_tenant(&id)
+    }
+
+    async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
+        let call = self.call(request)?;
+        let id =
+            call.commit(|state| Ok(Action::DeleteTenant(state.tenants.find(CLOUD, &call.message.tenant)?.id.clone())));
+        Ok(Response::new(DeleteTenantResponse { id: id.await? }))
+    }
 }
 
-fn view(tenant: &store::Tenant) -> Tenant {
-    Tenant { id: tenant.id.clone(), name: tenant.name.clone() }
+impl<T> Call<T> {
+    fn reply_with_tenant(&self, name: &str) -> Reply<Tenant> {
+        self.reply(|state| {
+            let own = state.tenants.find(CLOUD, name).ok().and_then(|tenant| self.tenant_view(state, tenant));
+            own.ok_or_else(|| not_found::<store::Tenant>(name))
+        })
+    }
+
+    /// `None` if the caller may not act in it.
+    fn tenant_view(&self, state: &State, tenant: &store::Tenant) -> Option<Tenant> {
+        Some(Tenant {
+            role: self.caller.role_in(state, &tenant.id)?.into(),
+            id: tenant.id.clone(),
+            name: tenant.name.clone(),
+            requests_per_second: tenant.rate(),
+            allowed_ranges: tenant.allowed_ranges.clone(),
+            bridge: tenant.bridge.clone(),
+            vm_limits: Some(tenant.vm_limits.unwrap_or_default()),
+        })
+    }
 }

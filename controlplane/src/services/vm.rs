@@ -5,13 +5,14 @@ use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::guest::SSH_USER;
 use gpucloud_api::ids::VmId;
 use gpucloud_api::link::{Open, open::Target};
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::call::{Call, Reply, name_or_made_up, paginate, timestamp};
+use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::{Api, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
@@ -66,7 +67,7 @@ impl VmService for Api {
     async fn update_vm(&self, request: Request<UpdateVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
         let id = call.commit(|state| {
-            let vm = state.vms.find(call.tenant(), &call.message.vm)?;
+            let vm = call.own_vm(state, &call.message.vm)?;
             let spec = Some(vm_spec::updated(state, vm.spec(), &call.message)?);
             Ok(Action::UpdateVm(store::UpdateVm { id: vm.id.clone(), old_spec: vm.spec.clone(), spec }))
         });
@@ -76,7 +77,7 @@ impl VmService for Api {
     async fn start_vm(&self, request: Request<StartVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
         let id = call.once(async |request| {
-            let id = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
+            let id = self.core.read(|state| call.own_vm(state, &call.message.vm).map(Object::id))?;
             call.leader.placer.place(request, Wish::Start(id)).await
         });
         call.reply_with_vm(&id.await?)
@@ -105,27 +106,33 @@ impl VmService for Api {
 
     async fn connect_vm(&self, request: Request<Streaming<ConnectVmRequest>>) -> Reply<Chunks> {
         let Call { leader, caller, message: mut messages } = self.call(request)?;
+        let call = Call { leader, caller, message: () };
         let first = messages.message().await?.unwrap_or_default();
         let target = match first.target() {
             connect_vm_request::Target::Ssh => Target::Ssh,
             connect_vm_request::Target::Console => Target::Console,
             _ => return Err(Status::invalid_argument("the first message must give the target: SSH or CONSOLE")),
         };
-        let name = first.vm.clone();
+        // sshd decides who logs in, but the console asks for no password.
+        let vm = self.core.read(|state| match target {
+            Target::Console => call.own_vm(state, &first.vm).cloned(),
+            _ => state.vms.find(call.tenant(), &first.vm).cloned(),
+        })?;
+        call.witness(store::Happening::to(&vm.owned(), &target.as_str_name().to_lowercase())).await?;
         let to_guest = stream::iter([Ok(first)]).chain(messages).map_ok(|message| Chunk { data: message.data });
-        leader.open_vm(caller.tenant.as_str(), &name, target, to_guest.boxed()).await
+        call.leader.open_vm(vm, target, to_guest.boxed()).await
     }
 
     async fn read_vm_log(&self, request: Request<ReadVmLogRequest>) -> Reply<Chunks> {
         let call = self.call(request)?;
         let target = if call.message.follow { Target::FollowLog } else { Target::Log };
-        call.leader.open_vm(call.tenant(), &call.message.vm, target, stream::pending().boxed()).await
+        let vm = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).cloned())?;
+        call.leader.open_vm(vm, target, stream::pending().boxed()).await
     }
 }
 
 impl Leader {
-    async fn open_vm(&self, tenant_id: &str, name: &str, target: Target, to_guest: Chunks) -> Reply<Chunks> {
-        let vm = self.core.read(|state| state.vms.find(tenant_id, name).cloned())?;
+    async fn open_vm(&self, vm: store::Vm, target: Target, to_guest: Chunks) -> Reply<Chunks> {
         let reads_log = matches!(target, Target::Log | Target::FollowLog);
         if reads_log && !vm.has_disk() {
             return Ok(Response::new(stream::empty().boxed()));
@@ -139,8 +146,13 @@ impl Leader {
 }
 
 impl<T: Message> Call<T> {
+    pub(super) fn own_vm<'a>(&self, state: &'a State, name: &str) -> Result<&'a store::Vm, Status> {
+        let vm = state.vms.find(self.tenant(), name)?;
+        self.caller.check_owns(state, &vm.owned()).map(|()| vm)
+    }
+
     async fn act_on_vm(&self, name: &str, action: impl FnOnce(String) -> Action) -> Result<String, Status> {
-        self.commit(|state| Ok(action(state.vms.find(self.tenant(), name)?.id.clone()))).await
+        self.commit(|state| Ok(action(self.own_vm(state, name)?.id.clone()))).await
     }
 
     fn reply_with_vm(&self, name: &str) -> Reply<Vm> {
@@ -182,7 +194,7 @@ fn view(state: &State, vm: &store::Vm) -> Vm {
         image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,
         tenant: state.tenants.require(&vm.tenant_id).map(Object::name).unwrap_or_default().to_owned(),
-        owner: state.users.require(&vm.owner_id).map(Object::name).unwrap_or_default().to_owned(),
+        owner: state.owner_name(&vm.owned()),
         ip_address: Ipv4Addr::from_bits(vm.ip_address).to_string(),
         ssh_user: SSH_USER.to_owned(),
         ssh_host_key: vm.ssh_host_key.clone(),

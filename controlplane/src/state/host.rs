@@ -1,5 +1,6 @@
 //! Hosts, and the orders that they get.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use gpucloud_api::ids::{HostId, TenantId};
@@ -135,6 +136,13 @@ impl State {
         }
     }
 
+    /// For a change that may concern any of a tenant's running VMs.
+    pub(super) fn renew_orders_of(&mut self, tenant_id: &str) {
+        let running = self.vms.in_scope(tenant_id, "").filter(|vm| vm.claim() == Claim::Held);
+        let hosts: BTreeSet<HostId> = running.map(|vm| (&vm.host_id).into()).collect();
+        self.changes.extend(hosts.into_iter().map(Topic::Orders));
+    }
+
     pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
         let doomed = host.orphans.iter().filter(|orphan| orphan.deleting).map(|orphan| {
             let VmOrder { id, run, .. } = orphan.order();
@@ -156,7 +164,6 @@ impl State {
             return bare;
         }
         let spec = vm.spec();
-        let owners_keys = self.ssh_keys.in_scope(&vm.owner_id, "").map(|key| &key.public_key);
         let first_gpu = vm.gpus.first().and_then(|address| self.hosts.require(&vm.host_id).ok()?.gpu(address));
         VmOrder {
             name: vm.name.clone(),
@@ -166,7 +173,7 @@ impl State {
             image: spec.image.clone(),
             image_parts: self.images.get(&spec.image).filter(|_| vm.image_digest.is_empty()).cloned(),
             ip_address: vm.ip_address,
-            ssh_keys: owners_keys.chain(&spec.ssh_keys).cloned().collect(),
+            ssh_keys: self.keys_for(vm),
             spot: spec.spot,
             on_preempt: if spec.deletes_on_preemption() { OnPreempt::Delete } else { OnPreempt::Stop }.into(),
             notice_s: vm.notice_s,

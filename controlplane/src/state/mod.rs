@@ -3,18 +3,22 @@
 //! Applying is pure and total: time and ids arrive in the command, and a command that would break an invariant is
 //! rejected before it changes anything.
 
-mod access;
+mod audit;
 mod controller;
 mod enrolment;
 mod gpu;
 mod host;
 mod image;
 mod join_token;
+mod ownership;
 mod receipts;
 mod reconcile;
 mod room;
 mod ssh_key;
 mod table;
+mod tenant;
+mod token;
+mod user;
 mod vm;
 mod vm_report;
 mod vm_table;
@@ -28,17 +32,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::time::Duration;
 
+pub use audit::events_prefix;
 pub use controller::{controller_id, protocols_of};
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::ids::{HostId, VmId};
+use gpucloud_api::ids::{HostId, TokenId, UserId, VmId};
 use gpucloud_api::link::Image;
-use gpucloud_raft::StateMachine;
+use gpucloud_raft::{Journal, Row, StateMachine};
+pub use ownership::Owned;
 use receipts::Receipts;
+pub use ssh_key::keyring;
 use store::command::Action;
 use store::record::Object as Stored;
-use store::{ApiToken, Cloud, Command, Controller, Host, JoinToken, Outcome, Record, SshKey, Tenant, User};
-pub use table::{CLOUD, Object, Table};
+use store::{ApiToken, Cloud, Command, Controller, Found, Happening, Host, JoinToken, Outcome, Record, SshKey, Tenant};
+pub use table::{CLOUD, Object, Table, not_found};
 use tonic::Status;
+use user::UserTable;
 use vm_table::VmTable;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -52,6 +60,8 @@ pub enum Topic {
     /// What every host is told: the controllers, and the images.
     Surroundings,
     Settings,
+    /// A user's roles or tokens.
+    Access(UserId),
 }
 
 const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
@@ -60,7 +70,8 @@ const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
 pub struct State {
     pub cloud: Cloud,
     pub tenants: Table<Tenant>,
-    pub users: Table<User>,
+    pub users: UserTable,
+    pub tokens: Table<ApiToken>,
     pub ssh_keys: Table<SshKey>,
     pub hosts: Table<Host>,
     pub vms: VmTable,
@@ -71,7 +82,8 @@ pub struct State {
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
-    tokens: BTreeMap<Vec<u8>, ApiToken>,
+    /// By their secrets' hashes.
+    token_ids: BTreeMap<Vec<u8>, TokenId>,
     /// How many hosts have each key.
     host_keys: BTreeMap<Vec<u8>, usize>,
     /// Not replicated. See [`take_touched_hosts`](Self::take_touched_hosts).
@@ -79,6 +91,9 @@ pub struct State {
     /// The time of the command being applied.
     now_ms: i64,
     changes: Vec<Topic>,
+    /// Of the command being applied.
+    happenings: Vec<Happening>,
+    journal: Journal,
 }
 
 /// The id of the object that a command acted on, or why it did not.
@@ -120,18 +135,53 @@ impl State {
             Action::Note(text) => Ok(text),
             Action::Restore(restore) => self.restore(restore),
             Action::Refuse(refusal) => Err(refusal.status()),
+            Action::UpdateTenant(update) => self.update_tenant(update),
+            Action::DeleteTenant(id) => self.delete_tenant(&id),
+            Action::AddUser(enrol) => self.add_user(enrol),
+            Action::SetRole(change) => self.set_role(change),
+            Action::CreateToken(token) => self.create_token(token),
+            Action::RevokeToken(id) => self.revoke_token(&id),
+            Action::SetOwner(set) => self.set_owner(set),
+            Action::Witness(_) => Ok(String::new()),
         }
     }
 
+    fn dispatch_and_audit(&mut self, action: Option<Action>, by: Option<&store::RequestKey>) -> Applied {
+        let tenant_id = by.map_or(CLOUD, |request| &request.tenant_id);
+        let happening = action.as_ref().and_then(|action| self.describe(action, tenant_id));
+        let happening = happening.map(|happening| self.signed(happening, by));
+        let outcome = self.dispatch(action);
+        self.happenings.splice(..0, happening.filter(|_| outcome.is_ok()));
+        self.file_happenings();
+        outcome
+    }
+
+    pub fn is_founded(&self) -> bool {
+        !self.cloud.id.is_empty()
+    }
+
+    fn found(&mut self, found: Found) -> Applied {
+        if self.is_founded() {
+            return Err(Status::already_exists("this cloud has been founded already"));
+        }
+        self.cloud = found.cloud.unwrap_or_default();
+        self.tenants.put(found.tenant.unwrap_or_default());
+        self.users.put(found.user.unwrap_or_default());
+        found.token.into_iter().for_each(|token| self.put_token(token));
+        self.rebuild_catalogue();
+        Ok(self.cloud.id.clone())
+    }
+
     fn apply_once(&mut self, command: Command) -> Applied {
-        let Some(request) = command.request else { return self.dispatch(command.action) };
+        let Some(request) = command.request else { return self.dispatch_and_audit(command.action, None) };
         if let Some(object_id) = self.receipts.find(&request)? {
             return Ok(object_id);
         }
         let refusal = if let Some(Action::Refuse(refusal)) = &command.action { Some(refusal.clone()) } else { None };
-        let outcome = self.dispatch(command.action);
+        let outcome = self.dispatch_and_audit(command.action, Some(&request));
         if outcome.is_ok() || refusal.is_some() {
             let object_id = outcome.clone().unwrap_or_default();
+            let request = store::RequestKey { token_id: String::new(), tenant_id: String::new(), ..request };
             self.receipts.add(store::Receipt { request: Some(request), object_id, refusal, time_ms: self.now_ms });
         }
         outcome
@@ -173,7 +223,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 2;
+    const FORMAT: u32 = 3;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -194,12 +244,16 @@ impl StateMachine for State {
         std::mem::take(&mut self.changes)
     }
 
+    fn journal(&self) -> Option<&Journal> {
+        Some(&self.journal)
+    }
+
     fn export(&self) -> impl Iterator<Item = Record> {
         let objects = [Stored::Cloud(self.cloud.clone())]
             .into_iter()
             .chain(self.tenants.all().cloned().map(Stored::Tenant))
             .chain(self.users.all().cloned().map(Stored::User))
-            .chain(self.tokens.values().cloned().map(Stored::Token))
+            .chain(self.tokens.all().cloned().map(Stored::Token))
             .chain(self.ssh_keys.all().cloned().map(Stored::SshKey))
             .chain(self.controllers.all().cloned().map(Stored::Controller))
             .chain(self.join_tokens.all().cloned().map(Stored::JoinToken))
@@ -226,6 +280,7 @@ impl StateMachine for State {
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
             Some(Stored::Receipt(receipt)) => self.receipts.add(receipt),
+            Some(Stored::History(row)) => self.journal.add([Row { key: row.key, value: row.value.into() }]),
             // The store's format version keeps out records that this release does not know.
             None => {}
         }

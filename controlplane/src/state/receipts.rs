@@ -41,7 +41,7 @@ impl Receipts {
     pub fn find(&self, request: &RequestKey) -> Result<Option<String>, Status> {
         let position = self.positions.get(&key(request));
         match position.and_then(|position| self.oldest_first.get(position - self.dropped)) {
-            Some(receipt) if receipt.request.as_ref() != Some(request) => {
+            Some(receipt) if receipt.request.as_ref().is_none_or(|kept| kept.fingerprint != request.fingerprint) => {
                 Err(Status::invalid_argument("this request id was used for a different request; make a new one"))
             }
             receipt => receipt.map(Receipt::outcome).transpose(),

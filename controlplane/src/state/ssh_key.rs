@@ -1,10 +1,11 @@
 //! Users' SSH keys.
 
 use gpucloud_api::ids::SshKeyId;
+use gpucloud_api::v1::user::Role;
 use tonic::Status;
 
-use super::store::SshKey;
-use super::{Applied, Object, State, Topic};
+use super::store::{SshKey, Vm};
+use super::{Applied, Object, State};
 
 const MAX_KEYS_PER_USER: usize = 100;
 
@@ -20,13 +21,19 @@ impl Object for SshKey {
         &self.name
     }
     fn scope(&self) -> &str {
-        &self.owner_id
+        if self.keyring.is_empty() { &self.owner_id } else { &self.keyring }
     }
+}
+
+/// The scope of a user's keys. Those that a confined token adds have one of their own, and open only its tenant's VMs.
+pub fn keyring(user_id: &str, confined_to: Option<&str>) -> String {
+    confined_to.map_or(user_id.to_owned(), |tenant_id| format!("{user_id}/{tenant_id}"))
 }
 
 impl State {
     pub(super) fn add_ssh_key(&mut self, key: SshKey) -> Applied {
-        let owned = || self.ssh_keys.in_scope(&key.owner_id, "");
+        self.users.require(&key.owner_id)?;
+        let owned = || self.ssh_keys.in_scope(key.scope(), "");
         if let Some(same) = owned().find(|known| known.fingerprint == key.fingerprint) {
             return Ok(same.id.clone());
         }
@@ -43,14 +50,45 @@ impl State {
     }
 
     pub(super) fn delete_ssh_key(&mut self, id: &str) -> Applied {
-        let owner_id = self.ssh_keys.require(id)?.owner_id.clone();
+        let key = self.ssh_keys.require(id)?.clone();
         self.ssh_keys.remove(&id.into());
-        self.keys_changed(&owner_id);
+        let is_in_reach =
+            |vm: &Vm| vm.owner_id == key.owner_id && (key.keyring.is_empty() || vm.tenant_id == key.tenant_id);
+        self.withdraw_keys(|vm, given| is_in_reach(vm) && *given == key.public_key);
+        self.keys_changed(&key.owner_id);
         Ok(id.to_owned())
     }
 
     fn keys_changed(&mut self, owner_id: &str) {
-        let owned = self.vms.all().filter(|vm| vm.owner_id == owner_id);
-        self.changes.extend(owned.map(|vm| Topic::Orders((&vm.host_id).into())));
+        let Ok(user) = self.users.require(owner_id) else { return };
+        let tenants = self.tenants.all().filter(|tenant| user.role_in(&tenant.id).is_some());
+        tenants.map(|tenant| tenant.id.clone()).collect::<Vec<_>>().iter().for_each(|id| self.renew_orders_of(id));
+    }
+
+    /// Takes keys out of those that VMs were given at their creation.
+    pub(super) fn withdraw_keys(&mut self, goes: impl Fn(&Vm, &String) -> bool) {
+        let affected = self.vms.all().filter(|vm| vm.spec().ssh_keys.iter().any(|key| goes(vm, key)));
+        for old in affected.cloned().collect::<Vec<_>>() {
+            let mut vm = old.clone();
+            vm.spec.get_or_insert_default().ssh_keys.retain(|key| !goes(&old, key));
+            self.put_vm(vm);
+        }
+    }
+
+    pub(super) fn keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
+        let ring = |ring: String| self.ssh_keys.in_scope(&ring, "").map(Object::id).collect::<Vec<_>>();
+        let ids = [None, Some(tenant_id)].map(|confined_to| ring(keyring(user_id, confined_to))).concat();
+        ids.into_iter().filter_map(|id| Some(&self.ssh_keys.get(&id)?.public_key))
+    }
+
+    /// Its owner's, unless that is a viewer now, its tenant's admins', and its own.
+    pub(super) fn keys_for(&self, vm: &Vm) -> Vec<String> {
+        let owner = self.users.get(&(&vm.owner_id).into());
+        let is_demoted = owner.is_some_and(|owner| owner.role_in(&vm.tenant_id) == Some(Role::Viewer));
+        let others = self.users.members(&vm.tenant_id, "").filter(|user| user.id != vm.owner_id);
+        let admins = others.filter(|user| user.membership(&vm.tenant_id) == Some(Role::Admin));
+        let users = owner.filter(|_| !is_demoted).into_iter().chain(admins);
+        let given = vm.spec().ssh_keys.iter().filter(|_| !is_demoted);
+        users.flat_map(|user| self.keys_of(&user.id, &vm.tenant_id)).chain(given).cloned().collect()
     }
 }

@@ -36,6 +36,11 @@ impl<T: Object> Default for Table<T> {
     }
 }
 
+/// Also for what is there but is not the caller's to see.
+pub fn not_found<T: Object>(key: &str) -> Status {
+    Status::not_found(format!("there is no {} {}; `gcloudctl {}` shows them", T::NOUN, quoted(key), T::LISTED_BY))
+}
+
 fn name_key(scope: &str, name: &str) -> (SmolStr, SmolStr) {
     (scope.into(), name.into())
 }
@@ -59,14 +64,7 @@ impl<T: Object> Table<T> {
     pub fn find(&self, scope: &str, name_or_id: &str) -> Result<&T, Status> {
         let key = name_or_id.trim();
         let named = || self.get(self.by_name.get(&name_key(scope, key))?);
-        self.get(&key.into()).or_else(named).filter(|object| object.scope() == scope).ok_or_else(|| {
-            Status::not_found(format!(
-                "there is no {} {}; `gcloudctl {}` shows them",
-                T::NOUN,
-                quoted(key),
-                T::LISTED_BY
-            ))
-        })
+        self.get(&key.into()).or_else(named).filter(|object| object.scope() == scope).ok_or_else(|| not_found::<T>(key))
     }
 
     /// Fails if another object has this one's name.

@@ -22,6 +22,8 @@ fn cloud() -> State {
         ..Inventory::default()
     };
     let mut state = State::default();
+    state.tenants.put(Tenant::default());
+    state.users.put(User { operator: true, ..User::default() });
     apply(&mut state, Action::RegisterHost(Host { id: "h".into(), inventory: Some(inventory), ..Host::default() }));
     state
 }

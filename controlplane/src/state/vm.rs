@@ -20,7 +20,7 @@ use gpucloud_api::v1::{GpuRequest, Sizes};
 use tonic::Status;
 
 use super::store::vm::Claim;
-use super::store::{CreateVm, RefuseVm, StartVm, StopVm, UpdateVm, Vm, VmSpec};
+use super::store::{CreateVm, Happening, RefuseVm, StartVm, StopVm, UpdateVm, Vm, VmSpec};
 use super::{Applied, Object, State};
 
 impl VmSpec {
@@ -95,6 +95,7 @@ impl State {
     pub(super) fn create_vm(&mut self, create: CreateVm) -> Applied {
         let vm = create.vm.unwrap_or_default();
         self.vms.check_name(&vm)?;
+        self.check_may_own(&vm.owned())?;
         if self.vms.get(&vm.id()).is_some() {
             return Err(Status::already_exists("a VM with this id already exists"));
         }
@@ -158,6 +159,7 @@ impl State {
     }
 
     pub(super) fn evict(&mut self, vm: Vm, reason: &str) {
+        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
         if vm.claim() == Claim::Reserved {
             return self.put_vm(vm.released(VmState::Stopped, reason));
         }

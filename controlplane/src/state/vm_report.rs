@@ -5,7 +5,7 @@ use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::v1::vm::State as VmState;
 
 use super::room::is_as_asked;
-use super::store::{Host, ReportVms, Vm};
+use super::store::{Happening, Host, ReportVms, Vm};
 use super::{Applied, State, Topic};
 
 enum Effect {
@@ -24,6 +24,9 @@ impl State {
         for report in reports {
             match self.effect(&host_id, &report) {
                 Some(Effect::Change(vm)) => {
+                    if vm.state() == VmState::Failed {
+                        self.observe(Happening::to(&vm.owned(), "fail").because(&vm.reason));
+                    }
                     self.changes.extend(vm.is_unplaced().then_some(Topic::Unplaced));
                     self.put_vm(*vm);
                 }

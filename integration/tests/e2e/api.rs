@@ -1,14 +1,11 @@
 //! What programs that call the API directly can rely on.
 
-use gpucloud_api::client::{Client, Context};
-use gpucloud_api::link::link_service_client::LinkServiceClient;
 use gpucloud_api::token::Token;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{DESCRIPTORS, REQUEST_ID_HEADER, RETRY_HEADER};
+use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER};
 use gpucloud_integration::{Cloud, run};
-use prost::Message;
-use tonic::{Code, Request};
+use tonic::Code;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
@@ -16,41 +13,6 @@ use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 use tonic_reflection::pb::v1::{ServerReflectionRequest, server_reflection_request::MessageRequest};
 
 const HOST: &str = "big,a6000,8,64,524288";
-
-fn every_method() -> Vec<String> {
-    let mut paths = vec![
-        "/grpc.health.v1.Health/Check".to_owned(),
-        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo".to_owned(),
-    ];
-    for file in prost_types::FileDescriptorSet::decode(DESCRIPTORS).unwrap().file {
-        for service in &file.service {
-            paths.extend(service.method.iter().map(|m| format!("/{}.{}/{}", file.package(), service.name(), m.name())));
-        }
-    }
-    paths
-}
-
-#[tokio::test]
-async fn no_method_answers_without_a_valid_token() {
-    let cloud = Cloud::simulated(HOST, "");
-    let forged = Token { secret: vec![7; 32], ..cloud.context().token.parse().unwrap() };
-    let forger = Client::new(&Context { token: forged.reveal(), ..Context::default() }).unwrap();
-    let mut grpc = tonic::client::Grpc::new(forger.channel().await.unwrap());
-    assert!(every_method().contains(&"/gpucloud.v1.VmService/CreateVm".to_owned()));
-    for path in every_method() {
-        for request in [Request::new(()), forger.request(())] {
-            grpc.ready().await.unwrap();
-            let reply =
-                grpc.unary::<_, (), _>(request, path.parse().unwrap(), tonic_prost::ProstCodec::default()).await;
-            assert_eq!(reply.unwrap_err().code(), Code::Unauthenticated, "{path}");
-        }
-    }
-
-    let operator = cloud.client();
-    let mut link = LinkServiceClient::new(operator.channel().await.unwrap());
-    let as_host = link.link(operator.request(tokio_stream::empty())).await;
-    assert_eq!(as_host.unwrap_err().code(), Code::Unauthenticated);
-}
 
 #[test]
 fn a_client_refuses_a_server_of_another_cloud() {

@@ -11,3 +11,4 @@ mod guests;
 mod passthrough;
 mod power_cut;
 mod simulated;
+mod tenants;

@@ -6,7 +6,7 @@ use gpucloud_api::{call, openssh};
 use gpucloud_integration::{Cluster, eventually, run};
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 
-use super::{TWO_HOSTS, await_ready_hosts, names, three_controllers_and_two_hosts};
+use super::{TWO_HOSTS, await_ready_hosts, count_events, names, three_controllers_and_two_hosts};
 
 #[test]
 fn any_controller_serves_and_everybody_follows_the_lead() {
@@ -80,7 +80,7 @@ async fn the_log_is_compacted_and_a_controller_that_was_away_catches_up_by_snaps
     let mut cluster = three_controllers_and_two_hosts();
     cluster.ctl("controller step-down --to c1").ok();
     cluster.kill("c3");
-    let left_at: u64 = cluster.json("status")["log_position"].as_str().unwrap().parse().unwrap();
+    let left_at = cluster.log_position();
     let key = |_| openssh::public_half(&openssh::generate_private_key()).unwrap().line;
     let (client, ssh_keys) = (cluster.client(), (0..32).map(key).collect());
     // 3 KB each.
@@ -101,4 +101,5 @@ async fn the_log_is_compacted_and_a_controller_that_was_away_catches_up_by_snaps
     cluster.start("c3", "controller");
     eventually("c3 can lead", || cluster.ctl("controller step-down --to c3").succeeded());
     assert_eq!((cluster.leader(), names(&cluster.json("vm list"))), ("c3".into(), vec!["newest"]));
+    assert_eq!(count_events(&cluster, "vm.create"), 451);
 }

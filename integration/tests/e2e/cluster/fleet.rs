@@ -71,7 +71,7 @@ fn silence_frees_nothing_and_a_new_leader_waits_for_its_hosts() {
     assert_eq!((states(&cluster), cluster.free_gpus()), (json!(["READY", "RUNNING"]), 4));
 
     // An idle fleet writes nothing.
-    let position = || cluster.json("status")["log_position"].as_str().unwrap().parse::<u64>().unwrap();
+    let position = || cluster.log_position();
     let before = position();
     sleep(Duration::from_secs(3));
     assert_eq!(position(), before);

@@ -23,6 +23,10 @@ fn names(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|object| object["name"].as_str().unwrap()).collect()
 }
 
+fn count_events(cloud: &Sandbox, action: &str) -> usize {
+    cloud.json("events").as_array().unwrap().iter().filter(|event| event["action"] == action).count()
+}
+
 #[track_caller]
 fn await_ready_hosts(cloud: &Sandbox, count: u32) {
     eventually(&format!("{count} hosts are ready"), || {

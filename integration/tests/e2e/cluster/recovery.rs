@@ -3,7 +3,7 @@
 use gpucloud_integration::{Cluster, eventually, run};
 use serde_json::json;
 
-use super::{await_ready_hosts, names, three_controllers_and_two_hosts};
+use super::{await_ready_hosts, count_events, names, three_controllers_and_two_hosts};
 
 const RESTORE: &str = "restore cloud.backup --passphrase-file phrase";
 
@@ -47,6 +47,7 @@ fn a_backup_restores_on_a_blank_machine_and_what_came_since_is_kept() {
 
     let status = run(cluster.gcloudctl("status -o json").env("GCLOUDCTL_TOKEN", old_token)).json();
     assert_eq!(status["cloud_id"], cloud_id);
+    assert_eq!(["vm.create", "cloud.restore"].map(|action| count_events(&cluster, action)), [3, 1]);
     cluster.ctl("vm wait kept --state running").ok();
     assert_eq!(["deleted", "stopped"].map(|vm| cluster.state(vm)), ["FAILED", "STOPPED"]);
     let orphan = cluster.json("host get a")["orphans"][0].take();
@@ -83,6 +84,7 @@ fn the_last_controller_carries_on_from_its_own_store() {
     cluster.ctl("vm wait kept --state running").ok();
     cluster.ctl("vm create more --gpu t4").ok();
     assert_eq!((names(&cluster.json("controller list")), cluster.free_gpus()), (vec!["c3"], 6));
+    assert_eq!(count_events(&cluster, "vm.create"), 2);
 }
 
 #[test]

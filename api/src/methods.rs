@@ -1,0 +1,56 @@
+//! What the .proto files declare of each method.
+
+use crate::v1::Access;
+
+#[derive(Debug)]
+pub struct Method {
+    /// As "/gpucloud.v1.VmService/GetVm".
+    pub path: &'static str,
+    pub access: Access,
+    pub streams_requests: bool,
+    pub streams_replies: bool,
+    /// Its replies are bytes, which could hold up other calls on the same connection.
+    pub is_bulk: bool,
+}
+
+/// In the order of their paths.
+pub const METHODS: &[Method] = &include!(concat!(env!("OUT_DIR"), "/methods.rs"));
+
+/// The standard services, whose .proto files are not ours.
+pub const STANDARD_METHODS: &[Method] = &[
+    standard("/grpc.health.v1.Health/Check", false, false),
+    standard("/grpc.health.v1.Health/Watch", false, true),
+    standard("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", true, true),
+    standard("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", true, true),
+];
+
+const fn standard(path: &'static str, streams_requests: bool, streams_replies: bool) -> Method {
+    Method { path, access: Access::Viewer, streams_requests, streams_replies, is_bulk: false }
+}
+
+impl Method {
+    pub fn at(path: &str) -> Option<&'static Self> {
+        let ours = METHODS.binary_search_by_key(&path, |method| method.path).ok().map(|index| &METHODS[index]);
+        ours.or_else(|| STANDARD_METHODS.iter().find(|method| method.path == path))
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn is_for_users(&self) -> bool {
+        matches!(self.access, Access::Operator | Access::Admin | Access::Member | Access::Viewer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_method_declares_who_may_call_it() {
+        assert_eq!(Method::at("/gpucloud.v1.VmService/CreateVm").unwrap().access, Access::Member);
+        let silent: Vec<_> = METHODS.iter().filter(|method| method.access == Access::Unspecified).collect();
+        assert!(silent.is_empty(), "add `option (access)` to {silent:#?}");
+    }
+}

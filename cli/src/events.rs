@@ -1,0 +1,64 @@
+//! `gcloudctl events`: the audit trail.
+
+use std::time::Duration;
+
+use gpucloud_api::call;
+use gpucloud_api::units::parse_duration;
+use gpucloud_api::v1::event_service_client::EventServiceClient;
+use gpucloud_api::v1::{Event, ListEventsRequest, Page};
+
+use crate::error::Result;
+use crate::output::{self, Fields, Show};
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only those of the last so long, such as 2h
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    since: Option<Duration>,
+    /// Only the last so many
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    /// Only what this user did
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Only what happened to the object with this name or id
+    #[arg(long, value_name = "NAME")]
+    object: Option<String>,
+}
+
+pub async fn run(args: Args, Session { client, output, .. }: &Session) -> Result {
+    let oldest_s = args.since.map_or(0, |since| jiff::Timestamp::now().as_second() - since.as_secs() as i64);
+    let is_recent = |event: &Event| event.time.unwrap_or_default().seconds >= oldest_s;
+    let is_wanted = |event: &Event| {
+        args.user.as_ref().is_none_or(|user| *user == event.user)
+            && args.object.as_ref().is_none_or(|object| [&event.object, &event.object_id].contains(&object))
+    };
+    let (mut events, mut token, limit) = (Vec::new(), String::new(), args.limit.unwrap_or(usize::MAX));
+    loop {
+        let request = ListEventsRequest { page: Some(Page { size: 0, token }) };
+        let page = call!(client, EventServiceClient.list_events, request).await?;
+        let goes_on = page.events.last().is_some_and(is_recent) && !page.next_page_token.is_empty();
+        events.extend(page.events.into_iter().filter(|event| is_recent(event) && is_wanted(event)));
+        if !goes_on || events.len() >= limit {
+            break;
+        }
+        token = page.next_page_token;
+    }
+    events.truncate(limit);
+    events.reverse();
+    output.list(&events, "There is no such event.")
+}
+
+impl Show for Event {
+    fn row(&self) -> Fields {
+        vec![
+            ("Time", output::time(self.time)),
+            ("Tenant", self.tenant.clone()),
+            ("User", self.user.clone()),
+            ("Action", self.action.clone()),
+            ("Object", self.object.clone()),
+            ("Detail", self.detail.clone()),
+        ]
+    }
+}

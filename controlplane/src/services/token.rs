@@ -1,0 +1,157 @@
+use gpucloud_api::client::is_loopback;
+use gpucloud_api::ids::TokenId;
+use gpucloud_api::text::{printable, quoted};
+use gpucloud_api::timestamp;
+use gpucloud_api::token::{Token, sha256};
+use gpucloud_api::v1::token_service_server::TokenService;
+use gpucloud_api::v1::*;
+use prost::Message;
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use super::call::{Call, Reply, paginate};
+use crate::state::store::{self, command::Action};
+use crate::state::{CLOUD, State, not_found};
+
+const DEFAULT_TTL_S: u32 = 90 * 86_400;
+const MAX_NOTE_CHARS: usize = 100;
+
+#[tonic::async_trait]
+impl TokenService for Api {
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<ApiToken> {
+        let call = self.call(request)?;
+        let note = printable(&call.message.note).trim().to_owned();
+        if note.chars().count() > MAX_NOTE_CHARS {
+            return Err(Status::invalid_argument(format!("--note can have at most {MAX_NOTE_CHARS} characters")));
+        }
+        // From the id, so that a retry at another controller returns the same secret although none is stored.
+        let secret_of = |id: &str| self.core.identity.secrets.derive(id);
+        let id = call.commit(|state| {
+            let (user, id) = (call.recipient(state)?, TokenId::from_entropy(self.core.ambient.entropy()).to_string());
+            // An admin must not reach a user's other tenants through a token made for that user.
+            let is_for_another = user.id != call.user() && !call.caller.is_operator();
+            let is_confined = call.caller.is_confined || (is_for_another && user.home_tenant_id == CLOUD);
+            Ok(Action::CreateToken(store::ApiToken {
+                secret_sha256: sha256(&secret_of(&id)),
+                id,
+                user_id: user.id.clone(),
+                tenant_id: if is_confined { call.tenant() } else { "" }.to_owned(),
+                expire_time_ms: call.expiry(state, self.core.ambient.now_ms())?,
+                note,
+                create_time_ms: 0,
+            }))
+        });
+        let id = id.await?;
+
+        let endpoints = self.core.peers.endpoints();
+        let warning = endpoints.iter().all(|endpoint| is_loopback(endpoint)).then(|| {
+            format!("this token carries only the loopback address {}, so elsewhere it needs --endpoint", endpoints[0])
+        });
+        let token = Token { endpoints, ca_pin: self.core.authority.pin(), secret: secret_of(&id) }.reveal();
+        let warnings = warning.into_iter().collect();
+        call.reply(|state| {
+            // A receipt is its user's, so another of that user's tokens could replay the request.
+            let made = state.tokens.require(&id).ok().filter(|made| call.may_see(state, made));
+            let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
+            Ok(ApiToken { token, warnings, ..call.token_view(state, made) })
+        })
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
+        call.reply(|state| {
+            let users: Vec<_> = match call.caller.is_operator() && !call.caller.chose_tenant {
+                true => state.users.all().collect(),
+                false => state.users.members(call.tenant(), "").collect(),
+            };
+            let mut all: Vec<_> = users.into_iter().flat_map(|user| state.tokens.in_scope(&user.id, "")).collect();
+            all.retain(|token| !token.has_expired(now_ms) && call.may_see(state, token));
+            all.sort_by_key(|token| &token.id);
+            let from = |first: &str| all[all.partition_point(|token| token.id.as_str() < first)..].iter();
+            let (page, next_page_token) = paginate(&call.message.page, from, |token| token.id.clone());
+            let tokens = page.into_iter().map(|token| call.token_view(state, token)).collect();
+            Ok(ListTokensResponse { tokens, next_page_token })
+        })
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+        let call = self.call(request)?;
+        let wanted = call.message.token.trim();
+        if wanted.parse::<Token>().is_ok() {
+            return Err(Status::invalid_argument("give the token's id, which `gcloudctl token list` shows"));
+        }
+        let id = call.commit(|state| {
+            let token = state.tokens.get(&wanted.into()).filter(|token| call.may_see(state, token));
+            Ok(Action::RevokeToken(token.ok_or_else(|| not_found::<store::ApiToken>(wanted))?.id.clone()))
+        });
+        Ok(Response::new(RevokeTokenResponse { id: id.await? }))
+    }
+}
+
+impl Call<CreateTokenRequest> {
+    fn recipient<'a>(&self, state: &'a State) -> Result<&'a store::User, Status> {
+        let (own, name) = (state.users.require(self.user())?, self.message.user.trim());
+        if ["", &own.id].contains(&name) || (name == own.name && self.find_user(state, name).is_err()) {
+            return Ok(own);
+        }
+        let user = self.find_user(state, name).or_else(|missing| {
+            // An operator need not name the tenant.
+            let may_look = self.caller.is_operator() && !self.caller.chose_tenant;
+            let namesakes = state.users.all().filter(|user| may_look && (user.name == name || user.id == name));
+            match namesakes.collect::<Vec<_>>()[..] {
+                [] => Err(missing),
+                [one] => Ok(one),
+                _ => {
+                    Err(Status::invalid_argument(format!("several tenants have a user {}; add --tenant", quoted(name))))
+                }
+            }
+        })?;
+        if user.id != own.id {
+            self.check_may_manage(user)?;
+            if !self.caller.is_admin() {
+                return Err(Status::permission_denied("only an admin can make a token for another user"));
+            }
+        }
+        Ok(user)
+    }
+
+    /// 0 for never.
+    fn expiry(&self, state: &State, now_ms: i64) -> Result<i64, Status> {
+        let ttl_s = self.message.ttl_s.unwrap_or(DEFAULT_TTL_S);
+        let wanted = if ttl_s == 0 { 0 } else { now_ms + i64::from(ttl_s) * 1000 };
+        let own = state.tokens.require(self.caller.token.as_str())?.expire_time_ms;
+        match self.message.ttl_s {
+            _ if self.caller.is_admin() || own == 0 || (1..=own).contains(&wanted) => Ok(wanted),
+            None => Ok(own),
+            Some(_) => Err(Status::permission_denied("only an admin can make a token that outlasts the one in use")),
+        }
+    }
+}
+
+impl<T: Message> Call<T> {
+    /// An admin sees the tokens that work in its tenant alone.
+    fn may_see(&self, state: &State, token: &store::ApiToken) -> bool {
+        let home = state.users.require(&token.user_id).ok().filter(|user| !user.operator).map(|user| &user.tenant_ids);
+        let is_only_here = match token.tenant_id.as_str() {
+            "" => home.is_some_and(|tenants| tenants == &[self.tenant()]),
+            only => only == self.tenant(),
+        };
+        let is_own = token.user_id == self.user();
+        self.caller.is_operator()
+            || (is_own && !self.caller.is_confined)
+            || (is_only_here && (is_own || self.caller.is_admin()))
+    }
+
+    fn token_view(&self, state: &State, token: &store::ApiToken) -> ApiToken {
+        let time = |unix_ms| (unix_ms != 0).then(|| timestamp(unix_ms));
+        ApiToken {
+            id: token.id.clone(),
+            user: state.users.require(&token.user_id).map(|user| user.name.clone()).unwrap_or_default(),
+            note: token.note.clone(),
+            create_time: time(token.create_time_ms),
+            expire_time: time(token.expire_time_ms),
+            current: token.id == self.caller.token.as_str(),
+            ..ApiToken::default()
+        }
+    }
+}

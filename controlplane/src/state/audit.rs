@@ -1,0 +1,173 @@
+//! The audit trail: what each command is called there, and where its events are filed.
+//!
+//! An event is filed twice in the replica's history, under its tenant and under the whole cloud.
+
+use gpucloud_api::link::gpu_order::Goal;
+use gpucloud_api::timestamp;
+use gpucloud_api::v1::user::Role;
+use gpucloud_api::v1::{Event, UpdateTenantRequest};
+use gpucloud_raft::Row;
+use prost::Message;
+use prost::bytes::Bytes;
+
+use super::ownership::Owned;
+use super::store::command::Action;
+use super::store::{Happening, RequestKey};
+use super::{CLOUD, Object, State, Table};
+
+/// What the keys of a tenant's events begin with. They go on with the epoch, the revision and a count.
+pub fn events_prefix(tenant_id: &str) -> Vec<u8> {
+    [b"e", tenant_id.as_bytes(), b"/"].concat()
+}
+
+fn happening(action: &str, tenant_id: &str, id: &str, name: &str) -> Happening {
+    let event = Event { action: action.into(), object: name.into(), object_id: id.into(), ..Event::default() };
+    Happening { tenant_id: tenant_id.to_owned(), event: Some(event) }
+}
+
+impl Happening {
+    pub fn to(owned: &Owned, verb: &str) -> Self {
+        happening(&format!("{}.{verb}", owned.kind), owned.tenant_id, owned.id, owned.name)
+    }
+
+    pub fn of_the_cloud(action: &str) -> Self {
+        happening(action, CLOUD, "", "")
+    }
+
+    pub fn because(mut self, detail: impl Into<String>) -> Self {
+        self.event.get_or_insert_default().detail = detail.into();
+        self
+    }
+}
+
+fn about<T: Object>(table: &Table<T>, action: &str, tenant_id: &str, id: &str) -> Happening {
+    happening(action, tenant_id, id, table.require(id).map_or("", Object::name))
+}
+
+fn role_name(role: Role) -> String {
+    role.as_str_name().to_lowercase()
+}
+
+fn tenant_changes(update: &UpdateTenantRequest) -> String {
+    let changes = [
+        update.requests_per_second.map(|rate| format!("{rate} requests a second")),
+        update.allowed_ranges.as_ref().map(|ranges| format!("allowed ranges [{}]", ranges.values.join(", "))),
+        update.bridge.as_ref().map(|bridge| format!("bridge {bridge:?}")),
+        update.vm_limits.map(|_| "limits of its VMs".to_owned()),
+    ];
+    changes.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+impl State {
+    /// Taken before the command is applied, while what it deletes still has a name. `None` for the cloud's routine.
+    pub(super) fn describe(&self, action: &Action, tenant_id: &str) -> Option<Happening> {
+        let owned = |verb: &str, id: &str| self.possession(id).ok().map(|owned| Happening::to(&owned, verb));
+        let host = |verb: &str, id: &str| about(&self.hosts, &format!("host.{verb}"), CLOUD, id);
+        let user_name = |id: &str| self.users.require(id).map_or("", Object::name);
+        Some(match action {
+            Action::AddSshKey(key) => happening("ssh-key.add", tenant_id, &key.id, &key.name).because(&key.fingerprint),
+            Action::DeleteSshKey(id) => about(&self.ssh_keys, "ssh-key.delete", tenant_id, id),
+            Action::CreateVm(create) => {
+                let vm = create.vm.as_ref()?;
+                let kind = if vm.spec().spot { "spot" } else { "on-demand" };
+                Happening::to(&vm.owned(), "create").because(format!("{kind}, GPUs: {}", vm.spec().gpu()))
+            }
+            Action::StartVm(start) if start.only_if_queued => return None,
+            Action::StartVm(start) => owned("start", &start.id)?,
+            Action::StopVm(stop) => owned("stop", &stop.id)?.because(if stop.force { "by force" } else { "" }),
+            Action::RebootVm(id) => owned("reboot", id)?,
+            Action::PreemptVm(id) => owned("preempt", id)?,
+            Action::DeleteVm(id) => owned("delete", id)?,
+            Action::UpdateVm(update) => owned("update", &update.id)?,
+            Action::SetOwner(set) => owned("give", &set.id)?.because(format!("to {}", user_name(&set.user_id))),
+            Action::CreateTenant(tenant) => happening("tenant.create", &tenant.id, &tenant.id, &tenant.name),
+            Action::UpdateTenant(update) => {
+                about(&self.tenants, "tenant.update", &update.tenant, &update.tenant).because(tenant_changes(update))
+            }
+            Action::DeleteTenant(id) => about(&self.tenants, "tenant.delete", id, id),
+            Action::AddUser(enrol) => {
+                happening("user.add", &enrol.tenant_id, &enrol.id, &enrol.name).because(role_name(enrol.role()))
+            }
+            Action::SetRole(change) => match change.role() {
+                Role::Unspecified => about(&self.users, "user.remove", &change.tenant_id, &change.user_id),
+                role => about(&self.users, "user.update", &change.tenant_id, &change.user_id).because(role_name(role)),
+            },
+            Action::CreateToken(token) => self.about_token("token.create", tenant_id, &token.id, &token.user_id),
+            Action::RevokeToken(id) => {
+                self.about_token("token.revoke", tenant_id, id, &self.tokens.require(id).ok()?.user_id)
+            }
+            Action::AddOperatorToken(_) => Happening::of_the_cloud("token.create").because("by gpucloudd admin-token"),
+            Action::OrderGpu(ordered) => {
+                let order = ordered.order.as_ref().filter(|order| order.goal() != Goal::Unspecified)?;
+                let action = format!("gpu.{}", order.goal().as_str_name().to_lowercase());
+                about(&self.hosts, &action, CLOUD, &ordered.host_id).because(&order.gpu_id)
+            }
+            Action::CreateJoinToken(token) => happening("join-token.create", CLOUD, &token.id, &token.id)
+                .because(token.role().as_str_name().to_lowercase()),
+            Action::DeleteJoinToken(id) => happening("join-token.delete", CLOUD, id, id),
+            Action::JoinHosts(join) => match &join.request.as_ref()?.hosts[..] {
+                [one] => happening("host.join", CLOUD, &one.id, &one.name),
+                many => Happening::of_the_cloud("host.join").because(format!("{} hosts", many.len())),
+            },
+            Action::LoseHost(id) => host("unreachable", id),
+            Action::CordonHost(cordon) if cordon.drain => host("drain", &cordon.id),
+            Action::CordonHost(cordon) => host(if cordon.cordoned { "cordon" } else { "uncordon" }, &cordon.id),
+            Action::RemoveHost(remove) => host("remove", &remove.id),
+            Action::DeleteOrphan(delete) => host("delete-orphan", &delete.host_id).because(&delete.vm_id),
+            Action::JoinController(join) => happening("controller.join", CLOUD, "", &join.controller.as_ref()?.name),
+            Action::DismissController(id) => about(&self.controllers, "controller.remove", CLOUD, id),
+            Action::Note(id) => about(&self.controllers, "controller.step-down", CLOUD, id),
+            Action::Configure(_) => Happening::of_the_cloud("cloud.configure"),
+            Action::Restore(_) if self.cloud.epoch > 0 => Happening::of_the_cloud("cloud.restore"),
+            Action::Witness(happening) => happening.clone(),
+            Action::Found(_)
+            | Action::Restore(_)
+            | Action::RegisterHost(_)
+            | Action::UpdateHost(_)
+            | Action::ReportVms(_)
+            | Action::RefuseVm(_)
+            | Action::UpdateController(_)
+            | Action::ForgetController(_)
+            | Action::RaiseProtocol(_)
+            | Action::Refuse(_) => return None,
+        })
+    }
+
+    /// It is filed under a tenant of the token's user: an operator need not name that tenant, and the one that the call
+    /// acted in must not hear of a stranger.
+    fn about_token(&self, action: &str, tenant_id: &str, id: &str, user_id: &str) -> Happening {
+        let Ok(user) = self.users.require(user_id) else { return happening(action, CLOUD, id, id) };
+        let own = user.tenant_ids.iter().find(|own| *own == tenant_id).or(user.tenant_ids.first());
+        happening(action, own.map_or(CLOUD, String::as_str), id, id).because(format!("of {}", user.name))
+    }
+
+    /// Adds what only the state before the command is sure to know.
+    pub(super) fn signed(&self, mut happening: Happening, by: Option<&RequestKey>) -> Happening {
+        let event = happening.event.get_or_insert_default();
+        event.tenant = self.tenants.get(&(&happening.tenant_id).into()).map_or("", Object::name).to_owned();
+        if let Some(request) = by {
+            event.user = self.users.get(&(&request.user_id).into()).map_or("", Object::name).to_owned();
+            event.token_id = request.token_id.clone();
+        }
+        happening
+    }
+
+    /// For what the cloud does by itself in the course of a command.
+    pub(super) fn observe(&mut self, happening: Happening) {
+        self.happenings.push(self.signed(happening, None));
+    }
+
+    pub(super) fn file_happenings(&mut self) {
+        for (count, Happening { tenant_id, event }) in (0u32..).zip(self.happenings.drain(..)) {
+            let mut event = Event { time: Some(timestamp(self.now_ms)), ..event.unwrap_or_default() };
+            if event.tenant.is_empty() && event.object_id == tenant_id {
+                event.tenant = event.object.clone();
+            }
+            let value = Bytes::from(event.encode_to_vec());
+            let [epoch, revision] = [self.cloud.epoch, self.cloud.revision].map(u64::to_be_bytes);
+            let key = |scope: &str| [&events_prefix(scope)[..], &epoch, &revision, &count.to_be_bytes()].concat();
+            let scopes = [CLOUD].into_iter().chain(Some(tenant_id.as_str()).filter(|id| *id != CLOUD));
+            self.journal.add(scopes.map(|scope| Row { key: key(scope), value: value.clone() }));
+        }
+    }
+}

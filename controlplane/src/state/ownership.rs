@@ -1,0 +1,85 @@
+//! Who owns what. What a removed user owned keeps that user's name, and has no owner until an admin gives it one.
+
+use gpucloud_api::v1::Possession;
+use tonic::Status;
+
+use super::store::{SetOwner, User, Vm};
+use super::{Applied, State};
+
+pub struct Owned<'a> {
+    pub kind: &'static str,
+    pub id: &'a str,
+    pub name: &'a str,
+    pub tenant_id: &'a str,
+    /// Empty once the owner has been removed.
+    pub owner_id: &'a str,
+    pub former_owner: &'a str,
+}
+
+/// Gives a record with the fields of [`Owned`] the method `owned`.
+macro_rules! owned_as {
+    ($($record:ty: $kind:literal),*) => {$(
+        impl $record {
+            pub fn owned(&self) -> Owned<'_> {
+                let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
+                Owned { kind: $kind, id, name, tenant_id, owner_id, former_owner }
+            }
+        }
+    )*};
+}
+
+owned_as!(Vm: "vm");
+
+impl State {
+    /// By kind and name.
+    pub fn possessions<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = Owned<'a>> {
+        self.vms.in_scope(tenant_id, "").map(Vm::owned)
+    }
+
+    pub fn find_possession(&self, tenant_id: &str, kind: &str, name_or_id: &str) -> Result<Owned<'_>, Status> {
+        match kind.trim() {
+            "vm" => self.vms.find(tenant_id, name_or_id).map(Vm::owned),
+            _ => Err(Status::invalid_argument("the kind must be vm, volume or share")),
+        }
+    }
+
+    pub fn possession(&self, id: &str) -> Result<Owned<'_>, Status> {
+        self.vms.require(id).map(Vm::owned)
+    }
+
+    pub fn owner_name(&self, owned: &Owned) -> String {
+        self.users.get(&owned.owner_id.into()).map_or(owned.former_owner, |user| &user.name).to_owned()
+    }
+
+    pub fn possession_view(&self, owned: &Owned) -> Possession {
+        let (kind, id, name) = (owned.kind.to_owned(), owned.id.to_owned(), owned.name.to_owned());
+        Possession { kind, id, name, owner: self.owner_name(owned) }
+    }
+
+    /// Its tenant or its owner may have been removed since the request was let in.
+    pub(super) fn check_may_own(&self, owned: &Owned) -> Result<(), Status> {
+        let role = self.users.require(owned.owner_id)?.role_in(&self.tenants.require(owned.tenant_id)?.id);
+        role.map(drop).ok_or_else(|| Status::not_found("that user has been removed"))
+    }
+
+    pub(super) fn set_owner(&mut self, SetOwner { id, user_id }: SetOwner) -> Applied {
+        self.check_may_own(&Owned { owner_id: &user_id, ..self.possession(&id)? })?;
+        self.hand_over(&id, user_id, String::new());
+        Ok(id)
+    }
+
+    pub(super) fn dispossess(&mut self, user: &User, tenant_id: &str) {
+        let keys: Vec<_> = self.keys_of(&user.id, tenant_id).cloned().collect();
+        self.withdraw_keys(|vm, key| vm.tenant_id == tenant_id && (vm.owner_id == user.id || keys.contains(key)));
+        let left = self.possessions(tenant_id).filter(|owned| owned.owner_id == user.id);
+        for id in left.map(|owned| owned.id.to_owned()).collect::<Vec<_>>() {
+            self.hand_over(&id, String::new(), user.name.clone());
+        }
+    }
+
+    fn hand_over(&mut self, id: &str, owner_id: String, former_owner: String) {
+        if let Ok(vm) = self.vms.require(id) {
+            self.put_vm(Vm { owner_id, former_owner, ..vm.clone() });
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Tenants.
+
+use gpucloud_api::ids::TenantId;
+use gpucloud_api::v1::{IoLimits, UpdateTenantRequest};
+use tonic::Status;
+
+use super::store::Tenant;
+use super::{Applied, CLOUD, Object, State};
+
+const DEFAULT_REQUESTS_PER_SECOND: u32 = 100;
+
+impl Object for Tenant {
+    type Id = TenantId;
+    const NOUN: &str = "tenant";
+    const LISTED_BY: &str = "tenant list";
+
+    fn id(&self) -> TenantId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.name
+    }
+    fn scope(&self) -> &str {
+        CLOUD
+    }
+}
+
+impl Tenant {
+    pub fn rate(&self) -> u32 {
+        self.requests_per_second.unwrap_or(DEFAULT_REQUESTS_PER_SECOND)
+    }
+}
+
+/// `old`, with the fields that `change` sets.
+pub fn changed_limits(old: Option<IoLimits>, change: Option<IoLimits>) -> Option<IoLimits> {
+    let (old, change) = (old.unwrap_or_default(), change.unwrap_or_default());
+    let pick = |field: fn(IoLimits) -> Option<u32>| field(change).or(field(old)).filter(|limit| *limit > 0);
+    let limits = IoLimits {
+        net_mbit_per_s: pick(|limits| limits.net_mbit_per_s),
+        disk_mib_per_s: pick(|limits| limits.disk_mib_per_s),
+        disk_iops: pick(|limits| limits.disk_iops),
+    };
+    Some(limits).filter(|limits| *limits != IoLimits::default())
+}
+
+impl State {
+    pub(super) fn create_tenant(&mut self, tenant: Tenant) -> Applied {
+        self.tenants.check_name(&tenant)?;
+        let id = tenant.id.clone();
+        self.tenants.put(tenant);
+        Ok(id)
+    }
+
+    pub(super) fn update_tenant(&mut self, update: UpdateTenantRequest) -> Applied {
+        let old = self.tenants.require(&update.tenant)?.clone();
+        self.tenants.put(Tenant {
+            requests_per_second: update.requests_per_second.or(old.requests_per_second),
+            allowed_ranges: update.allowed_ranges.map_or(old.allowed_ranges, |ranges| ranges.values),
+            bridge: update.bridge.unwrap_or(old.bridge),
+            vm_limits: changed_limits(old.vm_limits, update.vm_limits),
+            ..old
+        });
+        self.renew_orders_of(&update.tenant);
+        Ok(update.tenant)
+    }
+
+    pub(super) fn delete_tenant(&mut self, id: &str) -> Applied {
+        let name = &self.tenants.require(id)?.name;
+        if let Some(owned) = self.possessions(id).next() {
+            return Err(Status::failed_precondition(format!(
+                "the tenant {name} still has the {} {}; delete its VMs, volumes and shares first",
+                owned.kind, owned.name
+            )));
+        }
+        if self.tenants.all().nth(1).is_none() {
+            return Err(Status::failed_precondition("it is the cloud's only tenant; create another first"));
+        }
+        self.tenants.remove(&id.into());
+        for user in self.users.members(id, "").cloned().collect::<Vec<_>>() {
+            self.put_user(user.without(id));
+        }
+        Ok(id.to_owned())
+    }
+}

@@ -1,0 +1,98 @@
+//! API tokens. Only their secrets' hashes are stored.
+
+use gpucloud_api::ids::TokenId;
+use gpucloud_api::link::AddOperatorTokenRequest;
+use gpucloud_api::token::sha256;
+use tonic::Status;
+
+use super::store::ApiToken;
+use super::{Applied, CLOUD, Object, State, Topic};
+
+const MAX_TOKENS_PER_USER: usize = 100;
+
+impl Object for ApiToken {
+    type Id = TokenId;
+    const NOUN: &str = "token";
+    const LISTED_BY: &str = "token list";
+
+    fn id(&self) -> TokenId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.id
+    }
+    fn scope(&self) -> &str {
+        &self.user_id
+    }
+}
+
+impl ApiToken {
+    pub fn has_expired(&self, now_ms: i64) -> bool {
+        self.expire_time_ms != 0 && self.expire_time_ms <= now_ms
+    }
+}
+
+impl State {
+    pub(super) fn create_token(&mut self, token: ApiToken) -> Applied {
+        self.users.require(&token.user_id)?;
+        let now_ms = self.now_ms;
+        // Counted apart, so that one tenant's admin cannot use up a user's allowance in another.
+        let is_alike = |other: &&ApiToken| other.tenant_id == token.tenant_id && !other.has_expired(now_ms);
+        if self.tokens.in_scope(&token.user_id, "").filter(is_alike).count() >= MAX_TOKENS_PER_USER {
+            return Err(Status::resource_exhausted(format!(
+                "a user can have at most {MAX_TOKENS_PER_USER} tokens; remove one with `gcloudctl token revoke`"
+            )));
+        }
+        self.drop_tokens(&token.user_id, |old| old.has_expired(now_ms));
+        let id = token.id.clone();
+        self.put_token(ApiToken { create_time_ms: now_ms, ..token });
+        Ok(id)
+    }
+
+    pub(super) fn revoke_token(&mut self, id: &str) -> Applied {
+        let user_id = self.tokens.require(id)?.user_id.clone();
+        self.drop_tokens(&user_id, |token| token.id == id);
+        Ok(id.to_owned())
+    }
+
+    /// For the operator `admin`, or for another if that one is gone.
+    pub(super) fn add_operator_token(&mut self, request: AddOperatorTokenRequest) -> Applied {
+        let founder = self.users.find(CLOUD, "admin").into_iter();
+        let operator = founder.chain(self.users.in_scope(CLOUD, "")).find(|user| user.operator);
+        let user_id = operator.ok_or_else(|| Status::failed_precondition("the cloud has no operator"))?.id.clone();
+        self.drop_tokens(&user_id, |_| request.replaces_all);
+        let token = ApiToken { secret_sha256: request.secret_sha256, user_id: user_id.clone(), ..ApiToken::default() };
+        self.put_token(ApiToken { create_time_ms: self.now_ms, ..token });
+        Ok(user_id)
+    }
+
+    pub(super) fn put_token(&mut self, mut token: ApiToken) {
+        if token.id.is_empty() {
+            let entropy = *sha256(&token.secret_sha256).first_chunk().expect("a digest has 32 bytes");
+            token.id = TokenId::from_entropy(entropy).to_string();
+        }
+        self.token_ids.insert(token.secret_sha256.clone(), token.id());
+        self.tokens.put(token);
+    }
+
+    fn drop_tokens(&mut self, user_id: &str, goes: impl Fn(&ApiToken) -> bool) {
+        for token in self.tokens.in_scope(user_id, "").filter(|token| goes(token)).cloned().collect::<Vec<_>>() {
+            self.tokens.remove(&token.id());
+            self.token_ids.remove(&token.secret_sha256);
+            self.changes.push(Topic::Access(user_id.into()));
+        }
+    }
+
+    /// The tokens and SSH keys that are confined to a tenant, or else all the others.
+    pub(super) fn drop_credentials(&mut self, user_id: &str, tenant_id: Option<&str>) {
+        self.drop_tokens(user_id, |token| tenant_id.is_none_or(|id| id == token.tenant_id));
+        let keyring = super::keyring(user_id, tenant_id);
+        for id in self.ssh_keys.in_scope(&keyring, "").map(Object::id).collect::<Vec<_>>() {
+            self.ssh_keys.remove(&id);
+        }
+    }
+
+    pub fn token_with_secret(&self, secret: &[u8]) -> Option<&ApiToken> {
+        self.tokens.get(self.token_ids.get(&sha256(secret))?)
+    }
+}

@@ -1,0 +1,179 @@
+//! Every RPC, by every kind of caller.
+
+use gpucloud_api::client::{Client, Context, Credentials, Dialer, Tls};
+use gpucloud_api::link::node_service_client::NodeServiceClient;
+use gpucloud_api::link::{CertifyRequest, JoinHostsRequest, join_hosts_request::Applicant};
+use gpucloud_api::methods::{METHODS, Method, STANDARD_METHODS};
+use gpucloud_api::node::{HOST_HEADER, NodeKey, PROTOCOLS};
+use gpucloud_api::token::Token;
+use gpucloud_api::v1::join_token::Role;
+use gpucloud_api::{DESCRIPTORS, call};
+use gpucloud_integration::Cloud;
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use prost_types::field_descriptor_proto::Type;
+use tonic::{Code, Status};
+
+use super::two_tenants;
+
+const HOST_ID: &str = "host_00000000000000aa";
+/// In the names of all that `acme` has.
+const SECRET: &str = "hush";
+
+/// The least that each method takes, stated apart from the .proto files so that a slip in either shows.
+const TABLE: [(&str, &str); 7] = [
+    (
+        "viewer",
+        "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
+         WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
+         ServerReflectionInfo",
+    ),
+    ("member", "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm DeleteVm ConnectVm"),
+    ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner"),
+    (
+        "operator",
+        "Backup RemoveController StepDown QuarantineGpu ReleaseGpu ReclaimGpu CordonHost UncordonHost DrainHost RemoveHost
+         DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken CreateTenant UpdateTenant DeleteTenant",
+    ),
+    ("host", "Link Attach FetchBlob"),
+    ("controller", "AddOperatorToken Configure Raft Greet"),
+    ("the message's proof", "JoinHosts JoinController Certify"),
+];
+const ROLES: [&str; 4] = ["viewer", "member", "admin", "operator"];
+
+fn least(method: &Method) -> &'static str {
+    let row = TABLE.iter().find(|(_, names)| names.split_whitespace().any(|name| name == method.name()));
+    row.unwrap_or_else(|| panic!("add {} to this test's table", method.path)).0
+}
+
+/// The status, or OK and the bytes of the first reply.
+async fn send(client: &Client, method: &Method, message: &[u8]) -> (Code, String) {
+    let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat();
+    let mut request = http::Request::new(tonic::body::Body::new(Full::new(prost::bytes::Bytes::from(framed))));
+    (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, method.path.parse().unwrap());
+    *request.headers_mut() = client.request(()).into_parts().0.into_headers();
+    request.headers_mut().insert("content-type", "application/grpc".parse().unwrap());
+    request.headers_mut().insert(HOST_HEADER, HOST_ID.parse().unwrap());
+    let (head, mut body) = client.channel().await.unwrap().send(request).await.unwrap().into_parts();
+    let headers = match head.headers.contains_key("grpc-status") {
+        true => head.headers,
+        false => match body.frame().await.unwrap().unwrap().into_data() {
+            Ok(data) => return (Code::Ok, String::from_utf8_lossy(&data).into_owned()),
+            Err(frame) => frame.into_trailers().unwrap(),
+        },
+    };
+    Status::from_header_map(&headers).map(|status| (status.code(), status.message().to_owned())).unwrap()
+}
+
+/// A request whose text fields are filled from `values` by their names, and whose enums have their first value.
+/// `None` if it has no such text field.
+fn request_with(method: &Method, values: &[(&str, String)]) -> Option<Vec<u8>> {
+    let files = prost_types::FileDescriptorSet::decode(DESCRIPTORS).unwrap().file;
+    let name = format!("{}Request", method.name());
+    let fields = &files.iter().flat_map(|file| &file.message_type).find(|message| message.name() == name)?.field;
+    let (mut bytes, mut names_one) = (Vec::new(), false);
+    for field in fields {
+        let (number, value) = (field.number() as u32, values.iter().find(|(name, _)| *name == field.name()));
+        match (field.r#type(), value) {
+            (Type::String, Some((_, value))) => {
+                prost::encoding::string::encode(number, value, &mut bytes);
+                names_one = true;
+            }
+            // The first role is the operator's, which an admin cannot give.
+            (Type::Enum, _) => {
+                prost::encoding::int32::encode(number, &(1 + i32::from(field.name() == "role")), &mut bytes)
+            }
+            _ => {}
+        }
+    }
+    names_one.then_some(bytes)
+}
+
+fn user(token: String, tenant: Option<&str>) -> Client {
+    Client::new(&Context { token, tenant: tenant.map(String::from), endpoint: None }).unwrap()
+}
+
+/// A machine that has no credentials, and one that has joined as a host.
+async fn machines(cloud: &Cloud) -> [Client; 2] {
+    let token = Token::parse_for_joining(&cloud.ctl("join-token create --role host").ok(), Role::Host).unwrap();
+    let dialer = || Dialer::new(std::sync::Arc::new(Tls), Credentials::new(&token.ca_pin), token.endpoints.clone());
+    let (key, [stranger, host]) = (NodeKey::generate(), [(); 2].map(|()| Client::for_node(dialer(), PROTOCOLS)));
+    let (hosts, public_key) = (vec![Applicant { id: HOST_ID.into(), name: "posing".into() }], key.public().to_vec());
+    let join =
+        JoinHostsRequest { secret: token.secret.clone(), public_key: public_key.clone(), hosts, may_rename: false };
+    call!(stranger, NodeServiceClient.join_hosts, join).await.unwrap();
+    let issued = call!(stranger, NodeServiceClient.certify, CertifyRequest { public_key }).await.unwrap();
+    host.dialer.credentials.certificate.set(vec![issued.certificate], &key).unwrap();
+    [stranger, host]
+}
+
+#[tokio::test]
+async fn each_method_answers_exactly_those_that_it_is_for() {
+    let cloud = two_tenants();
+    let users = ROLES.map(|role| (role, user(cloud.add_user(&format!("the-{role}"), "acme", role), None)));
+    let forged = Token { secret: vec![7; 32], ..cloud.context().token.parse().unwrap() };
+    let [stranger, host] = machines(&cloud).await;
+    let others = [("no token", stranger), ("a forged token", user(forged.reveal(), None)), ("host", host)];
+
+    for method in METHODS.iter().chain(STANDARD_METHODS) {
+        for (caller, client) in users.iter().chain(&others) {
+            let rank = |name: &str| ROLES.iter().position(|role| *role == name);
+            let refusal = match (rank(least(method)), rank(caller)) {
+                (Some(needed), Some(held)) => (held < needed).then_some(Code::PermissionDenied),
+                _ => (least(method) != *caller).then_some(Code::Unauthenticated),
+            };
+            let (code, message) = send(client, method, &[]).await;
+            let is_denied = matches!(code, Code::PermissionDenied | Code::Unauthenticated);
+            let is_right = match refusal {
+                // An empty message proves nothing.
+                _ if least(method) == "the message's proof" => code != Code::Ok,
+                Some(refusal) => code == refusal,
+                None => !is_denied && code != Code::Unimplemented,
+            };
+            assert!(is_right, "{} by {caller}: {code:?}, {message}", method.path);
+        }
+    }
+}
+
+#[tokio::test]
+async fn another_tenants_things_do_not_exist() {
+    let cloud = two_tenants();
+    let owner = cloud.add_user("hush-user", "acme", "admin");
+    let id_of =
+        |command: &str| cloud.ctl_as(&owner, &format!("{command} -o json")).json()["id"].as_str().unwrap().to_owned();
+    cloud.sh("ssh-keygen -q -t ed25519 -N '' -f key");
+    let vm = id_of("vm create hush-vm --gpu t4 --spot");
+    let by_id = [
+        ("object", vm.clone()),
+        ("vm", vm),
+        ("ssh_key", id_of("ssh-key add hush-key key.pub")),
+        ("token", id_of("token create --note hush")),
+        ("user", id_of("user add hush-too")),
+        ("tenant", id_of("tenant get")),
+        ("kind", "vm".to_owned()),
+    ];
+    // The same but for the last character, so that an answer that depends on the object's being there differs.
+    let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
+    let everything =
+        || ["vm", "user", "token", "ssh-key"].map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok());
+    let before = everything();
+
+    let token = cloud.add_user("snoop", "other", "admin");
+    let (snoop, posing) = (user(token.clone(), None), user(token, Some("acme")));
+    let mut aimed = 0;
+    for method in METHODS.iter().filter(|method| method.is_for_users()) {
+        assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
+        let (_, reply) = send(&snoop, method, &[]).await;
+        let leaks = by_id[..6].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        assert_eq!(leaks, None, "{}: {reply}", method.path);
+
+        let Some(request) = request_with(method, &by_id) else { continue };
+        let (code, message) = send(&snoop, method, &request).await;
+        let expected = if least(method) == "operator" { Code::PermissionDenied } else { Code::NotFound };
+        let (_, for_nothing) = send(&snoop, method, &request_with(method, &absent).unwrap()).await;
+        assert_eq!((code, message), (expected, for_nothing.replace("x\"", "\"")), "{}", method.path);
+        aimed += 1;
+    }
+    assert!(aimed >= 18, "only {aimed} methods name an object");
+    assert_eq!(everything(), before);
+}
