@@ -28,6 +28,9 @@ pub struct Boot {
     pub prefix_length: u8,
     pub gateway: Ipv4Addr,
     pub resolver: Ipv4Addr,
+    pub mtu: u32,
+    /// It has a second interface, on a LAN that gives it an address by DHCP.
+    pub lan: bool,
     pub vsock: bool,
     /// virtio-fs tags, each to be mounted at /mnt/TAG.
     pub shares: Vec<String>,
@@ -61,6 +64,7 @@ pub struct Status {
     pub ready: bool,
     /// In the order of the guest's PCI addresses.
     pub gpus: Vec<Reading>,
+    pub lan_address: Option<Ipv4Addr>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod channel;
 mod head_start;
+mod lan;
 mod metadata;
 mod network;
 mod notice;
@@ -22,6 +23,9 @@ fn main() -> ExitCode {
         Some("head-start") => head_start::start(),
         Some("adopt") => head_start::adopt(&arguments[1..]),
         Some("serve") => read_boot().and_then(serve::run),
+        // As udhcpc calls its script.
+        Some("bound" | "renew") => lan::take_lease(),
+        Some("deconfig" | "leasefail" | "nak") => Ok(()),
         _ => {
             eprintln!("usage: agent prepare | head-start | adopt COMMAND... | serve");
             return ExitCode::from(2);

@@ -14,7 +14,7 @@ pub const METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 /// The socket lives in a namespace of its own, behind a veth pair. On the loopback interface it would keep the
 /// tenant's web server from binding port 80.
 pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
-    let Boot { address, prefix_length, gateway, .. } = boot;
+    let Boot { address, prefix_length, gateway, mtu, .. } = boot;
     // Each start of the agent needs a new name: the previous namespace takes a moment to go.
     let link = format!("metadata{}", std::process::id());
     let listener = thread::scope(|scope| {
@@ -33,7 +33,7 @@ pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
         isolated.join().expect("the thread does not panic")
     });
     ip(&format!(
-        "link set eth0 up
+        "link set eth0 mtu {mtu} up
          address replace {address}/{prefix_length} dev eth0
          route replace default via {gateway}
          link set {link} up
@@ -42,7 +42,7 @@ pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
     listener
 }
 
-fn ip(commands: &str) -> io::Result<()> {
+pub fn ip(commands: &str) -> io::Result<()> {
     let mut child = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
     writeln!(child.stdin.take().expect("stdin is piped"), "{commands}")?;
     if child.wait()?.success() { Ok(()) } else { Err(io::Error::other("`ip` could not configure the network")) }

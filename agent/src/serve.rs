@@ -13,7 +13,7 @@ use gpucloud_agent::{Boot, RUN_DIR, Settings, Status};
 use crate::channel::Channel;
 use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
-use crate::{network, notice, warn_if_failed};
+use crate::{lan, network, notice, warn_if_failed};
 
 /// Once this exists, a first command may be `sudo systemctl`.
 const SYSTEMD_SOCKET: &str = "/run/systemd/private";
@@ -61,6 +61,12 @@ pub fn run(boot: Boot) -> io::Result<()> {
             warn_if_failed("watch the GPUs", report_readings(&reporter));
         }
     });
+
+    if boot.lan {
+        let (boot, reporter) = (boot.clone(), reporter.clone());
+        let changed = move |address| reporter.lock().unwrap().report(|status| status.lan_address = Some(address));
+        thread::spawn(move || warn_if_failed("join the LAN", lan::join(&boot, changed)));
+    }
 
     let mut told = Vec::new();
     loop {

@@ -13,6 +13,8 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 2);
 pub const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 10);
 pub const LAST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 200, 255, 254);
+/// Of 1,500 bytes, VXLAN takes 50 and WireGuard up to 80.
+pub const MTU: u32 = 1370;
 
 /// The last part of a spot notice, between the power button and the kill.
 pub fn shutdown_time(notice: Duration) -> Duration {

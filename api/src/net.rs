@@ -2,9 +2,12 @@
 
 use std::fmt;
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::text::quoted;
+use crate::v1::Port;
+use crate::v1::port::Protocol;
 use crate::{Invalid, invalid};
 
 /// An IPv4 network.
@@ -59,9 +62,57 @@ pub fn check_interface_name(name: &str) -> Result<(), Invalid> {
     }
 }
 
+/// UDP, between hosts.
+pub const OVERLAY_PORT: u32 = 7444;
+/// Below the ports that Linux gives to outgoing connections, and below Kubernetes's node ports.
+pub const TENANTS_PORTS: RangeInclusive<u32> = 20_000..=29_999;
+
+impl Port {
+    pub fn protocol_name(&self) -> &'static str {
+        if self.protocol() == Protocol::Udp { "udp" } else { "tcp" }
+    }
+
+    /// Checked, and spelled one way.
+    pub fn normal(&self) -> Result<Self, Invalid> {
+        if !(1..=65_535).contains(&self.port) || self.host_port > 65_535 {
+            return Err(invalid!("a port is a number from 1 to 65535"));
+        }
+        let protocol = Protocol::try_from(self.protocol).map_err(|_| invalid!("the protocol must be TCP or UDP"))?;
+        Ok(Self { protocol: protocol.max(Protocol::Tcp).into(), sources: normal_ranges(&self.sources)?, ..*self })
+    }
+}
+
+impl FromStr for Port {
+    type Err = Invalid;
+
+    /// `[HOST_PORT:]PORT[/udp][@RANGE,...]`.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let malformed = || {
+            invalid!("{} is not a port to publish: write it as 22, 20080:80, 53/udp or 22@192.0.2.0/24", quoted(text))
+        };
+        let (ports, sources) = text.split_once('@').map_or((text, None), |(ports, sources)| (ports, Some(sources)));
+        let (ports, protocol) = ports.split_once('/').unwrap_or((ports, "tcp"));
+        let (host_port, port) = ports.split_once(':').unwrap_or(("0", ports));
+        let number = |text: &str| text.trim().parse().map_err(|_| malformed());
+        let protocol = Protocol::from_str_name(&protocol.trim().to_uppercase()).ok_or_else(malformed)?.into();
+        let sources = sources.into_iter().flat_map(|sources| sources.split(',')).map(String::from).collect();
+        Self { port: number(port)?, host_port: number(host_port)?, protocol, sources }.normal()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_port_is_never_opened_wider_than_it_was_written() {
+        let port: Port = "20053:53/UDP@192.0.2.7,10.0.0.0/8".parse().unwrap();
+        assert_eq!((port.host_port, port.port, port.protocol_name()), (20_053, 53, "udp"));
+        assert_eq!(port.sources, ["10.0.0.0/8", "192.0.2.7/32"]);
+        for text in ["", "0", "65536", "22@", "22@lan", "22/sctp", "127.0.0.1:80:80", "80-90", "22,80"] {
+            assert!(text.parse::<Port>().is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn ranges_are_spelled_one_way_and_never_guessed() {

@@ -6,6 +6,8 @@ use crate::text::quoted;
 use crate::{Invalid, invalid};
 
 pub const GIB: u32 = 1024;
+/// The kernel's limiter overflows not far above this.
+pub const MAX_MBIT: u32 = 100_000;
 
 /// Parses `64G`, `64GiB` or `1.5 tb` into MiB. All units are binary.
 pub fn parse_mib(text: &str) -> Result<u32, Invalid> {
@@ -34,8 +36,8 @@ pub fn parse_mbit(text: &str) -> Result<u32, Invalid> {
     let lower = text.trim().to_ascii_lowercase();
     let scaled = |(unit, scale): (&str, f64)| Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
     let mbit = [("mbit", 1.0), ("mbps", 1.0), ("gbit", 1e3), ("gbps", 1e3)].into_iter().find_map(scaled);
-    let whole = mbit.filter(|mbit| (1.0..=1e6).contains(mbit)).map(|mbit| mbit as u32);
-    whole.ok_or_else(|| invalid!("{} is not a rate from 1mbit to 1000gbit, such as 500mbit", quoted(text)))
+    let whole = mbit.filter(|mbit| (1.0..=f64::from(MAX_MBIT)).contains(mbit)).map(|mbit| mbit as u32);
+    whole.ok_or_else(|| invalid!("{} is not a rate from 1mbit to 100gbit, such as 500mbit", quoted(text)))
 }
 
 pub fn format_mib(mib: u32) -> String {

@@ -119,12 +119,14 @@ impl Show for Host {
         let (free, all) = (self.free.unwrap_or_default(), self.capacity.unwrap_or_default());
         let sizes = |free, all| format!("{}/{}", format_mib(free), format_mib(all));
         let free_gpus = self.gpus.iter().filter(|gpu| gpu.state() == gpu::State::Free).count();
+        let remark = match (self.orphans.is_empty(), self.warnings.is_empty()) {
+            (false, _) => " (orphans)",
+            (_, false) => " (warning)",
+            _ => "",
+        };
         vec![
             ("Name", self.name.clone()),
-            (
-                "State",
-                format!("{}{}", self.state().as_str_name(), if self.orphans.is_empty() { "" } else { " (orphans)" }),
-            ),
+            ("State", format!("{}{remark}", self.state().as_str_name())),
             ("GPUs", crate::gpu::summary(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
             ("Free GPUs", format!("{free_gpus}/{}", self.gpus.len())),
             ("Free vCPUs", format!("{}/{}", free.vcpus, all.vcpus)),
@@ -153,8 +155,11 @@ impl Show for Host {
             ("Confinement", self.confinement.clone()),
             ("Accelerator", self.accel.clone()),
             ("Network", self.net.clone()),
+            ("Address", self.address.clone()),
+            ("Overlay", self.overlay.clone()),
             ("Images", self.images.join(", ")),
         ];
-        [self.row(), more, self.orphans.iter().map(orphan).collect()].concat()
+        let warnings = self.warnings.iter().map(|warning| ("Warning", warning.clone())).collect();
+        [self.row(), more, warnings, self.orphans.iter().map(orphan).collect()].concat()
     }
 }

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use gpucloud_api::gpu::Catalogue;
+use gpucloud_api::link::overlay;
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_api::{ids, invalid};
-use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetMode, Platform, Rules, VmmKind};
+use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetConfig, NetMode, Platform, Rules, VmmKind};
 
 use crate::data_dir::DataDir;
-use crate::settings::{AccelChoice, CleanChoice, NetChoice, Settings, VmmChoice, given};
+use crate::settings::{AccelChoice, CleanChoice, NetChoice, OverlayChoice, Settings, VmmChoice, given};
 
 pub fn machine_name() -> String {
     ids::nearest_name(&rustix::system::uname().nodename().to_string_lossy()).unwrap_or("host".into())
@@ -49,10 +50,17 @@ pub fn config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Resul
         Some(NetChoice::User) => Some(NetMode::User),
     };
     let gpus = Gpus::select(&dir.host(), GpuWish { real, emulated, nvlinks, leeway: settings.leeway(), catalogue })?;
+    let overlay = match settings.overlay {
+        None | Some(OverlayChoice::Auto) => None,
+        Some(OverlayChoice::Wireguard) => Some(overlay::Kind::Wireguard),
+        Some(OverlayChoice::Vxlan) => Some(overlay::Kind::Vxlan),
+        Some(OverlayChoice::None) => Some(overlay::Kind::None),
+    };
+    let platform = Platform::probe(vmm, accel, net, &gpus, &rules)?;
     Ok(LocalConfig {
-        platform: Platform::probe(vmm, accel, net, &gpus, &rules)?,
+        net: NetConfig::probe(&platform, overlay, settings.host_address()?, settings.no_egress != Some(true))?,
+        platform,
         hygiene: Hygiene { scrub: settings.no_scrub != Some(true), required },
-        egress: settings.no_egress != Some(true),
         images: crate::image::cache(settings.image_cache.as_deref())?,
         name,
         gpus,

@@ -1,5 +1,6 @@
 //! The settings of `up`, `controller` and `host`. One struct is the flags, the config file and what the data directory remembers.
 
+use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -102,6 +103,13 @@ pub struct Settings {
     /// Guests' network: routed needs root; user suits one trusted user [default: auto]
     #[arg(long)]
     pub net: Option<NetChoice>,
+    /// What carries tenants' traffic between hosts; vxlan is not encrypted [default: auto, which is wireguard or none]
+    #[arg(long)]
+    pub overlay: Option<OverlayChoice>,
+    /// The IPv4 address at which other hosts and users reach this host [default: the one that leads to the controllers]
+    #[arg(long, value_name = "ADDRESS")]
+    #[serde(alias = "host-address")]
+    pub host_address: Option<String>,
     /// Give guests no way out; --no-egress=false undoes it
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     #[serde(alias = "no-egress")]
@@ -159,6 +167,15 @@ pub enum NetChoice {
     Auto,
     Routed,
     User,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OverlayChoice {
+    Auto,
+    Wireguard,
+    Vxlan,
+    None,
 }
 
 /// The settings that decide which cards are usable, as flags of the commands that only look or try.
@@ -233,6 +250,8 @@ impl Settings {
             vmm: self.vmm.or(lower.vmm),
             accel: self.accel.or(lower.accel),
             net: self.net.or(lower.net),
+            overlay: self.overlay.or(lower.overlay),
+            host_address: self.host_address.or(lower.host_address),
             no_egress: self.no_egress.or(lower.no_egress),
             spot_notice: self.spot_notice.or(lower.spot_notice),
             boot_timeout: self.boot_timeout.or(lower.boot_timeout),
@@ -286,6 +305,16 @@ impl Settings {
             shares.push(Share { name, directory });
         }
         Ok(shares)
+    }
+
+    pub fn host_address(&self) -> Result<Option<Ipv4Addr>, Invalid> {
+        let parse = |text: &str| {
+            let is_one_machine = |address: &Ipv4Addr| !address.is_unspecified() && !address.is_multicast();
+            let address = text.parse().ok().filter(is_one_machine);
+            address
+                .ok_or_else(|| invalid!("--host-address: {} is not an IPv4 address, such as 192.0.2.7", quoted(text)))
+        };
+        given(&self.host_address).map(parse).transpose()
     }
 
     pub fn simulate(&self) -> Option<&Path> {

@@ -93,7 +93,8 @@ fn check_host(Survey { problems, warnings, .. }: &mut Survey) {
         find_program(program).is_none().then(install)
     };
     problems.extend(needed.into_iter().chain(qemu).filter_map(missing));
-    warnings.extend([("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs")].into_iter().filter_map(missing));
+    let useful = [("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("wg", "wireguard-tools")];
+    warnings.extend(useful.into_iter().filter_map(missing));
 
     // The host raises the limit for each VMM, if it may.
     let may_raise =

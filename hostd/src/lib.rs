@@ -28,7 +28,7 @@ pub use keeper::find_virtiofsd;
 pub use link::{Backend, serve};
 pub use local::{LocalConfig, LocalHost};
 pub use membership::{Candidate, Membership};
-pub use net::NetMode;
+pub use net::{NetConfig, NetMode};
 pub use platform::{Platform, Rules, is_shutting_down};
 pub use simulated::{SimulatedHost, parse_fleet};
 pub use vmm::{Accel, Kind as VmmKind, Share};

@@ -30,6 +30,12 @@ pub trait Backend: Send + Sync + 'static {
     fn health(&self) -> Option<watch::Receiver<HealthReport>>;
     /// Returns once the inventory shows that they were seen. The same orders may come again.
     fn ensure_gpus(&self, orders: Vec<GpuOrder>) -> impl Future<Output = ()> + Send;
+    /// Works out its own address from those of the controllers.
+    fn locate(&self, _controllers: Vec<String>) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+    /// Must not wait. With `is_whole`, those that are not given are empty.
+    fn ensure_networks(&self, _networks: Vec<Network>, _is_whole: bool) {}
     /// Must not wait: the work goes on in the background, and the same order may come again.
     fn ensure(self: &Arc<Self>, order: VmOrder);
     /// `None` if it has forgotten them, and takes its orders as the truth.
@@ -94,6 +100,7 @@ impl<B: Backend> Link<B> {
             }
             Ok(())
         };
+        backend.locate(self.uplink.membership.dialer.endpoints()).await;
         let (mut inventory, epoch) = (backend.inventory(), self.uplink.membership.epoch());
         let hello = Hello { inventory: Some(inventory.clone()), epoch, holdings: backend.holdings()? };
         post(host_message::Body::Hello(hello)).await?;
@@ -126,8 +133,9 @@ impl<B: Backend> Link<B> {
             }
         };
         let orders = async {
+            let mut is_first = true;
             while let Some(message) = inbox.message().await? {
-                self.obey(message.body).await?;
+                self.obey(message.body, &mut is_first).await?;
             }
             bail!("the controller closed the stream")
         };
@@ -138,7 +146,7 @@ impl<B: Backend> Link<B> {
         }
     }
 
-    async fn obey(&mut self, body: Option<controller_message::Body>) -> Result<()> {
+    async fn obey(&mut self, body: Option<controller_message::Body>, is_first: &mut bool) -> Result<()> {
         match body {
             Some(controller_message::Body::Desired(desired)) => {
                 let generation = (desired.epoch, desired.counter);
@@ -151,6 +159,11 @@ impl<B: Backend> Link<B> {
                 if !desired.gpu_orders.is_empty() {
                     self.backend.ensure_gpus(desired.gpu_orders).await;
                 }
+                // Before the VMs, so that none starts without its limits.
+                let is_whole = std::mem::take(is_first);
+                if is_whole || !desired.networks.is_empty() {
+                    self.backend.ensure_networks(desired.networks, is_whole);
+                }
                 for order in desired.orders {
                     ensure!(VmId::from(&order.id).is_well_formed(), "it sent a malformed VM id");
                     self.backend.ensure(order);
@@ -162,6 +175,7 @@ impl<B: Backend> Link<B> {
             }
             Some(controller_message::Body::Surroundings(Surroundings { controllers, image })) => {
                 self.uplink.membership.learn(controllers);
+                self.backend.locate(self.uplink.membership.dialer.endpoints()).await;
                 self.backend.supply(&self.uplink, image);
             }
             None => {}

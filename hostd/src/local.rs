@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use gpucloud_api::files;
 use gpucloud_api::ids::{self, HostId, VmId};
-use gpucloud_api::link::{GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Open, VmOrder};
+use gpucloud_api::link::{GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Network, Open, VmOrder};
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
@@ -27,7 +27,7 @@ use crate::stored::Record;
 use crate::streams::Duplex;
 use crate::vm::{Facilities, Handle, Vm};
 use crate::vmm::memory;
-use crate::{Backend, Gpus, Platform, Rules, capacity};
+use crate::{Backend, Gpus, NetConfig, Platform, Rules, capacity};
 
 const IMAGE_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 const FETCH_AHEAD_PAUSE: Duration = Duration::from_secs(60);
@@ -38,7 +38,7 @@ pub struct LocalConfig {
     pub hygiene: Hygiene,
     pub platform: Platform,
     pub rules: Rules,
-    pub egress: bool,
+    pub net: NetConfig,
     pub images: Cache,
 }
 
@@ -58,6 +58,8 @@ impl LocalHost {
         for (vm, _) in recovered {
             tokio::spawn(vm.run());
         }
+        let facilities = host.facilities.clone();
+        tokio::spawn(async move { facilities.networks.tend().await });
         Ok(host)
     }
 
@@ -70,7 +72,7 @@ impl LocalHost {
             hygiene: Hygiene { scrub: true, required: Cleaned::Reset },
             platform: Platform::idle(),
             rules: Rules { boot_timeout: Duration::from_secs(3600), max_gpu_temperature_c: None, shares: Vec::new() },
-            egress: false,
+            net: NetConfig::default(),
             images: Cache::at(directory)?,
         };
         let (host, recovered) = Self::recover(directory, idle).await?;
@@ -106,7 +108,7 @@ impl LocalHost {
         let facilities = Arc::new(Facilities {
             images: Library::new(config.images, storage.clone()),
             storage,
-            networks: Networks::new(id.clone(), config.egress),
+            networks: Networks::new(id.clone(), directory, config.net).await?,
             platform,
             rules: config.rules,
             cards,
@@ -138,7 +140,17 @@ impl Backend for LocalHost {
     fn inventory(&self) -> Inventory {
         let (gpus, models) = self.facilities.cards.inventory();
         let (images, (built_images, blobs)) = (self.facilities.images.cache.names(), self.facilities.images.offer());
-        Inventory { gpus, models, images, built_images, blobs, ..self.inventory.clone() }
+        let mut inventory = Inventory { gpus, models, images, built_images, blobs, ..self.inventory.clone() };
+        self.facilities.networks.describe(&mut inventory);
+        inventory
+    }
+
+    async fn locate(&self, controllers: Vec<String>) {
+        self.facilities.networks.locate(controllers).await;
+    }
+
+    fn ensure_networks(&self, networks: Vec<Network>, is_whole: bool) {
+        self.facilities.networks.order(networks, is_whole);
     }
 
     async fn inventory_change(&self, known: &Inventory) {

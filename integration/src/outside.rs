@@ -49,6 +49,21 @@ impl Outside {
         ));
         serve_files(www);
     }
+
+    /// For a cluster on a LAN, whose sandbox becomes its router, its name server and the public server. Returns the
+    /// sandbox's address on the LAN, which serves `www` too.
+    pub fn beyond_the_lan(sandbox: &Sandbox) -> &'static str {
+        let (router, public) = ("10.9.0.254", Self::PUBLIC_SERVER);
+        sandbox.sh(&format!(
+            "ip address add {public}/32 dev lo; mkdir -p www
+             echo nameserver {router} >resolv.conf; mount --bind resolv.conf /etc/resolv.conf
+             for machine in $(ls /run/netns); do ip -n $machine route add default via {router}; done"
+        ));
+        serve_files(sandbox.path("www"));
+        let socket = UdpSocket::bind((router, 53)).unwrap();
+        thread::spawn(move || answer_names(&socket));
+        router
+    }
 }
 
 fn serve_files(root: PathBuf) {

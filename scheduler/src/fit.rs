@@ -54,7 +54,10 @@ fn is_open(host: &Host, request: &Request) -> Result<(), Obstacle> {
         Host { reachable: false, .. } => Err(Obstacle::Unreachable),
         Host { cordoned: true, .. } => Err(Obstacle::Cordoned),
         _ if request.home.is_none() && !has_image() => Err(Obstacle::NoImage),
-        _ => Ok(()),
+        _ => match request.needs.iter().position(|need| !host.offers.contains(need)) {
+            Some(need) => Err(Obstacle::Lacks { need }),
+            None => Ok(()),
+        },
     }
 }
 

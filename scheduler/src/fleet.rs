@@ -21,6 +21,8 @@ pub struct Host {
     pub images: Vec<String>,
     /// It can boot any image that the cloud shares.
     pub fetches_images: bool,
+    /// What a request may need besides room, such as a network or data.
+    pub offers: BTreeSet<String>,
     pub units: Vec<Unit>,
     pub vcpus: u32,
     pub memory_mib: u32,

@@ -24,6 +24,8 @@ pub struct Request {
     pub image: String,
     /// Hosts can fetch it from each other.
     pub image_is_shared: bool,
+    /// Each must be among a host's offers.
+    pub needs: Vec<String>,
     /// The host that has the VM's disk, and that disk's present size.
     pub home: Option<(String, u32)>,
     /// On the clock of [`Standing::Spot`].

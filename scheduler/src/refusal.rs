@@ -11,12 +11,22 @@ pub enum Obstacle {
     Unreachable,
     Cordoned,
     NoImage,
+    /// A position in the request's needs.
+    Lacks {
+        need: usize,
+    },
     NoSuchModel,
     TooFewGpus,
     SplitsAUnit,
-    Vcpus { free: u32 },
-    Memory { free_mib: u32 },
-    Disk { free_mib: u32 },
+    Vcpus {
+        free: u32,
+    },
+    Memory {
+        free_mib: u32,
+    },
+    Disk {
+        free_mib: u32,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,7 +40,10 @@ pub struct Refusal {
 impl Refusal {
     pub(crate) fn new(fleet: &[Host], tenant: &str, mut obstacles: Vec<Obstacle>) -> Self {
         obstacles.sort_by(|a, b| b.cmp(a));
-        let kinds = obstacles.chunk_by(|a, b| discriminant(a) == discriminant(b));
+        let kinds = obstacles.chunk_by(|a, b| match a {
+            Obstacle::Lacks { .. } => a == b,
+            _ => discriminant(a) == discriminant(b),
+        });
         let mut free_gpus = BTreeMap::new();
         for host in fleet.iter().filter(|host| host.reachable && !host.cordoned) {
             let mut here = BTreeMap::new();

@@ -17,6 +17,8 @@ fn server() -> (Arc<Metadata>, SocketAddr) {
         prefix_length: 8,
         gateway: any,
         resolver: any,
+        mtu: 1500,
+        lan: false,
         vsock: false,
         shares: Vec::new(),
     }));

@@ -35,7 +35,7 @@ pub enum Command {
     List,
     /// Show one VM
     Get { vm: String },
-    /// Change a stopped VM's GPUs and sizes
+    /// Change a stopped VM's GPUs and sizes, or any VM's ports and limits
     Update(spec::Update),
     /// Start a stopped VM again, with its files
     Start(Subject),

@@ -1,8 +1,8 @@
 use gpucloud_api::units::format_mib;
-use gpucloud_api::v1::Vm;
+use gpucloud_api::v1::{Port, Vm};
 
-use crate::gpu;
 use crate::output::{self, Fields, Show};
+use crate::{gpu, limits};
 
 fn held(vm: &Vm) -> String {
     gpu::summary(vm.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))
@@ -37,9 +37,17 @@ impl Show for Vm {
             ("Image", self.image.clone()),
             ("Image digest", self.image_digest.clone()),
             ("Address", self.ip_address.clone()),
+            ("LAN address", self.lan_address.clone()),
+            ("Limits", limits::describe(self.limits)),
             ("Reason", self.reason.clone()),
             ("Warning", self.warnings.join("; ")),
         ];
-        [self.row(), more].concat()
+        let published = |port: &Port| {
+            let from =
+                if port.sources.is_empty() { String::new() } else { format!(", from {}", port.sources.join(", ")) };
+            let address = if self.host_address.is_empty() { "localhost" } else { &self.host_address };
+            ("Published", format!("{}/{} at {address}:{}{from}", port.port, port.protocol_name(), port.host_port))
+        };
+        [self.row(), more, self.ports.iter().map(published).collect()].concat()
     }
 }

@@ -1,14 +1,18 @@
 //! The flags that describe a VM.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
+use gpucloud_api::Invalid;
 use gpucloud_api::units::parse_mib;
-use gpucloud_api::v1::{CreateVmRequest, UpdateVmRequest, vm};
+use gpucloud_api::v1::{CreateVmRequest, Ports, UpdateVmRequest, vm};
 
 use super::wait::Waiting;
 use crate::error::{Exit, Result};
+use crate::limits::Limits;
 use crate::ssh_key;
+use crate::tenant::but_none;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum OnPreempt {
@@ -44,6 +48,17 @@ struct Shape {
     /// The root disk, which can grow later but never shrink [default: 10G, or up to 100G for each real GPU]
     #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
     disk: Option<u32>,
+    /// Open a port on its host, as 22, 20080:80, 53/udp or 22@192.0.2.0/24; may be repeated; none undoes it
+    #[arg(long, short, value_name = "[HOST_PORT:]PORT[/udp][@RANGES]")]
+    publish: Option<Vec<String>>,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+/// `None` if the flag was not given.
+fn parse_all<T: FromStr<Err = Invalid>>(texts: &Option<Vec<String>>) -> Result<Option<Vec<T>>> {
+    let parse = |texts| but_none(texts).iter().map(|text| text.parse()).collect::<std::result::Result<_, _>>();
+    Ok(texts.clone().map(parse).transpose()?)
 }
 
 impl Shape {
@@ -89,6 +104,8 @@ impl Create {
             disk_mib: shape.disk,
             image: self.image.clone().unwrap_or_default(),
             ssh_keys: self.ssh_key.iter().map(|file| ssh_key::read(file)).collect::<Result<Vec<_>>>()?.concat(),
+            ports: parse_all(&shape.publish)?.unwrap_or_default(),
+            limits: shape.limits.given(),
         })
     }
 }
@@ -117,6 +134,8 @@ impl Update {
             disk_mib: shape.disk,
             spot: (shape.spot || self.on_demand).then_some(shape.spot),
             on_preempt: shape.on_preempt(),
+            ports: parse_all(&shape.publish)?.map(|values| Ports { values }),
+            limits: shape.limits.given(),
         };
         if change == UpdateVmRequest::default() {
             return Err(Exit::Usage.because("nothing to change; give --gpu, --vcpus, --memory, --disk or another flag"));

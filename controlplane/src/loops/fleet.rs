@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::ids::HostId;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::{self, GpuModel};
@@ -13,7 +12,7 @@ use crate::core::Leader;
 use crate::links::Presence;
 use crate::state::store::vm::Claim;
 use crate::state::store::{Host, Placement, Vm};
-use crate::state::{CLOUD, Object, State};
+use crate::state::{CLOUD, Need, Object, State};
 
 /// The fleet as of the last refresh, plus the decisions made on it since.
 #[derive(Default)]
@@ -52,7 +51,7 @@ impl Fleet {
     }
 
     pub fn place(&mut self, state: &State, vm: &Vm) -> Result<Placement, Status> {
-        let spec = vm.spec();
+        let (spec, needs) = (vm.spec(), state.needs_of(vm));
         let home = vm.has_disk().then(|| (vm.host_id.clone(), vm.sizes().disk_mib));
         let request = Request {
             tenant: vm.tenant_id.clone(),
@@ -64,10 +63,11 @@ impl Fleet {
             spot: spec.spot,
             image: spec.image.clone(),
             image_is_shared: state.images.contains_key(&spec.image),
+            needs: needs.iter().map(|need| need.key.clone()).collect(),
             home,
             now_s: self.now_s,
         };
-        let placement = self.hosts.place(&request).map_err(|refusal| Self::explain(state, vm, &refusal))?;
+        let placement = self.hosts.place(&request).map_err(|refusal| Self::explain(state, vm, &needs, &refusal))?;
         self.hosts.admit(&vm.id, &request, &placement);
         self.admitted.insert((&placement.host).into());
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
@@ -75,12 +75,13 @@ impl Fleet {
         Ok(Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims })
     }
 
-    fn explain(state: &State, vm: &Vm, refusal: &Refusal) -> Status {
+    fn explain(state: &State, vm: &Vm, needs: &[Need], refusal: &Refusal) -> Status {
         let gpu = vm.spec().gpu();
         let cause = |obstacle: &Obstacle| match obstacle {
             Obstacle::Unreachable => "unreachable".to_owned(),
             Obstacle::Cordoned => "cordoned".to_owned(),
             Obstacle::NoImage => format!("without the image {}", vm.spec().image),
+            Obstacle::Lacks { need } => needs[*need].lack.clone(),
             Obstacle::NoSuchModel => "without such a GPU".to_owned(),
             Obstacle::TooFewGpus => "with too few of them free".to_owned(),
             Obstacle::SplitsAUnit => "whose free GPUs only go out together, and not in that count".to_owned(),
@@ -147,7 +148,8 @@ fn host_view(state: &State, host: &Host, presence: Presence) -> scheduler::Host 
         reachable: presence != Presence::Doubted && !host.unreachable,
         silent: presence != Presence::Linked,
         cordoned: host.cordoned,
-        fetches_images: inventory.vmm != SIMULATED_VMM,
+        fetches_images: !host.is_simulated(),
+        offers: host.offers(),
         images: inventory.images.clone(),
         units: units.into_values().collect(),
         vcpus: host.room().vcpus,

@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 
+use gpucloud_api::link::overlay;
 use gpucloud_api::text::quoted;
 use gpucloud_api::v1::host_service_server::HostService;
 use gpucloud_api::v1::*;
@@ -98,7 +99,12 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         disk_mib: orphan.order().sizes.unwrap_or_default().disk_mib,
         deleting: orphan.deleting,
     };
-    let shared = state.images.keys().filter(|_| inventory.vmm != gpucloud_api::SIMULATED_VMM);
+    let shared = state.images.keys().filter(|_| !host.is_simulated());
+    let troubles = inventory.troubles.iter().filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant());
+    let overlay = inventory.overlay.as_ref().map(|overlay| match overlay.kind() {
+        overlay::Kind::None => format!("none: {}", overlay.reason),
+        kind => kind.as_str_name().to_lowercase(),
+    });
     let mut free = Sizes { disk_mib: state.free_disk_mib(host).unwrap_or(0), ..host.room() };
     for vm in state.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None) {
         free.vcpus = free.vcpus.saturating_sub(vm.sizes().vcpus);
@@ -119,6 +125,9 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         active_vms: count(|vm| vm.claim() == Claim::Held),
         active_spot_vms: count(|vm| vm.claim() == Claim::Held && vm.spec().spot),
         version: inventory.release.clone(),
+        address: inventory.address.clone(),
+        overlay: overlay.unwrap_or_default(),
+        warnings: troubles.map(|trouble| trouble.text.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
         pool: host.pool.clone(),
         gpus: call.gpus_of(state, host),
         capacity: inventory.capacity,

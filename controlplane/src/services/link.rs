@@ -1,6 +1,7 @@
 //! The controller's end of a host's stream: orders go out, inventories and reports come in.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -158,7 +159,8 @@ async fn send(
         // Orders go before an open, so that a key added just now works for this very connection.
         let desired = leader.read(|state| state.hosts.get(id).map(|host| delta(state, host, &mut sent)));
         let desired = desired.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?;
-        if std::mem::take(&mut is_first) || !(desired.orders.is_empty() && desired.gpu_orders.is_empty()) {
+        let no_news = Desired { epoch: desired.epoch, counter: desired.counter, ..Desired::default() };
+        if std::mem::take(&mut is_first) || desired != no_news {
             post(controller_message::Body::Desired(desired)).await?;
         }
         if let Some(open) = open {
@@ -176,6 +178,7 @@ async fn send(
 struct Sent {
     vms: HashMap<String, VmOrder>,
     gpus: Vec<GpuOrder>,
+    networks: Vec<Network>,
 }
 
 /// The orders that differ from those in `sent`, which it brings up to date.
@@ -183,8 +186,12 @@ fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let vms: HashMap<_, _> = state.orders_for(host).map(|order| (order.id.clone(), order)).collect();
     let orders = vms.values().filter(|order| sent.vms.get(&order.id) != Some(order)).cloned().collect();
     let gpu_orders = host.gpu_orders.iter().filter(|order| !sent.gpus.contains(order)).cloned().collect();
-    *sent = Sent { vms, gpus: host.gpu_orders.clone() };
-    Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders }
+    let all: Vec<_> = state.networks_for(host).collect();
+    let left = sent.networks.iter().filter(|old| all.iter().all(|network| network.tenant_id != old.tenant_id));
+    let emptied = left.map(|old| Network { tenant_id: old.tenant_id.clone(), ..Network::default() });
+    let networks = all.iter().filter(|network| !sent.networks.contains(network)).cloned().chain(emptied).collect();
+    *sent = Sent { vms, gpus: host.gpu_orders.clone(), networks: all };
+    Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders, networks }
 }
 
 async fn update(
@@ -196,6 +203,9 @@ async fn update(
     ids::check_name("host", &inventory.name)?;
     inventory.gpus.sort_by(|a, b| a.address.cmp(&b.address));
     inventory.gpus.iter_mut().for_each(|gpu| gpu.reason = bounded(&gpu.reason, MAX_REASON_CHARS));
+    inventory.troubles.iter_mut().for_each(|trouble| trouble.text = bounded(&trouble.text, MAX_REASON_CHARS));
+    inventory.address = ipv4_or_nothing(&inventory.address);
+    inventory.overlay.iter_mut().for_each(|overlay| overlay.reason = bounded(&overlay.reason, MAX_REASON_CHARS));
     inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());
     if let Some(Holdings { vms }) = &mut holdings {
         vms.retain(|held| held.order.as_ref().is_some_and(|order| VmId::from(&order.id).is_well_formed()));
@@ -216,8 +226,13 @@ fn sanitised(report: VmReport) -> VmReport {
         console_tail: bounded(&report.console_tail, MAX_CONSOLE_TAIL_CHARS),
         ssh_host_key: key.map(|key| key.line).unwrap_or_default(),
         image_digest: Some(report.image_digest).filter(|digest| is_sha256_hex(digest)).unwrap_or_default(),
+        lan_address: ipv4_or_nothing(&report.lan_address),
         ..report
     }
+}
+
+fn ipv4_or_nothing(text: &str) -> String {
+    text.parse::<Ipv4Addr>().map(|address| address.to_string()).unwrap_or_default()
 }
 
 fn bounded(text: &str, max_chars: usize) -> String {

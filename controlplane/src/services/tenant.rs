@@ -46,6 +46,7 @@ impl TenantService for Api {
         if let Some(ranges) = &mut update.allowed_ranges {
             ranges.values = normal_ranges(&ranges.values)?;
         }
+        super::vm_spec::checked_limits(update.vm_limits)?;
         update.bridge.iter().filter(|name| !name.is_empty()).try_for_each(|name| check_interface_name(name))?;
         let id = call.commit(|state| {
             let tenant = state.tenants.find(CLOUD, &update.tenant)?.id.clone();

@@ -1,7 +1,6 @@
 use std::net::Ipv4Addr;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::guest::SSH_USER;
 use gpucloud_api::ids::VmId;
 use gpucloud_api::link::{Open, open::Target};
@@ -36,7 +35,7 @@ impl VmService for Api {
                 name: name_or_made_up("VM", &call.message.name, "vm", entropy)?,
                 tenant_id: call.tenant().to_owned(),
                 owner_id: call.user().to_owned(),
-                spec: Some(self.core.read(|state| vm_spec::created(state, &call.message))?),
+                spec: Some(self.core.read(|state| vm_spec::created(state, &call.caller, &call.message))?),
                 ..store::Vm::default()
             };
             call.leader.placer.place(request, Wish::Create(vm.into())).await
@@ -68,7 +67,7 @@ impl VmService for Api {
         let call = self.call(request)?;
         let id = call.commit(|state| {
             let vm = call.own_vm(state, &call.message.vm)?;
-            let spec = Some(vm_spec::updated(state, vm.spec(), &call.message)?);
+            let spec = Some(vm_spec::updated(state, &call.caller, vm.spec(), &call.message)?);
             Ok(Action::UpdateVm(store::UpdateVm { id: vm.id.clone(), old_spec: vm.spec.clone(), spec }))
         });
         call.reply_with_vm(&id.await?)
@@ -176,7 +175,9 @@ fn view(state: &State, vm: &store::Vm) -> Vm {
         let gpu = host?.gpu(address).filter(|gpu| holds && gpu.condition() == gpu::State::Quarantined)?;
         Some(format!("its GPU {address} is quarantined: {}", gpu.reason))
     };
-    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]);
+    let troubles = host.iter().flat_map(|host| &host.inventory().troubles);
+    let troubles = troubles.filter(|it| holds && it.tenant_id == vm.tenant_id).map(|it| it.text.clone());
+    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles);
     Vm {
         warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
         id: vm.id.clone(),
@@ -201,6 +202,10 @@ fn view(state: &State, vm: &store::Vm) -> Vm {
         create_time: Some(timestamp(vm.create_time_ms)),
         preempt_time: (vm_state == VmState::Preempting).then(|| timestamp(vm.preempt_time_ms)),
         console_tail: if vm_state == VmState::Failed { vm.console_tail.clone() } else { String::new() },
-        simulated: host.is_some_and(|host| host.inventory().vmm == SIMULATED_VMM),
+        simulated: host.is_some_and(store::Host::is_simulated),
+        ports: spec.ports.clone(),
+        host_address: host.map(|host| host.inventory().address.clone()).unwrap_or_default(),
+        limits: Some(state.limits_of(vm)),
+        lan_address: vm.lan_address.clone(),
     }
 }

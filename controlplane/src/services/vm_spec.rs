@@ -5,22 +5,25 @@ use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
 use gpucloud_api::guest::DEFAULT_IMAGE;
+use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
 use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::text::quoted;
-use gpucloud_api::units::{GIB, format_mib};
+use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
-use gpucloud_api::v1::{CreateVmRequest, UpdateVmRequest};
+use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, UpdateVmRequest};
 use gpucloud_api::{Invalid, invalid};
 
-use crate::state::State;
+use crate::identity::caller::Caller;
 use crate::state::store::VmSpec;
+use crate::state::{State, changed_limits};
 
 const VCPUS: RangeInclusive<u32> = 1..=255;
 const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
 const DISK_MIB: RangeInclusive<u32> = 2 * GIB..=16 * GIB * GIB;
 const MAX_SSH_KEYS: usize = 32;
+const MAX_PORTS: usize = 16;
 
-pub fn created(state: &State, request: &CreateVmRequest) -> Result<VmSpec, Invalid> {
+pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<VmSpec, Invalid> {
     let gpu = parse_request(&state.catalogue, &request.gpu, request.gpu_count, request.min_vram_mib)?;
     let mut ssh_keys = Vec::new();
     for text in &request.ssh_keys {
@@ -38,10 +41,12 @@ pub fn created(state: &State, request: &CreateVmRequest) -> Result<VmSpec, Inval
         disk_mib: request.disk_mib,
         image: image(state, request.image.trim())?,
         ssh_keys,
+        ports: ports(caller, &[], &request.ports)?,
+        limits: changed_limits(None, checked_limits(request.limits)?),
     })
 }
 
-pub fn updated(state: &State, old: &VmSpec, request: &UpdateVmRequest) -> Result<VmSpec, Invalid> {
+pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmRequest) -> Result<VmSpec, Invalid> {
     let gpu = match (&request.gpu, request.gpu_count, request.min_vram_mib) {
         (Some(text), count, min_vram_mib) => parse_request(&state.catalogue, text, count, min_vram_mib)?,
         (None, None, None) => old.gpu().clone(),
@@ -62,8 +67,37 @@ pub fn updated(state: &State, old: &VmSpec, request: &UpdateVmRequest) -> Result
         vcpus: request.vcpus.or(old.vcpus),
         memory_mib: request.memory_mib.or(old.memory_mib),
         disk_mib: request.disk_mib.or(old.disk_mib),
+        ports: request.ports.as_ref().map_or(Ok(old.ports.clone()), |new| ports(caller, &old.ports, &new.values))?,
+        limits: changed_limits(old.limits, checked_limits(request.limits)?),
         ..old.clone()
     })
+}
+
+fn ports(caller: &Caller, old: &[Port], wanted: &[Port]) -> Result<Vec<Port>, Invalid> {
+    if wanted.len() > MAX_PORTS {
+        return Err(invalid!("a VM can publish at most {MAX_PORTS} ports"));
+    }
+    let mut seen = BTreeSet::new();
+    let check = |port: &Port| {
+        let (port, (first, last)) = (port.normal()?, TENANTS_PORTS.into_inner());
+        let is_own = old.iter().any(|old| old.host_port == port.host_port);
+        match port.host_port {
+            0 => Ok(port),
+            number if !seen.insert((number, port.protocol)) => Err(invalid!("the host port {number} is given twice")),
+            OVERLAY_PORT => Err(invalid!("the host port {OVERLAY_PORT} carries the traffic between hosts")),
+            number if TENANTS_PORTS.contains(&number) || is_own || caller.is_operator() => Ok(port),
+            _ => Err(invalid!("only an operator can choose a host port that is not from {first} to {last}")),
+        }
+    };
+    wanted.iter().map(check).collect()
+}
+
+pub fn checked_limits(limits: Option<IoLimits>) -> Result<Option<IoLimits>, Invalid> {
+    match limits.unwrap_or_default() {
+        given if given.net_mbit_per_s() > MAX_MBIT => Err(invalid!("--net-limit can be at most 100gbit")),
+        given if given.disk_mib_per_s() > GIB * GIB => Err(invalid!("--disk-limit can be at most 1T")),
+        _ => Ok(limits),
+    }
 }
 
 fn on_preempt(number: i32, spot: bool) -> Result<Option<OnPreempt>, Invalid> {

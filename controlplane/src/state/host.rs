@@ -47,6 +47,11 @@ impl Host {
         self.orphans.iter().map(|orphan| (orphan.order().ip_address, (&orphan.order().tenant_id).into(), self.id()))
     }
 
+    fn as_peer(&self) -> impl PartialEq {
+        let Inventory { name, address, overlay, .. } = self.inventory();
+        (self.number, name, address, overlay)
+    }
+
     /// What placements rest on, as opposed to the cards' passing condition.
     fn layout(&self) -> impl Iterator<Item = [&String; 4]> {
         self.inventory().gpus.iter().map(|gpu| [&gpu.address, &gpu.model, &gpu.unit, &gpu.nvlink])
@@ -77,7 +82,7 @@ impl State {
         let old = self.hosts.require(&id)?.clone();
         let inventory = self.with_usable_name(&old, inventory.unwrap_or_default());
         let orphans = holdings.map_or_else(|| old.orphans.clone(), |holdings| self.reconcile(&old, &holdings));
-        let host = Host {
+        let mut host = Host {
             inventory: Some(inventory.clone()),
             orphans,
             unreachable: false,
@@ -85,6 +90,17 @@ impl State {
             ..old.clone()
         };
         let reshaped = !old.layout().eq(host.layout()) || old.inventory().capacity != inventory.capacity;
+        if host.number == 0 && host.is_routed() {
+            self.cloud.last_host_number += 1;
+            host.number = self.cloud.last_host_number;
+        }
+        if old.as_peer() != host.as_peer() {
+            self.renew_networks_around(&host);
+            // Its VMs may have been placed before networks had numbers.
+            for tenant_id in self.vms.on_host(&id).map(|vm| vm.tenant_id.clone()).collect::<Vec<_>>() {
+                self.number_network_of(&tenant_id);
+            }
+        }
         self.put_host(host);
         self.follow_images(old.inventory(), &inventory);
         self.release_reservations(&id, |host, vm| reshaped || !host.offers_gpus_of(vm));
@@ -178,6 +194,8 @@ impl State {
             on_preempt: if spec.deletes_on_preemption() { OnPreempt::Delete } else { OnPreempt::Stop }.into(),
             notice_s: vm.notice_s,
             instance_type: first_gpu.map_or("cpu".to_owned(), |gpu| format!("{}x{}", gpu.model, vm.gpus.len())),
+            limits: Some(self.limits_of(vm)),
+            bridge: self.bridge_of(vm).unwrap_or_default().to_owned(),
             ..bare
         }
     }

@@ -70,6 +70,7 @@ impl State {
             || victims.iter().any(|victim| vm.spec().spot || !victim.spec().spot)
             || !is_as_asked(host, &vm)
             || !host.offers_gpus_of(&vm)
+            || self.unmet_need(host, &vm).is_some()
             || !fits(host, &vm, others.into_iter())
             || self.free_disk_mib(host).is_some_and(|free| growth > free)
         {
@@ -80,6 +81,7 @@ impl State {
             self.evict(victim, "preempted by an on-demand VM");
         }
         let (id, host_id) = (vm.id.clone(), vm.host_id.clone());
+        self.number_network_of(&vm.tenant_id);
         self.put_vm(vm.entered(VmState::Queued, "waiting for other VMs to leave its place"));
         self.start_those_that_fit(&host_id);
         Ok(id)

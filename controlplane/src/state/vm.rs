@@ -84,6 +84,7 @@ impl Vm {
         self.set_claim(Claim::None);
         self.gpus.clear();
         self.warning.clear();
+        self.lan_address.clear();
         if !self.has_disk() {
             self.host_id.clear();
         }
@@ -93,7 +94,7 @@ impl Vm {
 
 impl State {
     pub(super) fn create_vm(&mut self, create: CreateVm) -> Applied {
-        let vm = create.vm.unwrap_or_default();
+        let mut vm = create.vm.unwrap_or_default();
         self.vms.check_name(&vm)?;
         self.check_may_own(&vm.owned())?;
         if self.vms.get(&vm.id()).is_some() {
@@ -102,6 +103,8 @@ impl State {
         let ip_address = self.vms.free_address(&vm.tenant_id).ok_or_else(|| {
             Status::resource_exhausted("the tenant's network has no address left; delete some of its VMs")
         })?;
+        let wanted = std::mem::take(&mut vm.spec.get_or_insert_default().ports);
+        vm.spec.get_or_insert_default().ports = self.assign_ports(&vm, wanted)?;
         self.reserve(Vm { ip_address, create_time_ms: self.now_ms, ..vm }, create.placement.unwrap_or_default())
     }
 
@@ -181,13 +184,18 @@ impl State {
 
     pub(super) fn update_vm(&mut self, update: UpdateVm) -> Applied {
         let vm = self.vms.require(&update.id)?.clone();
-        if !matches!(vm.state(), VmState::Stopped | VmState::Failed) {
+        let mut spec = update.spec.unwrap_or_default();
+        let is_at_rest = matches!(vm.state(), VmState::Stopped | VmState::Failed);
+        if !is_at_rest
+            && *vm.spec() != (VmSpec { ports: vm.spec().ports.clone(), limits: vm.spec().limits, ..spec.clone() })
+        {
             return Err(vm.wrong_state("updated", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
         }
         if vm.spec != update.old_spec {
             return Err(Status::aborted("someone else changed the VM at the same time; try again"));
         }
-        let (spec, old) = (update.spec.unwrap_or_default(), vm.sizes());
+        spec.ports = self.assign_ports(&vm, spec.ports)?;
+        let old = vm.sizes();
         let sizes = Sizes {
             vcpus: spec.vcpus.unwrap_or(old.vcpus),
             memory_mib: spec.memory_mib.unwrap_or(old.memory_mib),
@@ -202,7 +210,13 @@ impl State {
                 return Err(Status::resource_exhausted(format!("its host has room for a disk of at most {most}")));
             }
         }
-        self.put_vm(Vm { spec: Some(spec), sizes: Some(sizes), ..vm });
+        let vm = Vm { spec: Some(spec), sizes: Some(sizes), ..vm };
+        if let Some(need) = self.hosts.get(&(&vm.host_id).into()).and_then(|host| self.unmet_need(host, &vm))
+            && !is_at_rest
+        {
+            return Err(Status::failed_precondition(format!("it is on a host {}", need.lack)));
+        }
+        self.put_vm(vm);
         Ok(update.id)
     }
 }

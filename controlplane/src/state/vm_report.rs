@@ -58,7 +58,8 @@ impl State {
             (VmState::Deleting, Phase::Deleted) => return Some(Effect::Remove),
             (VmState::Starting, Phase::Starting) => vm.entered(VmState::Starting, &report.reason),
             (VmState::Starting | VmState::Running, Phase::Running) => {
-                Vm { warning: report.warning.clone(), ..vm }.entered(VmState::Running, "")
+                Vm { warning: report.warning.clone(), lan_address: report.lan_address.clone(), ..vm }
+                    .entered(VmState::Running, "")
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) if report.interrupted => {
                 after_interruption(host, vm, &report.reason)

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use gpucloud_api::guest::{FIRST_ADDRESS, LAST_ADDRESS};
 use gpucloud_api::ids::{HostId, TenantId, VmId};
 
-use super::store::Vm;
+use super::store::{Host, Vm};
 use super::{Object, State, Table, Topic};
 
 impl Object for Vm {
@@ -30,6 +30,7 @@ pub struct VmTable {
     table: Table<Vm>,
     by_host: BTreeMap<HostId, BTreeSet<VmId>>,
     addresses: BTreeMap<TenantId, BTreeSet<u32>>,
+    pub(super) by_host_port: BTreeMap<u32, VmId>,
     /// The addresses of orphans, with their tenants and hosts.
     pub(super) stray_addresses: BTreeSet<(u32, TenantId, HostId)>,
 }
@@ -67,11 +68,13 @@ impl State {
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         // Its name, tenant and address never change.
         self.changes.push(Topic::Vm(id.clone()));
+        self.tell_peers(self.vms.get(&id).and_then(Vm::presence) != vm.presence(), &vm);
         match self.vms.table.get_mut(&id) {
-            Some(old) if old.host_id == vm.host_id => return *old = vm,
+            Some(old) if old.host_id == vm.host_id && old.spec().ports == vm.spec().ports => return *old = vm,
             Some(_) => self.remove_vm(&id),
             None => {}
         }
+        self.vms.by_host_port.extend(vm.spec().ports.iter().map(|port| (port.host_port, id.clone())));
         self.vms.by_host.entry((&vm.host_id).into()).or_default().insert(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().insert(vm.ip_address);
         self.vms.table.put(vm);
@@ -83,5 +86,15 @@ impl State {
         self.touch_host(&vm.host_id);
         self.vms.by_host.entry((&vm.host_id).into()).or_default().remove(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().remove(&vm.ip_address);
+        vm.spec().ports.iter().for_each(|port| drop(self.vms.by_host_port.remove(&port.host_port)));
+        self.changes.push(Topic::Orders((&vm.host_id).into()));
+        self.tell_peers(vm.presence().is_some(), &vm);
+    }
+
+    /// It takes time for each of the tenant's VMs, so it is skipped for hosts that have no such network.
+    fn tell_peers(&mut self, has_changed: bool, vm: &Vm) {
+        if has_changed && self.hosts.get(&(&vm.host_id).into()).is_none_or(Host::is_routed) {
+            self.renew_orders_of(&vm.tenant_id);
+        }
     }
 }

@@ -57,7 +57,7 @@ fn furnish(root: &Path, machine: &Machine, user: u32) -> Result<()> {
     }
     let mut nodes = Vec::from(["/dev/null", "/dev/urandom"].map(PathBuf::from));
     nodes.extend((machine.accel == Accel::Kvm).then(|| "/dev/kvm".into()));
-    nodes.extend(matches!(machine.nic, Nic::Tap { .. }).then(|| "/dev/net/tun".into()));
+    nodes.extend(matches!(machine.nic, Nic::Taps { .. }).then(|| "/dev/net/tun".into()));
     nodes.extend(machine.layout.has_real_cards().then(|| "/dev/vfio/vfio".into()));
     for node in nodes.into_iter().chain(machine.layout.vfio_groups()) {
         fs::create_dir_all(inside(node.parent().unwrap_or(&node)))?;

@@ -1,10 +1,11 @@
 //! The keeper: a small process for each running VM, which lives exactly as long as its VMM.
 //!
 //! It makes every back end look the same to the daemon, and goes on when the daemon is gone. It launches the VMM in
-//! its confinement, keeps its logs bounded, and serves `agent.sock` and `console.sock` in the VM's directory.
+//! its confinement, keeps its logs bounded, answers its guest's DNS questions, and serves `agent.sock` and `console.sock` in the VM's directory.
 //! SIGTERM makes it kill the VMM, and SIGWINCH, which is harmless before it is handled, presses the power button.
 
 pub mod cgroup;
+pub mod dns;
 pub mod jail;
 pub mod log;
 mod relay;
@@ -21,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 pub use self::shares::find_virtiofsd;
-use crate::vmm::{self, Machine, Vmm};
+use crate::vmm::{self, Machine, Nic, Vmm};
 
 /// Files in a VM's directory.
 pub const MACHINE: &str = "machine.json";
@@ -55,6 +56,9 @@ async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
     let (mut terminate, mut button) = (signal(SignalKind::terminate())?, signal(SignalKind::window_change())?);
     let console = relay::Console::open()?;
     let agent = relay::listen(Path::new(AGENT_SOCKET))?;
+    if let Nic::Taps { names, .. } = &machine.nic {
+        dns::serve(names).context("cannot serve its network's names")?;
+    }
     shares::serve(machine, stage)?;
     let vmm: Box<dyn Vmm> = vmm::launch(machine, stage).await?;
     let recording = async {

@@ -1,187 +1,235 @@
 //! Guests' networks.
 //!
-//! Routed: each tenant has a namespace with a bridge, its VMs' taps and their keepers, and an uplink to the host.
+//! Routed: each tenant has a namespace with a bridge, its VMs' taps and their keepers, an uplink to the host and an
+//! overlay to other hosts. All of it goes on without the daemon, which changes nothing until it has had its orders.
 //! User: each VMM has a user-space network of its own, which needs no root.
 
+mod bridge;
+mod config;
+mod firewall;
+mod lan;
 pub mod namespace;
+mod overlay;
+mod tenant;
+mod tend;
+mod tools;
 mod uplink;
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
-use std::process::Command;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpucloud_api::guest::{GATEWAY, PREFIX_LENGTH, RESOLVER};
-use gpucloud_api::ids::{HostId, VmId};
-use gpucloud_images::require_program;
-use tokio::net::TcpStream;
-use tokio::sync::Mutex;
-use uplink::Uplink;
+use bridge::Guest;
+pub use bridge::mac_of;
+pub use config::{NetConfig, NetMode};
+use firewall::Firewall;
+use gpucloud_api::files::{self, if_present};
+use gpucloud_api::ids::{HostId, TenantId, VmId};
+use gpucloud_api::link::overlay::Kind;
+use gpucloud_api::link::{Inventory, Network, Overlay, Trouble};
+use overlay::Fabric;
+use tenant::TenantNetwork;
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::sync::{Mutex, watch};
+use tools::{Namespace, delete_link, ip};
+use uplink::{Outside, Uplink};
 
-use crate::run::run;
 use crate::stored::Active;
 use crate::vm::Process;
-use crate::vmm::Nic;
+use crate::vmm::{Nic, Tap};
 
-const BRIDGE: &str = "tenant";
+/// From the host's directory. It has a file of names for each tenant.
+const NAMES: &str = "names";
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum NetMode {
-    Routed,
-    User,
+/// What the inventory says of the network.
+#[derive(Default, PartialEq)]
+struct Condition {
+    address: Option<Ipv4Addr>,
+    bridges: Vec<String>,
+    troubles: Vec<Trouble>,
 }
 
-impl NetMode {
-    /// `None` chooses: routed where it can work.
-    pub(crate) fn resolve(wanted: Option<Self>) -> Result<Self> {
-        let check = || {
-            namespace::create().context("it needs root, to make network namespaces")?;
-            tool("ip").and(tool("nft"))
-        };
-        match wanted {
-            Some(Self::User) => Ok(Self::User),
-            Some(Self::Routed) => {
-                check().map(|_| Self::Routed).context("--net routed cannot work here; --net user can")
-            }
-            None => Ok(check().map(|_| Self::Routed).unwrap_or_else(|error| {
-                tracing::warn!("using --net user, which suits one trusted user, and not --net routed: {error}");
-                Self::User
-            })),
-        }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Routed => "routed",
-            Self::User => "user",
-        }
-    }
-}
-
-struct TenantNetwork {
-    namespace: Arc<OwnedFd>,
-    guests: BTreeSet<u32>,
+#[derive(Default)]
+struct Made {
+    tenants: BTreeMap<String, TenantNetwork>,
+    fabric: Option<Fabric>,
 }
 
 pub(crate) struct Networks {
     host: HostId,
-    egress: bool,
-    tenants: Mutex<HashMap<String, TenantNetwork>>,
+    directory: PathBuf,
+    config: NetConfig,
+    private_key: String,
+    /// By tenant id. `None` until a controller has been heard from.
+    wanted: watch::Sender<Option<BTreeMap<String, Network>>>,
+    made: Mutex<Made>,
+    condition: watch::Sender<Condition>,
+}
+
+/// Where a routed VM's keeper is to run, and the fabric that it is to hold.
+pub(crate) struct Place {
+    pub tenant: Namespace,
+    pub fabric: Namespace,
+}
+
+fn guest_of(vm: &VmId, run: &Active) -> Guest {
+    Guest::new(vm, Ipv4Addr::from_bits(run.ip_address), !run.bridge.is_empty())
 }
 
 impl Networks {
-    pub fn new(host: HostId, egress: bool) -> Self {
-        Self { host, egress, tenants: Mutex::default() }
+    pub async fn new(host: HostId, directory: &Path, mut config: NetConfig) -> Result<Self> {
+        files::create_private_dir(&directory.join(NAMES))?;
+        let private_key =
+            overlay::load_key(directory, config.overlay.as_mut().unwrap_or(&mut Overlay::default())).await?;
+        let condition = Condition { address: config.address, bridges: config.bridges().await, troubles: Vec::new() };
+        let (wanted, made, condition) = (watch::Sender::default(), Mutex::default(), watch::Sender::new(condition));
+        Ok(Self { host, directory: directory.join(NAMES), config, private_key, wanted, made, condition })
     }
 
-    /// Finds a tenant's namespace again through a keeper that runs in it.
-    pub async fn adopt(&self, run: &Active, keeper: &Process) {
+    pub fn describe(&self, inventory: &mut Inventory) {
+        let Condition { address, bridges, troubles } = &*self.condition.borrow();
+        inventory.address = address.map(|address| address.to_string()).unwrap_or_default();
+        (inventory.bridges, inventory.troubles) = (bridges.clone(), troubles.clone());
+        inventory.overlay = self.config.overlay.clone();
+    }
+
+    /// Unless the operator gave the host's address, it is the one that leads to a controller.
+    pub async fn locate(&self, mut controllers: Vec<String>) {
+        controllers.sort();
+        for controller in controllers.iter().filter(|_| self.config.address.is_none()) {
+            // Connecting a UDP socket sends nothing.
+            let toward = async {
+                let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
+                socket.connect(controller).await.and_then(|()| socket.local_addr())
+            };
+            let found = tokio::time::timeout(LOOKUP_PATIENCE, toward).await.ok().and_then(Result::ok);
+            if let Some(IpAddr::V4(address)) = found.map(|local| local.ip()).filter(|own| !own.is_loopback()) {
+                return self.condition.send_modify(|condition| condition.address = Some(address));
+            }
+        }
+    }
+
+    /// With `is_whole`, these are all that there are.
+    pub fn order(&self, networks: Vec<Network>, is_whole: bool) {
+        self.wanted.send_modify(|wanted| {
+            let wanted = if is_whole { wanted.insert(BTreeMap::new()) } else { wanted.get_or_insert_default() };
+            wanted.extend(networks.into_iter().map(|network| (network.tenant_id.clone(), network)));
+            wanted.retain(|_, network| !network.guests.is_empty());
+        });
+    }
+
+    fn tenant_network(&self, tenant_id: &str, namespace: Namespace) -> TenantNetwork {
+        TenantNetwork::new(namespace, Uplink::of(&self.host, tenant_id), self.directory.join(tenant_id))
+    }
+
+    fn kind(&self) -> Kind {
+        self.config.overlay.as_ref().map(Overlay::kind).unwrap_or_default()
+    }
+
+    fn fabric(&self, namespace: Namespace) -> Fabric {
+        Fabric::new(namespace, &self.host, self.kind(), self.private_key.clone())
+    }
+
+    /// Finds the namespaces again through a keeper.
+    pub async fn adopt(&self, vm: &VmId, run: &Active, keeper: &Process) {
         // One that is just exiting has no namespace to give.
-        if let Some(namespace) = namespace::of_process(keeper.pid()).ok().filter(|_| run.routed) {
-            let found = TenantNetwork { namespace: namespace.into(), guests: BTreeSet::new() };
-            self.tenants.lock().await.entry(run.tenant_id.clone()).or_insert(found).guests.insert(run.ip_address);
+        let Some(namespace) = namespace::of_process(keeper.pid()).ok().filter(|_| run.routed) else { return };
+        let Made { tenants, fabric } = &mut *self.made.lock().await;
+        let found = self.tenant_network(&run.tenant_id, namespace.into());
+        tenants.entry(run.tenant_id.clone()).or_insert(found).guests.insert(vm.clone(), guest_of(vm, run));
+        if fabric.is_none() {
+            *fabric = namespace::held_by(keeper.pid()).map(|namespace| self.fabric(namespace.into()));
         }
     }
 
-    /// Also returns the namespace in which the VM's keeper is to run.
-    pub async fn attach(&self, vm: &VmId, run: &Active) -> Result<(Nic, Option<Arc<OwnedFd>>)> {
+    pub async fn attach(&self, vm: &VmId, run: &Active) -> Result<(Nic, Option<Place>)> {
         if !run.routed {
-            return Ok((Nic::User { egress: self.egress }, None));
+            return Ok((Nic::User { egress: self.config.egress }, None));
         }
-        let mut tenants = self.tenants.lock().await;
-        if !tenants.contains_key(&run.tenant_id) {
-            let namespace = Arc::new(namespace::create()?);
-            // A bridge otherwise takes its MAC from whichever taps it has, and guests would keep the old one.
-            let bridge = format!(
-                "link add {BRIDGE} address 02:67:00:00:00:01 up type bridge
-                 address add {GATEWAY}/{PREFIX_LENGTH} dev {BRIDGE}
-                 address add {RESOLVER}/{PREFIX_LENGTH} dev {BRIDGE}"
-            );
-            ip(Some(&namespace), &bridge).await?;
-            Uplink::of(&self.host, &run.tenant_id).remove().await?;
-            tenants.insert(run.tenant_id.clone(), TenantNetwork { namespace, guests: BTreeSet::new() });
+        anyhow::ensure!(TenantId::from(&run.tenant_id).is_well_formed(), "its tenant's id is malformed");
+        let mut made = self.made.lock().await;
+        let fabric = self.ensure_fabric(&mut made.fabric)?.namespace.clone();
+        if !made.tenants.contains_key(&run.tenant_id) {
+            let mut fresh = self.tenant_network(&run.tenant_id, Arc::new(namespace::create()?));
+            bridge::create(&fresh.namespace).await?;
+            // That of a namespace that is just going would look whole.
+            fresh.uplink.remove(&Firewall::default()).await?;
+            made.tenants.insert(run.tenant_id.clone(), fresh);
         }
-        let network = tenants.get_mut(&run.tenant_id).context("the network was just made")?;
-        network.guests.insert(run.ip_address);
-        let uplink = Uplink::of(&self.host, &run.tenant_id);
-        if self.egress {
-            uplink.ensure(&network.namespace).await?
-        } else {
-            uplink.remove().await?
+        let tenant = made.tenants.get_mut(&run.tenant_id).context("the network was just made")?;
+        let guest = guest_of(vm, run);
+        let nic = Nic::Taps {
+            taps: [&guest.private].into_iter().chain(&guest.lan).cloned().collect(),
+            names: format!("../../{NAMES}/{}", run.tenant_id).into(),
+        };
+        if let Some(tap) = &guest.lan {
+            anyhow::ensure!(self.config.egress, "--no-egress keeps this host's guests off its bridges");
+            lan::join(&tenant.namespace, tap, &run.bridge).await?;
         }
-        Ok((Nic::Tap { name: tap_name(vm) }, Some(network.namespace.clone())))
+        tenant.guests.insert(vm.clone(), guest);
+        let network = self.wanted.borrow().as_ref().and_then(|all| all.get(&run.tenant_id).cloned());
+        tenant.ensure(&network.unwrap_or_default(), self.config.egress, &mut Outside::read().await?).await?;
+        // The overlay follows while the guest boots.
+        self.wanted.send_modify(|_| ());
+        Ok((nic, Some(Place { tenant: tenant.namespace.clone(), fabric })))
     }
 
-    /// Undoes any part of an attach. A tenant's network goes with its last VM.
+    fn ensure_fabric<'a>(&self, fabric: &'a mut Option<Fabric>) -> Result<&'a mut Fabric> {
+        let found = fabric.take().map_or_else(|| namespace::create().map(|new| self.fabric(new.into())), Ok)?;
+        Ok(fabric.insert(found))
+    }
+
+    /// Undoes any part of an attach. A tenant's network goes with its last VM, and the fabric with the last tenant.
     pub async fn detach(&self, vm: &VmId, run: &Active) -> Result<()> {
         if !run.routed {
             return Ok(());
         }
-        let mut tenants = self.tenants.lock().await;
-        if let Some(network) = tenants.get_mut(&run.tenant_id) {
-            network.guests.remove(&run.ip_address);
-            if !network.guests.is_empty() {
-                return delete_link(Some(&network.namespace), &tap_name(vm)).await;
-            }
+        let (mut made, guest) = (self.made.lock().await, guest_of(vm, run));
+        let firewall = Firewall::read().await?;
+        self.wanted.send_modify(|_| ());
+        let mut tenant = made.tenants.get_mut(&run.tenant_id);
+        tenant.as_mut().map(|tenant| tenant.guests.remove(vm));
+        if let Some(tap) = &guest.lan {
+            lan::leave(tenant.as_ref().map(|tenant| &tenant.namespace), tap, &firewall).await?;
         }
-        let _namespace = tenants.remove(&run.tenant_id);
-        Uplink::of(&self.host, &run.tenant_id).remove().await
+        if let Some(tenant) = tenant {
+            delete_link(Some(&tenant.namespace), &guest.private.name).await?;
+            if !tenant.guests.is_empty() {
+                return Ok(());
+            }
+            // The kernel would take it away with the namespace, but only a moment later.
+            delete_link(Some(&tenant.namespace), overlay::DEVICE).await?;
+            if_present(std::fs::remove_file(&tenant.names_file))?;
+        }
+        let _namespace = made.tenants.remove(&run.tenant_id);
+        Uplink::of(&self.host, &run.tenant_id).remove(&firewall).await?;
+        if made.tenants.is_empty() {
+            self.ensure_fabric(&mut made.fabric)?.ensure(&[], &firewall).await?;
+        }
+        Ok(())
     }
 
     /// Connects to a routed guest from inside its tenant's namespace.
     pub async fn connect(&self, run: &Active, port: u16) -> Result<TcpStream> {
-        let namespace = self.tenants.lock().await.get(&run.tenant_id).context("it has no network")?.namespace.clone();
+        let found = self.made.lock().await.tenants.get(&run.tenant_id).map(|tenant| tenant.namespace.clone());
         let address = SocketAddr::from((Ipv4Addr::from_bits(run.ip_address), port));
-        Ok(namespace::tcp_socket(&namespace)?.connect(address).await?)
+        Ok(namespace::tcp_socket(&*found.context("it has no network")?)?.connect(address).await?)
     }
 }
 
-/// Unique on the host too, where libvirt makes it.
-fn tap_name(vm: &VmId) -> String {
-    format!("tap{}", &vm.as_str()[vm.as_str().len() - 12..])
-}
-
-/// In the caller's namespace, on the tenant's bridge.
-pub(crate) async fn make_tap(name: &str, owner: Option<u32>) -> Result<()> {
+/// In the caller's namespace.
+pub(crate) async fn make_tap(Tap { name, bridge, .. }: &Tap, owner: Option<u32>) -> Result<()> {
     let owner = owner.map(|user| format!("user {user}")).unwrap_or_default();
-    ip(None, &format!("tuntap add {name} mode tap {owner}\nlink set {name} master {BRIDGE} up")).await.map(drop)
+    ip(None, &format!("tuntap add {name} mode tap {owner}\nlink set {name} master {bridge} up")).await.map(drop)
 }
 
-/// Moves a tap from the namespace of the process `pid` to the caller's, onto the tenant's bridge.
+/// Moves a tap from the namespace of the process `pid` to the caller's, onto its bridge.
 #[cfg(feature = "libvirt")]
-pub(crate) async fn fetch_tap(name: &str, pid: i32) -> Result<()> {
+pub(crate) async fn fetch_tap(Tap { name, bridge, .. }: &Tap, pid: i32) -> Result<()> {
     ip(Some(&namespace::of_process(pid)?.into()), &format!("link set {name} netns {}", std::process::id())).await?;
-    ip(None, &format!("link set {name} master {BRIDGE} up")).await.map(drop)
-}
-
-/// One that has gone already is no failure.
-async fn delete_link(namespace: Option<&Arc<OwnedFd>>, name: &str) -> Result<()> {
-    match ip(namespace, &format!("link delete {name}")).await {
-        Err(error) if ip(namespace, &format!("link show {name}")).await.is_ok() => Err(error),
-        _ => Ok(()),
-    }
-}
-
-fn tool(name: &str) -> Result<Command> {
-    require_program(name, if name == "nft" { "nftables" } else { "iproute2" }).map(Command::new)
-}
-
-/// Gives `script` to a tool, in `namespace` or else in the host's own.
-async fn feed(name: &str, arguments: &[&str], namespace: Option<&Arc<OwnedFd>>, script: &str) -> Result<String> {
-    let mut command = tool(name)?;
-    command.args(arguments);
-    if let Some(namespace) = namespace {
-        namespace::run_in(&mut command, namespace.clone());
-    }
-    run(command, &format!("{script}\n")).await
-}
-
-async fn ip(namespace: Option<&Arc<OwnedFd>>, script: &str) -> Result<String> {
-    feed("ip", &["-json", "-batch", "-"], namespace, script).await
-}
-
-async fn nft(namespace: Option<&Arc<OwnedFd>>, script: &str) -> Result<()> {
-    feed("nft", &["-f", "-"], namespace, script).await.map(drop)
+    ip(None, &format!("link set {name} master {bridge} up")).await.map(drop)
 }

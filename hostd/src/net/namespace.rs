@@ -36,6 +36,13 @@ pub fn of_process(pid: i32) -> io::Result<OwnedFd> {
     File::open(format!("/proc/{pid}/ns/net")).map(Into::into)
 }
 
+/// The one that the process has as its standard input.
+pub fn held_by(pid: i32) -> Option<OwnedFd> {
+    let path = format!("/proc/{pid}/fd/0");
+    let is_namespace = fs::read_link(&path).ok()?.to_string_lossy().starts_with("net:");
+    File::open(path).ok().filter(|_| is_namespace).map(Into::into)
+}
+
 pub fn run_in(command: &mut Command, namespace: Arc<OwnedFd>) {
     // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(move || enter(&namespace)) };

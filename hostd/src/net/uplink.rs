@@ -1,19 +1,24 @@
-//! A tenant's way out: a veth pair to the host, with NAT at both ends and a firewall at the host's.
+//! A tenant's way out and in: a veth pair to the host, with NAT and a firewall at both ends.
 //!
-//! Tenants all use the same addresses, so the first NAT maps each to a link-local address of its own.
+//! Tenants all use the same addresses, so the first NAT maps each to a link-local address of its own. The tenant's end
+//! filters all that the host's does, since a reload of the host's firewall may flush our table there.
 
+use std::collections::BTreeSet;
+use std::fmt::Write;
 use std::fs;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use gpucloud_api::guest::RESOLVER;
+use gpucloud_api::guest::MTU;
 use gpucloud_api::ids::HostId;
-use gpucloud_api::token::sha256;
+use gpucloud_api::net::{OVERLAY_PORT, Range};
+use gpucloud_api::v1::Port;
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::{delete_link, ip, namespace, nft};
+use super::firewall::Firewall;
+use super::namespace;
+use super::tools::{Namespace, delete_link, for_set, ip, own_name, set_table};
 
 /// Private, shared, link-local, multicast and reserved addresses.
 const NOT_THE_INTERNET: [&str; 6] =
@@ -21,6 +26,7 @@ const NOT_THE_INTERNET: [&str; 6] =
 /// 169.254.64.0/18 as /30 networks.
 const FIRST_TRANSIT: Ipv4Addr = Ipv4Addr::new(169, 254, 64, 0);
 const TRANSIT_NETWORKS: u32 = 4096;
+const MAX_SEGMENT: u32 = MTU - 40;
 
 #[derive(Deserialize)]
 struct Route {
@@ -29,33 +35,78 @@ struct Route {
     dev: String,
 }
 
+/// What the host's own network was at one moment.
+pub struct Outside {
+    on_link: Vec<Route>,
+    addresses: Vec<String>,
+    pub resolver: Option<Ipv4Addr>,
+    pub firewall: Firewall,
+}
+
+impl Outside {
+    pub async fn read() -> Result<Self> {
+        let (listed, firewall) = tokio::try_join!(ip(None, "route show scope link\naddress show"), Firewall::read())?;
+        let (routes, links) = listed.split_once('\n').context("ip listed no addresses")?;
+        let links: Vec<Value> = serde_json::from_str(links)?;
+        let addresses = links.iter().filter_map(|link| link["addr_info"].as_array()).flatten();
+        let addresses = addresses.filter(|it| it["family"] == "inet").filter_map(|it| it["local"].as_str());
+        let addresses = addresses.map(String::from).collect();
+        Ok(Self { on_link: serde_json::from_str(routes)?, addresses, resolver: upstream_resolver(), firewall })
+    }
+
+    /// The host and its LAN may have public addresses.
+    fn closed(&self) -> BTreeSet<&str> {
+        let own = self.on_link.iter().map(|route| &route.dst).chain(&self.addresses).map(String::as_str);
+        own.filter(|range| *range != "default" && !range.starts_with("169.254.")).chain(NOT_THE_INTERNET).collect()
+    }
+}
+
+/// What may pass.
+pub struct Policy {
+    pub egress: bool,
+    pub allowed: Vec<Range>,
+    /// Each with its guest's address.
+    pub ports: Vec<(Ipv4Addr, Port)>,
+}
+
 pub struct Uplink {
-    /// Of the host's end and of its nftables table. It follows from the ids, so a later daemon can clean up.
+    /// Of the host's end, its nftables table and its iptables rules.
     name: String,
+    /// What was last written to the host's table and to the tenant's.
+    written: [String; 2],
 }
 
 impl Uplink {
     pub fn of(host: &HostId, tenant_id: &str) -> Self {
-        Self { name: format!("gpc{}", hex::encode(&sha256(format!("{host}/{tenant_id}").as_bytes())[..6])) }
+        Self { name: own_name(&[host.as_str(), tenant_id]), written: Default::default() }
     }
 
-    pub async fn ensure(&self, tenant: &Arc<OwnedFd>) -> Result<()> {
-        let name = &self.name;
-        let on_link: Vec<Route> = serde_json::from_str(&ip(None, "route show scope link").await?)?;
+    pub async fn ensure(&mut self, tenant: &Namespace, policy: &Policy, outside: &mut Outside) -> Result<()> {
+        let name = self.name.clone();
         // The route appears in the last step below, so with it the uplink is whole.
-        if on_link.iter().any(|route| route.dev == *name) {
+        let own_route = outside.on_link.iter().find(|route| route.dev == name);
+        let known = own_route.and_then(|route| route.dst.strip_suffix("/30")?.parse::<Ipv4Addr>().ok());
+        let mut transits = (0..TRANSIT_NETWORKS).map(|index| Ipv4Addr::from_bits(FIRST_TRANSIT.to_bits() + 4 * index));
+        let is_free = |network: &Ipv4Addr| outside.on_link.iter().all(|route| route.dst != format!("{network}/30"));
+        let transit = known.or_else(|| transits.find(is_free)).context("this host has no transit address left")?;
+        let [outer, inner] = [1, 2].map(|offset| Ipv4Addr::from_bits(transit.to_bits() + offset));
+
+        let rules = [self.host_rules(inner, policy, outside)?, tenant_rules(policy, outside)?];
+        if rules[0] != self.written[0] || !outside.firewall.has_table(&name) {
+            set_table(None, &format!("inet {name}"), &rules[0]).await?;
+        }
+        if rules[1] != self.written[1] {
+            set_table(Some(tenant), "ip uplink", &rules[1]).await?;
+        }
+        self.written = rules;
+        let passes = [("FORWARD", format!("-i {name}")), ("FORWARD", format!("-o {name}"))];
+        let to_host = (!policy.allowed.is_empty()).then(|| ("INPUT", format!("-i {name}")));
+        outside.firewall.admit(&name, &Vec::from_iter(passes.into_iter().chain(to_host))).await?;
+        if known.is_some() {
             return Ok(());
         }
-        self.remove().await?;
-        let mut transits = (0..TRANSIT_NETWORKS).map(|index| FIRST_TRANSIT.to_bits() + 4 * index);
-        let is_free =
-            |network: &u32| on_link.iter().all(|route| route.dst != format!("{}/30", Ipv4Addr::from_bits(*network)));
-        let transit = transits.find(is_free).context("this host has no transit address left")?;
-        let (outer, inner) = (Ipv4Addr::from_bits(transit + 1), Ipv4Addr::from_bits(transit + 2));
-        let upstream = upstream_resolver();
 
-        nft(None, &self.host_rules(inner, upstream, &on_link)).await?;
-        nft(Some(tenant), &tenant_rules(upstream)).await?;
+        delete_link(None, &name).await?;
         let pair = format!(
             "link add uplink up type veth peer name {name} netns {}
              address add {inner}/30 dev uplink
@@ -67,80 +118,121 @@ impl Uplink {
             tracing::info!("turning on net.ipv4.ip_forward, which guests need to reach the internet");
             fs::write(namespace::FORWARDING, "1")?;
         }
-        ip(None, &format!("address add {outer}/30 dev {name}\nlink set {name} up")).await.map(drop)
+        // So that published ports answer at localhost too.
+        fs::write(format!("/proc/sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
+        ip(None, &format!("address add {outer}/30 dev {name}\nlink set {name} up")).await?;
+        outside.on_link.push(Route { dst: format!("{transit}/30"), dev: name });
+        Ok(())
     }
 
-    pub async fn remove(&self) -> Result<()> {
+    pub async fn remove(&mut self, firewall: &Firewall) -> Result<()> {
         let name = &self.name;
         // The link goes first, so that it is never without its firewall. It may have gone with its namespace.
         delete_link(None, name).await?;
-        nft(None, &format!("table inet {name}\ndelete table inet {name}")).await
+        self.written = Default::default();
+        if firewall.has_table(name) {
+            set_table(None, &format!("inet {name}"), "").await?;
+        }
+        firewall.admit(name, &[]).await
     }
 
-    fn host_rules(&self, inner: Ipv4Addr, upstream: Option<Ipv4Addr>, on_link: &[Route]) -> String {
-        let name = &self.name;
-        let from_tenant = format!("iifname \"{name}\"");
-        let allow_dns = upstream
-            .map(|server| format!("{from_tenant} ip daddr {server} meta l4proto {{ tcp, udp }} th dport 53 accept"))
-            .unwrap_or_default();
-        // The host's LAN may have public addresses.
-        let lans = on_link.iter().map(|route| route.dst.as_str()).filter(|network| *network != "default");
-        let closed: String = NOT_THE_INTERNET
-            .into_iter()
-            .chain(lans)
-            .map(|range| format!("{from_tenant} ip daddr {range} drop\n"))
-            .collect();
-        format!(
-            "table inet {name} {{
-                chain input {{
-                    type filter hook input priority filter - 1
-                    {allow_dns}
-                    {from_tenant} drop
-                }}
-                chain forward {{
-                    type filter hook forward priority filter - 1
-                    {from_tenant} ip saddr != {inner} drop
-                    {allow_dns}
-                    {closed}
-                    oifname \"{name}\" ct state != {{ established, related }} drop
-                }}
-                chain postrouting {{
-                    type nat hook postrouting priority srcnat
-                    ip saddr {inner} masquerade
-                }}
-            }}"
-        )
-    }
-}
-
-fn tenant_rules(upstream: Option<Ipv4Addr>) -> String {
-    let redirect_dns = upstream
-        .map(|server| format!("ip daddr {RESOLVER} meta l4proto {{ tcp, udp }} th dport 53 dnat to {server}"))
-        .unwrap_or_default();
-    format!(
-        "flush ruleset
-        table ip uplink {{
+    fn host_rules(&self, inner: Ipv4Addr, policy: &Policy, outside: &Outside) -> Result<String> {
+        let (name, mut published) = (&self.name, String::new());
+        for (_, port) in &policy.ports {
+            let sources = for_set(&port.sources, |ranges| format!("ip saddr {ranges}"));
+            writeln!(published, "{sources} {} dport {} dnat ip to {inner}", port.protocol_name(), port.host_port)?;
+        }
+        let dns =
+            for_set(outside.resolver, |it| format!("ip daddr {it} meta l4proto {{ tcp, udp }} th dport 53 accept"));
+        let filter = filter(policy, outside);
+        Ok(format!(
+            "chain from-tenant {{
+                meta nfproto ipv6 drop
+                ip saddr != {inner} drop
+                {dns}
+                {filter}
+            }}
+            chain input {{
+                type filter hook input priority filter - 1
+                iifname \"{name}\" jump from-tenant
+                iifname \"{name}\" drop
+            }}
+            chain forward {{
+                type filter hook forward priority filter - 1
+                iifname \"{name}\" jump from-tenant
+                oifname \"{name}\" ct direction original ct status dnat accept
+                oifname \"{name}\" ct direction reply accept
+                oifname \"{name}\" drop
+            }}
+            chain published {{
+                {published}
+            }}
             chain prerouting {{
                 type nat hook prerouting priority dstnat
-                {redirect_dns}
+                meta nfproto ipv4 iifname != \"gpc*\" fib daddr type local jump published
+            }}
+            chain output {{
+                type nat hook output priority -100
+                meta nfproto ipv4 fib daddr type local jump published
             }}
             chain postrouting {{
                 type nat hook postrouting priority srcnat
-                oifname \"uplink\" masquerade
-            }}
+                ip saddr {inner} masquerade
+                oifname \"{name}\" ip saddr 127.0.0.0/8 masquerade
+            }}"
+        ))
+    }
+}
+
+/// For what leaves a tenant. Only answers are spared, so that withdrawing a range also ends its connections.
+fn filter(policy: &Policy, outside: &Outside) -> String {
+    let allowed = for_set(&policy.allowed, |ranges| format!("ip daddr {ranges} accept"));
+    let closed = for_set(outside.closed(), |ranges| format!("ip daddr {ranges} drop"));
+    // After NAT such a packet would seem to come from the host itself, which other hosts trust.
+    let overlay = format!("udp dport {OVERLAY_PORT} drop");
+    match policy.egress {
+        true => format!("{overlay}\nct direction reply accept\n{allowed}\n{closed}"),
+        false => format!("{overlay}\nct direction reply accept\ndrop"),
+    }
+}
+
+fn tenant_rules(policy: &Policy, outside: &Outside) -> Result<String> {
+    let (filter, mut published) = (filter(policy, outside), String::new());
+    for (guest, port) in &policy.ports {
+        writeln!(published, "{} dport {} dnat to {guest}:{}", port.protocol_name(), port.host_port, port.port)?;
+    }
+    Ok(format!(
+        "chain outward {{
+            {filter}
+        }}
+        chain forward {{
+            type filter hook forward priority filter
+            tcp flags syn tcp option maxseg size set {MAX_SEGMENT}
+            oifname \"uplink\" goto outward
+            iifname != \"uplink\" accept
+            ct direction reply accept
+            ct status dnat accept
+            drop
+        }}
+        chain published {{
+            {published}
+        }}
+        chain prerouting {{
+            type nat hook prerouting priority dstnat
+            iifname \"uplink\" jump published
+        }}
+        chain postrouting {{
+            type nat hook postrouting priority srcnat
+            oifname \"uplink\" masquerade
         }}"
-    )
+    ))
 }
 
 /// The host's name server. Guests cannot reach one on loopback, so for systemd-resolved it is the one behind that.
 fn upstream_resolver() -> Option<Ipv4Addr> {
     let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
-    let server = files.into_iter().filter_map(|path| fs::read_to_string(path).ok()).find_map(|text| {
+    files.into_iter().filter_map(|path| fs::read_to_string(path).ok()).find_map(|text| {
         let servers = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
         servers.filter_map(|server| server.parse::<Ipv4Addr>().ok()).find(|server| !server.is_loopback())
-    });
-    if server.is_none() {
-        tracing::warn!("guests will have no DNS: /etc/resolv.conf names no IPv4 server beyond loopback");
-    }
-    server
+    })
 }

@@ -1,6 +1,7 @@
 //! The host's end of the channel to a guest's agent. What comes from there is the tenant's, and is bounded.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use gpucloud_agent::{Notice, Reading, Settings, Status};
@@ -22,6 +23,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 pub struct Confirmed {
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
+    pub lan_address: Option<Ipv4Addr>,
 }
 
 /// The revision follows from the content, so that it means the same after the daemon restarts.
@@ -73,7 +75,8 @@ async fn session(
                 sleep(PACE).await;
                 let Some(status) = status else { must_send = false; continue };
                 if let Some(settings) = settings.filter(|settings| settings.revision == status.revision) {
-                    confirmed.send_replace(Confirmed { ready: status.ready, ssh_keys: Some(settings.ssh_keys) });
+                    let now = Confirmed { ready: status.ready, ssh_keys: Some(settings.ssh_keys), lan_address: status.lan_address };
+                    confirmed.send_if_modified(|before| std::mem::replace(before, now) != *before);
                 }
                 readings.send_replace(status.gpus);
                 status.revision == 0

@@ -25,6 +25,8 @@ pub fn write(dir: &VmDir, order: &VmOrder, vsock: bool, shares: &[Share]) -> Res
         prefix_length: guest::PREFIX_LENGTH,
         gateway: guest::GATEWAY,
         resolver: guest::RESOLVER,
+        mtu: guest::MTU,
+        lan: !order.bridge.is_empty(),
         vsock,
         shares: shares.iter().map(|share| share.name.clone()).collect(),
     })?;

@@ -18,12 +18,12 @@ use crate::gpu::cards::Taken;
 use crate::gpu::sysfs;
 use crate::helpers;
 use crate::keeper::{CONSOLE_LOG, MACHINE, POWERED_OFF, SSH_PORT, VMM_LOG, jail};
-use crate::net::{NetMode, namespace};
+use crate::net::{NetMode, Place, namespace};
 use crate::run::blocking;
 use crate::stored::{Active, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::memory::HostMemory;
-use crate::vmm::{Kind, Machine};
+use crate::vmm::{DiskLimits, Kind, Machine};
 
 impl Vm {
     /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
@@ -56,8 +56,8 @@ impl Vm {
         self.record.save(&self.dir).await?;
         self.host.cards.assign(&self.id, &order.tenant_id, &cards).await?;
 
-        let (nic, namespace) = self.host.networks.attach(&self.id, &active).await?;
-        let platform = &self.host.platform;
+        let (nic, place) = self.host.networks.attach(&self.id, &active).await?;
+        let (platform, limits) = (&self.host.platform, order.limits.unwrap_or_default());
         let machine = Machine {
             id: self.id.to_string(),
             kind: platform.vmm.kind,
@@ -67,6 +67,10 @@ impl Vm {
             has_limits: platform.has_limits,
             vcpus: sizes.vcpus,
             disk_mib: sizes.disk_mib,
+            disk_limits: DiskLimits {
+                bytes_per_s: u64::from(limits.disk_mib_per_s()) << 20,
+                operations_per_s: limits.disk_iops().into(),
+            },
             layout,
             image,
             nic,
@@ -77,8 +81,9 @@ impl Vm {
         let mut keeper = helpers::command(helpers::KEEPER);
         let log = File::options().create(true).append(true).open(self.dir.file(VMM_LOG))?;
         keeper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        if let Some(namespace) = namespace {
-            namespace::run_in(&mut keeper, namespace);
+        if let Some(Place { tenant, fabric }) = place {
+            keeper.stdin(fabric.try_clone()?);
+            namespace::run_in(&mut keeper, tenant);
         }
         let process = Process::spawn(&self.dir, keeper).context("cannot start its keeper")?;
         tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "booting");
@@ -183,6 +188,7 @@ impl Vm {
             hugepages: layout.hugepages(),
             gpu_ids: layout.slots().map(|slot| slot.gpu_id.clone()).filter(|id| !id.is_empty()).collect(),
             boot_id: boot_id(),
+            bridge: order.bridge.clone(),
             ..Active::default()
         };
         runs.insert(self.id.clone(), active.clone());

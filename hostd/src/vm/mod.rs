@@ -119,7 +119,7 @@ impl Vm {
         self.host.runs.lock().unwrap().insert(self.id.clone(), active.clone());
         self.adopted = Process::adopt(&self.dir)?;
         if let Some(process) = &self.adopted {
-            self.host.networks.adopt(active, process).await;
+            self.host.networks.adopt(&self.id, active, process).await;
         }
         Ok(())
     }

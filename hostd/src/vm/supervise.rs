@@ -24,6 +24,7 @@ const STOP_GRACE: Duration = Duration::from_secs(60);
 const PRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// However often a guest reports, it is heard this often.
 const READING_INTERVAL: Duration = Duration::from_secs(2);
+const WORD_INTERVAL: Duration = Duration::from_millis(500);
 /// Closing a card resets it, which may take 65 s for each.
 const EXIT_PATIENCE: Duration = Duration::from_secs(600);
 /// With a real GPU all of a guest's memory is pinned before it starts, at about a quarter of this.
@@ -39,6 +40,14 @@ async fn until(unix_ms: i64) {
         0 => std::future::pending().await,
         _ => sleep(Duration::from_millis((unix_ms - now_ms()).try_into().unwrap_or(0))).await,
     }
+}
+
+/// What a guest says goes into the controllers' log, so once it is ready it is heard only now and then.
+async fn next_word(confirmed: &mut watch::Receiver<agent::Confirmed>, is_ready: bool) {
+    if is_ready {
+        sleep(WORD_INTERVAL).await;
+    }
+    confirmed.changed().await.ok();
 }
 
 /// Sets the deadlines that `order` calls for. They only ever move closer, so a repeated order changes nothing.
@@ -124,7 +133,8 @@ impl Vm {
         let mut active = self.record.active.clone().unwrap_or_default();
         loop {
             let order = self.orders.borrow_and_update().clone();
-            active.ready |= confirmed.borrow_and_update().ready;
+            let guest = confirmed.borrow_and_update().clone();
+            active.ready |= guest.ready;
             if let Some(order) = &order {
                 plan_ending(&mut active, self.record.run, order, now_ms());
             }
@@ -151,7 +161,8 @@ impl Vm {
             press_at.send_if_modified(|at| std::mem::replace(at, active.press_power_at_ms) != *at);
             let (phase, reason) = if active.ready { (Phase::Running, "") } else { (Phase::Starting, "booting") };
             let warning = heat_now.warning().to_owned();
-            self.host.reports.post(VmReport { warning, ..self.report(self.record.run, phase, reason) });
+            let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
+            self.host.reports.post(VmReport { warning, lan_address, ..self.report(self.record.run, phase, reason) });
 
             let memory_gib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib / GIB);
             let boot_time = self.host.rules.boot_timeout + BOOT_TIME_PER_GIB * memory_gib;
@@ -160,7 +171,7 @@ impl Vm {
                 Ok(()) = self.orders.changed() => continue,
                 Ok(()) = heat.changed() => continue,
                 Ok(()) = cards.changed() => continue,
-                _ = confirmed.wait_for(|confirmed| confirmed.ready), if !active.ready => continue,
+                () = next_word(&mut confirmed, active.ready) => continue,
                 () = until(active.kill_at_ms) => match active.press_power_at_ms < active.kill_at_ms {
                     _ if !active.stop_reason.is_empty() => Ending::stopped(&active.stop_reason),
                     true => Ending::stopped("the guest had not shut down by the deadline and was killed"),

@@ -98,6 +98,10 @@ impl<'a> CloudHypervisor<'a> {
     }
 }
 
+fn disk_group(machine: &Machine) -> Option<&str> {
+    (machine.disk_limits != DiskLimits::default()).then_some(DISK_GROUP)
+}
+
 /// It has no bridges. Each NUMA node's cards get a PCI segment, which takes a share of the address space by weight.
 fn config(machine: &Machine) -> Value {
     let layout = &machine.layout;
@@ -125,7 +129,9 @@ fn config(machine: &Machine) -> Value {
         }
     }
     let share = |(index, share): (usize, &Share)| json!({"tag": share.name, "socket": Share::socket(index), "num_queues": 1, "queue_size": 1024});
-    let tap = if let Nic::Tap { name } = &machine.nic { Some(name) } else { None };
+    let bucket = |size: u64| (size > 0).then(|| json!({"size": size, "refill_time": 1000}));
+    let DiskLimits { bytes_per_s, operations_per_s } = machine.disk_limits;
+    let limiter = json!({"bandwidth": bucket(bytes_per_s), "ops": bucket(operations_per_s)});
     let needed_bits = 21 + (u64::from(layout.memory_mib()) + layout.mmio_window_mib()).next_power_of_two().ilog2();
     let mut config = json!({
         "payload": {
@@ -142,10 +148,11 @@ fn config(machine: &Machine) -> Value {
         },
         "memory": {"size": 0, "zones": nodes().map(zone).collect::<Vec<_>>()},
         "disks": [
-            {"path": DISK, "image_type": "Qcow2", "backing_files": true},
+            {"path": DISK, "image_type": "Qcow2", "backing_files": true, "rate_limit_group": disk_group(machine)},
             {"path": HANDOVER, "image_type": "Raw", "readonly": true, "sparse": false},
         ],
-        "net": [{"tap": tap, "mac": machine.mac()}],
+        "rate_limit_groups": disk_group(machine).map(|id| json!([{"id": id, "rate_limiter_config": limiter}])),
+        "net": machine.taps().iter().map(|tap| json!({"tap": tap.name, "mac": tap.mac})).collect::<Vec<_>>(),
         "fs": (!machine.shares.is_empty()).then(|| machine.shares.iter().enumerate().map(share).collect::<Vec<_>>()),
         "devices": devices,
         "vsock": {"cid": 3, "socket": Stage::socket(CHANNEL_SOCKET)},

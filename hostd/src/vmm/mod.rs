@@ -29,6 +29,10 @@ const CHANNEL_SOCKET: &str = "channel.sock";
 
 /// Under emulation the crypto self-tests and the serial port are slow, so systemd reports only once a boot stalls.
 const KERNEL_COMMAND_LINE: &str = "console=ttyS0 loglevel=6 cryptomgr.notests net.ifnames=0 systemd.show_status=auto";
+/// On the root bus, above the ports of the cards.
+const LAN_SLOT: u8 = 0x1d;
+/// The disks that share one limit.
+const DISK_GROUP: &str = "disks";
 /// The VMM itself, with a software emulator's translation cache.
 const OVERHEAD_MIB: u64 = 768;
 
@@ -36,8 +40,23 @@ const OVERHEAD_MIB: u64 = 768;
 pub enum Nic {
     /// The VMM's own user-space network.
     User { egress: bool },
-    /// A tap, yet to be made, on the bridge of the namespace in which the keeper runs.
-    Tap { name: String },
+    /// That of the private network, and then any on a LAN. `names` is the file that the keeper answers from.
+    Taps { taps: Vec<Tap>, names: PathBuf },
+}
+
+/// It is yet to be made, on a bridge of the namespace in which the keeper runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tap {
+    pub name: String,
+    pub mac: String,
+    pub bridge: String,
+}
+
+/// For all of a VM's disks together. 0 is no limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskLimits {
+    pub bytes_per_s: u64,
+    pub operations_per_s: u64,
 }
 
 /// A directory of the host that a guest may read.
@@ -64,6 +83,7 @@ pub struct Machine {
     pub has_limits: bool,
     pub vcpus: u32,
     pub disk_mib: u32,
+    pub disk_limits: DiskLimits,
     pub layout: Layout,
     pub image: PinnedImage,
     pub nic: Nic,
@@ -72,9 +92,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    fn mac(&self) -> String {
-        let [a, b, c, d] = self.address.octets();
-        format!("02:67:{a:02x}:{b:02x}:{c:02x}:{d:02x}")
+    fn taps(&self) -> &[Tap] {
+        if let Nic::Taps { taps, .. } = &self.nic { taps } else { &[] }
     }
 
     /// Page tables, the CPU's and the IOMMU's, grow with the guest.
@@ -109,8 +128,8 @@ pub trait Vmm {
 }
 
 pub async fn launch<'a>(machine: &'a Machine, stage: &'a Stage) -> Result<Box<dyn Vmm + 'a>> {
-    if let (Nic::Tap { name }, false) = (&machine.nic, machine.kind == Kind::Libvirt) {
-        crate::net::make_tap(name, machine.user).await?;
+    for tap in machine.taps().iter().filter(|_| machine.kind != Kind::Libvirt) {
+        crate::net::make_tap(tap, machine.user).await?;
     }
     Ok(match machine.kind {
         Kind::Qemu => Box::new(qemu::Qemu::spawn(machine, stage)?),

@@ -92,8 +92,15 @@ fn basics(machine: &Machine) -> Options {
         // The default translation cache grows to 1 GiB.
         Accel::Tcg => ("tcg,tb-size=256", "max".to_owned()),
     };
+    let tap = |id, Tap { name, .. }: &Tap| format!("tap,id={id},ifname={name},script=no,downscript=no");
+    let throttling = match machine.disk_limits {
+        DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
+        DiskLimits { bytes_per_s, operations_per_s } => format!(
+            ",throttling.group={DISK_GROUP},throttling.bps-total={bytes_per_s},throttling.iops-total={operations_per_s}"
+        ),
+    };
     let netdev = match &machine.nic {
-        Nic::Tap { name } => format!("tap,id=net,ifname={name},script=no,downscript=no"),
+        Nic::Taps { taps, .. } => tap("net", &taps[0]),
         Nic::User { egress } => format!(
             "user,id=net,ipv6=off,net={NETWORK}/{PREFIX_LENGTH},host={GATEWAY},dns={RESOLVER},restrict={},\
              hostfwd=tcp:127.0.0.1:0-{}:22",
@@ -121,13 +128,17 @@ fn basics(machine: &Machine) -> Options {
         ("-chardev", listen("agent", CHANNEL_SOCKET)),
         ("-device", "virtio-serial-pci,max_ports=2".into()),
         ("-device", format!("virtserialport,chardev=agent,name={PORT_NAME}")),
-        ("-drive", format!("id=root,if=none,file={DISK},format=qcow2,discard=unmap,werror=enospc")),
+        ("-drive", format!("id=root,if=none,file={DISK},format=qcow2,discard=unmap,werror=enospc{throttling}")),
         ("-device", "virtio-blk-pci,drive=root".into()),
         ("-drive", format!("id=handover,if=none,file={HANDOVER},format=raw,readonly=on")),
         ("-device", "virtio-blk-pci,drive=handover".into()),
         ("-netdev", netdev),
-        ("-device", format!("virtio-net-pci,netdev=net,mac={},romfile=", machine.mac())),
+        ("-device", format!("virtio-net-pci,netdev=net,mac={},romfile=", crate::net::mac_of(machine.address))),
     ];
+    if let Some(lan) = machine.taps().get(1) {
+        options.push(("-netdev", tap("lan", lan)));
+        options.push(("-device", format!("virtio-net-pci,netdev=lan,mac={},romfile=,addr={LAN_SLOT:x}", lan.mac)));
+    }
     for (index, Share { name, .. }) in machine.shares.iter().enumerate() {
         options.push(("-chardev", format!("socket,id=share{index},path={}", Share::socket(index))));
         options.push((

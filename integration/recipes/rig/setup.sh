@@ -1,5 +1,6 @@
 #!/bin/bash
 set -euo pipefail
-# Only its sockets stay, so that it starts in the tests that call it.
-systemctl disable libvirtd.service libvirt-guests.service
+# These start in the tests that need them, libvirt by its sockets.
+systemctl disable libvirtd.service libvirt-guests.service nfs-server.service nfs-client.target nfs-blkmap.service \
+    fsidd.service rpcbind.service rpcbind.socket
 systemctl enable libvirtd.socket virtlogd.socket

@@ -134,8 +134,8 @@ impl Vmm for Libvirt<'_> {
             sysfs::number(Path::new(PID_FILES), &(name(&machine.id) + ".pid")).context("libvirt wrote no pid file")?;
         self.qemu
             .send_replace(Some(Process::open(Pid::from_raw(pid as i32).context("libvirt wrote a bad pid")?)?.into()));
-        if let Nic::Tap { name } = &machine.nic {
-            crate::net::fetch_tap(name, pid as i32).await?;
+        for tap in machine.taps() {
+            crate::net::fetch_tap(tap, pid as i32).await?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::keeper::cgroup::CPU_PERIOD_US;
 use crate::keeper::stage::Stage;
 use crate::storage::{DISK, image_part};
 use crate::vmm::layout::{Layout, Port};
-use crate::vmm::{Accel, CHANNEL_SOCKET, HANDOVER, KERNEL_COMMAND_LINE, Machine, Nic, SERIAL_SOCKET, Share};
+use crate::vmm::*;
 
 /// The stage has given each file its owner, and an image is shared.
 const AS_IT_IS: &str = "<seclabel model='dac' relabel='no'/>";
@@ -43,11 +43,18 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
     let group = if group == 0 { user } else { group };
     let [root, kernel, initramfs] = image.parts().map(|digest| format!("{home}/{}", image_part(digest)));
     let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Stage::socket(socket)));
-    let Nic::Tap { name: tap } = &machine.nic else { anyhow::bail!("libvirt needs --net routed") };
-    let (mac, memory_mib, window_kib) = (machine.mac(), layout.memory_mib(), layout.mmio_window_mib() << 10);
-    let [ports, disk, handover, net] = [1, 2, 3, 4].map(|slot| address(0, slot, 0));
+    let (limits, memory_mib, window_kib) = (disk_limits(machine), layout.memory_mib(), layout.mmio_window_mib() << 10);
+    let [ports, disk, handover] = [1, 2, 3].map(|slot| address(0, slot, 0));
     let (tuning, cells) = (tuning(machine)?, cells(layout)?);
     let (mut devices, overrides) = cards(layout)?;
+    for (Tap { name, mac, .. }, slot) in machine.taps().iter().zip([4, LAN_SLOT]) {
+        write!(
+            devices,
+            "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
+             <rom enabled='no'/>{}</interface>",
+            address(0, slot, 0)
+        )?;
+    }
     for (index, Share { name, .. }) in machine.shares.iter().enumerate() {
         let (socket, place) = (Share::socket(index), address(0, 5, index));
         write!(
@@ -75,15 +82,12 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
               <driver name='qemu' type='qcow2' discard='unmap' error_policy='enospace'/>
               <source file='{home}/{DISK}'>{AS_IT_IS}</source>
               <backingStore type='file'><format type='raw'/><source file='{root}'>{AS_IT_IS}</source><backingStore/></backingStore>
-              <target dev='vda' bus='virtio'/>{disk}
+              <target dev='vda' bus='virtio'/>{limits}{disk}
             </disk>
             <disk type='file'>
               <driver name='qemu' type='raw'/><source file='{home}/{HANDOVER}'>{AS_IT_IS}</source><readonly/>
               <target dev='vdb' bus='virtio'/>{handover}
             </disk>
-            <interface type='ethernet'>
-              <mac address='{mac}'/><target dev='{tap}'/><model type='virtio'/><rom enabled='no'/>{net}
-            </interface>
             <serial type='unix'><source mode='bind' path='{serial}'/></serial>
             <channel type='unix'><source mode='bind' path='{channel}'/><target type='virtio' name='{PORT_NAME}'/></channel>
             {devices}
@@ -92,6 +96,16 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
           <qemu:override>{overrides}</qemu:override>
         </domain>",
     ))
+}
+
+fn disk_limits(machine: &Machine) -> String {
+    match machine.disk_limits {
+        DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
+        DiskLimits { bytes_per_s, operations_per_s } => format!(
+            "<iotune><total_bytes_sec>{bytes_per_s}</total_bytes_sec><total_iops_sec>{operations_per_s}</total_iops_sec>\
+             <group_name>{DISK_GROUP}</group_name></iotune>"
+        ),
+    }
 }
 
 fn cells(layout: &Layout) -> Result<String> {

@@ -2,8 +2,9 @@
 
 mod access;
 mod methods;
+mod networks;
 
-use gpucloud_integration::Cloud;
+use gpucloud_integration::{Cloud, Cluster, built_image};
 use serde_json::Value;
 
 /// The tenants `acme` and `other`, on two simulated hosts.
@@ -12,6 +13,19 @@ fn two_tenants() -> Cloud {
     cloud.ctl("tenant create acme").ok();
     cloud.ctl("tenant create other").ok();
     cloud
+}
+
+/// Real hosts on a LAN: `h1` at 10.9.0.1 with the controller and t4 cards, and `h2` at 10.9.0.2 with l4 cards.
+fn two_machines(prepare: impl FnOnce(&Cluster), flags: &str) -> Cluster {
+    let mut cluster = Cluster::on_a_lan();
+    built_image("base");
+    let (listen, _) = (cluster.endpoint("h1"), cluster.address("h2"));
+    prepare(&cluster);
+    cluster.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus t4x2 {flags}"));
+    let token = cluster.join_token("host");
+    cluster.start("h2", &format!("host --name h2 --accel tcg --emulate-gpus l4x2 --join {token} {flags}"));
+    cluster.ctl("tenant create other").ok();
+    cluster
 }
 
 /// Those fields of each object, as "a b, c d".

@@ -1,0 +1,63 @@
+//! The second interface of a guest whose tenant is on a host's bridge.
+
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs, io, thread};
+
+use gpucloud_agent::{AGENT_FILE, Boot, RUN_DIR};
+
+use crate::network::ip;
+
+const INTERFACE: &str = "eth1";
+/// For answers to those beyond the LAN's router. All else leaves by the private network's gateway.
+const ROUTING_TABLE: u32 = 200;
+const POLL: Duration = Duration::from_secs(1);
+
+fn lease_file() -> PathBuf {
+    Path::new(RUN_DIR).join("lan-address")
+}
+
+/// Keeps a lease, and calls `changed` with each new address.
+pub fn join(boot: &Boot, changed: impl Fn(Ipv4Addr)) -> io::Result<()> {
+    // An earlier agent of this boot may have started it.
+    let pid_file = Path::new(RUN_DIR).join("udhcpc.pid");
+    let mut client = None;
+    if !pid_file.exists() {
+        ip(&format!("link set {INTERFACE} up"))?;
+        let mut udhcpc = Command::new("busybox");
+        udhcpc.args(["udhcpc", "-f", "-i", INTERFACE, "-x", &format!("hostname:{}", boot.name), "-p"]).arg(pid_file);
+        client = Some(udhcpc.arg("-s").arg(Path::new(RUN_DIR).join(AGENT_FILE)).stdout(Stdio::null()).spawn()?);
+    }
+    let mut known = None;
+    while client.as_mut().map_or(Ok(None), |client| client.try_wait())?.is_none() {
+        let leased = fs::read_to_string(lease_file()).ok().and_then(|text| text.parse().ok());
+        if let Some(address) = leased.filter(|_| leased != known) {
+            changed(address);
+            known = leased;
+        }
+        thread::sleep(POLL);
+    }
+    Err(io::Error::other("udhcpc has exited"))
+}
+
+pub fn take_lease() -> io::Result<()> {
+    let first_of = |name| env::var(name).ok()?.split(' ').next()?.parse::<Ipv4Addr>().ok();
+    let address = first_of("ip").ok_or_else(|| io::Error::other("the lease has no address"))?;
+    if fs::read_to_string(lease_file()).is_ok_and(|known| known == address.to_string()) {
+        return Ok(());
+    }
+    let mask = first_of("subnet").unwrap_or(Ipv4Addr::new(255, 255, 255, 0));
+    let (network, prefix_length) = (address & mask, mask.to_bits().leading_ones());
+    let mut commands = format!("address flush dev {INTERFACE}\naddress add {address}/{prefix_length} dev {INTERFACE}");
+    if let Some(router) = first_of("router") {
+        commands += &format!(
+            "\nroute replace default via {router} dev {INTERFACE} table {ROUTING_TABLE}
+             route replace throw {network}/{prefix_length} table {ROUTING_TABLE}
+             rule add from {address} table {ROUTING_TABLE}"
+        );
+    }
+    ip(&commands)?;
+    fs::write(lease_file(), address.to_string())
+}

@@ -1,0 +1,87 @@
+//! How the operator wants guests' networks, checked against the machine.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use gpucloud_api::link::Overlay;
+use gpucloud_api::link::overlay::Kind;
+
+use super::namespace;
+use super::tools::tool;
+use crate::Platform;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NetMode {
+    Routed,
+    User,
+}
+
+impl NetMode {
+    /// `None` chooses: routed where it can work.
+    pub(crate) fn resolve(wanted: Option<Self>) -> Result<Self> {
+        let check = || {
+            namespace::create().context("it needs root, to make network namespaces")?;
+            tool("ip").and(tool("nft"))
+        };
+        match wanted {
+            Some(Self::User) => Ok(Self::User),
+            Some(Self::Routed) => {
+                check().map(|_| Self::Routed).context("--net routed cannot work here; --net user can")
+            }
+            None => Ok(check().map(|_| Self::Routed).unwrap_or_else(|error| {
+                tracing::warn!("using --net user, which suits one trusted user, and not --net routed: {error}");
+                Self::User
+            })),
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Routed => "routed",
+            Self::User => "user",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct NetConfig {
+    pub(super) egress: bool,
+    /// `None` unless the network is routed. It has no key yet.
+    pub(super) overlay: Option<Overlay>,
+    pub(super) address: Option<Ipv4Addr>,
+}
+
+impl NetConfig {
+    /// An `overlay` of `None` chooses, and never chooses one that is not encrypted. It changes nothing.
+    pub fn probe(platform: &Platform, overlay: Option<Kind>, address: Option<Ipv4Addr>, egress: bool) -> Result<Self> {
+        let (kind, reason) = match overlay {
+            Some(Kind::Wireguard | Kind::Vxlan) if platform.net != NetMode::Routed => {
+                bail!("--overlay needs --net routed, and so root")
+            }
+            _ if platform.net != NetMode::Routed => return Ok(Self { egress, overlay: None, address }),
+            Some(Kind::None) => (Kind::None, "the operator chose --overlay none".to_owned()),
+            Some(kind) => (check(kind).context("--overlay")?, String::new()),
+            None => check(Kind::Wireguard).map(|kind| (kind, String::new())).unwrap_or_else(|obstacle| {
+                (Kind::None, format!("{obstacle}, or on a LAN that you trust give every host --overlay vxlan"))
+            }),
+        };
+        Ok(Self { egress, overlay: Some(Overlay { kind: kind.into(), reason, ..Overlay::default() }), address })
+    }
+
+    pub(super) async fn bridges(&self) -> Vec<String> {
+        if self.egress && self.overlay.is_some() { super::lan::bridges().await.unwrap_or_default() } else { Vec::new() }
+    }
+}
+
+fn check(kind: Kind) -> Result<Kind> {
+    let (name, options) = if kind == Kind::Vxlan { ("vxlan", "id 1 dstport 1") } else { ("wireguard", "") };
+    let mut trial = tool("ip")?;
+    trial.args(["link", "add", "trial", "type", name]).args(options.split_whitespace());
+    namespace::run_in(&mut trial, Arc::new(namespace::create()?));
+    ensure!(trial.output()?.status.success(), "its kernel has no {name}; boot one that has");
+    if kind == Kind::Wireguard {
+        tool("wg")?;
+    }
+    Ok(kind)
+}
