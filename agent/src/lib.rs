@@ -14,6 +14,8 @@ pub const AGENT_FILE: &str = "agent";
 pub const BOOT_FILE: &str = "boot.json";
 pub const HOST_KEY_FILE: &str = "ssh_host_key";
 pub const PORT_NAME: &str = "gpucloud.agent";
+/// Of the image's login user, and of its group.
+pub const USER_ID: u32 = 1000;
 /// Below 1024, so that only root in the guest can listen there.
 pub const VSOCK_PORT: u32 = 700;
 
@@ -32,8 +34,36 @@ pub struct Boot {
     /// It has a second interface, on a LAN that gives it an address by DHCP.
     pub lan: bool,
     pub vsock: bool,
-    /// virtio-fs tags, each to be mounted at /mnt/TAG.
-    pub shares: Vec<String>,
+    pub shares: Vec<Mount>,
+}
+
+/// Of a virtio-fs device.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    pub tag: String,
+    pub path: String,
+    pub read_only: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    /// Its disk's serial number.
+    pub id: String,
+    /// Empty to leave it unmounted.
+    pub path: String,
+    pub size_mib: u32,
+    pub serial: u64,
+    pub detach: bool,
+}
+
+/// Of the [`Volume`] that has these first three.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub id: String,
+    pub serial: u64,
+    pub detach: bool,
+    /// Empty for success.
+    pub error: String,
 }
 
 /// Everything that can change while a VM runs. The host sends all of it each time, so a lost message does no harm.
@@ -45,6 +75,7 @@ pub struct Settings {
     pub notice: Option<Notice>,
     /// Each is shown once, on every terminal.
     pub warnings: Vec<String>,
+    pub volumes: Vec<Volume>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +96,8 @@ pub struct Status {
     /// In the order of the guest's PCI addresses.
     pub gpus: Vec<Reading>,
     pub lan_address: Option<Ipv4Addr>,
+    pub volumes: Vec<Outcome>,
+    pub share_error: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

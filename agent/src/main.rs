@@ -8,6 +8,7 @@ mod network;
 mod notice;
 mod prepare;
 mod serve;
+mod storage;
 mod telemetry;
 
 use std::path::Path;

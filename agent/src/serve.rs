@@ -3,8 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
-use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use gpucloud_agent::{Boot, RUN_DIR, Settings, Status};
 use crate::channel::Channel;
 use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
-use crate::{lan, network, notice, warn_if_failed};
+use crate::{lan, network, notice, storage, warn_if_failed};
 
 /// Once this exists, a first command may be `sudo systemctl`.
 const SYSTEMD_SOCKET: &str = "/run/systemd/private";
@@ -40,9 +39,9 @@ impl Reporter {
 
 pub fn run(boot: Boot) -> io::Result<()> {
     let shares = boot.shares.clone();
-    let storage = thread::spawn(move || {
-        warn_if_failed("grow the root file system", run_tool("resize2fs", &["/dev/vda"]));
-        shares.iter().for_each(|tag| warn_if_failed(&format!("mount {tag}"), mount_share(tag)));
+    let mounting = thread::spawn(move || {
+        warn_if_failed("grow the root file system", storage::run_tool("resize2fs", &["/dev/vda"]));
+        storage::mount_shares(&shares)
     });
     let metadata = Arc::new(Metadata::new(boot.clone()));
     let serving = network::configure(&boot).map(|listener| metadata.clone().spawn(listener));
@@ -53,11 +52,11 @@ pub fn run(boot: Boot) -> io::Result<()> {
     thread::spawn({
         let reporter = reporter.clone();
         move || {
-            storage.join().expect("the thread does not panic");
+            let share_error = mounting.join().expect("the thread does not panic");
             while !(Path::new(SYSTEMD_SOCKET).exists() && ssh_listens()) {
                 thread::sleep(POLL);
             }
-            reporter.lock().unwrap().report(|status| status.ready = true);
+            reporter.lock().unwrap().report(|status| (status.ready, status.share_error) = (true, share_error));
             warn_if_failed("watch the GPUs", report_readings(&reporter));
         }
     });
@@ -67,6 +66,16 @@ pub fn run(boot: Boot) -> io::Result<()> {
         let changed = move |address| reporter.lock().unwrap().report(|status| status.lan_address = Some(address));
         thread::spawn(move || warn_if_failed("join the LAN", lan::join(&boot, changed)));
     }
+
+    let (volumes, wishes) = mpsc::channel();
+    thread::spawn({
+        let reporter = reporter.clone();
+        move || {
+            storage::tend_volumes(&wishes, |outcomes| {
+                reporter.lock().unwrap().report(|status| status.volumes = outcomes)
+            })
+        }
+    });
 
     let mut told = Vec::new();
     loop {
@@ -84,6 +93,7 @@ pub fn run(boot: Boot) -> io::Result<()> {
             }
             settings.warnings.iter().filter(|new| !told.contains(*new)).for_each(|new| notice::tell_terminals(new));
             told = settings.warnings;
+            volumes.send(settings.volumes).ok();
             reporter.lock().unwrap().report(|status| status.revision = settings.revision);
         }
         thread::sleep(HOST_AWAY_PAUSE);
@@ -98,20 +108,6 @@ fn report_readings(reporter: &Mutex<Reporter>) -> io::Result<()> {
         reporter.lock().unwrap().report(|status| status.gpus = gpus);
         thread::sleep(READING_INTERVAL);
     }
-}
-
-fn run_tool(program: &str, arguments: &[&str]) -> io::Result<()> {
-    let output = Command::new(program).args(arguments).output()?;
-    if output.status.success() { Ok(()) } else { Err(io::Error::other(String::from_utf8_lossy(&output.stderr))) }
-}
-
-fn mount_share(tag: &str) -> io::Result<()> {
-    let place = format!("/mnt/{tag}");
-    if fs::read_to_string("/proc/mounts")?.contains(&format!(" {place} virtiofs ")) {
-        return Ok(());
-    }
-    fs::create_dir_all(&place)?;
-    run_tool("mount", &["-t", "virtiofs", "-o", "ro", tag, &place])
 }
 
 /// Reads the socket table, because a trial connection would make sshd start a session process.

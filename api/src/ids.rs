@@ -52,9 +52,16 @@ macro_rules! id_types {
 }
 
 id_types!(
-    CloudId "cloud", ControllerId "controller", HostId "host", JoinTokenId "join", SshKeyId "key", TenantId "tenant",
-    TokenId "token", UserId "user", VmId "vm"
+    CloudId "cloud", ControllerId "controller", FilesystemId "fs", HostId "host", JoinTokenId "join", ShareId "share",
+    SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
+    // It is a disk's serial number in the guest, which has 20 bytes.
+    VolumeId "vol"
 );
+
+/// A store is a volume or a share.
+pub fn is_store_id(id: &str) -> bool {
+    VolumeId::from(id).is_well_formed() || ShareId::from(id).is_well_formed()
+}
 
 pub const MAX_NAME_LENGTH: usize = 63;
 

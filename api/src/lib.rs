@@ -1,12 +1,14 @@
 //! gpucloud's API: the generated types, a client, and the rules for input that clients and daemons share.
 
 pub mod backup;
+pub mod blocks;
 pub mod client;
 pub mod files;
 pub mod gpu;
 pub mod guest;
 pub mod ids;
 pub mod methods;
+pub mod mounts;
 pub mod net;
 pub mod node;
 pub mod openssh;

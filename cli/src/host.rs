@@ -24,7 +24,7 @@ pub enum Command {
     Cordon { host: String },
     /// Let VMs onto a cordoned or drained host again
     Uncordon { host: String },
-    /// Cordon a host, preempt its spot VMs, and wait until they have gone
+    /// Cordon a host, preempt its spot VMs, move what is stopped or idle to other hosts, and wait for that
     Drain {
         host: String,
         #[command(flatten)]
@@ -34,11 +34,11 @@ pub enum Command {
     #[command(visible_alias = "rm")]
     Remove {
         host: String,
-        /// Give up its VMs although it is reachable
+        /// Give up its VMs, volumes and shares although it is reachable
         #[arg(long)]
         force: bool,
     },
-    /// Kill a VM that a host has and the cloud does not know, and remove its disk; `host get` lists them
+    /// Delete a VM, a volume or a share that a host has and the cloud does not know; `host get` lists them
     DeleteOrphan {
         host: String,
         /// A name or an id
@@ -61,16 +61,28 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         }
         Command::Drain { host, waiting } => {
             let host = call!(client, HostServiceClient.drain_host, DrainHostRequest { host }).await?;
+            let is_drained = |host: &Host| host.active_spot_vms + host.departures == 0;
             let host =
-                until(session, host, waiting, "its spot VMs have gone", |host| host.active_spot_vms == 0).await?;
+                until(session, host, waiting, "its spot VMs have gone and what can move has moved", is_drained).await?;
+            if is_drained(&host) && host.vms - host.active_vms + host.volumes + host.shares > 0 {
+                eprintln!(
+                    "These stay, being in use, having nowhere to go, or having failed to move: {} stopped VMs, {} volumes, {} shares.",
+                    host.vms - host.active_vms,
+                    host.volumes,
+                    host.shares
+                );
+            }
             if host.active_vms > host.active_spot_vms {
                 eprintln!("On-demand VMs go on running there: {}.", host.active_vms - host.active_spot_vms);
             }
             output.one(&host)
         }
         Command::Remove { host, force } => {
-            let Host { id, name, vms, .. } = get(session, host).await?;
-            let loss = if vms == 0 { String::new() } else { format!(", and give up its VMs ({vms})") };
+            let Host { id, name, vms, volumes, shares, .. } = get(session, host).await?;
+            let loss = match vms + volumes + shares {
+                0 => String::new(),
+                _ => format!(", and give up its VMs ({vms}), volumes ({volumes}) and shares ({shares})"),
+            };
             output.confirm(&format!("remove the host {name} from the cloud{loss}"))?;
             let removed = call!(client, HostServiceClient.remove_host, RemoveHostRequest { host: id, force }).await?;
             output.json_or(&removed, || Ok(()))
@@ -146,7 +158,18 @@ impl Show for Host {
         };
         let more = vec![
             ("VMs", format!("{}, of which {} hold a place", self.vms, self.active_vms)),
-            ("Cordoned", if self.cordoned { "yes" } else { "" }.to_owned()),
+            ("Storage", format!("{} volumes, {} shares", self.volumes, self.shares)),
+            (
+                "Cordoned",
+                if self.draining {
+                    "yes, and being drained"
+                } else if self.cordoned {
+                    "yes"
+                } else {
+                    ""
+                }
+                .to_owned(),
+            ),
             ("Version", self.version.clone()),
             ("Id", self.id.clone()),
             ("Pool", self.pool.clone()),

@@ -14,6 +14,7 @@ mod session;
 mod ssh;
 mod ssh_key;
 mod status;
+mod storage;
 mod tenant;
 mod token;
 mod user;
@@ -41,6 +42,15 @@ enum Command {
     /// Virtual machines
     #[command(subcommand)]
     Vm(Box<vm::Command>),
+    /// Disks that outlive VMs
+    #[command(subcommand)]
+    Volume(storage::volume::Command),
+    /// Files that many VMs mount at once
+    #[command(subcommand)]
+    Share(storage::share::Command),
+    /// Network file systems that hold shares for many hosts
+    #[command(subcommand)]
+    Filesystem(storage::filesystem::Command),
     /// The GPUs and their models
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -86,6 +96,9 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
     let session = || Session::open(&connection, output);
     match command {
         Command::Vm(command) => vm::run(*command, &session()?).await,
+        Command::Volume(command) => storage::volume::run(command, &session()?).await,
+        Command::Share(command) => storage::share::run(command, &session()?).await,
+        Command::Filesystem(command) => storage::filesystem::run(command, &session()?).await,
         Command::Gpu(command) => gpu::run(command, &session()?).await,
         Command::Host(command) => host::run(command, &session()?).await,
         Command::Controller(command) => controller::run(command, &session()?).await,

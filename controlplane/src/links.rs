@@ -134,8 +134,7 @@ impl Links {
 
     /// Asks the host to attach a stream, and returns what comes from there.
     pub async fn open(&self, host: HostId, open: Open, to_guest: Chunks) -> Result<Chunks, Status> {
-        let silent =
-            || Status::failed_precondition("the VM's host does not answer; `gcloudctl host list` shows its state");
+        let silent = || Status::failed_precondition("its host does not answer; `gcloudctl host list` shows its state");
         // A new leader gives the host time to find it.
         while self.presence(&host) == Presence::Expected {
             tokio::time::sleep(Duration::from_millis(50)).await;

@@ -7,10 +7,13 @@ use std::process::Command;
 
 pub(crate) const CARD_WORKER: &CStr = c"gpucloud-card";
 pub(crate) const KEEPER: &CStr = c"gpucloud-keeper";
+pub(crate) const SHARE: &CStr = c"gpucloud-share";
 
-/// Through /proc, which still leads to this very program after an upgrade has replaced its file.
+/// It still leads to this very program after an upgrade has replaced its file.
+pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
+
 pub(crate) fn command(name: &CStr) -> Command {
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(OWN_PROGRAM);
     command.arg0(name.to_string_lossy().as_ref());
     command
 }
@@ -19,11 +22,15 @@ pub(crate) fn command(name: &CStr) -> Command {
 pub fn run_if_helper() {
     let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
     let own = arguments.next().unwrap_or_default();
-    let Some(name) = [CARD_WORKER, KEEPER].into_iter().find(|name| name.to_bytes() == own.as_bytes()) else { return };
+    let Some(name) = [CARD_WORKER, KEEPER, SHARE].into_iter().find(|name| name.to_bytes() == own.as_bytes()) else {
+        return;
+    };
     rustix::thread::set_name(name).ok();
-    let outcome = match name == KEEPER {
-        true => crate::keeper::main(),
-        false => crate::gpu::worker::main(&arguments.next().unwrap_or_default()),
+    let mut next = || arguments.next().unwrap_or_default();
+    let outcome = match name {
+        _ if name == KEEPER => crate::keeper::main(),
+        _ if name == SHARE => crate::share::main(&next(), &next()),
+        _ => crate::gpu::worker::main(&next()),
     };
     if let Err(error) = &outcome {
         eprintln!("{error:#}");

@@ -19,9 +19,9 @@ use crate::streams::Duplex;
 
 /// A fetch fails once it has got nothing for this long.
 const PATIENCE: Duration = Duration::from_secs(120);
-const STALL: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const MAX_WRONG_COPIES: u32 = 3;
+pub const STALL: Duration = Duration::from_secs(30);
+pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+pub const MAX_WRONG_COPIES: u32 = 3;
 
 pub struct Library {
     pub cache: Cache,
@@ -40,6 +40,10 @@ impl Library {
 
     pub fn reach_through(&self, uplink: Uplink) {
         *self.uplink.lock().unwrap() = Some(uplink);
+    }
+
+    pub fn uplink(&self) -> Result<Uplink> {
+        self.uplink.lock().unwrap().clone().context("the host has no link")
     }
 
     /// What it has built, and the digests of all that it can give to others.
@@ -131,7 +135,7 @@ impl Library {
 
     /// One attempt, and why it broke off. Only a failure of the disk is an error.
     async fn receive(&self, blob: &Blob, mut incoming: Incoming) -> Result<(Incoming, Option<String>)> {
-        let uplink = self.uplink.lock().unwrap().clone().context("the host has no link")?;
+        let uplink = self.uplink()?;
         let range = BlobRange { digest: blob.digest.clone(), offset: incoming.length() };
         let mut pieces = match async { uplink.dial(Purpose::Bulk).await?.0.fetch_blob(range).await }.await {
             Ok(response) => response.into_inner(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use gpucloud_api::client::{Purpose, classify};
-use gpucloud_api::ids::{HostId, VmId};
+use gpucloud_api::ids::{HostId, SnapshotId, VmId, is_store_id};
 use gpucloud_api::link::*;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
@@ -38,6 +38,10 @@ pub trait Backend: Send + Sync + 'static {
     fn ensure_networks(&self, _networks: Vec<Network>, _is_whole: bool) {}
     /// Must not wait: the work goes on in the background, and the same order may come again.
     fn ensure(self: &Arc<Self>, order: VmOrder);
+    /// Likewise. With `is_whole`, work that is not given is called off.
+    fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, is_whole: bool);
+    /// Must not wait.
+    fn watch_filesystems(&self, _filesystems: Vec<Filesystem>) {}
     /// `None` if it has forgotten them, and takes its orders as the truth.
     fn holdings(&self) -> Result<Option<Holdings>>;
     /// Gives it the means to fetch images, and the one to fetch ahead of need. Must not wait.
@@ -74,6 +78,17 @@ pub async fn serve(
         sleep(link.retry).await;
         link.retry = SLOWEST_RETRY.min(link.retry * 2);
     }
+}
+
+/// Ids become file names.
+fn is_well_formed(vms: &[VmOrder], storage: &[StorageOrder]) -> bool {
+    let is_vm_id = |id: &str| VmId::from(id).is_well_formed();
+    let mut stores =
+        vms.iter().flat_map(|vm| vm.volumes.iter().map(|it| &it.id).chain(vm.shares.iter().map(|it| &it.id)));
+    vms.iter().all(|vm| is_vm_id(&vm.id))
+        && stores.all(|id| is_store_id(id))
+        && storage.iter().all(|order| is_vm_id(&order.id) || is_store_id(&order.id))
+        && storage.iter().flat_map(|order| &order.snapshot_ids).all(|id| SnapshotId::from(id).is_well_formed())
 }
 
 struct Link<B> {
@@ -120,7 +135,7 @@ impl<B: Backend> Link<B> {
                     post(host_message::Body::Inventory(inventory.clone())).await?;
                 }
                 if let Some(report) = report {
-                    post(host_message::Body::Report(report)).await?;
+                    post(report).await?;
                 }
             }
         };
@@ -164,16 +179,16 @@ impl<B: Backend> Link<B> {
                 if is_whole || !desired.networks.is_empty() {
                     self.backend.ensure_networks(desired.networks, is_whole);
                 }
-                for order in desired.orders {
-                    ensure!(VmId::from(&order.id).is_well_formed(), "it sent a malformed VM id");
-                    self.backend.ensure(order);
-                }
+                ensure!(is_well_formed(&desired.orders, &desired.storage_orders), "it sent a malformed id");
+                desired.orders.into_iter().for_each(|order| self.backend.ensure(order));
+                self.backend.ensure_storage(desired.storage_orders, is_whole);
                 self.linked.take().map(|linked| linked.send(()));
             }
             Some(controller_message::Body::Open(open)) => {
                 tokio::spawn(streams::attach(self.backend.clone(), self.uplink.clone(), open));
             }
-            Some(controller_message::Body::Surroundings(Surroundings { controllers, image })) => {
+            Some(controller_message::Body::Surroundings(Surroundings { controllers, image, filesystems })) => {
+                self.backend.watch_filesystems(filesystems);
                 self.uplink.membership.learn(controllers);
                 self.backend.locate(self.uplink.membership.dialer.endpoints()).await;
                 self.backend.supply(&self.uplink, image);

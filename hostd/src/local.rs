@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use gpucloud_api::files;
 use gpucloud_api::ids::{self, HostId, VmId};
-use gpucloud_api::link::{GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Network, Open, VmOrder};
+use gpucloud_api::link::*;
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
@@ -22,8 +22,10 @@ use crate::library::Library;
 use crate::membership::Uplink;
 use crate::net::Networks;
 use crate::reports::Reports;
+use crate::share::watch::Filesystems;
 use crate::storage::Storage;
 use crate::stored::Record;
+use crate::stores::{self, Workers};
 use crate::streams::Duplex;
 use crate::vm::{Facilities, Handle, Vm};
 use crate::vmm::memory;
@@ -46,8 +48,10 @@ pub struct LocalHost {
     id: HostId,
     /// Without its images and GPUs, which change.
     inventory: Inventory,
-    facilities: Arc<Facilities>,
+    pub(crate) facilities: Arc<Facilities>,
     vms: Mutex<HashMap<VmId, Handle>>,
+    workers: Workers,
+    filesystems: Filesystems,
     fetching_ahead: Mutex<Option<(Image, AbortHandle)>>,
 }
 
@@ -99,6 +103,7 @@ impl LocalHost {
             confinement: platform.confinement(),
             accel: platform.accel.name().to_owned(),
             net: platform.net.name().to_owned(),
+            serves_shares: platform.has_jails && crate::find_virtiofsd().is_ok(),
             release: gpucloud_api::node::RELEASE.to_owned(),
             ..Inventory::default()
         };
@@ -122,7 +127,28 @@ impl LocalHost {
             handles.insert(id, handle.clone());
             recovered.push((vm, handle));
         }
-        Ok((Self { id, inventory, facilities, vms: handles.into(), fetching_ahead: Mutex::default() }, recovered))
+        let (workers, filesystems, fetching_ahead) = Default::default();
+        Ok((Self { id, inventory, facilities, vms: handles.into(), workers, filesystems, fetching_ahead }, recovered))
+    }
+
+    fn handle_of(&self, id: &str) -> Handle {
+        let mut vms = self.vms.lock().unwrap();
+        vms.retain(|_, handle| !handle.is_gone());
+        let start = |id: &VmId| {
+            let (vm, handle) = Vm::new(&self.facilities, id.clone());
+            tokio::spawn(vm.load_and_run());
+            handle
+        };
+        vms.entry(id.into()).or_insert_with_key(start).clone()
+    }
+
+    /// Of one that belongs to another host now.
+    pub(crate) async fn discard_vm(&self, id: &str) -> Result<()> {
+        ensure!(Record::load_in(&self.facilities.storage.dir_of(id))?.active.is_none(), "the VM runs on this host");
+        let handle = self.handle_of(id);
+        handle.order(VmOrder { goal: vm_order::Goal::Delete.into(), ..VmOrder::default() });
+        handle.until_gone().await;
+        Ok(())
     }
 }
 
@@ -142,6 +168,7 @@ impl Backend for LocalHost {
         let (images, (built_images, blobs)) = (self.facilities.images.cache.names(), self.facilities.images.offer());
         let mut inventory = Inventory { gpus, models, images, built_images, blobs, ..self.inventory.clone() };
         self.facilities.networks.describe(&mut inventory);
+        inventory.filesystems = self.filesystems.sightings();
         inventory
     }
 
@@ -169,14 +196,17 @@ impl Backend for LocalHost {
     }
 
     fn ensure(self: &Arc<Self>, order: VmOrder) {
-        let mut vms = self.vms.lock().unwrap();
-        vms.retain(|_, handle| !handle.is_gone());
-        let start = |id: &VmId| {
-            let (vm, handle) = Vm::new(&self.facilities, id.clone());
-            tokio::spawn(vm.run());
-            handle
-        };
-        vms.entry((&order.id).into()).or_insert_with_key(start).order(order);
+        self.handle_of(&order.id).order(order);
+    }
+
+    fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, is_whole: bool) {
+        self.workers.ensure(self, orders, is_whole);
+    }
+
+    fn watch_filesystems(&self, filesystems: Vec<Filesystem>) {
+        if self.inventory.serves_shares {
+            self.filesystems.watch(filesystems);
+        }
     }
 
     async fn ensure_gpus(&self, orders: Vec<GpuOrder>) {
@@ -192,9 +222,8 @@ impl Backend for LocalHost {
             let order = VmOrder { id: id.to_string(), run: record.run, ..record.order.unwrap_or_default() };
             Ok(Holding { order: Some(order), active: record.active.is_some() })
         };
-        let mut ids = storage.vm_ids()?;
-        ids.sort();
-        Ok(Some(Holdings { vms: ids.into_iter().map(holding).collect::<Result<_>>()? }))
+        let vms = storage.vm_ids()?.into_iter().map(holding).collect::<Result<_>>()?;
+        Ok(Some(Holdings { vms, stores: stores::disk::holdings(storage)? }))
     }
 
     fn supply(&self, uplink: &Uplink, ahead: Option<Image>) {
@@ -218,6 +247,9 @@ impl Backend for LocalHost {
     async fn open(&self, open: &Open) -> Result<Duplex> {
         if let Some(range) = &open.blob {
             return self.facilities.images.read(range).await;
+        }
+        if let Some(range) = &open.disk {
+            return Ok(stores::send(self.facilities.storage.clone(), range.clone()));
         }
         let handle = self.vms.lock().unwrap().get(&(&open.vm_id).into()).cloned();
         handle.context("its host does not have this VM")?.open(open.target()).await

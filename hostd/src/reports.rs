@@ -1,10 +1,11 @@
-//! The latest word on each VM, waiting to go to the controller.
+//! The latest word on each VM and on each piece of storage work, waiting to go to the controller.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use gpucloud_api::link::VmReport;
+use gpucloud_api::link::host_message::Body;
 use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::{StorageReport, VmReport};
 use tokio::sync::Notify;
 
 #[derive(Default)]
@@ -13,18 +14,32 @@ pub struct Reports {
     posted: Notify,
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Vm(String),
+    Storage(String),
+}
+
 #[derive(Default)]
 struct Book {
-    latest: BTreeMap<String, VmReport>,
-    unsent: BTreeSet<String>,
+    latest: BTreeMap<Subject, Body>,
+    unsent: BTreeSet<Subject>,
 }
 
 impl Reports {
     pub(crate) fn post(&self, report: VmReport) {
+        self.enter(Subject::Vm(report.id.clone()), Body::Report(report));
+    }
+
+    pub(crate) fn post_storage(&self, report: StorageReport) {
+        self.enter(Subject::Storage(report.id.clone()), Body::Storage(report));
+    }
+
+    fn enter(&self, subject: Subject, report: Body) {
         let mut book = self.book.lock().unwrap();
-        if book.latest.get(&report.id) != Some(&report) {
-            book.unsent.insert(report.id.clone());
-            book.latest.insert(report.id.clone(), report);
+        if book.latest.get(&subject) != Some(&report) {
+            book.unsent.insert(subject.clone());
+            book.latest.insert(subject, report);
             self.posted.notify_one();
         }
     }
@@ -35,7 +50,7 @@ impl Reports {
         book.unsent = book.latest.keys().cloned().collect();
     }
 
-    pub(crate) async fn next(&self) -> VmReport {
+    pub(crate) async fn next(&self) -> Body {
         loop {
             if let Some(report) = self.take() {
                 return report;
@@ -44,13 +59,14 @@ impl Reports {
         }
     }
 
-    fn take(&self) -> Option<VmReport> {
+    fn take(&self) -> Option<Body> {
         let mut book = self.book.lock().unwrap();
-        let id = book.unsent.pop_first()?;
-        // If word of a deletion is lost, the controller orders it again.
-        match book.latest.get(&id)?.phase() {
-            Phase::Deleted => book.latest.remove(&id),
-            _ => book.latest.get(&id).cloned(),
+        let subject = book.unsent.pop_first()?;
+        // If word of a deletion or of finished work is lost, the controller orders it again.
+        match book.latest.get(&subject)? {
+            Body::Report(report) if report.phase() == Phase::Deleted => book.latest.remove(&subject),
+            Body::Storage(report) if report.has_ended => book.latest.remove(&subject),
+            report => Some(report.clone()),
         }
     }
 }

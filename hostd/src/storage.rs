@@ -1,4 +1,5 @@
-//! The host's directory: `images/DIGEST` for the parts that disks pin, and `vms/ID/` for each VM.
+//! The host's directory: `images/DIGEST` for the parts that disks pin, `vms/ID/` for each VM, `stores/ID/` for each volume
+//! and share, and `incoming/ID/` for what is arriving from another host.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -9,7 +10,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::files;
-use gpucloud_api::ids::VmId;
+use gpucloud_api::ids::{VmId, is_store_id};
 use gpucloud_api::token::is_sha256_hex;
 use gpucloud_api::units::format_mib;
 use gpucloud_images::require_program;
@@ -33,8 +34,9 @@ pub struct VmDir(PathBuf);
 
 impl Storage {
     pub fn open(root: &Path) -> Result<Self> {
-        files::create_private_dir(&root.join("images"))?;
-        files::create_private_dir(&root.join("vms"))?;
+        ["images", "incoming", "stores", "vms"]
+            .iter()
+            .try_for_each(|name| files::create_private_dir(&root.join(name)))?;
         Ok(Self { root: root.to_owned() })
     }
 
@@ -42,20 +44,31 @@ impl Storage {
         VmDir(self.root.join("vms").join(id.as_str()))
     }
 
+    /// Of a VM or a store.
+    pub fn dir_of(&self, id: &str) -> PathBuf {
+        self.root.join(if is_store_id(id) { "stores" } else { "vms" }).join(id)
+    }
+
+    pub fn incoming(&self, id: &str) -> PathBuf {
+        self.root.join("incoming").join(id)
+    }
+
     pub fn vm_ids(&self) -> Result<Vec<VmId>> {
-        let entries = fs::read_dir(self.root.join("vms"))?.collect::<Result<Vec<_>, _>>()?;
-        Ok(entries
-            .iter()
-            .map(|entry| VmId::from(&entry.file_name().to_string_lossy()))
-            .filter(VmId::is_well_formed)
-            .collect())
+        Ok(names_in(&self.root.join("vms"))?.iter().map(VmId::from).filter(VmId::is_well_formed).collect())
+    }
+
+    pub fn store_ids(&self) -> Result<Vec<String>> {
+        Ok(names_in(&self.root.join("stores"))?.into_iter().filter(|id| is_store_id(id)).collect())
     }
 
     /// What is free, plus what the disks take up now.
     pub fn room_for_disks_mib(&self) -> Result<u32> {
         let stats = rustix::fs::statvfs(&self.root)?;
-        let disks = self.vm_ids()?.into_iter().filter_map(|id| self.vm_dir(&id).file(DISK).metadata().ok());
-        let bytes = stats.f_bavail * stats.f_frsize + disks.map(|disk| disk.blocks() * 512).sum::<u64>();
+        let inside = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path());
+        let others = ["stores", "incoming"].into_iter().flat_map(|name| inside(self.root.join(name))).flat_map(inside);
+        let disks = self.vm_ids()?.into_iter().map(|id| self.vm_dir(&id).file(DISK)).chain(others);
+        let taken = disks.filter_map(|disk| disk.metadata().ok()).map(|disk| disk.blocks() * 512);
+        let bytes = stats.f_bavail * stats.f_frsize + taken.sum::<u64>();
         // In whole GiB, so that a restart seldom changes the inventory.
         Ok(u32::try_from((bytes >> 20).saturating_sub(HEADROOM_MIB)).unwrap_or(u32::MAX) & !1023)
     }
@@ -84,6 +97,12 @@ impl Storage {
     pub fn sync_images(&self) -> std::io::Result<()> {
         File::open(self.root.join("images"))?.sync_all()
     }
+}
+
+/// Sorted.
+pub fn names_in(directory: &Path) -> std::io::Result<Vec<String>> {
+    let name = |entry: std::io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    fs::read_dir(directory)?.map(name).collect::<std::io::Result<BTreeSet<_>>>().map(Vec::from_iter)
 }
 
 /// An image part as seen from a VM's directory. Being relative, it lets the data directory move.

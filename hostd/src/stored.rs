@@ -16,7 +16,7 @@ mod generated {
 }
 pub use generated::*;
 
-const RECORD_FILE: &str = "record";
+pub const RECORD_FILE: &str = "record";
 const RECORD_FORMAT: u32 = 1;
 const LEDGER_FILE: &str = "gpus";
 const LEDGER_FORMAT: u32 = 1;
@@ -40,7 +40,11 @@ async fn save(path: PathBuf, message: impl Message) -> Result<()> {
 
 impl Record {
     pub fn load(dir: &VmDir) -> Result<Self> {
-        load(&dir.file(RECORD_FILE), |record: &Self| record.format, RECORD_FORMAT)
+        Self::load_in(dir.path())
+    }
+
+    pub fn load_in(directory: &Path) -> Result<Self> {
+        load(&directory.join(RECORD_FILE), |record: &Self| record.format, RECORD_FORMAT)
     }
 
     pub async fn save(&self, dir: &VmDir) -> Result<()> {

@@ -1,9 +1,11 @@
-//! Carries SSH, a console, a log or part of an image to the controller, on a connection of its own.
+//! Carries SSH, a console, a log, a disk or part of an image to the controller, on a connection of its own.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::stream::{self, BoxStream, StreamExt};
 use gpucloud_api::client::Purpose;
 use gpucloud_api::link::{AttachRequest, Open};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -16,14 +18,23 @@ use crate::membership::Uplink;
 const CHUNK_BYTES: usize = 64 << 10;
 
 pub struct Duplex {
-    pub(crate) reader: Pin<Box<dyn AsyncRead + Send>>,
-    pub(crate) writer: Pin<Box<dyn AsyncWrite + Send>>,
+    /// Each item travels as one message.
+    reader: BoxStream<'static, io::Result<Vec<u8>>>,
+    writer: Pin<Box<dyn AsyncWrite + Send>>,
 }
 
 impl Duplex {
     pub(crate) fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
         let (reader, writer) = tokio::io::split(stream);
-        Self { reader: Box::pin(reader), writer: Box::pin(writer) }
+        let chunks = stream::try_unfold(reader, |mut reader| async {
+            let mut data = Vec::with_capacity(CHUNK_BYTES);
+            Ok((reader.read_buf(&mut data).await? > 0).then_some((data, reader)))
+        });
+        Self { reader: chunks.boxed(), writer: Box::pin(writer) }
+    }
+
+    pub(crate) fn of_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
+        Self { reader: ReceiverStream::new(messages).map(Ok).boxed(), writer: Box::pin(tokio::io::sink()) }
     }
 }
 
@@ -44,11 +55,11 @@ async fn relay(backend: &impl Backend, uplink: &Uplink, open: Open) -> Result<()
 
     let from_guest = async move {
         loop {
-            let mut data = Vec::with_capacity(CHUNK_BYTES);
-            tokio::select! {
-                read = reader.read_buf(&mut data) => if read? == 0 { return anyhow::Ok(()) },
-                () = outbox.closed() => return Ok(()),
-            }
+            let next = tokio::select! {
+                next = reader.next() => next.transpose()?,
+                () = outbox.closed() => None,
+            };
+            let Some(data) = next else { return anyhow::Ok(()) };
             outbox.send(AttachRequest { data, ..AttachRequest::default() }).await?;
         }
     };

@@ -148,7 +148,7 @@ impl Cache {
 
     fn store(&self, path: &Path) -> Result<String> {
         let mut file = File::open(path)?;
-        let digest = hex::encode(incoming::hash(&mut file)?.0.finish());
+        let digest = incoming::digest_of(&mut file)?;
         incoming::seal(&file, path, &self.blob(&digest))?;
         Ok(digest)
     }

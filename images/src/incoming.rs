@@ -15,13 +15,18 @@ pub struct Incoming {
 }
 
 /// Reads it to its end, and returns its length too.
-pub(crate) fn hash(file: &mut File) -> io::Result<(Context, u64)> {
+fn hash(file: &mut File) -> io::Result<(Context, u64)> {
     let (mut context, mut length, mut buffer) = (Context::new(&SHA256), 0, vec![0; 1 << 20]);
     while let read @ 1.. = file.read(&mut buffer)? {
         context.update(&buffer[..read]);
         length += read as u64;
     }
     Ok((context, length))
+}
+
+/// In hex, of what follows its position.
+pub fn digest_of(file: &mut File) -> io::Result<String> {
+    Ok(hex::encode(hash(file)?.0.finish()))
 }
 
 /// Makes it read-only and durable, and then names it.

@@ -8,6 +8,6 @@ mod tools;
 
 pub use builder::Prompting;
 pub use cache::{Cache, Image};
-pub use incoming::Incoming;
+pub use incoming::{Incoming, digest_of};
 pub use recipe::Recipe;
 pub use tools::{find_program, require_program};

@@ -113,12 +113,12 @@ impl Cluster {
         ));
     }
 
-    /// One of our programs, on that machine.
+    /// One of our programs, on that machine. On a LAN it has mounts of its own.
     pub fn on(&mut self, name: &str, ours: &str, arguments: &str) -> Command {
         self.address(name);
         let mut command = self.command(if self.has_lan { "nsenter".into() } else { program(ours) });
         if self.has_lan {
-            command.arg(format!("--net=/run/netns/{name}")).arg(program(ours));
+            command.arg(format!("--net=/run/netns/{name}")).args(["unshare", "--mount"]).arg(program(ours));
         }
         command.args(arguments.split_whitespace());
         command

@@ -139,7 +139,9 @@ fn room<'a>(
     };
     let (vcpus, memory_mib) = host.left(occupants);
     let own_disk_mib = request.home.as_ref().map_or(0, |(_, size)| *size);
-    let disk_mib = host.free_disk_mib.map_or(u32::MAX, |free| free.saturating_add(own_disk_mib));
+    let disk_mib = host
+        .free_disk_mib
+        .map_or(u32::MAX, |free| free.saturating_add(own_disk_mib).saturating_sub(request.luggage_mib));
     let sizes = Sizes {
         vcpus: size(request.vcpus, vcpus, |s| s.vcpus).ok_or(Obstacle::Vcpus { free: vcpus })?,
         memory_mib: size(request.memory_mib, memory_mib, |s| s.memory_mib)

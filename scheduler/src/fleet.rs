@@ -112,7 +112,8 @@ impl Host {
             victim.standing = Standing::Leaving;
         }
         let growth = placement.sizes.disk_mib.saturating_sub(request.home.as_ref().map_or(0, |(_, size)| *size));
-        self.free_disk_mib = self.free_disk_mib.map(|free| free.saturating_sub(growth));
+        self.free_disk_mib =
+            self.free_disk_mib.map(|free| free.saturating_sub(growth).saturating_sub(request.luggage_mib));
         self.occupants.push(Occupant {
             id: id.to_owned(),
             tenant: request.tenant.clone(),

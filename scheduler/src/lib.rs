@@ -26,8 +26,10 @@ pub struct Request {
     pub image_is_shared: bool,
     /// Each must be among a host's offers.
     pub needs: Vec<String>,
-    /// The host that has the VM's disk, and that disk's present size.
+    /// The only host that will do, and the size that the VM's disk has there now.
     pub home: Option<(String, u32)>,
+    /// For its volumes and shares, beside its own disk.
+    pub luggage_mib: u32,
     /// On the clock of [`Standing::Spot`].
     pub now_s: u64,
 }

@@ -35,9 +35,9 @@ pub enum Command {
     List,
     /// Show one VM
     Get { vm: String },
-    /// Change a stopped VM's GPUs and sizes, or any VM's ports and limits
+    /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports and limits
     Update(spec::Update),
-    /// Start a stopped VM again, with its files
+    /// Start a stopped VM again, with its files, on another host if its own is full
     Start(Subject),
     /// Shut a VM down; it keeps its disk and frees its GPUs
     Stop {
@@ -51,7 +51,14 @@ pub enum Command {
     Reboot(Subject),
     /// Rehearse an eviction of a spot VM, with the full notice
     Preempt(Subject),
-    /// Delete VMs and their disks
+    /// Move a stopped VM, with its volumes, to another host
+    Move {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        destination: crate::storage::Destination,
+    },
+    /// Delete VMs and their disks; their volumes and shares stay
     #[command(visible_alias = "rm")]
     Delete {
         /// Names or ids
@@ -117,6 +124,13 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             }
             let vm = call!(client, VmServiceClient.preempt_vm, PreemptVmRequest { vm: before.id }).await?;
             output.one(&waiting.until(session, vm, Goal::Down).await?)
+        }
+        Command::Move { subject: Subject { vm, mut waiting }, destination } => {
+            let request = MoveVmRequest { vm, host: destination.host(), cancel: destination.cancel };
+            waiting.no_wait |= destination.cancel;
+            output.one(
+                &waiting.until(session, call!(client, VmServiceClient.move_vm, request).await?, Goal::Moved).await?,
+            )
         }
         Command::Delete { vms, waiting } => delete(session, &vms, waiting).await,
         Command::Wait(args) => wait::run(args, session).await,

@@ -40,6 +40,7 @@ impl Show for Vm {
             ("LAN address", self.lan_address.clone()),
             ("Limits", limits::describe(self.limits)),
             ("Reason", self.reason.clone()),
+            ("Last move", self.move_error.clone()),
             ("Warning", self.warnings.join("; ")),
         ];
         let published = |port: &Port| {
@@ -48,6 +49,9 @@ impl Show for Vm {
             let address = if self.host_address.is_empty() { "localhost" } else { &self.host_address };
             ("Published", format!("{}/{} at {address}:{}{from}", port.port, port.protocol_name(), port.host_port))
         };
-        [self.row(), more, self.ports.iter().map(published).collect()].concat()
+        let volumes = self.volumes.iter().map(|it| ("Volume", format!("{}:{}", it.volume, it.path)));
+        let mode = |read_only| if read_only { ":ro" } else { "" };
+        let shares = self.shares.iter().map(|it| ("Share", format!("{}:{}{}", it.share, it.path, mode(it.read_only))));
+        [self.row(), more, self.ports.iter().map(published).chain(volumes).chain(shares).collect()].concat()
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use clap::{Args, ValueEnum};
 use gpucloud_api::Invalid;
 use gpucloud_api::units::parse_mib;
-use gpucloud_api::v1::{CreateVmRequest, Ports, UpdateVmRequest, vm};
+use gpucloud_api::v1::{CreateVmRequest, Ports, ShareMounts, UpdateVmRequest, VolumeMount, vm};
 
 use super::wait::Waiting;
 use crate::error::{Exit, Result};
@@ -51,6 +51,9 @@ struct Shape {
     /// Open a port on its host, as 22, 20080:80, 53/udp or 22@192.0.2.0/24; may be repeated; none undoes it
     #[arg(long, short, value_name = "[HOST_PORT:]PORT[/udp][@RANGES]")]
     publish: Option<Vec<String>>,
+    /// Mount a share, as datasets:/data or datasets:/data:ro; may be repeated; none undoes it
+    #[arg(long, value_name = "NAME[:PATH][:ro]")]
+    share: Option<Vec<String>>,
     #[command(flatten)]
     limits: Limits,
 }
@@ -82,6 +85,9 @@ pub struct Create {
     /// An image that a host has built [default: base]
     #[arg(long)]
     image: Option<String>,
+    /// Attach a volume, mounted at /mnt/NAME or at PATH; may be repeated
+    #[arg(long, value_name = "NAME[:PATH]")]
+    volume: Vec<VolumeMount>,
     /// A public key that opens this VM besides your own; may be repeated
     #[arg(long, value_name = "FILE")]
     ssh_key: Vec<PathBuf>,
@@ -106,6 +112,8 @@ impl Create {
             ssh_keys: self.ssh_key.iter().map(|file| ssh_key::read(file)).collect::<Result<Vec<_>>>()?.concat(),
             ports: parse_all(&shape.publish)?.unwrap_or_default(),
             limits: shape.limits.given(),
+            volumes: self.volume.clone(),
+            shares: parse_all(&shape.share)?.unwrap_or_default(),
         })
     }
 }
@@ -135,6 +143,7 @@ impl Update {
             spot: (shape.spot || self.on_demand).then_some(shape.spot),
             on_preempt: shape.on_preempt(),
             ports: parse_all(&shape.publish)?.map(|values| Ports { values }),
+            shares: parse_all(&shape.share)?.map(|values| ShareMounts { values }),
             limits: shape.limits.given(),
         };
         if change == UpdateVmRequest::default() {

@@ -14,7 +14,7 @@ use crate::error::{Exit, Result};
 use crate::session::Session;
 
 /// How long a wait outlasts a controller that has gone away.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+pub const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Default, clap::Args)]
 pub struct Waiting {
@@ -44,6 +44,7 @@ pub enum Goal {
     Up,
     /// This run has ended.
     Down,
+    Moved,
     Gone,
     /// That state, whenever it comes.
     In(State),
@@ -77,6 +78,9 @@ impl Goal {
             Self::Up if state == State::Running => Ok(true),
             Self::Up if !is_on_its_way => Err(dead_end(vm)),
             Self::Down => Ok(!matches!(state, State::Stopping | State::Preempting | State::Deleting | State::Unknown)),
+            Self::Moved if !vm.moving_to.is_empty() => Ok(false),
+            Self::Moved if vm.move_error.is_empty() => Ok(true),
+            Self::Moved => Err(Exit::Failed.because(format!("{}. Nothing is lost", vm.move_error))),
             Self::In(wanted) if state == wanted => Ok(true),
             Self::In(_) if state == State::Failed => Err(dead_end(vm)),
             Self::Up | Self::In(_) | Self::Gone => Ok(false),

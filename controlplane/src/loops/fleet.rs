@@ -50,24 +50,52 @@ impl Fleet {
         self.now_s = seconds(leader.ambient.now_ms());
     }
 
-    pub fn place(&mut self, state: &State, vm: &Vm) -> Result<Placement, Status> {
-        let (spec, needs) = (vm.spec(), state.needs_of(vm));
-        let home = vm.has_disk().then(|| (vm.host_id.clone(), vm.sizes().disk_mib));
-        let request = Request {
+    /// Where its shares are, or else where its disk or a volume is, or else anywhere. With `may_move`, a VM that has
+    /// a disk goes elsewhere too if its host has no room.
+    pub fn place(&mut self, state: &State, vm: &Vm, may_move: bool) -> Result<Placement, Status> {
+        let (spec, needs, share) = (vm.spec(), state.needs_of(vm), state.host_of_shares(vm)?);
+        let cargo = || [vm.id.as_str()].into_iter().chain(vm.store_ids());
+        let anchor = share.map(|share| &share.host_id).or_else(|| cargo().find_map(|id| Some(&state.home_of(id)?.id)));
+        let disk_mib = vm.has_disk().then(|| vm.sizes().disk_mib);
+        let mut request = Request {
             tenant: vm.tenant_id.clone(),
             gpus: spec.gpu().count,
             models: self.models.values().filter(|model| spec.gpu().accepts(model)).map(|m| m.name.clone()).collect(),
             vcpus: spec.vcpus,
             memory_mib: spec.memory_mib,
-            disk_mib: home.as_ref().map(|(_, size)| *size).or(spec.disk_mib),
+            disk_mib: disk_mib.or(spec.disk_mib),
             spot: spec.spot,
             image: spec.image.clone(),
-            image_is_shared: state.images.contains_key(&spec.image),
+            // A disk that moves takes its image along.
+            image_is_shared: vm.has_disk() || state.images.contains_key(&spec.image),
             needs: needs.iter().map(|need| need.key.clone()).collect(),
-            home,
+            home: anchor.map(|host| (host.clone(), disk_mib.filter(|_| *host == vm.host_id).unwrap_or(0))),
+            luggage_mib: state.luggage_mib(vm, anchor.map(String::as_str)),
             now_s: self.now_s,
         };
-        let placement = self.hosts.place(&request).map_err(|refusal| Self::explain(state, vm, &needs, &refusal))?;
+        let mut placed = self.hosts.place(&request);
+        let is_free_to_go = || (may_move || !vm.has_disk()) && cargo().all(|id| state.check_may_leave(id).is_ok());
+        let looks_further = placed.is_err() && anchor.is_some() && share.is_none() && is_free_to_go();
+        if looks_further {
+            (request.home, request.luggage_mib) = (None, state.luggage_mib(vm, None));
+            placed = self.hosts.place(&request);
+        }
+        let placement = placed.map_err(|refusal| {
+            let (host, name) = (anchor.map_or("", |id| state.host_name(id)), &vm.name);
+            let advice = match share {
+                Some(share) => format!("It needs {}, which is on {host}; see `gcloudctl share move`", share.title()),
+                None if state.arrival_of(&vm.id).is_some() => {
+                    format!("It is moving to {host}; `gcloudctl vm move {name} --cancel` calls that off")
+                }
+                None if vm.has_disk() => format!(
+                    "Its disk is on {host}{}. To reach its files without a GPU: `gcloudctl vm update {name} --gpu none`",
+                    if looks_further { ", and no other host of that pool has room either" } else { "" }
+                ),
+                None if anchor.is_some() && !looks_further => format!("Its volumes cannot leave {host} just now"),
+                None => "Ask for less, or stop a VM".to_owned(),
+            };
+            Self::explain(vm, &needs, &refusal, &advice)
+        })?;
         self.hosts.admit(&vm.id, &request, &placement);
         self.admitted.insert((&placement.host).into());
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
@@ -75,7 +103,7 @@ impl Fleet {
         Ok(Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims })
     }
 
-    fn explain(state: &State, vm: &Vm, needs: &[Need], refusal: &Refusal) -> Status {
+    fn explain(vm: &Vm, needs: &[Need], refusal: &Refusal, advice: &str) -> Status {
         let gpu = vm.spec().gpu();
         let cause = |obstacle: &Obstacle| match obstacle {
             Obstacle::Unreachable => "unreachable".to_owned(),
@@ -95,15 +123,6 @@ impl Fleet {
         let or = |items: Vec<String>, none: &str| if items.is_empty() { none.to_owned() } else { items.join(", ") };
         let causes = or(refusal.obstacles.iter().map(count).collect(), "the cloud has no host");
         let free = or(refusal.free_gpus.iter().map(|(model, n)| format!("{model}x{n}")).collect(), "none");
-        let advice = match state.hosts.require(&vm.host_id) {
-            Ok(home) => format!(
-                "Its disk is on {}, so it can only start there. To reach its files without a GPU: \
-                 `gcloudctl vm update {} --gpu none`",
-                home.name(),
-                vm.name
-            ),
-            Err(_) => "Ask for less, or stop a VM".to_owned(),
-        };
         let wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() };
         Status::resource_exhausted(format!(
             "no capacity for {wanted}: {causes}. GPUs free on one host: {free}. {advice}"
@@ -149,7 +168,7 @@ fn host_view(state: &State, host: &Host, presence: Presence) -> scheduler::Host 
         silent: presence != Presence::Linked,
         cordoned: host.cordoned,
         fetches_images: !host.is_simulated(),
-        offers: host.offers(),
+        offers: state.offers_of(host),
         images: inventory.images.clone(),
         units: units.into_values().collect(),
         vcpus: host.room().vcpus,

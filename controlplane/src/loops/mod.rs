@@ -1,5 +1,6 @@
 //! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
+mod drain;
 mod fleet;
 mod liveness;
 mod membership;
@@ -52,6 +53,7 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     tokio::join!(
         placement::decide_asks(&leader, asks),
         placement::replace_lost_reservations(&leader),
+        drain::run(&leader),
         liveness::run(&leader),
         membership::run(&leader)
     );

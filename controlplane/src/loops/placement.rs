@@ -57,7 +57,7 @@ pub async fn replace_lost_reservations(leader: &Leader) {
     loop {
         let ids: Vec<_> = leader.read(|state| state.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
         let replace = async |id: VmId| match leader.placer.place(None, Wish::Replace(id.clone())).await {
-            Err(refusal) if refusal.code() == Code::ResourceExhausted => {
+            Err(refusal) if matches!(refusal.code(), Code::ResourceExhausted | Code::FailedPrecondition) => {
                 let refuse = RefuseVm { id: id.to_string(), reason: refusal.message().to_owned() };
                 leader.commit(None, Action::RefuseVm(refuse)).await
             }
@@ -115,12 +115,13 @@ fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Statu
     Ok(match wish {
         Wish::Create(vm) => {
             state.vms.check_name(vm)?;
-            Action::CreateVm(CreateVm { placement: Some(fleet.place(state, vm)?), vm: Some(Vm::clone(vm)) })
+            state.check_mounts(vm)?;
+            Action::CreateVm(CreateVm { placement: Some(fleet.place(state, vm, false)?), vm: Some(Vm::clone(vm)) })
         }
         Wish::Start(id) | Wish::Replace(id) => {
-            let vm = state.vms.require(id.as_str())?;
-            let placement = vm.needs_place()?.then(|| fleet.place(state, vm)).transpose()?;
-            Action::StartVm(StartVm { id: vm.id.clone(), placement, only_if_queued: matches!(wish, Wish::Replace(_)) })
+            let (vm, only_if_queued) = (state.vms.require(id.as_str())?, matches!(wish, Wish::Replace(_)));
+            let placement = vm.needs_place()?.then(|| fleet.place(state, vm, !only_if_queued)).transpose()?;
+            Action::StartVm(StartVm { id: vm.id.clone(), placement, only_if_queued })
         }
     })
 }

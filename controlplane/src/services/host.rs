@@ -11,7 +11,7 @@ use super::Api;
 use super::call::{Call, Reply, paginate};
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
-use crate::state::{CLOUD, State, store};
+use crate::state::{CLOUD, State, StoreKind, store};
 
 #[tonic::async_trait]
 impl HostService for Api {
@@ -91,6 +91,11 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
     let visible =
         || state.vms.on_host(&host.id).filter(|vm| call.caller.is_operator() || vm.tenant_id == call.tenant());
     let count = |counts: fn(&store::Vm) -> bool| visible().filter(|vm| counts(vm)).count() as u32;
+    let stores = |kind| {
+        let own =
+            state.stores.on_host(&host.id).filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant());
+        own.filter(|store| store.kind() == kind).count() as u32
+    };
     let orphan = |orphan: &store::Orphan| host::Orphan {
         id: orphan.order().id.clone(),
         name: orphan.order().name.clone(),
@@ -120,6 +125,10 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         }
         .into(),
         cordoned: host.cordoned,
+        draining: host.draining,
+        departures: if call.caller.is_operator() { state.departures(host) as u32 } else { 0 },
+        volumes: stores(StoreKind::Volume),
+        shares: stores(StoreKind::Share),
         orphans: host.orphans.iter().filter(|_| call.caller.is_operator()).map(orphan).collect(),
         vms: count(store::Vm::has_disk),
         active_vms: count(|vm| vm.claim() == Claim::Held),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use gpucloud_api::guest::DEFAULT_IMAGE;
-use gpucloud_api::ids::{self, HostId, VmId};
+use gpucloud_api::ids::{self, HostId, SnapshotId, VmId};
 use gpucloud_api::link::link_service_server::LinkService;
 use gpucloud_api::link::*;
 use gpucloud_api::openssh::parse_public_keys;
@@ -22,7 +22,7 @@ use super::call::{Reply, leader_of};
 use crate::core::Leader;
 use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::links::Chunks;
-use crate::state::store::{Host, ReportVms, UpdateHost, command::Action};
+use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost, command::Action};
 use crate::state::{Object, State, Topic};
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;
@@ -37,6 +37,7 @@ impl LinkService for Api {
     type LinkStream = BoxStream<'static, Result<ControllerMessage, Status>>;
     type AttachStream = Chunks;
     type FetchBlobStream = Chunks;
+    type FetchDiskStream = Chunks;
 
     async fn link(&self, request: Request<Streaming<HostMessage>>) -> Reply<Self::LinkStream> {
         let (leader, host) = calling_host(&request)?;
@@ -87,6 +88,17 @@ impl LinkService for Api {
         leader.links.open(holder.clone(), open, stream::pending().boxed()).await.map(Response::new)
     }
 
+    async fn fetch_disk(&self, request: Request<DiskRange>) -> Reply<Chunks> {
+        let ((leader, asker), range) = (calling_host(&request)?, request.into_inner());
+        let source = leader.read(|state| {
+            let arrival = state.arrival_of(&range.id).filter(|task| task.host_id == asker.as_str());
+            arrival.map(|task| HostId::from(&task.from_host_id))
+        });
+        let source = source.ok_or_else(|| Status::not_found("it is not moving to this host"))?;
+        let open = Open { target: open::Target::Disk.into(), disk: Some(range), ..Open::default() };
+        leader.links.open(source, open, stream::pending().boxed()).await.map(Response::new)
+    }
+
     async fn attach(&self, request: Request<Streaming<AttachRequest>>) -> Reply<Chunks> {
         let (leader, host) = calling_host(&request)?;
         let mut messages = request.into_inner();
@@ -121,6 +133,7 @@ async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) 
             match message?.body {
                 Some(host_message::Body::Inventory(inventory)) => update(leader, host, inventory, None).await?,
                 Some(host_message::Body::Report(report)) => reports.push(sanitised(report)),
+                Some(host_message::Body::Storage(report)) => report_storage(leader, host, report).await?,
                 Some(host_message::Body::Health(health)) => leader.links.set_health(host, health),
                 Some(host_message::Body::Hello(_)) | None => {}
             }
@@ -128,6 +141,15 @@ async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) 
         if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
             leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports })).await?;
         }
+    }
+    Ok(())
+}
+
+async fn report_storage(leader: &Leader, host: &HostId, mut report: StorageReport) -> Result<(), Status> {
+    (report.error, report.percent) = (bounded_error(&report.error), report.percent.min(100));
+    if leader.read(|state| state.task_changed_by(host.as_str(), &report).is_some()) {
+        let action = Action::ReportStorage(ReportStorage { host_id: host.to_string(), report: Some(report) });
+        leader.commit(None, action).await?;
     }
     Ok(())
 }
@@ -150,11 +172,12 @@ async fn send(
     let (mut sent, mut open, mut is_first, mut has_moved) = (Sent::default(), None, true, true);
     loop {
         if has_moved {
-            let (controllers, image) = leader.read(|state| {
-                let addresses = state.controllers.all().map(|controller| controller.address().to_owned());
-                (addresses.collect(), state.images.get(DEFAULT_IMAGE).cloned())
+            let now = leader.read(|state| Surroundings {
+                controllers: state.controllers.all().map(|controller| controller.address().to_owned()).collect(),
+                image: state.images.get(DEFAULT_IMAGE).cloned(),
+                filesystems: state.filesystems.all().cloned().collect(),
             });
-            post(controller_message::Body::Surroundings(Surroundings { controllers, image })).await?;
+            post(controller_message::Body::Surroundings(now)).await?;
         }
         // Orders go before an open, so that a key added just now works for this very connection.
         let desired = leader.read(|state| state.hosts.get(id).map(|host| delta(state, host, &mut sent)));
@@ -179,6 +202,7 @@ struct Sent {
     vms: HashMap<String, VmOrder>,
     gpus: Vec<GpuOrder>,
     networks: Vec<Network>,
+    storage: Vec<StorageOrder>,
 }
 
 /// The orders that differ from those in `sent`, which it brings up to date.
@@ -190,8 +214,11 @@ fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let left = sent.networks.iter().filter(|old| all.iter().all(|network| network.tenant_id != old.tenant_id));
     let emptied = left.map(|old| Network { tenant_id: old.tenant_id.clone(), ..Network::default() });
     let networks = all.iter().filter(|network| !sent.networks.contains(network)).cloned().chain(emptied).collect();
-    *sent = Sent { vms, gpus: host.gpu_orders.clone(), networks: all };
-    Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders, networks }
+    let tasks = state.tasks.on_host(&host.id).filter(|task| task.kind() != storage_order::Kind::Keep);
+    let storage: Vec<_> = tasks.map(|task| task.order().clone()).collect();
+    let storage_orders = storage.iter().filter(|order| !sent.storage.contains(order)).cloned().collect();
+    *sent = Sent { vms, gpus: host.gpu_orders.clone(), networks: all, storage };
+    Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders, networks, storage_orders }
 }
 
 async fn update(
@@ -207,7 +234,13 @@ async fn update(
     inventory.address = ipv4_or_nothing(&inventory.address);
     inventory.overlay.iter_mut().for_each(|overlay| overlay.reason = bounded(&overlay.reason, MAX_REASON_CHARS));
     inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());
-    if let Some(Holdings { vms }) = &mut holdings {
+    for Sighting { fingerprint, problem, .. } in &mut inventory.filesystems {
+        (*fingerprint, *problem) = (bounded(fingerprint, MAX_REASON_CHARS), bounded(problem, MAX_REASON_CHARS));
+    }
+    if let Some(Holdings { vms, stores }) = &mut holdings {
+        stores.retain(|held| {
+            ids::is_store_id(&held.id) && held.snapshots.keys().all(|id| SnapshotId::from(id).is_well_formed())
+        });
         vms.retain(|held| held.order.as_ref().is_some_and(|order| VmId::from(&order.id).is_well_formed()));
     }
     let update = UpdateHost { id: id.to_string(), inventory: Some(inventory), holdings };
@@ -220,6 +253,7 @@ async fn update(
 /// A report's text ends up in the log, on terminals and in known_hosts files.
 fn sanitised(report: VmReport) -> VmReport {
     let key = parse_public_keys(&report.ssh_host_key).ok().and_then(|mut keys| keys.pop());
+    let outcome = |it: &VolumeOutcome| VolumeOutcome { error: bounded_error(&it.error), ..it.clone() };
     VmReport {
         reason: bounded(&report.reason, MAX_REASON_CHARS),
         warning: bounded(&report.warning, MAX_REASON_CHARS),
@@ -227,12 +261,20 @@ fn sanitised(report: VmReport) -> VmReport {
         ssh_host_key: key.map(|key| key.line).unwrap_or_default(),
         image_digest: Some(report.image_digest).filter(|digest| is_sha256_hex(digest)).unwrap_or_default(),
         lan_address: ipv4_or_nothing(&report.lan_address),
+        volumes: report.volumes.iter().map(outcome).collect(),
         ..report
     }
 }
 
 fn ipv4_or_nothing(text: &str) -> String {
     text.parse::<Ipv4Addr>().map(|address| address.to_string()).unwrap_or_default()
+}
+
+/// An empty one means success, so none may become empty.
+fn bounded_error(error: &str) -> String {
+    Some(bounded(error, MAX_REASON_CHARS))
+        .filter(|it| it.is_empty() == error.is_empty())
+        .unwrap_or("it failed".to_owned())
 }
 
 fn bounded(text: &str, max_chars: usize) -> String {

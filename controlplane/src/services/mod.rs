@@ -4,18 +4,23 @@ mod call;
 mod cloud;
 mod controller;
 mod event;
+mod filesystem;
 mod gpu;
 mod host;
 mod join_token;
 mod link;
 mod node;
 mod peer;
+mod share;
 mod ssh_key;
+mod storage;
 mod tenant;
 mod token;
 mod user;
 mod vm;
 mod vm_spec;
+mod vm_view;
+mod volume;
 
 use std::sync::Arc;
 
@@ -25,14 +30,17 @@ use gpucloud_api::link::peer_service_server::PeerServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
 use gpucloud_api::v1::controller_service_server::ControllerServiceServer;
 use gpucloud_api::v1::event_service_server::EventServiceServer;
+use gpucloud_api::v1::filesystem_service_server::FilesystemServiceServer;
 use gpucloud_api::v1::gpu_service_server::GpuServiceServer;
 use gpucloud_api::v1::host_service_server::HostServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
+use gpucloud_api::v1::share_service_server::ShareServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
 use gpucloud_api::v1::tenant_service_server::TenantServiceServer;
 use gpucloud_api::v1::token_service_server::TokenServiceServer;
 use gpucloud_api::v1::user_service_server::UserServiceServer;
 use gpucloud_api::v1::vm_service_server::VmServiceServer;
+use gpucloud_api::v1::volume_service_server::VolumeServiceServer;
 use tonic::service::Routes;
 
 use crate::core::Core;
@@ -70,5 +78,8 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(EventServiceServer::new(api.clone()))
         .add_service(VmServiceServer::new(api.clone()))
+        .add_service(VolumeServiceServer::new(api.clone()))
+        .add_service(ShareServiceServer::new(api.clone()))
+        .add_service(FilesystemServiceServer::new(api.clone()))
         .add_service(LinkServiceServer::new(api)))
 }

@@ -110,13 +110,12 @@ impl<T: Message> Call<T> {
     }
 
     fn user_view(&self, state: &State, user: &store::User) -> User {
-        let name_of = |id: &str| state.tenants.require(id).map(|tenant| tenant.name.clone()).unwrap_or_default();
         let others = user.tenant_ids.iter().filter(|id| *id != self.tenant() && self.caller.is_operator());
         User {
-            other_tenants: others.map(|id| name_of(id)).collect(),
+            other_tenants: others.map(|id| state.tenant_name(id)).collect(),
             id: user.id.clone(),
             name: user.name.clone(),
-            tenant: name_of(self.tenant()),
+            tenant: state.tenant_name(self.tenant()),
             role: user.role_in(self.tenant()).unwrap_or_default().into(),
         }
     }

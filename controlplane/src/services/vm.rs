@@ -1,24 +1,21 @@
-use std::net::Ipv4Addr;
-
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::guest::SSH_USER;
 use gpucloud_api::ids::VmId;
 use gpucloud_api::link::{Open, open::Target};
-use gpucloud_api::timestamp;
-use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Reply, name_or_made_up, paginate};
+use super::vm_view::view;
+use super::volume::volume_path;
 use super::{Api, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
 use crate::loops::placement::Wish;
 use crate::state::store::vm::Claim;
 use crate::state::store::{self, command::Action};
-use crate::state::{Object, State, Topic};
+use crate::state::{Object, State, StoreKind, Topic};
 
 #[tonic::async_trait]
 impl VmService for Api {
@@ -36,6 +33,9 @@ impl VmService for Api {
                 tenant_id: call.tenant().to_owned(),
                 owner_id: call.user().to_owned(),
                 spec: Some(self.core.read(|state| vm_spec::created(state, &call.caller, &call.message))?),
+                volumes: self.core.read(|state| {
+                    call.message.volumes.iter().map(|it| call.attachment(state, it)).collect::<Result<_, _>>()
+                })?,
                 ..store::Vm::default()
             };
             call.leader.placer.place(request, Wish::Create(vm.into())).await
@@ -98,6 +98,14 @@ impl VmService for Api {
         call.reply_with_vm(&call.act_on_vm(&call.message.vm, Action::PreemptVm).await?)
     }
 
+    async fn move_vm(&self, request: Request<MoveVmRequest>) -> Reply<Vm> {
+        let call = self.call(request)?;
+        let MoveVmRequest { vm, host, cancel } = &call.message;
+        call.reply_with_vm(
+            &call.commit(|state| call.plan_move(state, &call.own_vm(state, vm)?.id, host, *cancel)).await?,
+        )
+    }
+
     async fn delete_vm(&self, request: Request<DeleteVmRequest>) -> Reply<DeleteVmResponse> {
         let call = self.call(request)?;
         Ok(Response::new(DeleteVmResponse { id: call.act_on_vm(&call.message.vm, Action::DeleteVm).await? }))
@@ -150,62 +158,20 @@ impl<T: Message> Call<T> {
         self.caller.check_owns(state, &vm.owned()).map(|()| vm)
     }
 
+    fn attachment(&self, state: &State, mount: &VolumeMount) -> Result<store::Attachment, Status> {
+        let volume = self.own_store(state, StoreKind::Volume, &mount.volume)?;
+        Ok(store::Attachment {
+            volume_id: volume.id.clone(),
+            path: volume_path(&mount.path, volume)?,
+            ..Default::default()
+        })
+    }
+
     async fn act_on_vm(&self, name: &str, action: impl FnOnce(String) -> Action) -> Result<String, Status> {
         self.commit(|state| Ok(action(self.own_vm(state, name)?.id.clone()))).await
     }
 
     fn reply_with_vm(&self, name: &str) -> Reply<Vm> {
         self.reply(|state| Ok(view(state, state.vms.find(self.tenant(), name)?)))
-    }
-}
-
-fn view(state: &State, vm: &store::Vm) -> Vm {
-    let (spec, sizes) = (vm.spec(), vm.sizes());
-    let host = state.hosts.get(&(&vm.host_id).into());
-    let holds = vm.claim() == Claim::Held;
-    let (vm_state, reason) = match host {
-        Some(host) if holds && host.unreachable => (VmState::Unknown, "its host is unreachable"),
-        _ => (vm.state(), vm.reason.as_str()),
-    };
-    let held_gpu = |address: &String| {
-        let gpu = host.and_then(|host| host.gpu(address)).cloned().unwrap_or_default();
-        HeldGpu { model: gpu.model, address: address.clone(), kind: gpu.kind }
-    };
-    let quarantine = |address: &String| {
-        let gpu = host?.gpu(address).filter(|gpu| holds && gpu.condition() == gpu::State::Quarantined)?;
-        Some(format!("its GPU {address} is quarantined: {}", gpu.reason))
-    };
-    let troubles = host.iter().flat_map(|host| &host.inventory().troubles);
-    let troubles = troubles.filter(|it| holds && it.tenant_id == vm.tenant_id).map(|it| it.text.clone());
-    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles);
-    Vm {
-        warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
-        id: vm.id.clone(),
-        name: vm.name.clone(),
-        state: vm_state.into(),
-        reason: reason.to_owned(),
-        host: host.map(Object::name).unwrap_or_default().to_owned(),
-        spot: spec.spot,
-        gpus: vm.gpus.iter().filter(|_| holds).map(held_gpu).collect(),
-        gpu_request: Some(spec.gpu().clone()),
-        vcpus: sizes.vcpus,
-        memory_mib: sizes.memory_mib,
-        disk_mib: sizes.disk_mib,
-        image: spec.image.clone(),
-        image_digest: vm.image_digest.clone(),
-        on_preempt: spec.on_preempt,
-        tenant: state.tenants.require(&vm.tenant_id).map(Object::name).unwrap_or_default().to_owned(),
-        owner: state.owner_name(&vm.owned()),
-        ip_address: Ipv4Addr::from_bits(vm.ip_address).to_string(),
-        ssh_user: SSH_USER.to_owned(),
-        ssh_host_key: vm.ssh_host_key.clone(),
-        create_time: Some(timestamp(vm.create_time_ms)),
-        preempt_time: (vm_state == VmState::Preempting).then(|| timestamp(vm.preempt_time_ms)),
-        console_tail: if vm_state == VmState::Failed { vm.console_tail.clone() } else { String::new() },
-        simulated: host.is_some_and(store::Host::is_simulated),
-        ports: spec.ports.clone(),
-        host_address: host.map(|host| host.inventory().address.clone()).unwrap_or_default(),
-        limits: Some(state.limits_of(vm)),
-        lan_address: vm.lan_address.clone(),
     }
 }

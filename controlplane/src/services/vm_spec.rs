@@ -5,17 +5,19 @@ use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
 use gpucloud_api::guest::DEFAULT_IMAGE;
+use gpucloud_api::mounts::mount_path;
 use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
 use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::text::quoted;
 use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
-use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, UpdateVmRequest};
+use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, UpdateVmRequest};
 use gpucloud_api::{Invalid, invalid};
+use tonic::Status;
 
 use crate::identity::caller::Caller;
 use crate::state::store::VmSpec;
-use crate::state::{State, changed_limits};
+use crate::state::{State, StoreKind, changed_limits};
 
 const VCPUS: RangeInclusive<u32> = 1..=255;
 const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
@@ -23,13 +25,13 @@ const DISK_MIB: RangeInclusive<u32> = 2 * GIB..=16 * GIB * GIB;
 const MAX_SSH_KEYS: usize = 32;
 const MAX_PORTS: usize = 16;
 
-pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<VmSpec, Invalid> {
+pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<VmSpec, Status> {
     let gpu = parse_request(&state.catalogue, &request.gpu, request.gpu_count, request.min_vram_mib)?;
     let mut ssh_keys = Vec::new();
     for text in &request.ssh_keys {
         ssh_keys.extend(parse_public_keys(text)?.into_iter().map(|key| key.line));
         if ssh_keys.len() > MAX_SSH_KEYS {
-            return Err(invalid!("a VM can have at most {MAX_SSH_KEYS} SSH keys of its own"));
+            return Err(invalid!("a VM can have at most {MAX_SSH_KEYS} SSH keys of its own").into());
         }
     }
     checked(VmSpec {
@@ -43,10 +45,11 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
         ssh_keys,
         ports: ports(caller, &[], &request.ports)?,
         limits: changed_limits(None, checked_limits(request.limits)?),
+        shares: shares(state, caller, &request.shares)?,
     })
 }
 
-pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmRequest) -> Result<VmSpec, Invalid> {
+pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmRequest) -> Result<VmSpec, Status> {
     let gpu = match (&request.gpu, request.gpu_count, request.min_vram_mib) {
         (Some(text), count, min_vram_mib) => parse_request(&state.catalogue, text, count, min_vram_mib)?,
         (None, None, None) => old.gpu().clone(),
@@ -69,8 +72,21 @@ pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmR
         disk_mib: request.disk_mib.or(old.disk_mib),
         ports: request.ports.as_ref().map_or(Ok(old.ports.clone()), |new| ports(caller, &old.ports, &new.values))?,
         limits: changed_limits(old.limits, checked_limits(request.limits)?),
+        shares: request.shares.as_ref().map_or(Ok(old.shares.clone()), |new| shares(state, caller, &new.values))?,
         ..old.clone()
     })
+}
+
+fn shares(state: &State, caller: &Caller, wanted: &[ShareMount]) -> Result<Vec<ShareMount>, Status> {
+    let resolve = |mount: &ShareMount| {
+        let share = state.stores.find(StoreKind::Share, caller.tenant.as_str(), &mount.share)?;
+        Ok(ShareMount {
+            share: share.id.clone(),
+            path: mount_path(&mount.path, &share.name)?,
+            read_only: mount.read_only,
+        })
+    };
+    wanted.iter().map(resolve).collect()
 }
 
 fn ports(caller: &Caller, old: &[Port], wanted: &[Port]) -> Result<Vec<Port>, Invalid> {
@@ -124,7 +140,7 @@ fn image(state: &State, name: &str) -> Result<String, Invalid> {
     }
 }
 
-fn checked(spec: VmSpec) -> Result<VmSpec, Invalid> {
+fn checked(spec: VmSpec) -> Result<VmSpec, Status> {
     let check = |flag, value: Option<u32>, range: RangeInclusive<u32>, show: fn(u32) -> String| match value {
         Some(value) if !range.contains(&value) => {
             Err(invalid!("{flag} must be from {} to {}, not {}", show(*range.start()), show(*range.end()), show(value)))

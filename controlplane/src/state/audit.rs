@@ -3,7 +3,9 @@
 //! An event is filed twice in the replica's history, under its tenant and under the whole cloud.
 
 use gpucloud_api::link::gpu_order::Goal;
+use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::timestamp;
+use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::{Event, UpdateTenantRequest};
 use gpucloud_raft::Row;
@@ -79,6 +81,27 @@ impl State {
             Action::PreemptVm(id) => owned("preempt", id)?,
             Action::DeleteVm(id) => owned("delete", id)?,
             Action::UpdateVm(update) => owned("update", &update.id)?,
+            Action::CreateStore(store) if store.directory.as_ref().is_some_and(|directory| directory.granted) => {
+                Happening::to(&store.owned(), "grant")
+            }
+            Action::CreateStore(store) => Happening::to(&store.owned(), "create"),
+            Action::GrowStore(grow) => owned("grow", &grow.id)?.because(format!("to {}", format_mib(grow.size_mib))),
+            Action::DeleteStore(delete) => owned("delete", &delete.id)?,
+            Action::UseSnapshot(change) => {
+                let verb = match change.kind() {
+                    Kind::Snapshot => "snapshot",
+                    Kind::Restore => "restore",
+                    _ => "delete-snapshot",
+                };
+                owned(verb, &change.volume_id)?.because(&change.name)
+            }
+            Action::AttachVolume(attach) => owned("attach", &attach.volume_id)?
+                .because(format!("to {}", self.vms.require(&attach.vm_id).ok()?.name)),
+            Action::DetachVolume(id) => owned("detach", id)?,
+            Action::Move(wish) => owned("move", &wish.id)?.because(format!("to {}", self.host_name(&wish.host_id))),
+            Action::CancelMove(id) => owned("cancel-move", id)?,
+            Action::AddFilesystem(new) => happening("filesystem.add", CLOUD, &new.id, &new.name).because(&new.path),
+            Action::RemoveFilesystem(id) => about(&self.filesystems, "filesystem.remove", CLOUD, id),
             Action::SetOwner(set) => owned("give", &set.id)?.because(format!("to {}", user_name(&set.user_id))),
             Action::CreateTenant(tenant) => happening("tenant.create", &tenant.id, &tenant.id, &tenant.name),
             Action::UpdateTenant(update) => {
@@ -125,6 +148,7 @@ impl State {
             | Action::RegisterHost(_)
             | Action::UpdateHost(_)
             | Action::ReportVms(_)
+            | Action::ReportStorage(_)
             | Action::RefuseVm(_)
             | Action::UpdateController(_)
             | Action::ForgetController(_)
@@ -144,7 +168,7 @@ impl State {
     /// Adds what only the state before the command is sure to know.
     pub(super) fn signed(&self, mut happening: Happening, by: Option<&RequestKey>) -> Happening {
         let event = happening.event.get_or_insert_default();
-        event.tenant = self.tenants.get(&(&happening.tenant_id).into()).map_or("", Object::name).to_owned();
+        event.tenant = self.tenant_name(&happening.tenant_id);
         if let Some(request) = by {
             event.user = self.users.get(&(&request.user_id).into()).map_or("", Object::name).to_owned();
             event.token_id = request.token_id.clone();

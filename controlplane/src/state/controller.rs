@@ -153,7 +153,9 @@ impl State {
         for vm in self.vms.all().filter(|vm| vm.state() == VmState::Queued).cloned().collect::<Vec<_>>() {
             self.put_vm(vm.released(VmState::Stopped, "it was waiting to start when the cloud was restored"));
         }
-        for host in self.hosts.all().cloned().collect::<Vec<_>>() {
+        self.drop_tasks(|_| true, "the cloud was restored meanwhile");
+        for mut host in self.hosts.all().cloned().collect::<Vec<_>>() {
+            host.draining = false;
             self.put_host(Host { unreachable: true, unreconciled: true, gpu_orders: Vec::new(), ..host });
         }
         Ok(number.to_string())

@@ -52,7 +52,8 @@ impl State {
     }
 
     pub(super) fn cordon_host(&mut self, CordonHost { id, cordoned, drain }: CordonHost) -> Applied {
-        self.put_host(Host { cordoned, ..self.hosts.require(&id)?.clone() });
+        self.put_host(Host { cordoned, draining: drain, stuck_ids: Vec::new(), ..self.hosts.require(&id)?.clone() });
+        self.changes.extend(drain.then_some(Topic::Drain));
         self.release_reservations(&id, |_, _| cordoned);
         let spot = self.vms.on_host(&id).filter(|vm| vm.spec().spot && vm.claim() == Claim::Held && !vm.is_leaving());
         for vm in spot.filter(|_| drain).cloned().collect::<Vec<_>>() {
@@ -63,16 +64,19 @@ impl State {
 
     pub(super) fn remove_host(&mut self, RemoveHost { id, force }: RemoveHost) -> Applied {
         let host = self.hosts.require(&id)?.clone();
-        let disks = self.vms.on_host(&id).filter(|vm| vm.has_disk()).count();
+        let vms = self.vms.on_host(&id).filter(|vm| vm.has_disk()).count();
+        let disks = vms + self.stores.on_host(&id).count() + self.copies_from(&host);
         if disks > 0 && !host.unreachable && !force {
             return Err(Status::failed_precondition(format!(
-                "the host {} still has VMs ({disks}); delete them first, or add --force to give them up",
+                "the host {} still has VMs, volumes or shares ({disks}); move or delete them first, or add --force to give them up",
                 host.name()
             )));
         }
         self.release_reservations(&id, |_, _| true);
+        let reason = format!("its host {} was removed, and its disk is there", host.name());
+        self.give_up_stores_of(&host, &reason);
         for vm in self.vms.on_host(&id).cloned().collect::<Vec<_>>() {
-            self.give_up(vm, &format!("its host {} was removed, and its disk is there", host.name()));
+            self.give_up(vm, &reason);
         }
         self.take_host(&host.id());
         self.follow_images(host.inventory(), &Inventory::default());

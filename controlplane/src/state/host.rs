@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::{HostId, TenantId};
+use gpucloud_api::ids::{HostId, TenantId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::{HostGpu, Inventory, VmOrder};
 use gpucloud_api::v1::GpuModel;
@@ -103,6 +103,7 @@ impl State {
         }
         self.put_host(host);
         self.follow_images(old.inventory(), &inventory);
+        self.learn_fingerprints();
         self.release_reservations(&id, |host, vm| reshaped || !host.offers_gpus_of(vm));
         Ok(id)
     }
@@ -160,11 +161,13 @@ impl State {
     }
 
     pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
-        let doomed = host.orphans.iter().filter(|orphan| orphan.deleting).map(|orphan| {
+        let doomed = host.orphans.iter().filter(|orphan| orphan.deleting && !is_store_id(&orphan.order().id));
+        let doomed = doomed.map(|orphan| {
             let VmOrder { id, run, .. } = orphan.order();
             VmOrder { id: id.clone(), run: *run, goal: Goal::Delete.into(), ..VmOrder::default() }
         });
-        self.vms.on_host(&host.id).filter(|vm| vm.has_disk()).map(|vm| self.order(vm)).chain(doomed)
+        let is_here = |vm: &&Vm| vm.has_disk() && self.tasks.get(&host.id, &vm.id).is_none();
+        self.vms.on_host(&host.id).filter(is_here).map(|vm| self.order(vm)).chain(doomed)
     }
 
     fn order(&self, vm: &Vm) -> VmOrder {
@@ -196,6 +199,8 @@ impl State {
             instance_type: first_gpu.map_or("cpu".to_owned(), |gpu| format!("{}x{}", gpu.model, vm.gpus.len())),
             limits: Some(self.limits_of(vm)),
             bridge: self.bridge_of(vm).unwrap_or_default().to_owned(),
+            shares: self.share_orders(vm),
+            volumes: self.volume_orders(vm),
             ..bare
         }
     }

@@ -3,22 +3,30 @@
 //! Applying is pure and total: time and ids arrive in the command, and a command that would break an invariant is
 //! rejected before it changes anything.
 
+mod attachment;
 mod audit;
 mod controller;
 mod enrolment;
+mod filesystem;
 mod gpu;
 mod host;
 mod image;
 mod join_token;
+mod moves;
 mod needs;
 mod network;
 mod ownership;
 mod ports;
 mod receipts;
 mod reconcile;
+mod reconcile_stores;
 mod room;
+mod shelter;
 mod ssh_key;
+mod store_table;
+mod stores;
 mod table;
+mod tasks;
 mod tenant;
 mod token;
 mod user;
@@ -37,9 +45,10 @@ use std::time::Duration;
 
 pub use audit::events_prefix;
 pub use controller::{controller_id, protocols_of};
+pub use filesystem::MANAGED_SHARES;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::ids::{HostId, TokenId, UserId, VmId};
-use gpucloud_api::link::Image;
+use gpucloud_api::link::{Filesystem, Image};
 use gpucloud_raft::{Journal, Row, StateMachine};
 pub use needs::Need;
 pub use ownership::Owned;
@@ -48,7 +57,10 @@ pub use ssh_key::keyring;
 use store::command::Action;
 use store::record::Object as Stored;
 use store::{ApiToken, Cloud, Command, Controller, Found, Happening, Host, JoinToken, Outcome, Record, SshKey, Tenant};
+pub use store_table::StoreKind;
+use store_table::StoreTable;
 pub use table::{CLOUD, Object, Table, not_found};
+use tasks::Tasks;
 pub use tenant::changed_limits;
 use tonic::Status;
 use user::UserTable;
@@ -61,8 +73,10 @@ pub enum Topic {
     Orders(HostId),
     /// A VM lost its reservation.
     Unplaced,
+    /// A drain has begun.
+    Drain,
     Controllers,
-    /// What every host is told: the controllers, and the images.
+    /// What every host is told: the controllers, the images and the filesystems.
     Surroundings,
     Settings,
     /// A user's roles or tokens.
@@ -80,6 +94,9 @@ pub struct State {
     pub ssh_keys: Table<SshKey>,
     pub hosts: Table<Host>,
     pub vms: VmTable,
+    pub stores: StoreTable,
+    pub tasks: Tasks,
+    pub filesystems: Table<Filesystem>,
     pub controllers: Table<Controller>,
     pub join_tokens: Table<JoinToken>,
     /// By name.
@@ -148,6 +165,17 @@ impl State {
             Action::RevokeToken(id) => self.revoke_token(&id),
             Action::SetOwner(set) => self.set_owner(set),
             Action::Witness(_) => Ok(String::new()),
+            Action::CreateStore(store) => self.create_store(store),
+            Action::GrowStore(grow) => self.grow_store(grow),
+            Action::DeleteStore(delete) => self.delete_store(delete),
+            Action::UseSnapshot(change) => self.use_snapshot(change),
+            Action::AttachVolume(attach) => self.attach_volume(attach),
+            Action::DetachVolume(id) => self.detach_volume(&id),
+            Action::Move(wish) => self.move_to(wish),
+            Action::CancelMove(id) => self.cancel_move(&id),
+            Action::ReportStorage(report) => self.report_storage(report),
+            Action::AddFilesystem(filesystem) => self.add_filesystem(filesystem),
+            Action::RemoveFilesystem(id) => self.remove_filesystem(&id),
         }
     }
 
@@ -265,6 +293,9 @@ impl StateMachine for State {
             .chain(self.images.values().cloned().map(Stored::Image))
             .chain(self.hosts.all().cloned().map(Stored::Host))
             .chain(self.vms.all().cloned().map(Stored::Vm))
+            .chain(self.stores.all().cloned().map(Stored::Store))
+            .chain(self.tasks.all().cloned().map(Stored::Task))
+            .chain(self.filesystems.all().cloned().map(Stored::Filesystem))
             .chain(self.receipts.all().cloned().map(Stored::Receipt));
         objects.map(|object| Record { object: Some(object) })
     }
@@ -284,6 +315,9 @@ impl StateMachine for State {
             Some(Stored::Image(image)) => drop(self.images.insert(image.name.clone(), image)),
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
+            Some(Stored::Store(store)) => self.put_store(store),
+            Some(Stored::Task(task)) => self.put_task(task),
+            Some(Stored::Filesystem(filesystem)) => self.filesystems.put(filesystem),
             Some(Stored::Receipt(receipt)) => self.receipts.add(receipt),
             Some(Stored::History(row)) => self.journal.add([Row { key: row.key, value: row.value.into() }]),
             // The store's format version keeps out records that this release does not know.

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use gpucloud_api::SIMULATED_VMM;
 
-use super::State;
 use super::store::{Host, Vm};
+use super::{State, StoreKind};
 
 const ROUTED: &str = "routed";
+const SHARES: &str = "shares";
 
 pub struct Need {
     pub key: String,
@@ -24,13 +25,21 @@ impl Host {
         self.inventory().vmm == SIMULATED_VMM
     }
 
-    pub fn offers(&self) -> BTreeSet<String> {
-        let bridges = self.inventory().bridges.iter().map(|name| format!("bridge {name}"));
-        bridges.chain((self.is_routed() || self.is_simulated()).then(|| ROUTED.to_owned())).collect()
+    /// Disks move by themselves only among the hosts that have the same.
+    fn realm(&self) -> String {
+        format!("{} {}", if self.is_simulated() { "simulated pool" } else { "pool" }, self.pool)
     }
 }
 
 impl State {
+    pub fn offers_of(&self, host: &Host) -> BTreeSet<String> {
+        let bridges = host.inventory().bridges.iter().map(|name| format!("bridge {name}"));
+        let filesystems = self.filesystems.all().filter(|it| host.has_mounted(it)).map(|it| it.id.clone());
+        let abilities = [(host.is_routed() || host.is_simulated(), ROUTED), (host.inventory().serves_shares, SHARES)];
+        let abilities = abilities.into_iter().filter(|(has, _)| *has).map(|(_, key)| key.to_owned());
+        bridges.chain(filesystems).chain(abilities).chain([host.realm()]).collect()
+    }
+
     pub fn needs_of(&self, vm: &Vm) -> Vec<Need> {
         let mut needs = Vec::new();
         if !vm.spec().ports.is_empty() || self.limits_of(vm).net_mbit_per_s.is_some() {
@@ -39,10 +48,20 @@ impl State {
         if let Some(bridge) = self.bridge_of(vm) {
             needs.push(need(format!("bridge {bridge}"), format!("without its tenant's bridge {bridge}")));
         }
+        for share in self.stores_of(vm).filter(|store| store.kind() == StoreKind::Share) {
+            needs.push(match self.filesystems.get(&(&share.filesystem_id).into()) {
+                Some(it) => need(&it.id, format!("without the filesystem {} in working order", it.name)),
+                None => need(SHARES, "that cannot serve shares, which takes root and virtiofsd"),
+            });
+        }
+        let homes = [vm.id.as_str()].into_iter().chain(vm.store_ids()).filter_map(|id| self.home_of(id));
+        needs.extend(
+            homes.map(|home| need(home.realm(), format!("outside the pool {}, which has its data", home.pool))),
+        );
         needs
     }
 
     pub(super) fn unmet_need(&self, host: &Host, vm: &Vm) -> Option<Need> {
-        self.needs_of(vm).into_iter().find(|need| !host.offers().contains(&need.key))
+        self.needs_of(vm).into_iter().find(|need| !self.offers_of(host).contains(&need.key))
     }
 }

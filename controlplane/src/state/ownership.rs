@@ -3,8 +3,8 @@
 use gpucloud_api::v1::Possession;
 use tonic::Status;
 
-use super::store::{SetOwner, User, Vm};
-use super::{Applied, State};
+use super::store::{SetOwner, Store, User, Vm};
+use super::{Applied, State, StoreKind};
 
 pub struct Owned<'a> {
     pub kind: &'static str,
@@ -16,35 +16,38 @@ pub struct Owned<'a> {
     pub former_owner: &'a str,
 }
 
-/// Gives a record with the fields of [`Owned`] the method `owned`.
-macro_rules! owned_as {
-    ($($record:ty: $kind:literal),*) => {$(
-        impl $record {
-            pub fn owned(&self) -> Owned<'_> {
-                let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
-                Owned { kind: $kind, id, name, tenant_id, owner_id, former_owner }
-            }
-        }
-    )*};
+impl Vm {
+    pub fn owned(&self) -> Owned<'_> {
+        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
+        Owned { kind: "vm", id, name, tenant_id, owner_id, former_owner }
+    }
 }
 
-owned_as!(Vm: "vm");
+impl Store {
+    pub fn owned(&self) -> Owned<'_> {
+        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
+        Owned { kind: self.kind().noun(), id, name, tenant_id, owner_id, former_owner }
+    }
+}
 
 impl State {
     /// By kind and name.
     pub fn possessions<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = Owned<'a>> {
-        self.vms.in_scope(tenant_id, "").map(Vm::owned)
+        let stores = |kind| self.stores.of_kind(kind).in_scope(tenant_id, "").map(Store::owned);
+        stores(StoreKind::Share).chain(self.vms.in_scope(tenant_id, "").map(Vm::owned)).chain(stores(StoreKind::Volume))
     }
 
     pub fn find_possession(&self, tenant_id: &str, kind: &str, name_or_id: &str) -> Result<Owned<'_>, Status> {
         match kind.trim() {
             "vm" => self.vms.find(tenant_id, name_or_id).map(Vm::owned),
+            "volume" => self.stores.find(StoreKind::Volume, tenant_id, name_or_id).map(Store::owned),
+            "share" => self.stores.find(StoreKind::Share, tenant_id, name_or_id).map(Store::owned),
             _ => Err(Status::invalid_argument("the kind must be vm, volume or share")),
         }
     }
 
     pub fn possession(&self, id: &str) -> Result<Owned<'_>, Status> {
-        self.vms.require(id).map(Vm::owned)
+        self.stores.get(id).map_or_else(|| self.vms.require(id).map(Vm::owned), |store| Ok(store.owned()))
     }
 
     pub fn owner_name(&self, owned: &Owned) -> String {
@@ -80,6 +83,8 @@ impl State {
     fn hand_over(&mut self, id: &str, owner_id: String, former_owner: String) {
         if let Ok(vm) = self.vms.require(id) {
             self.put_vm(Vm { owner_id, former_owner, ..vm.clone() });
+        } else if let Some(store) = self.stores.get(id) {
+            self.put_store(Store { owner_id, former_owner, ..store.clone() });
         }
     }
 }

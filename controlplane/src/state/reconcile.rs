@@ -3,6 +3,7 @@
 //! The host is right about what runs. Nothing here starts or deletes anything, and a VM that the state does not know
 //! becomes an orphan, which keeps what it has until an operator deletes it.
 
+use gpucloud_api::ids::is_store_id;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{Holding, Holdings, HostGpu, VmOrder, VmReport};
 use gpucloud_api::v1::Sizes;
@@ -85,13 +86,14 @@ impl State {
             let Some(order) = order else { continue };
             let is_here = |vm: &Vm| vm.has_disk() && vm.host_id == host.id;
             match self.vms.require(&order.id) {
+                _ if self.tasks.get(&host.id, &order.id).is_some() => {}
                 Ok(vm) if is_here(vm) && order.run <= vm.run && !host.unreconciled => {}
-                Ok(vm) if is_here(vm) || (!vm.has_disk() && ["", &host.id].contains(&&*vm.lost_host_id)) => {
+                Ok(vm) if is_here(vm) || (!vm.has_disk() && Self::may_claim(host, &vm.lost_host_id)) => {
                     changed.push(adopted(vm.clone(), &host.id, order, *active));
                 }
                 _ => {
                     let deleting = host.orphans.iter().any(|known| known.deleting && known.order().id == order.id);
-                    orphans.push(Orphan { order: Some(order.clone()), active: *active, deleting });
+                    orphans.push(Orphan { order: Some(order.clone()), active: *active, deleting, store: None });
                 }
             }
         }
@@ -99,24 +101,41 @@ impl State {
     }
 
     pub(super) fn agrees_with(&self, host: &Host, holdings: &Holdings) -> bool {
-        let (orphans, changed) = self.compare(host, holdings);
-        orphans == host.orphans && changed.is_empty()
+        let ((orphans, vms), (strays, stores)) = (self.compare(host, holdings), self.compare_stores(host, holdings));
+        [orphans, strays].concat() == host.orphans && vms.is_empty() && stores.is_empty()
     }
 
     /// Returns the host's orphans.
     pub(super) fn reconcile(&mut self, host: &Host, holdings: &Holdings) -> Vec<Orphan> {
-        let (orphans, changed) = self.compare(host, holdings);
-        if orphans != host.orphans || !changed.is_empty() {
+        let ((orphans, vms), (strays, stores)) = (self.compare(host, holdings), self.compare_stores(host, holdings));
+        if !self.agrees_with(host, holdings) {
             self.release_reservations(&host.id, |_, _| true);
         }
-        changed.into_iter().for_each(|vm| self.put_vm(vm));
+        vms.into_iter().for_each(|vm| self.put_vm(vm));
+        stores.into_iter().for_each(|store| self.put_store(store));
         if host.unreconciled {
+            self.lose_missing_stores(host, holdings);
             let is_there = |vm: &Vm| holdings.vms.iter().flat_map(|held| &held.order).any(|order| order.id == vm.id);
             for vm in self.vms.on_host(&host.id).filter(|vm| !is_there(vm)).cloned().collect::<Vec<_>>() {
-                self.give_up(vm, "its host no longer has it; it was probably deleted after the backup");
+                self.give_up(vm, "its host no longer has it; it was probably deleted or moved after the backup");
             }
+            self.claim_from_orphans(&host.id);
         }
-        orphans
+        [orphans, strays].concat()
+    }
+
+    /// What that host has lost may have moved to one that linked before it, and be an orphan there.
+    fn claim_from_orphans(&mut self, host_id: &str) {
+        let orphans = self.hosts.all().flat_map(|host| host.orphans.iter().map(|it| (host.id.clone(), it.clone())));
+        for (holder, orphan) in orphans.filter(|(holder, it)| holder != host_id && !it.deleting).collect::<Vec<_>>() {
+            let id = &orphan.order().id;
+            if let Some(vm) = self.vms.get(&id.into()).filter(|vm| vm.lost_host_id == host_id) {
+                self.put_vm(adopted(vm.clone(), &holder, orphan.order(), orphan.active));
+            } else if !self.claim_store(host_id, &holder, &orphan) {
+                continue;
+            }
+            self.forget_orphan(&holder, id);
+        }
     }
 
     /// It stays as FAILED for its owner to see, and comes back if that host turns up with it.
@@ -131,6 +150,9 @@ impl State {
         let mut host = self.hosts.require(&host_id)?.clone();
         let orphan = host.orphans.iter_mut().find(|orphan| orphan.order().id == vm_id);
         orphan.ok_or_else(|| Status::not_found("that orphan has gone"))?.deleting = true;
+        if is_store_id(&vm_id) {
+            self.discard(&host_id, &vm_id, 0);
+        }
         self.changes.push(Topic::Orders(host.id()));
         self.put_host(host);
         Ok(host_id)

@@ -10,7 +10,7 @@ use gpucloud_api::v1::vm::State as VmState;
 use tonic::Status;
 
 use super::store::vm::Claim;
-use super::store::{Host, Placement, Vm};
+use super::store::{Host, Placement, Store, Vm};
 use super::{Applied, State};
 
 /// Whether `vm` fits on `host` beside `others`.
@@ -47,26 +47,32 @@ pub(super) fn is_as_asked(host: &Host, vm: &Vm) -> bool {
 impl State {
     /// `None` where disk is unlimited.
     pub fn free_disk_mib(&self, host: &Host) -> Option<u32> {
-        let total = host.room().disk_mib;
-        let free = || self.vms.on_host(&host.id).fold(total, |free, vm| free.saturating_sub(vm.sizes().disk_mib));
-        (!host.inventory().unlimited_disk).then(free)
+        (!host.inventory().unlimited_disk).then(|| {
+            let disks = self.vms.on_host(&host.id).map(|vm| vm.sizes().disk_mib);
+            let stores = self.stores.on_host(&host.id).map(Store::footprint_mib);
+            let copies = self.tasks.on_host(&host.id).map(|task| task.reserved_mib);
+            disks.chain(stores).chain(copies).fold(host.room().disk_mib, u32::saturating_sub)
+        })
     }
 
     pub(super) fn reserve(&mut self, old: Vm, placement: Placement) -> Applied {
         let Placement { host_id, gpus, sizes, victim_ids } = placement;
         let stale = || Status::aborted("the fleet changed while the VM was being placed; try again");
         let host = self.hosts.require(&host_id).map_err(|_| stale())?;
-        let own_disk_mib = if old.has_disk() { old.sizes().disk_mib } else { 0 };
-        let leaves_its_disk = old.has_disk() && old.host_id != host_id;
-        let mut vm = Vm { host_id, gpus, sizes, claim_time_ms: self.now_ms, console_tail: String::new(), ..old };
+        let least_disk_mib = if old.has_disk() { old.sizes().disk_mib } else { 0 };
+        let present_mib = if old.host_id == host_id { least_disk_mib } else { 0 };
+        let may_gather = self.check_may_gather(&old, host);
+        let mut vm = Vm { host_id, gpus, sizes, claim_time_ms: self.now_ms, ..old };
+        (vm.console_tail, vm.move_error) = Default::default();
         vm.set_claim(Claim::Reserved);
 
         let staying = self.vms.on_host(&host.id).filter(|other| other.claim() != Claim::None && !other.is_leaving());
         let (victims, others): (Vec<_>, Vec<_>) = staying.partition(|other| victim_ids.contains(&other.id));
-        let growth = vm.sizes().disk_mib.checked_sub(own_disk_mib).ok_or_else(stale)?;
+        let growth =
+            vm.sizes().disk_mib.saturating_sub(present_mib).saturating_add(self.luggage_mib(&vm, Some(&host.id)));
         if host.unreachable
             || host.cordoned
-            || leaves_its_disk
+            || vm.sizes().disk_mib < least_disk_mib
             || victims.iter().any(|victim| vm.spec().spot || !victim.spec().spot)
             || !is_as_asked(host, &vm)
             || !host.offers_gpus_of(&vm)
@@ -76,21 +82,23 @@ impl State {
         {
             return Err(stale());
         }
+        may_gather?;
 
         for victim in victims.into_iter().cloned().collect::<Vec<_>>() {
             self.evict(victim, "preempted by an on-demand VM");
         }
         let (id, host_id) = (vm.id.clone(), vm.host_id.clone());
         self.number_network_of(&vm.tenant_id);
+        [id.as_str()].into_iter().chain(vm.store_ids()).for_each(|item| self.bring(item, &host_id));
         self.put_vm(vm.entered(VmState::Queued, "waiting for other VMs to leave its place"));
         self.start_those_that_fit(&host_id);
         Ok(id)
     }
 
-    /// Turns reservations into holds, oldest first, where the place has come free.
+    /// Turns reservations into holds, oldest first, where the place has come free and the storage is ready.
     pub(super) fn start_those_that_fit(&mut self, host_id: &str) {
-        let mut waiting: Vec<_> =
-            self.vms.on_host(host_id).filter(|vm| vm.claim() == Claim::Reserved).cloned().collect();
+        let is_due = |vm: &&Vm| vm.claim() == Claim::Reserved && self.awaited_by(vm).is_none();
+        let mut waiting: Vec<_> = self.vms.on_host(host_id).filter(is_due).cloned().collect();
         waiting.sort_by_key(|vm| vm.claim_time_ms);
         for mut vm in waiting {
             let holders = self.vms.on_host(host_id).filter(|other| other.claim() == Claim::Held);

@@ -44,6 +44,10 @@ pub fn changed_limits(old: Option<IoLimits>, change: Option<IoLimits>) -> Option
 }
 
 impl State {
+    pub fn tenant_name(&self, id: &str) -> String {
+        self.tenants.get(&id.into()).map_or("", Object::name).to_owned()
+    }
+
     pub(super) fn create_tenant(&mut self, tenant: Tenant) -> Applied {
         self.tenants.check_name(&tenant)?;
         let id = tenant.id.clone();

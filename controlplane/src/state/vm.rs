@@ -85,6 +85,7 @@ impl Vm {
         self.gpus.clear();
         self.warning.clear();
         self.lan_address.clear();
+        self.settle_all();
         if !self.has_disk() {
             self.host_id.clear();
         }
@@ -97,6 +98,7 @@ impl State {
         let mut vm = create.vm.unwrap_or_default();
         self.vms.check_name(&vm)?;
         self.check_may_own(&vm.owned())?;
+        self.check_mounts(&vm)?;
         if self.vms.get(&vm.id()).is_some() {
             return Err(Status::already_exists("a VM with this id already exists"));
         }
@@ -173,6 +175,7 @@ impl State {
 
     /// A VM with a disk stays as a tombstone until its host confirms.
     pub(super) fn delete_vm(&mut self, id: &str) -> Applied {
+        self.turn_back(id, "");
         let vm = self.vms.require(id)?.clone();
         match vm.claim() {
             _ if !vm.has_disk() => self.remove_vm(&vm.id()),
@@ -210,8 +213,10 @@ impl State {
                 return Err(Status::resource_exhausted(format!("its host has room for a disk of at most {most}")));
             }
         }
+        let host = self.hosts.get(&(&vm.host_id).into()).filter(|host| self.unmet_need(host, &vm).is_none());
         let vm = Vm { spec: Some(spec), sizes: Some(sizes), ..vm };
-        if let Some(need) = self.hosts.get(&(&vm.host_id).into()).and_then(|host| self.unmet_need(host, &vm))
+        self.check_mounts(&vm)?;
+        if let Some(need) = host.and_then(|host| self.unmet_need(host, &vm))
             && !is_at_rest
         {
             return Err(Status::failed_precondition(format!("it is on a host {}", need.lack)));

@@ -5,7 +5,7 @@ use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::v1::vm::State as VmState;
 
 use super::room::is_as_asked;
-use super::store::{Happening, Host, ReportVms, Vm};
+use super::store::{Happening, Host, ReportVms, Store, Vm};
 use super::{Applied, State, Topic};
 
 enum Effect {
@@ -27,6 +27,7 @@ impl State {
                     if vm.state() == VmState::Failed {
                         self.observe(Happening::to(&vm.owned(), "fail").because(&vm.reason));
                     }
+                    self.note_volume_errors(&report);
                     self.changes.extend(vm.is_unplaced().then_some(Topic::Unplaced));
                     self.put_vm(*vm);
                 }
@@ -37,6 +38,15 @@ impl State {
         }
         self.start_those_that_fit(&host_id);
         Ok(host_id)
+    }
+
+    fn note_volume_errors(&mut self, report: &VmReport) {
+        let Some(vm) = self.vms.get(&(&report.id).into()) else { return };
+        for outcome in vm.awaited(&report.volumes).cloned().collect::<Vec<_>>() {
+            if let Some(volume) = self.stores.get(&outcome.id).filter(|_| !outcome.error.is_empty()) {
+                self.put_store(Store { error: outcome.error, ..volume.clone() });
+            }
+        }
     }
 
     fn effect(&self, host_id: &str, report: &VmReport) -> Option<Effect> {
@@ -52,6 +62,7 @@ impl State {
         if !report.image_digest.is_empty() {
             vm.image_digest = report.image_digest.clone();
         }
+        old.awaited(&report.volumes).for_each(|outcome| vm.settle(outcome));
         let both_reasons =
             || if report.reason.is_empty() { old.reason.clone() } else { format!("{}; {}", old.reason, report.reason) };
         let new = match (old.state(), report.phase()) {
@@ -74,6 +85,7 @@ impl State {
             (VmState::Preempting | VmState::Stopping, Phase::Stopped | Phase::Failed) => {
                 vm.released(VmState::Stopped, &both_reasons())
             }
+            _ if vm.volumes != old.volumes => vm,
             _ => return None,
         };
         (new != *old).then(|| Effect::Change(new.into()))

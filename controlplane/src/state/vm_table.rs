@@ -30,6 +30,8 @@ pub struct VmTable {
     table: Table<Vm>,
     by_host: BTreeMap<HostId, BTreeSet<VmId>>,
     addresses: BTreeMap<TenantId, BTreeSet<u32>>,
+    /// The ids of stores, each with a VM that has it.
+    users: BTreeSet<(String, VmId)>,
     pub(super) by_host_port: BTreeMap<u32, VmId>,
     /// The addresses of orphans, with their tenants and hosts.
     pub(super) stray_addresses: BTreeSet<(u32, TenantId, HostId)>,
@@ -46,6 +48,12 @@ impl Deref for VmTable {
 impl VmTable {
     pub fn on_host<'a>(&'a self, host_id: &str) -> impl Iterator<Item = &'a Vm> + use<'a> {
         self.by_host.get(&host_id.into()).into_iter().flatten().filter_map(|id| self.table.get(id))
+    }
+
+    /// Those that have a store, running or not. With a VM's id, that VM.
+    pub fn using<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a Vm> {
+        let users = self.users.range((id.to_owned(), VmId::from(""))..).take_while(move |(store, _)| store == id);
+        self.get(&id.into()).into_iter().chain(users.filter_map(|(_, vm)| self.get(vm)))
     }
 
     pub(super) fn free_address(&self, tenant_id: &str) -> Option<u32> {
@@ -69,11 +77,15 @@ impl State {
         // Its name, tenant and address never change.
         self.changes.push(Topic::Vm(id.clone()));
         self.tell_peers(self.vms.get(&id).and_then(Vm::presence) != vm.presence(), &vm);
+        let is_indexed_alike = |old: &Vm| {
+            old.host_id == vm.host_id && old.spec().ports == vm.spec().ports && old.store_ids().eq(vm.store_ids())
+        };
         match self.vms.table.get_mut(&id) {
-            Some(old) if old.host_id == vm.host_id && old.spec().ports == vm.spec().ports => return *old = vm,
+            Some(old) if is_indexed_alike(old) => return *old = vm,
             Some(_) => self.remove_vm(&id),
             None => {}
         }
+        self.vms.users.extend(vm.store_ids().map(|store| (store.to_owned(), id.clone())));
         self.vms.by_host_port.extend(vm.spec().ports.iter().map(|port| (port.host_port, id.clone())));
         self.vms.by_host.entry((&vm.host_id).into()).or_default().insert(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().insert(vm.ip_address);
@@ -86,6 +98,7 @@ impl State {
         self.touch_host(&vm.host_id);
         self.vms.by_host.entry((&vm.host_id).into()).or_default().remove(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().remove(&vm.ip_address);
+        vm.store_ids().for_each(|store| _ = self.vms.users.remove(&(store.to_owned(), id.clone())));
         vm.spec().ports.iter().for_each(|port| drop(self.vms.by_host_port.remove(&port.host_port)));
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         self.tell_peers(vm.presence().is_some(), &vm);

@@ -1,15 +1,17 @@
 //! The keeper: a small process for each running VM, which lives exactly as long as its VMM.
 //!
 //! It makes every back end look the same to the daemon, and goes on when the daemon is gone. It launches the VMM in
-//! its confinement, keeps its logs bounded, answers its guest's DNS questions, and serves `agent.sock` and `console.sock` in the VM's directory.
+//! its confinement, keeps its logs bounded, answers its guest's DNS questions, and serves `agent.sock`, `bays.sock` and
+//! `console.sock` in the VM's directory.
 //! SIGTERM makes it kill the VMM, and SIGWINCH, which is harmless before it is handled, presses the power button.
 
+pub mod bays;
 pub mod cgroup;
 pub mod dns;
 pub mod jail;
 pub mod log;
 mod relay;
-mod shares;
+pub mod shares;
 pub mod stage;
 
 use std::fs;
@@ -55,7 +57,7 @@ pub fn main() -> Result<()> {
 async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
     let (mut terminate, mut button) = (signal(SignalKind::terminate())?, signal(SignalKind::window_change())?);
     let console = relay::Console::open()?;
-    let agent = relay::listen(Path::new(AGENT_SOCKET))?;
+    let (agent, wishes) = (relay::listen(Path::new(AGENT_SOCKET))?, relay::listen(Path::new(bays::SOCKET))?);
     if let Nic::Taps { names, .. } = &machine.nic {
         dns::serve(names).context("cannot serve its network's names")?;
     }
@@ -67,6 +69,10 @@ async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
     };
     let run = async {
         vmm.create().await?;
+        let mut bays = bays::Bays::default();
+        for volume in &machine.volumes {
+            bays.grant(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
+        }
         let tend = async {
             loop {
                 let errand = match timeout(UPKEEP_INTERVAL, button.recv()).await {
@@ -80,6 +86,7 @@ async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
         tokio::select! {
             failed = recording => failed,
             () = relay::agent(&agent, &*vmm) => Ok(()),
+            () = bays.serve(&wishes, &*vmm) => Ok(()),
             () = tend => Ok(()),
         }
     };

@@ -1,4 +1,4 @@
-//! Serves directories of the host to the guest, read-only, with a virtiofsd for each.
+//! Serves the host's read-only directories and the tenant's shares to the guest, with a virtiofsd for each.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::OwnedFd;
@@ -17,12 +17,13 @@ use tokio::io::AsyncReadExt;
 
 use super::stage::{self, Stage};
 use super::{VMM_LOG, log};
+use crate::share::Errand;
 use crate::vmm::{Machine, Share};
 
 /// Debian 13 has it as a package, and Debian 12 as a part of QEMU.
 const PLACES: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
 /// Where it finds the directory, among mounts of its own. Its options could not carry a path with a comma.
-const SOURCE: &CStr = c"/run";
+pub const SOURCE: &CStr = c"/run";
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 
 pub fn find_virtiofsd() -> Result<PathBuf> {
@@ -31,13 +32,16 @@ pub fn find_virtiofsd() -> Result<PathBuf> {
 }
 
 pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
-    for (index, share) in machine.shares.iter().enumerate() {
+    let tenants = machine.tenant_shares.iter().map(|share| Ok(Errand::Serve.command_with(&share.order)));
+    for (index, server) in
+        machine.shares.iter().map(|share| read_only_server(&share.directory)).chain(tenants).enumerate()
+    {
         let socket = stage.home.join(Share::socket(index));
         let listener = OwnedFd::from(UnixListener::bind(&socket)?);
         chown(socket, machine.user, machine.user)?;
-        let mut command = tokio::process::Command::from(server(&share.directory, listener)?);
-        let failed = || format!("cannot share {}", share.directory.display());
-        let mut running = command.spawn().with_context(failed)?;
+        let mut command = tokio::process::Command::from(server?);
+        command.stdin(listener).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut running = command.spawn().context("cannot serve a share")?;
         let mut log = log::Writer::open(VMM_LOG)?;
         // It exits when the VMM disconnects, as cloud-hypervisor does when its guest reboots.
         tokio::spawn(async move {
@@ -61,16 +65,21 @@ pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-/// It sandboxes itself. Older ones have no read-only option, so the kernel sees to that.
-fn server(directory: &Path, listener: OwnedFd) -> Result<Command> {
+/// It serves [`SOURCE`] on the socket that is its stdin, and sandboxes itself.
+pub fn virtiofsd() -> Result<Command> {
     let mut command = Command::new(find_virtiofsd()?);
     command.args(["--fd=0", "-o", &format!("source={}", SOURCE.to_string_lossy())]);
-    command.stdin(listener).stdout(Stdio::null()).stderr(Stdio::piped());
+    Ok(command)
+}
+
+/// Older ones have no read-only option, so the kernel sees to that.
+fn read_only_server(directory: &Path) -> Result<Command> {
+    let mut command = virtiofsd()?;
     let directory = CString::new(directory.as_os_str().as_bytes())?;
     let prepare = move || {
         stage::enter_own_mounts()?;
         rustix::mount::mount_bind(&directory, SOURCE)?;
-        stage::make_read_only(SOURCE)?;
+        stage::restrict(SOURCE, true)?;
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.

@@ -1,5 +1,5 @@
 //! The files that a VMM may open, laid out as in the host's directory so that a disk finds its base:
-//! `images/DIGEST`, and `vms/vm/` with the disk, the handover archive and `run/` for its sockets.
+//! `images/DIGEST`, and `vms/vm/` with the disk, the handover archive, `volumes/` and `run/` for its sockets.
 //!
 //! With a user of its own, that is a small tmpfs with those files mounted into it. Without, it is the real directory.
 
@@ -17,6 +17,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::net::UnixStream;
 
+use super::bays;
 use crate::storage::{DISK, image_part};
 use crate::vmm::{HANDOVER, Kind, Machine};
 
@@ -36,6 +37,7 @@ pub struct Stage {
 impl Stage {
     /// The keeper must not have started a thread yet.
     pub fn build(machine: &Machine) -> Result<Self> {
+        bays::make_directory()?;
         let Some(user) = machine.user else {
             if_present(fs::remove_dir_all(SOCKETS))?;
             files::create_private_dir(Path::new(SOCKETS))?;
@@ -59,7 +61,7 @@ impl Stage {
             chown(own, Some(user), Some(user))?;
             fs::set_permissions(own, Permissions::from_mode(if own.is_dir() { 0o700 } else { 0o600 }))?;
         }
-        bind(Path::new(DISK), &home.join(DISK), true)?;
+        [DISK, bays::VOLUMES].iter().try_for_each(|name| bind(Path::new(name), &home.join(name), true))?;
         for name in machine.image.parts().map(image_part).into_iter().chain([HANDOVER.to_owned()]) {
             bind(Path::new(&name), &home.join(&name), false)?;
         }
@@ -123,13 +125,16 @@ pub fn bind(source: &Path, target: &Path, writable: bool) -> Result<()> {
             File::create(target)?;
         }
         mount::mount_bind(source, target)?;
-        if writable { Ok(()) } else { make_read_only(target) }
+        if writable { Ok(()) } else { restrict(target, true) }
     };
     attempt().with_context(|| format!("cannot mount {}", source.display()))
 }
 
-pub fn make_read_only(place: impl rustix::path::Arg + Copy) -> io::Result<()> {
-    let mut flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
-    flags.set(MountFlags::NOEXEC, rustix::fs::statvfs(place)?.f_flag.contains(StatVfsMountFlags::NOEXEC));
+/// Takes setuid files and devices from a bind mount, and never lifts what it has already.
+pub fn restrict(place: impl rustix::path::Arg + Copy, read_only: bool) -> io::Result<()> {
+    let (mut flags, old) =
+        (MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV, rustix::fs::statvfs(place)?.f_flag);
+    flags.set(MountFlags::RDONLY, read_only || old.contains(StatVfsMountFlags::RDONLY));
+    flags.set(MountFlags::NOEXEC, old.contains(StatVfsMountFlags::NOEXEC));
     Ok(mount::mount_remount(place, flags, c"")?)
 }

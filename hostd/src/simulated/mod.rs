@@ -11,12 +11,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 pub use fleet_file::parse_fleet;
 use gpucloud_api::guest::shutdown_time;
-use gpucloud_api::ids::HostId;
+use gpucloud_api::ids::{HostId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
-use gpucloud_api::link::{
-    GpuOrder, HealthReport, Holding, Holdings, Image, Inventory, Open, VmOrder, VmReport, gpu_order,
-};
+use gpucloud_api::link::*;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::gpu;
 use tokio::sync::watch;
@@ -34,6 +32,7 @@ pub struct SimulatedHost {
     notices: Mutex<HashMap<String, AbortHandle>>,
     /// `None` until it has had its first orders.
     vms: Mutex<Option<BTreeMap<String, Holding>>>,
+    stores: Mutex<BTreeMap<String, StoreHolding>>,
 }
 
 impl SimulatedHost {
@@ -42,10 +41,11 @@ impl SimulatedHost {
         let entropy = *sha256(inventory.name.as_bytes()).first_chunk().expect("a digest has 32 bytes");
         Self {
             id: HostId::from_entropy(entropy),
-            inventory: watch::Sender::new(inventory),
+            inventory: watch::Sender::new(Inventory { serves_shares: true, ..inventory }),
             reports: Reports::default(),
             notices: Mutex::default(),
             vms: Mutex::default(),
+            stores: Mutex::default(),
         }
     }
 
@@ -61,7 +61,27 @@ impl SimulatedHost {
             held.order = Some(VmOrder { run: order.run, ssh_keys: Vec::new(), ..known });
             held.active = phase == Phase::Running;
         }
-        self.reports.post(VmReport { id, run: order.run, phase: phase.into(), ..VmReport::default() });
+        let done = |it: &VolumeOrder| VolumeOutcome { id: it.id.clone(), serial: it.serial, error: String::new() };
+        let volumes = order.volumes.iter().map(done).collect();
+        self.reports.post(VmReport { id, run: order.run, phase: phase.into(), volumes, ..VmReport::default() });
+    }
+
+    fn carry_out(&self, order: &StorageOrder) -> Result<()> {
+        use storage_order::Kind;
+        let (id, mut stores) = (order.id.clone(), self.stores.lock().unwrap());
+        match order.kind() {
+            _ if order.directory.is_some() => bail!("a simulated host has no directories"),
+            Kind::Discard if is_store_id(&id) => drop(stores.remove(&id)),
+            Kind::Discard => self.enter(&VmOrder { id, ..VmOrder::default() }, Phase::Deleted),
+            _ if !is_store_id(&id) => self.enter(&VmOrder { id, ..VmOrder::default() }, Phase::Stopped),
+            kind => {
+                let held = stores.entry(id.clone()).or_default();
+                (held.id, held.size_mib) = (id, order.size_mib);
+                held.snapshots.extend(order.snapshot_ids.iter().map(|id| (id.clone(), order.size_mib)));
+                held.snapshots.retain(|id, _| kind != Kind::DropSnapshot || !order.snapshot_ids.contains(id));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -129,13 +149,30 @@ impl Backend for SimulatedHost {
         self.enter(&order, phase);
     }
 
+    fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, _: bool) {
+        for order in orders {
+            let error = self.carry_out(&order).err().map(|error| error.to_string()).unwrap_or_default();
+            self.reports.post_storage(StorageReport {
+                id: order.id,
+                step: order.step,
+                has_ended: true,
+                error,
+                percent: 0,
+            });
+        }
+    }
+
     fn holdings(&self) -> Result<Option<Holdings>> {
-        Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect() }))
+        let stores = self.stores.lock().unwrap().values().cloned().collect();
+        Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect(), stores }))
     }
 
     fn supply(&self, _: &Uplink, _: Option<Image>) {}
 
-    async fn open(&self, _: &Open) -> Result<Duplex> {
+    async fn open(&self, open: &Open) -> Result<Duplex> {
+        if open.disk.is_some() {
+            bail!("this volume is simulated, so it has no data");
+        }
         bail!("this VM is simulated, so it has no SSH, console or log; `gpucloudd up --emulate-gpus` runs real guests")
     }
 }

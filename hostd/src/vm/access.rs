@@ -45,6 +45,10 @@ impl Handle {
         self.orders.is_closed()
     }
 
+    pub async fn until_gone(&self) {
+        self.orders.closed().await;
+    }
+
     pub async fn open(mut self, target: Target) -> Result<Duplex> {
         match target {
             Target::Ssh => {
@@ -60,7 +64,7 @@ impl Handle {
                 Ok(Duplex::new(self.dir.connect(CONSOLE_SOCKET).await.context("cannot open the console")?))
             }
             Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
-            Target::Unspecified | Target::Blob => bail!("this host does not know that kind of stream"),
+            Target::Unspecified | Target::Blob | Target::Disk => bail!("this host does not know that kind of stream"),
         }
     }
 

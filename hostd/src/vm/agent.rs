@@ -4,7 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use gpucloud_agent::{Notice, Reading, Settings, Status};
+use gpucloud_agent::{Notice, Outcome, Reading, Settings, Status, Volume};
 use gpucloud_api::token::sha256;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
@@ -24,13 +24,20 @@ pub struct Confirmed {
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
     pub lan_address: Option<Ipv4Addr>,
+    pub volumes: Vec<Outcome>,
+    pub share_error: String,
 }
 
 /// The revision follows from the content, so that it means the same after the daemon restarts.
-pub fn settings(ssh_keys: Vec<String>, notice: Option<Notice>, warnings: Vec<String>) -> Settings {
-    let digest = sha256(format!("{ssh_keys:?}{notice:?}{warnings:?}").as_bytes());
+pub fn settings(
+    ssh_keys: Vec<String>,
+    notice: Option<Notice>,
+    warnings: Vec<String>,
+    volumes: Vec<Volume>,
+) -> Settings {
+    let digest = sha256(format!("{ssh_keys:?}{notice:?}{warnings:?}{volumes:?}").as_bytes());
     let revision = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) | 1;
-    Settings { revision, ssh_keys, notice, warnings }
+    Settings { revision, ssh_keys, notice, warnings, volumes }
 }
 
 /// Keeps the guest's settings equal to `wanted`, once there are any. Never returns.
@@ -75,7 +82,8 @@ async fn session(
                 sleep(PACE).await;
                 let Some(status) = status else { must_send = false; continue };
                 if let Some(settings) = settings.filter(|settings| settings.revision == status.revision) {
-                    let now = Confirmed { ready: status.ready, ssh_keys: Some(settings.ssh_keys), lan_address: status.lan_address };
+                    let Status { ready, lan_address, volumes, share_error, .. } = status.clone();
+                    let now = Confirmed { ready, ssh_keys: Some(settings.ssh_keys), lan_address, volumes, share_error };
                     confirmed.send_if_modified(|before| std::mem::replace(before, now) != *before);
                 }
                 readings.send_replace(status.gpus);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, HOST_KEY_FILE};
+use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, HOST_KEY_FILE, Mount};
 use gpucloud_api::link::VmOrder;
 use gpucloud_api::{files, guest, openssh};
 
@@ -16,6 +16,10 @@ const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 /// Makes the host key at the VM's first boot.
 pub fn write(dir: &VmDir, order: &VmOrder, vsock: bool, shares: &[Share]) -> Result<()> {
     files::write_private_once(&dir.file(HOST_KEY_FILE), openssh::generate_private_key)?;
+    let of_host =
+        shares.iter().map(|it| Mount { tag: it.name.clone(), path: format!("/mnt/{}", it.name), read_only: true });
+    let of_tenant =
+        order.shares.iter().map(|it| Mount { tag: it.id.clone(), path: it.path.clone(), read_only: it.read_only });
     let boot = serde_json::to_vec(&Boot {
         vm_id: order.id.clone(),
         name: order.name.clone(),
@@ -28,7 +32,7 @@ pub fn write(dir: &VmDir, order: &VmOrder, vsock: bool, shares: &[Share]) -> Res
         mtu: guest::MTU,
         lan: !order.bridge.is_empty(),
         vsock,
-        shares: shares.iter().map(|share| share.name.clone()).collect(),
+        shares: of_host.chain(of_tenant).collect(),
     })?;
     let host_key = fs::read(dir.file(HOST_KEY_FILE))?;
     let mut archive = tar::Builder::new(File::create(dir.file(HANDOVER))?);

@@ -13,17 +13,18 @@ use gpucloud_api::link::{Image, VmOrder};
 use gpucloud_api::token::sha256;
 use tokio::sync::watch;
 
-use super::{Process, Vm, handover};
+use super::{Process, Vm, handover, volumes};
 use crate::gpu::cards::Taken;
 use crate::gpu::sysfs;
-use crate::helpers;
+use crate::keeper::bays::Wish;
 use crate::keeper::{CONSOLE_LOG, MACHINE, POWERED_OFF, SSH_PORT, VMM_LOG, jail};
 use crate::net::{NetMode, Place, namespace};
 use crate::run::blocking;
 use crate::stored::{Active, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::memory::HostMemory;
-use crate::vmm::{DiskLimits, Kind, Machine};
+use crate::vmm::{DiskLimits, Kind, Machine, TenantShare};
+use crate::{helpers, share};
 
 impl Vm {
     /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
@@ -56,6 +57,11 @@ impl Vm {
         self.record.save(&self.dir).await?;
         self.host.cards.assign(&self.id, &order.tenant_id, &cards).await?;
 
+        let mut wishes = Vec::new();
+        for volume in order.volumes.iter().filter(|volume| !volume.detach) {
+            volumes::link(&self.host.storage, &self.dir, &volume.id, active.user)?;
+            wishes.push(Wish { id: volume.id.clone(), size_mib: Some(volume.size_mib) });
+        }
         let (nic, place) = self.host.networks.attach(&self.id, &active).await?;
         let (platform, limits) = (&self.host.platform, order.limits.unwrap_or_default());
         let machine = Machine {
@@ -76,6 +82,12 @@ impl Vm {
             nic,
             address: Ipv4Addr::from_bits(order.ip_address),
             shares: self.host.rules.shares.clone(),
+            tenant_shares: order
+                .shares
+                .iter()
+                .map(|it| TenantShare { id: it.id.clone(), order: share::encoded(it) })
+                .collect(),
+            volumes: wishes,
         };
         fs::write(self.dir.file(MACHINE), serde_json::to_vec_pretty(&machine)?)?;
         let mut keeper = helpers::command(helpers::KEEPER);

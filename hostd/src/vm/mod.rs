@@ -17,6 +17,7 @@ mod heat;
 mod launch;
 mod process;
 mod supervise;
+mod volumes;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -95,7 +96,6 @@ impl Ending {
 }
 
 impl Vm {
-    /// A VM that this host has not seen before.
     pub fn new(host: &Arc<Facilities>, id: VmId) -> (Self, Handle) {
         let (order_sender, orders) = watch::channel(None);
         let vm = Self {
@@ -122,6 +122,15 @@ impl Vm {
             self.host.networks.adopt(&self.id, active, process).await;
         }
         Ok(())
+    }
+
+    /// For one that is new, or has come from another host.
+    pub async fn load_and_run(mut self) {
+        match Record::load(&self.dir) {
+            Ok(record) => self.record = record,
+            failed => return self.warn_if_failed("take charge of it", failed.map(drop)),
+        }
+        self.run().await;
     }
 
     /// Follows orders until the VM is deleted.
@@ -195,6 +204,7 @@ impl Vm {
             self.host.cards.give_back(&self.id).await;
             self.warn_if_failed("clean up its network", self.host.networks.detach(&self.id, &active).await);
         }
+        self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
         self.host.runs.lock().unwrap().remove(&self.id);
         let mut report = VmReport { interrupted, ..self.report(run, ending.phase, &ending.reason) };
         if ending.phase == Phase::Failed {

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::heat::Heat;
 use super::process::{Exit, Process};
+use super::volumes::{Progress, Tender};
 use super::{Ending, SHUT_DOWN, Vm, agent};
 use crate::keeper::{VMM_LOG, log};
 use crate::stored::Active;
@@ -24,7 +25,9 @@ const STOP_GRACE: Duration = Duration::from_secs(60);
 const PRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// However often a guest reports, it is heard this often.
 const READING_INTERVAL: Duration = Duration::from_secs(2);
-const WORD_INTERVAL: Duration = Duration::from_millis(500);
+/// What a guest says goes into the controllers' log. After this many changes since its last order, it is heard seldom.
+const FREE_WORDS: u32 = 32;
+const WORD_INTERVAL: Duration = Duration::from_secs(30);
 /// Closing a card resets it, which may take 65 s for each.
 const EXIT_PATIENCE: Duration = Duration::from_secs(600);
 /// With a real GPU all of a guest's memory is pinned before it starts, at about a quarter of this.
@@ -42,12 +45,19 @@ async fn until(unix_ms: i64) {
     }
 }
 
-/// What a guest says goes into the controllers' log, so once it is ready it is heard only now and then.
-async fn next_word(confirmed: &mut watch::Receiver<agent::Confirmed>, is_ready: bool) {
-    if is_ready {
+async fn next_word(
+    confirmed: &mut watch::Receiver<agent::Confirmed>,
+    volumes: &mut watch::Receiver<Progress>,
+    words: &mut u32,
+) {
+    if *words >= FREE_WORDS {
         sleep(WORD_INTERVAL).await;
     }
-    confirmed.changed().await.ok();
+    tokio::select! {
+        _ = confirmed.changed() => {}
+        _ = volumes.changed() => {}
+    }
+    *words = words.saturating_add(1);
 }
 
 /// Sets the deadlines that `order` calls for. They only ever move closer, so a repeated order changes nothing.
@@ -78,6 +88,14 @@ impl Vm {
         let (press_at, mut pressing) = watch::channel(0);
         let (readings, (heat, heat_seen)) = (watch::Sender::<Vec<Reading>>::default(), watch::channel(Heat::Fine));
         let gpu_ids = self.record.active.iter().flat_map(|active| active.gpu_ids.clone()).collect::<Vec<_>>();
+        let (user, volumes) = (self.record.active.as_ref().and_then(|active| active.user), watch::Sender::default());
+        let tender = Tender {
+            storage: &host.storage,
+            dir: &dir,
+            user,
+            orders: self.orders.clone(),
+            confirmed: confirmed.subscribe(),
+        };
         // These wait on the guest, so they run beside the deadlines and cannot delay them.
         let errands = async {
             let press = async {
@@ -107,11 +125,11 @@ impl Vm {
                     heat.send_if_modified(|heat| std::mem::replace(heat, next) != *heat);
                 }
             };
-            tokio::join!(agent::converse(&dir, wanted, &confirmed, &readings), press, listen)
+            tokio::join!(agent::converse(&dir, wanted, &confirmed, &readings), press, listen, tender.run(&volumes))
         };
         self.live.send_replace(self.record.active.clone());
         let ending = tokio::select! {
-            ending = self.follow(&process, &settings, &press_at, heat_seen) => ending,
+            ending = self.follow(&process, &settings, &press_at, heat_seen, volumes.subscribe()) => ending,
             _ = errands => unreachable!("the errands never end"),
         };
         self.live.send_replace(None);
@@ -127,14 +145,16 @@ impl Vm {
         settings: &watch::Sender<Option<gpucloud_agent::Settings>>,
         press_at: &watch::Sender<i64>,
         mut heat: watch::Receiver<Heat>,
+        mut volumes: watch::Receiver<Progress>,
     ) -> Ending {
-        let started = Instant::now();
+        let (started, mut words) = (Instant::now(), 0);
         let (mut confirmed, mut cards) = (self.confirmed.subscribe(), self.host.cards.changes());
         let mut active = self.record.active.clone().unwrap_or_default();
         loop {
             let order = self.orders.borrow_and_update().clone();
             let guest = confirmed.borrow_and_update().clone();
-            active.ready |= guest.ready;
+            let progress = volumes.borrow_and_update().clone();
+            active.ready |= guest.ready && order.as_ref().is_none_or(|order| progress.covers(order));
             if let Some(order) = &order {
                 plan_ending(&mut active, self.record.run, order, now_ms());
             }
@@ -154,24 +174,34 @@ impl Vm {
                 let mut warnings = self.host.cards.warnings_for(&self.id);
                 warnings.extend((heat_now != Heat::Fine).then(|| heat_now.warning().to_owned()));
                 let notice = (active.notice_deadline_ms != 0).then_some(notice);
-                let wanted = agent::settings(order.ssh_keys.clone(), notice, warnings);
+                let wanted = agent::settings(order.ssh_keys.clone(), notice, warnings, progress.for_guest);
                 // An order without sizes is a bare goal, and says nothing about keys.
                 settings.send_replace(Some(wanted).filter(|_| order.sizes.is_some()));
             }
             press_at.send_if_modified(|at| std::mem::replace(at, active.press_power_at_ms) != *at);
             let (phase, reason) = if active.ready { (Phase::Running, "") } else { (Phase::Starting, "booting") };
-            let warning = heat_now.warning().to_owned();
+            let errors = progress.outcomes.iter().map(|outcome| outcome.error.as_str());
+            let warnings = [heat_now.warning(), &guest.share_error].into_iter().chain(errors);
+            let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
             let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
-            self.host.reports.post(VmReport { warning, lan_address, ..self.report(self.record.run, phase, reason) });
+            self.host.reports.post(VmReport {
+                warning,
+                lan_address,
+                volumes: progress.outcomes,
+                ..self.report(self.record.run, phase, reason)
+            });
 
             let memory_gib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib / GIB);
             let boot_time = self.host.rules.boot_timeout + BOOT_TIME_PER_GIB * memory_gib;
             let forced = tokio::select! {
                 exit = process.exit() => return self.explain(exit, &active),
-                Ok(()) = self.orders.changed() => continue,
+                Ok(()) = self.orders.changed() => {
+                    words = 0;
+                    continue;
+                }
                 Ok(()) = heat.changed() => continue,
                 Ok(()) = cards.changed() => continue,
-                () = next_word(&mut confirmed, active.ready) => continue,
+                () = next_word(&mut confirmed, &mut volumes, &mut words) => continue,
                 () = until(active.kill_at_ms) => match active.press_power_at_ms < active.kill_at_ms {
                     _ if !active.stop_reason.is_empty() => Ending::stopped(&active.stop_reason),
                     true => Ending::stopped("the guest had not shut down by the deadline and was killed"),

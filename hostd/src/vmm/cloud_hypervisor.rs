@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use gpucloud_agent::VSOCK_PORT;
@@ -22,7 +21,7 @@ use crate::storage::{DISK, image_part};
 /// Older ones ignore fields that they do not know, such as those that make an overlay safe, and have CVE-2026-45782.
 const MIN_VERSION: u32 = 52;
 const API_SOCKET: &str = "api.sock";
-const MAX_REPLY_BYTES: usize = 64 << 10;
+const MAX_REPLY_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// It would pass a failed write on to the guest. So this much is kept allocated beyond the end of the disk's file, and
 /// the guest is paused when that cannot be topped up.
@@ -74,12 +73,18 @@ impl<'a> CloudHypervisor<'a> {
         Ok(fallocate(disk, FallocateFlags::KEEP_SIZE, file.len(), wanted) != Err(Errno::NOSPC))
     }
 
-    /// It may take minutes, as memory is pinned.
     async fn put(&self, action: &str, body: &str) -> Result<()> {
+        self.request("PUT", action, body).await.map(drop)
+    }
+
+    /// It may take minutes, as memory is pinned.
+    async fn request(&self, method: &str, action: &str, body: &str) -> Result<Vec<u8>> {
         let mut stream = self.stage.await_socket(API_SOCKET).await;
         let length = if body.is_empty() { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
         stream
-            .write_all(format!("PUT /api/v1/{action} HTTP/1.1\r\nHost: localhost\r\n{length}\r\n{body}").as_bytes())
+            .write_all(
+                format!("{method} /api/v1/{action} HTTP/1.1\r\nHost: localhost\r\n{length}\r\n{body}").as_bytes(),
+            )
             .await?;
         let mut reply = Vec::new();
         while reply.len() < MAX_REPLY_BYTES && stream.read_buf(&mut reply).await? > 0 {
@@ -89,8 +94,8 @@ impl<'a> CloudHypervisor<'a> {
             let length = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
             let length = length.and_then(|header| str::from_utf8(header.value).ok()?.trim().parse().ok()).unwrap_or(0);
             match head.code {
-                Some(200..300) => return Ok(()),
                 _ if reply.len() - start < length => {}
+                Some(200..300) => return Ok(reply.split_off(start)),
                 _ => bail!("cloud-hypervisor refused {action}: {}", String::from_utf8_lossy(&reply[start..])),
             }
         }
@@ -128,7 +133,7 @@ fn config(machine: &Machine) -> Value {
             devices.push(json!({"path": path, "pci_segment": segment, "x_nv_gpudirect_clique": clique}));
         }
     }
-    let share = |(index, share): (usize, &Share)| json!({"tag": share.name, "socket": Share::socket(index), "num_queues": 1, "queue_size": 1024});
+    let share = |(index, tag)| json!({"tag": tag, "socket": Share::socket(index), "num_queues": 1, "queue_size": 1024});
     let bucket = |size: u64| (size > 0).then(|| json!({"size": size, "refill_time": 1000}));
     let DiskLimits { bytes_per_s, operations_per_s } = machine.disk_limits;
     let limiter = json!({"bandwidth": bucket(bytes_per_s), "ops": bucket(operations_per_s)});
@@ -153,7 +158,7 @@ fn config(machine: &Machine) -> Value {
         ],
         "rate_limit_groups": disk_group(machine).map(|id| json!([{"id": id, "rate_limiter_config": limiter}])),
         "net": machine.taps().iter().map(|tap| json!({"tap": tap.name, "mac": tap.mac})).collect::<Vec<_>>(),
-        "fs": (!machine.shares.is_empty()).then(|| machine.shares.iter().enumerate().map(share).collect::<Vec<_>>()),
+        "fs": machine.shares_memory().then(|| machine.share_tags().enumerate().map(share).collect::<Vec<_>>()),
         "devices": devices,
         "vsock": {"cid": 3, "socket": Stage::socket(CHANNEL_SOCKET)},
         "serial": {"mode": "Socket", "socket": Stage::socket(SERIAL_SOCKET)},
@@ -201,6 +206,28 @@ impl Vmm for CloudHypervisor<'_> {
 
     async fn press_power_button(&self) -> Result<()> {
         self.put("vm.power-button", "").await
+    }
+
+    async fn plug(&self, volume @ Volume { id, .. }: &Volume) -> Result<()> {
+        let (path, group) = (volume.path(), disk_group(self.machine));
+        let disk = json!({"path": path, "id": id, "serial": id, "image_type": "Raw", "rate_limit_group": group});
+        self.put("vm.add-disk", &disk.to_string()).await
+    }
+
+    async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
+        // It fails if an earlier request is done.
+        self.put("vm.remove-device", &json!({"id": id}).to_string()).await.ok();
+        while serde_json::from_slice::<Value>(&self.request("GET", "vm.info", "").await?)?["device_tree"]
+            .get(id)
+            .is_some()
+        {
+            tokio::time::sleep(UNPLUG_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()> {
+        self.put("vm.resize-disk", &json!({"id": volume.id, "desired_size": bytes}).to_string()).await
     }
 
     async fn upkeep(&self) -> Result<()> {

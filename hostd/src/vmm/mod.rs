@@ -12,6 +12,7 @@ mod qmp;
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 pub use choice::{Accel, Choice, Kind};
@@ -19,6 +20,7 @@ use layout::Layout;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
+use crate::keeper::bays::{VOLUMES, Wish};
 use crate::keeper::stage::Stage;
 use crate::stored::PinnedImage;
 
@@ -31,6 +33,9 @@ const CHANNEL_SOCKET: &str = "channel.sock";
 const KERNEL_COMMAND_LINE: &str = "console=ttyS0 loglevel=6 cryptomgr.notests net.ifnames=0 systemd.show_status=auto";
 /// On the root bus, above the ports of the cards.
 const LAN_SLOT: u8 = 0x1d;
+/// Likewise, for the bridge that volumes are plugged into.
+const VOLUME_BRIDGE_SLOT: u8 = 0x1e;
+const UNPLUG_POLL: Duration = Duration::from_millis(100);
 /// The disks that share one limit.
 const DISK_GROUP: &str = "disks";
 /// The VMM itself, with a software emulator's translation cache.
@@ -70,6 +75,31 @@ impl Share {
     pub(crate) fn socket(index: usize) -> String {
         Stage::socket(&format!("share{index}.sock"))
     }
+
+    /// On the root bus.
+    fn slot_and_function(index: usize) -> (u8, usize) {
+        (5 + (index / 8) as u8, index % 8)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TenantShare {
+    pub id: String,
+    /// As the helper that serves it takes it.
+    pub order: String,
+}
+
+pub struct Volume {
+    pub id: String,
+    /// On the volumes' bridge.
+    pub slot: u8,
+}
+
+impl Volume {
+    /// From the VMM's working directory.
+    fn path(&self) -> String {
+        format!("{VOLUMES}/{}", self.id)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -89,6 +119,9 @@ pub struct Machine {
     pub nic: Nic,
     pub address: Ipv4Addr,
     pub shares: Vec<Share>,
+    pub tenant_shares: Vec<TenantShare>,
+    /// Those that it boots with.
+    pub volumes: Vec<Wish>,
 }
 
 impl Machine {
@@ -107,9 +140,14 @@ impl Machine {
         self.vcpus + 1
     }
 
+    /// In the order of their sockets.
+    fn share_tags(&self) -> impl Iterator<Item = &String> {
+        self.shares.iter().map(|share| &share.name).chain(self.tenant_shares.iter().map(|share| &share.id))
+    }
+
     /// virtiofsd maps the guest's memory.
     fn shares_memory(&self) -> bool {
-        !self.shares.is_empty()
+        self.share_tags().next().is_some()
     }
 }
 
@@ -120,6 +158,11 @@ pub trait Vmm {
     async fn boot(&self) -> Result<()>;
     async fn connect_agent(&self) -> io::Result<UnixStream>;
     async fn press_power_button(&self) -> Result<()>;
+    /// It works before the boot too.
+    async fn plug(&self, volume: &Volume) -> Result<()>;
+    /// Returns once the guest has let go of it. It may be dropped, and called again.
+    async fn unplug(&self, volume: &Volume) -> Result<()>;
+    async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()>;
     /// Called every few seconds. The guest is paused while the host's disk is full, and goes on once it is not.
     async fn upkeep(&self) -> Result<()>;
     fn kill(&self);

@@ -132,6 +132,7 @@ fn basics(machine: &Machine) -> Options {
         ("-device", "virtio-blk-pci,drive=root".into()),
         ("-drive", format!("id=handover,if=none,file={HANDOVER},format=raw,readonly=on")),
         ("-device", "virtio-blk-pci,drive=handover".into()),
+        ("-device", format!("pci-bridge,id={VOLUMES},chassis_nr=1,addr={VOLUME_BRIDGE_SLOT:x}")),
         ("-netdev", netdev),
         ("-device", format!("virtio-net-pci,netdev=net,mac={},romfile=", crate::net::mac_of(machine.address))),
     ];
@@ -139,11 +140,12 @@ fn basics(machine: &Machine) -> Options {
         options.push(("-netdev", tap("lan", lan)));
         options.push(("-device", format!("virtio-net-pci,netdev=lan,mac={},romfile=,addr={LAN_SLOT:x}", lan.mac)));
     }
-    for (index, Share { name, .. }) in machine.shares.iter().enumerate() {
+    for (index, tag) in machine.share_tags().enumerate() {
+        let (slot, function) = Share::slot_and_function(index);
         options.push(("-chardev", format!("socket,id=share{index},path={}", Share::socket(index))));
         options.push((
             "-device",
-            format!("vhost-user-fs-pci,chardev=share{index},tag={name},addr=5.{index},multifunction=on"),
+            format!("vhost-user-fs-pci,chardev=share{index},tag={tag},addr={slot}.{function},multifunction=on"),
         ));
     }
     options
@@ -221,6 +223,50 @@ impl Vmm for Qemu<'_> {
 
     async fn press_power_button(&self) -> Result<()> {
         qmp::execute(self.stage, "system_powerdown", json!({})).await.map(drop)
+    }
+
+    async fn plug(&self, volume @ Volume { id, slot }: &Volume) -> Result<()> {
+        let file = json!({"driver": "file", "filename": volume.path(), "discard": "unmap"});
+        qmp::execute(
+            self.stage,
+            "blockdev-add",
+            json!({"driver": "raw", "node-name": id, "discard": "unmap", "file": file}),
+        )
+        .await?;
+        let device = json!({
+            "driver": "virtio-blk-pci", "id": id, "drive": id, "serial": id, "werror": "enospc",
+            "bus": VOLUMES, "addr": format!("{slot:x}"),
+        });
+        if let Err(error) = qmp::execute(self.stage, "device_add", device).await {
+            return qmp::execute(self.stage, "blockdev-del", json!({"node-name": id})).await.and(Err(error));
+        }
+        if self.machine.disk_limits != DiskLimits::default() {
+            let DiskLimits { bytes_per_s, operations_per_s } = self.machine.disk_limits;
+            let limits = json!({
+                "id": format!("{id}/virtio-backend"), "group": DISK_GROUP,
+                "bps": bytes_per_s, "bps_rd": 0, "bps_wr": 0, "iops": operations_per_s, "iops_rd": 0, "iops_wr": 0,
+            });
+            qmp::execute(self.stage, "block_set_io_throttle", limits).await?;
+        }
+        Ok(())
+    }
+
+    async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
+        // It fails if an earlier request is pending or done. The node stays in use for as long as the device is there.
+        qmp::execute(self.stage, "device_del", json!({"id": id})).await.ok();
+        let is_ours = |node: &serde_json::Value| node["node-name"] == **id;
+        loop {
+            qmp::execute(self.stage, "blockdev-del", json!({"node-name": id})).await.ok();
+            let nodes = qmp::execute(self.stage, "query-named-block-nodes", json!({"flat": true})).await?;
+            if !nodes.as_array().context("QEMU lists no disks")?.iter().any(is_ours) {
+                return Ok(());
+            }
+            tokio::time::sleep(UNPLUG_POLL).await;
+        }
+    }
+
+    async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()> {
+        qmp::execute(self.stage, "block_resize", json!({"node-name": volume.id, "size": bytes})).await.map(drop)
     }
 
     async fn upkeep(&self) -> Result<()> {

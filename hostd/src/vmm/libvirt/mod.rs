@@ -5,7 +5,6 @@ mod xml;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use gpucloud_api::token::sha256;
@@ -15,7 +14,8 @@ use virt::connect::Connect;
 use virt::domain::Domain;
 use virt::error::ErrorNumber;
 use virt::sys::{
-    VIR_DOMAIN_PAUSED, VIR_DOMAIN_PAUSED_IOERROR, VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN, VIR_DOMAIN_START_PAUSED,
+    VIR_DOMAIN_BLOCK_RESIZE_BYTES, VIR_DOMAIN_PAUSED, VIR_DOMAIN_PAUSED_IOERROR, VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN,
+    VIR_DOMAIN_START_PAUSED,
 };
 
 use super::*;
@@ -99,7 +99,10 @@ impl<'a> Libvirt<'a> {
         Self { machine, stage, qemu: watch::Sender::new(None), is_killed: watch::Sender::new(false) }
     }
 
-    async fn act<T: Send + 'static>(&self, act: fn(&Domain) -> Answer<T>) -> Result<Option<T>> {
+    async fn act<T: Send + 'static>(
+        &self,
+        act: impl FnOnce(&Domain) -> Answer<T> + Send + 'static,
+    ) -> Result<Option<T>> {
         let id = self.machine.id.clone();
         blocking(move || with_domain(&id, act)).await
     }
@@ -150,6 +153,26 @@ impl Vmm for Libvirt<'_> {
 
     async fn press_power_button(&self) -> Result<()> {
         self.act(|domain| domain.shutdown_flags(VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN)).await.map(drop)
+    }
+
+    async fn plug(&self, volume: &Volume) -> Result<()> {
+        let disk = xml::volume(self.machine, &self.stage.home, volume);
+        self.act(move |domain| domain.attach_device(&disk)).await.map(drop)
+    }
+
+    async fn unplug(&self, volume: &Volume) -> Result<()> {
+        let disk = xml::volume(self.machine, &self.stage.home, volume);
+        // It fails if an earlier request is pending or done.
+        self.act(move |domain| domain.detach_device(&disk)).await.ok();
+        while self.act(|domain| domain.get_xml_desc(0)).await?.is_some_and(|now| now.contains(&volume.id)) {
+            tokio::time::sleep(UNPLUG_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()> {
+        let target = xml::target(volume);
+        self.act(move |domain| domain.block_resize(&target, bytes, VIR_DOMAIN_BLOCK_RESIZE_BYTES)).await.map(drop)
     }
 
     async fn upkeep(&self) -> Result<()> {

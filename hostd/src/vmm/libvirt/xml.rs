@@ -55,12 +55,15 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
             address(0, slot, 0)
         )?;
     }
-    for (index, Share { name, .. }) in machine.shares.iter().enumerate() {
-        let (socket, place) = (Share::socket(index), address(0, 5, index));
+    let (bus, place) = (volume_bus(layout), address(0, VOLUME_BRIDGE_SLOT, 0));
+    write!(devices, "<controller type='pci' index='{bus}' model='pci-bridge'>{place}</controller>")?;
+    for (index, tag) in machine.share_tags().enumerate() {
+        let (slot, function) = Share::slot_and_function(index);
+        let (socket, place) = (Share::socket(index), address(0, slot, function));
         write!(
             devices,
             "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
-             <target dir='{name}'/>{place}</filesystem>"
+             <target dir='{tag}'/>{place}</filesystem>"
         )?;
     }
     Ok(format!(
@@ -96,6 +99,27 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
           <qemu:override>{overrides}</qemu:override>
         </domain>",
     ))
+}
+
+fn volume_bus(layout: &Layout) -> usize {
+    layout.pcie_tree().0.len() + 1
+}
+
+/// libvirt's name for it, after the root disk and the handover archive.
+pub fn target(volume: &Volume) -> String {
+    format!("vd{}", char::from(b'b' + volume.slot))
+}
+
+pub fn volume(machine: &Machine, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
+    let (path, target, limits, bus) =
+        (home.join(volume.path()), target(volume), disk_limits(machine), volume_bus(&machine.layout));
+    format!(
+        "<disk type='file'>
+          <driver name='qemu' type='raw' discard='unmap' error_policy='enospace'/><source file='{}'>{AS_IT_IS}</source>
+          <target dev='{target}' bus='virtio'/><serial>{id}</serial>{limits}<address type='pci' bus='{bus}' slot='{slot}'/>
+        </disk>",
+        path.display()
+    )
 }
 
 fn disk_limits(machine: &Machine) -> String {

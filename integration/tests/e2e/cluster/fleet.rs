@@ -29,7 +29,7 @@ fn a_host_is_cordoned_drained_and_removed() {
     );
     assert_eq!(cluster.state("steady"), "RUNNING");
 
-    cluster.ctl("host remove b -y").fails(1, "still has VMs (2)");
+    cluster.ctl("host remove b -y").fails(1, "still has VMs, volumes or shares (1)");
     cluster.ctl("host remove b --force -y").ok();
     cluster.await_log("fleet", "the cloud turns b away");
     assert_eq!((cluster.state("steady"), names(&cluster.json("host list"))), ("FAILED".into(), vec!["a"]));

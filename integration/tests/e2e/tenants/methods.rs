@@ -26,16 +26,22 @@ const TABLE: [(&str, &str); 7] = [
         "viewer",
         "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
-         ServerReflectionInfo",
+         ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems",
     ),
-    ("member", "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm DeleteVm ConnectVm"),
+    (
+        "member",
+        "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
+         DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
+         CreateShare GrowShare MoveShare DeleteShare",
+    ),
     ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner"),
     (
         "operator",
         "Backup RemoveController StepDown QuarantineGpu ReleaseGpu ReclaimGpu CordonHost UncordonHost DrainHost RemoveHost
-         DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken CreateTenant UpdateTenant DeleteTenant",
+         DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken CreateTenant UpdateTenant DeleteTenant
+         GrantShare AddFilesystem RemoveFilesystem",
     ),
-    ("host", "Link Attach FetchBlob"),
+    ("host", "Link Attach FetchBlob FetchDisk"),
     ("controller", "AddOperatorToken Configure Raft Greet"),
     ("the message's proof", "JoinHosts JoinController Certify"),
 ];
@@ -150,12 +156,16 @@ async fn another_tenants_things_do_not_exist() {
         ("token", id_of("token create --note hush")),
         ("user", id_of("user add hush-too")),
         ("tenant", id_of("tenant get")),
+        ("volume", id_of("volume create hush-volume --size 1G --host a")),
+        ("share", id_of("share create hush-share --host a")),
         ("kind", "vm".to_owned()),
     ];
     // The same but for the last character, so that an answer that depends on the object's being there differs.
     let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
-    let everything =
-        || ["vm", "user", "token", "ssh-key"].map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok());
+    let everything = || {
+        ["vm", "user", "token", "ssh-key", "volume", "share"]
+            .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
+    };
     let before = everything();
 
     let token = cloud.add_user("snoop", "other", "admin");
@@ -164,7 +174,7 @@ async fn another_tenants_things_do_not_exist() {
     for method in METHODS.iter().filter(|method| method.is_for_users()) {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
-        let leaks = by_id[..6].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        let leaks = by_id[..8].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };
@@ -174,6 +184,6 @@ async fn another_tenants_things_do_not_exist() {
         assert_eq!((code, message), (expected, for_nothing.replace("x\"", "\"")), "{}", method.path);
         aimed += 1;
     }
-    assert!(aimed >= 18, "only {aimed} methods name an object");
+    assert!(aimed >= 33, "only {aimed} methods name an object");
     assert_eq!(everything(), before);
 }

@@ -3,9 +3,14 @@
 mod access;
 mod methods;
 mod networks;
+mod shares;
+mod storage_rules;
+mod volumes;
 
 use gpucloud_integration::{Cloud, Cluster, built_image};
 use serde_json::Value;
+
+const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";
 
 /// The tenants `acme` and `other`, on two simulated hosts.
 fn two_tenants() -> Cloud {

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use gpucloud_integration::{Background, Cluster, Outside, eventually, run};
 
-use super::{columns, two_machines, two_tenants};
+use super::{SMALL, columns, two_machines, two_tenants};
 
-const SMALL: &str = "--vcpus 1 --memory 512M";
 const ROUTER: &str = "10.9.0.254";
 /// What Docker and ufw leave: a DROP policy, and rules of their own.
 const FOREIGN_FIREWALL: &str = "iptables -P FORWARD DROP; iptables -P INPUT DROP; iptables -N DOCKER-USER

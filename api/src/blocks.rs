@@ -1,0 +1,38 @@
+//! Disks as they travel: in [`Block`]s, without their zeros, and with a digest that costs nothing for those.
+
+use ring::digest::{Context, SHA256};
+
+use crate::v1::Block;
+
+pub const BLOCK_BYTES: usize = 64 << 10;
+/// The disk itself, among the files of a volume or a share.
+pub const STORE_DISK: &str = "disk";
+
+pub struct Digest(Context);
+
+impl Default for Digest {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl Digest {
+    pub fn add(&mut self, block: &Block) {
+        if !block.data.is_empty() {
+            self.0.update(&block.offset.to_be_bytes());
+            self.0.update(&block.data);
+        }
+    }
+
+    /// The last block of a disk of that length.
+    pub fn finish(mut self, length: u64) -> Block {
+        self.0.update(&length.to_be_bytes());
+        Block { offset: length, data: Vec::new(), sha256: self.0.finish().as_ref().to_vec() }
+    }
+}
+
+impl Block {
+    pub fn is_last(&self) -> bool {
+        !self.sha256.is_empty()
+    }
+}

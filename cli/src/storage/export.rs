@@ -1,0 +1,76 @@
+//! Downloads a volume. A file gets its name only once it is whole and verified.
+
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use gpucloud_api::blocks::Digest;
+use gpucloud_api::call;
+use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
+use gpucloud_api::v1::{Block, ExportVolumeRequest};
+
+use crate::error::{Exit, Result};
+use crate::session::Session;
+
+pub async fn run(session: &Session, request: ExportVolumeRequest, path: &Path) -> Result {
+    if path == Path::new("-") {
+        return to_stdout(session, request).await;
+    }
+    let cannot = |error: io::Error| Exit::Failed.because(format!("cannot write {}: {error}", path.display()));
+    match path.metadata() {
+        Ok(existing) if !existing.is_file() => {
+            return Err(
+                Exit::Usage.because(format!("{} is not a plain file; name one, or use - and a pipe", path.display()))
+            );
+        }
+        Ok(_) => session.output.confirm(&format!("replace {}", path.display()))?,
+        Err(_) => {}
+    }
+    let mut staged = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name("")).map_err(cannot)?;
+    let mut write =
+        |block: &Block| staged.seek(SeekFrom::Start(block.offset)).and_then(|_| staged.write_all(&block.data));
+    let bytes = tokio::select! {
+        length = download(session, request, |block| write(block).map_err(cannot)) => length?,
+        _ = tokio::signal::ctrl_c() => return Err(Exit::Interrupted.because("stopped; nothing was written")),
+    };
+    staged.as_file().set_len(bytes).and_then(|()| staged.as_file().sync_all()).map_err(cannot)?;
+    staged.persist(path).map_err(|failure| cannot(failure.error))?;
+    session.output.json_or(&serde_json::json!({"file": path.to_string_lossy(), "bytes": bytes}), || {
+        eprintln!("Wrote {}, a raw disk image.", path.display());
+        Ok(())
+    })
+}
+
+async fn to_stdout(session: &Session, request: ExportVolumeRequest) -> Result {
+    if io::stdout().is_terminal() {
+        return Err(Exit::Usage.because("a disk image would garble the terminal; name a file, or use a pipe"));
+    }
+    let mut position = 0;
+    let write = |block: &Block| {
+        let gap = block.offset.saturating_sub(position);
+        if !block.data.is_empty() || block.is_last() {
+            position += io::copy(&mut io::repeat(0).take(gap).chain(block.data.as_slice()), &mut io::stdout().lock())?;
+        }
+        Ok(())
+    };
+    download(session, request, write).await?;
+    Ok(io::stdout().flush()?)
+}
+
+/// Returns the disk's length.
+async fn download(
+    session: &Session,
+    request: ExportVolumeRequest,
+    mut write: impl FnMut(&Block) -> Result,
+) -> Result<u64> {
+    let mut blocks = call!(session.client, VolumeServiceClient.export_volume, request).await?;
+    let mut digest = Digest::default();
+    while let Some(block) = blocks.message().await? {
+        write(&block)?;
+        if block.is_last() {
+            let damaged = || Exit::Failed.because("what arrived does not match its checksum; try again");
+            return Some(block.offset).filter(|length| digest.finish(*length) == block).ok_or_else(damaged);
+        }
+        digest.add(&block);
+    }
+    Err(Exit::Failed.because("the export broke off; try again"))
+}

@@ -1,0 +1,80 @@
+//! A VM as the API shows it.
+
+use std::net::Ipv4Addr;
+
+use gpucloud_api::guest::SSH_USER;
+use gpucloud_api::timestamp;
+use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
+use gpucloud_api::v1::*;
+
+use super::volume::shown_path;
+use crate::state::State;
+use crate::state::store::{self, vm::Claim};
+
+pub fn view(state: &State, vm: &store::Vm) -> Vm {
+    let (spec, sizes) = (vm.spec(), vm.sizes());
+    let host = state.hosts.get(&(&vm.host_id).into());
+    let holds = vm.claim() == Claim::Held;
+    let (vm_state, reason) = match (host, state.awaited_by(vm).filter(|_| !holds)) {
+        (Some(host), _) if holds && host.unreachable => (VmState::Unknown, "its host is unreachable".to_owned()),
+        (_, Some((task, None))) => (vm.state(), state.doing(task)),
+        (_, Some((task, Some(store)))) => (vm.state(), format!("{} is {}", store.title(), state.doing(task))),
+        _ => (vm.state(), vm.reason.clone()),
+    };
+    let arrival = state.cargo(&vm.id).find_map(|id| state.arrival_of(id));
+    let name_of = |id: &str| state.stores.get(id).map(|store| store.name.clone()).unwrap_or_default();
+    let share = |mount: &ShareMount| ShareMount {
+        share: name_of(&mount.share),
+        path: mount.path.clone(),
+        read_only: mount.read_only || state.stores.get(&mount.share).is_some_and(|share| share.read_only),
+    };
+    let held_gpu = |address: &String| {
+        let gpu = host.and_then(|host| host.gpu(address)).cloned().unwrap_or_default();
+        HeldGpu { model: gpu.model, address: address.clone(), kind: gpu.kind }
+    };
+    let quarantine = |address: &String| {
+        let gpu = host?.gpu(address).filter(|gpu| holds && gpu.condition() == gpu::State::Quarantined)?;
+        Some(format!("its GPU {address} is quarantined: {}", gpu.reason))
+    };
+    let troubles = host.iter().flat_map(|host| &host.inventory().troubles);
+    let troubles = troubles.filter(|it| holds && it.tenant_id == vm.tenant_id).map(|it| it.text.clone());
+    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles);
+    Vm {
+        warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
+        id: vm.id.clone(),
+        name: vm.name.clone(),
+        state: vm_state.into(),
+        reason,
+        host: state.whereabouts(&vm.id, &vm.host_id).to_owned(),
+        spot: spec.spot,
+        gpus: vm.gpus.iter().filter(|_| holds).map(held_gpu).collect(),
+        gpu_request: Some(spec.gpu().clone()),
+        vcpus: sizes.vcpus,
+        memory_mib: sizes.memory_mib,
+        disk_mib: sizes.disk_mib,
+        image: spec.image.clone(),
+        image_digest: vm.image_digest.clone(),
+        on_preempt: spec.on_preempt,
+        tenant: state.tenant_name(&vm.tenant_id),
+        owner: state.owner_name(&vm.owned()),
+        ip_address: Ipv4Addr::from_bits(vm.ip_address).to_string(),
+        ssh_user: SSH_USER.to_owned(),
+        ssh_host_key: vm.ssh_host_key.clone(),
+        create_time: Some(timestamp(vm.create_time_ms)),
+        preempt_time: (vm_state == VmState::Preempting).then(|| timestamp(vm.preempt_time_ms)),
+        console_tail: if vm_state == VmState::Failed { vm.console_tail.clone() } else { String::new() },
+        simulated: host.is_some_and(store::Host::is_simulated),
+        ports: spec.ports.clone(),
+        host_address: host.map(|host| host.inventory().address.clone()).unwrap_or_default(),
+        limits: Some(state.limits_of(vm)),
+        lan_address: vm.lan_address.clone(),
+        volumes: vm
+            .volumes
+            .iter()
+            .map(|it| VolumeMount { volume: name_of(&it.volume_id), path: shown_path(it) })
+            .collect(),
+        shares: spec.shares.iter().map(share).collect(),
+        moving_to: arrival.map_or("", |task| state.host_name(&task.host_id)).to_owned(),
+        move_error: vm.move_error.clone(),
+    }
+}

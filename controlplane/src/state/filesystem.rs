@@ -1,0 +1,121 @@
+//! Network file systems. Each host reports the marker file that it finds at the path, and the first report is the one
+//! that the others must match.
+
+use gpucloud_api::ids::FilesystemId;
+use gpucloud_api::link::{Filesystem, Sighting};
+use tonic::Status;
+
+use super::store::{Host, Store};
+use super::{Applied, CLOUD, Object, State, Topic};
+
+const MAX_FILESYSTEMS: usize = 32;
+/// In a filesystem, above the directories of the shares that users create.
+pub const MANAGED_SHARES: &str = ".gpucloud-shares";
+
+impl Object for Filesystem {
+    type Id = FilesystemId;
+    const NOUN: &str = "filesystem";
+    const LISTED_BY: &str = "filesystem list";
+
+    fn id(&self) -> FilesystemId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.name
+    }
+    fn scope(&self) -> &str {
+        CLOUD
+    }
+}
+
+impl Host {
+    pub fn sighting(&self, filesystem: &Filesystem) -> Option<&Sighting> {
+        self.inventory().filesystems.iter().find(|sighting| sighting.filesystem_id == filesystem.id)
+    }
+
+    pub fn has_mounted(&self, filesystem: &Filesystem) -> bool {
+        let seen = self.sighting(filesystem).map_or("", |sighting| &sighting.fingerprint);
+        !self.unreachable && !seen.is_empty() && seen == filesystem.fingerprint
+    }
+}
+
+impl Store {
+    /// Which go with it.
+    pub fn has_files_on_a_filesystem(&self) -> bool {
+        self.directory.as_ref().is_some_and(|directory| !directory.granted) && self.lost_host_id.is_empty()
+    }
+}
+
+impl State {
+    /// One that can work on it.
+    pub fn host_with(&self, filesystem: &Filesystem) -> Result<&Host, Status> {
+        self.hosts.all().find(|host| host.has_mounted(filesystem)).ok_or_else(|| {
+            let name = &filesystem.name;
+            Status::failed_precondition(format!(
+                "no host has the filesystem {name} in working order; see `gcloudctl filesystem list`"
+            ))
+        })
+    }
+
+    pub(super) fn add_filesystem(&mut self, mut new: Filesystem) -> Applied {
+        match self.filesystems.all().find(|old| old.path == new.path) {
+            Some(old) if old.name == new.name => new.id = old.id.clone(),
+            Some(old) => return Err(Status::already_exists(format!("the filesystem {} has that path", old.name))),
+            None if self.filesystems.all().count() >= MAX_FILESYSTEMS => {
+                return Err(Status::resource_exhausted(format!("a cloud has at most {MAX_FILESYSTEMS} filesystems")));
+            }
+            None => self.filesystems.check_name(&new)?,
+        }
+        let id = new.id.clone();
+        self.put_filesystem(new);
+        self.learn_fingerprints();
+        Ok(id)
+    }
+
+    pub(super) fn remove_filesystem(&mut self, id: &str) -> Applied {
+        self.filesystems.require(id)?;
+        if let Some(share) = self.stores.all().find(|store| store.filesystem_id == id) {
+            let (share, tenant) = (share.title(), &self.tenants.require(&share.tenant_id)?.name);
+            return Err(Status::failed_precondition(format!(
+                "{share} of the tenant {tenant} is on it; delete that first"
+            )));
+        }
+        self.filesystems.remove(&id.into());
+        self.changes.push(Topic::Surroundings);
+        Ok(id.to_owned())
+    }
+
+    fn put_filesystem(&mut self, filesystem: Filesystem) {
+        self.filesystems.put(filesystem);
+        self.changes.push(Topic::Surroundings);
+        self.touched_hosts.get_mut().unwrap().extend(self.hosts.all().map(Object::id));
+    }
+
+    pub(super) fn learn_fingerprints(&mut self) {
+        for filesystem in self.filesystems.all().filter(|it| it.fingerprint.is_empty()).cloned().collect::<Vec<_>>() {
+            let sightings =
+                self.hosts.all().filter(|host| !host.unreachable).filter_map(|host| host.sighting(&filesystem));
+            let first = sightings.map(|sighting| sighting.fingerprint.clone()).find(|seen| !seen.is_empty());
+            if let Some(fingerprint) = first {
+                self.put_filesystem(Filesystem { fingerprint, ..filesystem });
+            }
+        }
+    }
+
+    /// A grant of a whole filesystem would hold the shares that other tenants create on it.
+    pub(super) fn check_place_on_filesystem(&self, new: &Store) -> Result<(), Status> {
+        if new.filesystem_id.is_empty() {
+            return Ok(());
+        }
+        let name = &self.filesystems.require(&new.filesystem_id)?.name;
+        let is_whole = |store: &Store| store.directory.as_ref().is_some_and(|directory| directory.path.is_empty());
+        let mut others = self.stores.all().filter(|other| other.filesystem_id == new.filesystem_id);
+        let clashes = |a: &Store, b: &Store| is_whole(a) && b.has_files_on_a_filesystem();
+        match others.any(|other| clashes(new, other) || clashes(other, new)) {
+            true => Err(Status::failed_precondition(format!(
+                "the filesystem {name} cannot both be granted whole and hold created shares; grant a directory within it"
+            ))),
+            false => Ok(()),
+        }
+    }
+}

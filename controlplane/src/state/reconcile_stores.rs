@@ -1,0 +1,105 @@
+//! What `reconcile` does for volumes and shares, and what becomes of them and of tasks when a host or the past is lost.
+
+use gpucloud_api::link::storage_order::Kind;
+use gpucloud_api::link::{Holdings, StoreHolding, VmOrder};
+use gpucloud_api::v1::Sizes;
+use gpucloud_api::v1::volume::Snapshot;
+
+use super::State;
+use super::store::{Host, Orphan, Store, Task};
+
+fn orphan_of(held: &StoreHolding) -> Orphan {
+    let disk_mib = held.snapshots.values().fold(held.size_mib, |sum, mib| sum.saturating_add(*mib));
+    let sizes = Some(Sizes { disk_mib, ..Sizes::default() });
+    let order = Some(VmOrder { id: held.id.clone(), sizes, ..VmOrder::default() });
+    Orphan { order, store: Some(held.clone()), ..Orphan::default() }
+}
+
+/// The store as its host has it.
+fn adopted(store: &Store, host_id: &str, held: &StoreHolding) -> Store {
+    let known = store.snapshots.iter().filter(|snapshot| held.snapshots.contains_key(&snapshot.id)).cloned();
+    let unknown = held.snapshots.iter().filter(|(id, _)| store.find_snapshot(id).is_err());
+    let found = |(id, mib): (&String, &u32)| Snapshot {
+        id: id.clone(),
+        name: id.replace('_', "-"),
+        size_mib: *mib,
+        create_time: None,
+    };
+    Store {
+        host_id: host_id.to_owned(),
+        size_mib: held.size_mib,
+        made_mib: held.size_mib,
+        snapshots: known.chain(unknown.map(found)).collect(),
+        lost_host_id: String::new(),
+        error: String::new(),
+        ..store.clone()
+    }
+}
+
+impl State {
+    /// Whether the host may claim what the cloud has lost. After a restore, it may have been moved there since.
+    pub(super) fn may_claim(host: &Host, lost_host_id: &str) -> bool {
+        host.unreconciled || ["", &host.id].contains(&lost_host_id)
+    }
+
+    /// The host's orphans among its stores, and the stores that must change.
+    pub(super) fn compare_stores(&self, host: &Host, holdings: &Holdings) -> (Vec<Orphan>, Vec<Store>) {
+        let (mut orphans, mut changed) = (Vec::new(), Vec::new());
+        for held in &holdings.stores {
+            let known = host.orphans.iter().find(|orphan| orphan.order().id == held.id);
+            match self.stores.get(&held.id).filter(|store| store.directory.is_none()) {
+                _ if self.tasks.get(&host.id, &held.id).is_some() => orphans.extend(known.cloned()),
+                Some(store) if store.host_id == host.id && !host.unreconciled => {}
+                Some(it) if it.host_id == host.id || (!it.has_disk() && Self::may_claim(host, &it.lost_host_id)) => {
+                    changed.push(adopted(it, &host.id, held));
+                }
+                _ => orphans.push(orphan_of(held)),
+            }
+        }
+        (orphans, changed)
+    }
+
+    pub(super) fn lose_missing_stores(&mut self, host: &Host, holdings: &Holdings) {
+        let is_missing = |store: &&Store| store.has_disk() && holdings.stores.iter().all(|held| held.id != store.id);
+        for store in self.stores.on_host(&host.id).filter(is_missing).cloned().collect::<Vec<_>>() {
+            self.lose_store(store, "its host no longer has it; it was probably deleted or moved after the backup");
+        }
+    }
+
+    /// Returns whether the orphan is a store that `loser` has lost.
+    pub(super) fn claim_store(&mut self, loser: &str, holder: &str, orphan: &Orphan) -> bool {
+        let lost = self.stores.get(&orphan.order().id).filter(|store| store.lost_host_id == loser);
+        let found = lost.zip(orphan.store.as_ref()).map(|(store, held)| adopted(store, holder, held));
+        found.map(|store| self.put_store(store)).is_some()
+    }
+
+    pub(super) fn forget_orphan(&mut self, host_id: &str, id: &str) {
+        let has_it = |host: &&Host| host.orphans.iter().any(|orphan| orphan.order().id == id);
+        if let Some(mut host) = self.hosts.get(&host_id.into()).filter(has_it).cloned() {
+            host.orphans.retain(|orphan| orphan.order().id != id);
+            self.put_host(host);
+        }
+    }
+
+    /// Fails those that `is_void` picks, and leaves no host an order for them.
+    pub(super) fn drop_tasks(&mut self, is_void: impl Fn(&Task) -> bool, cause: &str) {
+        let void = |state: &Self| state.tasks.all().filter(|task| is_void(task)).cloned().collect::<Vec<_>>();
+        for task in void(self).iter().filter(|task| task.kind() != Kind::Keep) {
+            self.fail(task, cause);
+        }
+        void(self).iter().for_each(|task| self.remove_task(&task.host_id, &task.order().id));
+    }
+
+    pub(super) fn give_up_stores_of(&mut self, host: &Host, reason: &str) {
+        let doomed = self.tasks.on_host(&host.id).filter(|task| task.kind() == Kind::Discard);
+        let is_here =
+            |id: &String| self.stores.get(id).is_some_and(|store| store.has_disk() && store.host_id == host.id);
+        for id in doomed.map(|task| task.order().id.clone()).filter(is_here).collect::<Vec<_>>() {
+            self.remove_store(&id);
+        }
+        self.drop_tasks(|task| [&task.host_id, &task.from_host_id].contains(&&host.id), "the host was removed");
+        for store in self.stores.on_host(&host.id).cloned().collect::<Vec<_>>() {
+            self.lose_store(store, reason);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! A store's directory: its raw, sparse disk, and a copy of that for each snapshot, named by its id. A VM that uses a
+//! volume holds a second link to the disk.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use gpucloud_api::blocks::STORE_DISK;
+use gpucloud_api::files::{self, if_present};
+use gpucloud_api::ids::{ShareId, SnapshotId};
+use gpucloud_api::link::storage_order::Kind;
+use gpucloud_api::link::{StorageOrder, StoreHolding};
+use gpucloud_images::require_program;
+
+use super::{STEP, has_taken, sparse};
+use crate::run::run_now;
+use crate::share::{Errand, loop_device_of};
+use crate::storage::{Storage, names_in};
+
+const STAGED: &str = "staged";
+/// The kernel unmounts a share a moment after its last VM has gone, once it has written all of it out.
+const UNMOUNT_PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn holdings(storage: &Storage) -> Result<Vec<StoreHolding>> {
+    let holding = |id: String| {
+        let directory = storage.dir_of(&id);
+        let mib_of = |name: &str| Some((directory.join(name).metadata().ok()?.len() >> 20) as u32);
+        let names = names_in(&directory).ok()?.into_iter().filter(|name| SnapshotId::from(name).is_well_formed());
+        let snapshots = names.filter_map(|name| Some((name.clone(), mib_of(&name)?))).collect();
+        Some(StoreHolding { size_mib: mib_of(STORE_DISK)?, id, snapshots })
+    };
+    Ok(storage.store_ids()?.into_iter().filter_map(holding).collect())
+}
+
+fn is_share(directory: &Path) -> bool {
+    ShareId::from(&directory.file_name().unwrap_or_default().to_string_lossy()).is_well_formed()
+}
+
+/// The controller orders nothing for a disk that is in use, but after a restore it may not know.
+pub fn await_idle(directory: &Path, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+    let (disk, give_up) = (directory.join(STORE_DISK), Instant::now() + UNMOUNT_PATIENCE);
+    ensure!(disk.metadata().context("its host does not have it")?.nlink() == 1, "a VM still uses it");
+    while is_share(directory) && loop_device_of(&disk)?.is_some() {
+        ensure!(Instant::now() < give_up, "it is still mounted on its host");
+        meanwhile()?;
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    Ok(())
+}
+
+/// The file gets its name only once it is whole and durable.
+fn write_whole(directory: &Path, name: &str, fill: impl FnOnce(&File, &Path) -> Result<()>) -> Result<()> {
+    let staged = directory.join(STAGED);
+    let write = || {
+        // A new file, since a tool of a killed daemon may still be writing to the last.
+        if_present(fs::remove_file(&staged))?;
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&staged)?;
+        fill(&file, &staged)?;
+        file.sync_all()?;
+        fs::rename(&staged, directory.join(name))?;
+        directory.ancestors().take(2).try_for_each(|above| File::open(above)?.sync_all()).map_err(Into::into)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&staged)))
+}
+
+fn extend(disk: &File, mib: u32) -> Result<()> {
+    let length = disk.metadata()?.len().max(u64::from(mib) << 20);
+    disk.set_len(length).and_then(|()| disk.sync_all()).context("its host cannot hold a file of that size")
+}
+
+/// Each can be done again after a crash.
+pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
+    let disk = directory.join(STORE_DISK);
+    let snapshot = order.snapshot_ids.first().context("the order names no snapshot");
+    match order.kind() {
+        Kind::Make if !disk.exists() => {
+            files::create_private_dir(directory)?;
+            write_whole(directory, STORE_DISK, |file, path| {
+                extend(file, order.size_mib)?;
+                if is_share(directory) { format(path) } else { Ok(()) }
+            })
+        }
+        Kind::Make | Kind::Grow => {
+            if is_share(directory) {
+                await_idle(directory, || Ok(()))?;
+            }
+            extend(&File::options().write(true).open(&disk).context("its host does not have it")?, order.size_mib)?;
+            if is_share(directory) {
+                run_now(Errand::Grow.command(&()).current_dir(directory), "")?;
+            }
+            Ok(())
+        }
+        Kind::Snapshot => {
+            let snapshot = snapshot?;
+            if directory.join(snapshot).exists() {
+                return Ok(());
+            }
+            await_idle(directory, || Ok(()))?;
+            write_whole(directory, snapshot, |file, _| sparse::copy(&File::open(&disk)?, file))
+        }
+        Kind::Restore if has_taken(directory, order.step) => Ok(()),
+        Kind::Restore => {
+            await_idle(directory, || Ok(()))?;
+            let source = File::open(directory.join(snapshot?)).context("its host does not have the snapshot")?;
+            write_whole(directory, STORE_DISK, |file, _| {
+                sparse::copy(&source, file).and(extend(file, order.size_mib))
+            })?;
+            Ok(files::write_private(&directory.join(STEP), order.step.to_string())?)
+        }
+        Kind::DropSnapshot => Ok(if_present(fs::remove_file(directory.join(snapshot?))).map(drop)?),
+        _ => bail!("this host does not know that kind of work"),
+    }
+}
+
+/// Its tables stay holes, which read as zeros.
+fn format(disk: &Path) -> Result<()> {
+    let options = "-q -F -t ext4 -m 0 -b 4096 -i 16384 -E lazy_itable_init=1,lazy_journal_init=1,nodiscard";
+    run_now(Command::new(require_program("mke2fs", "e2fsprogs")?).args(options.split(' ')).arg(disk), "").map(drop)
+}

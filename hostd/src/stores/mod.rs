@@ -1,0 +1,108 @@
+//! Carries out storage orders: a worker for each volume, share or moving VM, which does one at a time.
+
+pub mod disk;
+mod receive;
+mod send;
+mod sparse;
+
+use std::collections::HashMap;
+use std::fs;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, bail};
+use gpucloud_api::files::if_present;
+use gpucloud_api::ids::is_store_id;
+use gpucloud_api::link::storage_order::Kind;
+use gpucloud_api::link::{StorageOrder, StorageReport};
+pub use send::send;
+use tokio::sync::watch;
+
+use crate::run::{blocking, run};
+use crate::share::Errand;
+use crate::storage::names_in;
+use crate::{Backend, LocalHost};
+
+/// In the directory of a VM or a store: the step of the last order that replaced its disk, which must not happen twice.
+const STEP: &str = "step";
+
+#[derive(Default)]
+pub struct Workers(Mutex<HashMap<String, watch::Sender<StorageOrder>>>);
+
+impl Workers {
+    pub fn ensure(&self, host: &Arc<LocalHost>, orders: Vec<StorageOrder>, is_whole: bool) {
+        let mut workers = self.0.lock().unwrap();
+        if is_whole {
+            let is_ordered = |id: &str| orders.iter().any(|order| order.id == id);
+            workers.retain(|id, _| is_ordered(id));
+            // What has not arrived whole is never the only copy.
+            let storage = &host.facilities.storage;
+            for id in names_in(&storage.incoming("")).unwrap_or_default().iter().filter(|id| !is_ordered(id)) {
+                let abandoned = storage.incoming(id);
+                tokio::task::spawn_blocking(move || fs::remove_dir_all(abandoned));
+            }
+        }
+        for order in orders {
+            let start = || {
+                let (sender, orders) = watch::channel(order.clone());
+                tokio::spawn(work(host.clone(), orders));
+                sender
+            };
+            workers.entry(order.id.clone()).or_insert_with(start).send_replace(order);
+        }
+    }
+}
+
+async fn work(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
+    let mut last: Option<StorageReport> = None;
+    loop {
+        let order = orders.borrow_and_update().clone();
+        if last.as_ref().is_none_or(|last| last.step != order.step) {
+            let mut later = orders.clone();
+            let outcome = tokio::select! {
+                outcome = carry_out(&host, &order) => Some(outcome),
+                () = async { drop(later.wait_for(|now| now.step != order.step).await) }, if order.kind() == Kind::Receive => None,
+            };
+            last = outcome.map(|outcome| {
+                let error = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
+                tracing::info!(id = order.id, error, "{} has ended", order.kind().as_str_name());
+                StorageReport { id: order.id, step: order.step, has_ended: true, error, percent: 0 }
+            });
+        }
+        last.iter().for_each(|report| host.reports().post_storage(report.clone()));
+        if orders.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn carry_out(host: &LocalHost, order: &StorageOrder) -> Result<()> {
+    let storage = &host.facilities.storage;
+    match (order.kind(), &order.directory) {
+        (Kind::Make, Some(directory)) => run(Errand::Make.command(directory), "").await.map(drop),
+        (Kind::Discard, Some(directory)) => run(Errand::Remove.command(directory), "").await.map(drop),
+        (_, Some(_)) => bail!("that cannot be done to a directory"),
+        (Kind::Receive, None) => receive::receive(host, order).await,
+        (Kind::Discard, None) => {
+            let partial = storage.incoming(&order.id);
+            blocking(move || Ok(if_present(fs::remove_dir_all(partial))?)).await?;
+            discard(host, &order.id).await
+        }
+        (_, None) => {
+            let (directory, order) = (storage.dir_of(&order.id), order.clone());
+            blocking(move || disk::change(&directory, &order)).await
+        }
+    }
+}
+
+/// Its blocks go back to the host's file system, which gives the next file zeros in their place.
+async fn discard(host: &LocalHost, id: &str) -> Result<()> {
+    if !is_store_id(id) {
+        return host.discard_vm(id).await;
+    }
+    let directory = host.facilities.storage.dir_of(id);
+    blocking(move || Ok(if_present(fs::remove_dir_all(directory)).map(drop)?)).await
+}
+
+fn has_taken(directory: &std::path::Path, step: u64) -> bool {
+    fs::read_to_string(directory.join(STEP)).is_ok_and(|taken| taken == step.to_string())
+}

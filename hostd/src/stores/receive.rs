@@ -1,0 +1,177 @@
+//! The destination's end of a move. Files gather in `incoming/ID`, which takes its place once each has been verified.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use gpucloud_agent::HOST_KEY_FILE;
+use gpucloud_api::blocks::STORE_DISK;
+use gpucloud_api::client::Purpose;
+use gpucloud_api::files::{self, if_present};
+use gpucloud_api::ids::is_store_id;
+use gpucloud_api::link::{DiskRange, Piece, StorageOrder, StorageReport};
+use gpucloud_api::token::is_sha256_hex;
+use gpucloud_api::v1::Block;
+use prost::Message;
+use tokio::time::{sleep, timeout};
+
+use super::{STEP, discard, has_taken, sparse};
+use crate::library::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL};
+use crate::run::blocking;
+use crate::storage::DISK;
+use crate::stored::{RECORD_FILE, Record};
+use crate::{Backend, LocalHost};
+
+/// A VM that never booted lacks some.
+pub(super) const VM_FILES: [&str; 3] = [RECORD_FILE, HOST_KEY_FILE, DISK];
+
+struct Arrival<'a> {
+    host: &'a LocalHost,
+    order: &'a StorageOrder,
+    directory: PathBuf,
+    /// How many of the large files have come, and how many there are.
+    progress: (u64, u64),
+}
+
+enum Attempt {
+    Ended(Block),
+    Absent,
+    BrokeOff(String),
+}
+
+pub async fn receive(host: &LocalHost, order: &StorageOrder) -> Result<()> {
+    let storage = &host.facilities.storage;
+    let (target, directory) = (storage.dir_of(&order.id), storage.incoming(&order.id));
+    if has_taken(&target, order.step) {
+        return Ok(());
+    }
+    // It may have moved away from here so lately that the old copy has not gone yet.
+    discard(host, &order.id).await?;
+    if !has_taken(&directory, order.step) {
+        if_present(fs::remove_dir_all(&directory))?;
+        files::create_private_dir(&directory)?;
+        files::write_private(&directory.join(STEP), order.step.to_string())?;
+    }
+    let mut arrival = Arrival { host, order, directory, progress: (0, 0) };
+    match is_store_id(&order.id) {
+        true => arrival.fetch_store().await?,
+        false => arrival.fetch_vm().await?,
+    }
+    // Without a pause between these, so that an order that calls the move off finds it in one place or the other.
+    File::open(&arrival.directory)?.sync_all()?;
+    fs::rename(&arrival.directory, &target)?;
+    Ok(File::open(target.join(".."))?.sync_all()?)
+}
+
+impl Arrival<'_> {
+    async fn fetch_store(&mut self) -> Result<()> {
+        self.progress.1 = 1 + self.order.snapshot_ids.len() as u64;
+        for name in self.order.snapshot_ids.iter().map(String::as_str).chain([STORE_DISK]) {
+            ensure!(self.fetch(name).await?, "its host does not have the file {name}");
+            self.progress.0 += 1;
+        }
+        Ok(())
+    }
+
+    async fn fetch_vm(&mut self) -> Result<()> {
+        self.fetch(RECORD_FILE).await?;
+        self.fetch(HOST_KEY_FILE).await?;
+        let record = Record::load_in(&self.directory)?;
+        let parts: Vec<_> = record.image.iter().flat_map(|image| image.parts()).collect();
+        ensure!(record.active.is_none() && parts.iter().all(|part| is_sha256_hex(part)), "its record is malformed");
+        for part in parts {
+            self.fetch_image_part(part).await?;
+        }
+        self.progress.1 = 1;
+        let has_disk = self.fetch(DISK).await?;
+        ensure!(has_disk || !self.directory.join(HOST_KEY_FILE).exists(), "its host does not have its disk");
+        Ok(())
+    }
+
+    /// The cloud's image of that name may have been replaced since the disk was made.
+    async fn fetch_image_part(&self, digest: &str) -> Result<()> {
+        let (storage, digest) = (self.host.facilities.storage.clone(), digest.to_owned());
+        let (cached, staged) = (self.host.facilities.images.cache.blob(&digest), self.directory.join(&digest));
+        if storage.image(&digest).exists() || cached.exists() {
+            if_present(fs::remove_file(staged))?;
+            return blocking(move || storage.take_image_part(&cached, &digest)).await;
+        }
+        ensure!(self.fetch(&digest).await?, "its host does not have its image");
+        blocking(move || {
+            ensure!(gpucloud_images::digest_of(&mut File::open(&staged)?)? == digest, "its image is damaged");
+            fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
+            storage.take_image_part(&staged, &digest)?;
+            Ok(fs::remove_file(staged)?)
+        })
+        .await
+    }
+
+    /// Returns whether the source has it. It waits for as long as the source or the controllers are away.
+    async fn fetch(&self, name: &str) -> Result<bool> {
+        let path = self.directory.join(name);
+        let file =
+            Arc::new(File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?);
+        let mut wrong_copies = 0;
+        loop {
+            let last = match self.attempt(name, &file).await? {
+                Attempt::Ended(last) => last,
+                Attempt::Absent => return Ok(fs::remove_file(path).map(|()| false)?),
+                Attempt::BrokeOff(cause) => {
+                    tracing::debug!(id = self.order.id, "a copy broke off: {cause}");
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
+            };
+            let written = file.clone();
+            let read_back = move || {
+                written.set_len(last.offset).and_then(|()| written.sync_all())?;
+                Ok(sparse::digest(&written, |_| Ok(()))? == last)
+            };
+            if blocking(read_back).await? {
+                return Ok(true);
+            }
+            wrong_copies += 1;
+            tracing::warn!(id = self.order.id, "the copy of {name} does not match its checksum, and is discarded");
+            ensure!(wrong_copies < MAX_WRONG_COPIES, "{wrong_copies} copies of {name} did not match their checksums");
+            file.set_len(0)?;
+        }
+    }
+
+    async fn attempt(&self, name: &str, file: &Arc<File>) -> Result<Attempt> {
+        let (id, offset) = (self.order.id.clone(), sparse::start_of_block(file.metadata()?.len()));
+        let (uplink, range) = (self.host.facilities.images.uplink()?, DiskRange { id, file: name.to_owned(), offset });
+        let mut pieces = match async { uplink.dial(Purpose::Bulk).await?.0.fetch_disk(range).await }.await {
+            Ok(response) => response.into_inner(),
+            Err(refusal) => return Ok(Attempt::BrokeOff(refusal.message().to_owned())),
+        };
+        tracing::info!(id = self.order.id, "receiving {name} from byte {offset}");
+        // A full qcow2 is a little larger than its content.
+        let most_bytes = (u64::from(self.order.size_mib) * 102 / 100 + 16) << 20;
+        loop {
+            let piece = match timeout(STALL, pieces.message()).await {
+                Ok(Ok(Some(chunk))) => Piece::decode(chunk.data.as_slice())?,
+                Ok(Err(broken)) => return Ok(Attempt::BrokeOff(broken.message().to_owned())),
+                _ => return Ok(Attempt::BrokeOff("its source stopped sending".to_owned())),
+            };
+            let block = match piece.block {
+                Some(block) if block.offset > most_bytes => bail!("its file {name} is larger than it should be"),
+                Some(block) if block.is_last() => return Ok(Attempt::Ended(block)),
+                Some(block) => block,
+                None if piece.absent => return Ok(Attempt::Absent),
+                None => bail!(piece.error),
+            };
+            self.show_progress(block.offset * 10 / piece.length.max(1));
+            let file = file.clone();
+            blocking(move || file.write_all_at(&block.data, block.offset).context("cannot write it")).await?;
+        }
+    }
+
+    fn show_progress(&self, tenths_of_file: u64) {
+        if let Some(tenths) = (self.progress.0 * 10 + tenths_of_file.min(9)).checked_div(self.progress.1) {
+            let (id, step, percent) = (self.order.id.clone(), self.order.step, tenths as u32 * 10);
+            self.host.reports().post_storage(StorageReport { id, step, percent, ..StorageReport::default() });
+        }
+    }
+}

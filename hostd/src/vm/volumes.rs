@@ -1,0 +1,116 @@
+//! The volumes of a running VM. Its directory has a link to each disk, which its keeper plugs in and its agent mounts.
+//! A detach goes the other way, and is reported only once that link has gone.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpucloud_api::blocks::STORE_DISK;
+use gpucloud_api::files::if_present;
+use gpucloud_api::link::{VmOrder, VolumeOrder, VolumeOutcome};
+use tokio::sync::watch;
+
+use super::agent::Confirmed;
+use crate::keeper::bays::{self, VOLUMES, Wish};
+use crate::storage::{Storage, VmDir};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Default, Clone, PartialEq)]
+pub struct Progress {
+    pub for_guest: Vec<gpucloud_agent::Volume>,
+    pub outcomes: Vec<VolumeOutcome>,
+}
+
+impl Progress {
+    pub fn covers(&self, order: &VmOrder) -> bool {
+        order
+            .volumes
+            .iter()
+            .all(|volume| self.outcomes.iter().any(|it| (&it.id, it.serial) == (&volume.id, volume.serial)))
+    }
+}
+
+fn link_of(dir: &VmDir, id: &str) -> PathBuf {
+    dir.file(VOLUMES).join(id)
+}
+
+pub fn link(storage: &Storage, dir: &VmDir, id: &str, user: Option<u32>) -> Result<()> {
+    let (disk, link) = (storage.dir_of(id).join(STORE_DISK), link_of(dir, id));
+    if !link.exists() {
+        let links = disk.metadata().with_context(|| format!("its host does not have the volume {id}"))?.nlink();
+        ensure!(links == 1, "another VM of its host still has the volume {id}");
+        fs::create_dir_all(dir.file(VOLUMES))?;
+        fs::hard_link(disk, &link)?;
+    }
+    Ok(chown(link, user, user)?)
+}
+
+pub fn unlink_all(dir: &VmDir) -> Result<()> {
+    Ok(if_present(fs::remove_dir_all(dir.file(VOLUMES))).map(drop)?)
+}
+
+pub struct Tender<'a> {
+    pub storage: &'a Storage,
+    pub dir: &'a VmDir,
+    pub user: Option<u32>,
+    pub orders: watch::Receiver<Option<VmOrder>>,
+    pub confirmed: watch::Receiver<Confirmed>,
+}
+
+impl Tender<'_> {
+    /// Never returns.
+    pub async fn run(mut self, progress: &watch::Sender<Progress>) {
+        loop {
+            let volumes =
+                self.orders.borrow_and_update().as_ref().map(|order| order.volumes.clone()).unwrap_or_default();
+            let said = self.confirmed.borrow_and_update().volumes.clone();
+            let (mut now, mut must_retry) = (Progress::default(), false);
+            for volume in volumes {
+                let VolumeOrder { id, path, size_mib, serial, detach } = volume.clone();
+                let word = said.iter().find(|it| (&it.id, it.serial, it.detach) == (&id, serial, detach));
+                let error = match self.advance(&volume, word.map(|word| word.error.clone())).await {
+                    Ok(error) => error,
+                    Err(error) => {
+                        tracing::debug!("the volume {id} must wait: {error:#}");
+                        must_retry = true;
+                        None
+                    }
+                };
+                if word.is_some() || error.is_none() {
+                    now.for_guest.push(gpucloud_agent::Volume { id: id.clone(), path, size_mib, serial, detach });
+                }
+                now.outcomes.extend(error.map(|error| VolumeOutcome { id, serial, error }));
+            }
+            progress.send_if_modified(|before| std::mem::replace(before, now) != *before);
+            tokio::select! {
+                Ok(()) = self.orders.changed() => {}
+                Ok(()) = self.confirmed.changed() => {}
+                () = tokio::time::sleep(RETRY_PAUSE), if must_retry => {}
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    /// `word` is the guest's, and empty for success. Returns the outcome in the same way, once there is one.
+    async fn advance(&self, volume: &VolumeOrder, word: Option<String>) -> Result<Option<String>> {
+        let (id, own) = (volume.id.clone(), link_of(self.dir, &volume.id));
+        if !volume.detach {
+            if let Err(error) = link(self.storage, self.dir, &id, self.user) {
+                return Ok(Some(format!("{error:#}")));
+            }
+            return Ok(bays::ask(self.dir, &Wish { id, size_mib: Some(volume.size_mib) }).await?.err().or(word));
+        }
+        if own.exists() {
+            if word.as_ref().is_none_or(|error| !error.is_empty()) {
+                return Ok(word);
+            }
+            // The guest may act on the request at any later time, so this is never given up.
+            bays::ask(self.dir, &Wish { id, size_mib: None }).await?.map_err(anyhow::Error::msg)?;
+            fs::remove_file(own)?;
+        }
+        Ok(Some(String::new()))
+    }
+}
