@@ -68,7 +68,7 @@ pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
 /// It serves [`SOURCE`] on the socket that is its stdin, and sandboxes itself.
 pub fn virtiofsd() -> Result<Command> {
     let mut command = Command::new(find_virtiofsd()?);
-    command.args(["--fd=0", "-o", &format!("source={}", SOURCE.to_string_lossy())]);
+    command.args(["--fd=0", "-o", &format!("log_level=warn,source={}", SOURCE.to_string_lossy())]);
     Ok(command)
 }
 

@@ -92,7 +92,6 @@ fn mount_disk(store: &Path) -> Result<PathBuf> {
     Ok(place.join(FILES))
 }
 
-/// While it is mounted, since only then does the journal cover it.
 fn grow() -> Result<()> {
     stage::enter_own_mounts()?;
     mount_disk(Path::new("."))?;

@@ -14,6 +14,7 @@ use gpucloud_api::ids::{ShareId, SnapshotId};
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StoreHolding};
 use gpucloud_images::require_program;
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{STEP, has_taken, sparse};
 use crate::run::run_now;
@@ -84,14 +85,12 @@ pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
             })
         }
         Kind::Make | Kind::Grow => {
+            let file = File::options().read(true).write(true).open(&disk).context("its host does not have it")?;
             if is_share(directory) {
-                await_idle(directory, || Ok(()))?;
+                grow_share(directory, &file, order.size_mib)
+            } else {
+                extend(&file, order.size_mib)
             }
-            extend(&File::options().write(true).open(&disk).context("its host does not have it")?, order.size_mib)?;
-            if is_share(directory) {
-                run_now(Errand::Grow.command(&()).current_dir(directory), "")?;
-            }
-            Ok(())
         }
         Kind::Snapshot => {
             let snapshot = snapshot?;
@@ -113,6 +112,24 @@ pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
         Kind::DropSnapshot => Ok(if_present(fs::remove_file(directory.join(snapshot?))).map(drop)?),
         _ => bail!("this host does not know that kind of work"),
     }
+}
+
+/// Only a mounted file system grows safely from a crash. Where a container forbids that, a copy of it is grown.
+fn grow_share(directory: &Path, disk: &File, mib: u32) -> Result<()> {
+    await_idle(directory, || Ok(()))?;
+    if capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE) {
+        extend(disk, mib)?;
+        return run_now(Errand::Grow.command(&()).current_dir(directory), "").map(drop);
+    }
+    write_whole(directory, STORE_DISK, |copy, path| {
+        sparse::copy(disk, copy).and_then(|()| extend(copy, mib))?;
+        let tool = |name, options: &[&str]| {
+            run_now(Command::new(require_program(name, "e2fsprogs")?).args(options).arg(path), "")
+        };
+        // It also fails when it has mended something. resize2fs refuses what is still damaged.
+        tool("e2fsck", &["-fp"]).ok();
+        tool("resize2fs", &[]).map(drop)
+    })
 }
 
 /// Its tables stay holes, which read as zeros.

@@ -3,6 +3,7 @@
 mod cards;
 mod conformance;
 mod reboot;
+mod storage;
 mod topology;
 
 /// Runs a test once for each VMM.

@@ -22,7 +22,7 @@ fn a_share_is_one_copy_that_no_guest_can_leave() {
     let cluster = two_machines(|_| {}, "--overlay vxlan --no-egress");
     a_filesystem_must_be_the_same_everywhere(&cluster);
     cluster.ctl("share create team --filesystem nas").ok();
-    cluster.ctl("share create datasets --size 100M").ok();
+    cluster.ctl("share create datasets --size 40M").ok();
     cluster.ctl("share grant lab nowhere --filesystem nas --uid 1234").fails(1, "cannot open its directory");
     cluster.ctl("share grant lab link --filesystem nas --uid 1234").fails(1, "symbolic link");
     cluster.ctl("share grant lab lab --filesystem nas --uid 0").fails(2, "must not act as root");
@@ -37,7 +37,7 @@ fn a_share_is_one_copy_that_no_guest_can_leave() {
     assert_eq!(cluster.ssh("reader", "cat /data/file").ok(), "local");
     let forced = cluster.ssh("reader", "sudo mount -o remount,rw /data; sudo touch /data/mine");
     assert!(!forced.succeeded() && forced.stderr.contains("Read-only file system"), "{forced:?}");
-    cluster.ssh("writer", "head -c 200M /dev/zero >/data/flood").fails(1, "No space left");
+    cluster.ssh("writer", "dd if=/dev/zero of=/data/flood bs=1M count=50").fails(1, "No space left");
 
     a_guest_acts_as_the_granted_user_and_stays_inside(&cluster);
     it_moves_and_its_vms_follow(&cluster);

@@ -69,7 +69,7 @@ fn it_follows_a_running_vm_to_another_host(cluster: &Cluster, sum: &str) {
 }
 
 fn a_killed_move_goes_on(cluster: &mut Cluster, sum: &str) {
-    cluster.ssh("second", "echo mine >file").ok();
+    cluster.ssh("second", "head -c 40M /dev/urandom >ballast; echo mine >file").ok();
     cluster.ctl("vm move second").fails(1, "stop it first");
     cluster.ctl("vm stop second").ok();
     let stall = |cluster: &Cluster| {
