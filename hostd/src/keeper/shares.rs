@@ -67,8 +67,13 @@ pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
 
 /// It serves [`SOURCE`] on the socket that is its stdin, and sandboxes itself.
 pub fn virtiofsd() -> Result<Command> {
-    let mut command = Command::new(find_virtiofsd()?);
-    command.args(["--fd=0", "-o", &format!("log_level=warn,source={}", SOURCE.to_string_lossy())]);
+    let program = find_virtiofsd()?;
+    let mut command = Command::new(&program);
+    // QEMU's own would fill the VMM's log, and the other refuses the option.
+    if program == Path::new(PLACES[1]) {
+        command.args(["-o", "log_level=warn"]);
+    }
+    command.args(["--fd=0", "-o", &format!("source={}", SOURCE.to_string_lossy())]);
     Ok(command)
 }
 
