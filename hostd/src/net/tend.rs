@@ -77,7 +77,7 @@ impl Networks {
         let ordered = |id: &String| self.wanted.borrow().as_ref().and_then(|all| all.get(id).cloned());
         let or_empty = |id: &String| ordered(id).unwrap_or(Network { tenant_id: id.clone(), ..Network::default() });
         let networks: Vec<_> = made.tenants.keys().map(or_empty).collect();
-        let for_all = |error| networks.iter().map(|it| trouble(&it.tenant_id, format!("{error}"))).collect::<Vec<_>>();
+        let for_all = |why: String| networks.iter().map(|it| trouble(&it.tenant_id, why.clone())).collect::<Vec<_>>();
         let mut outside = match Outside::read().await {
             Ok(outside) => outside,
             Err(error) => return for_all(format!("its host cannot read its own network: {error:#}")),
