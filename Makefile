@@ -49,11 +49,14 @@ sim:
 	cargo build --locked --release --workspace
 	"$(TARGET)/release/gpucloud-sim" $(SEEDS)
 
-# HOSTS is the path of a fleet, as for `--simulate`.
+# TRACES is the directory of a trace, as docs/benchmarks.md has it. HOSTS is the path of a fleet, as for `--simulate`.
+HOSTS ?= $(if $(TRACES),$(TRACES)/hosts.csv)
+bench: export GPUCLOUD_BENCH_TRACES = $(abspath $(TRACES))
 bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
 	cargo build --locked --release --workspace
 	@scripts/unpack-etcd "$(TARGET)/release"
+	@[ -z "$(TRACES)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base
 	"$(TARGET)/release/gpucloudd" image build integration/recipes/stock
 	scripts/isolate "$(TARGET)/release/gpucloud-bench" $(ONLY)

@@ -76,6 +76,7 @@ pub struct Settings {
     /// Each is shown once, on every terminal.
     pub warnings: Vec<String>,
     pub volumes: Vec<Volume>,
+    pub wants_pulse: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +99,16 @@ pub struct Status {
     pub lan_address: Option<Ipv4Addr>,
     pub volumes: Vec<Outcome>,
     pub share_error: String,
+    /// It comes with `gpus`, if the host wants it and the guest can tell.
+    pub pulse: Option<Pulse>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pulse {
+    /// It differs from the last one's.
+    pub count: u64,
+    /// Since the last one.
+    pub has_ssh_activity: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

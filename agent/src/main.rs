@@ -1,5 +1,6 @@
 //! The program inside each guest. The crate's library describes how it gets there.
 
+mod activity;
 mod channel;
 mod head_start;
 mod lan;

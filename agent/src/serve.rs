@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use gpucloud_agent::{Boot, RUN_DIR, Settings, Status};
 
+use crate::activity::Activity;
 use crate::channel::Channel;
 use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
@@ -24,6 +25,7 @@ const READING_INTERVAL: Duration = Duration::from_secs(10);
 struct Reporter {
     host: Option<File>,
     status: Status,
+    wants_pulse: bool,
 }
 
 impl Reporter {
@@ -94,7 +96,9 @@ pub fn run(boot: Boot) -> io::Result<()> {
             settings.warnings.iter().filter(|new| !told.contains(*new)).for_each(|new| notice::tell_terminals(new));
             told = settings.warnings;
             volumes.send(settings.volumes).ok();
-            reporter.lock().unwrap().report(|status| status.revision = settings.revision);
+            let mut reporter = reporter.lock().unwrap();
+            reporter.wants_pulse = settings.wants_pulse;
+            reporter.report(|status| status.revision = settings.revision);
         }
         thread::sleep(HOST_AWAY_PAUSE);
     }
@@ -102,10 +106,11 @@ pub fn run(boot: Boot) -> io::Result<()> {
 
 fn report_readings(reporter: &Mutex<Reporter>) -> io::Result<()> {
     thread::sleep(READING_INTERVAL);
-    let Some(mut telemetry) = Telemetry::open()? else { return Ok(()) };
+    let (mut telemetry, mut activity) = (Telemetry::open()?, Activity::default());
     loop {
-        let gpus = telemetry.read();
-        reporter.lock().unwrap().report(|status| status.gpus = gpus);
+        let wants_pulse = reporter.lock().unwrap().wants_pulse;
+        let (gpus, pulse) = (telemetry.as_mut().map(Telemetry::read), wants_pulse.then(|| activity.pulse()).flatten());
+        reporter.lock().unwrap().report(|status| (status.gpus, status.pulse) = (gpus.unwrap_or_default(), pulse));
         thread::sleep(READING_INTERVAL);
     }
 }

@@ -7,6 +7,7 @@ pub mod files;
 pub mod gpu;
 pub mod guest;
 pub mod ids;
+pub mod labels;
 pub mod methods;
 pub mod mounts;
 pub mod net;

@@ -8,6 +8,7 @@ use crate::{Invalid, invalid};
 pub const GIB: u32 = 1024;
 /// The kernel's limiter overflows not far above this.
 pub const MAX_MBIT: u32 = 100_000;
+pub const MAX_WATTS: u32 = 10_000_000;
 
 /// Parses `64G`, `64GiB` or `1.5 tb` into MiB. All units are binary.
 pub fn parse_mib(text: &str) -> Result<u32, Invalid> {
@@ -38,6 +39,17 @@ pub fn parse_mbit(text: &str) -> Result<u32, Invalid> {
     let mbit = [("mbit", 1.0), ("mbps", 1.0), ("gbit", 1e3), ("gbps", 1e3)].into_iter().find_map(scaled);
     let whole = mbit.filter(|mbit| (1.0..=f64::from(MAX_MBIT)).contains(mbit)).map(|mbit| mbit as u32);
     whole.ok_or_else(|| invalid!("{} is not a rate from 1mbit to 100gbit, such as 500mbit", quoted(text)))
+}
+
+/// Parses `1800`, `1800W` or `1.8 kW`.
+pub fn parse_watts(text: &str) -> Result<u32, Invalid> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, scale) = lower.strip_suffix("kw").map_or((lower.trim_end_matches('w'), 1.0), |number| (number, 1e3));
+    let watts = number.trim().parse::<f64>().ok().map(|number| (number * scale * 1e3).round() / 1e3);
+    let whole = watts.filter(|watts| (0.0..=f64::from(MAX_WATTS)).contains(watts) && watts.fract() == 0.0);
+    whole
+        .map(|watts| watts as u32)
+        .ok_or_else(|| invalid!("{} is not a power up to 10000kW, such as 1800W or 1.8kW", quoted(text)))
 }
 
 pub fn format_mib(mib: u32) -> String {

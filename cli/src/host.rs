@@ -8,6 +8,7 @@ use gpucloud_api::{SIMULATED_VMM, call, list};
 
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};
+use crate::power;
 use crate::session::Session;
 use crate::vm::wait::Waiting;
 
@@ -20,6 +21,17 @@ pub enum Command {
     List,
     /// Show one host
     Get { host: String },
+    /// Change a host's labels and its power budget
+    Update {
+        host: String,
+        /// For `vm create --label`; VMs that start together prefer hosts with one value of rack; may be repeated
+        #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+        label: Vec<String>,
+        #[arg(long, value_name = "KEY", value_delimiter = ',')]
+        remove_label: Vec<String>,
+        #[command(flatten)]
+        power: power::Flags,
+    },
     /// Keep new VMs off a host; those that run there stay
     Cordon { host: String },
     /// Let VMs onto a cordoned or drained host again
@@ -53,6 +65,20 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::List => output
             .list(&list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?, "There is no host."),
         Command::Get { host } => output.one(&get(session, host).await?),
+        Command::Update { host, label, remove_label, power } => {
+            let change = UpdateHostRequest {
+                host: String::new(),
+                add_labels: label,
+                remove_labels: remove_label,
+                power: power.given(),
+            };
+            if change == UpdateHostRequest::default() {
+                return Err(Exit::Usage.because("nothing to change; give --label, --power-limit or another flag"));
+            }
+            let host = call!(client, HostServiceClient.update_host, UpdateHostRequest { host, ..change }).await?;
+            power::warn_if_over(host.power_watts, host.power.as_ref().and_then(|power| power.limit_watts));
+            output.one(&host)
+        }
         Command::Cordon { host } => {
             output.one(&call!(client, HostServiceClient.cordon_host, CordonHostRequest { host }).await?)
         }
@@ -173,6 +199,8 @@ impl Show for Host {
             ("Version", self.version.clone()),
             ("Id", self.id.clone()),
             ("Pool", self.pool.clone()),
+            ("Labels", self.labels.join(", ")),
+            ("Power", power::describe(self)),
             ("VMM", self.vmm.clone()),
             ("Why that VMM", self.vmm_reason.clone()),
             ("Confinement", self.confinement.clone()),

@@ -1,8 +1,10 @@
-//! The flags that limit a VM's traffic and disks.
+//! The flags that limit a VM's traffic, its disks and its time.
+
+use std::time::Duration;
 
 use clap::Args;
-use gpucloud_api::units::{format_mib, parse_mbit, parse_mib};
-use gpucloud_api::v1::IoLimits;
+use gpucloud_api::units::{format_duration, format_mib, parse_duration, parse_mbit, parse_mib};
+use gpucloud_api::v1::{self, IoLimits};
 use gpucloud_api::{Invalid, invalid};
 
 #[derive(Args)]
@@ -18,11 +20,43 @@ pub struct Limits {
     iops_limit: Option<u32>,
 }
 
-fn or_none(text: &str, parse: fn(&str) -> Result<u32, Invalid>) -> Result<u32, Invalid> {
+#[derive(Args)]
+pub struct Timeouts {
+    /// Stop a VM, after a warning, once it has had no GPU use and no SSH activity for this long; none undoes it
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| or_none(text, parse_seconds))]
+    idle_timeout: Option<u32>,
+    /// Stop a VM, after a warning, this long after its start; none undoes it
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| or_none(text, parse_seconds))]
+    max_duration: Option<u32>,
+}
+
+impl Timeouts {
+    pub fn given(&self) -> Option<v1::Timeouts> {
+        Some(v1::Timeouts { idle_timeout_s: self.idle_timeout, max_duration_s: self.max_duration })
+            .filter(|it| *it != Default::default())
+    }
+}
+
+pub fn describe_timeouts(timeouts: Option<v1::Timeouts>) -> String {
+    let v1::Timeouts { idle_timeout_s, max_duration_s } = timeouts.unwrap_or_default();
+    let shown = |(what, seconds): (&str, Option<u32>)| {
+        Some(format!("{} {what}", format_duration(Duration::from_secs(seconds?.into()))))
+    };
+    [("idle", idle_timeout_s), ("in all", max_duration_s)].into_iter().filter_map(shown).collect::<Vec<_>>().join(", ")
+}
+
+fn parse_seconds(text: &str) -> Result<u32, Invalid> {
+    Some(parse_duration(text)?.as_secs() as u32)
+        .filter(|seconds| *seconds > 0)
+        .ok_or_else(|| invalid!("give at least 1s, or none"))
+}
+
+/// `none` is 0.
+pub fn or_none(text: &str, parse: fn(&str) -> Result<u32, Invalid>) -> Result<u32, Invalid> {
     if text.trim().eq_ignore_ascii_case("none") { Ok(0) } else { parse(text.trim().trim_end_matches("/s")) }
 }
 
-fn parse_count(text: &str) -> Result<u32, Invalid> {
+pub fn parse_count(text: &str) -> Result<u32, Invalid> {
     text.parse().map_err(|_| invalid!("expected a whole number, or none"))
 }
 

@@ -10,6 +10,9 @@ mod host;
 mod join_token;
 mod limits;
 mod output;
+mod power;
+mod queue;
+mod quota;
 mod session;
 mod ssh;
 mod ssh_key;
@@ -42,6 +45,12 @@ enum Command {
     /// Virtual machines
     #[command(subcommand)]
     Vm(Box<vm::Command>),
+    /// The VMs that wait for room
+    #[command(subcommand)]
+    Queue(queue::Command),
+    /// How much a tenant and its users may have at once
+    #[command(subcommand)]
+    Quota(quota::Command),
     /// Disks that outlive VMs
     #[command(subcommand)]
     Volume(storage::volume::Command),
@@ -57,6 +66,9 @@ enum Command {
     /// The machines that run VMs
     #[command(subcommand)]
     Host(host::Command),
+    /// Power limits that several hosts share
+    #[command(subcommand)]
+    Circuit(power::Command),
     /// The machines that keep the cloud's state
     #[command(subcommand)]
     Controller(controller::Command),
@@ -99,6 +111,9 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Volume(command) => storage::volume::run(command, &session()?).await,
         Command::Share(command) => storage::share::run(command, &session()?).await,
         Command::Filesystem(command) => storage::filesystem::run(command, &session()?).await,
+        Command::Queue(command) => queue::run(command, &session()?).await,
+        Command::Quota(command) => quota::run(command, &session()?).await,
+        Command::Circuit(command) => power::run(command, &session()?).await,
         Command::Gpu(command) => gpu::run(command, &session()?).await,
         Command::Host(command) => host::run(command, &session()?).await,
         Command::Controller(command) => controller::run(command, &session()?).await,

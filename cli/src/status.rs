@@ -22,6 +22,7 @@ impl Show for CloudStatus {
             _ => "",
         };
         let controller = |c: &Controller| format!("{}{}", c.address, note(c));
+        let duration = |seconds: u32| format_duration(Duration::from_secs(seconds.into()));
         vec![
             ("Cloud", format!("{}, version {}", self.cloud_id, self.version)),
             (
@@ -32,7 +33,11 @@ impl Show for CloudStatus {
             ("Hosts", format!("{} of {} ready", self.ready_hosts, self.hosts)),
             ("GPUs", format!("{} of {} free", self.free_gpus, self.gpus)),
             ("VMs", format!("{} of {} running", self.running_vms, self.vms)),
-            ("Spot notice", format_duration(Duration::from_secs(self.spot_notice_s.into()))),
+            ("Spot notice", duration(self.spot_notice_s)),
+            (
+                "Spot VMs are safe for",
+                if self.spot_min_runtime_s > 0 { duration(self.spot_min_runtime_s) } else { String::new() },
+            ),
         ]
     }
 }

@@ -1,4 +1,5 @@
 use clap::Subcommand;
+use gpucloud_api::client::{Client, Context};
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
@@ -17,7 +18,7 @@ pub enum Command {
     List,
     /// Show a tenant and its settings
     Get { name: Option<String> },
-    /// Change what a tenant's users and VMs may do
+    /// Change what a tenant's users and VMs may do; its admins can set the two timeouts
     Update {
         name: String,
         /// The requests a second of all its users together [default: 100]
@@ -29,8 +30,13 @@ pub enum Command {
         /// Put its VMs on this bridge of each host too, and so on the LAN, from their next start; none undoes it
         #[arg(long, value_name = "NAME")]
         bridge: Option<String>,
+        /// Its part of the queue's turns, beside other tenants' [default: 1]
+        #[arg(long, value_name = "N")]
+        weight: Option<u32>,
         #[command(flatten)]
         limits: Limits,
+        #[command(flatten)]
+        timeouts: limits::Timeouts,
     },
     /// Delete a tenant that has no VM, volume or share left, and its users
     #[command(visible_alias = "rm")]
@@ -57,19 +63,29 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             output.list(&list!(client, TenantServiceClient.list_tenants, ListTenantsRequest, tenants).await?, "")
         }
         Command::Get { name } => output.one(&get(session, name.unwrap_or_default()).await?),
-        Command::Update { name, rate, allow, bridge, limits } => {
+        Command::Update { name, rate, allow, bridge, weight, limits, timeouts } => {
             let change = UpdateTenantRequest {
                 tenant: String::new(),
                 requests_per_second: rate,
                 allowed_ranges: allow.map(|ranges| Strings { values: but_none(ranges) }),
                 bridge: bridge.map(|name| but_none(vec![name]).concat()),
                 vm_limits: limits.given(),
+                weight,
             };
-            if change == UpdateTenantRequest::default() {
-                return Err(Exit::Usage.because("nothing to change; give --allow, --bridge, --rate or a limit"));
+            let mut changed = None;
+            if change != UpdateTenantRequest::default() {
+                let request = UpdateTenantRequest { tenant: name.clone(), ..change };
+                changed = Some(call!(client, TenantServiceClient.update_tenant, request).await?);
             }
-            let request = UpdateTenantRequest { tenant: name, ..change };
-            output.one(&call!(client, TenantServiceClient.update_tenant, request).await?)
+            if let timeouts @ Some(_) = timeouts.given() {
+                let within =
+                    Client::new(&Context { tenant: Some(get(session, name).await?.name), ..session.context.clone() })?;
+                within.dialer.learn(client.dialer.endpoints().iter().map(String::as_str));
+                changed = Some(call!(within, TenantServiceClient.set_timeouts, SetTimeoutsRequest { timeouts }).await?);
+            }
+            output.one(&changed.ok_or_else(|| {
+                Exit::Usage.because("nothing to change; give --allow, --rate, a limit or another flag")
+            })?)
         }
         Command::Delete { name } => {
             let Tenant { id, name, .. } = get(session, name).await?;
@@ -95,6 +111,8 @@ impl Show for Tenant {
             ("Allowed ranges", self.allowed_ranges.join(", ")),
             ("Bridge", self.bridge.clone()),
             ("Limits of each VM", limits::describe(self.vm_limits)),
+            ("Each VM is stopped after", limits::describe_timeouts(self.timeouts)),
+            ("Weight in the queue", self.weight.to_string()),
         ];
         [self.row(), more].concat()
     }

@@ -10,6 +10,7 @@ mod node;
 mod output;
 mod plan;
 mod recovery;
+mod replay;
 mod selftest;
 mod settings;
 
@@ -62,6 +63,10 @@ enum Command {
     ///
     /// It needs root. The cards must be idle: they are reset and overwritten, and then given back.
     Selftest(selftest::Args),
+    /// Replay a workload through the scheduler, to see what a fleet would make of it
+    ///
+    /// Requests are decided in the order of the file, and never queued. An eviction is immediate and final.
+    Plan(replay::Args),
     /// Make a new controller from a backup, or from the store of the last controller left
     ///
     /// It is then the cloud's only one, and hosts that have linked to it refuse the old ones.
@@ -122,6 +127,7 @@ async fn run() {
         Command::AdminToken(args) => recovery::admin_token(args).await,
         Command::Down { data_dir } => down::run(data_dir).await,
         Command::Doctor(args) => doctor::run(args),
+        Command::Plan(args) => replay::run(args),
         Command::Selftest(args) => selftest::run(args).await,
         Command::Image(command) => image::run(command, io::stdin().is_terminal()),
     };

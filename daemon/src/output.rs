@@ -1,4 +1,4 @@
-//! How `doctor` and `selftest` print their reports.
+//! How `doctor`, `selftest` and `plan` print their reports.
 
 use std::io::{self, Write};
 

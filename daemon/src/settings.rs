@@ -27,7 +27,9 @@ impl Role {
     pub fn takes(self, flag: &str) -> bool {
         match flag {
             "config" | "data_dir" | "join" | "name" | "log" => true,
-            "listen" | "advertise" | "rejoin" | "spot_notice" | "certificate_lifetime" => self != Self::Host,
+            "listen" | "advertise" | "rejoin" | "spot_notice" | "spot_min_runtime" | "certificate_lifetime" => {
+                self != Self::Host
+            }
             _ => self != Self::Controller,
         }
     }
@@ -118,6 +120,10 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "spot-notice")]
     pub spot_notice: Option<String>,
+    /// How long a spot VM is safe from eviction by on-demand VMs [default: 0s]
+    #[arg(long, value_name = "DURATION")]
+    #[serde(alias = "spot-min-runtime")]
+    pub spot_min_runtime: Option<String>,
     /// How long the certificates of controllers and hosts last; they are renewed after a third of it [default: 30d]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "certificate-lifetime")]
@@ -253,6 +259,7 @@ impl Settings {
             overlay: self.overlay.or(lower.overlay),
             host_address: self.host_address.or(lower.host_address),
             no_egress: self.no_egress.or(lower.no_egress),
+            spot_min_runtime: self.spot_min_runtime.or(lower.spot_min_runtime),
             spot_notice: self.spot_notice.or(lower.spot_notice),
             boot_timeout: self.boot_timeout.or(lower.boot_timeout),
             image_cache: self.image_cache.or(lower.image_cache),
@@ -328,6 +335,7 @@ impl Settings {
         };
         Ok(ConfigureRequest {
             spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
+            spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
             certificate_lifetime_s: seconds("--certificate-lifetime", &self.certificate_lifetime, 5..=365 * DAY_S)?,
             models: self.gpu_models.as_ref().map(|_| self.models()).transpose()?.map(|models| Models { models }),
         })

@@ -32,5 +32,5 @@ pub use local::{LocalConfig, LocalHost};
 pub use membership::{Candidate, Membership};
 pub use net::{NetConfig, NetMode};
 pub use platform::{Platform, Rules, is_shutting_down};
-pub use simulated::{SimulatedHost, parse_fleet};
+pub use simulated::{HostRow, Row, Sheet, SimulatedHost, parse_fleet, read_hosts};
 pub use vmm::{Accel, Kind as VmmKind, Share};

@@ -1,142 +1,115 @@
-//! The fleet as the scheduler sees it.
+//! The fleet, which is kept between decisions. Every change to a host passes through here, and keeps its indexes true.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Placement, Request};
+use crate::class::{Class, Entry, Members};
+use crate::cost::Tally;
+use crate::hold::Hold;
+use crate::site::Site;
+use crate::{Host, Occupant, Placement, Request, Standing};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Sizes {
-    pub vcpus: u32,
-    pub memory_mib: u32,
-    pub disk_mib: u32,
+#[derive(Default)]
+pub struct Fleet {
+    pub(crate) hosts: Vec<(Host, Entry)>,
+    pub(crate) positions: BTreeMap<String, usize>,
+    pub(crate) classes: BTreeMap<Class, Members>,
+    pub(crate) tally: Tally,
+    /// By position.
+    pub(crate) holds: BTreeMap<usize, Hold>,
+    circuits: BTreeMap<String, BTreeSet<usize>>,
 }
 
-#[derive(Debug, Clone, Default)]
-pub struct Host {
-    pub id: String,
-    pub reachable: bool,
-    /// It has no link just now, though it is expected back. Others that are as cheap come first.
-    pub silent: bool,
-    pub cordoned: bool,
-    pub images: Vec<String>,
-    /// It can boot any image that the cloud shares.
-    pub fetches_images: bool,
-    /// What a request may need besides room, such as a network or data.
-    pub offers: BTreeSet<String>,
-    pub units: Vec<Unit>,
-    pub vcpus: u32,
-    pub memory_mib: u32,
-    /// What no disk has reserved. Eviction frees none. `None` is unlimited.
-    pub free_disk_mib: Option<u32>,
-    /// Default sizes for each GPU. Where one is 0, `base_sizes` applies.
-    pub share_per_gpu: Sizes,
-    pub base_sizes: Sizes,
-    pub occupants: Vec<Occupant>,
-}
-
-/// GPUs that can only be handed out together.
-#[derive(Debug, Clone, Default)]
-pub struct Unit {
-    pub gpus: Vec<String>,
-    /// Usually one. A request must accept them all.
-    pub models: BTreeSet<String>,
-    pub rank: u32,
-    pub access: Access,
-    /// Units of a host that have a name in common are bridged, and never go to two tenants.
-    pub nvlinks: BTreeSet<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum Access {
-    #[default]
-    Everyone,
-    /// One tenant.
-    Only(String),
-    Nobody,
-}
-
-impl Access {
-    pub fn admits(&self, tenant: &str) -> bool {
-        match self {
-            Self::Everyone => true,
-            Self::Only(only) => only == tenant,
-            Self::Nobody => false,
+impl Fleet {
+    /// Adds a host, or replaces the one with its id. Among equals, the one that was added first is chosen.
+    pub fn put(&mut self, host: Host) {
+        match self.positions.get(&host.id) {
+            Some(position) => self.change(*position, |old| *old = host),
+            None => {
+                self.positions.insert(host.id.clone(), self.hosts.len());
+                let entry = Entry::of(&host);
+                self.hosts.push((host, entry));
+                self.file(self.hosts.len() - 1);
+            }
         }
     }
-}
 
-/// A VM that holds, or has reserved, part of a host.
-#[derive(Debug, Clone)]
-pub struct Occupant {
-    pub id: String,
-    pub tenant: String,
-    pub gpus: Vec<String>,
-    pub vcpus: u32,
-    pub memory_mib: u32,
-    pub standing: Standing,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
-    OnDemand,
-    Spot {
-        since_s: u64,
-    },
-    /// Already on its way out, so its place can be reserved.
-    Leaving,
-}
-
-impl Host {
-    /// The units that `tenant` could have beside `occupants`.
-    pub(crate) fn free_units(&self, tenant: &str, occupants: &[&Occupant]) -> Vec<&Unit> {
-        let is_with_a_stranger = |unit: &&Unit| occupants.iter().any(|o| o.tenant != tenant && unit.is_used_by(o));
-        let bridged = self.units.iter().filter(|unit| !unit.nvlinks.is_empty());
-        let taken_links: BTreeSet<_> = bridged.filter(is_with_a_stranger).flat_map(|unit| &unit.nvlinks).collect();
-        let is_free = |unit: &&Unit| {
-            unit.access.admits(tenant)
-                && !occupants.iter().any(|other| unit.is_used_by(other))
-                && !unit.nvlinks.iter().any(|link| taken_links.contains(link))
-        };
-        self.units.iter().filter(is_free).collect()
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.iter().map(|(host, _)| host)
     }
 
-    /// The vCPUs and memory that are left beside `occupants`.
-    pub(crate) fn left(&self, occupants: &[&Occupant]) -> (u32, u32) {
-        occupants.iter().fold((self.vcpus, self.memory_mib), |(vcpus, memory_mib), other| {
-            (vcpus.saturating_sub(other.vcpus), memory_mib.saturating_sub(other.memory_mib))
-        })
-    }
-
-    pub(crate) fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
-        for victim in self.occupants.iter_mut().filter(|occupant| placement.victims.contains(&occupant.id)) {
-            victim.standing = Standing::Leaving;
-        }
-        let growth = placement.sizes.disk_mib.saturating_sub(request.home.as_ref().map_or(0, |(_, size)| *size));
-        self.free_disk_mib =
-            self.free_disk_mib.map(|free| free.saturating_sub(growth).saturating_sub(request.luggage_mib));
-        self.occupants.push(Occupant {
+    /// Counts a placement that is not committed yet, so that the next decision respects it.
+    pub fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
+        let Some(own) = self.positions.get(&placement.host).copied() else { return };
+        let occupant = Occupant {
             id: id.to_owned(),
             tenant: request.tenant.clone(),
             gpus: placement.gpus.clone(),
             vcpus: placement.sizes.vcpus,
             memory_mib: placement.sizes.memory_mib,
-            standing: if request.spot { Standing::Spot { since_s: request.now_s } } else { Standing::OnDemand },
+            standing: match request.spot {
+                true => Standing::Spot { since_s: request.now_s },
+                false => Standing::OnDemand { until_s: request.lifetime_s.map(|seconds| request.now_s + seconds) },
+            },
+            models: if self.tally.covers_all(&request.models) { Vec::new() } else { request.models.clone() },
+            is_sized: request.vcpus.is_some(),
+        };
+        let evict = |host: &mut Host| {
+            let victims = host.occupants.iter_mut().filter(|occupant| placement.victims.contains(&occupant.id));
+            victims.for_each(|victim| victim.standing = Standing::Leaving);
+        };
+        for position in self.neighbours(own).filter(|_| !placement.victims.is_empty()).collect::<Vec<_>>() {
+            self.change(position, evict);
+        }
+        self.change(own, |host| {
+            evict(host);
+            let growth = placement.sizes.disk_mib.saturating_sub(request.home.as_ref().map_or(0, |(_, size)| *size));
+            host.free_disk_mib =
+                host.free_disk_mib.map(|free| free.saturating_sub(growth).saturating_sub(request.luggage_mib));
+            host.occupants.push(occupant);
         });
     }
-}
 
-impl Unit {
-    pub(crate) fn is_used_by(&self, occupant: &Occupant) -> bool {
-        self.gpus.iter().any(|gpu| occupant.gpus.contains(gpu))
+    /// The VMs that `has_gone` picks have left that host.
+    pub fn release(&mut self, host_id: &str, has_gone: impl Fn(&Occupant) -> bool) {
+        if let Some(position) = self.positions.get(host_id) {
+            self.change(*position, |host| host.occupants.retain(|occupant| !has_gone(occupant)));
+        }
     }
-}
 
-impl Occupant {
-    /// The GPU-seconds that evicting it would lose, if it may be evicted. A CPU-only VM counts as one GPU.
-    pub(crate) fn eviction_cost(&self, now_s: u64) -> Option<u64> {
-        match self.standing {
-            Standing::Spot { since_s } => Some((now_s.saturating_sub(since_s) + 1) * self.gpus.len().max(1) as u64),
-            Standing::OnDemand | Standing::Leaving => None,
+    pub(crate) fn neighbours(&self, position: usize) -> impl Iterator<Item = usize> {
+        let circuit =
+            self.hosts[position].0.power.circuit.as_ref().and_then(|circuit| self.circuits.get(&circuit.name));
+        circuit.into_iter().flatten().copied().filter(move |other| *other != position)
+    }
+
+    pub(crate) fn site(&self, position: usize) -> Site<'_> {
+        let neighbours = self.neighbours(position).map(|other| &self.hosts[other].0).collect();
+        Site { host: &self.hosts[position].0, hold: self.holds.get(&position), neighbours }
+    }
+
+    fn change(&mut self, position: usize, change: impl FnOnce(&mut Host)) {
+        let (host, entry) = &mut self.hosts[position];
+        self.tally.count(host, entry, -1);
+        host.power.circuit.as_ref().and_then(|it| self.circuits.get_mut(&it.name)).map(|hosts| hosts.remove(&position));
+        let members = self.classes.get_mut(&entry.class).expect("every host is filed");
+        members.remove(entry, position);
+        if members.count == 0 {
+            self.classes.remove(&entry.class);
+        }
+        change(host);
+        *entry = Entry::of(host);
+        self.file(position);
+    }
+
+    fn file(&mut self, position: usize) {
+        let (host, entry) = &self.hosts[position];
+        self.tally.count(host, entry, 1);
+        if let Some(circuit) = &host.power.circuit {
+            self.circuits.entry(circuit.name.clone()).or_default().insert(position);
+        }
+        match self.classes.get_mut(&entry.class) {
+            Some(members) => members.add(entry, position),
+            None => self.classes.entry(entry.class.clone()).or_default().add(entry, position),
         }
     }
 }

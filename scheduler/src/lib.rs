@@ -1,12 +1,21 @@
-//! Pure placement: a fleet and a request give a placement with its victims, or the reasons why there is none.
+//! Pure scheduling: a fleet and a request give a placement with its victims, or the reasons why there is none.
 
-mod fit;
+mod class;
+mod cost;
+mod evict;
 mod fleet;
-mod index;
+mod gang;
+mod hold;
+mod host;
+pub mod queue;
 mod refusal;
+pub mod replay;
+mod search;
+mod site;
+mod topology;
 
-pub use fleet::{Access, Host, Occupant, Sizes, Standing, Unit};
-pub use index::Fleet;
+pub use fleet::Fleet;
+pub use host::{Access, Circuit, Host, Occupant, Power, Sizes, Standing, Unit};
 pub use refusal::{Obstacle, Refusal};
 
 /// One VM's needs. A size that is `None` takes the host's default, or less if less is free.
@@ -16,9 +25,13 @@ pub struct Request {
     pub gpus: u32,
     /// The names of the models that will do. All of a VM's GPUs are of one model, unless a unit mixes them.
     pub models: Vec<String>,
+    /// It takes the cheapest of those, however scarce that is.
+    pub by_price: bool,
     pub vcpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
+    /// The most that a default disk may have.
+    pub disk_allowance_mib: Option<u32>,
     /// A spot request evicts nobody.
     pub spot: bool,
     pub image: String,
@@ -30,8 +43,12 @@ pub struct Request {
     pub home: Option<(String, u32)>,
     /// For its volumes and shares, beside its own disk.
     pub luggage_mib: u32,
-    /// On the clock of [`Standing::Spot`].
+    /// It is stopped after this long.
+    pub lifetime_s: Option<u64>,
+    /// On the clock of [`Standing`].
     pub now_s: u64,
+    /// No spot VM is evicted before it has run for this long.
+    pub spot_guarantee_s: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -40,24 +57,8 @@ pub struct Placement {
     /// Addresses on that host.
     pub gpus: Vec<String>,
     pub sizes: Sizes,
-    /// The spot VMs that must go first.
+    /// The spot VMs that must go first: of that host, or of others on its circuit.
     pub victims: Vec<String>,
-}
-
-/// Prefers, in this order: no eviction, no wait, the least work lost, the cheapest model, the fullest host.
-///
-/// It looks at every host. [`Fleet::place`] comes to as good a placement, and usually looks at one.
-pub fn place(fleet: &[Host], request: &Request) -> Result<Placement, Refusal> {
-    let mut best: Option<fit::Fit> = None;
-    let mut obstacles = Vec::new();
-    for host in fleet.iter().filter(|host| request.home.as_ref().is_none_or(|(home, _)| *home == host.id)) {
-        match fit::on_host(host, request) {
-            Ok(fit) if best.as_ref().is_none_or(|best| fit.cost < best.cost) => best = Some(fit),
-            Ok(_) => {}
-            Err(obstacle) => obstacles.push(obstacle),
-        }
-    }
-    best.map(fit::Fit::into_placement).ok_or_else(|| Refusal::new(fleet, &request.tenant, obstacles))
 }
 
 #[cfg(test)]

@@ -3,20 +3,22 @@
 use std::collections::BTreeMap;
 use std::mem::discriminant;
 
-use crate::Host;
+use crate::class::Class;
+use crate::evict::make_room;
+use crate::{Fleet, Request};
 
 /// What rules a host out. A later variant means that the request came closer to fitting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     Unreachable,
     Cordoned,
+    NoSuchModel,
+    TooFewGpus,
     NoImage,
     /// A position in the request's needs.
     Lacks {
         need: usize,
     },
-    NoSuchModel,
-    TooFewGpus,
     SplitsAUnit,
     Vcpus {
         free: u32,
@@ -27,6 +29,13 @@ pub enum Obstacle {
     Disk {
         free_mib: u32,
     },
+    Power {
+        free_watts: u32,
+    },
+    /// It is kept for a request that is ahead in the queue.
+    Held,
+    /// The spot VMs in the way have not had their guaranteed time.
+    Guaranteed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,26 +44,48 @@ pub struct Refusal {
     pub obstacles: Vec<(Obstacle, usize)>,
     /// For each model, the most GPUs that are free on one host.
     pub free_gpus: BTreeMap<String, usize>,
+    /// How many VMs were asked for, and how many would fit. The rest is about the next one.
+    pub wanted: usize,
+    pub fitting: usize,
 }
 
-impl Refusal {
-    pub(crate) fn new(fleet: &[Host], tenant: &str, mut obstacles: Vec<Obstacle>) -> Self {
+impl Fleet {
+    /// Only hosts that have enough GPUs are looked at one by one.
+    pub(crate) fn refusal(&self, request: &Request, wanted: usize) -> Refusal {
+        let (mut obstacles, mut free_gpus) = (Vec::new(), BTreeMap::new());
+        self.with_classes(request, |classes| {
+            for (class, members) in classes {
+                match class.obstacle(request) {
+                    Some(obstacle) => obstacles.push((obstacle, members.count)),
+                    None => obstacles.extend(
+                        members.positions().filter_map(|at| self.obstacle(request, class, at)).map(|it| (it, 1)),
+                    ),
+                }
+                for stock in class.stocks.iter().filter(|stock| class.closed.is_none() && stock.free > 0) {
+                    let most = free_gpus.entry(Vec::from_iter(stock.model.clone()).join("|")).or_insert(0);
+                    for position in members.positions().filter(|position| !self.holds.contains_key(position)) {
+                        if *most >= stock.free {
+                            break;
+                        }
+                        *most = self.site(position).usable_gpus(&request.tenant, &stock.model).max(*most);
+                    }
+                }
+            }
+        });
+        free_gpus.retain(|_, most| *most > 0);
         obstacles.sort_by(|a, b| b.cmp(a));
-        let kinds = obstacles.chunk_by(|a, b| match a {
+        let kinds = obstacles.chunk_by(|(a, _), (b, _)| match a {
             Obstacle::Lacks { .. } => a == b,
             _ => discriminant(a) == discriminant(b),
         });
-        let mut free_gpus = BTreeMap::new();
-        for host in fleet.iter().filter(|host| host.reachable && !host.cordoned) {
-            let mut here = BTreeMap::new();
-            for unit in host.free_units(tenant, &host.occupants.iter().collect::<Vec<_>>()) {
-                *here.entry(Vec::from_iter(unit.models.clone()).join("|")).or_insert(0) += unit.gpus.len();
-            }
-            for (model, count) in here {
-                let most = free_gpus.entry(model).or_insert(0);
-                *most = count.max(*most);
-            }
-        }
-        Self { obstacles: kinds.map(|hosts| (hosts[0], hosts.len())).collect(), free_gpus }
+        let obstacles = kinds.map(|hosts| (hosts[0].0, hosts.iter().map(|(_, count)| count).sum())).collect();
+        Refusal { obstacles, free_gpus, wanted, fitting: 0 }
+    }
+
+    fn obstacle(&self, request: &Request, class: &Class, position: usize) -> Option<Obstacle> {
+        let site = self.site(position);
+        let of_models =
+            || class.prospects(request).filter_map(|stock| make_room(&site, request, &stock.model).err()).max();
+        site.check_suits(request).err().or_else(of_models)
     }
 }

@@ -152,7 +152,7 @@ impl Catalogue {
         Some(GpuModel { name: selector, pci_ids: Vec::new(), tags: Vec::new(), ..least.clone() })
     }
 
-    pub(super) fn unknown(&self, text: &str) -> Invalid {
+    pub fn unknown(&self, text: &str) -> Invalid {
         let typed = words(&text.to_ascii_lowercase()).collect::<Vec<_>>().join("-");
         let names: BTreeSet<_> = self.models.iter().flat_map(|model| [model.family(), model.name.as_str()]).collect();
         let mut names: Vec<_> = names.into_iter().collect();

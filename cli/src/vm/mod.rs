@@ -1,5 +1,6 @@
 //! `gcloudctl vm`.
 
+mod create;
 mod show;
 mod spec;
 mod streams;
@@ -7,7 +8,6 @@ pub mod wait;
 
 use clap::Subcommand;
 use gpucloud_api::v1::connect_vm_request::Target;
-use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
@@ -35,10 +35,16 @@ pub enum Command {
     List,
     /// Show one VM
     Get { vm: String },
-    /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports and limits
+    /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports, limits, timeouts and priority
     Update(spec::Update),
     /// Start a stopped VM again, with its files, on another host if its own is full
-    Start(Subject),
+    Start {
+        #[command(flatten)]
+        subject: Subject,
+        /// Wait in the queue if there is no room or no quota now
+        #[arg(long)]
+        queue: bool,
+    },
     /// Shut a VM down; it keeps its disk and frees its GPUs
     Stop {
         #[command(flatten)]
@@ -92,21 +98,12 @@ pub enum Command {
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::Create(create) => {
-            let vm = call!(client, VmServiceClient.create_vm, create.request()?).await?;
-            ssh::config::refresh(session).await;
-            let vm = create.waiting.until(session, vm, Goal::Up).await?;
-            output.one(&vm)?;
-            if vm.state() == State::Running && !vm.simulated && !output.is_json() {
-                eprintln!("Log in with: gcloudctl vm ssh {}", vm.name);
-            }
-            Ok(())
-        }
+        Command::Create(args) => create::run(&args, session).await,
         Command::List => output.list(&all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any"),
         Command::Get { vm } => output.one(&get(session, &vm).await?),
         Command::Update(update) => output.one(&call!(client, VmServiceClient.update_vm, update.request()?).await?),
-        Command::Start(Subject { vm, waiting }) => {
-            let vm = call!(client, VmServiceClient.start_vm, StartVmRequest { vm }).await?;
+        Command::Start { subject: Subject { vm, waiting }, queue } => {
+            let vm = call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue }).await?;
             output.one(&waiting.until(session, vm, Goal::Up).await?)
         }
         Command::Stop { subject: Subject { vm, waiting }, force } => {

@@ -6,11 +6,11 @@ use std::str::FromStr;
 use clap::{Args, ValueEnum};
 use gpucloud_api::Invalid;
 use gpucloud_api::units::parse_mib;
-use gpucloud_api::v1::{CreateVmRequest, Ports, ShareMounts, UpdateVmRequest, VolumeMount, vm};
+use gpucloud_api::v1::{CreateVmRequest, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
 
 use super::wait::Waiting;
 use crate::error::{Exit, Result};
-use crate::limits::Limits;
+use crate::limits::{Limits, Timeouts};
 use crate::ssh_key;
 use crate::tenant::but_none;
 
@@ -20,6 +20,8 @@ enum OnPreempt {
     Stop,
     /// Delete the VM and its disk
     Delete,
+    /// Keep the disk, and start again when there is room
+    Requeue,
 }
 
 #[derive(Args)]
@@ -54,8 +56,16 @@ struct Shape {
     /// Mount a share, as datasets:/data or datasets:/data:ro; may be repeated; none undoes it
     #[arg(long, value_name = "NAME[:PATH][:ro]")]
     share: Option<Vec<String>>,
+    /// Run only on a host with this label; may be repeated; none undoes it
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+    label: Option<Vec<String>>,
+    /// In the queue, higher goes first: -100 to 0, for an admin to 100, and for an operator to 1000 [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    timeouts: Timeouts,
 }
 
 /// `None` if the flag was not given.
@@ -69,6 +79,7 @@ impl Shape {
         match self.on_preempt {
             None => vm::OnPreempt::Unspecified,
             Some(OnPreempt::Stop) => vm::OnPreempt::Stop,
+            Some(OnPreempt::Requeue) => vm::OnPreempt::Requeue,
             Some(OnPreempt::Delete) => vm::OnPreempt::Delete,
         }
         .into()
@@ -91,6 +102,15 @@ pub struct Create {
     /// A public key that opens this VM besides your own; may be repeated
     #[arg(long, value_name = "FILE")]
     ssh_key: Vec<PathBuf>,
+    /// Wait in the queue if there is no room or no quota now
+    #[arg(long)]
+    queue: bool,
+    /// Start this many, NAME-1 and so on, close together: all or none
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub count: Option<u32>,
+    /// Show where it would go and how many VMs that would evict, and create nothing
+    #[arg(long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub waiting: Waiting,
 }
@@ -113,6 +133,10 @@ impl Create {
             ports: parse_all(&shape.publish)?.unwrap_or_default(),
             limits: shape.limits.given(),
             volumes: self.volume.clone(),
+            labels: but_none(shape.label.clone().unwrap_or_default()),
+            queue: self.queue,
+            priority: shape.priority.unwrap_or(0),
+            timeouts: shape.timeouts.given(),
             shares: parse_all(&shape.share)?.unwrap_or_default(),
         })
     }
@@ -144,6 +168,9 @@ impl Update {
             on_preempt: shape.on_preempt(),
             ports: parse_all(&shape.publish)?.map(|values| Ports { values }),
             shares: parse_all(&shape.share)?.map(|values| ShareMounts { values }),
+            labels: shape.label.clone().map(|labels| Strings { values: but_none(labels) }),
+            priority: shape.priority,
+            timeouts: shape.timeouts.given(),
             limits: shape.limits.given(),
         };
         if change == UpdateVmRequest::default() {

@@ -1,181 +1,195 @@
-//! Translates between the replicated state and the scheduler's plain types.
+//! The scheduler's view of the fleet, and the requests that VMs make of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use gpucloud_api::ids::HostId;
-use gpucloud_api::units::format_mib;
-use gpucloud_api::v1::{self, GpuModel};
-use gpucloud_scheduler::{self as scheduler, Access, Obstacle, Occupant, Refusal, Request, Standing, Unit};
+use gpucloud_api::v1;
+use gpucloud_scheduler::{self as scheduler, Request};
 use tonic::Status;
 
-use crate::core::Leader;
-use crate::links::Presence;
-use crate::state::store::vm::Claim;
-use crate::state::store::{Host, Placement, Vm};
-use crate::state::{CLOUD, Need, Object, State};
+use super::host_view::{Models, accepted, host_view, seconds};
+use super::reasons::explain;
+use crate::links::{Links, Presence};
+use crate::state::store::{Placement, Vm};
+use crate::state::{CLOUD, Demand, Object, State};
+
+/// The least that a default disk shrinks to.
+const MIN_DISK_MIB: u32 = 2048;
 
 /// The fleet as of the last refresh, plus the decisions made on it since.
 #[derive(Default)]
 pub struct Fleet {
-    hosts: scheduler::Fleet,
-    models: BTreeMap<String, GpuModel>,
+    pub hosts: scheduler::Fleet,
+    models: Models,
     /// Those that a decision has changed, which may not have been committed.
     admitted: BTreeSet<HostId>,
     is_filled: bool,
-    now_s: u64,
+    pub now_ms: i64,
 }
 
-fn seconds(unix_ms: i64) -> u64 {
-    (unix_ms / 1000).try_into().unwrap_or(0)
+/// Why VMs have no place.
+pub struct Denial {
+    pub cause: String,
+    advice: String,
+    /// What it would ask for once there is room. `None` while it is their quota that stops them.
+    pub request: Option<Box<Request>>,
 }
+
+impl Denial {
+    pub fn into_status(self) -> Status {
+        let advice = if self.advice.is_empty() { String::new() } else { format!(". {}", self.advice) };
+        Status::resource_exhausted(self.cause + &advice)
+    }
+}
+
+/// The outer error is one that no waiting mends.
+pub type Decision = Result<Result<Vec<Placement>, Denial>, Status>;
 
 impl Fleet {
+    pub fn refresh(&mut self, links: &Links, state: &State, now_ms: i64) {
+        self.refresh_with(state, links.take_changed(), |host| links.presence(host), now_ms);
+    }
+
     /// It takes time only for the hosts that have changed.
-    pub fn refresh(&mut self, leader: &Leader, state: &State) {
+    pub fn refresh_with(
+        &mut self,
+        state: &State,
+        relinked: BTreeSet<HostId>,
+        presence: impl Fn(&HostId) -> Presence,
+        now_ms: i64,
+    ) {
         let mut changed = state.take_touched_hosts();
-        changed.extend(leader.links.take_changed().into_iter().chain(std::mem::take(&mut self.admitted)));
+        changed.extend(relinked.into_iter().chain(std::mem::take(&mut self.admitted)));
         let hosts = changed.iter().map(|id| state.hosts.get(id)).collect::<Option<Vec<_>>>();
         let hosts = hosts.filter(|_| self.is_filled).unwrap_or_else(|| {
             *self = Self { is_filled: true, ..Self::default() };
             state.hosts.in_scope(CLOUD, "").collect()
         });
-        for host in hosts {
-            for model in &host.inventory().models {
-                if self.models.get(&model.name) != Some(model) {
-                    self.models.insert(model.name.clone(), model.clone());
-                }
+        for model in hosts.iter().flat_map(|host| &host.inventory().models) {
+            if self.models.get(&model.name) != Some(model) {
+                self.models.insert(model.name.clone(), model.clone());
             }
-            self.hosts.put(host_view(state, host, leader.links.presence(&host.id())));
         }
-        self.now_s = seconds(leader.ambient.now_ms());
+        for host in hosts {
+            self.hosts.put(host_view(state, &self.models, host, presence(&host.id())));
+        }
+        self.hosts.retain_holds(|waiter| state.vms.get(&waiter.into()).is_some_and(Vm::is_in_line));
+        self.now_ms = now_ms;
     }
 
-    /// Where its shares are, or else where its disk or a volume is, or else anywhere. With `may_move`, a VM that has
-    /// a disk goes elsewhere too if its host has no room.
-    pub fn place(&mut self, state: &State, vm: &Vm, may_move: bool) -> Result<Placement, Status> {
-        let (spec, needs, share) = (vm.spec(), state.needs_of(vm), state.host_of_shares(vm)?);
-        let cargo = || [vm.id.as_str()].into_iter().chain(vm.store_ids());
-        let anchor = share.map(|share| &share.host_id).or_else(|| cargo().find_map(|id| Some(&state.home_of(id)?.id)));
-        let disk_mib = vm.has_disk().then(|| vm.sizes().disk_mib);
-        let mut request = Request {
+    /// For any host, and any model that it accepts.
+    fn request(&self, state: &State, vm: &Vm, count: u32) -> Request {
+        let spec = vm.spec();
+        Request {
             tenant: vm.tenant_id.clone(),
             gpus: spec.gpu().count,
-            models: self.models.values().filter(|model| spec.gpu().accepts(model)).map(|m| m.name.clone()).collect(),
+            models: accepted(&self.models, spec.gpu()),
+            by_price: spec.gpu().min_vram_mib > 0,
             vcpus: spec.vcpus,
             memory_mib: spec.memory_mib,
-            disk_mib: disk_mib.or(spec.disk_mib),
+            disk_mib: vm.has_disk().then(|| vm.sizes().disk_mib).or(spec.disk_mib),
+            disk_allowance_mib: state.disk_allowance_mib(&vm.owned()).map(|mib| mib / count),
             spot: spec.spot,
             image: spec.image.clone(),
             // A disk that moves takes its image along.
             image_is_shared: vm.has_disk() || state.images.contains_key(&spec.image),
-            needs: needs.iter().map(|need| need.key.clone()).collect(),
-            home: anchor.map(|host| (host.clone(), disk_mib.filter(|_| *host == vm.host_id).unwrap_or(0))),
-            luggage_mib: state.luggage_mib(vm, anchor.map(String::as_str)),
-            now_s: self.now_s,
-        };
-        let mut placed = self.hosts.place(&request);
-        let is_free_to_go = || (may_move || !vm.has_disk()) && cargo().all(|id| state.check_may_leave(id).is_ok());
-        let looks_further = placed.is_err() && anchor.is_some() && share.is_none() && is_free_to_go();
-        if looks_further {
-            (request.home, request.luggage_mib) = (None, state.luggage_mib(vm, None));
-            placed = self.hosts.place(&request);
+            needs: state.needs_of(vm).into_iter().map(|need| need.key).collect(),
+            home: None,
+            luggage_mib: state.luggage_mib(vm, None),
+            lifetime_s: state.timeouts_of(vm).max_duration_s.map(u64::from),
+            now_s: seconds(self.now_ms),
+            spot_guarantee_s: state.spot_min_runtime_s().into(),
         }
-        let placement = placed.map_err(|refusal| {
-            let (host, name) = (anchor.map_or("", |id| state.host_name(id)), &vm.name);
-            let advice = match share {
-                Some(share) => format!("It needs {}, which is on {host}; see `gcloudctl share move`", share.title()),
-                None if state.arrival_of(&vm.id).is_some() => {
-                    format!("It is moving to {host}; `gcloudctl vm move {name} --cancel` calls that off")
-                }
-                None if vm.has_disk() => format!(
-                    "Its disk is on {host}{}. To reach its files without a GPU: `gcloudctl vm update {name} --gpu none`",
-                    if looks_further { ", and no other host of that pool has room either" } else { "" }
-                ),
-                None if anchor.is_some() && !looks_further => format!("Its volumes cannot leave {host} just now"),
-                None => "Ask for less, or stop a VM".to_owned(),
-            };
-            Self::explain(vm, &needs, &refusal, &advice)
-        })?;
-        self.hosts.admit(&vm.id, &request, &placement);
-        self.admitted.insert((&placement.host).into());
+    }
+
+    /// Keeps the models that `check` allows. Fails if that leaves none, and else returns why any was dropped.
+    fn narrow(
+        request: &mut Request,
+        vm: &Vm,
+        count: u32,
+        check: impl Fn(Demand) -> Result<(), Status>,
+    ) -> Result<Option<Status>, Status> {
+        let disk_mib = if vm.has_disk() { 0 } else { request.disk_mib.unwrap_or(MIN_DISK_MIB).saturating_mul(count) };
+        let (spot, gpus, mut dropped) = (request.spot, request.gpus * count, None);
+        let check = |model: &str| check(Demand { spot, gpus: &[(model, gpus)], disk_mib });
+        check("")?;
+        request.models.retain(|model| check(model).map_err(|excess| dropped = Some(excess)).is_ok());
+        match dropped {
+            Some(excess) if request.models.is_empty() => Err(excess),
+            dropped => Ok(dropped),
+        }
+    }
+
+    /// Refuses what would wait for good.
+    pub fn check_may_wait(&self, state: &State, vms: &[&Vm], denial: Denial) -> Result<String, Status> {
+        let (vm, count) = (vms[0], vms.len() as u32);
+        let mut request = Request { disk_allowance_mib: None, ..self.request(state, vm, count) };
+        Self::narrow(&mut request, vm, count, |demand| state.check_quota_ever(&vm.owned(), demand))?;
+        request.home = state.host_of_shares(vm)?.map(|share| (share.host_id.clone(), 0));
+        match self.hosts.could_ever_place(&request, count) {
+            true => Ok(denial.cause),
+            false => Err(Denial {
+                advice: "It is not queued, since it would not fit in an empty cloud either".to_owned(),
+                ..denial
+            }
+            .into_status()),
+        }
+    }
+
+    /// Of like VMs, all or none: where their shares are, or else where a disk or a volume is, or else anywhere. With
+    /// `may_move`, a VM that has a disk goes elsewhere too if its host has no room.
+    pub fn place(&mut self, state: &State, vms: &[&Vm], may_move: bool) -> Decision {
+        let (vm, ids) = (vms[0], vms.iter().map(|vm| vm.id.as_str()).collect::<Vec<_>>());
+        let (share, count) = (state.host_of_shares(vm)?, ids.len() as u32);
+        let mut anywhere = self.request(state, vm, count);
+        let over_quota = match Self::narrow(&mut anywhere, vm, count, |demand| state.check_quota(&vm.owned(), demand)) {
+            Ok(dropped) => dropped,
+            Err(excess) => {
+                return Ok(Err(Denial { cause: excess.message().to_owned(), advice: String::new(), request: None }));
+            }
+        };
+        let cargo = || [vm.id.as_str()].into_iter().chain(vm.store_ids());
+        let anchor = share.map(|share| &share.host_id).or_else(|| cargo().find_map(|id| Some(&state.home_of(id)?.id)));
+        let at = |host: &String| Request {
+            home: Some((host.clone(), if vm.has_disk() && *host == vm.host_id { vm.sizes().disk_mib } else { 0 })),
+            luggage_mib: state.luggage_mib(vm, Some(host)),
+            ..anywhere.clone()
+        };
+        let is_free_to_go =
+            || share.is_none() && (may_move || !vm.has_disk()) && cargo().all(|id| state.check_may_leave(id).is_ok());
+        let (request, placed) = match anchor.map(at).map(|there| (self.hosts.place_together(&ids, &there), there)) {
+            Some((placed, there)) if placed.is_ok() || !is_free_to_go() => (there, placed),
+            _ => {
+                let placed = self.hosts.place_together(&ids, &anywhere);
+                (anywhere, placed)
+            }
+        };
+        let refusal = match placed {
+            Ok(placements) => return Ok(Ok(placements.into_iter().map(|it| self.note(state, it)).collect())),
+            Err(refusal) => refusal,
+        };
+        let (host, name) = (anchor.map_or("", |id| state.host_name(id)), &vm.name);
+        let advice = match (share, over_quota) {
+            (_, Some(excess)) => format!("Another model is {}", excess.message()),
+            (Some(share), _) => format!("It needs {}, which is on {host}; see `gcloudctl share move`", share.title()),
+            _ if state.arrival_of(&vm.id).is_some() => {
+                format!("It is moving to {host}; `gcloudctl vm move {name} --cancel` calls that off")
+            }
+            _ if vm.has_disk() => format!(
+                "Its disk is on {host}{}. To reach its files without a GPU: `gcloudctl vm update {name} --gpu none`",
+                if request.home.is_none() { ", and no other host of that pool has room either" } else { "" }
+            ),
+            _ if request.home.is_some() => format!("Its volumes cannot leave {host} just now"),
+            _ => "Ask for less, stop a VM, or add --queue".to_owned(),
+        };
+        Ok(Err(Denial { cause: explain(vm, &state.needs_of(vm), &refusal), advice, request: Some(request.into()) }))
+    }
+
+    fn note(&mut self, state: &State, placement: scheduler::Placement) -> Placement {
+        let victims = placement.victims.iter().filter_map(|id| state.vms.get(&id.into())).map(|vm| &vm.host_id);
+        self.admitted.extend(victims.chain([&placement.host]).map(HostId::from));
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
         let sizes = Some(v1::Sizes { vcpus, memory_mib, disk_mib });
-        Ok(Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims })
-    }
-
-    fn explain(vm: &Vm, needs: &[Need], refusal: &Refusal, advice: &str) -> Status {
-        let gpu = vm.spec().gpu();
-        let cause = |obstacle: &Obstacle| match obstacle {
-            Obstacle::Unreachable => "unreachable".to_owned(),
-            Obstacle::Cordoned => "cordoned".to_owned(),
-            Obstacle::NoImage => format!("without the image {}", vm.spec().image),
-            Obstacle::Lacks { need } => needs[*need].lack.clone(),
-            Obstacle::NoSuchModel => "without such a GPU".to_owned(),
-            Obstacle::TooFewGpus => "with too few of them free".to_owned(),
-            Obstacle::SplitsAUnit => "whose free GPUs only go out together, and not in that count".to_owned(),
-            Obstacle::Vcpus { free } => format!("with at most {free} vCPUs free"),
-            Obstacle::Memory { free_mib } => format!("with at most {} of memory free", format_mib(*free_mib)),
-            Obstacle::Disk { free_mib } => format!("with at most {} of disk free", format_mib(*free_mib)),
-        };
-        let count = |(obstacle, hosts): &(Obstacle, usize)| {
-            format!("{hosts} {} {}", if *hosts == 1 { "host" } else { "hosts" }, cause(obstacle))
-        };
-        let or = |items: Vec<String>, none: &str| if items.is_empty() { none.to_owned() } else { items.join(", ") };
-        let causes = or(refusal.obstacles.iter().map(count).collect(), "the cloud has no host");
-        let free = or(refusal.free_gpus.iter().map(|(model, n)| format!("{model}x{n}")).collect(), "none");
-        let wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() };
-        Status::resource_exhausted(format!(
-            "no capacity for {wanted}: {causes}. GPUs free on one host: {free}. {advice}"
-        ))
-    }
-}
-
-fn host_view(state: &State, host: &Host, presence: Presence) -> scheduler::Host {
-    let inventory = host.inventory();
-    let mut units: BTreeMap<&str, Unit> = BTreeMap::new();
-    for gpu in &inventory.gpus {
-        let unit = units.entry(&gpu.unit).or_default();
-        unit.gpus.push(gpu.address.clone());
-        unit.models.insert(gpu.model.clone());
-        unit.rank = unit.rank.max(host.model_of(gpu).map_or(0, |model| model.rank));
-        unit.nvlinks.extend(Some(gpu.nvlink.clone()).filter(|link| !link.is_empty()));
-        match gpu.only_for_tenant_id.as_str() {
-            _ if host.withholds(gpu) => unit.access = Access::Nobody,
-            "" => {}
-            tenant if unit.access.admits(tenant) => unit.access = Access::Only(tenant.to_owned()),
-            _ => unit.access = Access::Nobody,
-        }
-    }
-    let occupant = |vm: &Vm| Occupant {
-        id: vm.id.clone(),
-        tenant: vm.tenant_id.clone(),
-        gpus: vm.gpus.clone(),
-        vcpus: vm.sizes().vcpus,
-        memory_mib: vm.sizes().memory_mib,
-        standing: match (vm.is_leaving(), vm.spec().spot) {
-            (true, _) => Standing::Leaving,
-            (_, true) => Standing::Spot { since_s: seconds(vm.claim_time_ms) },
-            _ => Standing::OnDemand,
-        },
-    };
-    let sizes = |sizes: Option<v1::Sizes>| {
-        let v1::Sizes { vcpus, memory_mib, disk_mib } = sizes.unwrap_or_default();
-        scheduler::Sizes { vcpus, memory_mib, disk_mib }
-    };
-    scheduler::Host {
-        id: host.id.clone(),
-        reachable: presence != Presence::Doubted && !host.unreachable,
-        silent: presence != Presence::Linked,
-        cordoned: host.cordoned,
-        fetches_images: !host.is_simulated(),
-        offers: state.offers_of(host),
-        images: inventory.images.clone(),
-        units: units.into_values().collect(),
-        vcpus: host.room().vcpus,
-        memory_mib: host.room().memory_mib,
-        free_disk_mib: state.free_disk_mib(host),
-        share_per_gpu: sizes(inventory.share_per_gpu),
-        base_sizes: sizes(inventory.base_sizes),
-        occupants: state.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None).map(occupant).collect(),
+        Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims }
     }
 }

@@ -1,10 +1,16 @@
 //! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
 mod drain;
-mod fleet;
+mod expiry;
+pub mod fleet;
+mod host_view;
 mod liveness;
 mod membership;
 pub mod placement;
+pub mod queue;
+mod reasons;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -51,7 +57,8 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     let leader = Arc::new(Leader { core, term, links, placer, throttle, removing });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
-        placement::decide_asks(&leader, asks),
+        placement::run(&leader, asks),
+        expiry::run(&leader),
         placement::replace_lost_reservations(&leader),
         drain::run(&leader),
         liveness::run(&leader),

@@ -5,49 +5,86 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use gpucloud_api::ids::VmId;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
 use tonic::{Code, Status};
 
 use super::fleet::Fleet;
+use super::queue::Line;
 use crate::core::Leader;
 use crate::state::store::command::Action;
-use crate::state::store::{CreateVm, RefuseVm, RequestKey, StartVm, Vm};
+use crate::state::store::{CreateVm, CreateVms, Placement, RefuseVm, RequestKey, StartVm, Vm};
 use crate::state::{Object, State, Topic};
 
 const MAX_BATCH: usize = 256;
 /// A decision goes stale only if another command slips in between it and its commit.
 const MAX_ATTEMPTS: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Time alone can let a VM out of the queue, as when a guaranteed run time ends.
+const QUEUE_INTERVAL: Duration = Duration::from_secs(2);
+/// After a pass over the queue, it rests this many times as long. So a long queue takes a tenth of the loop at most.
+const QUEUE_REST: u32 = 9;
 
 pub enum Wish {
-    Create(Box<Vm>),
-    Start(VmId),
+    /// Of like VMs, which start together.
+    Create(Vec<Vm>),
+    Start {
+        id: VmId,
+        queue: bool,
+    },
     /// Starts it only if it still waits for a place: its owner may have stopped it meanwhile.
     Replace(VmId),
 }
 
-pub struct Ask {
+struct Ask {
     wish: Wish,
     request: Option<RequestKey>,
     reply: oneshot::Sender<Result<String, Status>>,
 }
 
-pub struct Placer(mpsc::Sender<Ask>);
+type Look = Box<dyn FnOnce(&State, &mut Fleet, &Line) + Send>;
+
+pub struct Errand(Task);
+
+enum Task {
+    Ask(Ask),
+    Look(Look),
+}
+
+pub struct Placer(mpsc::Sender<Errand>);
+
+fn deposed<E>(_: E) -> Status {
+    Status::unavailable("the controller is no longer the leader")
+}
 
 impl Placer {
-    pub fn new() -> (Self, mpsc::Receiver<Ask>) {
+    pub fn new() -> (Self, mpsc::Receiver<Errand>) {
         let (sender, asks) = mpsc::channel(MAX_BATCH);
         (Self(sender), asks)
     }
 
-    /// Returns the VM's id once its placement is durable.
+    /// Returns the VMs' ids, joined by commas, once their placement is durable.
     pub async fn place(&self, request: Option<RequestKey>, wish: Wish) -> Result<String, Status> {
         let (reply, outcome) = oneshot::channel();
         // If the loop has gone, `reply` is dropped with the message, and the wait below fails.
-        self.0.send(Ask { wish, request, reply }).await.ok();
-        outcome.await.unwrap_or_else(|_| Err(Status::unavailable("the controller is no longer the leader")))
+        self.0.send(Errand(Task::Ask(Ask { wish, request, reply }))).await.ok();
+        outcome.await.map_err(deposed)?
+    }
+
+    /// With the fleet and the queue as they are now. What it places there is forgotten.
+    pub async fn look<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&State, &mut Fleet, &Line) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let (reply, seen) = oneshot::channel();
+        self.0
+            .send(Errand(Task::Look(Box::new(|state, fleet, line| drop(reply.send(look(state, fleet, line)))))))
+            .await
+            .ok();
+        seen.await.map_err(deposed)
     }
 }
 
@@ -71,22 +108,66 @@ pub async fn replace_lost_reservations(leader: &Leader) {
     }
 }
 
-pub async fn decide_asks(leader: &Leader, mut asks: mpsc::Receiver<Ask>) {
-    let (mut fleet, mut batch) = (Fleet::default(), Vec::new());
-    while asks.recv_many(&mut batch, MAX_BATCH).await > 0 {
+pub async fn run(leader: &Leader, mut errands: mpsc::Receiver<Errand>) {
+    let mut changes = leader.replica.subscribe(Topic::Queue);
+    leader.until_open().await;
+    let (mut fleet, mut line, mut received) = (Fleet::default(), Line::default(), Vec::new());
+    let (mut is_stale, mut rested) = (true, Instant::now());
+    loop {
+        let due = if is_stale {
+            Some(rested)
+        } else {
+            (!line.waiting.is_empty() || line.is_incomplete).then(|| rested + QUEUE_INTERVAL)
+        };
+        tokio::select! {
+            biased;
+            count = errands.recv_many(&mut received, MAX_BATCH) => if count == 0 { return },
+            () = changes.changed(), if !is_stale => is_stale = true,
+            () = sleep_until(due.unwrap_or(rested)), if due.is_some() => is_stale = true,
+        }
+        let (mut batch, mut looks) = (Vec::new(), Vec::new());
+        for Errand(task) in received.drain(..) {
+            match task {
+                Task::Ask(ask) => batch.push(ask),
+                Task::Look(look) => looks.push(look),
+            }
+        }
+        // The queue comes first, so that room that has come free goes to those that waited for it.
+        is_stale |= changes.changed().now_or_never().is_some() || due.is_some_and(|due| due <= Instant::now());
+        if is_stale && (rested <= Instant::now() || !looks.is_empty()) {
+            (is_stale, rested) = (false, serve_queue(leader, &mut fleet, &mut line).await);
+        }
+        for look in looks {
+            leader.read(|state| {
+                fleet.refresh(&leader.links, state, leader.ambient.now_ms());
+                look(state, &mut fleet, &line);
+            });
+        }
         for attempt in 1..=MAX_ATTEMPTS {
-            batch = attempt_batch(leader, &mut fleet, batch, attempt == MAX_ATTEMPTS).await;
-            if batch.is_empty() {
-                break;
+            if !batch.is_empty() {
+                batch = attempt_batch(leader, &mut fleet, batch, attempt == MAX_ATTEMPTS).await;
             }
         }
     }
 }
 
+/// Returns when it will have rested.
+async fn serve_queue(leader: &Leader, fleet: &mut Fleet, line: &mut Line) -> Instant {
+    let (actions, took) = leader.read(|state| {
+        fleet.refresh(&leader.links, state, leader.ambient.now_ms());
+        let start = Instant::now();
+        (line.serve(state, fleet), start.elapsed())
+    });
+    let outcomes = join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
+    // A quota that an earlier one of this pass has used up, or a decision that went stale. It is still in the queue.
+    line.is_incomplete = outcomes.iter().any(Result::is_err);
+    Instant::now() + took * QUEUE_REST
+}
+
 /// Answers what it can, and returns the asks to decide again.
 async fn attempt_batch(leader: &Leader, fleet: &mut Fleet, batch: Vec<Ask>, is_last: bool) -> Vec<Ask> {
     let decisions: Vec<_> = leader.read(|state| {
-        fleet.refresh(leader, state);
+        fleet.refresh(&leader.links, state, leader.ambient.now_ms());
         batch.iter().map(|ask| decide(state, fleet, &ask.wish)).collect()
     });
     let planned = decisions.iter().filter(|decision| decision.is_ok()).count();
@@ -111,17 +192,57 @@ async fn attempt_batch(leader: &Leader, fleet: &mut Fleet, batch: Vec<Ask>, is_l
     again
 }
 
-fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Status> {
-    Ok(match wish {
-        Wish::Create(vm) => {
-            state.vms.check_name(vm)?;
-            state.check_mounts(vm)?;
-            Action::CreateVm(CreateVm { placement: Some(fleet.place(state, vm, false)?), vm: Some(Vm::clone(vm)) })
+/// The placements, or with `queue` none and what they wait for.
+pub fn place_or_wait(
+    state: &State,
+    fleet: &mut Fleet,
+    vms: &[&Vm],
+    may_move: bool,
+    queue: bool,
+) -> Result<(Vec<Placement>, String), Status> {
+    match fleet.place(state, vms, may_move)? {
+        Ok(placements) => Ok((placements, String::new())),
+        Err(denial) if queue => Ok((Vec::new(), fleet.check_may_wait(state, vms, denial)?)),
+        Err(denial) => Err(denial.into_status()),
+    }
+}
+
+pub fn place_new(state: &State, fleet: &mut Fleet, vms: &[Vm]) -> Result<(Vec<Placement>, String), Status> {
+    vms.iter().try_for_each(|vm| state.vms.check_name(vm).and_then(|()| state.check_mounts(vm)))?;
+    place_or_wait(state, fleet, &Vec::from_iter(vms), false, vms[0].queue_time_ms > 0)
+}
+
+fn in_the_queue(cause: &str) -> String {
+    if cause.is_empty() { String::new() } else { format!("in the queue; when it came: {cause}") }
+}
+
+pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Status> {
+    let (id, queue, only_if_queued) = match wish {
+        Wish::Create(vms) => {
+            let (placements, cause) = place_new(state, fleet, vms)?;
+            let (mut placements, reason) = (placements.into_iter(), in_the_queue(&cause));
+            let create = |vm: &Vm| CreateVm {
+                vm: Some(Vm { reason: reason.clone(), ..vm.clone() }),
+                placement: placements.next(),
+            };
+            let mut vms: Vec<_> = vms.iter().map(create).collect();
+            return Ok(if vms.len() == 1 {
+                Action::CreateVm(vms.remove(0))
+            } else {
+                Action::CreateVms(CreateVms { vms })
+            });
         }
-        Wish::Start(id) | Wish::Replace(id) => {
-            let (vm, only_if_queued) = (state.vms.require(id.as_str())?, matches!(wish, Wish::Replace(_)));
-            let placement = vm.needs_place()?.then(|| fleet.place(state, vm, !only_if_queued)).transpose()?;
-            Action::StartVm(StartVm { id: vm.id.clone(), placement, only_if_queued })
-        }
-    })
+        Wish::Start { id, queue } => (id, *queue, false),
+        Wish::Replace(id) => (id, false, true),
+    };
+    let vm = state.vms.require(id.as_str())?;
+    let placed = vm.needs_place()?.then(|| place_or_wait(state, fleet, &[vm], !only_if_queued, queue));
+    let (mut placements, cause) = placed.transpose()?.unwrap_or_default();
+    Ok(Action::StartVm(StartVm {
+        id: vm.id.clone(),
+        placement: placements.pop(),
+        only_if_queued,
+        queue,
+        reason: in_the_queue(&cause),
+    }))
 }

@@ -1,7 +1,9 @@
 use std::collections::BTreeSet;
 
+use gpucloud_api::labels::normal_labels;
 use gpucloud_api::link::overlay;
 use gpucloud_api::text::quoted;
+use gpucloud_api::units::MAX_WATTS;
 use gpucloud_api::v1::host_service_server::HostService;
 use gpucloud_api::v1::*;
 use prost::Message;
@@ -12,6 +14,8 @@ use super::call::{Call, Reply, paginate};
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::{CLOUD, State, StoreKind, store};
+
+const MAX_PART_WATTS: u32 = 20_000;
 
 #[tonic::async_trait]
 impl HostService for Api {
@@ -27,6 +31,31 @@ impl HostService for Api {
     async fn get_host(&self, request: Request<GetHostRequest>) -> Reply<Host> {
         let call = self.call(request)?;
         call.reply_with_host(&call.message.host)
+    }
+
+    async fn update_host(&self, request: Request<UpdateHostRequest>) -> Reply<Host> {
+        let call = self.call(request)?;
+        let PowerSettings { limit_watts, base_watts, idle_gpu_watts, busy_gpu_watts, .. } =
+            call.message.power.clone().unwrap_or_default();
+        if limit_watts > Some(MAX_WATTS)
+            || [base_watts, idle_gpu_watts, busy_gpu_watts].into_iter().max().flatten() > Some(MAX_PART_WATTS)
+        {
+            return Err(Status::invalid_argument(
+                "a limit can be at most 10000kW, and what a host or a GPU draws at most 20kW",
+            ));
+        }
+        let id = call.commit(|state| {
+            let (host, add_labels) =
+                (state.hosts.find(CLOUD, &call.message.host)?.id.clone(), normal_labels(&call.message.add_labels)?);
+            let remove_labels = call.message.remove_labels.iter().map(|key| key.to_ascii_lowercase()).collect();
+            Ok(Action::ConfigureHost(UpdateHostRequest {
+                host,
+                add_labels,
+                remove_labels,
+                power: call.message.power.clone(),
+            }))
+        });
+        call.reply_with_host(&id.await?)
     }
 
     async fn cordon_host(&self, request: Request<CordonHostRequest>) -> Reply<Host> {
@@ -126,6 +155,9 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         .into(),
         cordoned: host.cordoned,
         draining: host.draining,
+        labels: host.labels.clone(),
+        power: Some(host.power()),
+        power_watts: state.draw_watts(host, |vm| vm.claim() == Claim::Held),
         departures: if call.caller.is_operator() { state.departures(host) as u32 } else { 0 },
         volumes: stores(StoreKind::Volume),
         shares: stores(StoreKind::Share),

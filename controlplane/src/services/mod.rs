@@ -1,6 +1,7 @@
 //! The gRPC handlers. They check input and record intent; the gate has checked the caller's role already.
 
 mod call;
+mod circuit;
 mod cloud;
 mod controller;
 mod event;
@@ -11,6 +12,7 @@ mod join_token;
 mod link;
 mod node;
 mod peer;
+mod quota;
 mod share;
 mod ssh_key;
 mod storage;
@@ -18,6 +20,7 @@ mod tenant;
 mod token;
 mod user;
 mod vm;
+mod vm_create;
 mod vm_spec;
 mod vm_view;
 mod volume;
@@ -27,6 +30,7 @@ use std::sync::Arc;
 use gpucloud_api::link::link_service_server::LinkServiceServer;
 use gpucloud_api::link::node_service_server::NodeServiceServer;
 use gpucloud_api::link::peer_service_server::PeerServiceServer;
+use gpucloud_api::v1::circuit_service_server::CircuitServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
 use gpucloud_api::v1::controller_service_server::ControllerServiceServer;
 use gpucloud_api::v1::event_service_server::EventServiceServer;
@@ -34,6 +38,7 @@ use gpucloud_api::v1::filesystem_service_server::FilesystemServiceServer;
 use gpucloud_api::v1::gpu_service_server::GpuServiceServer;
 use gpucloud_api::v1::host_service_server::HostServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
+use gpucloud_api::v1::quota_service_server::QuotaServiceServer;
 use gpucloud_api::v1::share_service_server::ShareServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
 use gpucloud_api::v1::tenant_service_server::TenantServiceServer;
@@ -81,5 +86,7 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(VolumeServiceServer::new(api.clone()))
         .add_service(ShareServiceServer::new(api.clone()))
         .add_service(FilesystemServiceServer::new(api.clone()))
+        .add_service(QuotaServiceServer::new(api.clone()))
+        .add_service(CircuitServiceServer::new(api.clone()))
         .add_service(LinkServiceServer::new(api)))
 }

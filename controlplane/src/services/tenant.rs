@@ -10,6 +10,7 @@ use crate::state::store::{self, command::Action};
 use crate::state::{CLOUD, State, not_found};
 
 const MAX_REQUESTS_PER_SECOND: u32 = 100_000;
+const MAX_WEIGHT: u32 = 1000;
 
 #[tonic::async_trait]
 impl TenantService for Api {
@@ -46,6 +47,9 @@ impl TenantService for Api {
         if let Some(ranges) = &mut update.allowed_ranges {
             ranges.values = normal_ranges(&ranges.values)?;
         }
+        if update.weight.is_some_and(|weight| !(1..=MAX_WEIGHT).contains(&weight)) {
+            return Err(Status::invalid_argument(format!("--weight must be from 1 to {MAX_WEIGHT}")));
+        }
         super::vm_spec::checked_limits(update.vm_limits)?;
         update.bridge.iter().filter(|name| !name.is_empty()).try_for_each(|name| check_interface_name(name))?;
         let id = call.commit(|state| {
@@ -54,6 +58,14 @@ impl TenantService for Api {
         });
         let id = id.await?;
         call.reply_with_tenant(&id)
+    }
+
+    async fn set_timeouts(&self, request: Request<SetTimeoutsRequest>) -> Reply<Tenant> {
+        let call = self.call(request)?;
+        let (tenant_id, timeouts) =
+            (call.tenant().to_owned(), super::vm_spec::checked_timeouts(call.message.timeouts)?);
+        let set = store::SetTimeouts { tenant_id, timeouts, by_operator: call.caller.is_operator() };
+        call.reply_with_tenant(&call.commit(|_| Ok(Action::SetTimeouts(set))).await?)
     }
 
     async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
@@ -81,6 +93,8 @@ impl<T> Call<T> {
             requests_per_second: tenant.rate(),
             allowed_ranges: tenant.allowed_ranges.clone(),
             bridge: tenant.bridge.clone(),
+            timeouts: Some(tenant.timeouts()),
+            weight: tenant.queue_weight(),
             vm_limits: Some(tenant.vm_limits.unwrap_or_default()),
         })
     }

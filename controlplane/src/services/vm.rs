@@ -1,21 +1,19 @@
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::ids::VmId;
 use gpucloud_api::link::{Open, open::Target};
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::call::{Call, Reply, name_or_made_up, paginate};
-use super::vm_view::view;
-use super::volume::volume_path;
+use super::call::{Call, Reply, paginate};
+use super::vm_view::{queue_entry, view};
 use super::{Api, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
 use crate::loops::placement::Wish;
 use crate::state::store::vm::Claim;
 use crate::state::store::{self, command::Action};
-use crate::state::{Object, State, StoreKind, Topic};
+use crate::state::{Object, State, Topic};
 
 #[tonic::async_trait]
 impl VmService for Api {
@@ -26,21 +24,43 @@ impl VmService for Api {
     async fn create_vm(&self, request: Request<CreateVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
         let id = call.once(async |request| {
-            let entropy = self.core.ambient.entropy();
-            let vm = store::Vm {
-                id: VmId::from_entropy(entropy).to_string(),
-                name: name_or_made_up("VM", &call.message.name, "vm", entropy)?,
-                tenant_id: call.tenant().to_owned(),
-                owner_id: call.user().to_owned(),
-                spec: Some(self.core.read(|state| vm_spec::created(state, &call.caller, &call.message))?),
-                volumes: self.core.read(|state| {
-                    call.message.volumes.iter().map(|it| call.attachment(state, it)).collect::<Result<_, _>>()
-                })?,
-                ..store::Vm::default()
-            };
-            call.leader.placer.place(request, Wish::Create(vm.into())).await
+            call.leader.placer.place(request, Wish::Create(vec![call.new_vm(&call.message)?])).await
         });
         call.reply_with_vm(&id.await?)
+    }
+
+    async fn create_vms(&self, request: Request<CreateVmsRequest>) -> Reply<CreateVmsResponse> {
+        let call = self.call(request)?;
+        let ids =
+            call.once(async |request| call.leader.placer.place(request, Wish::Create(call.new_vms()?)).await).await?;
+        let one = |state: &State, id| state.vms.require(id).map(|vm| view(state, vm));
+        call.reply(|state| {
+            Ok(CreateVmsResponse { vms: ids.split(',').map(|id| one(state, id)).collect::<Result<_, _>>()? })
+        })
+    }
+
+    async fn preview_vms(&self, request: Request<CreateVmsRequest>) -> Reply<Preview> {
+        self.call(request)?.preview().await.map(Response::new)
+    }
+
+    async fn list_queue(&self, request: Request<ListQueueRequest>) -> Reply<ListQueueResponse> {
+        let Call { leader, caller, message } = self.call(request)?;
+        let only = (caller.chose_tenant || !caller.is_operator()).then_some(caller.tenant);
+        let look = leader.placer.look(move |state, _, line| {
+            let from = |first: &str| {
+                let waiting = (1..).zip(&line.waiting).skip(first.parse::<usize>().unwrap_or(0).saturating_sub(1));
+                let found = waiting.filter_map(|(position, (id, cause))| Some((position, state.vms.get(id)?, cause)));
+                found.filter(|(_, vm, _)| {
+                    vm.is_in_line() && only.as_ref().is_none_or(|tenant| tenant.as_str() == vm.tenant_id)
+                })
+            };
+            let (page, next_page_token) =
+                paginate(&message.page, from, |(position, ..): &(u32, _, _)| position.to_string());
+            let entries =
+                page.into_iter().map(|(position, vm, cause)| queue_entry(state, position, vm, cause)).collect();
+            ListQueueResponse { entries, next_page_token }
+        });
+        look.await.map(Response::new)
     }
 
     async fn get_vm(&self, request: Request<GetVmRequest>) -> Reply<Vm> {
@@ -77,7 +97,7 @@ impl VmService for Api {
         let call = self.call(request)?;
         let id = call.once(async |request| {
             let id = self.core.read(|state| call.own_vm(state, &call.message.vm).map(Object::id))?;
-            call.leader.placer.place(request, Wish::Start(id)).await
+            call.leader.placer.place(request, Wish::Start { id, queue: call.message.queue }).await
         });
         call.reply_with_vm(&id.await?)
     }
@@ -156,15 +176,6 @@ impl<T: Message> Call<T> {
     pub(super) fn own_vm<'a>(&self, state: &'a State, name: &str) -> Result<&'a store::Vm, Status> {
         let vm = state.vms.find(self.tenant(), name)?;
         self.caller.check_owns(state, &vm.owned()).map(|()| vm)
-    }
-
-    fn attachment(&self, state: &State, mount: &VolumeMount) -> Result<store::Attachment, Status> {
-        let volume = self.own_store(state, StoreKind::Volume, &mount.volume)?;
-        Ok(store::Attachment {
-            volume_id: volume.id.clone(),
-            path: volume_path(&mount.path, volume)?,
-            ..Default::default()
-        })
     }
 
     async fn act_on_vm(&self, name: &str, action: impl FnOnce(String) -> Action) -> Result<String, Status> {

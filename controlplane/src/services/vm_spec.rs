@@ -5,23 +5,28 @@ use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
 use gpucloud_api::guest::DEFAULT_IMAGE;
+use gpucloud_api::labels::normal_labels;
 use gpucloud_api::mounts::mount_path;
 use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
 use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::text::quoted;
 use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
-use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, UpdateVmRequest};
+use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
 use gpucloud_api::{Invalid, invalid};
+use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
 use tonic::Status;
 
 use crate::identity::caller::Caller;
 use crate::state::store::VmSpec;
-use crate::state::{State, StoreKind, changed_limits};
+use crate::state::{State, StoreKind, changed_limits, changed_timeouts};
 
 const VCPUS: RangeInclusive<u32> = 1..=255;
 const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
 const DISK_MIB: RangeInclusive<u32> = 2 * GIB..=16 * GIB * GIB;
+const PRIORITIES: RangeInclusive<i32> = -MAX_TENANT_PRIORITY..=1000;
+/// A guest reports this often.
+const MIN_IDLE_TIMEOUT_S: u32 = 10;
 const MAX_SSH_KEYS: usize = 32;
 const MAX_PORTS: usize = 16;
 
@@ -46,6 +51,9 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
         ports: ports(caller, &[], &request.ports)?,
         limits: changed_limits(None, checked_limits(request.limits)?),
         shares: shares(state, caller, &request.shares)?,
+        labels: normal_labels(&request.labels)?,
+        priority: priority(caller, request.priority, 0)?,
+        timeouts: changed_timeouts(None, checked_timeouts(request.timeouts)?),
     })
 }
 
@@ -73,8 +81,36 @@ pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmR
         ports: request.ports.as_ref().map_or(Ok(old.ports.clone()), |new| ports(caller, &old.ports, &new.values))?,
         limits: changed_limits(old.limits, checked_limits(request.limits)?),
         shares: request.shares.as_ref().map_or(Ok(old.shares.clone()), |new| shares(state, caller, &new.values))?,
+        labels: request.labels.as_ref().map_or(Ok(old.labels.clone()), |new| normal_labels(&new.values))?,
+        priority: priority(caller, request.priority.unwrap_or(old.priority), old.priority)?,
+        timeouts: changed_timeouts(old.timeouts, checked_timeouts(request.timeouts)?),
         ..old.clone()
     })
+}
+
+fn priority(caller: &Caller, wanted: i32, old: i32) -> Result<i32, Status> {
+    let (most, who) = match caller.is_admin() {
+        true => (MAX_TENANT_PRIORITY, "an operator"),
+        false => (0, "an admin"),
+    };
+    match wanted {
+        _ if !PRIORITIES.contains(&wanted) => {
+            Err(invalid!("--priority must be from {} to {}", PRIORITIES.start(), PRIORITIES.end()).into())
+        }
+        _ if wanted > most.max(old) && !caller.is_operator() => {
+            Err(Status::permission_denied(format!("only {who} can give a priority above {most}")))
+        }
+        _ => Ok(wanted),
+    }
+}
+
+pub fn checked_timeouts(timeouts: Option<Timeouts>) -> Result<Option<Timeouts>, Invalid> {
+    match timeouts.unwrap_or_default() {
+        given if (1..MIN_IDLE_TIMEOUT_S).contains(&given.idle_timeout_s()) => {
+            Err(invalid!("--idle-timeout must be at least {MIN_IDLE_TIMEOUT_S}s"))
+        }
+        _ => Ok(timeouts),
+    }
 }
 
 fn shares(state: &State, caller: &Caller, wanted: &[ShareMount]) -> Result<Vec<ShareMount>, Status> {
@@ -119,11 +155,12 @@ pub fn checked_limits(limits: Option<IoLimits>) -> Result<Option<IoLimits>, Inva
 fn on_preempt(number: i32, spot: bool) -> Result<Option<OnPreempt>, Invalid> {
     match OnPreempt::try_from(number) {
         Ok(OnPreempt::Unspecified) => Ok(None),
-        Ok(OnPreempt::Delete) if !spot => {
-            Err(invalid!("--on-preempt delete needs --spot: only spot VMs are preempted"))
-        }
+        Ok(choice @ (OnPreempt::Delete | OnPreempt::Requeue)) if !spot => Err(invalid!(
+            "--on-preempt {} needs --spot: only spot VMs are preempted",
+            choice.as_str_name().to_lowercase()
+        )),
         Ok(choice) => Ok(Some(choice)),
-        Err(_) => Err(invalid!("on_preempt must be STOP or DELETE")),
+        Err(_) => Err(invalid!("on_preempt must be STOP, DELETE or REQUEUE")),
     }
 }
 

@@ -8,11 +8,14 @@ use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::*;
 
 use super::volume::shown_path;
+use crate::loops::queue::party_of;
 use crate::state::State;
 use crate::state::store::{self, vm::Claim};
 
 pub fn view(state: &State, vm: &store::Vm) -> Vm {
-    let (spec, sizes) = (vm.spec(), vm.sizes());
+    let spec = vm.spec();
+    let sizes =
+        vm.sizes.unwrap_or(Sizes { vcpus: spec.vcpus(), memory_mib: spec.memory_mib(), disk_mib: spec.disk_mib() });
     let host = state.hosts.get(&(&vm.host_id).into());
     let holds = vm.claim() == Claim::Held;
     let (vm_state, reason) = match (host, state.awaited_by(vm).filter(|_| !holds)) {
@@ -76,5 +79,25 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         shares: spec.shares.iter().map(share).collect(),
         moving_to: arrival.map_or("", |task| state.host_name(&task.host_id)).to_owned(),
         move_error: vm.move_error.clone(),
+        labels: spec.labels.clone(),
+        priority: spec.priority,
+        timeouts: Some(state.timeouts_of(vm)),
+        end_time: state.end_time_ms(vm).filter(|_| holds).map(timestamp),
+    }
+}
+
+pub fn queue_entry(state: &State, position: u32, vm: &store::Vm, waiting_for: &str) -> QueueEntry {
+    QueueEntry {
+        position,
+        id: vm.id.clone(),
+        name: vm.name.clone(),
+        vms: party_of(state, vm).iter().map(|member| member.name.clone()).collect(),
+        tenant: state.tenant_name(&vm.tenant_id),
+        owner: state.owner_name(&vm.owned()),
+        gpu_request: Some(vm.spec().gpu().clone()),
+        spot: vm.spec().spot,
+        priority: vm.spec().priority,
+        queue_time: Some(timestamp(vm.queue_time_ms)),
+        waiting_for: waiting_for.to_owned(),
     }
 }

@@ -14,7 +14,7 @@ use prost::bytes::Bytes;
 
 use super::ownership::Owned;
 use super::store::command::Action;
-use super::store::{Happening, RequestKey};
+use super::store::{Happening, RequestKey, Vm};
 use super::{CLOUD, Object, State, Table};
 
 /// What the keys of a tenant's events begin with. They go on with the epoch, the revision and a count.
@@ -46,6 +46,12 @@ fn about<T: Object>(table: &Table<T>, action: &str, tenant_id: &str, id: &str) -
     happening(action, tenant_id, id, table.require(id).map_or("", Object::name))
 }
 
+fn creation(first: &Vm, count: usize) -> Happening {
+    let kind = if first.spec().spot { "spot" } else { "on-demand" };
+    let others = if count > 1 { format!(", with {} more like it", count - 1) } else { String::new() };
+    Happening::to(&first.owned(), "create").because(format!("{kind}, GPUs: {}{others}", first.spec().gpu()))
+}
+
 fn role_name(role: Role) -> String {
     role.as_str_name().to_lowercase()
 }
@@ -55,6 +61,7 @@ fn tenant_changes(update: &UpdateTenantRequest) -> String {
         update.requests_per_second.map(|rate| format!("{rate} requests a second")),
         update.allowed_ranges.as_ref().map(|ranges| format!("allowed ranges [{}]", ranges.values.join(", "))),
         update.bridge.as_ref().map(|bridge| format!("bridge {bridge:?}")),
+        update.weight.map(|weight| format!("weight {weight}")),
         update.vm_limits.map(|_| "limits of its VMs".to_owned()),
     ];
     changes.into_iter().flatten().collect::<Vec<_>>().join("; ")
@@ -69,11 +76,20 @@ impl State {
         Some(match action {
             Action::AddSshKey(key) => happening("ssh-key.add", tenant_id, &key.id, &key.name).because(&key.fingerprint),
             Action::DeleteSshKey(id) => about(&self.ssh_keys, "ssh-key.delete", tenant_id, id),
-            Action::CreateVm(create) => {
-                let vm = create.vm.as_ref()?;
-                let kind = if vm.spec().spot { "spot" } else { "on-demand" };
-                Happening::to(&vm.owned(), "create").because(format!("{kind}, GPUs: {}", vm.spec().gpu()))
+            Action::CreateVm(create) => creation(create.vm.as_ref()?, 1),
+            Action::CreateVms(create) => creation(create.vms.first()?.vm.as_ref()?, create.vms.len()),
+            Action::SetQuota(set) if set.user_id.is_empty() => {
+                about(&self.tenants, "quota.set", &set.tenant_id, &set.tenant_id)
             }
+            Action::SetQuota(set) => about(&self.users, "quota.set", &set.tenant_id, &set.user_id),
+            Action::SetTimeouts(set) => {
+                about(&self.tenants, "tenant.update", &set.tenant_id, &set.tenant_id).because("timeouts of its VMs")
+            }
+            Action::ConfigureHost(update) => host("update", &update.host),
+            Action::SetCircuit(set) => {
+                happening("circuit.set", CLOUD, &set.name, &set.name).because(format!("{} W", set.limit_watts))
+            }
+            Action::DeleteCircuit(name) => happening("circuit.delete", CLOUD, name, name),
             Action::StartVm(start) if start.only_if_queued => return None,
             Action::StartVm(start) => owned("start", &start.id)?,
             Action::StopVm(stop) => owned("stop", &stop.id)?.because(if stop.force { "by force" } else { "" }),
@@ -150,6 +166,8 @@ impl State {
             | Action::ReportVms(_)
             | Action::ReportStorage(_)
             | Action::RefuseVm(_)
+            | Action::StartVms(_)
+            | Action::ExpireVm(_)
             | Action::UpdateController(_)
             | Action::ForgetController(_)
             | Action::RaiseProtocol(_)

@@ -57,7 +57,7 @@ impl State {
         self.release_reservations(&id, |_, _| cordoned);
         let spot = self.vms.on_host(&id).filter(|vm| vm.spec().spot && vm.claim() == Claim::Held && !vm.is_leaving());
         for vm in spot.filter(|_| drain).cloned().collect::<Vec<_>>() {
-            self.evict(vm, "preempted because its host is being drained");
+            self.evict(&vm.id, "preempted because its host is being drained");
         }
         Ok(id)
     }

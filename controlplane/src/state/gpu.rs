@@ -108,7 +108,7 @@ impl State {
         let holds_it = |vm: &&Vm| vm.claim() == Claim::Held && unit.iter().any(|gpu| vm.gpus.contains(&gpu.address));
         let holder = self.vms.on_host(&host_id).find(holds_it).cloned();
         if let Some(vm) = holder.filter(|vm| order.goal() == Goal::Reclaim && !vm.is_leaving()) {
-            self.evict(vm, "the operator reclaimed its GPU");
+            self.evict(&vm.id, "the operator reclaimed its GPU");
         }
         Ok(key)
     }

@@ -43,6 +43,11 @@ impl Host {
         self.inventory().models.iter().find(|model| model.name == gpu.model)
     }
 
+    /// That of the first of those.
+    pub(super) fn model_name(&self, addresses: &[String]) -> String {
+        addresses.first().and_then(|address| self.gpu(address)).map(|gpu| gpu.model.clone()).unwrap_or_default()
+    }
+
     fn stray_addresses(&self) -> impl Iterator<Item = (u32, TenantId, HostId)> {
         self.orphans.iter().map(|orphan| (orphan.order().ip_address, (&orphan.order().tenant_id).into(), self.id()))
     }
@@ -140,13 +145,16 @@ impl State {
         self.take_host(&host.id());
         *self.host_keys.entry(host.public_key.clone()).or_default() += 1;
         self.vms.stray_addresses.extend(host.stray_addresses());
+        self.wiring.extend(host.circuit().map(|name| (name.to_owned(), host.id())));
         self.hosts.put(host);
+        self.stir_queue();
     }
 
     pub(super) fn take_host(&mut self, id: &HostId) {
         self.touch_host(id.as_str());
         let Some(host) = self.hosts.remove(id) else { return };
         host.stray_addresses().for_each(|address| _ = self.vms.stray_addresses.remove(&address));
+        host.circuit().map(|name| self.wiring.remove(&(name.to_owned(), id.clone())));
         match self.host_keys.get_mut(&host.public_key) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(self.host_keys.remove(&host.public_key)),
@@ -183,7 +191,6 @@ impl State {
             return bare;
         }
         let spec = vm.spec();
-        let first_gpu = vm.gpus.first().and_then(|address| self.hosts.require(&vm.host_id).ok()?.gpu(address));
         VmOrder {
             name: vm.name.clone(),
             tenant_id: vm.tenant_id.clone(),
@@ -194,9 +201,20 @@ impl State {
             ip_address: vm.ip_address,
             ssh_keys: self.keys_for(vm),
             spot: spec.spot,
-            on_preempt: if spec.deletes_on_preemption() { OnPreempt::Delete } else { OnPreempt::Stop }.into(),
+            on_preempt: match spec.on_preempt() {
+                _ if vm.is_deleted_on_preemption() => OnPreempt::Delete,
+                OnPreempt::Requeue => OnPreempt::Requeue,
+                _ => OnPreempt::Stop,
+            }
+            .into(),
+            idle_timeout_s: self.timeouts_of(vm).idle_timeout_s(),
+            cause: if vm.has_expired { vm.reason.clone() } else { String::new() },
             notice_s: vm.notice_s,
-            instance_type: first_gpu.map_or("cpu".to_owned(), |gpu| format!("{}x{}", gpu.model, vm.gpus.len())),
+            instance_type: if vm.gpus.is_empty() {
+                "cpu".to_owned()
+            } else {
+                format!("{}x{}", vm.gpu_model, vm.gpus.len())
+            },
             limits: Some(self.limits_of(vm)),
             bridge: self.bridge_of(vm).unwrap_or_default().to_owned(),
             shares: self.share_orders(vm),

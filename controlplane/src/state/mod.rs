@@ -3,6 +3,7 @@
 //! Applying is pure and total: time and ids arrive in the command, and a command that would break an invariant is
 //! rejected before it changes anything.
 
+mod admission;
 mod attachment;
 mod audit;
 mod controller;
@@ -17,6 +18,8 @@ mod needs;
 mod network;
 mod ownership;
 mod ports;
+mod power;
+mod quota;
 mod receipts;
 mod reconcile;
 mod reconcile_stores;
@@ -28,7 +31,9 @@ mod stores;
 mod table;
 mod tasks;
 mod tenant;
+mod timeouts;
 mod token;
+mod usage;
 mod user;
 mod vm;
 mod vm_report;
@@ -52,6 +57,7 @@ use gpucloud_api::link::{Filesystem, Image};
 use gpucloud_raft::{Journal, Row, StateMachine};
 pub use needs::Need;
 pub use ownership::Owned;
+pub use quota::{Demand, covers};
 use receipts::Receipts;
 pub use ssh_key::keyring;
 use store::command::Action;
@@ -62,7 +68,10 @@ use store_table::StoreTable;
 pub use table::{CLOUD, Object, Table, not_found};
 use tasks::Tasks;
 pub use tenant::changed_limits;
+pub use timeouts::changed_timeouts;
 use tonic::Status;
+use usage::Usages;
+pub use usage::WHOLE_TENANT;
 use user::UserTable;
 use vm_table::VmTable;
 
@@ -73,6 +82,8 @@ pub enum Topic {
     Orders(HostId),
     /// A VM lost its reservation.
     Unplaced,
+    /// The queue has changed, or there may be room for something in it.
+    Queue,
     /// A drain has begun.
     Drain,
     Controllers,
@@ -104,6 +115,11 @@ pub struct State {
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
+    pub usages: Usages,
+    /// Circuits, each with a host that is on it.
+    wiring: BTreeSet<(String, HostId)>,
+    /// Where the command being applied may have let a reservation start.
+    stirred_hosts: BTreeSet<String>,
     /// By their secrets' hashes.
     token_ids: BTreeMap<Vec<u8>, TokenId>,
     /// How many hosts have each key.
@@ -131,7 +147,7 @@ impl State {
             Action::RegisterHost(host) => self.register_host(host),
             Action::LoseHost(id) => self.lose_host(&id),
             Action::ReportVms(reports) => self.report_vms(reports),
-            Action::CreateVm(create) => self.create_vm(create),
+            Action::CreateVm(create) => self.create_vms(vec![create]),
             Action::StartVm(start) => self.start_vm(start),
             Action::StopVm(stop) => self.stop_vm(stop),
             Action::RebootVm(id) => self.reboot_vm(&id),
@@ -165,6 +181,14 @@ impl State {
             Action::RevokeToken(id) => self.revoke_token(&id),
             Action::SetOwner(set) => self.set_owner(set),
             Action::Witness(_) => Ok(String::new()),
+            Action::CreateVms(create) => self.create_vms(create.vms),
+            Action::StartVms(start) => self.start_vms(start.vms),
+            Action::ExpireVm(expire) => self.expire_vm(expire),
+            Action::SetQuota(set) => self.set_quota(set),
+            Action::SetTimeouts(set) => self.set_timeouts(set),
+            Action::ConfigureHost(update) => self.configure_host(update),
+            Action::SetCircuit(set) => self.set_circuit(set),
+            Action::DeleteCircuit(name) => self.delete_circuit(&name),
             Action::CreateStore(store) => self.create_store(store),
             Action::GrowStore(grow) => self.grow_store(grow),
             Action::DeleteStore(delete) => self.delete_store(delete),
@@ -184,6 +208,7 @@ impl State {
         let happening = action.as_ref().and_then(|action| self.describe(action, tenant_id));
         let happening = happening.map(|happening| self.signed(happening, by));
         let outcome = self.dispatch(action);
+        self.start_those_stirred();
         self.happenings.splice(..0, happening.filter(|_| outcome.is_ok()));
         self.file_happenings();
         outcome
@@ -244,6 +269,10 @@ impl State {
 
     fn touch_host(&mut self, id: &str) {
         self.touched_hosts.get_mut().unwrap().extend((!id.is_empty()).then(|| id.into()));
+    }
+
+    pub fn spot_min_runtime_s(&self) -> u32 {
+        self.cloud.settings.as_ref().map_or(0, |settings| settings.spot_min_runtime_s)
     }
 
     pub fn spot_notice_s(&self) -> u32 {

@@ -37,11 +37,11 @@ impl State {
         let filesystems = self.filesystems.all().filter(|it| host.has_mounted(it)).map(|it| it.id.clone());
         let abilities = [(host.is_routed() || host.is_simulated(), ROUTED), (host.inventory().serves_shares, SHARES)];
         let abilities = abilities.into_iter().filter(|(has, _)| *has).map(|(_, key)| key.to_owned());
-        bridges.chain(filesystems).chain(abilities).chain([host.realm()]).collect()
+        bridges.chain(host.labels.clone()).chain(filesystems).chain(abilities).chain([host.realm()]).collect()
     }
 
     pub fn needs_of(&self, vm: &Vm) -> Vec<Need> {
-        let mut needs = Vec::new();
+        let mut needs: Vec<_> = vm.spec().labels.iter().map(|it| need(it, format!("without the label {it}"))).collect();
         if !vm.spec().ports.is_empty() || self.limits_of(vm).net_mbit_per_s.is_some() {
             needs.push(need(ROUTED, "without --net routed, which published ports and a network limit need"));
         }

@@ -78,6 +78,10 @@ impl State {
         for id in left.map(|owned| owned.id.to_owned()).collect::<Vec<_>>() {
             self.hand_over(&id, String::new(), user.name.clone());
         }
+        if let Some(tenant) = self.tenants.get_mut(&tenant_id.into()) {
+            tenant.quotas.remove(&user.id);
+            tenant.recent_use.remove(&user.id);
+        }
     }
 
     fn hand_over(&mut self, id: &str, owner_id: String, former_owner: String) {

@@ -64,7 +64,7 @@ fn adopted(mut vm: Vm, host_id: &str, order: &VmOrder, active: bool) -> Vm {
         spec.disk_mib = spec.disk_mib.map(|asked| asked.max(sizes.disk_mib));
         (spec.spot, spec.on_preempt) = (order.spot, order.on_preempt);
         vm.sizes = Some(Sizes { disk_mib: sizes.disk_mib.max(vm.sizes().disk_mib), ..sizes });
-        vm.gpus = order.gpu_addresses.clone();
+        (vm.gpus, vm.gpu_model) = (order.gpu_addresses.clone(), String::new());
     }
     match vm.state() {
         _ if is_same_run && active => vm,

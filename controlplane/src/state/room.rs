@@ -3,6 +3,8 @@
 //! - The VMs that hold a place fit, no two hold one GPU, and no NVLink bridge joins two tenants.
 //! - The VMs that will stay fit too, counting reservations and leaving out those on their way out. So every
 //!   reservation can start once those have left.
+//!
+//! Both hold for the power of each host and each circuit too, unless the operator has lowered a limit since.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +13,11 @@ use tonic::Status;
 
 use super::store::vm::Claim;
 use super::store::{Host, Placement, Store, Vm};
-use super::{Applied, State};
+use super::{Demand, Object, State};
+
+fn stale() -> Status {
+    Status::aborted("the fleet changed while the VM was being placed; try again")
+}
 
 /// Whether `vm` fits on `host` beside `others`.
 fn fits<'a>(host: &Host, vm: &Vm, others: impl Iterator<Item = &'a Vm>) -> bool {
@@ -55,58 +61,110 @@ impl State {
         })
     }
 
-    pub(super) fn reserve(&mut self, old: Vm, placement: Placement) -> Applied {
-        let Placement { host_id, gpus, sizes, victim_ids } = placement;
-        let stale = || Status::aborted("the fleet changed while the VM was being placed; try again");
-        let host = self.hosts.require(&host_id).map_err(|_| stale())?;
+    /// The VM as it is to be. `earlier` are those that the same command places, and `stays` leaves its victims out.
+    fn check_reservation(
+        &self,
+        old: Vm,
+        placement: &Placement,
+        stays: impl Fn(&Vm) -> bool,
+        earlier: &[Vm],
+    ) -> Result<Vm, Status> {
+        let host = self.hosts.require(&placement.host_id).map_err(|_| stale())?;
         let least_disk_mib = if old.has_disk() { old.sizes().disk_mib } else { 0 };
-        let present_mib = if old.host_id == host_id { least_disk_mib } else { 0 };
+        let present_mib = if old.host_id == host.id { least_disk_mib } else { 0 };
         let may_gather = self.check_may_gather(&old, host);
+        let (host_id, gpus, sizes) = (host.id.clone(), placement.gpus.clone(), placement.sizes);
         let mut vm = Vm { host_id, gpus, sizes, claim_time_ms: self.now_ms, ..old };
-        (vm.console_tail, vm.move_error) = Default::default();
+        (vm.console_tail, vm.move_error, vm.gpu_model) = (String::new(), String::new(), host.model_name(&vm.gpus));
         vm.set_claim(Claim::Reserved);
 
-        let staying = self.vms.on_host(&host.id).filter(|other| other.claim() != Claim::None && !other.is_leaving());
-        let (victims, others): (Vec<_>, Vec<_>) = staying.partition(|other| victim_ids.contains(&other.id));
+        let mates = || earlier.iter().filter(|mate| mate.host_id == host.id);
         let growth =
             vm.sizes().disk_mib.saturating_sub(present_mib).saturating_add(self.luggage_mib(&vm, Some(&host.id)));
+        let growth = mates().fold(growth, |sum, mate| sum.saturating_add(mate.sizes().disk_mib));
         if host.unreachable
             || host.cordoned
             || vm.sizes().disk_mib < least_disk_mib
-            || victims.iter().any(|victim| vm.spec().spot || !victim.spec().spot)
             || !is_as_asked(host, &vm)
             || !host.offers_gpus_of(&vm)
             || self.unmet_need(host, &vm).is_some()
-            || !fits(host, &vm, others.into_iter())
+            || !fits(host, &vm, self.vms.on_host(&host.id).filter(|other| stays(other)).chain(mates()))
+            || !self.has_power_for(host, &vm, &stays, earlier)
             || self.free_disk_mib(host).is_some_and(|free| growth > free)
         {
             return Err(stale());
         }
-        may_gather?;
+        may_gather.map(|()| vm)
+    }
 
-        for victim in victims.into_iter().cloned().collect::<Vec<_>>() {
-            self.evict(victim, "preempted by an on-demand VM");
+    /// Of VMs that have one owner and one spec: all of them, or none.
+    pub(super) fn reserve(&mut self, members: Vec<(Vm, Placement)>) -> Result<(), Status> {
+        let is_staying = |vm: &Vm| vm.claim() != Claim::None && !vm.is_leaving();
+        let victim_ids: BTreeSet<_> = members.iter().flat_map(|(_, placement)| placement.victim_ids.clone()).collect();
+        let victims: Vec<_> =
+            victim_ids.iter().filter_map(|id| self.vms.get(&id.into())).filter(|vm| is_staying(vm)).cloned().collect();
+        let (mut placed, mut disk_mib) = (Vec::<Vm>::new(), 0u32);
+        for (old, placement) in members {
+            let (stays, had_mib) =
+                (|other: &Vm| is_staying(other) && !victim_ids.contains(&other.id), old.counted_disk_mib());
+            let vm = self.check_reservation(old, &placement, stays, &placed)?;
+            disk_mib = disk_mib.saturating_add(vm.sizes().disk_mib.saturating_sub(had_mib));
+            placed.push(vm);
         }
-        let (id, host_id) = (vm.id.clone(), vm.host_id.clone());
-        self.number_network_of(&vm.tenant_id);
-        [id.as_str()].into_iter().chain(vm.store_ids()).for_each(|item| self.bring(item, &host_id));
-        self.put_vm(vm.entered(VmState::Queued, "waiting for other VMs to leave its place"));
-        self.start_those_that_fit(&host_id);
-        Ok(id)
+        let Some(first) = placed.first() else { return Ok(()) };
+        let guarantee_ms = i64::from(self.spot_min_runtime_s()) * 1000;
+        // The scheduler counts in whole seconds.
+        let is_sheltered =
+            |victim: &Vm| guarantee_ms > 0 && self.now_ms + 1000 < victim.claim_time_ms.saturating_add(guarantee_ms);
+        if victims.iter().any(|victim| first.spec().spot || !victim.spec().spot || is_sheltered(victim)) {
+            return Err(stale());
+        }
+        let gpus: Vec<_> = placed.iter().map(|vm| (vm.gpu_model.as_str(), vm.gpus.len() as u32)).collect();
+        self.check_quota(&first.owned(), Demand { spot: first.spec().spot, gpus: &gpus, disk_mib })?;
+
+        for victim in victims {
+            self.evict(&victim.id, "preempted by an on-demand VM");
+        }
+        for vm in placed {
+            let (id, host_id) = (vm.id.clone(), vm.host_id.clone());
+            self.number_network_of(&vm.tenant_id);
+            [id.as_str()].into_iter().chain(vm.store_ids()).for_each(|item| self.bring(item, &host_id));
+            self.put_vm(vm.entered(VmState::Queued, "waiting for other VMs to leave its place"));
+            self.stirred_hosts.insert(host_id);
+        }
+        Ok(())
+    }
+
+    /// `earlier` start with it.
+    fn can_start(&self, vm: &Vm, earlier: &[Vm]) -> bool {
+        let (holds, Ok(host)) = (|other: &Vm| other.claim() == Claim::Held, self.hosts.require(&vm.host_id)) else {
+            return false;
+        };
+        let mates = earlier.iter().filter(|mate| mate.host_id == host.id);
+        vm.claim() == Claim::Reserved
+            && self.awaited_by(vm).is_none()
+            && fits(host, vm, self.vms.on_host(&host.id).filter(|other| holds(other)).chain(mates))
+            && self.has_power_for(host, vm, holds, earlier)
     }
 
     /// Turns reservations into holds, oldest first, where the place has come free and the storage is ready.
     pub(super) fn start_those_that_fit(&mut self, host_id: &str) {
-        let is_due = |vm: &&Vm| vm.claim() == Claim::Reserved && self.awaited_by(vm).is_none();
-        let mut waiting: Vec<_> = self.vms.on_host(host_id).filter(is_due).cloned().collect();
-        waiting.sort_by_key(|vm| vm.claim_time_ms);
-        for mut vm in waiting {
-            let holders = self.vms.on_host(host_id).filter(|other| other.claim() == Claim::Held);
-            if self.hosts.require(host_id).is_ok_and(|host| fits(host, &vm, holders)) {
-                vm.set_claim(Claim::Held);
-                let vm = Vm { run: vm.run + 1, claim_time_ms: self.now_ms, force_stop: false, notice_s: 0, ..vm };
-                self.put_vm(vm.entered(VmState::Starting, ""));
+        let reserved = self.vms.on_host(host_id).filter(|vm| vm.claim() == Claim::Reserved);
+        let mut waiting: Vec<_> = reserved.map(|vm| (vm.claim_time_ms, vm.id())).collect();
+        waiting.sort();
+        for (_, id) in waiting {
+            let Some(vm) = self.vms.get(&id) else { continue };
+            let together: Vec<_> = [vm].into_iter().chain(self.vms.mates_of(vm)).cloned().collect();
+            if (0..together.len()).all(|position| self.can_start(&together[position], &together[..position])) {
+                together.into_iter().for_each(|vm| self.put_vm(vm.started(self.now_ms)));
             }
+        }
+    }
+
+    /// At the end of each command.
+    pub(super) fn start_those_stirred(&mut self) {
+        while let Some(host_id) = self.stirred_hosts.pop_first() {
+            self.start_those_that_fit(&host_id);
         }
     }
 }

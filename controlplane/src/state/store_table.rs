@@ -109,6 +109,7 @@ impl StoreTable {
 impl State {
     pub(super) fn put_store(&mut self, store: Store) {
         self.remove_store(&store.id);
+        self.account_for_store(&store, 1);
         self.touch_host(&store.host_id);
         self.stores.by_host.entry((&store.host_id).into()).or_default().insert(store.id());
         self.stores.tables[store.kind() as usize].put(store);
@@ -117,6 +118,7 @@ impl State {
     pub(super) fn remove_store(&mut self, id: &str) {
         self.tell_users_of(id);
         let Some(store) = self.stores.tables[StoreKind::of(id) as usize].remove(&id.into()) else { return };
+        self.account_for_store(&store, -1);
         self.touch_host(&store.host_id);
         self.stores.by_host.entry((&store.host_id).into()).or_default().remove(id);
     }

@@ -112,6 +112,7 @@ impl State {
             return Err(Status::resource_exhausted(format!("a tenant can have at most {MAX_PER_TENANT} {noun}s")));
         }
         self.check_place_on_filesystem(&store)?;
+        self.check_disk_quota(&store.owned(), store.size_mib)?;
         let store = Store { create_time_ms: self.now_ms, ..store };
         if store.host_id.is_empty() {
             self.put_store(store);
@@ -135,6 +136,7 @@ impl State {
         let growth = size_mib.checked_sub(old.size_mib).ok_or_else(|| {
             Status::invalid_argument(format!("{} can only grow, and has {}", old.title(), format_mib(old.size_mib)))
         })?;
+        self.check_disk_quota(&old.owned(), growth)?;
         let store = Store { size_mib, error: String::new(), ..old.clone() };
         if growth == 0 || !store.has_disk() {
             self.put_store(store);
@@ -169,6 +171,7 @@ impl State {
             Kind::Restore => (0, volume.find_snapshot(&change.id)?.size_mib),
             _ => volume.find_snapshot(&change.id).map(|_| (0, 0))?,
         };
+        self.check_disk_quota(&volume.owned(), taken_mib)?;
         self.check_room(self.hosts.require(&volume.host_id)?, taken_mib + scratch_mib)?;
         if kind == Kind::Snapshot {
             let (id, create_time) = (change.id.clone(), Some(timestamp(self.now_ms)));

@@ -162,7 +162,7 @@ impl State {
     pub(super) fn disappoint_users_of(&mut self, id: &str, reason: &str) {
         for mut vm in self.vms.using(id).cloned().collect::<Vec<_>>() {
             if vm.claim() == Claim::Reserved {
-                self.put_vm(vm.released(VmState::Failed, reason));
+                self.turn_away(vm, VmState::Failed, reason);
             } else if vm.claim() == Claim::Held && self.stores.get(id).is_some_and(|it| !it.is_at(&vm.host_id)) {
                 vm.volumes.retain(|attachment| attachment.volume_id != id);
                 self.put_vm(vm);

@@ -26,6 +26,10 @@ impl Object for Tenant {
 }
 
 impl Tenant {
+    pub fn queue_weight(&self) -> u32 {
+        self.weight.unwrap_or(1)
+    }
+
     pub fn rate(&self) -> u32 {
         self.requests_per_second.unwrap_or(DEFAULT_REQUESTS_PER_SECOND)
     }
@@ -62,6 +66,7 @@ impl State {
             allowed_ranges: update.allowed_ranges.map_or(old.allowed_ranges, |ranges| ranges.values),
             bridge: update.bridge.unwrap_or(old.bridge),
             vm_limits: changed_limits(old.vm_limits, update.vm_limits),
+            weight: update.weight.or(old.weight),
             ..old
         });
         self.renew_orders_of(&update.tenant);

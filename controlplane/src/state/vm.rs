@@ -4,13 +4,13 @@
 //! create, start ─► QUEUED ─► STARTING ◄─reboot─► RUNNING
 //!                    │          │ └──────┬──────────┘
 //!                    │          ▼        ├─ stop ────► STOPPING ───► STOPPED
-//!                    ├──────► FAILED     ├─ eviction ► PREEMPTING ─► STOPPED or DELETING
+//!                    ├──────► FAILED     ├─ eviction ► PREEMPTING ─► STOPPED, QUEUED or DELETING
 //!                    └──────► STOPPED ◄──┴─ the guest powers off
 //! its host goes down: an on-demand VM ─► STARTING, and a spot VM ends as after an eviction
 //! delete, from any state ─► DELETING ─► gone
 //! ```
 //!
-//! A VM reserves its place in QUEUED, and holds it from STARTING until its host reports that the VMM has exited.
+//! In QUEUED a VM waits in line or has its place reserved. It holds that from STARTING until its host reports that the VMM has exited.
 
 use std::sync::LazyLock;
 
@@ -20,18 +20,13 @@ use gpucloud_api::v1::{GpuRequest, Sizes};
 use tonic::Status;
 
 use super::store::vm::Claim;
-use super::store::{CreateVm, Happening, RefuseVm, StartVm, StopVm, UpdateVm, Vm, VmSpec};
+use super::store::{Happening, StopVm, UpdateVm, Vm, VmSpec};
 use super::{Applied, Object, State};
 
 impl VmSpec {
     pub fn gpu(&self) -> &GpuRequest {
         static NONE: LazyLock<GpuRequest> = LazyLock::new(GpuRequest::default);
         self.gpu.as_ref().unwrap_or(&NONE)
-    }
-
-    /// A VM that has become on-demand keeps the setting, and a reclaim must not cost it its disk.
-    pub fn deletes_on_preemption(&self) -> bool {
-        self.spot && self.on_preempt() == OnPreempt::Delete
     }
 }
 
@@ -54,8 +49,39 @@ impl Vm {
     }
 
     /// Queued, with no place reserved.
-    pub fn is_unplaced(&self) -> bool {
+    pub fn is_waiting(&self) -> bool {
         self.state() == VmState::Queued && self.claim() == Claim::None
+    }
+
+    /// It waits its turn in the queue.
+    pub fn is_in_line(&self) -> bool {
+        self.is_waiting() && self.queue_time_ms > 0
+    }
+
+    /// It has lost its reservation, and fails unless there is another at once.
+    pub fn is_unplaced(&self) -> bool {
+        self.is_waiting() && self.queue_time_ms == 0
+    }
+
+    /// A VM that has become on-demand keeps the setting, and neither a reclaim nor a timeout may cost it its disk.
+    pub(super) fn is_deleted_on_preemption(&self) -> bool {
+        self.spec().spot && self.spec().on_preempt() == OnPreempt::Delete && !self.has_expired
+    }
+
+    pub(super) fn is_requeued_on_preemption(&self) -> bool {
+        self.spec().spot && self.spec().on_preempt() == OnPreempt::Requeue && !self.has_expired && !self.stays_down
+    }
+
+    /// It keeps its age if it was there before.
+    pub(super) fn lined_up(self, now_ms: i64, reason: &str) -> Self {
+        let queue_time_ms = if self.queue_time_ms > 0 { self.queue_time_ms } else { now_ms.max(1) };
+        Self { queue_time_ms, ..self }.released(VmState::Queued, reason)
+    }
+
+    pub(super) fn started(mut self, now_ms: i64) -> Self {
+        self.set_claim(Claim::Held);
+        Self { run: self.run + 1, claim_time_ms: now_ms, force_stop: false, notice_s: 0, ..self }
+            .entered(VmState::Starting, "")
     }
 
     /// Whether a start has anything to do. Starting what is already on its way is not an error.
@@ -75,6 +101,9 @@ impl Vm {
 
     pub(super) fn entered(mut self, state: VmState, reason: &str) -> Self {
         self.set_state(state);
+        if state != VmState::Queued {
+            (self.queue_time_ms, self.mate_ids) = Default::default();
+        }
         self.reason = reason.to_owned();
         self
     }
@@ -82,7 +111,7 @@ impl Vm {
     /// Gives up its claim. Only a disk ties a VM to its host.
     pub(super) fn released(mut self, state: VmState, reason: &str) -> Self {
         self.set_claim(Claim::None);
-        self.gpus.clear();
+        (self.gpus, self.gpu_model, self.stays_down, self.has_expired) = Default::default();
         self.warning.clear();
         self.lan_address.clear();
         self.settle_all();
@@ -94,38 +123,6 @@ impl Vm {
 }
 
 impl State {
-    pub(super) fn create_vm(&mut self, create: CreateVm) -> Applied {
-        let mut vm = create.vm.unwrap_or_default();
-        self.vms.check_name(&vm)?;
-        self.check_may_own(&vm.owned())?;
-        self.check_mounts(&vm)?;
-        if self.vms.get(&vm.id()).is_some() {
-            return Err(Status::already_exists("a VM with this id already exists"));
-        }
-        let ip_address = self.vms.free_address(&vm.tenant_id).ok_or_else(|| {
-            Status::resource_exhausted("the tenant's network has no address left; delete some of its VMs")
-        })?;
-        let wanted = std::mem::take(&mut vm.spec.get_or_insert_default().ports);
-        vm.spec.get_or_insert_default().ports = self.assign_ports(&vm, wanted)?;
-        self.reserve(Vm { ip_address, create_time_ms: self.now_ms, ..vm }, create.placement.unwrap_or_default())
-    }
-
-    pub(super) fn start_vm(&mut self, start: StartVm) -> Applied {
-        let vm = self.vms.require(&start.id)?;
-        if start.only_if_queued && !vm.is_unplaced() {
-            return Ok(start.id);
-        }
-        if vm.needs_place()? { self.reserve(vm.clone(), start.placement.unwrap_or_default()) } else { Ok(start.id) }
-    }
-
-    pub(super) fn refuse_vm(&mut self, refuse: RefuseVm) -> Applied {
-        let vm = self.vms.require(&refuse.id)?;
-        if vm.is_unplaced() {
-            self.put_vm(vm.clone().entered(VmState::Failed, &refuse.reason));
-        }
-        Ok(refuse.id)
-    }
-
     pub(super) fn stop_vm(&mut self, stop: StopVm) -> Applied {
         const REASON: &str = "stopped on request";
         let vm = self.vms.require(&stop.id)?.clone();
@@ -133,7 +130,7 @@ impl State {
             VmState::Deleting => return Err(vm.wrong_state("stopped", "it will be gone shortly")),
             VmState::Stopped => {}
             // Its notice already runs, and a stop must not extend it.
-            VmState::Preempting if !stop.force => {}
+            VmState::Preempting if !stop.force => self.put_vm(Vm { stays_down: true, ..vm }),
             VmState::Queued | VmState::Failed => self.put_vm(vm.released(VmState::Stopped, REASON)),
             _ => self.put_vm(Vm { force_stop: vm.force_stop || stop.force, ..vm }.entered(VmState::Stopping, REASON)),
         }
@@ -156,19 +153,27 @@ impl State {
             return Err(Status::failed_precondition(message));
         }
         match vm.state() {
-            VmState::Starting | VmState::Running => self.evict(vm, "preempted on request"),
+            VmState::Starting | VmState::Running => self.evict(id, "preempted on request"),
             VmState::Preempting => {}
             _ => return Err(vm.wrong_state("preempted", "only a running VM can")),
         }
         Ok(id.to_owned())
     }
 
-    pub(super) fn evict(&mut self, vm: Vm, reason: &str) {
-        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
-        if vm.claim() == Claim::Reserved {
-            return self.put_vm(vm.released(VmState::Stopped, reason));
+    pub(super) fn evict(&mut self, id: &str, reason: &str) {
+        let Some(vm) = self.vms.get(&id.into()).filter(|vm| vm.claim() != Claim::None).cloned() else { return };
+        if vm.claim() == Claim::Held {
+            return self.give_notice(vm, self.spot_notice_s(), reason);
         }
-        let notice_s = self.spot_notice_s();
+        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
+        match vm.queue_time_ms > 0 || vm.is_requeued_on_preemption() {
+            true => self.put_vm(vm.lined_up(self.now_ms, reason)),
+            false => self.turn_away(vm, VmState::Stopped, reason),
+        }
+    }
+
+    pub(super) fn give_notice(&mut self, vm: Vm, notice_s: u32, reason: &str) {
+        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
         let preempt_time_ms = self.now_ms.saturating_add(i64::from(notice_s) * 1000);
         self.put_vm(Vm { notice_s, preempt_time_ms, ..vm }.entered(VmState::Preempting, reason));
     }
@@ -188,10 +193,10 @@ impl State {
     pub(super) fn update_vm(&mut self, update: UpdateVm) -> Applied {
         let vm = self.vms.require(&update.id)?.clone();
         let mut spec = update.spec.unwrap_or_default();
-        let is_at_rest = matches!(vm.state(), VmState::Stopped | VmState::Failed);
-        if !is_at_rest
-            && *vm.spec() != (VmSpec { ports: vm.spec().ports.clone(), limits: vm.spec().limits, ..spec.clone() })
-        {
+        let is_at_rest =
+            matches!(vm.state(), VmState::Stopped | VmState::Failed) || (vm.is_in_line() && vm.mate_ids.is_empty());
+        let VmSpec { ports, limits, priority, timeouts, .. } = vm.spec().clone();
+        if !is_at_rest && *vm.spec() != (VmSpec { ports, limits, priority, timeouts, ..spec.clone() }) {
             return Err(vm.wrong_state("updated", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
         }
         if vm.spec != update.old_spec {
@@ -208,6 +213,7 @@ impl State {
             let growth = sizes.disk_mib.checked_sub(old.disk_mib).ok_or_else(|| {
                 Status::invalid_argument(format!("a disk can only grow, and this one has {}", format_mib(old.disk_mib)))
             })?;
+            self.check_disk_quota(&vm.owned(), growth)?;
             if let Some(free) = self.free_disk_mib(self.hosts.require(&vm.host_id)?).filter(|free| growth > *free) {
                 let most = format_mib(old.disk_mib.saturating_add(free));
                 return Err(Status::resource_exhausted(format!("its host has room for a disk of at most {most}")));
@@ -220,6 +226,10 @@ impl State {
             && !is_at_rest
         {
             return Err(Status::failed_precondition(format!("it is on a host {}", need.lack)));
+        }
+        for mut mate in self.vms.mates_of(&vm).cloned().collect::<Vec<_>>() {
+            mate.spec.get_or_insert_default().priority = vm.spec().priority;
+            self.put_vm(mate);
         }
         self.put_vm(vm);
         Ok(update.id)

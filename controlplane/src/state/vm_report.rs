@@ -73,14 +73,17 @@ impl State {
                     .entered(VmState::Running, "")
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) if report.interrupted => {
-                after_interruption(host, vm, &report.reason)
+                after_interruption(host, vm, &report.reason, self.now_ms)
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) => vm.released(VmState::Stopped, &report.reason),
             (VmState::Starting | VmState::Running, Phase::Failed) => {
                 Vm { console_tail: report.console_tail.clone(), ..vm }.released(VmState::Failed, &report.reason)
             }
-            (VmState::Preempting, Phase::Stopped | Phase::Failed) if old.spec().deletes_on_preemption() => {
+            (VmState::Preempting, Phase::Stopped | Phase::Failed) if old.is_deleted_on_preemption() => {
                 vm.released(VmState::Deleting, &old.reason)
+            }
+            (VmState::Preempting, Phase::Stopped | Phase::Failed) if old.is_requeued_on_preemption() => {
+                vm.lined_up(self.now_ms, &format!("{}; it waits in the queue", old.reason))
             }
             (VmState::Preempting | VmState::Stopping, Phase::Stopped | Phase::Failed) => {
                 vm.released(VmState::Stopped, &both_reasons())
@@ -93,9 +96,12 @@ impl State {
 }
 
 /// An on-demand VM keeps its place, so that nobody can take it first, unless its cards have changed.
-fn after_interruption(host: &Host, vm: Vm, cause: &str) -> Vm {
+fn after_interruption(host: &Host, vm: Vm, cause: &str, now_ms: i64) -> Vm {
+    if vm.is_requeued_on_preemption() {
+        return vm.lined_up(now_ms, &format!("preempted: {cause}; it waits in the queue"));
+    }
     if vm.spec().spot {
-        let state = if vm.spec().deletes_on_preemption() { VmState::Deleting } else { VmState::Stopped };
+        let state = if vm.is_deleted_on_preemption() { VmState::Deleting } else { VmState::Stopped };
         return vm.released(state, &format!("preempted: {cause}"));
     }
     let reason = format!("starting again: {cause}");

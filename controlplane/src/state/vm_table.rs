@@ -6,6 +6,7 @@ use std::ops::Deref;
 use gpucloud_api::guest::{FIRST_ADDRESS, LAST_ADDRESS};
 use gpucloud_api::ids::{HostId, TenantId, VmId};
 
+use super::store::vm::Claim;
 use super::store::{Host, Vm};
 use super::{Object, State, Table, Topic};
 
@@ -32,6 +33,8 @@ pub struct VmTable {
     addresses: BTreeMap<TenantId, BTreeSet<u32>>,
     /// The ids of stores, each with a VM that has it.
     users: BTreeSet<(String, VmId)>,
+    /// Those that wait in the queue, the oldest first.
+    line: BTreeSet<(i64, VmId)>,
     pub(super) by_host_port: BTreeMap<u32, VmId>,
     /// The addresses of orphans, with their tenants and hosts.
     pub(super) stray_addresses: BTreeSet<(u32, TenantId, HostId)>,
@@ -56,6 +59,15 @@ impl VmTable {
         self.get(&id.into()).into_iter().chain(users.filter_map(|(_, vm)| self.get(vm)))
     }
 
+    pub fn in_line(&self) -> impl ExactSizeIterator<Item = &Vm> {
+        self.line.iter().map(|(_, id)| self.get(id).expect("the index follows the table"))
+    }
+
+    /// Those that still wait to start with it.
+    pub fn mates_of<'a>(&'a self, vm: &'a Vm) -> impl Iterator<Item = &'a Vm> {
+        vm.mate_ids.iter().filter_map(|id| self.get(&id.into())).filter(|mate| mate.mate_ids.contains(&vm.id))
+    }
+
     pub(super) fn free_address(&self, tenant_id: &str) -> Option<u32> {
         let (first, last) = (FIRST_ADDRESS.to_bits(), LAST_ADDRESS.to_bits());
         let (tenant, none) = (TenantId::from(tenant_id), BTreeSet::new());
@@ -70,8 +82,12 @@ impl VmTable {
 }
 
 impl State {
-    pub(super) fn put_vm(&mut self, vm: Vm) {
+    pub(super) fn put_vm(&mut self, mut vm: Vm) {
         let id = vm.id();
+        if vm.gpu_model.is_empty() && !vm.gpus.is_empty() {
+            vm.gpu_model =
+                self.hosts.get(&(&vm.host_id).into()).map(|host| host.model_name(&vm.gpus)).unwrap_or_default();
+        }
         self.touch_host(&vm.host_id);
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         // Its name, tenant and address never change.
@@ -81,9 +97,23 @@ impl State {
             old.host_id == vm.host_id && old.spec().ports == vm.spec().ports && old.store_ids().eq(vm.store_ids())
         };
         match self.vms.table.get_mut(&id) {
-            Some(old) if is_indexed_alike(old) => return *old = vm,
-            Some(_) => self.remove_vm(&id),
+            Some(old)
+                if is_indexed_alike(old) && old.charge() == vm.charge() && !old.is_waiting() && !vm.is_waiting() =>
+            {
+                let has_begun_to_leave = vm.is_leaving() && !old.is_leaving();
+                *old = vm;
+                if has_begun_to_leave {
+                    self.stir_queue();
+                }
+                return;
+            }
+            Some(_) => self.take_vm(&id, vm.claim() == Claim::None),
             None => {}
+        }
+        self.account_for_vm(&vm, 1);
+        if vm.is_in_line() {
+            self.vms.line.insert((vm.queue_time_ms, id.clone()));
+            self.changes.push(Topic::Queue);
         }
         self.vms.users.extend(vm.store_ids().map(|store| (store.to_owned(), id.clone())));
         self.vms.by_host_port.extend(vm.spec().ports.iter().map(|port| (port.host_port, id.clone())));
@@ -94,14 +124,35 @@ impl State {
 
     pub(super) fn remove_vm(&mut self, id: &VmId) {
         self.changes.push(Topic::Vm(id.clone()));
+        if let Some(vm) = self.vms.get(id).filter(|vm| vm.presence().is_some()).cloned() {
+            self.tell_peers(true, &vm);
+        }
+        self.take_vm(id, true);
+    }
+
+    /// For a change that may let a VM out of the queue.
+    pub(super) fn stir_queue(&mut self) {
+        self.changes.extend((!self.vms.line.is_empty()).then_some(Topic::Queue));
+    }
+
+    /// Out of the table and its indexes. With `makes_room`, others may have waited for what it had.
+    fn take_vm(&mut self, id: &VmId, makes_room: bool) {
         let Some(vm) = self.vms.table.remove(id) else { return };
+        self.account_for_vm(&vm, -1);
+        if makes_room || vm.is_in_line() {
+            self.stir_queue();
+            let circuit = self.hosts.get(&(&vm.host_id).into()).and_then(Host::circuit).map(String::from);
+            let neighbours = circuit.iter().flat_map(|name| self.hosts_on(name)).map(|host| &host.id);
+            let hosts: Vec<_> = self.vms.mates_of(&vm).map(|mate| &mate.host_id).chain(neighbours).cloned().collect();
+            self.stirred_hosts.extend(hosts.into_iter().filter(|id| !id.is_empty()));
+        }
+        self.vms.line.remove(&(vm.queue_time_ms, id.clone()));
         self.touch_host(&vm.host_id);
         self.vms.by_host.entry((&vm.host_id).into()).or_default().remove(id);
         self.vms.addresses.entry((&vm.tenant_id).into()).or_default().remove(&vm.ip_address);
         vm.store_ids().for_each(|store| _ = self.vms.users.remove(&(store.to_owned(), id.clone())));
         vm.spec().ports.iter().for_each(|port| drop(self.vms.by_host_port.remove(&port.host_port)));
         self.changes.push(Topic::Orders((&vm.host_id).into()));
-        self.tell_peers(vm.presence().is_some(), &vm);
     }
 
     /// It takes time for each of the tenant's VMs, so it is skipped for hosts that have no such network.

@@ -1,8 +1,7 @@
-//! The CSV file of `--simulate`: one host a row, as a spreadsheet may have saved it.
+//! The CSV file of hosts, for `--simulate` and for `plan`.
 
 use std::collections::BTreeSet;
 
-use csv::{ReaderBuilder, StringRecord, Trim};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::link::Inventory;
@@ -11,76 +10,69 @@ use gpucloud_api::v1::{GpuModel, Sizes, gpu::Kind};
 use gpucloud_api::{Invalid, SIMULATED_VMM, ids, invalid};
 
 use super::SimulatedHost;
+use super::sheet::{Row, Sheet};
 use crate::capacity::BASE_SIZES;
 use crate::gpu::{MAX_GPUS_PER_HOST, stand_ins};
 
 const COLUMNS: [&str; 5] = ["name", "gpu_model", "gpus", "vcpus", "memory_mib"];
 const MAX_HOSTS: usize = 20_000;
 
-pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHost>, Invalid> {
-    let (columns, rows) = [b',', b';', b'\t', b'|']
-        .into_iter()
-        .find_map(|delimiter| table(text, delimiter))
-        .ok_or_else(|| invalid!("there is no header row with the columns {}", COLUMNS.join(", ")))?;
-    if !(1..=MAX_HOSTS).contains(&rows.len()) {
-        return Err(invalid!("it has {} hosts, and must have from 1 to {MAX_HOSTS}", rows.len()));
+pub struct HostRow {
+    pub name: String,
+    /// It need not be in the catalogue.
+    pub model: GpuModel,
+    pub gpus: u32,
+    pub capacity: Sizes,
+}
+
+/// `convert` gets each row, and may refuse it.
+pub fn read_hosts<T>(
+    text: &str,
+    catalogue: &Catalogue,
+    convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
+) -> Result<Vec<T>, Invalid> {
+    let (sheet, mut names) = (Sheet::parse(text, &COLUMNS)?, BTreeSet::new());
+    if !(1..=MAX_HOSTS).contains(&sheet.rows().len()) {
+        return Err(invalid!("it has {} hosts, and must have from 1 to {MAX_HOSTS}", sheet.rows().len()));
     }
-    let mut names = BTreeSet::new();
-    let parse = |row: &StringRecord| {
-        let parsed = inventory(columns.map(|column| row.get(column).unwrap_or("")), catalogue);
-        let unique = parsed.and_then(|host| match names.insert(host.name.clone()) {
-            true => Ok(SimulatedHost::new(host)),
-            false => Err(invalid!("an earlier row has the name {} too", host.name)),
-        });
-        unique.map_err(|cause| invalid!("line {}: {cause}", line_of(text, row)))
+    let read = |row: Row| {
+        let (name, model, gpus) = (row.text("name"), row.text("gpu_model"), row.number("gpus", 0..=MAX_GPUS_PER_HOST)?);
+        let (vcpus, memory_mib) = (row.number("vcpus", 1..=65_536)?, row.number("memory_mib", 512..=1 << 26)?);
+        match name {
+            "" => return Err(row.error("name", "the host has no name")),
+            _ if !names.insert(name.to_lowercase()) => {
+                return Err(row.error("name", format!("an earlier row has the name {} too", quoted(name))));
+            }
+            _ if gpus > 0 && model.is_empty() => return Err(row.error("gpu_model", "the host has GPUs, but no model")),
+            _ => {}
+        }
+        let model =
+            catalogue.stand_in(model).unwrap_or_else(|| GpuModel { name: model.to_lowercase(), ..GpuModel::default() });
+        convert(HostRow { name: name.to_owned(), model, gpus, capacity: Sizes { vcpus, memory_mib, disk_mib: 0 } }, row)
     };
-    rows.iter().map(parse).collect()
+    sheet.rows().map(read).collect()
 }
 
-/// Where each of [`COLUMNS`] is, and the rows below the header. Rows above it are titles.
-fn table(text: &str, delimiter: u8) -> Option<([usize; 5], Vec<StringRecord>)> {
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
-    let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
-    let squeezed = |cell: &str| cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-    let columns = rows.by_ref().find_map(|row| {
-        let found = COLUMNS.iter().filter_map(|name| row.iter().position(|cell| squeezed(cell) == squeezed(name)));
-        found.collect::<Vec<_>>().try_into().ok()
-    })?;
-    Some((columns, rows.filter(|row| row.iter().any(|cell| !cell.is_empty())).collect()))
+pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHost>, Invalid> {
+    read_hosts(text, catalogue, |host, row| inventory(host, row).map(SimulatedHost::new))
 }
 
-/// A record's own position is before any empty lines that precede it.
-fn line_of(text: &str, row: &StringRecord) -> u64 {
-    let skipped = |start| text.bytes().skip(start).take_while(|byte| *byte == b'\n').count() as u64;
-    row.position().map_or(0, |position| position.line() + skipped(position.byte() as usize))
-}
-
-fn inventory([name, model, gpus, vcpus, memory]: [&str; 5], catalogue: &Catalogue) -> Result<Inventory, Invalid> {
-    let number = |column: &str, cell: &str, least: u32, most: u32| {
-        let whole = cell.strip_suffix(".0").or(cell.strip_suffix(".00")).unwrap_or(cell);
-        whole.parse().ok().filter(|number| (least..=most).contains(number)).ok_or_else(|| {
-            invalid!("{column} is {}; it must be a whole number from {least} to {most}, in digits alone", quoted(cell))
-        })
-    };
-    let lowered = |what, cell: &str| {
-        let name = cell.to_ascii_lowercase();
-        ids::check_name(what, &name).map(|()| name)
-    };
-    let name = lowered("host", name)?;
-    let count = number("gpus", gpus, 0, MAX_GPUS_PER_HOST)?;
-    let capacity = Sizes {
-        vcpus: number("vcpus", vcpus, 1, 65_536)?,
-        memory_mib: number("memory_mib", memory, 512, 1 << 26)?,
-        disk_mib: 0,
-    };
-    let models = match catalogue.stand_in(model) {
-        _ if count == 0 => Vec::new(),
-        Some(model) => vec![model],
-        None => vec![GpuModel { name: lowered("GPU model", model)?, ..GpuModel::default() }],
-    };
+fn inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
+    let (name, models) = (name.to_ascii_lowercase(), Vec::from_iter((count > 0).then_some(model)));
+    ids::check_name("host", &name).map_err(|cause| row.error("name", cause))?;
+    models
+        .iter()
+        .try_for_each(|model| ids::check_name("GPU model", &model.name))
+        .map_err(|cause| row.error("gpu_model", cause))?;
     let counted: Vec<_> = models.iter().map(|model| (model.clone(), count)).collect();
-    let gpus = stand_ins(&counted, Kind::Simulated).map(|(gpu, _)| gpu).collect();
+    let mut gpus: Vec<_> = stand_ins(&counted, Kind::Simulated).map(|(gpu, _)| gpu).collect();
+    let group_size = |column| row.optional(column, |row, column| row.number(column, 1..=MAX_GPUS_PER_HOST));
+    let (link, switch, node) =
+        (group_size("gpus_per_nvlink")?, group_size("gpus_per_switch")?, group_size("gpus_per_numa_node")?);
+    for (index, gpu) in (0..).zip(&mut gpus) {
+        let group = |size: Option<u32>| size.map(|size| (index / size).to_string()).unwrap_or_default();
+        (gpu.nvlink, gpu.switch, gpu.numa_node) = (group(link), group(switch), node.map(|size| index / size));
+    }
     let share = |total: u32| (total / count.max(1)).max(1);
     Ok(Inventory {
         name,
@@ -121,10 +113,10 @@ mod tests {
     #[test]
     fn a_bad_cell_is_named_with_its_line() {
         let with = |rows| parse(&format!("name,gpu_model,gpus,vcpus,memory_mib\n{rows}")).unwrap_err();
-        assert!(with("\nh,t4,two,8,4096").starts_with("line 3: gpus is \"two\""));
-        assert!(with("hôte,t4,2,8,4096").starts_with("line 2: \"hôte\" is not a valid host name"));
-        assert!(with("h,t4,2,8").starts_with("line 2: memory_mib is \"\""));
-        assert!(with("h,t4,2,8,4096\nh,t4,2,8,4096").starts_with("line 3: an earlier row"));
+        assert!(with("\nh,t4,two,8,4096").starts_with("line 3, column 3: gpus is \"two\""));
+        assert!(with("hôte,t4,2,8,4096").starts_with("line 2, column 1: \"hôte\" is not a valid host name"));
+        assert!(with("h,t4,2,8").starts_with("line 2, column 5: memory_mib is \"\""));
+        assert!(with("h,t4,2,8,4096\nh,t4,2,8,4096").starts_with("line 3, column 1: an earlier row"));
         assert!(parse("name,gpus\nh,1").unwrap_err().contains("no header row"));
     }
 }

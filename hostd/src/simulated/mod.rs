@@ -3,13 +3,14 @@
 //! It keeps nothing on disk. After a restart it takes its orders as the truth, so its VMs outlive the restart.
 
 mod fleet_file;
+mod sheet;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-pub use fleet_file::parse_fleet;
+pub use fleet_file::{HostRow, parse_fleet, read_hosts};
 use gpucloud_api::guest::shutdown_time;
 use gpucloud_api::ids::{HostId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
@@ -17,6 +18,7 @@ use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::*;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::gpu;
+pub use sheet::{Row, Sheet};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 

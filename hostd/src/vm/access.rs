@@ -28,12 +28,13 @@ pub struct Handle {
     orders: watch::Sender<Option<VmOrder>>,
     live: watch::Receiver<Option<Active>>,
     confirmed: watch::Receiver<Confirmed>,
+    visits: watch::Sender<()>,
 }
 
 impl Handle {
     pub(super) fn new(vm: &Vm, orders: watch::Sender<Option<VmOrder>>) -> Self {
         let (live, confirmed) = (vm.live.subscribe(), vm.confirmed.subscribe());
-        Self { dir: vm.dir.clone(), host: vm.host.clone(), orders, live, confirmed }
+        Self { dir: vm.dir.clone(), host: vm.host.clone(), orders, live, confirmed, visits: vm.visits.clone() }
     }
 
     pub fn order(&self, order: VmOrder) {
@@ -69,6 +70,7 @@ impl Handle {
     }
 
     async fn running(&mut self) -> Result<Active> {
+        self.visits.send_replace(());
         let live = timeout(PATIENCE, self.live.wait_for(Option::is_some)).await;
         live.ok().and_then(|live| live.ok()?.clone()).context("the guest has not begun to boot; try again shortly")
     }

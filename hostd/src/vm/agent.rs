@@ -4,7 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use gpucloud_agent::{Notice, Outcome, Reading, Settings, Status, Volume};
+use gpucloud_agent::{Outcome, Pulse, Reading, Settings, Status};
 use gpucloud_api::token::sha256;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
@@ -18,6 +18,8 @@ const MAX_LINE_BYTES: u64 = 8192;
 const PACE: Duration = Duration::from_millis(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
+pub type Readings = (Vec<Reading>, Option<Pulse>);
+
 /// What the guest has confirmed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Confirmed {
@@ -29,15 +31,10 @@ pub struct Confirmed {
 }
 
 /// The revision follows from the content, so that it means the same after the daemon restarts.
-pub fn settings(
-    ssh_keys: Vec<String>,
-    notice: Option<Notice>,
-    warnings: Vec<String>,
-    volumes: Vec<Volume>,
-) -> Settings {
-    let digest = sha256(format!("{ssh_keys:?}{notice:?}{warnings:?}{volumes:?}").as_bytes());
+pub fn revised(settings: Settings) -> Settings {
+    let digest = sha256(format!("{settings:?}").as_bytes());
     let revision = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) | 1;
-    Settings { revision, ssh_keys, notice, warnings, volumes }
+    Settings { revision, ..settings }
 }
 
 /// Keeps the guest's settings equal to `wanted`, once there are any. Never returns.
@@ -45,7 +42,7 @@ pub async fn converse(
     dir: &VmDir,
     mut wanted: watch::Receiver<Option<Settings>>,
     confirmed: &watch::Sender<Confirmed>,
-    readings: &watch::Sender<Vec<Reading>>,
+    readings: &watch::Sender<Readings>,
 ) {
     loop {
         // It fails until the agent can be reached, and again when the VMM exits.
@@ -58,7 +55,7 @@ async fn session(
     dir: &VmDir,
     wanted: &mut watch::Receiver<Option<Settings>>,
     confirmed: &watch::Sender<Confirmed>,
-    readings: &watch::Sender<Vec<Reading>>,
+    readings: &watch::Sender<Readings>,
 ) -> io::Result<()> {
     let (reader, mut writer) = dir.connect(AGENT_SOCKET).await?.into_split();
     let mut reader = BufReader::new(reader).take(MAX_LINE_BYTES);
@@ -86,7 +83,7 @@ async fn session(
                     let now = Confirmed { ready, ssh_keys: Some(settings.ssh_keys), lan_address, volumes, share_error };
                     confirmed.send_if_modified(|before| std::mem::replace(before, now) != *before);
                 }
-                readings.send_replace(status.gpus);
+                readings.send_replace((status.gpus, status.pulse));
                 status.revision == 0
             }
         };

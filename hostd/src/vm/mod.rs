@@ -12,8 +12,8 @@
 
 mod access;
 mod agent;
+mod alarm;
 mod handover;
-mod heat;
 mod launch;
 mod process;
 mod supervise;
@@ -71,6 +71,8 @@ pub struct Vm {
     /// The run that can be reached now.
     live: watch::Sender<Option<Active>>,
     confirmed: watch::Sender<agent::Confirmed>,
+    /// Touched by each SSH connection and console, which may be over before its guest next reports.
+    visits: watch::Sender<()>,
 }
 
 /// How a run ended.
@@ -107,6 +109,7 @@ impl Vm {
             orders,
             live: watch::Sender::default(),
             confirmed: watch::Sender::default(),
+            visits: watch::Sender::default(),
         };
         let handle = Handle::new(&vm, order_sender);
         (vm, handle)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpucloud_agent::{Notice, Reading};
+use gpucloud_agent::{Notice, Settings};
 use gpucloud_api::guest::shutdown_time;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::heat::Heat;
+use super::alarm::{Alarm, Idleness};
 use super::process::{Exit, Process};
 use super::volumes::{Progress, Tender};
 use super::{Ending, SHUT_DOWN, Vm, agent};
@@ -86,7 +86,8 @@ impl Vm {
         let (dir, confirmed, host) = (self.dir.clone(), self.confirmed.clone(), self.host.clone());
         let (settings, wanted) = watch::channel(None);
         let (press_at, mut pressing) = watch::channel(0);
-        let (readings, (heat, heat_seen)) = (watch::Sender::<Vec<Reading>>::default(), watch::channel(Heat::Fine));
+        let (readings, alarms) = (watch::Sender::<agent::Readings>::default(), watch::Sender::<[Alarm; 2]>::default());
+        let (orders, mut visits) = (self.orders.clone(), self.visits.subscribe());
         let gpu_ids = self.record.active.iter().flat_map(|active| active.gpu_ids.clone()).collect::<Vec<_>>();
         let (user, volumes) = (self.record.active.as_ref().and_then(|active| active.user), watch::Sender::default());
         let tender = Tender {
@@ -111,25 +112,32 @@ impl Vm {
                 }
             };
             let listen = async {
+                let mut idleness = Idleness::default();
                 loop {
                     sleep(READING_INTERVAL).await;
-                    let readings = readings.borrow().clone();
+                    let ((readings, pulse), now) = (readings.borrow().clone(), std::time::Instant::now());
                     let of_cards = || gpu_ids.iter().zip(&readings);
                     of_cards().for_each(|(id, reading)| host.cards.set_hints(id, reading.clone()));
                     let hottest_c = of_cards().filter_map(|(_, reading)| reading.temperature_c).max();
-                    let next = heat.borrow().clone().next(
-                        hottest_c,
-                        host.rules.max_gpu_temperature_c,
-                        std::time::Instant::now(),
-                    );
-                    heat.send_if_modified(|heat| std::mem::replace(heat, next) != *heat);
+                    idleness.hear(pulse, &readings, gpu_ids.len(), now);
+                    if visits.borrow_and_update().has_changed() {
+                        idleness.reset();
+                    }
+                    let timeout_s =
+                        orders.borrow().as_ref().map(|order| order.idle_timeout_s).filter(|seconds| *seconds > 0);
+                    let [heat, idle] = alarms.borrow().clone();
+                    let next = [
+                        heat.after_heat(hottest_c, host.rules.max_gpu_temperature_c, now),
+                        idleness.alarm(idle, timeout_s.map(|seconds| Duration::from_secs(seconds.into())), now),
+                    ];
+                    alarms.send_if_modified(|alarms| std::mem::replace(alarms, next) != *alarms);
                 }
             };
             tokio::join!(agent::converse(&dir, wanted, &confirmed, &readings), press, listen, tender.run(&volumes))
         };
         self.live.send_replace(self.record.active.clone());
         let ending = tokio::select! {
-            ending = self.follow(&process, &settings, &press_at, heat_seen, volumes.subscribe()) => ending,
+            ending = self.follow(&process, &settings, &press_at, alarms.subscribe(), volumes.subscribe()) => ending,
             _ = errands => unreachable!("the errands never end"),
         };
         self.live.send_replace(None);
@@ -142,9 +150,9 @@ impl Vm {
     async fn follow(
         &mut self,
         process: &Process,
-        settings: &watch::Sender<Option<gpucloud_agent::Settings>>,
+        settings: &watch::Sender<Option<Settings>>,
         press_at: &watch::Sender<i64>,
-        mut heat: watch::Receiver<Heat>,
+        mut alarms: watch::Receiver<[Alarm; 2]>,
         mut volumes: watch::Receiver<Progress>,
     ) -> Ending {
         let (started, mut words) = (Instant::now(), 0);
@@ -158,8 +166,8 @@ impl Vm {
             if let Some(order) = &order {
                 plan_ending(&mut active, self.record.run, order, now_ms());
             }
-            let heat_now = heat.borrow_and_update().clone();
-            if let Heat::TooHot { reason } = &heat_now {
+            let raised = alarms.borrow_and_update().clone();
+            if let [Alarm::Stop { reason }, _] | [_, Alarm::Stop { reason }] = &raised {
                 let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
                 plan_ending(&mut active, self.record.run, &stop, now_ms());
                 active.stop_reason = reason.clone();
@@ -172,16 +180,25 @@ impl Vm {
                 let deletes = order.on_preempt() == OnPreempt::Delete;
                 let notice = Notice { deadline_unix_s: active.notice_deadline_ms / 1000, deletes };
                 let mut warnings = self.host.cards.warnings_for(&self.id);
-                warnings.extend((heat_now != Heat::Fine).then(|| heat_now.warning().to_owned()));
+                warnings.extend(
+                    raised
+                        .iter()
+                        .map(Alarm::warning)
+                        .chain([&*order.cause])
+                        .filter(|it| !it.is_empty())
+                        .map(String::from),
+                );
                 let notice = (active.notice_deadline_ms != 0).then_some(notice);
-                let wanted = agent::settings(order.ssh_keys.clone(), notice, warnings, progress.for_guest);
+                let (ssh_keys, volumes, wants_pulse) =
+                    (order.ssh_keys.clone(), progress.for_guest, order.idle_timeout_s > 0);
+                let wanted = agent::revised(Settings { revision: 0, ssh_keys, notice, warnings, volumes, wants_pulse });
                 // An order without sizes is a bare goal, and says nothing about keys.
                 settings.send_replace(Some(wanted).filter(|_| order.sizes.is_some()));
             }
             press_at.send_if_modified(|at| std::mem::replace(at, active.press_power_at_ms) != *at);
             let (phase, reason) = if active.ready { (Phase::Running, "") } else { (Phase::Starting, "booting") };
             let errors = progress.outcomes.iter().map(|outcome| outcome.error.as_str());
-            let warnings = [heat_now.warning(), &guest.share_error].into_iter().chain(errors);
+            let warnings = raised.iter().map(Alarm::warning).chain([&*guest.share_error]).chain(errors);
             let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
             let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
             self.host.reports.post(VmReport {
@@ -199,7 +216,7 @@ impl Vm {
                     words = 0;
                     continue;
                 }
-                Ok(()) = heat.changed() => continue,
+                Ok(()) = alarms.changed() => continue,
                 Ok(()) = cards.changed() => continue,
                 () = next_word(&mut confirmed, &mut volumes, &mut words) => continue,
                 () = until(active.kill_at_ms) => match active.press_power_at_ms < active.kill_at_ms {

@@ -10,5 +10,6 @@ mod gpus;
 mod guests;
 mod passthrough;
 mod power_cut;
+mod scheduling;
 mod simulated;
 mod tenants;

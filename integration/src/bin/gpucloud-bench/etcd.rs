@@ -55,18 +55,27 @@ pub async fn put(channel: Channel, value_bytes: usize) -> Result<(), Status> {
     call(channel, "/etcdserverpb.KV/Put", Put { key, value: vec![b'v'; value_bytes] }).await
 }
 
+/// Writes peer.pem and peer.key, and returns the CA's pin. It is shaped like a controller's, so that the very same client
+/// code serves both.
+pub fn write_certificate(sandbox: &Sandbox) -> Vec<u8> {
+    let (ca_key, key, mut ca) =
+        (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.distinguished_name.push(DnType::CommonName, "benchmark CA");
+    let ca_certificate = ca.self_signed(&ca_key).unwrap();
+    let own = CertificateParams::new([CONTROLLER_NAME.to_owned()]).unwrap();
+    sandbox.write("peer.pem", own.signed_by(&key, &Issuer::new(ca, ca_key)).unwrap().pem() + &ca_certificate.pem());
+    sandbox.write("peer.key", key.serialize_pem());
+    sha256(ca_certificate.der())
+}
+
+pub async fn connect(ca_pin: &[u8], endpoint: &str) -> Result<Channel, Status> {
+    Dialer::new(Arc::new(Tls), Credentials::new(ca_pin), vec![endpoint.to_owned()]).connect(Purpose::Calls).await
+}
+
 impl Etcd {
-    /// Its certificate is shaped like a controller's, so that the very same client code serves both.
     pub fn start(sandbox: &Sandbox) -> Self {
-        let (ca_key, key, mut ca) =
-            (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        ca.distinguished_name.push(DnType::CommonName, "benchmark CA");
-        let ca_certificate = ca.self_signed(&ca_key).unwrap();
-        let own = CertificateParams::new([CONTROLLER_NAME.to_owned()]).unwrap();
-        sandbox.write("etcd.pem", own.signed_by(&key, &Issuer::new(ca, ca_key)).unwrap().pem() + &ca_certificate.pem());
-        sandbox.write("etcd.key", key.serialize_pem());
-        let mut etcd = Self { members: [None, None, None], ca_pin: sha256(ca_certificate.der()) };
+        let mut etcd = Self { members: [None, None, None], ca_pin: write_certificate(sandbox) };
         MEMBERS.into_iter().for_each(|member| etcd.restart(sandbox, member));
         etcd
     }
@@ -78,7 +87,7 @@ impl Etcd {
         let flags = format!(
             "--name e{member} --data-dir e{member} --initial-cluster {all} --listen-peer-urls {own} --peer-auto-tls \
              --initial-advertise-peer-urls {own} --listen-client-urls {clients} --advertise-client-urls {clients} \
-             --cert-file etcd.pem --key-file etcd.key --logger zap --log-level error --enable-grpc-gateway=false"
+             --cert-file peer.pem --key-file peer.key --logger zap --log-level error --enable-grpc-gateway=false"
         );
         let log = File::create(sandbox.path(&format!("e{member}.log"))).unwrap();
         let spawned = sandbox.command(program("etcd")).args(flags.split_whitespace()).stderr(log).spawn();
@@ -91,8 +100,7 @@ impl Etcd {
     }
 
     pub async fn connect(&self, member: usize) -> Result<Channel, Status> {
-        let endpoints = vec![format!("127.0.0.1:237{member}")];
-        Dialer::new(Arc::new(Tls), Credentials::new(&self.ca_pin), endpoints).connect(Purpose::Calls).await
+        connect(&self.ca_pin, &format!("127.0.0.1:237{member}")).await
     }
 
     /// Waits until all three name the same one. Also returns etcd's version.

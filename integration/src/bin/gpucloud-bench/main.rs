@@ -2,10 +2,17 @@
 
 mod boot;
 mod control_plane;
+mod decisions;
 mod etcd;
 mod failover;
 mod fleet;
+mod kubernetes;
+mod packing;
+mod placement;
+mod queue;
+mod reference;
 mod scale;
+mod trace;
 mod writes;
 
 use std::process::ExitCode;
@@ -19,7 +26,11 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 5] = [
+    let benchmarks: [(&str, Benchmark); 9] = [
+        ("packing", packing::run),
+        ("decisions", decisions::run),
+        ("queue", || block_on(queue::run())),
+        ("placement", || block_on(placement::run())),
         ("control-plane", control_plane::run),
         ("writes", || block_on(writes::run())),
         ("failover", || block_on(failover::run())),
@@ -48,4 +59,11 @@ fn percentile(samples: &[Duration], percent: usize) -> Duration {
     let mut sorted = samples.to_vec();
     sorted.sort();
     sorted[sorted.len() * percent / 100]
+}
+
+fn peak_mib(pid: u32) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
+    kib.unwrap() / 1024.0
 }

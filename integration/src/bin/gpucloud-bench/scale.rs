@@ -6,7 +6,7 @@ use gpucloud_api::client::Client;
 use gpucloud_integration::Cluster;
 
 use crate::fleet::{self, await_status, share_out};
-use crate::verdict;
+use crate::{peak_mib, verdict};
 
 const VMS: usize = 5000;
 const LARGER: usize = 10;
@@ -56,11 +56,4 @@ async fn measure(copies: usize) -> ([f64; 4], u64) {
     figures.iter().zip(FIGURES).for_each(|(figure, name)| println!("  {figure:>7.2} {name}"));
     println!("  {:>7} log entries for the failover", after.log_position - before.log_position - idle_writes);
     (figures, idle_writes)
-}
-
-fn peak_mib(pid: u32) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
-    kib.unwrap() / 1024.0
 }

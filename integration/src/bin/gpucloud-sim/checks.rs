@@ -109,7 +109,8 @@ pub fn converged(world: &World) -> Result<(), String> {
         let spoken = world.controllers.iter().map(|machine| world.machines[*machine].newest_protocol).min();
         require(Some(state.cloud.protocol) == spoken, "the newest common version is not in force")?;
         for vm in state.vms.all() {
-            let is_settled = matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed);
+            let is_settled =
+                matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed) || vm.is_in_line();
             require(is_settled, &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason))?;
         }
         for host in world.machines.iter().flat_map(|machine| &machine.hosts) {

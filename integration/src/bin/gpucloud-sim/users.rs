@@ -52,7 +52,9 @@ pub async fn user(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) {
         match (chance::below(8), chance::among(&alive).cloned()) {
             (0 | 1, Some(vm)) => delete(client, &ledger, vm).await,
             (2, Some(vm)) => drop(call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await),
-            (3, Some(vm)) => drop(call!(client, VmServiceClient.start_vm, StartVmRequest { vm }).await),
+            (3, Some(vm)) => {
+                drop(call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue: chance::one_in(2) }).await)
+            }
             _ => create(client, &ledger).await,
         }
         pause(300).await;
@@ -63,7 +65,9 @@ pub async fn user(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) {
 async fn create(client: &Client, ledger: &Mutex<Ledger>) {
     let tag = ledger.lock().map(|mut ledger| (ledger.creates += 1, FIRST_TAG_MIB + ledger.creates).1).unwrap();
     let gpu = format!("t4x{}", 1 + chance::below(3));
-    let request = CreateVmRequest { gpu, spot: chance::one_in(2), disk_mib: Some(tag), ..Default::default() };
+    let (spot, queue) = (chance::one_in(2), chance::one_in(4));
+    let on_preempt = if spot && chance::one_in(2) { vm::OnPreempt::Requeue } else { vm::OnPreempt::Stop }.into();
+    let request = CreateVmRequest { gpu, spot, on_preempt, queue, disk_mib: Some(tag), ..Default::default() };
     let outcome = call!(client, VmServiceClient.create_vm, request).await;
     let mut ledger = ledger.lock().unwrap();
     match outcome {

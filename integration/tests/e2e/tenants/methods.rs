@@ -26,20 +26,20 @@ const TABLE: [(&str, &str); 7] = [
         "viewer",
         "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
-         ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems",
+         ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas",
     ),
     (
         "member",
         "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
          DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
-         CreateShare GrowShare MoveShare DeleteShare",
+         CreateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms",
     ),
-    ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner"),
+    ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts"),
     (
         "operator",
         "Backup RemoveController StepDown QuarantineGpu ReleaseGpu ReclaimGpu CordonHost UncordonHost DrainHost RemoveHost
          DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken CreateTenant UpdateTenant DeleteTenant
-         GrantShare AddFilesystem RemoveFilesystem",
+         GrantShare AddFilesystem RemoveFilesystem SetTenantQuota UpdateHost SetCircuit ListCircuits DeleteCircuit",
     ),
     ("host", "Link Attach FetchBlob FetchDisk"),
     ("controller", "AddOperatorToken Configure Raft Greet"),

@@ -1,0 +1,36 @@
+//! Labels of hosts, written KEY=VALUE.
+
+use crate::text::quoted;
+use crate::{Invalid, invalid};
+
+pub const MAX_LABELS: usize = 32;
+/// Hosts with the same value for it are close to each other.
+pub const RACK: &str = "rack";
+const MAX_PART_BYTES: usize = 63;
+
+pub fn key_of(label: &str) -> &str {
+    label.split('=').next().unwrap_or_default().trim()
+}
+
+/// In lower case, without spaces, and sorted.
+pub fn normal_labels(given: &[String]) -> Result<Vec<String>, Invalid> {
+    let is_part = |part: &str| {
+        (1..=MAX_PART_BYTES).contains(&part.len())
+            && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
+    };
+    let normal = |label: &String| match label.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+        Some((key, value)) if is_part(key) && is_part(value) => Ok(format!("{key}={value}").to_ascii_lowercase()),
+        _ => Err(invalid!(
+            "{} is not a label: write KEY=VALUE, such as rack=r1, each of up to {MAX_PART_BYTES} letters, digits and -_./",
+            quoted(label)
+        )),
+    };
+    let mut labels = given.iter().map(normal).collect::<Result<Vec<_>, _>>()?;
+    labels.sort();
+    labels.dedup();
+    match labels.windows(2).find(|pair| key_of(&pair[0]) == key_of(&pair[1])) {
+        Some(pair) => Err(invalid!("a host cannot have both {} and {}", pair[0], pair[1])),
+        None if labels.len() > MAX_LABELS => Err(invalid!("there can be at most {MAX_LABELS} labels")),
+        None => Ok(labels),
+    }
+}

@@ -1,0 +1,66 @@
+use std::time::Instant;
+
+use gpucloud_api::call;
+use gpucloud_api::units::format_mib;
+use gpucloud_api::v1::vm::State;
+use gpucloud_api::v1::vm_service_client::VmServiceClient;
+use gpucloud_api::v1::{CreateVmsRequest, Preview, preview};
+
+use super::spec::Create;
+use super::wait::{Goal, Waiting};
+use crate::error::Result;
+use crate::output::{Fields, Show};
+use crate::session::Session;
+use crate::{gpu, ssh};
+
+pub async fn run(args: &Create, session @ Session { client, output, .. }: &Session) -> Result {
+    let several = CreateVmsRequest { vm: Some(args.request()?), count: args.count.unwrap_or(1) };
+    if args.dry_run {
+        return show_preview(session, &call!(client, VmServiceClient.preview_vms, several).await?);
+    }
+    let created = match args.count {
+        Some(_) => call!(client, VmServiceClient.create_vms, several).await?.vms,
+        None => vec![call!(client, VmServiceClient.create_vm, several.vm.unwrap_or_default()).await?],
+    };
+    ssh::config::refresh(session).await;
+    let (start, mut vms) = (Instant::now(), Vec::new());
+    for vm in created {
+        let timeout = args
+            .waiting
+            .timeout
+            .map(|limit| if vms.is_empty() { limit } else { limit.saturating_sub(start.elapsed()) });
+        vms.push(Waiting { timeout, ..args.waiting }.until(session, vm, Goal::Up).await?);
+    }
+    if args.count.is_some() { output.list(&vms, "") } else { output.one(&vms[0]) }?;
+    if vms[0].state() == State::Running && !vms[0].simulated && !output.is_json() {
+        eprintln!("Log in with: gcloudctl vm ssh {}", vms[0].name);
+    }
+    Ok(())
+}
+
+fn show_preview(Session { output, .. }: &Session, preview: &Preview) -> Result {
+    output.json_or(preview, || match preview.vms.is_empty() {
+        true => crate::output::write(format!("It would wait in the queue: {}.\n", preview.waiting_for).as_bytes()),
+        false => {
+            output.list(&preview.vms, "")?;
+            crate::output::write(
+                format!("Spot VMs that it would evict: {}. Nothing was created.\n", preview.evictions).as_bytes(),
+            )
+        }
+    })
+}
+
+impl Show for preview::Place {
+    fn row(&self) -> Fields {
+        let sizes = self.sizes.unwrap_or_default();
+        vec![
+            ("Name", self.name.clone()),
+            ("Host", self.host.clone()),
+            ("GPUs", gpu::summary(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
+            ("Addresses", self.gpus.iter().map(|gpu| gpu.address.as_str()).collect::<Vec<_>>().join(",")),
+            ("vCPUs", sizes.vcpus.to_string()),
+            ("Memory", format_mib(sizes.memory_mib)),
+            ("Disk", format_mib(sizes.disk_mib)),
+        ]
+    }
+}

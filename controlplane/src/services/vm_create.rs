@@ -1,0 +1,103 @@
+//! From a request to the VMs that it asks for, and to what would become of them.
+
+use gpucloud_api::ids::{self, VmId};
+use gpucloud_api::v1::vm::HeldGpu;
+use gpucloud_api::v1::{CreateVmRequest, CreateVmsRequest, Preview, VolumeMount, preview};
+use prost::Message;
+use tonic::Status;
+
+use super::call::{Call, name_or_made_up};
+use super::vm_spec;
+use super::volume::volume_path;
+use crate::loops::placement::place_new;
+use crate::state::store::{Attachment, Placement, Vm};
+use crate::state::{State, StoreKind};
+
+const MAX_COUNT: u32 = 64;
+
+impl<T: Message> Call<T> {
+    fn attachment(&self, state: &State, mount: &VolumeMount) -> Result<Attachment, Status> {
+        let volume = self.own_store(state, StoreKind::Volume, &mount.volume)?;
+        Ok(Attachment {
+            volume_id: volume.id.clone(),
+            path: volume_path(&mount.path, volume)?,
+            ..Attachment::default()
+        })
+    }
+
+    pub(super) fn new_vm(&self, request: &CreateVmRequest) -> Result<Vm, Status> {
+        let entropy = self.leader.ambient.entropy();
+        self.leader.read(|state| {
+            Ok(Vm {
+                id: VmId::from_entropy(entropy).to_string(),
+                name: name_or_made_up("VM", &request.name, "vm", entropy)?,
+                tenant_id: self.tenant().to_owned(),
+                owner_id: self.user().to_owned(),
+                spec: Some(vm_spec::created(state, &self.caller, request)?),
+                volumes: request.volumes.iter().map(|mount| self.attachment(state, mount)).collect::<Result<_, _>>()?,
+                queue_time_ms: request.queue.into(),
+                ..Vm::default()
+            })
+        })
+    }
+}
+
+impl Call<CreateVmsRequest> {
+    pub(super) fn new_vms(&self) -> Result<Vec<Vm>, Status> {
+        let (model, count) = (self.new_vm(&self.message.vm.clone().unwrap_or_default())?, self.message.count.max(1));
+        let is_unplaced = |id: &str| {
+            self.leader.read(|state| state.stores.get(id).is_some_and(|it| it.directory.is_none() && !it.has_disk()))
+        };
+        let obstacle = match model.spec() {
+            _ if count == 1 => return Ok(vec![model]),
+            _ if count > MAX_COUNT => format!("--count can be at most {MAX_COUNT}"),
+            _ if !model.volumes.is_empty() => {
+                "a volume is for one VM; use a share, or attach one to each later".to_owned()
+            }
+            spec if spec.ports.iter().any(|port| port.host_port != 0) => {
+                "a host port is for one VM; give only the VMs' port".to_owned()
+            }
+            _ if model.store_ids().any(is_unplaced) => {
+                "its share is on no host yet; create that with --host or --filesystem".to_owned()
+            }
+            _ => {
+                // In the order of their names.
+                let mut ids: Vec<_> = (0..count).map(|_| VmId::from_entropy(self.leader.ambient.entropy())).collect();
+                ids.sort();
+                let member = |(number, id): (u32, VmId)| {
+                    let name = format!("{}-{number}", model.name);
+                    ids::check_name("VM", &name).map(|()| Vm { id: id.to_string(), name, ..model.clone() })
+                };
+                return Ok((1..).zip(ids).map(member).collect::<Result<_, _>>()?);
+            }
+        };
+        Err(Status::invalid_argument(obstacle))
+    }
+
+    pub(super) async fn preview(&self) -> Result<Preview, Status> {
+        let vms = self.new_vms()?;
+        let look = self.leader.placer.look(move |state, fleet, _| {
+            let (placements, waiting_for) = place_new(state, fleet, &vms)?;
+            let evictions = placements.iter().map(|placement| placement.victim_ids.len() as u32).sum();
+            Ok(Preview {
+                vms: vms.iter().zip(placements).map(|(vm, it)| place(state, vm, it)).collect(),
+                evictions,
+                waiting_for,
+            })
+        });
+        look.await?
+    }
+}
+
+fn place(state: &State, vm: &Vm, placement: Placement) -> preview::Place {
+    let host = state.hosts.get(&(&placement.host_id).into());
+    let gpus = placement.gpus.iter().filter_map(|address| host?.gpu(address));
+    preview::Place {
+        name: vm.name.clone(),
+        host: state.host_name(&placement.host_id).to_owned(),
+        gpus: gpus
+            .map(|gpu| HeldGpu { model: gpu.model.clone(), address: gpu.address.clone(), kind: gpu.kind })
+            .collect(),
+        sizes: placement.sizes,
+    }
+}

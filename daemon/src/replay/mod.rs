@@ -1,0 +1,67 @@
+//! `gpucloudd plan`.
+
+mod plot;
+mod report;
+mod workload;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpucloud_api::gpu::Catalogue;
+use gpucloud_api::{Invalid, invalid, text};
+use gpucloud_hostd::read_hosts;
+use gpucloud_scheduler::replay::{Replay, plain_host};
+use report::Report;
+
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// With the columns name, gpu_model, gpus, vcpus and memory_mib
+    #[arg(long, value_name = "CSV")]
+    hosts: PathBuf,
+    /// With the columns name, gpus, vcpus and memory_mib, and optionally models, spot, arrive_s and run_s
+    #[arg(long, value_name = "CSV")]
+    requests: PathBuf,
+    /// Also draw the GPUs in use over time, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    /// As the controller's flag
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = gpucloud_api::units::parse_duration)]
+    spot_min_runtime: std::time::Duration,
+    #[arg(short = 'o', long = "output", default_value = "table")]
+    format: Format,
+}
+
+fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Result<T, Invalid> {
+    parse(&text::read_file(path)?).map_err(|cause| invalid!("{}: {cause}", path.display()))
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let is_input = |plot: &&PathBuf| {
+        [&args.hosts, &args.requests].iter().any(|it| it.canonicalize().ok() == plot.canonicalize().ok())
+    };
+    if let Some(plot) = args.plot.as_ref().filter(|plot| plot.exists()).filter(is_input) {
+        return Err(invalid!("--plot would overwrite {}; name another file", plot.display()).into());
+    }
+    let catalogue = Catalogue::builtin();
+    let hosts = read(&args.hosts, |text| read_hosts(text, &catalogue, |host, _| Ok(host)))?;
+    let (names, jobs) =
+        read(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;
+    let mut replay = Replay::on(hosts.iter().map(|host| {
+        plain_host(
+            &host.name,
+            (&host.model.name, host.model.rank),
+            host.gpus,
+            host.capacity.vcpus,
+            host.capacity.memory_mib,
+        )
+    }));
+    jobs.iter().for_each(|job| replay.decide(job));
+
+    let report = Report::of(&hosts, names, &jobs, replay.fates);
+    if let Some(path) = &args.plot {
+        std::fs::write(path, plot::svg(&report)).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    args.format.print(&report, || report.lines())
+}

@@ -1,0 +1,66 @@
+//! The CSV file of requests.
+
+use std::collections::{BTreeMap, HashMap};
+
+use gpucloud_api::Invalid;
+use gpucloud_api::gpu::Catalogue;
+use gpucloud_api::v1::GpuModel;
+use gpucloud_hostd::{HostRow, Row, Sheet};
+use gpucloud_scheduler::Request;
+use gpucloud_scheduler::replay::Job;
+
+const COLUMNS: [&str; 4] = ["name", "gpus", "vcpus", "memory_mib"];
+/// About 300 years, so that times since 1970 work too.
+const MAX_SECONDS: u64 = 10_000_000_000;
+
+/// A name that no host has is no error: such a request is refused, which is what the fleet would do.
+fn accepted(cell: &str, catalogue: &Catalogue, models: &BTreeMap<&str, &GpuModel>) -> Vec<String> {
+    let wanted: Vec<_> =
+        cell.split('|').map(|name| name.trim().to_lowercase()).filter(|name| !name.is_empty()).collect();
+    let is_meant = |model: &GpuModel, name: &String| {
+        name == "any"
+            || *name == model.name
+            || catalogue.selector(name).is_some_and(|selector| model.matches(&selector))
+    };
+    let meant = models.values().filter(|model| wanted.is_empty() || wanted.iter().any(|name| is_meant(model, name)));
+    meant.map(|model| model.name.clone()).collect()
+}
+
+/// Their names, and the jobs.
+pub fn read(
+    text: &str,
+    catalogue: &Catalogue,
+    hosts: &[HostRow],
+    spot_guarantee_s: u64,
+) -> Result<(Vec<String>, Vec<Job>), Invalid> {
+    let models =
+        hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
+    let (sheet, mut choices, mut now_s) = (Sheet::parse(text, &COLUMNS)?, HashMap::new(), 0);
+    let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));
+    let mut all = (Vec::new(), Vec::new());
+    for row in sheet.rows() {
+        let arrive_s = seconds(row, "arrive_s")?.unwrap_or(now_s);
+        if arrive_s < now_s {
+            return Err(row.error(
+                "arrive_s",
+                format!("it arrives at {arrive_s}, before the row above; sort the rows by arrive_s"),
+            ));
+        }
+        now_s = arrive_s;
+        let request = Request {
+            gpus: row.number("gpus", 0..=1024)?,
+            models: choices
+                .entry(row.text("models"))
+                .or_insert_with_key(|cell| accepted(cell, catalogue, &models))
+                .clone(),
+            vcpus: Some(row.number("vcpus", 0..=65_536)?),
+            memory_mib: Some(row.number("memory_mib", 0..=1 << 26)?),
+            spot: row.truth("spot")?,
+            now_s,
+            spot_guarantee_s,
+            ..Request::default()
+        };
+        all.extend([(row.text("name").to_owned(), Job { request, run_s: seconds(row, "run_s")? })]);
+    }
+    Ok(all)
+}

@@ -1,0 +1,98 @@
+//! CSV files as spreadsheets save them: any usual separator, title rows, empty rows, and headers in any case and order.
+
+use std::ops::RangeInclusive;
+
+use csv::{ReaderBuilder, StringRecord, Trim};
+use gpucloud_api::text::quoted;
+use gpucloud_api::{Invalid, invalid};
+
+pub struct Sheet<'a> {
+    text: &'a str,
+    /// Without case, spaces and punctuation.
+    header: Vec<String>,
+    rows: Vec<StringRecord>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    sheet: &'a Sheet<'a>,
+    record: &'a StringRecord,
+}
+
+fn squeezed(cell: &str) -> String {
+    cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
+impl<'a> Sheet<'a> {
+    /// The header is the first row that has all of the `required` columns.
+    pub fn parse(text: &'a str, required: &[&str]) -> Result<Self, Invalid> {
+        let with = |delimiter| {
+            let mut builder = ReaderBuilder::new();
+            builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
+            let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
+            let is_header = |cells: &Vec<String>| required.iter().all(|name| cells.contains(&squeezed(name)));
+            let header = rows.by_ref().map(|row| row.iter().map(squeezed).collect()).find(is_header)?;
+            Some(Self { text, header, rows: rows.filter(|row| row.iter().any(|cell| !cell.is_empty())).collect() })
+        };
+        let found = [b',', b';', b'\t', b'|'].into_iter().find_map(with);
+        found.ok_or_else(|| invalid!("there is no header row with the columns {}", required.join(", ")))
+    }
+
+    pub fn rows(&'a self) -> impl ExactSizeIterator<Item = Row<'a>> {
+        self.rows.iter().map(|record| Row { sheet: self, record })
+    }
+}
+
+impl<'a> Row<'a> {
+    fn position(self, column: &str) -> Option<usize> {
+        self.sheet.header.iter().position(|name| name.chars().eq(column.chars().filter(|c| *c != '_')))
+    }
+
+    /// Empty if the sheet has no such column.
+    pub fn text(self, column: &str) -> &'a str {
+        self.position(column).and_then(|position| self.record.get(position)).unwrap_or_default()
+    }
+
+    pub fn error(self, column: &str, cause: impl std::fmt::Display) -> Invalid {
+        // A record's own position is before any empty lines that precede it.
+        let skipped = |start| self.sheet.text.bytes().skip(start).take_while(|byte| *byte == b'\n').count() as u64;
+        let line = self.record.position().map_or(0, |position| position.line() + skipped(position.byte() as usize));
+        invalid!("line {line}, column {}: {cause}", self.position(column).map_or(0, |position| position + 1))
+    }
+
+    /// `4,096` and `4.096` are refused, since either is a fraction somewhere.
+    pub fn number<T: std::str::FromStr + PartialOrd + std::fmt::Display>(
+        self,
+        column: &str,
+        range: RangeInclusive<T>,
+    ) -> Result<T, Invalid> {
+        let cell = self.text(column);
+        let whole = [".0", ",0", ".00", ",00"].iter().find_map(|zeros| cell.strip_suffix(zeros)).unwrap_or(cell);
+        whole.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
+            let (shown, least, most) = (quoted(cell), range.start(), range.end());
+            self.error(
+                column,
+                format!("{column} is {shown}; it must be a whole number from {least} to {most}, in digits alone"),
+            )
+        })
+    }
+
+    /// `None` for an empty cell.
+    pub fn optional<T>(
+        self,
+        column: &str,
+        read: impl FnOnce(Self, &str) -> Result<T, Invalid>,
+    ) -> Result<Option<T>, Invalid> {
+        (!self.text(column).is_empty()).then(|| read(self, column)).transpose()
+    }
+
+    pub fn truth(self, column: &str) -> Result<bool, Invalid> {
+        match self.text(column).to_lowercase().as_str() {
+            "true" | "yes" | "1" | "wahr" | "vrai" => Ok(true),
+            "false" | "no" | "0" | "falsch" | "faux" | "" => Ok(false),
+            _ => {
+                Err(self.error(column, format!("{column} is {}; it must be true or false", quoted(self.text(column)))))
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What makes a host warn a guest and then stop it: GPUs that are too hot, and a VM that nobody uses.
+
+use std::time::{Duration, Instant};
+
+use gpucloud_agent::{Pulse, Reading};
+use gpucloud_api::units::format_duration;
+
+/// From a warning to the stop.
+const GRACE: Duration = Duration::from_secs(60);
+const MAX_IDLE_GRACE: Duration = Duration::from_secs(600);
+/// A guest that has not reported for this long counts as busy.
+const MAX_SILENCE: Duration = Duration::from_secs(40);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Alarm {
+    #[default]
+    Fine,
+    /// A warning stays for the whole grace, so that a guest cannot make it flap.
+    Warned {
+        since: Instant,
+        warning: String,
+    },
+    Stop {
+        reason: String,
+    },
+}
+
+impl Alarm {
+    pub fn after_heat(self, hottest_c: Option<u32>, limit_c: Option<u32>, now: Instant) -> Self {
+        let over = hottest_c.zip(limit_c).filter(|(hottest, limit)| hottest >= limit);
+        let fact = over.map(|(hottest, limit)| format!("a GPU is at {hottest} C, and its host's limit is {limit} C"));
+        match (self, fact) {
+            (Self::Fine, Some(fact)) => {
+                let warning = format!("{fact}; the VM is stopped if that still holds in {} s", GRACE.as_secs());
+                Self::Warned { since: now, warning }
+            }
+            (Self::Warned { since, .. }, fact) if now - since >= GRACE => {
+                fact.map_or(Self::Fine, |fact| Self::Stop { reason: format!("stopped because {fact}") })
+            }
+            (unchanged, _) => unchanged,
+        }
+    }
+
+    pub fn warning(&self) -> &str {
+        match self {
+            Self::Fine => "",
+            Self::Warned { warning: text, .. } | Self::Stop { reason: text } => text,
+        }
+    }
+}
+
+/// For how long a guest is known to have been idle.
+#[derive(Default)]
+pub struct Idleness {
+    /// The last pulse, and when it came.
+    last: Option<(Pulse, Instant)>,
+    /// From the first idle pulse of a row.
+    since: Option<Instant>,
+}
+
+impl Idleness {
+    pub fn reset(&mut self) {
+        self.since = None;
+    }
+
+    /// `gpus` is how many it has.
+    pub fn hear(&mut self, pulse: Option<Pulse>, readings: &[Reading], gpus: usize, now: Instant) {
+        match (pulse, self.last) {
+            (Some(pulse), last) if last.is_none_or(|(known, _)| known.count != pulse.count) => {
+                let is_unused = readings.len() >= gpus && readings.iter().all(|gpu| gpu.utilization_percent == Some(0));
+                self.since = (is_unused && !pulse.has_ssh_activity).then(|| self.since.unwrap_or(now));
+                self.last = Some((pulse, now));
+            }
+            (Some(_), Some((_, heard))) if now - heard < MAX_SILENCE => {}
+            _ => self.reset(),
+        }
+    }
+
+    pub fn alarm(&self, before: Alarm, timeout: Option<Duration>, now: Instant) -> Alarm {
+        let Some(((since, timeout), (_, heard))) = self.since.zip(timeout).zip(self.last) else {
+            return if matches!(before, Alarm::Stop { .. }) { before } else { Alarm::Fine };
+        };
+        let (grace, limit) = (MAX_IDLE_GRACE.min(timeout / 2), format_duration(timeout));
+        match before {
+            Alarm::Stop { .. } => before,
+            _ if now - since < timeout - grace => Alarm::Fine,
+            Alarm::Fine => {
+                let warning = format!(
+                    "no GPU use or SSH activity; with its idle timeout of {limit} the VM is stopped in {}",
+                    format_duration(grace)
+                );
+                Alarm::Warned { since: now, warning }
+            }
+            // On a report from after the grace, so that what a user did in answer is never missed.
+            Alarm::Warned { since: warned, .. } if heard >= warned + grace => {
+                Alarm::Stop { reason: format!("stopped because it was idle for {limit}") }
+            }
+            Alarm::Warned { .. } => before,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One letter for each 10 s: idle, GPU use, SSH, a GPU without a reading, or no report. Returns one for each alarm.
+    fn alarms(story: &str) -> String {
+        let (start, mut idleness, mut alarm, mut pulse) = (Instant::now(), Idleness::default(), Alarm::Fine, None);
+        let step = |(count, letter): (u64, char)| {
+            let (now, has_ssh_activity) = (start + Duration::from_secs(10 * count), letter == 's');
+            pulse = if letter == '-' { pulse } else { Some(Pulse { count, has_ssh_activity }) };
+            let utilization_percent = (letter != '?').then_some(u32::from(letter == 'g'));
+            idleness.hear(pulse, &[Reading { utilization_percent, ..Reading::default() }], 1, now);
+            alarm = idleness.alarm(alarm.clone(), Some(Duration::from_secs(40)), now);
+            format!("{alarm:?}").remove(0)
+        };
+        (0..).zip(story.chars()).map(step).collect()
+    }
+
+    #[test]
+    fn an_idle_vm_is_warned_first_and_missing_data_counts_as_busy() {
+        assert_eq!(alarms("iiiiig"), "FFWWSS");
+        assert_eq!(alarms("iiisiiigii"), "FFWFFFWFFF");
+        assert_eq!(alarms("????????"), "FFFFFFFF");
+        assert_eq!(alarms("ii------"), "FFWWWFFF");
+    }
+
+    #[test]
+    fn a_vm_is_stopped_only_if_it_is_still_hot_after_its_warning() {
+        let start = Instant::now();
+        let after = |readings: &[(u64, u32)], limit| {
+            let next =
+                |heat: Alarm, (s, c): &(u64, u32)| heat.after_heat(Some(*c), limit, start + Duration::from_secs(*s));
+            readings.iter().fold(Alarm::Fine, next)
+        };
+        assert_eq!(after(&[(0, 120), (99, 120)], None), Alarm::Fine);
+        assert!(matches!(after(&[(0, 90), (30, 50), (59, 95)], Some(90)), Alarm::Warned { .. }));
+        assert_eq!(after(&[(0, 90), (60, 89)], Some(90)), Alarm::Fine);
+        assert!(matches!(after(&[(0, 90), (60, 90), (61, 20)], Some(90)), Alarm::Stop { .. }));
+    }
+}

@@ -1,0 +1,70 @@
+//! A create that fits, beside a long queue for other GPUs and beside none.
+
+use std::time::{Duration, Instant};
+
+use gpucloud_api::call;
+use gpucloud_api::client::Client;
+use gpucloud_api::v1::vm_service_client::VmServiceClient;
+use gpucloud_api::v1::{CreateVmRequest, DeleteVmRequest, Vm, vm::State};
+use gpucloud_integration::Cluster;
+
+use crate::fleet::{self, share_out};
+use crate::{percentile, verdict};
+
+const QUEUED: usize = 10_000;
+const SCARCE_HOSTS: usize = 50;
+const CREATES: usize = 1000;
+const ROUNDS: usize = 3;
+/// Two measurements without a queue differ by up to this much.
+const NOISE: f64 = 1.2;
+
+async fn create(client: &Client, gpu: &str, vcpus: usize, queue: bool) -> Vm {
+    let request = CreateVmRequest { gpu: gpu.into(), vcpus: Some(vcpus as u32), queue, ..Default::default() };
+    call!(client, VmServiceClient.create_vm, request.clone()).await.unwrap()
+}
+
+async fn delete(client: &Client, vm: &Vm) {
+    call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: vm.id.clone() }).await.unwrap();
+}
+
+/// Each is deleted again, and the room that comes free makes the controller look at its queue.
+async fn unrelated_creates(client: &Client) -> Vec<Duration> {
+    let mut times = Vec::new();
+    for _ in 0..CREATES {
+        let start = Instant::now();
+        let vm = create(client, "t4", 4, false).await;
+        times.push(start.elapsed());
+        delete(client, &vm).await;
+    }
+    times
+}
+
+pub async fn run() -> bool {
+    let scarce: String = (0..SCARCE_HOSTS).map(|number| format!("scarce{number},h100,8,128,1048576\n")).collect();
+    let cluster = Cluster::on_loopback().with_controllers("").with_simulated_hosts(&(fleet::rows(1) + &scarce));
+    let clients = fleet::clients(&cluster, &cluster.leader()).await;
+    share_out(&clients, SCARCE_HOSTS, async |client, _| drop(create(client, "h100x8", 64, false).await)).await;
+
+    let (mut without, mut with) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        without.extend(unrelated_creates(&clients[0]).await);
+        let waiting = std::cell::RefCell::new(Vec::new());
+        let enqueue = async |client: &Client, number: usize| {
+            let vm = create(client, &format!("h100x{}", 1 << (number % 4)), 1 + number / 4 % 100, true).await;
+            assert_eq!(vm.state(), State::Queued);
+            waiting.borrow_mut().push(vm);
+        };
+        share_out(&clients, QUEUED, enqueue).await;
+        with.extend(unrelated_creates(&clients[0]).await);
+        let waiting = waiting.into_inner();
+        share_out(&clients, QUEUED, async |client, number| delete(client, &waiting[number]).await).await;
+    }
+    println!("A create that fits, on three controllers");
+    for (count, times) in [(0, &without), (QUEUED, &with)] {
+        let [median, slow, mean] =
+            [percentile(times, 50), percentile(times, 99), times.iter().sum::<Duration>() / times.len() as u32];
+        println!("  {count:>5} in the queue: median {median:>8.2?}, mean {mean:>8.2?}, p99 {slow:>8.2?}");
+    }
+    let ratio = percentile(&with, 50).div_duration_f64(percentile(&without, 50));
+    verdict(&format!("median: {ratio:.2} times as long"), &format!("at most {NOISE}"), ratio <= NOISE)
+}

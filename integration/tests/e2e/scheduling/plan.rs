@@ -1,0 +1,48 @@
+use gpucloud_integration::{Run, Sandbox, run};
+use serde_json::json;
+
+use crate::tenants::columns;
+
+const HOSTS: &str = "name,gpu_model,gpus,vcpus,memory_mib\nBox 1,g3,2,16,65536\n";
+const REQUESTS: &str = "name,gpus,models,vcpus,memory_mib,spot,arrive_s,run_s
+old,1,,1,1024,true,0,36000
+young,1,g3|t4,1,1024,true,3600,36000
+firm,1,,1,1024,false,7200,3600
+late,1,,1,1024,true,9000,60
+<next>,1,,1,1024,true,10800,60
+odd,1,t4,1,1024,false,14400,60
+";
+
+fn plan(sandbox: &Sandbox, requests: impl AsRef<[u8]>, flags: &str) -> Run {
+    sandbox.write("hosts.csv", HOSTS);
+    sandbox.write("requests.csv", requests);
+    run(&mut sandbox.ours("gpucloudd", &format!("plan --hosts hosts.csv --requests requests.csv {flags}")))
+}
+
+#[test]
+fn a_replay_follows_its_rules_however_a_spreadsheet_saved_it() {
+    let sandbox = Sandbox::enter();
+    let report = plan(&sandbox, REQUESTS, "-o json --plot plot.svg").json();
+    assert_eq!(
+        columns(&report["requests"], &["name", "host", "preempted_at_s"]),
+        "old Box 1 null, young Box 1 7200, firm Box 1 null, late null null, <next> Box 1 null, odd null null"
+    );
+    assert_eq!(
+        json!([report["total_gpus"], report["lost_gpu_hours"], report["refusals"]]),
+        json!([2, 1.0, {"gpus": 1, "model": 1}])
+    );
+    assert!(plan(&sandbox, REQUESTS, "").ok().contains("75.2% of 2 GPUs, on average"));
+    let plot = sandbox.read("plot.svg");
+    assert!(plot.starts_with("<svg") && plot.contains(">hours<") && !plot.contains("next"), "{plot}");
+
+    let saved = format!(
+        "\u{feff}My workload;;\n;;\n{}\n;;;",
+        REQUESTS.replace(',', ";").replace("true", "TRUE").replace("run_s", "Run (s)")
+    );
+    assert_eq!(plan(&sandbox, saved.replace('\n', "\r\n"), "-o json").json(), report);
+    plan(&sandbox, REQUESTS.replace("firm,1,,1", "\nfirm,1,,one"), "")
+        .fails(2, "requests.csv: line 5, column 4: vcpus is \"one\"");
+    plan(&sandbox, REQUESTS.replace("9000", "90"), "")
+        .fails(2, "line 5, column 7: it arrives at 90, before the row above");
+    plan(&sandbox, REQUESTS, "--plot ./hosts.csv").fails(2, "would overwrite");
+}
