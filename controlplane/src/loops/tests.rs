@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpucloud_api::link::vm_report::Phase;
-use gpucloud_api::link::{HostGpu, Inventory, VmReport};
+use gpucloud_api::link::{HostGpu, Inventory, StorageReport, VmReport};
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{
@@ -38,7 +38,7 @@ enum Step {
     Stop(usize),
     Start(usize),
     Delete(usize),
-    /// The hosts report that all that was told to leave has gone.
+    /// The hosts report that all that was told to leave has gone, and that all disks have arrived.
     Report,
 }
 
@@ -154,6 +154,11 @@ impl World {
                     let reports = vec![VmReport { id: vm.id, run: vm.run, phase, ..VmReport::default() }];
                     self.apply(Action::ReportVms(ReportVms { host_id: vm.host_id, reports }));
                 }
+                for task in self.state.tasks.all().cloned().collect::<Vec<_>>() {
+                    let (id, step) = (task.order().id.clone(), task.order().step);
+                    let report = Some(StorageReport { id, step, has_ended: true, ..StorageReport::default() });
+                    self.apply(Action::ReportStorage(ReportStorage { host_id: task.host_id, report }));
+                }
             }
         }
         self.refresh();
@@ -187,7 +192,9 @@ impl World {
             assert!(vm.spec().spot || vm.state() != VmState::Preempting, "an on-demand VM is evicted");
             assert!(
                 vm.claim() != Claim::Reserved
-                    || self.state.vms.all().any(|other| other.is_leaving() || other.is_waiting()),
+                    || self.state.vms.all().any(|other| other.is_leaving()
+                        || other.is_waiting()
+                        || self.state.awaited_by(other).is_some()),
                 "{vm:?} is stuck"
             );
         }
