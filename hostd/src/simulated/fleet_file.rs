@@ -107,7 +107,10 @@ mod tests {
         let plain = parse("name,gpu_model,gpus,vcpus,memory_mib\nh1,a6000,2,8,4096\nh2,g3,1,4,1024\n").unwrap();
         assert_eq!((plain[0].gpus.len(), plain[0].models[0].vram_mib, &*plain[1].gpus[0].model), (2, 49_152, "g3"));
         let export = "Fleet;;\n\nGPUs;Name;GPU Model;vCPUs;Memory (MiB);Note\n2; H1 ;RTX A6000;8.0;4096;\"a;b\"\n;;;\n1;h2;G3;4;1024";
-        assert_eq!(parse(export), Ok(plain));
+        assert_eq!(parse(export).as_ref(), Ok(&plain));
+        let numbered =
+            "#,name,gpu_model,gpus,vcpus,memory_mib\n#1,h1,a6000,2,8,4096\n#sold\n# new, in May\n#2,h2,g3,1,4,1024";
+        assert_eq!(parse(numbered), Ok(plain));
     }
 
     #[test]

@@ -23,16 +23,22 @@ fn squeezed(cell: &str) -> String {
     cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
 }
 
+/// A `#` alone does not make a comment, since `#12` can be a name.
+fn holds_data(row: &StringRecord) -> bool {
+    let (first, filled) = (row.get(0).unwrap_or_default(), row.iter().filter(|cell| !cell.is_empty()).count());
+    filled > 0 && !first.starts_with("# ") && !(filled == 1 && first.starts_with('#'))
+}
+
 impl<'a> Sheet<'a> {
     /// The header is the first row that has all of the `required` columns.
     pub fn parse(text: &'a str, required: &[&str]) -> Result<Self, Invalid> {
         let with = |delimiter| {
             let mut builder = ReaderBuilder::new();
-            builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
+            builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
             let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
             let is_header = |cells: &Vec<String>| required.iter().all(|name| cells.contains(&squeezed(name)));
             let header = rows.by_ref().map(|row| row.iter().map(squeezed).collect()).find(is_header)?;
-            Some(Self { text, header, rows: rows.filter(|row| row.iter().any(|cell| !cell.is_empty())).collect() })
+            Some(Self { text, header, rows: rows.filter(holds_data).collect() })
         };
         let found = [b',', b';', b'\t', b'|'].into_iter().find_map(with);
         found.ok_or_else(|| invalid!("there is no header row with the columns {}", required.join(", ")))
