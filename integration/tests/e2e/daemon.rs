@@ -27,7 +27,7 @@ fn a_refused_start_names_the_cause_and_leaves_nothing() {
         ("--host-share data=nowhere", 2, "no directory \"nowhere\""),
         ("--host-share a,b=/", 2, "not a valid share name"),
         ("--config typo.toml", 2, "line 3: unknown field `emulate_gpu`"),
-        ("--simulate hosts.csv", 2, "line 2: gpus is \"many\""),
+        ("--simulate hosts.csv", 2, "line 2, column 3: gpus is \"many\""),
     ] {
         run(&mut up(flags)).fails(code, cause);
     }

@@ -45,7 +45,10 @@ fn bridged_cards_never_go_to_two_tenants() {
     cloud.ctl("tenant create other").ok();
     cloud.ctl("tenant create other").fails(2, "already exists");
     let create = |flags: &str| cloud.ctl(&format!("vm create {flags} --vcpus 1 --no-wait -o json"));
+    // The scheduler would take the single card first, to keep the pair whole.
+    cloud.ctl("gpu quarantine emu-02").ok();
     assert_eq!(create("mine --gpu t4").json()["gpus"][0]["address"], "emu-00");
+    cloud.ctl("gpu release emu-02").ok();
     create("theirs --gpu t4x2 --tenant other").fails(5, "GPUs free on one host: t4x1");
     assert_eq!(create("theirs --gpu t4 --tenant other").json()["gpus"][0]["address"], "emu-02");
     assert_eq!(create("more --gpu t4").json()["gpus"][0]["address"], "emu-01");
@@ -68,7 +71,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
     let vmm = format!("/proc/{}", cloud.sh(&format!("pgrep -P {keeper} qemu")));
     assert_eq!(
         cloud.sh(&format!("[ $(stat -c %u {vmm}) -gt 65535 ]; ls {vmm}/root/dev {vmm}/root/vms/* | grep -v : | xargs")),
-        "net null urandom disk.qcow2 handover.tar run"
+        "net null urandom disk.qcow2 handover.tar run volumes"
     );
 
     // While no daemon runs, too.
