@@ -31,7 +31,8 @@ pub struct SimulatedHost {
     id: HostId,
     inventory: watch::Sender<Inventory>,
     reports: Reports,
-    notices: Mutex<HashMap<String, AbortHandle>>,
+    /// Each with the run that it ends: a VM can start and be preempted again between two orders.
+    notices: Mutex<HashMap<String, (u64, AbortHandle)>>,
     /// `None` until it has had its first orders.
     vms: Mutex<Option<BTreeMap<String, Holding>>>,
     stores: Mutex<BTreeMap<String, StoreHolding>>,
@@ -125,19 +126,24 @@ impl Backend for SimulatedHost {
 
     fn ensure(self: &Arc<Self>, order: VmOrder) {
         let mut notices = self.notices.lock().unwrap();
+        let end_notice = |notices: &mut HashMap<_, (_, AbortHandle)>| {
+            if let Some((_, notice)) = notices.remove(&order.id) {
+                notice.abort();
+            }
+        };
         let phase = match order.goal() {
+            Goal::Preempt if notices.get(&order.id).is_some_and(|(run, _)| *run == order.run) => return,
             Goal::Preempt => {
+                end_notice(&mut notices);
                 // Like a guest that keeps working until the power button is pressed.
                 let notice = Duration::from_secs(order.notice_s.into());
-                let (host, id) = (self.clone(), order.id.clone());
-                if !notices.contains_key(&id) {
-                    self.enter(&order, Phase::Running);
-                }
+                let (host, id, run) = (self.clone(), order.id.clone(), order.run);
+                self.enter(&order, Phase::Running);
                 let obey = async move {
                     tokio::time::sleep(notice - shutdown_time(notice)).await;
                     host.enter(&order, Phase::Stopped);
                 };
-                notices.entry(id).or_insert_with(|| tokio::spawn(obey).abort_handle());
+                notices.insert(id, (run, tokio::spawn(obey).abort_handle()));
                 return;
             }
             Goal::Run => Phase::Running,
@@ -145,9 +151,7 @@ impl Backend for SimulatedHost {
             Goal::Delete => Phase::Deleted,
             Goal::Unspecified => return,
         };
-        if let Some(notice) = notices.remove(&order.id) {
-            notice.abort();
-        }
+        end_notice(&mut notices);
         self.enter(&order, phase);
     }
 
