@@ -99,6 +99,8 @@ fn after_a_shutdown_or_a_power_cut_on_demand_vms_start_again_and_spot_vms_are_pr
     assert_ne!(cluster.ssh("steady", BOOT_ID).ok(), first_boot);
 
     cluster.ctl("vm start spot").ok();
+    // A guest that is still booting does not hear its power button.
+    cluster.ssh("spot", "sudo systemctl is-system-running --wait; true").ok();
     cluster.ssh("steady", "sudo systemctl is-system-running --wait; echo unsynced >>file").ok();
     // As systemd answers while it takes the machine down. `full::reboot` has the real one.
     cluster.sh("mkdir bin; printf '#!/bin/sh\\necho stopping\\nexit 1\\n' >bin/systemctl; chmod +x bin/systemctl");
