@@ -11,7 +11,7 @@ SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/setup.sh
 
 demo:
 	@scripts/install-packages demo
-	cargo build --locked --workspace
+	cargo build --locked --workspace --exclude gpucloud-sim
 	@scripts/demo "$(TARGET)/debug"
 
 demo-down:
@@ -46,7 +46,7 @@ test-full: test
 # A range, or one seed to replay with its log.
 SEEDS ?= 0..10000
 sim:
-	cargo build --locked --release --workspace
+	cargo build --locked --release --package gpucloud-sim
 	"$(TARGET)/release/gpucloud-sim" $(SEEDS)
 
 # TRACES is the directory of a trace, as docs/benchmarks.md has it. HOSTS is the path of a fleet, as for `--simulate`.
@@ -54,7 +54,7 @@ HOSTS ?= $(if $(TRACES),$(TRACES)/hosts.csv)
 bench: export GPUCLOUD_BENCH_TRACES = $(abspath $(TRACES))
 bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
-	cargo build --locked --release --workspace
+	cargo build --locked --release --workspace --exclude gpucloud-sim
 	@scripts/unpack-etcd "$(TARGET)/release"
 	@[ -z "$(TRACES)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base

@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use gpucloud_integration::run;
+use gpucloud_integration::{program, run};
 
 fn simulate(arguments: &[&str]) -> String {
     // It takes every core, and the guests of other tests have deadlines.
-    run(Command::new("nice").args(["-n", "19", env!("CARGO_BIN_EXE_gpucloud-sim")]).args(arguments)).ok()
+    run(Command::new("nice").args(["-n", "19"]).arg(program("gpucloud-sim")).args(arguments)).ok()
 }
 
 #[test]
