@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
 use crate::host::count_gpus;
 use crate::site::Model;
@@ -58,6 +59,8 @@ pub(crate) struct Entry {
     /// The latest start of a spot VM. The end of time where room may come without one of its own going, and `None`
     /// where none can come.
     pub youngest_s: Option<u64>,
+    /// The vCPUs and MiB that its on-demand VMs leave.
+    pub reclaimable: (u32, u32),
 }
 
 impl Entry {
@@ -97,6 +100,7 @@ impl Entry {
                 memory_mib,
             },
             youngest_s: if is_in_flux { Some(u64::MAX) } else { spot().map(|(_, since_s)| since_s).max() },
+            reclaimable: host.left(&Vec::from_iter(host.occupants.iter().filter(|it| it.is_firm()))),
         }
     }
 }
@@ -104,9 +108,8 @@ impl Entry {
 impl Class {
     /// Those that the request would take. For a CPU-only one, an empty stock.
     pub fn stocks_for<'a>(&'a self, request: &'a Request) -> impl Iterator<Item = &'a Stock> {
-        static NONE: Stock =
-            Stock { free: 0, vacated: 0, reclaimable: 0, total: 0, holes: [0; 3], rank: 0, model: Model::new() };
-        let stocks = if request.gpus == 0 { std::slice::from_ref(&NONE) } else { &self.stocks };
+        static NONE: LazyLock<Stock> = LazyLock::new(Stock::default);
+        let stocks = if request.gpus == 0 { std::slice::from_ref(&*NONE) } else { &self.stocks };
         stocks.iter().filter(|stock| stock.model.iter().all(|model| request.models.contains(model)))
     }
 
@@ -132,14 +135,15 @@ impl Class {
 pub(crate) struct Members {
     pub count: usize,
     pub by_opening: BTreeMap<Opening, BTreeSet<usize>>,
-    pub by_youth: BTreeSet<(Reverse<u64>, usize)>,
+    /// Each with its [`Entry::reclaimable`], so that a search passes over the hopeless ones without visiting them.
+    pub by_youth: BTreeMap<(Reverse<u64>, usize), (u32, u32)>,
 }
 
 impl Members {
     pub fn add(&mut self, entry: &Entry, position: usize) {
         self.count += 1;
         self.by_opening.entry(entry.opening).or_default().insert(position);
-        self.by_youth.extend(entry.youngest_s.map(|since_s| (Reverse(since_s), position)));
+        self.by_youth.extend(entry.youngest_s.map(|since_s| ((Reverse(since_s), position), entry.reclaimable)));
     }
 
     pub fn remove(&mut self, entry: &Entry, position: usize) {

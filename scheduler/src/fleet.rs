@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::class::{Class, Entry, Members};
 use crate::cost::Tally;
 use crate::hold::Hold;
-use crate::site::Site;
+use crate::site::{Model, Site};
 use crate::{Host, Occupant, Placement, Request, Standing};
 
 #[derive(Default)]
@@ -17,11 +17,19 @@ pub struct Fleet {
     /// By position.
     pub(crate) holds: BTreeMap<usize, Hold>,
     circuits: BTreeMap<String, BTreeSet<usize>>,
+    /// Units share these, since a copy for each would not stay in the processor's cache in a large fleet.
+    models: BTreeSet<Model>,
 }
 
 impl Fleet {
     /// Adds a host, or replaces the one with its id. Among equals, the one that was added first is chosen.
-    pub fn put(&mut self, host: Host) {
+    pub fn put(&mut self, mut host: Host) {
+        for unit in &mut host.units {
+            match self.models.get(&unit.models) {
+                Some(shared) => unit.models = shared.clone(),
+                None => drop(self.models.insert(unit.models.clone())),
+            }
+        }
         match self.positions.get(&host.id) {
             Some(position) => self.change(*position, |old| *old = host),
             None => {

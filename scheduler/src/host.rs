@@ -1,6 +1,7 @@
 //! A host as the scheduler sees it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sizes {
@@ -55,7 +56,7 @@ pub struct Circuit {
 pub struct Unit {
     pub gpus: Vec<String>,
     /// Usually one. A request must accept them all.
-    pub models: BTreeSet<String>,
+    pub models: Arc<BTreeSet<String>>,
     pub rank: u32,
     pub access: Access,
     /// Units of a host that have a name in common are bridged, and never go to two tenants.

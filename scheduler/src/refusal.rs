@@ -62,7 +62,7 @@ impl Fleet {
                     ),
                 }
                 for stock in class.stocks.iter().filter(|stock| class.closed.is_none() && stock.free > 0) {
-                    let most = free_gpus.entry(Vec::from_iter(stock.model.clone()).join("|")).or_insert(0);
+                    let most = free_gpus.entry(Vec::from_iter(stock.model.iter().cloned()).join("|")).or_insert(0);
                     for position in members.positions().filter(|position| !self.holds.contains_key(position)) {
                         if *most >= stock.free {
                             break;

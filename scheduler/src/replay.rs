@@ -2,6 +2,7 @@
 //! place before one that arrives in the same second, and an eviction is immediate and final.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use crate::{Fleet, Host, Obstacle, Occupant, Request, Sizes, Standing, Unit};
 
@@ -24,8 +25,12 @@ pub enum Fate {
 
 /// One that is open to any request, with single GPUs of one model and unlimited disk.
 pub fn plain_host(id: &str, (model, rank): (&str, u32), gpus: u32, vcpus: u32, memory_mib: u32) -> Host {
-    let unit =
-        |index: u32| Unit { gpus: vec![index.to_string()], models: [model.to_owned()].into(), rank, ..Unit::default() };
+    let unit = |index: u32| Unit {
+        gpus: vec![index.to_string()],
+        models: Arc::new([model.to_owned()].into()),
+        rank,
+        ..Unit::default()
+    };
     Host {
         id: id.to_owned(),
         reachable: true,

@@ -101,7 +101,7 @@ impl Fleet {
         };
         let mut leads = Vec::new();
         for (class, members) in classes {
-            let Some((Reverse(youngest_s), _)) = members.by_youth.first() else { continue };
+            let Some((Reverse(youngest_s), _)) = members.by_youth.keys().next() else { continue };
             leads.extend(class.prospects(request).map(|stock| (least_loss(stock, *youngest_s), stock, members)));
         }
         leads.sort_by_key(|(bound, ..)| *bound);
@@ -109,10 +109,13 @@ impl Fleet {
         let mut best = Best::default();
         for (_, stock, members) in leads {
             let mut compared = 0;
-            for (Reverse(youngest_s), position) in &members.by_youth {
+            for ((Reverse(youngest_s), position), (vcpus, memory_mib)) in &members.by_youth {
                 let best_loss = best.0.as_ref().map_or(u64::MAX - 1, |(cost, ..)| cost.lost_gpu_s);
                 if compared == MAX_COMPARED || least_loss(stock, *youngest_s) > best_loss {
                     break;
+                }
+                if request.vcpus > Some(*vcpus) || request.memory_mib > Some(*memory_mib) {
+                    continue;
                 }
                 let (site, Entry { class, opening, .. }) = (self.site(*position), &self.hosts[*position].1);
                 let Ok(found) = site.check_suits(request).and_then(|()| make_room(&site, request, &stock.model)) else {

@@ -1,6 +1,7 @@
 //! Whether and how a request fits on one host, beside some of the VMs there and on its circuit.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use crate::hold::Hold;
 use crate::host::count_gpus;
@@ -10,7 +11,7 @@ use crate::{Host, Obstacle, Occupant, Request, Sizes, Unit};
 /// The least that a default size shrinks to.
 pub(crate) const FLOOR: Sizes = Sizes { vcpus: 1, memory_mib: 512, disk_mib: 2048 };
 
-pub(crate) type Model = BTreeSet<String>;
+pub(crate) type Model = Arc<BTreeSet<String>>;
 
 pub(crate) struct Site<'a> {
     pub host: &'a Host,

@@ -1,6 +1,7 @@
 //! A host of the replicated state, in the scheduler's plain types.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use gpucloud_api::labels::{RACK, key_of};
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
@@ -46,7 +47,7 @@ fn units(host: &Host) -> Vec<Unit> {
     for gpu in &host.inventory().gpus {
         let unit = units.entry(&gpu.unit).or_default();
         unit.gpus.push(gpu.address.clone());
-        unit.models.insert(gpu.model.clone());
+        Arc::make_mut(&mut unit.models).insert(gpu.model.clone());
         unit.rank = unit.rank.max(host.model_of(gpu).map_or(0, |model| model.rank));
         unit.nvlinks.extend(Some(gpu.nvlink.clone()).filter(|link| !link.is_empty()));
         (unit.switch, unit.numa_node) = (gpu.switch.clone(), gpu.numa_node);

@@ -1,11 +1,13 @@
 mod properties;
 
+use std::sync::Arc;
+
 use super::*;
 
 fn host(id: &str, model: &str, rank: u32, unit_sizes: &[usize]) -> Host {
     let unit = |(index, size): (usize, &usize)| Unit {
         gpus: (0..*size).map(|gpu| format!("{index}.{gpu}")).collect(),
-        models: [model.to_owned()].into(),
+        models: Arc::new([model.to_owned()].into()),
         rank,
         ..Unit::default()
     };
@@ -107,7 +109,7 @@ fn nobody_is_evicted_for_a_card_that_the_requester_may_not_have() {
 #[test]
 fn a_unit_of_two_models_goes_only_to_a_request_that_accepts_both() {
     let mut fleet = [host("a", "t4", 1, &[2])];
-    fleet[0].units[0].models.insert("h100".into());
+    Arc::make_mut(&mut fleet[0].units[0].models).insert("h100".into());
     assert!(place(&fleet, &request(2, false)).is_ok());
     assert!(place(&fleet, &Request { models: vec!["t4".into()], ..request(2, false) }).is_err());
 }
