@@ -59,13 +59,22 @@ pub async fn add_pod(channel: &Channel, wish: &Wish) {
 
 /// Watches until so many pods are bound or marked unschedulable. Returns the GPUs of those that are bound.
 pub async fn await_verdicts(channel: &Channel, count: usize) -> u64 {
-    let mut events = send(channel, &format!("{PODS}?watch=true&resourceVersion=0"), None).await.unwrap();
+    let watch =
+        async |since: &str| send(channel, &format!("{PODS}?watch=true&resourceVersion={since}"), None).await.unwrap();
+    let mut version = "0".to_owned();
+    let mut events = watch(&version).await;
     let (mut unread, mut verdicts) = (Vec::new(), std::collections::HashMap::new());
     while verdicts.len() < count {
-        let frame = timeout(PATIENCE, events.frame()).await.expect("the scheduler goes on").expect("the watch lasts");
+        let Some(frame) = timeout(PATIENCE, events.frame()).await.expect("the scheduler goes on") else {
+            // The API server ends a watch that falls behind. Listing every pod again would slow it.
+            (events, unread) = (watch(&version).await, Vec::new());
+            continue;
+        };
         unread.extend(frame.unwrap().into_data().unwrap_or_default());
         while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
             let pod = serde_json::from_slice::<Value>(unread.drain(..=end).as_slice()).unwrap()["object"].take();
+            assert_eq!(pod["kind"], "Pod", "{pod}");
+            version = pod["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
             let gpus = pod["spec"]["containers"][0]["resources"]["limits"][GPU].as_str().unwrap().parse().unwrap();
             let is_bound = pod["spec"]["nodeName"].is_string();
             if is_bound || pod["status"]["conditions"][0]["reason"] == "Unschedulable" {
@@ -104,7 +113,7 @@ impl Kubernetes {
         all.spawn(sandbox, "etcd", "--data-dir etcd --logger zap --log-level error");
         let flags = "--etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 \
              --tls-cert-file peer.pem --tls-private-key-file peer.key --token-auth-file tokens.csv \
-             --service-account-key-file peer.key --service-account-signing-key-file peer.key --service-account-issuer it \
+             --service-account-key-file peer.pem --service-account-signing-key-file peer.key --service-account-issuer it \
              --service-cluster-ip-range 10.96.0.0/16 --disable-admission-plugins TaintNodesByCondition,ServiceAccount";
         all.spawn(sandbox, "kube-apiserver", flags);
         let start = Instant::now();
