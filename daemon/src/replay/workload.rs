@@ -39,6 +39,9 @@ pub fn read(
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));
     let mut all = (Vec::new(), Vec::new());
     for row in sheet.rows() {
+        if ["total", "totals", "sum", "grand total"].contains(&&*row.text("name").to_lowercase()) {
+            return Err(row.error("name", "this looks like a row of totals; delete it, or rename the request"));
+        }
         let arrive_s = seconds(row, "arrive_s")?.unwrap_or(now_s);
         if arrive_s < now_s {
             return Err(row.error(

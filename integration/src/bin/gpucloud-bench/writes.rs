@@ -11,7 +11,7 @@ use crate::fleet::{self, CLIENTS, share_out};
 use crate::{percentile, verdict};
 
 const ROUNDS: usize = 7;
-/// A create's command in the log has this many, without its audit record.
+/// A create's command in the log has this many, without its fields for the audit trail.
 pub const VALUE_BYTES: usize = 222;
 /// Clients, and the calls that they share in a round.
 const LOADS: [(usize, usize); 2] = [(CLIENTS, 5000), (1, 1000)];

@@ -44,5 +44,7 @@ fn a_replay_follows_its_rules_however_a_spreadsheet_saved_it() {
         .fails(2, "requests.csv: line 5, column 4: vcpus is \"one\"");
     plan(&sandbox, REQUESTS.replace("9000", "90"), "")
         .fails(2, "line 5, column 7: it arrives at 90, before the row above");
+    plan(&sandbox, REQUESTS.replace("firm,", "Total,"), "")
+        .fails(2, "line 4, column 1: this looks like a row of totals");
     plan(&sandbox, REQUESTS, "--plot ./hosts.csv").fails(2, "would overwrite");
 }
