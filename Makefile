@@ -31,7 +31,7 @@ test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --lib --bins --tests -- --skip passthrough:: --skip power_cut:: --skip full::
+	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip full::
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
 	@echo "Not run: the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs it."
 
