@@ -62,7 +62,12 @@ async fn session(
     let mut line = Vec::new();
     let mut must_send = true;
     loop {
-        let settings = wanted.borrow_and_update().clone();
+        // They may have changed during the pause after a line.
+        let settings = {
+            let seen = wanted.borrow_and_update();
+            must_send |= seen.has_changed();
+            seen.clone()
+        };
         if let Some(settings) = settings.as_ref().filter(|_| must_send) {
             // The first newline ends any half line that an earlier daemon left.
             writer.write_all(format!("\n{}\n", serde_json::to_string(settings)?).as_bytes()).await?;
@@ -87,5 +92,41 @@ async fn session(
                 status.revision == 0
             }
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::UnixListener;
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::storage::Storage;
+
+    #[tokio::test]
+    async fn settings_that_change_while_the_guest_talks_reach_it() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = Storage::open(root.path()).unwrap().vm_dir(&"vm".into());
+        std::fs::create_dir(dir.path()).unwrap();
+        let listener = UnixListener::bind(dir.file(AGENT_SOCKET)).unwrap();
+        let (settings, wanted) = watch::channel(None);
+        let (confirmed, readings) = (watch::Sender::default(), watch::Sender::<Readings>::default());
+        let guest = async {
+            let (reader, mut writer) = listener.accept().await.unwrap().0.into_split();
+            let (mut lines, mut heard) = (BufReader::new(reader).lines(), readings.subscribe());
+            let status = serde_json::to_string(&Status { revision: 99, ..Status::default() }).unwrap() + "\n";
+            for revision in 1..=20 {
+                // Once the first line has been heard, the host pauses after the second.
+                writer.write_all(status.repeat(2).as_bytes()).await.unwrap();
+                heard.changed().await.unwrap();
+                let new = Settings { revision, ..Settings::default() };
+                settings.send_replace(Some(new.clone()));
+                while serde_json::from_str(&lines.next_line().await.unwrap().unwrap()).ok().as_ref() != Some(&new) {}
+            }
+        };
+        tokio::select! {
+            () = converse(&dir, wanted, &confirmed, &readings) => unreachable!("it never returns"),
+            ended = timeout(Duration::from_secs(60), guest) => ended.expect("the guest gets each revision"),
+        }
     }
 }
