@@ -4,7 +4,8 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ISOLATED := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/isolate
 EVERYTHING := --locked --workspace --all-features
 SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/setup.sh \
-	images/recipes/base/files/usr/lib/gpucloud/loader integration/recipes/*/setup.sh integration/src/rig-agent.sh
+	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
+	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh
 
 .PHONY: demo demo-down test e2e test-full sim lint bench test-tools
 .NOTPARALLEL:
@@ -40,6 +41,9 @@ e2e:
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(ONLY)
 
 test-full: test
+	for recipe in containers nvidia nvidia-legacy rocm integration/recipes/cloud integration/recipes/stand-in; do \
+		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
+	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- full::
 	scripts/test-install
 
@@ -59,4 +63,5 @@ bench: test-tools
 	@[ -z "$(TRACES)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base
 	"$(TARGET)/release/gpucloudd" image build integration/recipes/stock
+	[ -n "$(ONLY)" ] && [ -z "$(filter driver-boot,$(ONLY))" ] || "$(TARGET)/release/gpucloudd" image build nvidia
 	scripts/isolate "$(TARGET)/release/gpucloud-bench" $(ONLY)

@@ -50,7 +50,7 @@ fn methods(pool: &DescriptorPool) -> Option<String> {
             rest.to_lowercase(),
             method.is_client_streaming(),
             method.is_server_streaming(),
-            ["Chunk", "Block"].contains(&method.output().name()),
+            ["Chunk", "Block", "JobOutput", "Uploaded"].contains(&method.output().name()),
         ));
     }
     rows.sort();

@@ -21,7 +21,18 @@ fn main() -> Result<(), Box<dyn Error>> {
             ["proto/record.proto", "proto/ledger.proto", "proto/membership.proto"],
             ["proto", "../api/proto"],
         )?)?;
-    build_agent(&PathBuf::from(env::var("OUT_DIR")?))
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    build_agent(&out).and_then(|()| build_scrub(&out))
+}
+
+fn build_scrub(out: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=../scrub");
+    let status = Command::new(env::var("RUSTC")?)
+        .args(["../scrub/src/main.rs", "--edition=2024", "--target", GUEST_TARGET])
+        .args(["-O", "-Cpanic=abort", "-Cstrip=symbols", "-o"])
+        .arg(out.join("scrub"))
+        .status()?;
+    if status.success() { Ok(()) } else { Err("cannot build the scrub program".into()) }
 }
 
 /// Stable cargo has no artifact dependencies, so this runs a cargo of its own.

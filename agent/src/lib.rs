@@ -3,7 +3,9 @@
 //! At each boot the host attaches a tar archive as the second disk. The image's loader unpacks it into [`RUN_DIR`]
 //! and runs `agent prepare` and `agent head-start`. That starts `agent serve`, which exchanges lines of JSON with the host over the
 //! virtio-serial port [`PORT_NAME`] or on [`VSOCK_PORT`]. A running guest keeps its agent across an upgrade of its host, so new fields
-//! need defaults.
+//! need defaults. An imported image has no loader: its second disk is a seed for cloud-init, which starts `agent serve`.
+
+pub mod job;
 
 use std::net::Ipv4Addr;
 
@@ -13,6 +15,12 @@ pub const RUN_DIR: &str = "/run/gpucloud";
 pub const AGENT_FILE: &str = "agent";
 pub const BOOT_FILE: &str = "boot.json";
 pub const HOST_KEY_FILE: &str = "ssh_host_key";
+pub const SCRUB_FILE: &str = "scrub";
+/// Where cloud-init finds the user data, in our own images.
+pub const SEED_DIR: &str = "seed";
+/// The comment of the keys that we put into an imported image's `authorized_keys`.
+pub const KEY_MARK: &str = "gpucloud-managed";
+pub const USER: &str = "cloud";
 pub const PORT_NAME: &str = "gpucloud.agent";
 /// Of the image's login user, and of its group.
 pub const USER_ID: u32 = 1000;
@@ -35,6 +43,35 @@ pub struct Boot {
     pub lan: bool,
     pub vsock: bool,
     pub shares: Vec<Mount>,
+    pub imported: bool,
+    pub gpus: Gpus,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Gpus {
+    /// That of the image.
+    pub driver: Option<Driver>,
+    /// Without emulated ones.
+    pub count: usize,
+    pub mig: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Driver {
+    Nvidia,
+    Amd,
+}
+
+/// What a scrub VM has come to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scrub {
+    /// The least of its cards'.
+    Covered {
+        mib: u32,
+    },
+    /// Memory did not read back as written.
+    Faulty(String),
+    Impossible(String),
 }
 
 /// Of a virtio-fs device.
@@ -92,7 +129,7 @@ pub struct Notice {
 pub struct Status {
     /// That of the settings in force. 0 asks for them.
     pub revision: u64,
-    /// SSH listens, systemd takes commands, the metadata is served and the disk has its size.
+    /// SSH listens, systemd takes commands, the metadata is served the disk has its size and the driver its GPUs.
     pub ready: bool,
     /// In the order of the guest's PCI addresses.
     pub gpus: Vec<Reading>,
@@ -101,6 +138,10 @@ pub struct Status {
     pub share_error: String,
     /// It comes with `gpus`, if the host wants it and the guest can tell.
     pub pulse: Option<Pulse>,
+    /// All else is ready.
+    pub driver_error: String,
+    pub user_data_error: String,
+    pub scrub: Option<Scrub>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

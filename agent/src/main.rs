@@ -1,16 +1,23 @@
 //! The program inside each guest. The crate's library describes how it gets there.
 
 mod activity;
+mod cdi;
 mod channel;
+mod gpus;
 mod head_start;
+mod jobs;
+mod keys;
 mod lan;
 mod metadata;
 mod network;
 mod notice;
 mod prepare;
+mod scrub;
 mod serve;
 mod storage;
 mod telemetry;
+mod tools;
+mod user_data;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -25,11 +32,13 @@ fn main() -> ExitCode {
         Some("head-start") => head_start::start(),
         Some("adopt") => head_start::adopt(&arguments[1..]),
         Some("serve") => read_boot().and_then(serve::run),
+        Some("cdi") => read_boot().and_then(|boot| boot.gpus.driver.map_or(Ok(()), cdi::write)),
+        Some("job") => read_boot().and_then(|boot| jobs::run(&boot)),
         // As udhcpc calls its script.
         Some("bound" | "renew") => lan::take_lease(),
         Some("deconfig" | "leasefail" | "nak") => Ok(()),
         _ => {
-            eprintln!("usage: agent prepare | head-start | adopt COMMAND... | serve");
+            eprintln!("usage: agent prepare | head-start | adopt COMMAND... | serve | cdi | job");
             return ExitCode::from(2);
         }
     };

@@ -22,9 +22,17 @@ pub fn time(notice: Notice) -> String {
     jiff::Timestamp::from_second(notice.deadline_unix_s).unwrap_or_default().to_string()
 }
 
+fn marker() -> PathBuf {
+    Path::new(RUN_DIR).join("preempted")
+}
+
+pub fn is_given() -> bool {
+    marker().exists()
+}
+
 /// Acts once per boot, even if the agent is restarted.
 pub fn announce(notice: Notice, spot: bool) {
-    if File::create_new(Path::new(RUN_DIR).join("preempted")).is_err_and(|e| e.kind() == io::ErrorKind::AlreadyExists) {
+    if File::create_new(marker()).is_err_and(|e| e.kind() == io::ErrorKind::AlreadyExists) {
         return;
     }
     let kind = if spot { "spot VM" } else { "VM" };

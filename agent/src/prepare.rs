@@ -5,9 +5,11 @@ use std::{fs, io};
 use gpucloud_agent::Boot;
 
 use crate::network::METADATA_ADDRESS;
-use crate::warn_if_failed;
+use crate::{user_data, warn_if_failed};
 
 const OUR_LINE: &str = " # gpucloud";
+/// The VM that the machine id is of. Another finds it in an image that was made from that VM.
+const OWNER: &str = "/etc/gpucloud/vm-id";
 
 /// A guest with a full disk must still boot, so no failed write is fatal.
 pub fn run(boot: Boot) -> io::Result<()> {
@@ -20,7 +22,12 @@ pub fn run(boot: Boot) -> io::Result<()> {
     );
     // With no id, systemd would run its slow first-boot set-up.
     let uuid = fs::read_to_string("/proc/sys/kernel/random/uuid")?;
-    warn_if_failed("set the machine id", update("/etc/machine-id", unless_set(uuid.replace('-', ""))));
+    let (is_copy, id) = (fs::read_to_string(OWNER).is_ok_and(|owner| owner != boot.vm_id), uuid.replace('-', ""));
+    let renew = |old: &str| unless_set(id)(if is_copy { "" } else { old });
+    warn_if_failed("set the machine id", update("/etc/machine-id", renew).and_then(|()| update(OWNER, |_| boot.vm_id)));
+    if user_data::is_given() {
+        warn_if_failed("announce the user data", user_data::announce());
+    }
     Ok(())
 }
 

@@ -7,16 +7,24 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use gpucloud_agent::{Boot, RUN_DIR, Settings, Status};
+use gpucloud_agent::job::Pull;
+use gpucloud_agent::{Boot, Scrub, Settings, Status};
+use serde::Serialize;
 
 use crate::activity::Activity;
 use crate::channel::Channel;
 use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
-use crate::{lan, network, notice, storage, warn_if_failed};
+use crate::tools::{await_boot, brief, run_tool};
+use crate::{gpus, jobs, keys, lan, network, notice, scrub, storage, user_data, warn_if_failed};
 
 /// Once this exists, a first command may be `sudo systemctl`.
 const SYSTEMD_SOCKET: &str = "/run/systemd/private";
+const DOCKER_SOCKET: &str = "/run/docker.sock";
+const EARLY_DOCKER: &str = "/etc/systemd/system/sysinit.target.wants/docker.socket";
+/// udev may still be loading the driver, so it has a few before its owner hears of it.
+const QUIET_DRIVER_ATTEMPTS: u32 = 3;
+const DRIVER_PAUSE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(50);
 const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
 const READING_INTERVAL: Duration = Duration::from_secs(10);
@@ -32,7 +40,11 @@ impl Reporter {
     /// What a host misses, it gets with the answer to its settings.
     fn report(&mut self, change: impl FnOnce(&mut Status)) {
         change(&mut self.status);
-        if let (Some(host), Ok(line)) = (&mut self.host, serde_json::to_string(&self.status)) {
+        self.send(&self.status);
+    }
+
+    fn send(&self, message: &impl Serialize) {
+        if let (Some(mut host), Ok(line)) = (self.host.as_ref(), serde_json::to_string(message)) {
             // The first newline ends any half line that an earlier agent left.
             host.write_all(format!("\n{line}\n").as_bytes()).ok();
         }
@@ -40,9 +52,11 @@ impl Reporter {
 }
 
 pub fn run(boot: Boot) -> io::Result<()> {
-    let shares = boot.shares.clone();
+    let (shares, imported) = (boot.shares.clone(), boot.imported);
     let mounting = thread::spawn(move || {
-        warn_if_failed("grow the root file system", storage::run_tool("resize2fs", &["/dev/vda"]));
+        if !imported {
+            warn_if_failed("grow the root file system", run_tool("resize2fs", &["/dev/vda"]));
+        }
         storage::mount_shares(&shares)
     });
     let metadata = Arc::new(Metadata::new(boot.clone()));
@@ -51,15 +65,20 @@ pub fn run(boot: Boot) -> io::Result<()> {
 
     let channel = Channel::open(boot.vsock)?;
     let reporter = Arc::new(Mutex::new(Reporter::default()));
+    let (pulls, pulled) = mpsc::channel();
     thread::spawn({
-        let reporter = reporter.clone();
+        let (boot, reporter) = (boot.clone(), reporter.clone());
         move || {
             let share_error = mounting.join().expect("the thread does not panic");
-            while !(Path::new(SYSTEMD_SOCKET).exists() && ssh_listens()) {
+            while !takes_logins(&boot) {
                 thread::sleep(POLL);
             }
+            await_driver(&boot, &reporter);
             reporter.lock().unwrap().report(|status| (status.ready, status.share_error) = (true, share_error));
-            warn_if_failed("watch the GPUs", report_readings(&reporter));
+            thread::scope(|scope| {
+                scope.spawn(|| warn_if_failed("watch the GPUs", report_readings(&reporter)));
+                work(&boot, &reporter, pulled);
+            });
         }
     });
 
@@ -87,8 +106,14 @@ pub fn run(boot: Boot) -> io::Result<()> {
         greeting.report(|_| ());
         drop(greeting);
         let lines = BufReader::new(host).split(b'\n').map_while(Result::ok);
-        for settings in lines.filter_map(|line| serde_json::from_slice::<Settings>(&line).ok()) {
-            warn_if_failed("install the SSH keys", install_keys(&settings.ssh_keys));
+        for line in lines {
+            // First, since anything would pass for settings.
+            if let Ok(pull) = serde_json::from_slice::<Pull>(&line) {
+                pulls.send(pull).ok();
+                continue;
+            }
+            let Ok(settings) = serde_json::from_slice::<Settings>(&line) else { continue };
+            warn_if_failed("install the SSH keys", install_keys(&boot, &settings.ssh_keys));
             if let Some(notice) = settings.notice {
                 metadata.give_notice(notice);
                 notice::announce(notice, boot.spot);
@@ -102,6 +127,64 @@ pub fn run(boot: Boot) -> io::Result<()> {
         }
         thread::sleep(HOST_AWAY_PAUSE);
     }
+}
+
+fn install_keys(boot: &Boot, keys: &[String]) -> io::Result<()> {
+    if !boot.imported {
+        return keys::install(keys);
+    }
+    // cloud-init makes the user, and puts the keys of the boot there, before sshd starts.
+    while !takes_logins(boot) {
+        thread::sleep(POLL);
+    }
+    keys::install_in_imported(keys, keys::login_user().ok_or(io::ErrorKind::NotFound)?)
+}
+
+fn takes_logins(boot: &Boot) -> bool {
+    let exists = |path: &str| Path::new(path).exists();
+    let is_prepared = match boot.imported {
+        true => keys::login_user().is_some(),
+        false => exists(SYSTEMD_SOCKET) && (!exists(EARLY_DOCKER) || exists(DOCKER_SOCKET)),
+    };
+    is_prepared && ssh_listens()
+}
+
+/// It goes on trying, so that a VM becomes ready once its owner has mended the driver.
+fn await_driver(boot: &Boot, reporter: &Mutex<Reporter>) {
+    for attempt in 1.. {
+        let Err(error) = gpus::bring_up(&boot.gpus) else { break };
+        if attempt >= QUIET_DRIVER_ATTEMPTS {
+            let error = brief(&error.to_string());
+            let scrub = scrub::program().map(|_| Scrub::Impossible(error.clone()));
+            reporter.lock().unwrap().report(|status| (status.driver_error, status.scrub) = (error, scrub));
+        }
+        thread::sleep(DRIVER_PAUSE * attempt.min(10));
+    }
+    reporter.lock().unwrap().status.driver_error.clear();
+}
+
+/// What the VM has been given to do, once it is ready.
+fn work(boot: &Boot, reporter: &Mutex<Reporter>, pulls: mpsc::Receiver<Pull>) {
+    if let Some(program) = scrub::program() {
+        let outcome = scrub::run(&program, &boot.gpus);
+        return reporter.lock().unwrap().report(|status| status.scrub = Some(outcome));
+    }
+    let job = jobs::read();
+    if user_data::is_given() || job.is_some() {
+        await_boot();
+    }
+    if user_data::is_given() {
+        let error = user_data::apply();
+        reporter.lock().unwrap().report(|status| status.user_data_error = error);
+    }
+    let Some((job, first)) = job.and_then(|job| Some((job, pulls.recv().ok()?))) else { return };
+    let Status { share_error, user_data_error, volumes, .. } = reporter.lock().unwrap().status.clone();
+    let mut errors = volumes.into_iter().map(|volume| volume.error).chain([share_error, user_data_error]);
+    let obstacle = errors.find(|error| !error.is_empty()).unwrap_or_default();
+    thread::scope(|scope| {
+        scope.spawn(|| jobs::see_through(&job, &obstacle));
+        jobs::serve_log(&job, first, &pulls, |piece| reporter.lock().unwrap().send(piece));
+    });
 }
 
 fn report_readings(reporter: &Mutex<Reporter>) -> io::Result<()> {
@@ -123,11 +206,4 @@ fn ssh_listens() -> bool {
         columns.next().is_some_and(|local| local.ends_with(":0016")) && columns.next() == Some(LISTEN)
     };
     ["/proc/net/tcp", "/proc/net/tcp6"].iter().any(|path| fs::read_to_string(path).is_ok_and(|t| t.lines().any(is_ssh)))
-}
-
-/// These keys have a file of their own, so the tenant's ~/.ssh/authorized_keys stays the tenant's.
-fn install_keys(keys: &[String]) -> io::Result<()> {
-    let staged = Path::new(RUN_DIR).join("authorized_keys.new");
-    fs::write(&staged, keys.join("\n") + "\n")?;
-    fs::rename(&staged, staged.with_extension(""))
 }

@@ -3,33 +3,20 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::process::Command;
 use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
 use gpucloud_agent::{Mount, Outcome, USER_ID, Volume};
 
+use crate::tools::{brief, run_tool};
+
 const POLL: Duration = Duration::from_millis(100);
 const DEVICE_POLLS: u32 = 1200;
 const RELEASE_POLLS: u32 = 20;
-/// Eight of them must fit in a line to the host.
-const MAX_ERROR_CHARS: usize = 180;
 /// Every file system and partition table has a signature within this.
 const HEAD_BYTES: usize = 1 << 20;
 const EXT_MAGIC: (usize, [u8; 2]) = (1080, [0x53, 0xef]);
-
-pub fn run_tool(program: &str, arguments: &[&str]) -> io::Result<()> {
-    let output = Command::new(program).args(arguments).output()?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    // resize2fs begins with its version.
-    let cause = said.lines().find(|line| line.starts_with(&format!("{program}:"))).unwrap_or(said.trim());
-    if output.status.success() { Ok(()) } else { Err(io::Error::other(cause)) }
-}
-
-fn brief(text: &str) -> String {
-    text.chars().filter(|c| !c.is_control()).take(MAX_ERROR_CHARS).collect()
-}
 
 /// Returns the first error, if any.
 pub fn mount_shares(shares: &[Mount]) -> String {

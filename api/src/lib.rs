@@ -7,6 +7,7 @@ pub mod files;
 pub mod gpu;
 pub mod guest;
 pub mod ids;
+pub mod images;
 pub mod labels;
 pub mod methods;
 pub mod mounts;
@@ -50,18 +51,6 @@ pub const SIMULATED_VMM: &str = "simulated";
 
 pub fn timestamp(unix_ms: i64) -> Timestamp {
     Timestamp { seconds: unix_ms.div_euclid(1000), nanos: unix_ms.rem_euclid(1000) as i32 * 1_000_000 }
-}
-
-impl link::Image {
-    /// The root disk, the kernel and the initramfs.
-    pub fn parts(&self) -> impl Iterator<Item = &link::Blob> {
-        [&self.root, &self.kernel, &self.initramfs].into_iter().flatten()
-    }
-
-    /// Digests come from other machines, and become file names.
-    pub fn is_well_formed(&self) -> bool {
-        self.parts().filter(|part| token::is_sha256_hex(&part.digest)).count() == 3
-    }
 }
 
 /// Input that a person must correct. The message names the cause and the fix.

@@ -30,15 +30,22 @@ pub enum Exit {
 pub struct Error {
     pub exit: Exit,
     message: String,
+    /// That of a command that has run in a guest, in place of `exit`.
+    code: Option<i32>,
 }
 
 impl Exit {
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { exit: self, message: message.into() }
+        Error { exit: self, message: message.into(), code: None }
     }
 }
 
 impl Error {
+    /// Any code from a guest must still mean failure here.
+    pub fn with_code(self, code: Option<i32>) -> Self {
+        Self { code: code.filter(|code| (1..=255).contains(code)), ..self }
+    }
+
     pub fn message(&self) -> &str {
         &self.message
     }
@@ -48,7 +55,7 @@ impl Error {
         if self.exit != Exit::ReaderGone {
             eprintln!("error: {}", printable(&self.message));
         }
-        self.exit as i32
+        self.code.unwrap_or(self.exit as i32)
     }
 }
 

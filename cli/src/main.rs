@@ -7,6 +7,8 @@ mod error;
 mod events;
 mod gpu;
 mod host;
+mod image;
+mod job;
 mod join_token;
 mod limits;
 mod output;
@@ -20,6 +22,7 @@ mod status;
 mod storage;
 mod tenant;
 mod token;
+mod upload;
 mod user;
 mod vm;
 
@@ -45,6 +48,12 @@ enum Command {
     /// Virtual machines
     #[command(subcommand)]
     Vm(Box<vm::Command>),
+    /// Commands that run on VMs of their own, through the queue
+    #[command(subcommand)]
+    Job(Box<job::Command>),
+    /// What VMs boot from
+    #[command(subcommand)]
+    Image(image::Command),
     /// The VMs that wait for room
     #[command(subcommand)]
     Queue(queue::Command),
@@ -108,6 +117,8 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
     let session = || Session::open(&connection, output);
     match command {
         Command::Vm(command) => vm::run(*command, &session()?).await,
+        Command::Job(command) => job::run(*command, &session()?).await,
+        Command::Image(command) => image::run(command, &session()?).await,
         Command::Volume(command) => storage::volume::run(command, &session()?).await,
         Command::Share(command) => storage::share::run(command, &session()?).await,
         Command::Filesystem(command) => storage::filesystem::run(command, &session()?).await,

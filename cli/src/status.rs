@@ -33,6 +33,7 @@ impl Show for CloudStatus {
             ("Hosts", format!("{} of {} ready", self.ready_hosts, self.hosts)),
             ("GPUs", format!("{} of {} free", self.free_gpus, self.gpus)),
             ("VMs", format!("{} of {} running", self.running_vms, self.vms)),
+            ("Images", if self.open_source_only { "open source only" } else { "" }.to_owned()),
             ("Spot notice", duration(self.spot_notice_s)),
             (
                 "Spot VMs are safe for",

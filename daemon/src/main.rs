@@ -74,8 +74,7 @@ enum Command {
     /// Print a new operator's token, on a controller's own machine
     AdminToken(recovery::AdminToken),
     /// Guest images
-    #[command(subcommand)]
-    Image(image::Command),
+    Image(image::Args),
 }
 
 fn main() {

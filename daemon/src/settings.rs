@@ -27,9 +27,13 @@ impl Role {
     pub fn takes(self, flag: &str) -> bool {
         match flag {
             "config" | "data_dir" | "join" | "name" | "log" => true,
-            "listen" | "advertise" | "rejoin" | "spot_notice" | "spot_min_runtime" | "certificate_lifetime" => {
-                self != Self::Host
-            }
+            "listen"
+            | "advertise"
+            | "rejoin"
+            | "spot_notice"
+            | "spot_min_runtime"
+            | "certificate_lifetime"
+            | "open_source_only" => self != Self::Host,
             _ => self != Self::Controller,
         }
     }
@@ -124,6 +128,10 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "spot-min-runtime")]
     pub spot_min_runtime: Option<String>,
+    /// Offer no image with closed software, such as NVIDIA's libraries; --open-source-only=false undoes it
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    #[serde(alias = "open-source-only")]
+    pub open_source_only: Option<bool>,
     /// How long the certificates of controllers and hosts last; they are renewed after a third of it [default: 30d]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "certificate-lifetime")]
@@ -260,6 +268,7 @@ impl Settings {
             host_address: self.host_address.or(lower.host_address),
             no_egress: self.no_egress.or(lower.no_egress),
             spot_min_runtime: self.spot_min_runtime.or(lower.spot_min_runtime),
+            open_source_only: self.open_source_only.or(lower.open_source_only),
             spot_notice: self.spot_notice.or(lower.spot_notice),
             boot_timeout: self.boot_timeout.or(lower.boot_timeout),
             image_cache: self.image_cache.or(lower.image_cache),
@@ -336,6 +345,7 @@ impl Settings {
         Ok(ConfigureRequest {
             spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
             spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
+            open_source_only: self.open_source_only,
             certificate_lifetime_s: seconds("--certificate-lifetime", &self.certificate_lifetime, 5..=365 * DAY_S)?,
             models: self.gpu_models.as_ref().map(|_| self.models()).transpose()?.map(|models| Models { models }),
         })

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use gpucloud_api::client::{Purpose, classify};
-use gpucloud_api::ids::{HostId, SnapshotId, VmId, is_store_id};
+use gpucloud_api::ids::{HostId, JobId, SnapshotId, VmId, is_store_id};
 use gpucloud_api::link::*;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
@@ -44,8 +44,8 @@ pub trait Backend: Send + Sync + 'static {
     fn watch_filesystems(&self, _filesystems: Vec<Filesystem>) {}
     /// `None` if it has forgotten them, and takes its orders as the truth.
     fn holdings(&self) -> Result<Option<Holdings>>;
-    /// Gives it the means to fetch images, and the one to fetch ahead of need. Must not wait.
-    fn supply(&self, uplink: &Uplink, ahead: Option<Image>);
+    /// Gives it the means to fetch images, and any news of which to have. Must not wait.
+    fn supply(&self, _uplink: &Uplink, _stock: Option<Stock>) {}
     fn open(&self, open: &Open) -> impl Future<Output = Result<Duplex>> + Send;
 }
 
@@ -86,6 +86,7 @@ fn is_well_formed(vms: &[VmOrder], storage: &[StorageOrder]) -> bool {
     let mut stores =
         vms.iter().flat_map(|vm| vm.volumes.iter().map(|it| &it.id).chain(vm.shares.iter().map(|it| &it.id)));
     vms.iter().all(|vm| is_vm_id(&vm.id))
+        && vms.iter().flat_map(|vm| &vm.job).all(|job| JobId::from(&job.id).is_well_formed())
         && stores.all(|id| is_store_id(id))
         && storage.iter().all(|order| is_vm_id(&order.id) || is_store_id(&order.id))
         && storage.iter().flat_map(|order| &order.snapshot_ids).all(|id| SnapshotId::from(id).is_well_formed())
@@ -174,6 +175,7 @@ impl<B: Backend> Link<B> {
                 if !desired.gpu_orders.is_empty() {
                     self.backend.ensure_gpus(desired.gpu_orders).await;
                 }
+                self.backend.supply(&self.uplink, desired.stock);
                 // Before the VMs, so that none starts without its limits.
                 let is_whole = std::mem::take(is_first);
                 if is_whole || !desired.networks.is_empty() {
@@ -187,11 +189,10 @@ impl<B: Backend> Link<B> {
             Some(controller_message::Body::Open(open)) => {
                 tokio::spawn(streams::attach(self.backend.clone(), self.uplink.clone(), open));
             }
-            Some(controller_message::Body::Surroundings(Surroundings { controllers, image, filesystems })) => {
+            Some(controller_message::Body::Surroundings(Surroundings { controllers, filesystems })) => {
                 self.backend.watch_filesystems(filesystems);
                 self.uplink.membership.learn(controllers);
                 self.backend.locate(self.uplink.membership.dialer.endpoints()).await;
-                self.backend.supply(&self.uplink, image);
             }
             None => {}
         }

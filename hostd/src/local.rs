@@ -14,11 +14,10 @@ use gpucloud_api::link::*;
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
 
 use crate::gpu::cards::{Cards, Hygiene};
 use crate::gpu::sysfs;
-use crate::library::Library;
+use crate::library::{Library, intake};
 use crate::membership::Uplink;
 use crate::net::Networks;
 use crate::reports::Reports;
@@ -27,12 +26,11 @@ use crate::storage::Storage;
 use crate::stored::Record;
 use crate::stores::{self, Workers};
 use crate::streams::Duplex;
-use crate::vm::{Facilities, Handle, Vm};
+use crate::vm::{Facilities, Handle, ScrubVms, Vm};
 use crate::vmm::memory;
 use crate::{Backend, Gpus, NetConfig, Platform, Rules, capacity};
 
 const IMAGE_SCAN_INTERVAL: Duration = Duration::from_secs(1);
-const FETCH_AHEAD_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct LocalConfig {
     pub name: String,
@@ -52,7 +50,6 @@ pub struct LocalHost {
     vms: Mutex<HashMap<VmId, Handle>>,
     workers: Workers,
     filesystems: Filesystems,
-    fetching_ahead: Mutex<Option<(Image, AbortHandle)>>,
 }
 
 impl LocalHost {
@@ -63,7 +60,7 @@ impl LocalHost {
             tokio::spawn(vm.run());
         }
         let facilities = host.facilities.clone();
-        tokio::spawn(async move { facilities.networks.tend().await });
+        tokio::spawn(async move { tokio::join!(facilities.networks.tend(), facilities.images.tend()) });
         Ok(host)
     }
 
@@ -92,9 +89,11 @@ impl LocalHost {
         let records: Vec<_> = storage.vm_ids()?.into_iter().map(load).collect::<Result<_>>()?;
         let holders: Vec<_> =
             records.iter().filter(|(record, _)| record.active.is_some()).map(|(_, id)| id.clone()).collect();
-        let cards = Cards::start(directory, config.gpus, config.hygiene, &holders).await?;
+        intake::clean_up(&storage)?;
+        let (images, platform) = (Arc::new(Library::new(config.images, storage.clone())), config.platform);
+        let scrub_vms = ScrubVms::new(&storage, &images, &platform, config.rules.boot_timeout).await?;
+        let cards = Cards::start(directory, config.gpus, config.hygiene, scrub_vms, &holders).await?;
 
-        let platform = config.platform;
         let mut inventory = Inventory {
             name: config.name,
             gpus: cards.inventory().0,
@@ -104,6 +103,7 @@ impl LocalHost {
             accel: platform.accel.name().to_owned(),
             net: platform.net.name().to_owned(),
             serves_shares: platform.has_jails && crate::find_virtiofsd().is_ok(),
+            firmware: platform.firmware().map(Into::into).collect(),
             release: gpucloud_api::node::RELEASE.to_owned(),
             ..Inventory::default()
         };
@@ -111,7 +111,7 @@ impl LocalHost {
         let machine = capacity::measure(storage.room_for_disks_mib()?);
         capacity::offer(machine, memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
         let facilities = Arc::new(Facilities {
-            images: Library::new(config.images, storage.clone()),
+            images,
             storage,
             networks: Networks::new(id.clone(), directory, config.net).await?,
             platform,
@@ -127,8 +127,8 @@ impl LocalHost {
             handles.insert(id, handle.clone());
             recovered.push((vm, handle));
         }
-        let (workers, filesystems, fetching_ahead) = Default::default();
-        Ok((Self { id, inventory, facilities, vms: handles.into(), workers, filesystems, fetching_ahead }, recovered))
+        let (workers, filesystems) = Default::default();
+        Ok((Self { id, inventory, facilities, vms: handles.into(), workers, filesystems }, recovered))
     }
 
     fn handle_of(&self, id: &str) -> Handle {
@@ -226,22 +226,9 @@ impl Backend for LocalHost {
         Ok(Some(Holdings { vms, stores: stores::disk::holdings(storage)? }))
     }
 
-    fn supply(&self, uplink: &Uplink, ahead: Option<Image>) {
+    fn supply(&self, uplink: &Uplink, stock: Option<Stock>) {
         self.facilities.images.reach_through(uplink.clone());
-        let mut fetching = self.fetching_ahead.lock().unwrap();
-        if let Some((_, task)) = fetching.take_if(|(image, _)| Some(&*image) != ahead.as_ref()) {
-            task.abort();
-        }
-        if let Some(image) = ahead.filter(|image| fetching.is_none() && !self.facilities.images.has(image)) {
-            let (facilities, wanted) = (self.facilities.clone(), image.clone());
-            let task = tokio::spawn(async move {
-                while let Err(error) = facilities.images.pin(&wanted).await {
-                    tracing::warn!("{error:#}");
-                    tokio::time::sleep(FETCH_AHEAD_PAUSE).await;
-                }
-            });
-            *fetching = Some((image, task.abort_handle()));
-        }
+        stock.into_iter().for_each(|stock| self.facilities.images.follow(stock));
     }
 
     async fn open(&self, open: &Open) -> Result<Duplex> {
@@ -251,7 +238,10 @@ impl Backend for LocalHost {
         if let Some(range) = &open.disk {
             return Ok(stores::send(self.facilities.storage.clone(), range.clone()));
         }
+        if let Some(header) = &open.upload {
+            return Ok(intake::upload(self.facilities.clone(), header.clone()));
+        }
         let handle = self.vms.lock().unwrap().get(&(&open.vm_id).into()).cloned();
-        handle.context("its host does not have this VM")?.open(open.target()).await
+        handle.context("its host does not have this VM")?.open(open).await
     }
 }

@@ -1,13 +1,14 @@
 //! How this machine runs VMs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use gpucloud_api::v1::manifest::Firmware;
 
 use crate::gpu::survey::Form;
 use crate::keeper::{self, cgroup, jail};
-use crate::vmm::{Accel, Choice, Kind, Share};
+use crate::vmm::{Accel, Choice, Kind, Share, UEFI_FIRMWARE};
 use crate::{Gpus, NetMode};
 
 /// The operator's rules for each VM.
@@ -17,8 +18,11 @@ pub struct Rules {
     pub shares: Vec<Share>,
 }
 
+#[derive(Clone)]
 pub struct Platform {
     pub(crate) vmm: Choice,
+    /// Imported images and scrub VMs run on it, whichever VMM the others do.
+    pub(crate) qemu: Option<PathBuf>,
     pub(crate) accel: Accel,
     pub(crate) net: NetMode,
     /// Each VMM gets a user and a view of the files of its own.
@@ -53,13 +57,19 @@ impl Platform {
             ensure!(has_jails, "--host-share needs root");
             keeper::find_virtiofsd().context("--host-share")?;
         }
-        Ok(Self { vmm, accel, net, has_jails, has_limits: has_jails && cgroup::is_available() })
+        let qemu = Choice::resolve(Some(Kind::Qemu), accel, net, &cards).ok().map(|choice| choice.program);
+        Ok(Self { vmm, qemu, accel, net, has_jails, has_limits: has_jails && cgroup::is_available() })
     }
 
     /// For a host that launches nothing.
     pub(crate) fn idle() -> Self {
         let vmm = Choice { kind: Kind::Qemu, program: PathBuf::new(), reason: String::new() };
-        Self { vmm, accel: Accel::Tcg, net: NetMode::User, has_jails: false, has_limits: false }
+        Self { vmm, qemu: None, accel: Accel::Tcg, net: NetMode::User, has_jails: false, has_limits: false }
+    }
+
+    pub(crate) fn firmware(&self) -> impl Iterator<Item = Firmware> {
+        let uefi = Path::new(UEFI_FIRMWARE).exists().then_some(Firmware::Uefi);
+        [Firmware::Bios].into_iter().chain(uefi).filter(|_| self.qemu.is_some())
     }
 
     pub(crate) fn confinement(&self) -> String {

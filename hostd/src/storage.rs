@@ -1,5 +1,5 @@
 //! The host's directory: `images/DIGEST` for the parts that disks pin, `vms/ID/` for each VM, `stores/ID/` for each volume
-//! and share, and `incoming/ID/` for what is arriving from another host.
+//! and share, `incoming/ID/` for what is arriving, and `scrubs/ID/` for each scrub VM.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -11,6 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::files;
 use gpucloud_api::ids::{VmId, is_store_id};
+use gpucloud_api::images::whole_mib;
 use gpucloud_api::token::is_sha256_hex;
 use gpucloud_api::units::format_mib;
 use gpucloud_images::require_program;
@@ -20,6 +21,8 @@ use crate::run::run;
 use crate::stored::PinnedImage;
 
 pub const DISK: &str = "disk.qcow2";
+/// Among a qcow2 header's incompatible features.
+pub const EXTERNAL_DATA_FILE: u64 = 1 << 2;
 /// For images, logs and the controller's store.
 const HEADROOM_MIB: u64 = 2048;
 
@@ -34,7 +37,7 @@ pub struct VmDir(PathBuf);
 
 impl Storage {
     pub fn open(root: &Path) -> Result<Self> {
-        ["images", "incoming", "stores", "vms"]
+        ["images", "incoming", "scrubs", "stores", "vms"]
             .iter()
             .try_for_each(|name| files::create_private_dir(&root.join(name)))?;
         Ok(Self { root: root.to_owned() })
@@ -42,6 +45,16 @@ impl Storage {
 
     pub fn vm_dir(&self, id: &VmId) -> VmDir {
         VmDir(self.root.join("vms").join(id.as_str()))
+    }
+
+    pub fn scrub_dir(&self, id: &str) -> VmDir {
+        VmDir(self.root.join("scrubs").join(id))
+    }
+
+    /// Beyond the headroom.
+    pub fn free_bytes(&self) -> std::io::Result<u64> {
+        let stats = rustix::fs::statvfs(&self.root)?;
+        Ok((stats.f_bavail * stats.f_frsize).saturating_sub(HEADROOM_MIB << 20))
     }
 
     /// Of a VM or a store.
@@ -139,12 +152,12 @@ impl VmDir {
                 false => qemu_img(&["resize", "-q", "-f", "qcow2", DISK]).await,
             };
         }
-        let base_mib = self.file(&base).metadata()?.len().div_ceil(1 << 20) as u32;
+        let base_mib = image.qcow2_mib.max(whole_mib(self.file(&base).metadata()?.len()));
         ensure!(size_mib >= base_mib, "the image needs a disk of {}; raise --disk", format_mib(base_mib));
         // Named only when whole: half a disk would fail every later start. The staged name is new each time, since
         // a qemu-img of a killed daemon may still be writing to the last.
         let staged = format!("disk-{}.new", std::process::id());
-        qemu_img(&["create", "-q", "-f", "qcow2", "-F", "raw", "-b", &base, &staged]).await?;
+        qemu_img(&["create", "-q", "-f", "qcow2", "-F", image.root_format(), "-b", &base, &staged]).await?;
         File::open(self.file(&staged))?.sync_all()?;
         Ok(fs::rename(self.file(&staged), self.file(DISK))?)
     }
@@ -152,8 +165,7 @@ impl VmDir {
 
 /// The size in a qcow2 header. The last VMM could write that header, and qemu-img runs unconfined, so a header that
 /// names any file but `base` is refused.
-fn checked_size(disk: &Path, base: &str) -> Result<u64> {
-    const EXTERNAL_DATA_FILE: u64 = 1 << 2;
+pub fn checked_size(disk: &Path, base: &str) -> Result<u64> {
     let file = File::open(disk)?;
     let number = |offset| {
         let mut bytes = [0; 8];

@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::files;
+use gpucloud_api::link::{Blob, Image};
+use gpucloud_api::v1::Manifest;
+use gpucloud_api::v1::manifest::Firmware;
 use prost::Message;
 
 use crate::run::blocking;
@@ -53,8 +56,23 @@ impl Record {
 }
 
 impl PinnedImage {
-    pub fn parts(&self) -> [&str; 3] {
-        [&self.root, &self.kernel, &self.initramfs]
+    pub fn of(image: &Image) -> Self {
+        let digest = |part: &Option<Blob>| part.clone().unwrap_or_default().digest;
+        let Manifest { firmware, driver, .. } = *image.manifest();
+        let [root, kernel, initramfs] = [&image.root, &image.kernel, &image.initramfs].map(digest);
+        Self { root, kernel, initramfs, qcow2_mib: image.qcow2_mib, firmware, driver }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &str> {
+        [&self.root, &self.kernel, &self.initramfs].into_iter().map(String::as_str).filter(|part| !part.is_empty())
+    }
+
+    pub fn root_format(&self) -> &'static str {
+        if self.qcow2_mib > 0 { "qcow2" } else { "raw" }
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.firmware() != Firmware::NoFirmware
     }
 }
 

@@ -34,7 +34,11 @@ impl Duplex {
     }
 
     pub(crate) fn of_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
-        Self { reader: ReceiverStream::new(messages).map(Ok).boxed(), writer: Box::pin(tokio::io::sink()) }
+        Self::answering(tokio::io::sink(), messages)
+    }
+
+    pub(crate) fn answering(writer: impl AsyncWrite + Send + 'static, messages: mpsc::Receiver<Vec<u8>>) -> Self {
+        Self { reader: ReceiverStream::new(messages).map(Ok).boxed(), writer: Box::pin(writer) }
     }
 }
 

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucloud_api::text;
+use gpucloud_api::v1::Manifest;
 use rustix::process::{getegid, geteuid};
 
 use crate::{Recipe, require_program};
@@ -28,7 +29,7 @@ pub(crate) fn build(
     (log, log_path): (File, &Path),
     prompting: Prompting,
     progress: &dyn Fn(&str),
-) -> Result<()> {
+) -> Result<Manifest> {
     require_program("mmdebstrap", "mmdebstrap")?;
     require_program("mke2fs", "e2fsprogs")?;
     ensure!(
@@ -43,9 +44,11 @@ pub(crate) fn build(
     fs::write(work.join("build.sh"), SCRIPT)?;
     let mut child = Command::new(as_root[0])
         .args(&as_root[1..])
-        .args(["--mount", "--pid", "--fork", "--mount-proc", "bash"])
+        .args(["--mount", "--pid", "--fork", "--mount-proc", "env"])
+        .args(recipe.variables())
+        .arg("bash")
         .args([work.join("build.sh").as_path(), work])
-        .args([&recipe.suite, &recipe.packages.join(","), &owner])
+        .args([&recipe.suite, &recipe.components.join(","), &recipe.all_packages().join(","), &owner])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(log)
@@ -64,7 +67,13 @@ pub(crate) fn build(
         }
         bail!("{} (the whole log is in {}; a build needs Debian's mirrors)", errors.join("; "), log_path.display());
     }
-    Ok(())
+    let fact = |name| fs::read_to_string(work.join("facts").join(name)).unwrap_or_default().trim().to_owned();
+    Ok(Manifest {
+        driver_version: fact("driver_version"),
+        cuda_version: fact("cuda_version"),
+        packages: fact("packages").lines().map(String::from).collect(),
+        ..recipe.manifest.clone()
+    })
 }
 
 /// The start of an `unshare` command that runs as root, and our own user and group as that root sees them.

@@ -7,30 +7,12 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use gpucloud_api::files;
-use serde::{Deserialize, Serialize};
+use gpucloud_api::images::BuiltImage as Image;
 
 use crate::builder::{self, Prompting};
 use crate::{Recipe, incoming};
 
-/// The SHA-256 digests of an image's parts.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Image {
-    pub name: String,
-    pub recipe: String,
-    /// A raw ext4 disk.
-    pub root: String,
-    pub kernel: String,
-    pub initramfs: String,
-    /// For a VM that needed it, as opposed to by an operator.
-    #[serde(default)]
-    pub built_on_demand: bool,
-}
-
-impl Image {
-    pub fn parts(&self) -> [&str; 3] {
-        [&self.root, &self.kernel, &self.initramfs]
-    }
-}
+const LOG: &str = "build.log";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Why {
@@ -50,7 +32,7 @@ impl Cache {
     }
 
     pub fn blob(&self, digest: &str) -> PathBuf {
-        self.directory.join("blobs").join(digest)
+        Image::part_in(&self.directory, digest)
     }
 
     /// The images that are built, and those that can be built on first use.
@@ -88,7 +70,28 @@ impl Cache {
     }
 
     pub fn ensure(&self, recipe: &Recipe, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        self.current(recipe).map_or_else(|| self.build(recipe, Why::Missing, prompting, progress), Ok)
+        let current = self.current(recipe).filter(|image| image.settings == recipe.given);
+        current.map_or_else(|| self.build(recipe, Why::Missing, prompting, progress), Ok)
+    }
+
+    /// Returns whether it was there.
+    pub fn remove(&self, name: &str) -> Result<bool> {
+        if self.images().all(|image| image.name != name) {
+            return Ok(false);
+        }
+        let _lock = self.lock(&|_| ())?;
+        fs::remove_file(Image::path_in(&self.directory, name))?;
+        self.drop_unnamed_blobs().map(|()| true)
+    }
+
+    /// The log is also the lock. A build inherits it, so an abandoned one holds it while it cleans up.
+    fn lock(&self, progress: &dyn Fn(&str)) -> Result<File> {
+        let log = File::options().create(true).append(true).open(self.directory.join(LOG))?;
+        if let Err(TryLockError::WouldBlock) = log.try_lock() {
+            progress("waiting for another build");
+        }
+        log.lock()?;
+        Ok(log)
     }
 
     /// Builds even if the recipe has not changed, to take Debian's updates.
@@ -117,19 +120,14 @@ impl Cache {
             for directory in [&work, &self.directory.join("blobs")] {
                 fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
             }
-            // The log is also the lock. The build inherits it, so an abandoned one holds it while it cleans up.
-            let log_path = self.directory.join("build.log");
-            let log = File::options().create(true).append(true).open(&log_path)?;
-            if let Err(TryLockError::WouldBlock) = log.try_lock() {
-                progress("waiting for another build");
-            }
-            log.lock()?;
-            if let Some(image) = self.current(recipe).filter(|_| why != Why::Forced) {
+            let (log, log_path) = (self.lock(progress)?, self.directory.join(LOG));
+            let will_do = |image: &Image| why == Why::Demand || (why == Why::Missing && image.settings == recipe.given);
+            if let Some(image) = self.current(recipe).filter(will_do) {
                 return Ok(image);
             }
             log.set_len(0)?;
             progress("starting");
-            builder::build(recipe, &work, (log.try_clone()?, &log_path), prompting, progress)?;
+            let manifest = builder::build(recipe, &work, (log.try_clone()?, &log_path), prompting, progress)?;
             let image = Image {
                 name: recipe.name.clone(),
                 recipe: recipe.digest(),
@@ -137,8 +135,10 @@ impl Cache {
                 kernel: self.store(&work.join("kernel"))?,
                 initramfs: self.store(&work.join("initramfs"))?,
                 built_on_demand: why == Why::Demand,
+                manifest,
+                settings: recipe.given.clone(),
             };
-            files::write_private(&self.directory.join(format!("{}.json", image.name)), serde_json::to_vec(&image)?)?;
+            files::write_private(&Image::path_in(&self.directory, &image.name), serde_json::to_vec(&image)?)?;
             self.drop_unnamed_blobs()?;
             fs::remove_dir_all(work)?;
             Ok(image)

@@ -7,7 +7,7 @@ mod recipe;
 mod tools;
 
 pub use builder::Prompting;
-pub use cache::{Cache, Image};
+pub use cache::Cache;
 pub use incoming::{Incoming, digest_of};
-pub use recipe::Recipe;
+pub use recipe::{Recipe, built_in_manifests};
 pub use tools::{find_program, require_program};

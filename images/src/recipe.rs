@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use gpucloud_api::text::{self, quoted};
+use gpucloud_api::v1::Manifest;
+use gpucloud_api::v1::manifest::Driver;
 use gpucloud_api::{Invalid, files, ids, invalid};
 use include_dir::{Dir, DirEntry, include_dir};
 use ring::digest;
@@ -18,12 +21,25 @@ const SETUP: &str = "setup.sh";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Manifest {
+struct Declaration {
     /// A built-in recipe to apply first.
     extends: Option<String>,
+    /// It is there only to be extended.
+    #[serde(default, rename = "abstract")]
+    is_abstract: bool,
     suite: Option<String>,
+    /// Of Debian's archive, besides main.
+    #[serde(default)]
+    components: Vec<String>,
+    kernel: Option<String>,
     #[serde(default)]
     packages: Vec<String>,
+    driver: Option<String>,
+    generations: Option<Vec<String>>,
+    #[serde(default)]
+    proprietary: bool,
+    #[serde(default)]
+    settings: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Default)]
@@ -32,17 +48,34 @@ struct Layer {
     setup: String,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Recipe {
     pub name: String,
+    is_abstract: bool,
     pub(crate) suite: String,
-    pub(crate) packages: Vec<String>,
+    pub(crate) components: Vec<String>,
+    kernel: Option<String>,
+    packages: Vec<String>,
+    /// What is known before a build.
+    pub(crate) manifest: Manifest,
+    settings: BTreeMap<String, String>,
+    /// In place of those.
+    pub(crate) given: BTreeMap<String, String>,
     layers: Vec<Layer>,
+}
+
+/// Of the recipes that can be built, by name.
+pub fn built_in_manifests() -> &'static BTreeMap<String, Manifest> {
+    static ALL: LazyLock<BTreeMap<String, Manifest>> = LazyLock::new(|| {
+        let recipes = BUILT_IN.dirs().filter_map(|directory| Recipe::built_in(directory.path().to_str()?).ok());
+        recipes.filter(|recipe| !recipe.is_abstract).map(|recipe| (recipe.name, recipe.manifest)).collect()
+    });
+    &ALL
 }
 
 impl Recipe {
     pub fn built_in_names() -> impl Iterator<Item = String> {
-        BUILT_IN.dirs().map(|recipe| recipe.path().display().to_string())
+        built_in_manifests().keys().cloned()
     }
 
     pub fn built_in(name: &str) -> Result<Self, Invalid> {
@@ -69,7 +102,10 @@ impl Recipe {
     /// A built-in recipe by its name, or a directory by a path with a slash in it.
     pub fn find(name_or_path: &str) -> Result<Self, Invalid> {
         if !name_or_path.contains('/') {
-            return Self::built_in(name_or_path);
+            return Self::built_in(name_or_path).and_then(|recipe| match recipe.is_abstract {
+                true => Err(invalid!("the recipe {name_or_path} is only there to be extended")),
+                false => Ok(recipe),
+            });
         }
         let unreadable = |error| invalid!("cannot read the recipe {name_or_path}: {error}");
         let root = fs::canonicalize(name_or_path).map_err(unreadable)?;
@@ -87,14 +123,30 @@ impl Recipe {
         Self::assemble(&name, manifest, layer)
     }
 
-    fn assemble(name: &str, manifest: Manifest, layer: Layer) -> Result<Self, Invalid> {
+    fn assemble(name: &str, manifest: Declaration, layer: Layer) -> Result<Self, Invalid> {
         let mut recipe = match &manifest.extends {
             Some(parent) => Self::built_in(parent.trim())?,
-            None => Self { name: String::new(), suite: String::new(), packages: Vec::new(), layers: Vec::new() },
+            None => Self { components: vec!["main".to_owned()], ..Self::default() },
         };
         recipe.name = name.to_owned();
         recipe.suite = manifest.suite.unwrap_or(recipe.suite).trim().to_owned();
         recipe.packages.extend(manifest.packages.iter().map(|package| package.trim().to_owned()));
+        recipe.components.extend(manifest.components.iter().map(|component| component.trim().to_owned()));
+        recipe.kernel = manifest.kernel.map(|package| package.trim().to_owned()).or(recipe.kernel);
+        recipe.is_abstract = manifest.is_abstract;
+        recipe.manifest.proprietary |= manifest.proprietary;
+        if let Some(generations) = manifest.generations {
+            recipe.manifest.generations = generations.iter().map(|it| it.trim().to_owned()).collect();
+        }
+        if let Some(driver) = manifest.driver {
+            let known = Driver::from_str_name(&driver.trim().to_uppercase());
+            recipe.manifest.set_driver(known.ok_or_else(|| invalid!("the recipe {name}: `driver` is nvidia or amd"))?);
+        }
+        let is_variable = |key: &String| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        if let Some(key) = manifest.settings.keys().find(|key| !is_variable(key)) {
+            return Err(invalid!("the recipe {name}: write the setting {} in a to z and _", quoted(key)));
+        }
+        recipe.settings.extend(manifest.settings);
         recipe.layers.push(layer);
         if recipe.suite.is_empty() {
             return Err(invalid!("the recipe {name} needs `extends = \"base\"` or a `suite` in its {MANIFEST}"));
@@ -103,13 +155,39 @@ impl Recipe {
             word.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
         };
-        if let Some(word) = recipe.packages.iter().chain([&recipe.suite]).find(|word| !is_debian_name(word)) {
-            return Err(invalid!("the recipe {name}: {} is not a Debian package or suite name", quoted(word)));
+        let words = recipe.packages.iter().chain(&recipe.kernel).chain(&recipe.components).chain([&recipe.suite]);
+        if let Some(word) = { words }.find(|word| !is_debian_name(word)) {
+            return Err(invalid!("the recipe {name}: {} is not a Debian package, suite or component", quoted(word)));
         }
         Ok(recipe)
     }
 
-    /// Changes whenever the recipe or the builder does.
+    /// Takes `NAME=VALUE`.
+    pub fn set(&mut self, setting: &str) -> Result<(), Invalid> {
+        let found = setting.split_once('=').filter(|(key, _)| self.settings.contains_key(key.trim()));
+        let (key, value) = found.ok_or_else(|| {
+            let keys = Vec::from_iter(self.settings.keys().map(|key| format!("{key}=VALUE"))).join(", ");
+            let known = if keys.is_empty() { "no settings" } else { &keys };
+            invalid!("cannot set {}: the recipe {} takes {known}", quoted(setting), self.name)
+        })?;
+        self.given.insert(key.trim().to_owned(), value.trim().to_owned());
+        Ok(())
+    }
+
+    /// For the setup scripts.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = String> {
+        let variable = |(key, own)| (key, self.given.get(key).unwrap_or(own));
+        self.settings
+            .iter()
+            .map(variable)
+            .map(|(key, value): (&String, _)| format!("SETTING_{}={value}", key.to_uppercase()))
+    }
+
+    pub(crate) fn all_packages(&self) -> Vec<String> {
+        self.kernel.iter().chain(&self.packages).cloned().collect()
+    }
+
+    /// Changes whenever the recipe or the builder does, but not with the settings that are given.
     pub(crate) fn digest(&self) -> String {
         let mut context = digest::Context::new(&digest::SHA256);
         let mut add = |part: &[u8]| {
@@ -118,7 +196,8 @@ impl Recipe {
         };
         add(crate::builder::SCRIPT.as_bytes());
         add(self.suite.as_bytes());
-        add(self.packages.join(",").as_bytes());
+        add(format!("{:?}", (&self.components, self.all_packages(), &self.settings)).as_bytes());
+        add(format!("{:?}", (self.manifest.driver, &self.manifest.generations, self.manifest.proprietary)).as_bytes());
         for layer in &self.layers {
             add(layer.setup.as_bytes());
             for (path, content) in &layer.files {
@@ -182,12 +261,25 @@ mod tests {
     }
 
     #[test]
+    fn a_recipe_inherits_its_parents_driver_and_settings() {
+        let mut mine = recipe("extends = 'nvidia-upstream'\nkernel = 'linux-image-amd64'", "").unwrap();
+        assert_eq!(mine.manifest, built_in_manifests()["nvidia-upstream"]);
+        assert_eq!(mine.all_packages().iter().filter(|it| it.starts_with("linux-image")).count(), 1);
+        mine.set("repository = http://a/b=c").unwrap();
+        assert!(mine.variables().any(|variable| variable == "SETTING_REPOSITORY=http://a/b=c"));
+        assert!(mine.set("repo=x").unwrap_err().0.contains("repository=VALUE"));
+        assert!(Recipe::find("nvidia-common").unwrap_err().0.contains("only there to be extended"));
+    }
+
+    #[test]
     fn a_bad_recipe_names_its_fault() {
         for (manifest, cause) in [
             ("", "needs `extends"),
             ("extends = 'nope'", "no recipe \"nope\""),
             ("extends = 'base'\npackage = []", "line 2: unknown field `package`"),
             ("extends = 'base'\npackages = ['--help']", "not a Debian package"),
+            ("extends = 'base'\ndriver = 'intel'", "is nvidia or amd"),
+            ("extends = 'base'\nsettings = { 'a=b' = '' }", "write the setting"),
         ] {
             assert!(recipe(manifest, "").unwrap_err().0.contains(cause), "{manifest}");
         }

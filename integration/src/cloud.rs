@@ -46,7 +46,7 @@ impl Cloud {
     /// With the daemon running as `nobody`, on copies of the program and of the image.
     pub fn emulated_without_root(flags: &str) -> Self {
         let sandbox = Sandbox::enter();
-        sandbox.copy_base_image("cache");
+        sandbox.copy_image("base", "cache");
         fs::copy(program("gpucloudd"), sandbox.path("gpucloudd")).unwrap();
         sandbox.sh(&format!("chown -R {NOBODY} ."));
         let mut cloud = Self { daemon: None, unprivileged: true, sandbox };

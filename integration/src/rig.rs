@@ -68,23 +68,28 @@ impl Rig {
             // The test runner would swallow an `eprintln!`.
             std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
-        supplied.map(|path| Self::boot_with(hardware, Some(&path), SLOW_CLOCK))
+        supplied.map(|path| Self::boot_with(hardware, Some(&path), SLOW_CLOCK, "base"))
     }
 
     /// `hardware` are further options for QEMU. /mnt has the programs, the base image and `cloud.toml`.
     pub fn boot(hardware: &str) -> Self {
-        Self::boot_with(hardware, None, SLOW_CLOCK)
+        Self::with_image(hardware, "base")
+    }
+
+    /// With that image in place of the base image.
+    pub fn with_image(hardware: &str, image: &str) -> Self {
+        Self::boot_with(hardware, None, SLOW_CLOCK, image)
     }
 
     /// For a test that boots no VM, and waits for the daemon's deadlines.
     pub fn boot_in_real_time(hardware: &str) -> Self {
-        Self::boot_with(hardware, None, "+0")
+        Self::boot_with(hardware, None, "+0", "base")
     }
 
-    fn boot_with(hardware: &str, cloud_hypervisor: Option<&str>, clock: &str) -> Self {
+    fn boot_with(hardware: &str, cloud_hypervisor: Option<&str>, clock: &str, for_guests: &str) -> Self {
         let sandbox = Sandbox::enter();
         let image = built_image("rig");
-        sandbox.copy_base_image("payload/cache");
+        sandbox.copy_image(for_guests, "payload/cache");
         sandbox.write("payload/cloud.toml", CONFIG);
         for name in ["gpucloudd", "gcloudctl"] {
             fs::copy(program(name), sandbox.path("payload").join(name)).unwrap();

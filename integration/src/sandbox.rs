@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+use gpucloud_api::images::BuiltImage;
 use gpucloud_api::paths;
-use gpucloud_images::{Cache, Image, Recipe};
+use gpucloud_images::{Cache, Recipe};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
@@ -28,13 +29,13 @@ pub fn image_cache() -> Cache {
     Cache::at(&paths::image_cache().unwrap()).unwrap()
 }
 
-/// `base`, or one of this crate's recipes.
-pub fn built_image(name: &str) -> Image {
+/// A built-in one, or one of this crate's recipes.
+pub fn built_image(name: &str) -> BuiltImage {
     let ours = format!("{}/recipes/{name}", env!("CARGO_MANIFEST_DIR"));
     let recipe = Recipe::built_in(name).or_else(|_| Recipe::find(&ours)).unwrap();
     image_cache()
         .current(&recipe)
-        .unwrap_or_else(|| panic!("the image {name} is missing or out of date; use `make test`"))
+        .unwrap_or_else(|| panic!("the image {name} is missing or out of date; use `make test` or `make test-full`"))
 }
 
 /// Moves the calling thread, and all that it starts from now on, to new namespaces for the network and for mounts.
@@ -114,13 +115,13 @@ impl Sandbox {
         }
     }
 
-    /// Makes the built base image the only one in a cache at `name`.
-    pub fn copy_base_image(&self, name: &str) {
-        let image = built_image("base");
+    /// Adds a built image to a cache at `name`.
+    pub fn copy_image(&self, image: &str, name: &str) {
+        let image = built_image(image);
         fs::create_dir_all(self.path(name).join("blobs")).unwrap();
         for digest in image.parts() {
             run(Command::new("cp").arg(image_cache().blob(digest)).arg(self.path(name).join("blobs"))).ok();
         }
-        self.write(&format!("{name}/base.json"), serde_json::to_vec(&image).unwrap());
+        self.write(&format!("{name}/{}.json", image.name), serde_json::to_vec(&image).unwrap());
     }
 }

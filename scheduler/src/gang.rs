@@ -1,4 +1,4 @@
-//! Places several like VMs, all or none: on one model and in one rack if it can, and on as few hosts as it can.
+//! Places several VMs, all or none. Like ones go on one model and in one rack if they can, and on few hosts.
 
 use std::collections::BTreeMap;
 
@@ -18,6 +18,23 @@ impl Fleet {
         let close = attempts.find_map(|(request, may_wait)| self.attempt(ids, request, may_wait, |_, _| ()).ok());
         let refuse = |fleet: &Self, fitting| Refusal { fitting, ..fleet.refusal(request, ids.len()) };
         close.map_or_else(|| self.attempt(ids, request, true, refuse), Ok)
+    }
+
+    /// Likewise for VMs that differ. Each has requests to try in turn, and at least one.
+    pub fn place_each(&mut self, wishes: &[(&str, Vec<Request>)]) -> Result<Vec<Placement>, Refusal> {
+        let (mut placements, mut undo) = (Vec::new(), Vec::new());
+        for (fitting, (id, requests)) in wishes.iter().enumerate() {
+            let mut found = Vec::new();
+            // It does nothing once the VM has a place.
+            requests.iter().for_each(|request| self.fill(&[id], request, true, &mut found, &mut undo));
+            if let (true, Some(last)) = (found.is_empty(), requests.last()) {
+                let refusal = Refusal { fitting, ..self.refusal(last, wishes.len()) };
+                undo.into_iter().rev().for_each(|host| self.put(host));
+                return Err(refusal);
+            }
+            placements.extend(found);
+        }
+        Ok(placements)
     }
 
     /// `explain` sees the fleet with as many as fit, and their number.

@@ -21,6 +21,8 @@ fn server() -> (Arc<Metadata>, SocketAddr) {
         lan: false,
         vsock: false,
         shares: Vec::new(),
+        imported: false,
+        gpus: Default::default(),
     }));
     let listener = TcpListener::bind((any, 0)).unwrap();
     let address = listener.local_addr().unwrap();

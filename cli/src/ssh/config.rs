@@ -15,7 +15,7 @@ use crate::error::{Exit, Result};
 use crate::session::Session;
 use crate::{output, vm};
 
-const SUFFIX: &str = ".gpucloud";
+pub(super) const SUFFIX: &str = ".gpucloud";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,17 +36,23 @@ fn users_file() -> Result<PathBuf> {
     Ok(paths::home()?.join(".ssh/config"))
 }
 
-pub async fn run(args: Args, session: &Session) -> Result {
+/// Returns the config.
+pub(super) async fn set_up(session: &Session, only_print: bool) -> Result<String> {
     let content = render(session).await?;
     // ssh, and an editor that runs it, will not have this shell's variables.
     if session.config_file.is_none() {
         Config::single("ssh", session.context.clone()).save(&config_for_ssh(session)?)?;
     }
-    if !args.print {
+    if !only_print {
         files::write_private(&our_file()?, &content)?;
         include(&users_file()?, &our_file()?)?;
         eprintln!("Included in {}. `ssh NAME` and `ssh NAME{SUFFIX}` now reach your VMs.", users_file()?.display());
     }
+    Ok(content)
+}
+
+pub async fn run(args: Args, session: &Session) -> Result {
+    let content = set_up(session, args.print).await?;
     session.output.json_or(&serde_json::json!({"config": content}), || output::write(content.as_bytes()))
 }
 

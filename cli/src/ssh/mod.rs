@@ -1,9 +1,10 @@
 //! `vm ssh`, `cp` and `tunnel`: OpenSSH's own programs, with the API as their transport and source of host keys.
 
 pub mod config;
+pub mod editors;
 
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,7 +17,7 @@ use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::{files, invalid, openssh, paths, text};
 
-use crate::error::{Exit, Result};
+use crate::error::{Error, Exit, Result};
 use crate::session::{ENDPOINT_VARIABLE, Session, TOKEN_VARIABLE};
 use crate::vm::wait::{Goal, Waiting};
 use crate::{output, ssh_key, tenant, vm};
@@ -37,7 +38,7 @@ pub struct Shell {
 pub struct Copy {
     /// The sources, then the destination
     #[arg(required = true, num_args = 2.., value_name = "PATH")]
-    paths: Vec<String>,
+    pub paths: Vec<String>,
     /// Accepted out of habit; directories are always copied whole
     #[arg(short, long)]
     recursive: bool,
@@ -66,48 +67,67 @@ impl Shell {
     }
 }
 
+/// scp's own rule: a colon before any slash.
+pub fn split_remote(path: &str) -> Option<(&str, &str)> {
+    path.split_once(':').filter(|(name, _)| !name.is_empty() && !name.contains('/'))
+}
+
 impl Copy {
-    pub async fn run(self, session: &Session) -> Result {
-        // scp's own rule: a colon before any slash.
-        fn remote(path: &str) -> Option<(&str, &str)> {
-            path.split_once(':').filter(|(name, _)| !name.is_empty() && !name.contains('/'))
-        }
-        let names: Vec<_> = self.paths.iter().filter_map(|path| Some(remote(path)?.0)).collect();
+    /// The name before the colons. `noun` is its command's.
+    pub fn remote_name(&self, noun: &str) -> Result<&str> {
+        let names: Vec<_> = self.paths.iter().filter_map(|path| Some(split_remote(path)?.0)).collect();
         let Some(name) = names.first().filter(|first| names.iter().all(|name| name == *first)) else {
-            Err(invalid!("name one VM, on one side: `vm cp FILE NAME:PATH` or `vm cp NAME:PATH FILE`"))?
+            let what = noun.replace("vm", "VM");
+            Err(invalid!("name one {what}, on one side: `{noun} cp FILE NAME:PATH` or `{noun} cp NAME:PATH FILE`"))?
         };
         let sources = &self.paths[..self.paths.len() - 1];
-        if let Some(missing) = sources.iter().find(|path| remote(path).is_none() && !Path::new(path).exists()) {
+        if let Some(missing) = sources.iter().find(|path| split_remote(path).is_none() && !Path::new(path).exists()) {
             Err(invalid!("there is no file {} on this machine", text::quoted(missing)))?;
         }
-        let vm = reachable(session, name).await?;
-        exec(client("scp", session, &vm)?.args(["-r", "--"]).args(&self.paths))
+        Ok(name)
     }
+
+    pub async fn run(self, session: &Session) -> Result {
+        let vm = reachable(session, self.remote_name("vm")?).await?;
+        exec(&mut scp(session, &vm, &self.paths)?)
+    }
+}
+
+pub fn scp(session: &Session, vm: &Vm, paths: &[String]) -> Result<Command> {
+    let mut scp = client("scp", session, vm)?;
+    scp.args(["-r", "--"]).args(paths);
+    Ok(scp)
 }
 
 impl Tunnel {
     pub async fn run(self, session: &Session) -> Result {
         let (local, remote) = self.ports;
         let vm = reachable(session, &self.vm).await?;
-        let local =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, local)).and_then(|probe| probe.local_addr()).map_err(|error| {
-                Exit::Failed
-                    .because(format!("cannot use the local port {local}: {error}; choose another, as 0:{remote}"))
-            })?;
+        let local = local_address(local).map_err(|error| {
+            Exit::Failed.because(format!("cannot use the local port {local}: {error}; choose another, as 0:{remote}"))
+        })?;
         let announcement = match session.output.is_json() {
             true => serde_json::json!({"address": local.to_string()}).to_string(),
             false => format!("{local} leads to port {remote} of {}; Ctrl-C closes it", vm.name),
         };
-        // ssh runs this once it listens.
-        let announce = format!("LocalCommand={}", command_line(["echo", &announcement]));
-        let mut ssh = client("ssh", session, &vm)?;
-        ssh.args(["-N", "-o", "ExitOnForwardFailure=yes", "-o", "PermitLocalCommand=yes", "-o", &announce]);
-        exec(ssh.args(["-L", &format!("{local}:localhost:{remote}"), "--", &vm.name]))
+        forward(session, &vm, &format!("{local}:localhost:{remote}"), &announcement)
     }
 }
 
+fn local_address(port: u16) -> std::io::Result<SocketAddr> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))?.local_addr()
+}
+
+/// ssh prints the announcement once it listens. It is in a variable, since other users can see arguments.
+fn forward(session: &Session, vm: &Vm, route: &str, announcement: &str) -> Result {
+    let mut ssh = client("ssh", session, vm)?;
+    ssh.args(["-N", "-o", "ExitOnForwardFailure=yes", "-o", "PermitLocalCommand=yes"]);
+    ssh.args(["-o", "LocalCommand=printenv GCLOUDCTL_ANNOUNCEMENT"]).env("GCLOUDCTL_ANNOUNCEMENT", announcement);
+    exec(ssh.args(["-L", route, "--", &vm.name]))
+}
+
 /// Waits out a boot. A VM under notice can still be reached, to save its work.
-async fn reachable(session: &Session, name: &str) -> Result<Vm> {
+pub async fn reachable(session: &Session, name: &str) -> Result<Vm> {
     let (vm, tenant) = tokio::try_join!(vm::get(session, name), tenant::get(session, String::new()))?;
     // The cloud would refuse too, but only once ssh has taken over, with its own exit code.
     if tenant.role() == Role::Viewer {
@@ -118,7 +138,7 @@ async fn reachable(session: &Session, name: &str) -> Result<Vm> {
         _ if vm.simulated => {
             format!("{name} is simulated and has no SSH; `gpucloudd up --emulate-gpus` runs real guests")
         }
-        State::Queued | State::Starting => return Waiting::default().until(session, vm, Goal::Up).await,
+        State::Queued | State::Starting => return Waiting::default().until(session, vm, Goal::Reachable).await,
         State::Running | State::Preempting => return Ok(vm),
         State::Stopped | State::Failed => format!("{name} is {state}; start it with `gcloudctl vm start {name}`"),
         _ => format!("{name} is {state} and cannot be reached; `gcloudctl vm get {name}` says why"),
@@ -165,9 +185,13 @@ fn common_options() -> Result<Vec<(&'static str, String)>> {
 /// Returns only on failure. From here on, signals and the exit code are ssh's.
 fn exec(command: &mut Command) -> Result {
     let error = command.exec();
+    Err(cannot_run(command, &error))
+}
+
+pub fn cannot_run(command: &Command, error: &std::io::Error) -> Error {
     let fix =
         if error.kind() == ErrorKind::NotFound { "; install it: sudo apt-get install openssh-client" } else { "" };
-    Err(Exit::Failed.because(format!("cannot run {}: {error}{fix}", command.get_program().display())))
+    Exit::Failed.because(format!("cannot run {}: {error}{fix}", command.get_program().display()))
 }
 
 /// A file that holds one VM's key serves for whatever name that VM is called by.

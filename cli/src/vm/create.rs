@@ -11,12 +11,18 @@ use super::wait::{Goal, Waiting};
 use crate::error::Result;
 use crate::output::{Fields, Show};
 use crate::session::Session;
-use crate::{gpu, ssh};
+use crate::{gpu, image, ssh};
 
 pub async fn run(args: &Create, session @ Session { client, output, .. }: &Session) -> Result {
     let several = CreateVmsRequest { vm: Some(args.request()?), count: args.count.unwrap_or(1) };
     if args.dry_run {
         return show_preview(session, &call!(client, VmServiceClient.preview_vms, several).await?);
+    }
+    // Without an agent, an imported image gets only the keys that there are at its first boot.
+    if let Some(name) = several.vm.as_ref().map(|vm| &vm.image).filter(|name| !name.is_empty())
+        && image::get(session, name).await.is_ok_and(|image| image.manifest.unwrap_or_default().has_firmware())
+    {
+        ssh::register_own_key(session).await?;
     }
     let created = match args.count {
         Some(_) => call!(client, VmServiceClient.create_vms, several).await?.vms,
@@ -61,6 +67,7 @@ impl Show for preview::Place {
             ("vCPUs", sizes.vcpus.to_string()),
             ("Memory", format_mib(sizes.memory_mib)),
             ("Disk", format_mib(sizes.disk_mib)),
+            ("Image", self.image.clone()),
         ]
     }
 }

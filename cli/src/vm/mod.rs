@@ -2,7 +2,7 @@
 
 mod create;
 mod show;
-mod spec;
+pub mod spec;
 mod streams;
 pub mod wait;
 
@@ -81,6 +81,10 @@ pub enum Command {
     Cp(ssh::Copy),
     /// Make a VM's port reachable on this machine's loopback, until Ctrl-C
     Tunnel(ssh::Tunnel),
+    /// Open a VM in VS Code, over SSH
+    Code(ssh::editors::Code),
+    /// Start Jupyter in a VM, and print a URL that leads to it until Ctrl-C
+    Jupyter(ssh::editors::Jupyter),
     /// Attach to the serial console; Ctrl-] leaves
     Console { vm: String },
     /// Print the serial console's output since the VM last started
@@ -134,6 +138,8 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::Ssh(shell) => shell.run(session).await,
         Command::Cp(copy) => copy.run(session).await,
         Command::Tunnel(tunnel) => tunnel.run(session).await,
+        Command::Code(code) => code.run(session).await,
+        Command::Jupyter(jupyter) => jupyter.run(session).await,
         Command::Console { vm } => streams::console(session, &vm).await,
         Command::Logs { vm, follow } => streams::logs(session, vm, follow).await,
         Command::Proxy { vm } => {

@@ -36,6 +36,8 @@ impl Show for Vm {
             ("Notice ends", output::time(self.preempt_time)),
             ("Image", self.image.clone()),
             ("Image digest", self.image_digest.clone()),
+            ("MIG", self.mig.join(", ")),
+            ("Job", self.job.clone()),
             ("Address", self.ip_address.clone()),
             ("LAN address", self.lan_address.clone()),
             ("Limits", limits::describe(self.limits)),

@@ -1,12 +1,13 @@
 //! The flags that describe a VM.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
-use gpucloud_api::Invalid;
+use gpucloud_api::images::MAX_USER_DATA_BYTES;
 use gpucloud_api::units::parse_mib;
 use gpucloud_api::v1::{CreateVmRequest, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
+use gpucloud_api::{Invalid, invalid, text};
 
 use super::wait::Waiting;
 use crate::error::{Exit, Result};
@@ -62,6 +63,9 @@ struct Shape {
     /// In the queue, higher goes first: -100 to 0, for an admin to 100, and for an operator to 1000 [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
+    /// Cut each GPU into these MIG instances, as 3g.40gb,2g.20gb; none undoes it
+    #[arg(long, value_name = "PROFILE", value_delimiter = ',')]
+    mig: Option<Vec<String>>,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -86,22 +90,32 @@ impl Shape {
     }
 }
 
+/// A new VM, or each node of a job.
 #[derive(Args)]
-pub struct Create {
-    /// Lower-case letters, digits and hyphens [default: made up]
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    name: Option<String>,
+pub struct Machine {
     #[command(flatten)]
     shape: Shape,
-    /// An image that a host has built [default: base]
+    /// One of `gcloudctl image list` [default: one with the driver for its GPUs]
     #[arg(long)]
     image: Option<String>,
+    /// A script or a cloud-config for its first boot, or - for stdin
+    #[arg(long, value_name = "FILE")]
+    user_data: Option<PathBuf>,
     /// Attach a volume, mounted at /mnt/NAME or at PATH; may be repeated
     #[arg(long, value_name = "NAME[:PATH]")]
     volume: Vec<VolumeMount>,
     /// A public key that opens this VM besides your own; may be repeated
     #[arg(long, value_name = "FILE")]
     ssh_key: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// Lower-case letters, digits and hyphens [default: made up]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    #[command(flatten)]
+    machine: Machine,
     /// Wait in the queue if there is no room or no quota now
     #[arg(long)]
     queue: bool,
@@ -117,9 +131,28 @@ pub struct Create {
 
 impl Create {
     pub fn request(&self) -> Result<CreateVmRequest> {
+        Ok(CreateVmRequest { queue: self.queue, ..self.machine.request(&self.name)? })
+    }
+}
+
+fn read_user_data(file: &Path) -> Result<String> {
+    match text::read_file(if file == Path::new("-") { Path::new("/dev/stdin") } else { file })? {
+        content if content.trim().is_empty() => Err(invalid!("{} is empty", file.display()).into()),
+        content if content.len() > MAX_USER_DATA_BYTES => Err(invalid!(
+            "{} is too large: user data can have at most {} KiB",
+            file.display(),
+            MAX_USER_DATA_BYTES >> 10
+        )
+        .into()),
+        content => Ok(content),
+    }
+}
+
+impl Machine {
+    pub fn request(&self, name: &Option<String>) -> Result<CreateVmRequest> {
         let shape = &self.shape;
         Ok(CreateVmRequest {
-            name: self.name.clone().unwrap_or_default(),
+            name: name.clone().unwrap_or_default(),
             gpu: shape.gpu.clone().unwrap_or_default(),
             gpu_count: shape.gpu_count,
             min_vram_mib: shape.min_vram,
@@ -134,7 +167,9 @@ impl Create {
             limits: shape.limits.given(),
             volumes: self.volume.clone(),
             labels: but_none(shape.label.clone().unwrap_or_default()),
-            queue: self.queue,
+            queue: false,
+            user_data: self.user_data.as_deref().map(read_user_data).transpose()?.unwrap_or_default(),
+            mig: but_none(shape.mig.clone().unwrap_or_default()),
             priority: shape.priority.unwrap_or(0),
             timeouts: shape.timeouts.given(),
             shares: parse_all(&shape.share)?.unwrap_or_default(),
@@ -169,6 +204,7 @@ impl Update {
             ports: parse_all(&shape.publish)?.map(|values| Ports { values }),
             shares: parse_all(&shape.share)?.map(|values| ShareMounts { values }),
             labels: shape.label.clone().map(|labels| Strings { values: but_none(labels) }),
+            mig: shape.mig.clone().map(|profiles| Strings { values: but_none(profiles) }),
             priority: shape.priority,
             timeouts: shape.timeouts.given(),
             limits: shape.limits.given(),

@@ -42,6 +42,8 @@ pub struct Args {
 pub enum Goal {
     /// Running, and any end of this run is a failure.
     Up,
+    /// Likewise, but SSH is enough.
+    Reachable,
     /// This run has ended.
     Down,
     Moved,
@@ -75,15 +77,17 @@ impl Goal {
         let state = vm.state();
         let is_on_its_way = matches!(state, State::Queued | State::Starting | State::Unknown);
         match self {
-            Self::Up if state == State::Running => Ok(true),
-            Self::Up if !is_on_its_way => Err(dead_end(vm)),
+            Self::Up | Self::Reachable if state == State::Running => Ok(true),
+            Self::Reachable if !vm.driver_error.is_empty() => Ok(true),
+            Self::Up | Self::In(State::Running) if !vm.driver_error.is_empty() => Err(dead_end(vm)),
+            Self::Up | Self::Reachable if !is_on_its_way => Err(dead_end(vm)),
             Self::Down => Ok(!matches!(state, State::Stopping | State::Preempting | State::Deleting | State::Unknown)),
             Self::Moved if !vm.moving_to.is_empty() => Ok(false),
             Self::Moved if vm.move_error.is_empty() => Ok(true),
             Self::Moved => Err(Exit::Failed.because(format!("{}. Nothing is lost", vm.move_error))),
             Self::In(wanted) if state == wanted => Ok(true),
             Self::In(_) if state == State::Failed => Err(dead_end(vm)),
-            Self::Up | Self::In(_) | Self::Gone => Ok(false),
+            Self::Up | Self::Reachable | Self::In(_) | Self::Gone => Ok(false),
         }
     }
 }
@@ -98,8 +102,12 @@ fn dead_end(vm: &Vm) -> crate::error::Error {
     if !vm.console_tail.is_empty() {
         message += &format!("\nThe end of its console log:\n  {}", vm.console_tail.replace('\n', "\n  "));
     }
+    let name = &vm.name;
+    if !vm.driver_error.is_empty() {
+        message +=
+            &format!("\nIt keeps its GPUs, and SSH works: `gcloudctl vm ssh {name} -- sudo dmesg` may say more.");
+    }
     if vm.state() == State::Failed {
-        let name = &vm.name;
         message +=
             &format!("\nIts GPUs are free again. Retry with `gcloudctl vm start {name}`, or `vm delete {name}`.");
     }

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeSet;
 
+use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::ids::HostId;
 use gpucloud_api::v1;
 use gpucloud_scheduler::{self as scheduler, Request};
 use tonic::Status;
 
 use super::host_view::{Models, accepted, host_view, seconds};
+use super::images;
 use super::reasons::explain;
 use crate::links::{Links, Presence};
-use crate::state::store::{Placement, Vm};
+use crate::state::store::{Placement, Store, Vm};
 use crate::state::{CLOUD, Demand, Object, State};
 
 /// The least that a default disk shrinks to.
 const MIN_DISK_MIB: u32 = 2048;
+/// A job's disk stays reserved for days after it, so its default is smaller than a VM's.
+const MAX_DEFAULT_JOB_DISK_MIB: u32 = 50 << 10;
 
 /// The fleet as of the last refresh, plus the decisions made on it since.
 #[derive(Default)]
@@ -79,20 +83,27 @@ impl Fleet {
 
     /// For any host, and any model that it accepts.
     fn request(&self, state: &State, vm: &Vm, count: u32) -> Request {
-        let spec = vm.spec();
+        let (spec, mut models) = (vm.spec(), accepted(&self.models, vm.spec().gpu()));
+        models.retain(|name| self.models.get(name).is_some_and(|model| images::suits(vm, model)));
+        let allowance_mib = state.disk_allowance_mib(&vm.owned()).map(|mib| mib / count);
+        // Any host that can have the base image can have the other defaults.
+        let image = if spec.image.is_empty() { DEFAULT_IMAGE } else { &spec.image };
         Request {
             tenant: vm.tenant_id.clone(),
             gpus: spec.gpu().count,
-            models: accepted(&self.models, spec.gpu()),
+            models,
             by_price: spec.gpu().min_vram_mib > 0,
             vcpus: spec.vcpus,
             memory_mib: spec.memory_mib,
             disk_mib: vm.has_disk().then(|| vm.sizes().disk_mib).or(spec.disk_mib),
-            disk_allowance_mib: state.disk_allowance_mib(&vm.owned()).map(|mib| mib / count),
+            disk_allowance_mib: allowance_mib
+                .into_iter()
+                .chain((!vm.job_id.is_empty()).then_some(MAX_DEFAULT_JOB_DISK_MIB))
+                .min(),
             spot: spec.spot,
-            image: spec.image.clone(),
+            image: image.to_owned(),
             // A disk that moves takes its image along.
-            image_is_shared: vm.has_disk() || state.images.contains_key(&spec.image),
+            image_is_shared: vm.has_disk() || state.images.contains_key(image),
             needs: state.needs_of(vm).into_iter().map(|need| need.key).collect(),
             home: None,
             luggage_mib: state.luggage_mib(vm, None),
@@ -148,26 +159,27 @@ impl Fleet {
                 return Ok(Err(Denial { cause: excess.message().to_owned(), advice: String::new(), request: None }));
             }
         };
-        let cargo = || [vm.id.as_str()].into_iter().chain(vm.store_ids());
-        let anchor = share.map(|share| &share.host_id).or_else(|| cargo().find_map(|id| Some(&state.home_of(id)?.id)));
-        let at = |host: &String| Request {
-            home: Some((host.clone(), if vm.has_disk() && *host == vm.host_id { vm.sizes().disk_mib } else { 0 })),
-            luggage_mib: state.luggage_mib(vm, Some(host)),
-            ..anywhere.clone()
-        };
-        let is_free_to_go =
-            || share.is_none() && (may_move || !vm.has_disk()) && cargo().all(|id| state.check_may_leave(id).is_ok());
-        let (request, placed) = match anchor.map(at).map(|there| (self.hosts.place_together(&ids, &there), there)) {
-            Some((placed, there)) if placed.is_ok() || !is_free_to_go() => (there, placed),
-            _ => {
-                let placed = self.hosts.place_together(&ids, &anywhere);
-                (anywhere, placed)
-            }
+        let anchor = anchor_of(state, vm, share);
+        let mut options = options_for(state, vm, share, may_move, anywhere);
+        // Each of a job's nodes has a disk to go back to.
+        let placed = if count > 1 && vms.iter().any(|vm| vm.has_disk()) {
+            let own = |vm: &Vm| Request { models: options[0].models.clone(), ..self.request(state, vm, count) };
+            let wishes: Vec<_> =
+                vms.iter().map(|vm| (vm.id.as_str(), options_for(state, vm, share, may_move, own(vm)))).collect();
+            self.hosts.place_each(&wishes)
+        } else {
+            let first = self.hosts.place_together(&ids, &options[0]);
+            first.or_else(|refusal| {
+                options.get(1).map_or(Err(refusal), |second| self.hosts.place_together(&ids, second))
+            })
         };
         let refusal = match placed {
-            Ok(placements) => return Ok(Ok(placements.into_iter().map(|it| self.note(state, it)).collect())),
+            Ok(placements) => {
+                return Ok(Ok(vms.iter().zip(placements).map(|(vm, it)| self.note(state, vm, it)).collect()));
+            }
             Err(refusal) => refusal,
         };
+        let request = options.pop().expect("there is at least one");
         let (host, name) = (anchor.map_or("", |id| state.host_name(id)), &vm.name);
         let advice = match (share, over_quota) {
             (_, Some(excess)) => format!("Another model is {}", excess.message()),
@@ -185,11 +197,32 @@ impl Fleet {
         Ok(Err(Denial { cause: explain(vm, &state.needs_of(vm), &refusal), advice, request: Some(request.into()) }))
     }
 
-    fn note(&mut self, state: &State, placement: scheduler::Placement) -> Placement {
+    fn note(&mut self, state: &State, vm: &Vm, placement: scheduler::Placement) -> Placement {
         let victims = placement.victims.iter().filter_map(|id| state.vms.get(&id.into())).map(|vm| &vm.host_id);
         self.admitted.extend(victims.chain([&placement.host]).map(HostId::from));
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
         let sizes = Some(v1::Sizes { vcpus, memory_mib, disk_mib });
-        Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims }
+        let image = vm.takes_any_image().then(|| images::default_for(state, vm, &placement.host, &placement.gpus));
+        Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims, image }
     }
+}
+
+/// The host of its shares, or else of its disk or a volume.
+fn anchor_of<'a>(state: &'a State, vm: &'a Vm, share: Option<&'a Store>) -> Option<&'a String> {
+    let mut cargo = [vm.id.as_str()].into_iter().chain(vm.store_ids());
+    share.map(|share| &share.host_id).or_else(|| cargo.find_map(|id| Some(&state.home_of(id)?.id)))
+}
+
+/// One or two, the better first.
+fn options_for(state: &State, vm: &Vm, share: Option<&Store>, may_move: bool, anywhere: Request) -> Vec<Request> {
+    let Some(host) = anchor_of(state, vm, share) else { return vec![anywhere] };
+    let there = Request {
+        home: Some((host.clone(), if vm.has_disk() && *host == vm.host_id { vm.sizes().disk_mib } else { 0 })),
+        luggage_mib: state.luggage_mib(vm, Some(host)),
+        ..anywhere.clone()
+    };
+    let mut cargo = [vm.id.as_str()].into_iter().chain(vm.store_ids());
+    let is_free_to_go =
+        share.is_none() && (may_move || !vm.has_disk()) && cargo.all(|id| state.check_may_leave(id).is_ok());
+    [there].into_iter().chain(is_free_to_go.then_some(anywhere)).collect()
 }

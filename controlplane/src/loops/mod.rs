@@ -1,9 +1,10 @@
 //! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
 mod drain;
-mod expiry;
+pub mod expiry;
 pub mod fleet;
 mod host_view;
+pub mod images;
 mod liveness;
 mod membership;
 pub mod placement;

@@ -16,7 +16,7 @@ use super::fleet::Fleet;
 use super::queue::Line;
 use crate::core::Leader;
 use crate::state::store::command::Action;
-use crate::state::store::{CreateVm, CreateVms, Placement, RefuseVm, RequestKey, StartVm, Vm};
+use crate::state::store::{CreateJob, CreateVm, CreateVms, Job, Placement, RefuseVm, RequestKey, StartVm, Vm};
 use crate::state::{Object, State, Topic};
 
 const MAX_BATCH: usize = 256;
@@ -31,6 +31,7 @@ const QUEUE_REST: u32 = 9;
 pub enum Wish {
     /// Of like VMs, which start together.
     Create(Vec<Vm>),
+    Run(Box<Job>, Vec<Vm>),
     Start {
         id: VmId,
         queue: bool,
@@ -216,21 +217,27 @@ fn in_the_queue(cause: &str) -> String {
     if cause.is_empty() { String::new() } else { format!("in the queue; when it came: {cause}") }
 }
 
+fn creations(state: &State, fleet: &mut Fleet, vms: &[Vm]) -> Result<Vec<CreateVm>, Status> {
+    let (placements, cause) = place_new(state, fleet, vms)?;
+    let (mut placements, reason) = (placements.into_iter(), in_the_queue(&cause));
+    let create =
+        |vm: &Vm| CreateVm { vm: Some(Vm { reason: reason.clone(), ..vm.clone() }), placement: placements.next() };
+    Ok(vms.iter().map(create).collect())
+}
+
 pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Status> {
     let (id, queue, only_if_queued) = match wish {
         Wish::Create(vms) => {
-            let (placements, cause) = place_new(state, fleet, vms)?;
-            let (mut placements, reason) = (placements.into_iter(), in_the_queue(&cause));
-            let create = |vm: &Vm| CreateVm {
-                vm: Some(Vm { reason: reason.clone(), ..vm.clone() }),
-                placement: placements.next(),
-            };
-            let mut vms: Vec<_> = vms.iter().map(create).collect();
+            let mut vms = creations(state, fleet, vms)?;
             return Ok(if vms.len() == 1 {
                 Action::CreateVm(vms.remove(0))
             } else {
                 Action::CreateVms(CreateVms { vms })
             });
+        }
+        Wish::Run(job, vms) => {
+            state.jobs.check_name(job)?;
+            return Ok(Action::CreateJob(CreateJob { job: Some((**job).clone()), vms: creations(state, fleet, vms)? }));
         }
         Wish::Start { id, queue } => (id, *queue, false),
         Wish::Replace(id) => (id, false, true),

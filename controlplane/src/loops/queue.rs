@@ -49,10 +49,11 @@ pub fn party_of<'a>(state: &'a State, vm: &'a Vm) -> Vec<&'a Vm> {
 /// Requests that have the same meet the same fate.
 fn likeness<'a>(party: &[&'a Vm]) -> impl std::hash::Hash + Eq + 'a {
     let (vm, spec) = (party[0], party[0].spec());
-    let VmSpec { gpu, spot, vcpus, memory_mib, disk_mib, image, labels, shares, timeouts, ports, limits, .. } = spec;
+    let VmSpec { gpu, spot, vcpus, memory_mib, disk_mib, image, labels, shares, timeouts, ports, limits, mig, .. } =
+        spec;
     let own_data = (vm.has_disk() || !vm.volumes.is_empty()).then_some(&vm.id);
     let sizes = (spot, vcpus, memory_mib, disk_mib, timeouts, limits, ports.is_empty(), party.len());
-    (&vm.tenant_id, &vm.owner_id, gpu, image, labels, shares, sizes, own_data)
+    (&vm.tenant_id, &vm.owner_id, gpu, image, mig, labels, shares, sizes, own_data)
 }
 
 impl Line {

@@ -3,15 +3,19 @@
 use gpucloud_api::units::format_mib;
 use gpucloud_scheduler::{Obstacle, Refusal};
 
-use crate::state::Need;
 use crate::state::store::Vm;
+use crate::state::{Need, image_name};
 
 fn cause(obstacle: Obstacle, vm: &Vm, needs: &[Need]) -> String {
     match obstacle {
         Obstacle::Unreachable => "unreachable".to_owned(),
         Obstacle::Cordoned => "cordoned".to_owned(),
-        Obstacle::NoImage => format!("without the image {}", vm.spec().image),
+        Obstacle::NoImage => format!("without the image {}", image_name(&vm.spec().image)),
         Obstacle::Lacks { need } => needs[need].lack.clone(),
+        Obstacle::NoSuchModel if !vm.spec().mig.is_empty() => "without such a GPU that has MIG".to_owned(),
+        Obstacle::NoSuchModel if vm.manifest().is_some_and(|manifest| !manifest.generations.is_empty()) => {
+            format!("without such a GPU that the image {} serves", image_name(vm.image_key()))
+        }
         Obstacle::NoSuchModel => "without such a GPU".to_owned(),
         Obstacle::TooFewGpus => "with too few of them free".to_owned(),
         Obstacle::SplitsAUnit => "whose free GPUs only go out together, and not in that count".to_owned(),

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use gpucloud_api::link::vm_report::Phase;
-use gpucloud_api::link::{HostGpu, Inventory, StorageReport, VmReport};
+use gpucloud_api::link::{HostGpu, Inventory, JobOrder, StorageReport, VmReport};
 use gpucloud_api::v1::amounts::OfModel;
+use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{
     Amounts, GpuModel, GpuRequest, PowerSettings, QuotaChange, SetCircuitRequest, Sizes, UpdateHostRequest,
@@ -13,6 +14,7 @@ use gpucloud_raft::StateMachine;
 use proptest::prelude::*;
 use tonic::Code;
 
+use super::expiry;
 use super::fleet::Fleet;
 use super::placement::{Wish, decide};
 use super::queue::Line;
@@ -34,6 +36,7 @@ enum Step {
         tenant: bool,
         spot: bool,
         queue: bool,
+        job: bool,
     },
     Stop(usize),
     Start(usize),
@@ -43,9 +46,9 @@ enum Step {
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
-    let create = (0..5u32, 1..3usize, any::<[bool; 3]>());
+    let create = (0..5u32, 1..3usize, any::<[bool; 4]>());
     prop_oneof![
-        4 => create.prop_map(|(gpus, count, [tenant, spot, queue])| Step::Create { gpus, count, tenant, spot, queue }),
+        4 => create.prop_map(|(gpus, count, [tenant, spot, queue, job])| Step::Create { gpus, count, tenant, spot, queue, job }),
         1 => (0..20usize).prop_map(Step::Stop),
         1 => (0..20usize).prop_map(Step::Start),
         1 => (0..20usize).prop_map(Step::Delete),
@@ -84,7 +87,7 @@ impl World {
                 gpus: (0..4).map(gpu).collect(),
                 models: vec![GpuModel { name: model.into(), tdp_watts: GPU_WATTS, ..GpuModel::default() }],
                 capacity: Some(Sizes { vcpus: 6, memory_mib: 1 << 20, disk_mib: 1 << 20 }),
-                images: vec![String::new()],
+                images: vec!["base".into()],
                 ..Inventory::default()
             };
             world.apply(Action::RegisterHost(Host { id: id.into(), inventory: Some(inventory), ..Host::default() }));
@@ -127,9 +130,10 @@ impl World {
     fn take(&mut self, step: Step) {
         let pick = |n: usize| self.state.vms.all().nth(n).map(|vm| vm.id.clone()).unwrap_or_default();
         match step {
-            Step::Create { gpus, count, tenant, spot, queue } => {
-                let (gpu, on_preempt) =
-                    (Some(GpuRequest { count: gpus, ..GpuRequest::default() }), OnPreempt::Requeue.into());
+            Step::Create { gpus, count, tenant, spot, queue, job } => {
+                let gpu = Some(GpuRequest { count: gpus, ..GpuRequest::default() });
+                let on_preempt = if job { OnPreempt::Stop } else { OnPreempt::Requeue }.into();
+                let job_id = if job { format!("job-{}", self.now_ms) } else { String::new() };
                 let spec = Some(VmSpec { gpu, spot, on_preempt, ..VmSpec::default() });
                 let vm = |n| {
                     let (id, tenant_id) = (format!("{}-{n}", self.now_ms), if tenant { "x" } else { "y" }.into());
@@ -139,11 +143,16 @@ impl World {
                         tenant_id,
                         owner_id: "u".into(),
                         spec: spec.clone(),
-                        queue_time_ms: queue.into(),
+                        queue_time_ms: (queue || job).into(),
+                        job_id: job_id.clone(),
                         ..Vm::default()
                     }
                 };
-                self.wish(Wish::Create((0..count).map(vm).collect()));
+                let vms: Vec<_> = (0..count).map(vm).collect();
+                let (vm_ids, tenant_id) = (vms.iter().map(|vm| vm.id.clone()).collect(), vms[0].tenant_id.clone());
+                let order = Some(JobOrder { run: 1, ..JobOrder::default() });
+                let run = Job { id: job_id.clone(), name: job_id, tenant_id, vm_ids, order, ..Job::default() };
+                self.wish(if job { Wish::Run(run.into(), vms) } else { Wish::Create(vms) });
             }
             Step::Stop(n) => drop(self.apply(Action::StopVm(StopVm { id: pick(n), force: false }))),
             Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: true }),
@@ -168,6 +177,11 @@ impl World {
     }
 
     fn check(&self) {
+        for job in self.state.jobs.all() {
+            let held = self.state.nodes_of(job).filter(|vm| vm.claim() == Claim::Held).count();
+            let is_going_down = job.is_decided() || job.is_retrying;
+            assert!(is_going_down || [0, job.vm_ids.len()].contains(&held), "a job runs on some of its nodes");
+        }
         let sum = |counts: &dyn Fn(&Vm) -> bool| {
             self.state.vms.all().filter(|vm| counts(vm)).map(|vm| vm.gpus.len()).sum::<usize>()
         };
@@ -217,4 +231,38 @@ proptest! {
             world.check();
         }
     }
+}
+
+#[test]
+fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() {
+    let mut world = World::new();
+    world.take(Step::Create { gpus: 4, count: 2, tenant: false, spot: true, queue: true, job: true });
+    let job = |world: &World| world.state.jobs.all().next().unwrap().clone();
+    let nodes = |world: &World| Vec::from_iter(world.state.nodes_of(&job(world)).cloned());
+    let report = |world: &mut World, rank: usize, exit_code| {
+        let Vm { id, run, host_id, .. } = nodes(world).remove(rank);
+        let reports = vec![VmReport { id, run, phase: Phase::Running.into(), exit_code, ..VmReport::default() }];
+        world.apply(Action::ReportVms(ReportVms { host_id, reports }));
+    };
+    let first = nodes(&world);
+    world.apply(Action::PreemptVm(first[0].id.clone()));
+    // For want of its peer.
+    report(&mut world, 1, Some(1));
+    assert!(nodes(&world).iter().all(|vm| vm.state() == VmState::Preempting) && !job(&world).is_decided());
+    world.take(Step::Report);
+    for (before, now) in first.iter().zip(nodes(&world)) {
+        assert_eq!((now.state(), &now.host_id, now.run, now.exit_code), (VmState::Starting, &before.host_id, 2, None));
+    }
+
+    report(&mut world, 0, Some(0));
+    assert!(!job(&world).is_decided());
+    report(&mut world, 1, Some(3));
+    assert_eq!((job(&world).outcome(), job(&world).exit_code, job(&world).end_time_ms), (JobState::Failed, Some(3), 0));
+    world.take(Step::Report);
+    let week_later = job(&world).end_time_ms + 7 * 86_400_000;
+    assert!(nodes(&world).iter().all(|vm| vm.has_disk() && vm.gpus.is_empty() && vm.spec().gpu().count == 0));
+    assert_eq!(expiry::due(&world.state, week_later - 1), []);
+    expiry::due(&world.state, week_later).into_iter().for_each(|action| assert_eq!(world.apply(action), Code::Ok));
+    world.take(Step::Report);
+    assert_eq!((world.state.jobs.all().count(), world.state.vms.all().count()), (0, 0));
 }

@@ -55,6 +55,7 @@ impl CloudService for Api {
                 vms: vms().count() as u32,
                 running_vms: vms().filter(|vm| vm.state() == vm::State::Running).count() as u32,
                 spot_notice_s: state.spot_notice_s(),
+                open_source_only: state.is_open_source_only(),
                 spot_min_runtime_s: state.spot_min_runtime_s(),
             })
         })

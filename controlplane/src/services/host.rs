@@ -133,7 +133,7 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         disk_mib: orphan.order().sizes.unwrap_or_default().disk_mib,
         deleting: orphan.deleting,
     };
-    let shared = state.images.keys().filter(|_| !host.is_simulated());
+    let shared = state.images_of(CLOUD).map(|image| &image.name).filter(|_| !host.is_simulated());
     let troubles = inventory.troubles.iter().filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant());
     let overlay = inventory.overlay.as_ref().map(|overlay| match overlay.kind() {
         overlay::Kind::None => format!("none: {}", overlay.reason),

@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::ids::{self, HostId, SnapshotId, VmId};
 use gpucloud_api::link::link_service_server::LinkService;
 use gpucloud_api::link::*;
@@ -22,11 +21,12 @@ use super::call::{Reply, leader_of};
 use crate::core::Leader;
 use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::links::Chunks;
+use crate::loops::images::stock_for;
 use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost, command::Action};
 use crate::state::{Object, State, Topic};
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;
-const MAX_REASON_CHARS: usize = 1000;
+pub(super) const MAX_REASON_CHARS: usize = 1000;
 const MAX_CONSOLE_TAIL_CHARS: usize = 4000;
 
 /// Boxed, since each host's channel has room for 32.
@@ -75,8 +75,8 @@ impl LinkService for Api {
     async fn fetch_blob(&self, request: Request<BlobRange>) -> Reply<Chunks> {
         let ((leader, asker), range) = (calling_host(&request)?, request.into_inner());
         let holders: Vec<_> = leader.read(|state| {
-            if !state.images.values().flat_map(Image::parts).any(|part| part.digest == range.digest) {
-                return Err(Status::not_found("it is no longer part of an image of the cloud"));
+            if !state.may_fetch(state.hosts.require(asker.as_str())?, &range.digest) {
+                return Err(Status::not_found("it is not part of a public image, or of what this host's VMs need"));
             }
             let holders = state.hosts.all().filter(|host| host.inventory().blobs.contains(&range.digest));
             Ok(holders.map(Object::id).filter(|id| *id != asker && leader.links.is_connected(id)).collect())
@@ -174,14 +174,14 @@ async fn send(
         if has_moved {
             let now = leader.read(|state| Surroundings {
                 controllers: state.controllers.all().map(|controller| controller.address().to_owned()).collect(),
-                image: state.images.get(DEFAULT_IMAGE).cloned(),
                 filesystems: state.filesystems.all().cloned().collect(),
             });
             post(controller_message::Body::Surroundings(now)).await?;
         }
         // Orders go before an open, so that a key added just now works for this very connection.
         let desired = leader.read(|state| state.hosts.get(id).map(|host| delta(state, host, &mut sent)));
-        let desired = desired.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?;
+        let mut desired = desired.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?;
+        desired.orders.iter_mut().try_for_each(|order| unseal(leader, order))?;
         let no_news = Desired { epoch: desired.epoch, counter: desired.counter, ..Desired::default() };
         if std::mem::take(&mut is_first) || desired != no_news {
             post(controller_message::Body::Desired(desired)).await?;
@@ -197,8 +197,17 @@ async fn send(
     }
 }
 
+fn unseal(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
+    let secrets = [&mut order.user_data].into_iter().chain(order.job.as_mut().map(|job| &mut job.env));
+    for secret in secrets.filter(|secret| !secret.is_empty()) {
+        *secret = leader.identity.secrets.open(secret).map_err(|error| Status::internal(error.to_string()))?;
+    }
+    Ok(())
+}
+
 #[derive(Default)]
 struct Sent {
+    stock: Option<Stock>,
     vms: HashMap<String, VmOrder>,
     gpus: Vec<GpuOrder>,
     networks: Vec<Network>,
@@ -217,8 +226,11 @@ fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let tasks = state.tasks.on_host(&host.id).filter(|task| task.kind() != storage_order::Kind::Keep);
     let storage: Vec<_> = tasks.map(|task| task.order().clone()).collect();
     let storage_orders = storage.iter().filter(|order| !sent.storage.contains(order)).cloned().collect();
-    *sent = Sent { vms, gpus: host.gpu_orders.clone(), networks: all, storage };
-    Desired { epoch: state.cloud.epoch, counter: state.cloud.revision, orders, gpu_orders, networks, storage_orders }
+    let now = Some(stock_for(state, host));
+    let stock = now.clone().filter(|_| now != sent.stock);
+    *sent = Sent { stock: now, vms, gpus: host.gpu_orders.clone(), networks: all, storage };
+    let (epoch, counter) = (state.cloud.epoch, state.cloud.revision);
+    Desired { epoch, counter, orders, gpu_orders, networks, storage_orders, stock }
 }
 
 async fn update(
@@ -234,6 +246,9 @@ async fn update(
     inventory.address = ipv4_or_nothing(&inventory.address);
     inventory.overlay.iter_mut().for_each(|overlay| overlay.reason = bounded(&overlay.reason, MAX_REASON_CHARS));
     inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());
+    for image in &mut inventory.built_images {
+        (image.id, image.tenant_id, image.owner_id, image.source) = Default::default();
+    }
     for Sighting { fingerprint, problem, .. } in &mut inventory.filesystems {
         (*fingerprint, *problem) = (bounded(fingerprint, MAX_REASON_CHARS), bounded(problem, MAX_REASON_CHARS));
     }
@@ -256,6 +271,7 @@ fn sanitised(report: VmReport) -> VmReport {
     let outcome = |it: &VolumeOutcome| VolumeOutcome { error: bounded_error(&it.error), ..it.clone() };
     VmReport {
         reason: bounded(&report.reason, MAX_REASON_CHARS),
+        driver_error: bounded(&report.driver_error, MAX_REASON_CHARS),
         warning: bounded(&report.warning, MAX_REASON_CHARS),
         console_tail: bounded(&report.console_tail, MAX_CONSOLE_TAIL_CHARS),
         ssh_host_key: key.map(|key| key.line).unwrap_or_default(),
@@ -277,6 +293,6 @@ fn bounded_error(error: &str) -> String {
         .unwrap_or("it failed".to_owned())
 }
 
-fn bounded(text: &str, max_chars: usize) -> String {
+pub(super) fn bounded(text: &str, max_chars: usize) -> String {
     printable(text).chars().take(max_chars).collect()
 }

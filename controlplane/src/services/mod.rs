@@ -8,6 +8,8 @@ mod event;
 mod filesystem;
 mod gpu;
 mod host;
+mod image;
+mod job;
 mod join_token;
 mod link;
 mod node;
@@ -18,9 +20,11 @@ mod ssh_key;
 mod storage;
 mod tenant;
 mod token;
+mod upload;
 mod user;
 mod vm;
 mod vm_create;
+mod vm_image;
 mod vm_spec;
 mod vm_view;
 mod volume;
@@ -37,6 +41,8 @@ use gpucloud_api::v1::event_service_server::EventServiceServer;
 use gpucloud_api::v1::filesystem_service_server::FilesystemServiceServer;
 use gpucloud_api::v1::gpu_service_server::GpuServiceServer;
 use gpucloud_api::v1::host_service_server::HostServiceServer;
+use gpucloud_api::v1::image_service_server::ImageServiceServer;
+use gpucloud_api::v1::job_service_server::JobServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
 use gpucloud_api::v1::quota_service_server::QuotaServiceServer;
 use gpucloud_api::v1::share_service_server::ShareServiceServer;
@@ -83,6 +89,8 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(EventServiceServer::new(api.clone()))
         .add_service(VmServiceServer::new(api.clone()))
+        .add_service(ImageServiceServer::new(api.clone()))
+        .add_service(JobServiceServer::new(api.clone()))
         .add_service(VolumeServiceServer::new(api.clone()))
         .add_service(ShareServiceServer::new(api.clone()))
         .add_service(FilesystemServiceServer::new(api.clone()))

@@ -112,6 +112,7 @@ impl NodeService for Api {
         let new = Settings {
             spot_notice_s: wanted.spot_notice_s.unwrap_or(old.spot_notice_s),
             spot_min_runtime_s: wanted.spot_min_runtime_s.unwrap_or(old.spot_min_runtime_s),
+            open_source_only: wanted.open_source_only.unwrap_or(old.open_source_only),
             certificate_lifetime_s: wanted.certificate_lifetime_s.unwrap_or(old.certificate_lifetime_s),
             models: wanted.models.map_or(old.models.clone(), |given| given.models),
         };

@@ -7,7 +7,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Reply, paginate};
 use super::vm_view::{queue_entry, view};
-use super::{Api, vm_spec};
+use super::{Api, vm_image, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
 use crate::loops::placement::Wish;
@@ -88,6 +88,7 @@ impl VmService for Api {
         let id = call.commit(|state| {
             let vm = call.own_vm(state, &call.message.vm)?;
             let spec = Some(vm_spec::updated(state, &call.caller, vm.spec(), &call.message)?);
+            vm_image::check_suits(state, &store::Vm { spec: spec.clone(), ..vm.clone() })?;
             Ok(Action::UpdateVm(store::UpdateVm { id: vm.id.clone(), old_spec: vm.spec.clone(), spec }))
         });
         call.reply_with_vm(&id.await?)

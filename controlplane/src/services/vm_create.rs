@@ -7,11 +7,11 @@ use prost::Message;
 use tonic::Status;
 
 use super::call::{Call, name_or_made_up};
-use super::vm_spec;
 use super::volume::volume_path;
+use super::{vm_image, vm_spec};
 use crate::loops::placement::place_new;
-use crate::state::store::{Attachment, Placement, Vm};
-use crate::state::{State, StoreKind};
+use crate::state::store::{Attachment, Placement, Vm, VmSpec};
+use crate::state::{State, StoreKind, image_name};
 
 const MAX_COUNT: u32 = 64;
 
@@ -27,29 +27,36 @@ impl<T: Message> Call<T> {
 
     pub(super) fn new_vm(&self, request: &CreateVmRequest) -> Result<Vm, Status> {
         let entropy = self.leader.ambient.entropy();
+        let user_data = (!request.user_data.is_empty()).then(|| vm_image::user_data(&request.user_data)).transpose()?;
+        let sealed_user_data = self.seal(user_data.unwrap_or_default().as_bytes())?;
         self.leader.read(|state| {
-            Ok(Vm {
+            let vm = Vm {
                 id: VmId::from_entropy(entropy).to_string(),
                 name: name_or_made_up("VM", &request.name, "vm", entropy)?,
                 tenant_id: self.tenant().to_owned(),
                 owner_id: self.user().to_owned(),
-                spec: Some(vm_spec::created(state, &self.caller, request)?),
+                spec: Some(VmSpec { sealed_user_data, ..vm_spec::created(state, &self.caller, request)? }),
                 volumes: request.volumes.iter().map(|mount| self.attachment(state, mount)).collect::<Result<_, _>>()?,
                 queue_time_ms: request.queue.into(),
                 ..Vm::default()
-            })
+            };
+            Ok(vm_image::with_image(state, vm)?)
         })
     }
-}
 
-impl Call<CreateVmsRequest> {
-    pub(super) fn new_vms(&self) -> Result<Vec<Vm>, Status> {
-        let (model, count) = (self.new_vm(&self.message.vm.clone().unwrap_or_default())?, self.message.count.max(1));
+    /// Nothing stays nothing.
+    pub(super) fn seal(&self, secret: &[u8]) -> Result<Vec<u8>, Status> {
+        let sealed = (!secret.is_empty()).then(|| self.leader.identity.secrets.seal(secret)).transpose();
+        sealed.map(Option::unwrap_or_default).map_err(|error| Status::internal(error.to_string()))
+    }
+
+    /// 0 means 1.
+    pub(super) fn multiplied(&self, model: Vm, count: u32) -> Result<Vec<Vm>, Status> {
         let is_unplaced = |id: &str| {
             self.leader.read(|state| state.stores.get(id).is_some_and(|it| it.directory.is_none() && !it.has_disk()))
         };
         let obstacle = match model.spec() {
-            _ if count == 1 => return Ok(vec![model]),
+            _ if count <= 1 => return Ok(vec![model]),
             _ if count > MAX_COUNT => format!("--count can be at most {MAX_COUNT}"),
             _ if !model.volumes.is_empty() => {
                 "a volume is for one VM; use a share, or attach one to each later".to_owned()
@@ -72,6 +79,12 @@ impl Call<CreateVmsRequest> {
             }
         };
         Err(Status::invalid_argument(obstacle))
+    }
+}
+
+impl Call<CreateVmsRequest> {
+    pub(super) fn new_vms(&self) -> Result<Vec<Vm>, Status> {
+        self.multiplied(self.new_vm(&self.message.vm.clone().unwrap_or_default())?, self.message.count)
     }
 
     pub(super) async fn preview(&self) -> Result<Preview, Status> {
@@ -99,5 +112,6 @@ fn place(state: &State, vm: &Vm, placement: Placement) -> preview::Place {
             .map(|gpu| HeldGpu { model: gpu.model.clone(), address: gpu.address.clone(), kind: gpu.kind })
             .collect(),
         sizes: placement.sizes,
+        image: image_name(placement.image.as_ref().map_or(vm.image_key(), |choice| &choice.key)).to_owned(),
     }
 }

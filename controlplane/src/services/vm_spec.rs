@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::labels::normal_labels;
 use gpucloud_api::mounts::mount_path;
 use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
 use gpucloud_api::openssh::parse_public_keys;
-use gpucloud_api::text::quoted;
 use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
@@ -17,6 +15,7 @@ use gpucloud_api::{Invalid, invalid};
 use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
 use tonic::Status;
 
+use super::vm_image;
 use crate::identity::caller::Caller;
 use crate::state::store::VmSpec;
 use crate::state::{State, StoreKind, changed_limits, changed_timeouts};
@@ -46,7 +45,9 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
         vcpus: request.vcpus,
         memory_mib: request.memory_mib,
         disk_mib: request.disk_mib,
-        image: image(state, request.image.trim())?,
+        image: vm_image::key(state, caller.tenant.as_str(), request.image.trim())?,
+        sealed_user_data: Vec::new(),
+        mig: vm_image::mig(&request.mig)?,
         ssh_keys,
         ports: ports(caller, &[], &request.ports)?,
         limits: changed_limits(None, checked_limits(request.limits)?),
@@ -82,6 +83,7 @@ pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmR
         limits: changed_limits(old.limits, checked_limits(request.limits)?),
         shares: request.shares.as_ref().map_or(Ok(old.shares.clone()), |new| shares(state, caller, &new.values))?,
         labels: request.labels.as_ref().map_or(Ok(old.labels.clone()), |new| normal_labels(&new.values))?,
+        mig: request.mig.as_ref().map_or(Ok(old.mig.clone()), |new| vm_image::mig(&new.values))?,
         priority: priority(caller, request.priority.unwrap_or(old.priority), old.priority)?,
         timeouts: changed_timeouts(old.timeouts, checked_timeouts(request.timeouts)?),
         ..old.clone()
@@ -161,19 +163,6 @@ fn on_preempt(number: i32, spot: bool) -> Result<Option<OnPreempt>, Invalid> {
         )),
         Ok(choice) => Ok(Some(choice)),
         Err(_) => Err(invalid!("on_preempt must be STOP, DELETE or REQUEUE")),
-    }
-}
-
-fn image(state: &State, name: &str) -> Result<String, Invalid> {
-    let offered =
-        || state.hosts.all().flat_map(|host| &host.inventory().images).chain(state.images.keys()).map(String::as_str);
-    if name.is_empty() {
-        Ok(DEFAULT_IMAGE.to_owned())
-    } else if name == DEFAULT_IMAGE || offered().any(|image| image == name) {
-        Ok(name.to_owned())
-    } else {
-        let names = Vec::from_iter(offered().chain([DEFAULT_IMAGE]).collect::<BTreeSet<_>>()).join(", ");
-        Err(invalid!("no host has the image {}; there are: {names}. `gpucloudd image build` adds one", quoted(name)))
     }
 }
 

@@ -9,8 +9,8 @@ use gpucloud_api::v1::*;
 
 use super::volume::shown_path;
 use crate::loops::queue::party_of;
-use crate::state::State;
 use crate::state::store::{self, vm::Claim};
+use crate::state::{State, image_name};
 
 pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let spec = vm.spec();
@@ -41,7 +41,14 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
     };
     let troubles = host.iter().flat_map(|host| &host.inventory().troubles);
     let troubles = troubles.filter(|it| holds && it.tenant_id == vm.tenant_id).map(|it| it.text.clone());
-    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles);
+    let has_driver = vm.image.iter().flat_map(|it| &it.manifest).any(|it| it.driver() == manifest::Driver::Nvidia);
+    let can_partition = has_driver && vm.gpus.iter().all(|address| held_gpu(address).kind() != gpu::Kind::Emulated);
+    let remarks = [
+        (vm.unmanaged, "it is unmanaged: no agent has started in its image"),
+        (holds && !spec.mig.is_empty() && !can_partition, "--mig has no effect without real GPUs and NVIDIA's driver"),
+    ];
+    let remarks = remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned());
+    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles).chain(remarks);
     Vm {
         warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
         id: vm.id.clone(),
@@ -55,7 +62,11 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         vcpus: sizes.vcpus,
         memory_mib: sizes.memory_mib,
         disk_mib: sizes.disk_mib,
-        image: spec.image.clone(),
+        image: image_name(vm.image_key()).to_owned(),
+        driver_error: if vm_state == VmState::Starting { vm.driver_error.clone() } else { String::new() },
+        unmanaged: vm.unmanaged,
+        mig: spec.mig.clone(),
+        job: state.jobs.get(&(&vm.job_id).into()).map(|job| job.name.clone()).unwrap_or_default(),
         image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,
         tenant: state.tenant_name(&vm.tenant_id),

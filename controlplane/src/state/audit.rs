@@ -78,6 +78,16 @@ impl State {
             Action::DeleteSshKey(id) => about(&self.ssh_keys, "ssh-key.delete", tenant_id, id),
             Action::CreateVm(create) => creation(create.vm.as_ref()?, 1),
             Action::CreateVms(create) => creation(create.vms.first()?.vm.as_ref()?, create.vms.len()),
+            Action::CreateImage(image) => Happening::to(&image.into(), "create"),
+            Action::DeleteImage(key) => Happening::to(&self.images.get(key)?.into(), "delete"),
+            Action::CreateJob(create) => {
+                let job = create.job.as_ref()?;
+                let detail =
+                    format!("nodes: {}, GPUs of each: {}", job.vm_ids.len(), job.gpu.clone().unwrap_or_default());
+                happening("job.create", &job.tenant_id, &job.id, &job.name).because(detail)
+            }
+            Action::CancelJob(id) => Happening::to(&self.owned_job(self.jobs.require(id).ok()?), "cancel"),
+            Action::DeleteJob(id) => Happening::to(&self.owned_job(self.jobs.require(id).ok()?), "delete"),
             Action::SetQuota(set) if set.user_id.is_empty() => {
                 about(&self.tenants, "quota.set", &set.tenant_id, &set.tenant_id)
             }

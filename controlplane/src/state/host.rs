@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use gpucloud_api::ids::{HostId, TenantId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
-use gpucloud_api::link::{HostGpu, Inventory, VmOrder};
+use gpucloud_api::link::{HostGpu, Image, Inventory, VmOrder};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 
 use super::store::vm::Claim;
 use super::store::{Host, UpdateHost, Vm};
-use super::{Applied, CLOUD, Object, State, Topic};
+use super::{Applied, CLOUD, Object, State, Topic, image_name};
 
 impl Object for Host {
     type Id = HostId;
@@ -108,6 +108,7 @@ impl State {
         }
         self.put_host(host);
         self.follow_images(old.inventory(), &inventory);
+        self.changes.push(Topic::Orders((&id).into()));
         self.learn_fingerprints();
         self.release_reservations(&id, |host, vm| reshaped || !host.offers_gpus_of(vm));
         Ok(id)
@@ -168,6 +169,7 @@ impl State {
         self.changes.extend(hosts.into_iter().map(Topic::Orders));
     }
 
+    /// Their secrets are still sealed.
     pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
         let doomed = host.orphans.iter().filter(|orphan| orphan.deleting && !is_store_id(&orphan.order().id));
         let doomed = doomed.map(|orphan| {
@@ -196,8 +198,11 @@ impl State {
             tenant_id: vm.tenant_id.clone(),
             gpu_addresses: vm.gpus.clone(),
             sizes: vm.sizes,
-            image: spec.image.clone(),
-            image_parts: self.images.get(&spec.image).filter(|_| vm.image_digest.is_empty()).cloned(),
+            image: image_name(vm.image_key()).to_owned(),
+            image_parts: self.image_needed_by(vm).map(Image::without_packages),
+            user_data: spec.sealed_user_data.clone(),
+            mig: spec.mig.clone(),
+            job: self.job_order(vm),
             ip_address: vm.ip_address,
             ssh_keys: self.keys_for(vm),
             spot: spec.spot,

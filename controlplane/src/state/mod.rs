@@ -12,6 +12,7 @@ mod filesystem;
 mod gpu;
 mod host;
 mod image;
+mod job;
 mod join_token;
 mod moves;
 mod needs;
@@ -26,6 +27,7 @@ mod reconcile_stores;
 mod room;
 mod shelter;
 mod ssh_key;
+mod stock;
 mod store_table;
 mod stores;
 mod table;
@@ -52,9 +54,10 @@ pub use audit::events_prefix;
 pub use controller::{controller_id, protocols_of};
 pub use filesystem::MANAGED_SHARES;
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::ids::{HostId, TokenId, UserId, VmId};
+use gpucloud_api::ids::{HostId, JobId, TokenId, UserId, VmId};
 use gpucloud_api::link::{Filesystem, Image};
 use gpucloud_raft::{Journal, Row, StateMachine};
+pub use image::{image_key, image_name};
 pub use needs::Need;
 pub use ownership::Owned;
 pub use quota::{Demand, covers};
@@ -62,7 +65,9 @@ use receipts::Receipts;
 pub use ssh_key::keyring;
 use store::command::Action;
 use store::record::Object as Stored;
-use store::{ApiToken, Cloud, Command, Controller, Found, Happening, Host, JoinToken, Outcome, Record, SshKey, Tenant};
+use store::{
+    ApiToken, Cloud, Command, Controller, Found, Happening, Host, Job, JoinToken, Outcome, Record, SshKey, Tenant,
+};
 pub use store_table::StoreKind;
 use store_table::StoreTable;
 pub use table::{CLOUD, Object, Table, not_found};
@@ -110,8 +115,9 @@ pub struct State {
     pub filesystems: Table<Filesystem>,
     pub controllers: Table<Controller>,
     pub join_tokens: Table<JoinToken>,
-    /// By name.
+    /// By [`image_key`].
     pub images: BTreeMap<String, Image>,
+    pub jobs: Table<Job>,
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
@@ -120,6 +126,10 @@ pub struct State {
     wiring: BTreeSet<(String, HostId)>,
     /// Where the command being applied may have let a reservation start.
     stirred_hosts: BTreeSet<String>,
+    /// Those of whose nodes it has changed one.
+    stirred_jobs: BTreeSet<JobId>,
+    /// The digests of working directories, each with a job that still needs it.
+    workdirs: BTreeSet<(String, JobId)>,
     /// By their secrets' hashes.
     token_ids: BTreeMap<Vec<u8>, TokenId>,
     /// How many hosts have each key.
@@ -189,6 +199,11 @@ impl State {
             Action::ConfigureHost(update) => self.configure_host(update),
             Action::SetCircuit(set) => self.set_circuit(set),
             Action::DeleteCircuit(name) => self.delete_circuit(&name),
+            Action::CreateImage(image) => self.create_image(image),
+            Action::DeleteImage(key) => self.delete_image(&key),
+            Action::CreateJob(create) => self.create_job(create),
+            Action::CancelJob(id) => self.cancel_job(&id),
+            Action::DeleteJob(id) => self.delete_job(&id),
             Action::CreateStore(store) => self.create_store(store),
             Action::GrowStore(grow) => self.grow_store(grow),
             Action::DeleteStore(delete) => self.delete_store(delete),
@@ -209,6 +224,10 @@ impl State {
         let happening = happening.map(|happening| self.signed(happening, by));
         let outcome = self.dispatch(action);
         self.start_those_stirred();
+        while let Some(id) = self.stirred_jobs.pop_first() {
+            self.tend_job(&id);
+            self.start_those_stirred();
+        }
         self.happenings.splice(..0, happening.filter(|_| outcome.is_ok()));
         self.file_happenings();
         outcome
@@ -247,7 +266,7 @@ impl State {
 
     fn configure(&mut self, settings: store::Settings) -> Applied {
         self.cloud.settings = Some(settings);
-        self.changes.push(Topic::Settings);
+        self.changes.extend([Topic::Settings, Topic::Surroundings]);
         self.rebuild_catalogue();
         Ok(self.cloud.id.clone())
     }
@@ -275,6 +294,10 @@ impl State {
         self.cloud.settings.as_ref().map_or(0, |settings| settings.spot_min_runtime_s)
     }
 
+    pub fn is_open_source_only(&self) -> bool {
+        self.cloud.settings.as_ref().is_some_and(|settings| settings.open_source_only)
+    }
+
     pub fn spot_notice_s(&self) -> u32 {
         self.cloud.settings.as_ref().map_or(0, |settings| settings.spot_notice_s)
     }
@@ -285,7 +308,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 3;
+    const FORMAT: u32 = 4;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -322,6 +345,7 @@ impl StateMachine for State {
             .chain(self.images.values().cloned().map(Stored::Image))
             .chain(self.hosts.all().cloned().map(Stored::Host))
             .chain(self.vms.all().cloned().map(Stored::Vm))
+            .chain(self.jobs.all().cloned().map(Stored::Job))
             .chain(self.stores.all().cloned().map(Stored::Store))
             .chain(self.tasks.all().cloned().map(Stored::Task))
             .chain(self.filesystems.all().cloned().map(Stored::Filesystem))
@@ -341,7 +365,8 @@ impl StateMachine for State {
             Some(Stored::SshKey(key)) => self.ssh_keys.put(key),
             Some(Stored::Controller(controller)) => self.put_controller(controller),
             Some(Stored::JoinToken(token)) => self.join_tokens.put(token),
-            Some(Stored::Image(image)) => drop(self.images.insert(image.name.clone(), image)),
+            Some(Stored::Image(image)) => drop(self.images.insert(image_key(&image.tenant_id, &image.name), image)),
+            Some(Stored::Job(job)) => self.put_job(job),
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
             Some(Stored::Store(store)) => self.put_store(store),

@@ -37,13 +37,23 @@ impl State {
         let filesystems = self.filesystems.all().filter(|it| host.has_mounted(it)).map(|it| it.id.clone());
         let abilities = [(host.is_routed() || host.is_simulated(), ROUTED), (host.inventory().serves_shares, SHARES)];
         let abilities = abilities.into_iter().filter(|(has, _)| *has).map(|(_, key)| key.to_owned());
-        bridges.chain(host.labels.clone()).chain(filesystems).chain(abilities).chain([host.realm()]).collect()
+        let firmware = host.inventory().firmware().map(|firmware| firmware.as_str_name().to_owned());
+        bridges
+            .chain(firmware)
+            .chain(host.labels.clone())
+            .chain(filesystems)
+            .chain(abilities)
+            .chain([host.realm()])
+            .collect()
     }
 
     pub fn needs_of(&self, vm: &Vm) -> Vec<Need> {
         let mut needs: Vec<_> = vm.spec().labels.iter().map(|it| need(it, format!("without the label {it}"))).collect();
         if !vm.spec().ports.is_empty() || self.limits_of(vm).net_mbit_per_s.is_some() {
             needs.push(need(ROUTED, "without --net routed, which published ports and a network limit need"));
+        }
+        if let Some(name) = vm.manifest().filter(|it| it.has_firmware()).map(|it| it.firmware().as_str_name()) {
+            needs.push(need(name, format!("that cannot boot through {name}, which takes QEMU, and for UEFI ovmf")));
         }
         if let Some(bridge) = self.bridge_of(vm) {
             needs.push(need(format!("bridge {bridge}"), format!("without its tenant's bridge {bridge}")));

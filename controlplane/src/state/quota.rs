@@ -101,7 +101,7 @@ impl State {
         self.check_against(owned, demand, |_| &none)
     }
 
-    pub(super) fn check_disk_quota(&self, owned: &Owned, disk_mib: u32) -> Result<(), Status> {
+    pub fn check_disk_quota(&self, owned: &Owned, disk_mib: u32) -> Result<(), Status> {
         self.check_quota(owned, Demand { disk_mib, ..Demand::default() })
     }
 

@@ -77,11 +77,15 @@ impl State {
         let mut vm = Vm { host_id, gpus, sizes, claim_time_ms: self.now_ms, ..old };
         (vm.console_tail, vm.move_error, vm.gpu_model) = (String::new(), String::new(), host.model_name(&vm.gpus));
         vm.set_claim(Claim::Reserved);
+        if vm.takes_any_image() {
+            vm.image = placement.image.clone();
+        }
 
         let mates = || earlier.iter().filter(|mate| mate.host_id == host.id);
         let growth =
             vm.sizes().disk_mib.saturating_sub(present_mib).saturating_add(self.luggage_mib(&vm, Some(&host.id)));
-        let growth = mates().fold(growth, |sum, mate| sum.saturating_add(mate.sizes().disk_mib));
+        let is_new_here = |mate: &&Vm| self.vms.get(&mate.id()).is_none_or(|before| before.host_id != host.id);
+        let growth = mates().filter(is_new_here).fold(growth, |sum, mate| sum.saturating_add(mate.sizes().disk_mib));
         if host.unreachable
             || host.cordoned
             || vm.sizes().disk_mib < least_disk_mib

@@ -75,9 +75,9 @@ impl State {
 
     pub(super) fn delete_tenant(&mut self, id: &str) -> Applied {
         let name = &self.tenants.require(id)?.name;
-        if let Some(owned) = self.possessions(id).next() {
+        if let Some(owned) = self.possessions(id).chain(self.images_of(id).map(Into::into)).next() {
             return Err(Status::failed_precondition(format!(
-                "the tenant {name} still has the {} {}; delete its VMs, volumes and shares first",
+                "the tenant {name} still has the {} {}; delete its VMs, volumes, shares and images first",
                 owned.kind, owned.name
             )));
         }

@@ -39,7 +39,13 @@ fn creation(id: &str, spot: bool, gpus: &[&str], vcpus: u32, victims: &[&str]) -
     let sizes = Some(Sizes { vcpus, memory_mib: 1, disk_mib: 1 });
     Action::CreateVm(CreateVm {
         vm: Some(Vm { id: id.into(), name: id.into(), spec: Some(spec), ..Vm::default() }),
-        placement: Some(Placement { host_id: "h".into(), gpus: strings(gpus), sizes, victim_ids: strings(victims) }),
+        placement: Some(Placement {
+            host_id: "h".into(),
+            gpus: strings(gpus),
+            sizes,
+            victim_ids: strings(victims),
+            image: None,
+        }),
     })
 }
 

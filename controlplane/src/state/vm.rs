@@ -112,7 +112,7 @@ impl Vm {
     pub(super) fn released(mut self, state: VmState, reason: &str) -> Self {
         self.set_claim(Claim::None);
         (self.gpus, self.gpu_model, self.stays_down, self.has_expired) = Default::default();
-        self.warning.clear();
+        (self.warning, self.driver_error, self.unmanaged) = Default::default();
         self.lan_address.clear();
         self.settle_all();
         if !self.has_disk() {
@@ -142,7 +142,7 @@ impl State {
         if !matches!(vm.state(), VmState::Starting | VmState::Running) {
             return Err(vm.wrong_state("rebooted", &format!("use `gcloudctl vm start {}`", vm.name)));
         }
-        self.put_vm(Vm { run: vm.run + 1, ..vm }.entered(VmState::Starting, "rebooting"));
+        self.put_vm(Vm { run: vm.run + 1, driver_error: String::new(), ..vm }.entered(VmState::Starting, "rebooting"));
         Ok(id.to_owned())
     }
 
@@ -175,7 +175,8 @@ impl State {
     pub(super) fn give_notice(&mut self, vm: Vm, notice_s: u32, reason: &str) {
         self.observe(Happening::to(&vm.owned(), "notice").because(reason));
         let preempt_time_ms = self.now_ms.saturating_add(i64::from(notice_s) * 1000);
-        self.put_vm(Vm { notice_s, preempt_time_ms, ..vm }.entered(VmState::Preempting, reason));
+        let was_interrupted = !vm.has_expired && !vm.job_id.is_empty();
+        self.put_vm(Vm { notice_s, preempt_time_ms, was_interrupted, ..vm }.entered(VmState::Preempting, reason));
     }
 
     /// A VM with a disk stays as a tombstone until its host confirms.

@@ -5,6 +5,7 @@ use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::v1::vm::State as VmState;
 
 use super::room::is_as_asked;
+use super::store::vm::Claim;
 use super::store::{Happening, Host, ReportVms, Store, Vm};
 use super::{Applied, State, Topic};
 
@@ -62,15 +63,21 @@ impl State {
         if !report.image_digest.is_empty() {
             vm.image_digest = report.image_digest.clone();
         }
+        if !old.job_id.is_empty() && old.claim() == Claim::Held {
+            vm.exit_code = old.exit_code.or(report.exit_code);
+        }
         old.awaited(&report.volumes).for_each(|outcome| vm.settle(outcome));
         let both_reasons =
             || if report.reason.is_empty() { old.reason.clone() } else { format!("{}; {}", old.reason, report.reason) };
         let new = match (old.state(), report.phase()) {
             (VmState::Deleting, Phase::Deleted) => return Some(Effect::Remove),
-            (VmState::Starting, Phase::Starting) => vm.entered(VmState::Starting, &report.reason),
+            (VmState::Starting, Phase::Starting) => {
+                let reason = if report.driver_error.is_empty() { &report.reason } else { &report.driver_error };
+                Vm { driver_error: report.driver_error.clone(), ..vm }.entered(VmState::Starting, reason)
+            }
             (VmState::Starting | VmState::Running, Phase::Running) => {
-                Vm { warning: report.warning.clone(), lan_address: report.lan_address.clone(), ..vm }
-                    .entered(VmState::Running, "")
+                let VmReport { warning, lan_address, unmanaged, .. } = report.clone();
+                Vm { warning, lan_address, unmanaged, driver_error: String::new(), ..vm }.entered(VmState::Running, "")
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) if report.interrupted => {
                 after_interruption(host, vm, &report.reason, self.now_ms)
@@ -88,7 +95,7 @@ impl State {
             (VmState::Preempting | VmState::Stopping, Phase::Stopped | Phase::Failed) => {
                 vm.released(VmState::Stopped, &both_reasons())
             }
-            _ if vm.volumes != old.volumes => vm,
+            _ if vm.volumes != old.volumes || vm.exit_code != old.exit_code => vm,
             _ => return None,
         };
         (new != *old).then(|| Effect::Change(new.into()))
@@ -97,6 +104,9 @@ impl State {
 
 /// An on-demand VM keeps its place, so that nobody can take it first, unless its cards have changed.
 fn after_interruption(host: &Host, vm: Vm, cause: &str, now_ms: i64) -> Vm {
+    if !vm.job_id.is_empty() {
+        return Vm { was_interrupted: true, ..vm }.released(VmState::Stopped, cause);
+    }
     if vm.is_requeued_on_preemption() {
         return vm.lined_up(now_ms, &format!("preempted: {cause}; it waits in the queue"));
     }

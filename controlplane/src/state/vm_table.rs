@@ -89,6 +89,7 @@ impl State {
                 self.hosts.get(&(&vm.host_id).into()).map(|host| host.model_name(&vm.gpus)).unwrap_or_default();
         }
         self.touch_host(&vm.host_id);
+        self.stir_job_of(&vm);
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         // Its name, tenant and address never change.
         self.changes.push(Topic::Vm(id.clone()));
@@ -130,6 +131,10 @@ impl State {
         self.take_vm(id, true);
     }
 
+    fn stir_job_of(&mut self, vm: &Vm) {
+        self.stirred_jobs.extend((!vm.job_id.is_empty()).then(|| (&vm.job_id).into()));
+    }
+
     /// For a change that may let a VM out of the queue.
     pub(super) fn stir_queue(&mut self) {
         self.changes.extend((!self.vms.line.is_empty()).then_some(Topic::Queue));
@@ -139,6 +144,7 @@ impl State {
     fn take_vm(&mut self, id: &VmId, makes_room: bool) {
         let Some(vm) = self.vms.table.remove(id) else { return };
         self.account_for_vm(&vm, -1);
+        self.stir_job_of(&vm);
         if makes_room || vm.is_in_line() {
             self.stir_queue();
             let circuit = self.hosts.get(&(&vm.host_id).into()).and_then(Host::circuit).map(String::from);

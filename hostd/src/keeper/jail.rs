@@ -81,6 +81,11 @@ fn enter(user: u32, locked_bytes: Option<u64>) -> io::Result<()> {
     if locked_bytes.is_some() {
         process::setrlimit(Resource::Memlock, Rlimit { current: locked_bytes, maximum: locked_bytes })?;
     }
+    become_user(user)
+}
+
+/// Between fork and exec.
+pub fn become_user(user: u32) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user), Gid::from_raw(user));
     rustix::thread::set_thread_groups(&[])?;
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;

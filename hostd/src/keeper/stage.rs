@@ -62,7 +62,7 @@ impl Stage {
             fs::set_permissions(own, Permissions::from_mode(if own.is_dir() { 0o700 } else { 0o600 }))?;
         }
         [DISK, bays::VOLUMES].iter().try_for_each(|name| bind(Path::new(name), &home.join(name), true))?;
-        for name in machine.image.parts().map(image_part).into_iter().chain([HANDOVER.to_owned()]) {
+        for name in machine.image.parts().map(image_part).chain([HANDOVER.to_owned()]) {
             bind(Path::new(&name), &home.join(&name), false)?;
         }
         Ok(Self { root: Some(root), home })

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::link::Inventory;
 use gpucloud_api::text::quoted;
 use gpucloud_api::v1::{GpuModel, Sizes, gpu::Kind};
@@ -88,7 +87,7 @@ fn inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) 
         unlimited_disk: true,
         vmm: SIMULATED_VMM.to_owned(),
         release: gpucloud_api::node::RELEASE.to_owned(),
-        images: vec![DEFAULT_IMAGE.to_owned()],
+        images: gpucloud_images::Recipe::built_in_names().collect(),
         ..Inventory::default()
     })
 }

@@ -23,7 +23,6 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use crate::Backend;
-use crate::membership::Uplink;
 use crate::reports::Reports;
 use crate::streams::Duplex;
 
@@ -172,8 +171,6 @@ impl Backend for SimulatedHost {
         let stores = self.stores.lock().unwrap().values().cloned().collect();
         Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect(), stores }))
     }
-
-    fn supply(&self, _: &Uplink, _: Option<Image>) {}
 
     async fn open(&self, open: &Open) -> Result<Duplex> {
         if open.disk.is_some() {

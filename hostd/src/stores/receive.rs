@@ -22,10 +22,11 @@ use crate::library::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL};
 use crate::run::blocking;
 use crate::storage::DISK;
 use crate::stored::{RECORD_FILE, Record};
+use crate::vm::job_log::JOB_LOG;
 use crate::{Backend, LocalHost};
 
 /// A VM that never booted lacks some.
-pub(super) const VM_FILES: [&str; 3] = [RECORD_FILE, HOST_KEY_FILE, DISK];
+pub(super) const VM_FILES: [&str; 4] = [RECORD_FILE, HOST_KEY_FILE, JOB_LOG, DISK];
 
 struct Arrival<'a> {
     host: &'a LocalHost,
@@ -78,6 +79,7 @@ impl Arrival<'_> {
     async fn fetch_vm(&mut self) -> Result<()> {
         self.fetch(RECORD_FILE).await?;
         self.fetch(HOST_KEY_FILE).await?;
+        self.fetch(JOB_LOG).await?;
         let record = Record::load_in(&self.directory)?;
         let parts: Vec<_> = record.image.iter().flat_map(|image| image.parts()).collect();
         ensure!(record.active.is_none() && parts.iter().all(|part| is_sha256_hex(part)), "its record is malformed");
@@ -156,7 +158,10 @@ impl Arrival<'_> {
                 _ => return Ok(Attempt::BrokeOff("its source stopped sending".to_owned())),
             };
             let block = match piece.block {
-                Some(block) if block.offset > most_bytes => bail!("its file {name} is larger than it should be"),
+                // The start of a long log is a hole.
+                Some(block) if block.offset > most_bytes && name != JOB_LOG => {
+                    bail!("its file {name} is larger than it should be")
+                }
                 Some(block) if block.is_last() => return Ok(Attempt::Ended(block)),
                 Some(block) => block,
                 None if piece.absent => return Ok(Attempt::Absent),

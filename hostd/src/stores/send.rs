@@ -44,7 +44,7 @@ fn locate(storage: &Storage, DiskRange { id, file, .. }: &DiskRange) -> Result<P
     ensure!(record.active.is_none(), "the VM still runs");
     match record.image {
         _ if VM_FILES.contains(&file.as_str()) => Ok(directory.join(file)),
-        Some(image) if image.parts().contains(&file.as_str()) => Ok(storage.image(file)),
+        Some(image) if image.parts().any(|part| part == file) => Ok(storage.image(file)),
         _ => bail!("there is no such file"),
     }
 }

@@ -6,19 +6,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use gpucloud_api::link::vm_order::Goal;
-use gpucloud_api::link::{VmOrder, open::Target};
+use gpucloud_api::link::{Open, VmOrder, open::Target};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::agent::Confirmed;
+use super::job_log::{self, JOB_LOG};
 use super::{Facilities, Vm};
 use crate::keeper::{self, CONSOLE_LOG, CONSOLE_SOCKET, log};
+use crate::library::intake;
 use crate::storage::VmDir;
 use crate::stored::Active;
 use crate::streams::Duplex;
 
 const SSH_PORT: u16 = 22;
+const PROBE_PAUSE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -50,14 +54,15 @@ impl Handle {
         self.orders.closed().await;
     }
 
-    pub async fn open(mut self, target: Target) -> Result<Duplex> {
+    pub async fn open(mut self, open: &Open) -> Result<Duplex> {
+        let target = open.target();
         match target {
             Target::Ssh => {
                 let run = self.running().await?;
                 // A guest whose agent is broken may still accept the keys that it has.
                 let keys = self.orders.borrow().as_ref().map(|order| order.ssh_keys.clone());
-                timeout(PATIENCE, self.confirmed.wait_for(|confirmed| confirmed.ssh_keys == keys)).await.ok();
-                let connected = timeout(PATIENCE, self.connect_ssh(&run)).await.unwrap_or_else(|late| Err(late.into()));
+                timeout(PATIENCE, self.confirmed.wait_for(|now| run.unmanaged || now.ssh_keys == keys)).await.ok();
+                let connected = connect_ssh(&self.host, &self.dir, &run).await;
                 connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
             }
             Target::Console => {
@@ -65,7 +70,12 @@ impl Handle {
                 Ok(Duplex::new(self.dir.connect(CONSOLE_SOCKET).await.context("cannot open the console")?))
             }
             Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
-            Target::Unspecified | Target::Blob | Target::Disk => bail!("this host does not know that kind of stream"),
+            Target::JobLog | Target::FollowJobLog => {
+                let (path, follow) = (self.dir.file(JOB_LOG), target == Target::FollowJobLog);
+                Ok(job_log::read(path, open.offset, move || follow && self.may_write_more()))
+            }
+            Target::Capture => Ok(intake::capture(self.host, open.vm_id.clone())),
+            _ => bail!("this host does not know that kind of stream"),
         }
     }
 
@@ -75,26 +85,37 @@ impl Handle {
         live.ok().and_then(|live| live.ok()?.clone()).context("the guest has not begun to boot; try again shortly")
     }
 
-    async fn connect_ssh(&self, run: &Active) -> Result<TcpStream> {
-        let stream = match run.routed {
-            true => self.host.networks.connect(run, SSH_PORT).await?,
-            false => {
-                let port: u16 = std::fs::read_to_string(self.dir.file(keeper::SSH_PORT))?.parse()?;
-                TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?
-            }
-        };
-        stream.set_nodelay(true)?;
-        Ok(stream)
+    fn may_write_more(&self) -> bool {
+        self.live.borrow().is_some() || self.orders.borrow().as_ref().is_some_and(|order| order.goal() == Goal::Run)
     }
 
     fn read_log(self, follow: bool) -> Duplex {
         let (near, mut far) = tokio::io::duplex(64 << 10);
         tokio::spawn(async move {
-            let is_to_run = || self.orders.borrow().as_ref().is_some_and(|order| order.goal() == Goal::Run);
-            let more = || follow && (self.live.borrow().is_some() || is_to_run());
+            let more = || follow && self.may_write_more();
             // A failure means that the reader has gone.
             log::copy(&self.dir.file(CONSOLE_LOG), &mut far, more).await.ok();
         });
         Duplex::new(near)
+    }
+}
+
+async fn connect_ssh(host: &Facilities, dir: &VmDir, run: &Active) -> Result<TcpStream> {
+    let stream = match run.routed {
+        true => timeout(PATIENCE, host.networks.connect(run, SSH_PORT)).await??,
+        false => {
+            let port: u16 = std::fs::read_to_string(dir.file(keeper::SSH_PORT))?.parse()?;
+            timeout(PATIENCE, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await??
+        }
+    };
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// How a guest without an agent shows that it is up.
+pub(super) async fn until_ssh_greets(host: &Facilities, dir: &VmDir, run: &Active) {
+    let greets = async || timeout(PATIENCE, connect_ssh(host, dir, run).await.ok()?.read_u8()).await.ok()?.ok();
+    while greets().await.is_none() {
+        tokio::time::sleep(PROBE_PAUSE).await;
     }
 }

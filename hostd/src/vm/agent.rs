@@ -4,16 +4,20 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use gpucloud_agent::{Outcome, Pulse, Reading, Settings, Status};
+use gpucloud_agent::job::{Piece, Pull};
+use gpucloud_agent::{Outcome, Pulse, Reading, Scrub, Settings, Status};
 use gpucloud_api::token::sha256;
+use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::job_log::{self, JOB_LOG};
 use crate::keeper::AGENT_SOCKET;
 use crate::storage::VmDir;
 
-const MAX_LINE_BYTES: u64 = 8192;
+const MAX_LINE_BYTES: u64 = 64 << 10;
 /// After each line, so that a guest cannot keep the host busy.
 const PACE: Duration = Duration::from_millis(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -23,11 +27,16 @@ pub type Readings = (Vec<Reading>, Option<Pulse>);
 /// What the guest has confirmed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Confirmed {
+    pub has_spoken: bool,
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
     pub lan_address: Option<Ipv4Addr>,
     pub volumes: Vec<Outcome>,
     pub share_error: String,
+    pub driver_error: String,
+    pub user_data_error: String,
+    pub scrub: Option<Scrub>,
+    pub exit_code: Option<i32>,
 }
 
 /// The revision follows from the content, so that it means the same after the daemon restarts.
@@ -37,30 +46,40 @@ pub fn revised(settings: Settings) -> Settings {
     Settings { revision, ..settings }
 }
 
-/// Keeps the guest's settings equal to `wanted`, once there are any. Never returns.
+/// Keeps the guest's settings equal to `wanted`, once there are any, and pulls its job's log once it `may_pull`.
+/// Never returns.
 pub async fn converse(
     dir: &VmDir,
     mut wanted: watch::Receiver<Option<Settings>>,
+    mut may_pull: watch::Receiver<bool>,
     confirmed: &watch::Sender<Confirmed>,
     readings: &watch::Sender<Readings>,
 ) {
     loop {
         // It fails until the agent can be reached, and again when the VMM exits.
-        session(dir, &mut wanted, confirmed, readings).await.ok();
+        session(dir, &mut wanted, &mut may_pull, confirmed, readings).await.ok();
         sleep(RECONNECT_PAUSE).await;
     }
+}
+
+async fn send(writer: &mut OwnedWriteHalf, message: &impl Serialize) -> io::Result<()> {
+    // The first newline ends any half line that an earlier daemon left.
+    writer.write_all(format!("\n{}\n", serde_json::to_string(message)?).as_bytes()).await
 }
 
 async fn session(
     dir: &VmDir,
     wanted: &mut watch::Receiver<Option<Settings>>,
+    may_pull: &mut watch::Receiver<bool>,
     confirmed: &watch::Sender<Confirmed>,
     readings: &watch::Sender<Readings>,
 ) -> io::Result<()> {
     let (reader, mut writer) = dir.connect(AGENT_SOCKET).await?.into_split();
-    let mut reader = BufReader::new(reader).take(MAX_LINE_BYTES);
-    let mut line = Vec::new();
-    let mut must_send = true;
+    let (mut reader, log) = (BufReader::new(reader).take(MAX_LINE_BYTES), dir.file(JOB_LOG));
+    let (mut line, mut must_send, mut must_pull) = (Vec::new(), true, true);
+    let confirm = |change: &dyn Fn(Confirmed) -> Confirmed| {
+        confirmed.send_if_modified(|known| std::mem::replace(known, change(known.clone())) != *known);
+    };
     loop {
         // They may have changed during the pause after a line.
         let settings = {
@@ -68,30 +87,62 @@ async fn session(
             must_send |= seen.has_changed();
             seen.clone()
         };
-        if let Some(settings) = settings.as_ref().filter(|_| must_send) {
-            // The first newline ends any half line that an earlier daemon left.
-            writer.write_all(format!("\n{}\n", serde_json::to_string(settings)?).as_bytes()).await?;
+        if let Some(settings) = settings.as_ref().filter(|_| std::mem::take(&mut must_send)) {
+            send(&mut writer, settings).await?;
         }
-        must_send = tokio::select! {
-            changed = wanted.changed() => changed.map(|()| true).map_err(io::Error::other)?,
-            read = reader.read_until(b'\n', &mut line) => {
-                if read? == 0 {
-                    return Ok(());
-                }
-                let status = serde_json::from_slice::<Status>(&line).ok();
-                line.clear();
-                reader.set_limit(MAX_LINE_BYTES);
-                sleep(PACE).await;
-                let Some(status) = status else { must_send = false; continue };
-                if let Some(settings) = settings.filter(|settings| settings.revision == status.revision) {
-                    let Status { ready, lan_address, volumes, share_error, .. } = status.clone();
-                    let now = Confirmed { ready, ssh_keys: Some(settings.ssh_keys), lan_address, volumes, share_error };
-                    confirmed.send_if_modified(|before| std::mem::replace(before, now) != *before);
-                }
-                readings.send_replace((status.gpus, status.pulse));
-                status.revision == 0
+        let is_pulling = *may_pull.borrow_and_update() && confirmed.borrow().exit_code.is_none();
+        if is_pulling && std::mem::take(&mut must_pull) {
+            send(&mut writer, &Pull { log_from: job_log::length(&log) }).await?;
+        }
+        let read = tokio::select! {
+            changed = wanted.changed() => {
+                must_send = changed.map(|()| true).map_err(io::Error::other)?;
+                continue;
             }
+            Ok(()) = may_pull.changed() => continue,
+            read = reader.read_until(b'\n', &mut line) => read?,
         };
+        if read == 0 {
+            return Ok(());
+        }
+        let line = std::mem::take(&mut line);
+        reader.set_limit(MAX_LINE_BYTES);
+        sleep(PACE).await;
+        // First, since anything would pass for a status.
+        if let Ok(Piece { log_from, text, exit_code }) = serde_json::from_slice(&line) {
+            // Another is the answer to a pull that was sent twice.
+            if is_pulling && log_from == job_log::length(&log) {
+                let log = log.clone();
+                tokio::task::spawn_blocking(move || job_log::append(&log, &text, exit_code.is_some())).await??;
+                confirm(&|known| Confirmed { exit_code, ..known });
+                must_pull = true;
+            }
+        } else if let Ok(status) = serde_json::from_slice::<Status>(&line) {
+            confirm(&|known| match settings.clone().filter(|settings| settings.revision == status.revision) {
+                Some(settings) => {
+                    let Status {
+                        ready, lan_address, volumes, share_error, driver_error, user_data_error, scrub, ..
+                    } = status.clone();
+                    let (ssh_keys, exit_code) = (Some(settings.ssh_keys), known.exit_code);
+                    Confirmed {
+                        has_spoken: true,
+                        ready,
+                        ssh_keys,
+                        lan_address,
+                        volumes,
+                        share_error,
+                        driver_error,
+                        user_data_error,
+                        scrub,
+                        exit_code,
+                    }
+                }
+                None => Confirmed { has_spoken: true, ..known },
+            });
+            readings.send_replace((status.gpus, status.pulse));
+            must_send = status.revision == 0;
+            must_pull |= must_send;
+        }
     }
 }
 
@@ -111,6 +162,7 @@ mod tests {
         let listener = UnixListener::bind(dir.file(AGENT_SOCKET)).unwrap();
         let (settings, wanted) = watch::channel(None);
         let (confirmed, readings) = (watch::Sender::default(), watch::Sender::<Readings>::default());
+        let never = watch::Sender::new(false);
         let guest = async {
             let (reader, mut writer) = listener.accept().await.unwrap().0.into_split();
             let (mut lines, mut heard) = (BufReader::new(reader).lines(), readings.subscribe());
@@ -125,7 +177,7 @@ mod tests {
             }
         };
         tokio::select! {
-            () = converse(&dir, wanted, &confirmed, &readings) => unreachable!("it never returns"),
+            () = converse(&dir, wanted, never.subscribe(), &confirmed, &readings) => unreachable!("it never returns"),
             ended = timeout(Duration::from_secs(60), guest) => ended.expect("the guest gets each revision"),
         }
     }

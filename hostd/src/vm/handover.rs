@@ -1,50 +1,132 @@
-//! The archive that a guest gets at each boot: the agent, its settings and the VM's SSH host key.
+//! The disk that a guest gets at each boot: the agent, its settings, the VM's SSH host key, and what the VM is to do.
 
 use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom};
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
-use anyhow::Result;
-use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, HOST_KEY_FILE, Mount};
-use gpucloud_api::link::VmOrder;
+use anyhow::{Result, ensure};
+use gpucloud_agent::job::{self, Job, WORKDIR_OFFSET};
+use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR};
+use gpucloud_api::link::{JobOrder, VmOrder};
+use gpucloud_api::v1::manifest;
 use gpucloud_api::{files, guest, openssh};
 
+use super::job_log::{self, JOB_LOG};
+use super::seed;
 use crate::storage::VmDir;
+use crate::stored::PinnedImage;
 use crate::vmm::{HANDOVER, Share};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const SCRUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scrub"));
 
-/// Makes the host key at the VM's first boot.
-pub fn write(dir: &VmDir, order: &VmOrder, vsock: bool, shares: &[Share]) -> Result<()> {
-    files::write_private_once(&dir.file(HOST_KEY_FILE), openssh::generate_private_key)?;
-    let of_host =
-        shares.iter().map(|it| Mount { tag: it.name.clone(), path: format!("/mnt/{}", it.name), read_only: true });
-    let of_tenant =
-        order.shares.iter().map(|it| Mount { tag: it.id.clone(), path: it.path.clone(), read_only: it.read_only });
-    let boot = serde_json::to_vec(&Boot {
-        vm_id: order.id.clone(),
-        name: order.name.clone(),
-        instance_type: order.instance_type.clone(),
-        spot: order.spot,
-        address: Ipv4Addr::from_bits(order.ip_address),
-        prefix_length: guest::PREFIX_LENGTH,
-        gateway: guest::GATEWAY,
-        resolver: guest::RESOLVER,
-        mtu: guest::MTU,
-        lan: !order.bridge.is_empty(),
-        vsock,
-        shares: of_host.chain(of_tenant).collect(),
-    })?;
-    let host_key = fs::read(dir.file(HOST_KEY_FILE))?;
-    let mut archive = tar::Builder::new(File::create(dir.file(HANDOVER))?);
-    for (name, mode, content) in
-        [(AGENT_FILE, 0o755, AGENT), (BOOT_FILE, 0o644, &boot), (HOST_KEY_FILE, 0o600, &host_key)]
-    {
+/// A name, a mode and the content.
+pub type Item = (String, u32, Vec<u8>);
+
+#[derive(Default)]
+pub struct Handover {
+    pub order: VmOrder,
+    pub image: PinnedImage,
+    pub vsock: bool,
+    pub shares: Vec<Share>,
+    pub real_gpus: usize,
+    pub workdir: Option<PathBuf>,
+    pub scrubs: bool,
+}
+
+impl Handover {
+    /// Makes the host key at the VM's first boot.
+    pub fn write(&self, dir: &VmDir) -> Result<()> {
+        files::write_private_once(&dir.file(HOST_KEY_FILE), openssh::generate_private_key)?;
+        let (order, host_key) = (&self.order, fs::read_to_string(dir.file(HOST_KEY_FILE))?);
+        let mut items: Vec<Item> = vec![
+            (AGENT_FILE.into(), 0o755, AGENT.into()),
+            (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot())?),
+            (HOST_KEY_FILE.into(), 0o600, host_key.clone().into()),
+        ];
+        items.extend(self.scrubs.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
+        if let Some(job) = &order.job {
+            items.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?));
+        }
+        let mut disk = File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER))?;
+        if self.image.is_imported() {
+            seed::write(&mut disk, order, &host_key, items)?;
+        } else {
+            let seed = seed::of_user(order).into_iter().filter(|_| !order.user_data.is_empty());
+            items.extend(seed.map(|(name, mode, content)| (format!("{SEED_DIR}/{name}"), mode, content)));
+            write_archive(&mut disk, items)?;
+        }
+        if let Some(workdir) = &self.workdir {
+            ensure!(disk.metadata()?.len() <= WORKDIR_OFFSET, "the handover is too large");
+            disk.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
+            io::copy(&mut File::open(workdir)?, &mut disk)?;
+            disk.set_len(disk.metadata()?.len().next_multiple_of(512))?;
+        }
+        Ok(())
+    }
+
+    fn boot(&self) -> Boot {
+        let order = &self.order;
+        let of_host = self.shares.iter().map(|it| Mount {
+            tag: it.name.clone(),
+            path: format!("/mnt/{}", it.name),
+            read_only: true,
+        });
+        let of_tenant =
+            order.shares.iter().map(|it| Mount { tag: it.id.clone(), path: it.path.clone(), read_only: it.read_only });
+        let driver = match self.image.driver() {
+            manifest::Driver::NoDriver => None,
+            manifest::Driver::Nvidia => Some(Driver::Nvidia),
+            manifest::Driver::Amd => Some(Driver::Amd),
+        };
+        Boot {
+            vm_id: order.id.clone(),
+            name: order.name.clone(),
+            instance_type: order.instance_type.clone(),
+            spot: order.spot,
+            address: Ipv4Addr::from_bits(order.ip_address),
+            prefix_length: guest::PREFIX_LENGTH,
+            gateway: guest::GATEWAY,
+            resolver: guest::RESOLVER,
+            mtu: guest::MTU,
+            lan: !order.bridge.is_empty() && !self.image.is_imported(),
+            vsock: self.vsock,
+            shares: of_host.chain(of_tenant).collect(),
+            imported: self.image.is_imported(),
+            gpus: Gpus { driver, count: self.real_gpus, mig: order.mig.clone() },
+        }
+    }
+
+    fn job(&self, job: &JobOrder, dir: &VmDir) -> Job {
+        let JobOrder { id, name, command, env, container, run, rank, nodes, first_address, .. } = job.clone();
+        let volumes = self.order.volumes.iter().map(|volume| volume.path.clone()).filter(|path| !path.is_empty());
+        Job {
+            id,
+            name,
+            command,
+            env: String::from_utf8_lossy(&env).split_terminator('\0').map(String::from).collect(),
+            container,
+            mounts: self.boot().shares.into_iter().map(|share| share.path).chain(volumes).collect(),
+            has_workdir: self.workdir.is_some(),
+            run,
+            rank,
+            nodes,
+            first_address: Ipv4Addr::from_bits(first_address),
+            log_length: job_log::length(&dir.file(JOB_LOG)),
+        }
+    }
+}
+
+fn write_archive(disk: &mut File, items: Vec<Item>) -> io::Result<()> {
+    let mut archive = tar::Builder::new(disk);
+    for (name, mode, content) in items {
         let mut header = tar::Header::new_gnu();
         header.set_mode(mode);
         header.set_size(content.len() as u64);
-        archive.append_data(&mut header, name, content)?;
+        archive.append_data(&mut header, name, content.as_slice())?;
     }
-    Ok(archive.finish()?)
+    archive.finish()
 }
 
 /// Empty before the first boot.

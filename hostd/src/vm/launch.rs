@@ -3,28 +3,45 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use gpucloud_api::files;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
-use gpucloud_api::link::{Image, VmOrder};
+use gpucloud_api::link::{HostGpu, Image, VmOrder};
 use gpucloud_api::token::sha256;
+use gpucloud_api::v1::gpu;
 use tokio::sync::watch;
 
-use super::{Process, Vm, handover, volumes};
+use super::handover::Handover;
+use super::{Process, Vm, volumes};
 use crate::gpu::cards::Taken;
 use crate::gpu::sysfs;
 use crate::keeper::bays::Wish;
 use crate::keeper::{CONSOLE_LOG, MACHINE, POWERED_OFF, SSH_PORT, VMM_LOG, jail};
 use crate::net::{NetMode, Place, namespace};
 use crate::run::blocking;
+use crate::storage::VmDir;
 use crate::stored::{Active, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::memory::HostMemory;
 use crate::vmm::{DiskLimits, Kind, Machine, TenantShare};
 use crate::{helpers, share};
+
+/// From its id, so that other daemons of this machine are unlikely to choose the same.
+pub(super) fn user_for(id: &str, step: u32) -> u32 {
+    let first = u32::from_le_bytes(*sha256(id.as_bytes()).first_chunk().expect("a digest has 32 bytes"));
+    jail::FIRST_USER + first.wrapping_add(step) % jail::USERS
+}
+
+pub(super) fn keeper_for(dir: &VmDir, machine: &Machine) -> Result<Command> {
+    fs::write(dir.file(MACHINE), serde_json::to_vec_pretty(machine)?)?;
+    let mut keeper = helpers::command(helpers::KEEPER);
+    let log = File::options().create(true).append(true).open(dir.file(VMM_LOG))?;
+    keeper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+    Ok(keeper)
+}
 
 impl Vm {
     /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
@@ -33,7 +50,10 @@ impl Vm {
         for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF] {
             files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
-        self.record.order = Some(VmOrder { ssh_keys: Vec::new(), image_parts: None, ..order.clone() });
+        let (ssh_keys, image_parts, user_data, job) = Default::default();
+        self.record.order = Some(VmOrder { ssh_keys, image_parts, user_data, job, ..order.clone() });
+        let host = self.host.clone();
+        let in_use = host.images.in_use.read().await;
         let image = match self.record.image.clone() {
             Some(image) => image,
             None => {
@@ -46,12 +66,33 @@ impl Vm {
         };
         let sizes = order.sizes.unwrap_or_default();
         self.dir.ensure_disk(&image, sizes.disk_mib).await?;
-        let (dir, for_handover, host) = (self.dir.clone(), order.clone(), self.host.clone());
-        let over_vsock = host.platform.vmm.kind == Kind::CloudHypervisor;
-        blocking(move || handover::write(&dir, &for_handover, over_vsock, &host.rules.shares)).await?;
+        let mut workdir = None;
+        if let Some(blob) = order.job.as_ref().and_then(|job| job.workdir.as_ref()) {
+            workdir = tokio::select! {
+                () = self.called_off() => return Ok(None),
+                path = host.images.obtain(blob) => Some(path.context("cannot fetch the job's working directory")?),
+            };
+        }
+        let (kind, program) = match (image.is_imported(), &host.platform) {
+            (true, platform) => (Kind::Qemu, platform.qemu.clone().context("an imported image needs QEMU")?),
+            (false, platform) => (platform.vmm.kind, platform.vmm.program.clone()),
+        };
+        let is_real = |gpu: &&HostGpu| gpu.kind() == gpu::Kind::Real && order.gpu_addresses.contains(&gpu.address);
+        let handover = Handover {
+            order: order.clone(),
+            image: image.clone(),
+            vsock: kind == Kind::CloudHypervisor,
+            shares: host.rules.shares.clone(),
+            real_gpus: host.cards.inventory().0.iter().filter(is_real).count(),
+            workdir,
+            scrubs: false,
+        };
+        let dir = self.dir.clone();
+        blocking(move || handover.write(&dir)).await?;
+        drop(in_use);
         let Some(cards) = self.await_cards(order).await? else { return Ok(None) };
 
-        let (active, layout) = self.plan(order, &cards);
+        let (active, layout) = self.plan(order, &cards, kind);
         Process::forget(&self.dir)?;
         (self.record.run, self.record.active) = (order.run, Some(active.clone()));
         self.record.save(&self.dir).await?;
@@ -66,8 +107,8 @@ impl Vm {
         let (platform, limits) = (&self.host.platform, order.limits.unwrap_or_default());
         let machine = Machine {
             id: self.id.to_string(),
-            kind: platform.vmm.kind,
-            program: platform.vmm.program.clone(),
+            kind,
+            program,
             accel: platform.accel,
             user: active.user,
             has_limits: platform.has_limits,
@@ -89,10 +130,7 @@ impl Vm {
                 .collect(),
             volumes: wishes,
         };
-        fs::write(self.dir.file(MACHINE), serde_json::to_vec_pretty(&machine)?)?;
-        let mut keeper = helpers::command(helpers::KEEPER);
-        let log = File::options().create(true).append(true).open(self.dir.file(VMM_LOG))?;
-        keeper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        let mut keeper = keeper_for(&self.dir, &machine)?;
         if let Some(Place { tenant, fabric }) = place {
             keeper.stdin(fabric.try_clone()?);
             namespace::run_in(&mut keeper, tenant);
@@ -180,27 +218,25 @@ impl Vm {
     }
 
     /// Chooses its user and its memory, and claims them against the host's other runs.
-    fn plan(&self, order: &VmOrder, cards: &[Taken]) -> (Active, Layout) {
+    fn plan(&self, order: &VmOrder, cards: &[Taken], vmm: Kind) -> (Active, Layout) {
         let mut runs = self.host.runs.lock().unwrap();
         let sizes = order.sizes.unwrap_or_default();
         let promised = runs.values().flat_map(|run| run.hugepages.clone()).collect();
         let layout =
             Layout::plan(cards, sizes.vcpus, sizes.memory_mib, &HostMemory { root: Path::new(sysfs::ROOT), promised });
-        // From its id, so that other daemons of this machine are unlikely to choose the same.
-        let first =
-            u32::from_le_bytes(*sha256(self.id.as_str().as_bytes()).first_chunk().expect("a digest has 32 bytes"));
-        let mut users = (0..jail::USERS).map(|step| jail::FIRST_USER + first.wrapping_add(step) % jail::USERS);
+        let mut users = (0..jail::USERS).map(|step| user_for(self.id.as_str(), step));
         let platform = &self.host.platform;
         let active = Active {
             tenant_id: order.tenant_id.clone(),
             ip_address: order.ip_address,
             routed: platform.net == NetMode::Routed,
-            vmm: platform.vmm.kind.name().to_owned(),
+            vmm: vmm.name().to_owned(),
             user: users.find(|user| runs.values().all(|run| run.user != Some(*user))).filter(|_| platform.has_jails),
             hugepages: layout.hugepages(),
             gpu_ids: layout.slots().map(|slot| slot.gpu_id.clone()).filter(|id| !id.is_empty()).collect(),
             boot_id: boot_id(),
             bridge: order.bridge.clone(),
+            has_job: order.job.is_some(),
             ..Active::default()
         };
         runs.insert(self.id.clone(), active.clone());

@@ -14,8 +14,11 @@ mod access;
 mod agent;
 mod alarm;
 mod handover;
+pub mod job_log;
 mod launch;
 mod process;
+mod scrub;
+mod seed;
 mod supervise;
 mod volumes;
 
@@ -31,6 +34,7 @@ use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{VmOrder, VmReport};
 pub use process::Process;
+pub use scrub::ScrubVms;
 use tokio::sync::watch;
 
 use crate::gpu::cards::Cards;
@@ -50,7 +54,7 @@ const DELETE_RETRY: Duration = Duration::from_secs(10);
 /// What all of a host's VMs share.
 pub struct Facilities {
     pub storage: Storage,
-    pub images: Library,
+    pub images: Arc<Library>,
     pub platform: Platform,
     pub rules: Rules,
     pub networks: Networks,
@@ -198,6 +202,7 @@ impl Vm {
     /// Gives back all that the run took. Only after this does the controller hear that it has ended.
     async fn release(&mut self, run: u64, ending: Ending) {
         let interrupted = ending.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
+        let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
         if let Some(active) = self.record.active.take() {
             let (id, kind) = (self.id.to_string(), Kind::named(&active.vmm));
             // A keeper that was killed could not do this.
@@ -208,8 +213,10 @@ impl Vm {
             self.warn_if_failed("clean up its network", self.host.networks.detach(&self.id, &active).await);
         }
         self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
+        // It holds the run's secrets, and a copy of any working directory.
+        if_present(std::fs::remove_file(self.dir.file(vmm::HANDOVER))).ok();
         self.host.runs.lock().unwrap().remove(&self.id);
-        let mut report = VmReport { interrupted, ..self.report(run, ending.phase, &ending.reason) };
+        let mut report = VmReport { interrupted, exit_code, ..self.report(run, ending.phase, &ending.reason) };
         if ending.phase == Phase::Failed {
             tracing::warn!(vm = %self.id, "failed: {}", ending.reason);
             report.console_tail = log::tail(&self.dir.file(CONSOLE_LOG));

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use super::alarm::{Alarm, Idleness};
 use super::process::{Exit, Process};
 use super::volumes::{Progress, Tender};
-use super::{Ending, SHUT_DOWN, Vm, agent};
+use super::{Ending, SHUT_DOWN, Vm, access, agent};
 use crate::keeper::{VMM_LOG, log};
 use crate::stored::Active;
 
@@ -29,7 +29,7 @@ const READING_INTERVAL: Duration = Duration::from_secs(2);
 const FREE_WORDS: u32 = 32;
 const WORD_INTERVAL: Duration = Duration::from_secs(30);
 /// Closing a card resets it, which may take 65 s for each.
-const EXIT_PATIENCE: Duration = Duration::from_secs(600);
+pub(super) const EXIT_PATIENCE: Duration = Duration::from_secs(600);
 /// With a real GPU all of a guest's memory is pinned before it starts, at about a quarter of this.
 const BOOT_TIME_PER_GIB: Duration = Duration::from_secs(1);
 
@@ -86,6 +86,7 @@ impl Vm {
         let (dir, confirmed, host) = (self.dir.clone(), self.confirmed.clone(), self.host.clone());
         let (settings, wanted) = watch::channel(None);
         let (press_at, mut pressing) = watch::channel(0);
+        let (may_pull, pulling) = watch::channel(false);
         let (readings, alarms) = (watch::Sender::<agent::Readings>::default(), watch::Sender::<[Alarm; 2]>::default());
         let (orders, mut visits) = (self.orders.clone(), self.visits.subscribe());
         let gpu_ids = self.record.active.iter().flat_map(|active| active.gpu_ids.clone()).collect::<Vec<_>>();
@@ -133,11 +134,16 @@ impl Vm {
                     alarms.send_if_modified(|alarms| std::mem::replace(alarms, next) != *alarms);
                 }
             };
-            tokio::join!(agent::converse(&dir, wanted, &confirmed, &readings), press, listen, tender.run(&volumes))
+            tokio::join!(
+                agent::converse(&dir, wanted, pulling, &confirmed, &readings),
+                press,
+                listen,
+                tender.run(&volumes)
+            )
         };
         self.live.send_replace(self.record.active.clone());
         let ending = tokio::select! {
-            ending = self.follow(&process, &settings, &press_at, alarms.subscribe(), volumes.subscribe()) => ending,
+            ending = self.follow(&process, &settings, &press_at, &may_pull, alarms.subscribe(), volumes.subscribe()) => ending,
             _ = errands => unreachable!("the errands never end"),
         };
         self.live.send_replace(None);
@@ -152,17 +158,27 @@ impl Vm {
         process: &Process,
         settings: &watch::Sender<Option<Settings>>,
         press_at: &watch::Sender<i64>,
+        may_pull: &watch::Sender<bool>,
         mut alarms: watch::Receiver<[Alarm; 2]>,
         mut volumes: watch::Receiver<Progress>,
     ) -> Ending {
         let (started, mut words) = (Instant::now(), 0);
         let (mut confirmed, mut cards) = (self.confirmed.subscribe(), self.host.cards.changes());
         let mut active = self.record.active.clone().unwrap_or_default();
+        let (host, dir, at_first) = (self.host.clone(), self.dir.clone(), active.clone());
+        let mut greeting = Box::pin(access::until_ssh_greets(&host, &dir, &at_first));
+        let (is_imported, mut has_booted) =
+            (self.record.image.as_ref().is_some_and(|image| image.is_imported()), false);
         loop {
             let order = self.orders.borrow_and_update().clone();
             let guest = confirmed.borrow_and_update().clone();
             let progress = volumes.borrow_and_update().clone();
             active.ready |= guest.ready && order.as_ref().is_none_or(|order| progress.covers(order));
+            // Its owner can log in and see what is wrong with the driver.
+            has_booted |= active.ready || !guest.driver_error.is_empty();
+            active.unmanaged &= !guest.has_spoken;
+            active.exit_code = active.exit_code.or(guest.exit_code);
+            may_pull.send_if_modified(|may| std::mem::replace(may, active.ready && active.has_job) != *may);
             if let Some(order) = &order {
                 plan_ending(&mut active, self.record.run, order, now_ms());
             }
@@ -175,6 +191,7 @@ impl Vm {
             if self.record.active.as_ref() != Some(&active) {
                 self.record.active = Some(active.clone());
                 self.save().await;
+                self.live.send_replace(Some(active.clone()));
             }
             if let Some(order) = &order {
                 let deletes = order.on_preempt() == OnPreempt::Delete;
@@ -196,21 +213,34 @@ impl Vm {
                 settings.send_replace(Some(wanted).filter(|_| order.sizes.is_some()));
             }
             press_at.send_if_modified(|at| std::mem::replace(at, active.press_power_at_ms) != *at);
-            let (phase, reason) = if active.ready { (Phase::Running, "") } else { (Phase::Starting, "booting") };
+            let (phase, driver_error) =
+                if active.ready { (Phase::Running, String::new()) } else { (Phase::Starting, guest.driver_error) };
+            let reason = if active.ready { "" } else { "booting" };
             let errors = progress.outcomes.iter().map(|outcome| outcome.error.as_str());
-            let warnings = raised.iter().map(Alarm::warning).chain([&*guest.share_error]).chain(errors);
+            let warnings =
+                raised.iter().map(Alarm::warning).chain([&*guest.share_error, &guest.user_data_error]).chain(errors);
             let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
             let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
             self.host.reports.post(VmReport {
                 warning,
                 lan_address,
                 volumes: progress.outcomes,
+                driver_error,
+                unmanaged: active.unmanaged,
+                exit_code: active.exit_code,
                 ..self.report(self.record.run, phase, reason)
             });
 
             let memory_gib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib / GIB);
             let boot_time = self.host.rules.boot_timeout + BOOT_TIME_PER_GIB * memory_gib;
+            let may_lack_agent = is_imported && !has_booted && !guest.has_spoken;
             let forced = tokio::select! {
+                // cloud-init starts the agent well before sshd. Without either, there is still the console.
+                _ = tokio::time::timeout_at(started + boot_time, &mut greeting), if may_lack_agent => {
+                    let is_alone = !self.confirmed.borrow().has_spoken;
+                    (active.ready, active.unmanaged) = (is_alone, is_alone);
+                    continue;
+                }
                 exit = process.exit() => return self.explain(exit, &active),
                 Ok(()) = self.orders.changed() => {
                     words = 0;
@@ -224,7 +254,7 @@ impl Vm {
                     true => Ending::stopped("the guest had not shut down by the deadline and was killed"),
                     false => Ending::stopped(""),
                 },
-                () = tokio::time::sleep_until(started + boot_time), if !active.ready => {
+                () = tokio::time::sleep_until(started + boot_time), if !has_booted && !may_lack_agent => {
                     Ending::failed(format!("the guest did not come up within {}", format_duration(boot_time)))
                 }
             };

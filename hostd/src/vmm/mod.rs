@@ -24,7 +24,8 @@ use crate::keeper::bays::{VOLUMES, Wish};
 use crate::keeper::stage::Stage;
 use crate::stored::PinnedImage;
 
-pub const HANDOVER: &str = "handover.tar";
+pub const HANDOVER: &str = "handover.img";
+pub const UEFI_FIRMWARE: &str = "/usr/share/ovmf/OVMF.fd";
 /// In its stage.
 pub const SERIAL_SOCKET: &str = "serial.sock";
 const CHANNEL_SOCKET: &str = "channel.sock";

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use gpucloud_agent::PORT_NAME;
 use gpucloud_api::guest::{GATEWAY, NETWORK, PREFIX_LENGTH, RESOLVER};
+use gpucloud_api::v1::manifest::Firmware;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde_json::json;
@@ -30,7 +31,7 @@ pub struct Qemu<'a> {
 
 impl<'a> Qemu<'a> {
     pub fn spawn(machine: &'a Machine, stage: &'a Stage) -> Result<Self> {
-        let options = [basics(machine), memory(machine), cards(&machine.layout)].concat();
+        let options = [basics(machine), boot(&machine.image), memory(machine), cards(&machine.layout)].concat();
         let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
         let arguments = ["-nodefaults", "-no-user-config", "-S"].map(String::from).into_iter().chain(options);
         Ok(Self {
@@ -120,16 +121,13 @@ fn basics(machine: &Machine) -> Options {
         ("-display", "none".into()),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny".into()),
         ("-qmp", format!("unix:{},server=on,wait=off", Stage::socket(qmp::SOCKET))),
-        ("-kernel", image_part(&machine.image.kernel)),
-        ("-initrd", image_part(&machine.image.initramfs)),
-        ("-append", KERNEL_COMMAND_LINE.into()),
         ("-chardev", listen("console", SERIAL_SOCKET)),
         ("-serial", "chardev:console".into()),
         ("-chardev", listen("agent", CHANNEL_SOCKET)),
         ("-device", "virtio-serial-pci,max_ports=2".into()),
         ("-device", format!("virtserialport,chardev=agent,name={PORT_NAME}")),
         ("-drive", format!("id=root,if=none,file={DISK},format=qcow2,discard=unmap,werror=enospc{throttling}")),
-        ("-device", "virtio-blk-pci,drive=root".into()),
+        ("-device", "virtio-blk-pci,drive=root,bootindex=1".into()),
         ("-drive", format!("id=handover,if=none,file={HANDOVER},format=raw,readonly=on")),
         ("-device", "virtio-blk-pci,drive=handover".into()),
         ("-device", format!("pci-bridge,id={VOLUMES},chassis_nr=1,addr={VOLUME_BRIDGE_SLOT:x}")),
@@ -149,6 +147,20 @@ fn basics(machine: &Machine) -> Options {
         ));
     }
     options
+}
+
+fn boot(image: &PinnedImage) -> Options {
+    // Some images' GRUB fails without a screen. This one is not on the PCI bus, where it would pass for a GPU.
+    let screen = ("-device", "ramfb".to_owned());
+    match image.firmware() {
+        Firmware::Bios => vec![screen],
+        Firmware::Uefi => vec![screen, ("-bios", UEFI_FIRMWARE.into())],
+        Firmware::NoFirmware => vec![
+            ("-kernel", image_part(&image.kernel)),
+            ("-initrd", image_part(&image.initramfs)),
+            ("-append", KERNEL_COMMAND_LINE.into()),
+        ],
+    }
 }
 
 fn memory(machine: &Machine) -> Options {

@@ -25,7 +25,7 @@ make_initramfs() {
         ln -s busybox "$tree/bin/$applet"
     done
     install -m 755 /usr/lib/gpucloud/loader "$tree/init"
-    for module in $(modprobe -S "$version" --show-depends -a virtio_blk virtio_net veth |
+    for module in $(modprobe -S "$version" --show-depends -a virtio_pci virtio_blk virtio_net virtio_console veth ext4 |
         awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
         number=$((number + 1))
         xz -dc "$module" >"$tree/modules/$number.ko"
@@ -37,12 +37,14 @@ make_initramfs() {
 extract_kernel
 make_initramfs
 # The kernel comes from outside the disk, so its modules must stay as they are.
-apt-mark hold linux-image-cloud-amd64 "linux-image-$version"
+dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' 'linux-image-*' | sed -n 's/^installed //p' |
+    xargs apt-mark hold
 
 useradd --create-home --shell /bin/bash --groups adm,sudo,video,render cloud
 echo 'cloud ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/gpucloud
 chmod 440 /etc/sudoers.d/gpucloud
-mkdir -p /etc/gpucloud/preempt.d
+mkdir -p /etc/gpucloud/preempt.d /var/lib/cloud/seed
+ln -s /run/gpucloud/seed /var/lib/cloud/seed/nocloud
 printf '127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n' >/etc/hosts
 echo 'LANG=C.UTF-8' >/etc/locale.conf
 rm /etc/ssh/ssh_host_*

@@ -71,7 +71,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
     let vmm = format!("/proc/{}", cloud.sh(&format!("pgrep -P {keeper} qemu")));
     assert_eq!(
         cloud.sh(&format!("[ $(stat -c %u {vmm}) -gt 65535 ]; ls {vmm}/root/dev {vmm}/root/vms/* | grep -v : | xargs")),
-        "net null urandom disk.qcow2 handover.tar run volumes"
+        "net null urandom disk.qcow2 handover.img run volumes"
     );
 
     // While no daemon runs, too.

@@ -8,6 +8,8 @@ mod doctor;
 mod full;
 mod gpus;
 mod guests;
+mod images;
+mod jobs;
 mod passthrough;
 mod power_cut;
 mod scheduling;

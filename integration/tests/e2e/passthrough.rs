@@ -6,7 +6,7 @@ use serde_json::json;
 const FUNCTIONS: &str = "01:00.0 01:00.1 02:00.0 02:00.1";
 const UNTOUCHED: &str = "pci-pf-stub none pci-pf-stub none";
 /// Card 1 has this address in its guest too.
-const FIRST_WORD: &str = "sudo setpci -s 01:00.0 COMMAND=2:2 &&
+pub const FIRST_WORD: &str = "sudo setpci -s 01:00.0 COMMAND=2:2 &&
     sudo busybox devmem $(head -1 /sys/bus/pci/devices/0000:01:00.0/resource | cut -c-18) 32";
 
 #[test]

@@ -10,6 +10,7 @@
 
 mod entry;
 mod health;
+mod scrub;
 mod selection;
 mod tend;
 
@@ -29,6 +30,7 @@ use tokio::sync::{Mutex, watch};
 use super::survey::{Card, Form};
 use crate::stored::Ledger;
 use crate::stored::card_record::Step;
+use crate::vm::ScrubVms;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Hygiene {
@@ -41,6 +43,7 @@ pub struct Cards {
     directory: PathBuf,
     wish: GpuWish,
     hygiene: Hygiene,
+    scrub_vms: ScrubVms,
     entries: watch::Sender<Vec<Entry>>,
     /// Held from reading the entries until their change is on disk.
     writing: Mutex<()>,
@@ -58,11 +61,18 @@ pub struct Taken {
 
 impl Cards {
     /// `holders` are the VMs that have a run to finish. Work on the cards starts at once.
-    pub async fn start(directory: &Path, gpus: Gpus, hygiene: Hygiene, holders: &[VmId]) -> Result<Arc<Self>> {
+    pub async fn start(
+        directory: &Path,
+        gpus: Gpus,
+        hygiene: Hygiene,
+        scrub_vms: ScrubVms,
+        holders: &[VmId],
+    ) -> Result<Arc<Self>> {
         let cards = Arc::new(Self {
             directory: directory.to_owned(),
             wish: gpus.wish,
             hygiene,
+            scrub_vms,
             entries: watch::Sender::new(gpus.entries),
             writing: Mutex::default(),
             is_closing: gpus.is_closing,

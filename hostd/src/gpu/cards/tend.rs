@@ -4,15 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::gpu::Cleaned;
 use tokio::task::JoinSet;
 
 use super::entry::{Entry, recognise};
 use super::{Cards, health};
-use crate::gpu::survey::{Card, Form, refuse_if_held};
+use crate::gpu::survey::{Card, refuse_if_held};
 use crate::gpu::sysfs::VFIO_DRIVER;
-use crate::gpu::worker::{Job, Move, Scrub, Scrubbed};
+use crate::gpu::worker::{Job, Move};
 use crate::run::blocking;
 use crate::stored::card_record::Step;
 
@@ -26,6 +25,15 @@ pub(super) enum Need {
 
 /// The ids of a unit's cards.
 type Unit = Vec<String>;
+
+pub(super) async fn reset(cards: &[Card]) -> Result<()> {
+    let dirs = |functions: fn(&Card) -> Vec<&String>| {
+        cards.iter().flat_map(|card| functions(card).into_iter().map(|f| card.device_dir(f))).collect()
+    };
+    let devices = dirs(|card| [&card.address].into_iter().chain(&card.nvswitches).collect());
+    let unit = dirs(|card| card.functions.iter().chain(&card.nvswitches).collect());
+    Job::Reset { devices, unit }.run().await.map(drop).context("the reset failed")
+}
 
 impl Cards {
     /// A need lasts until the last step of its work is in the ledger.
@@ -157,21 +165,11 @@ impl Cards {
         }
         self.enter(unit, Step::Resetting).await?;
         self.bind(unit, &cards).await?;
-        let dirs = |functions: fn(&Card) -> Vec<&String>| {
-            cards.iter().flat_map(|card| functions(card).into_iter().map(|f| card.device_dir(f))).collect()
-        };
-        let devices = dirs(|card| [&card.address].into_iter().chain(&card.nvswitches).collect());
-        let all = dirs(|card| card.functions.iter().chain(&card.nvswitches).collect());
-        Job::Reset { devices, unit: all }.run().await.context("the reset failed")?;
-
+        reset(&cards).await?;
         if self.hygiene.scrub {
             self.enter(unit, Step::Scrubbing).await?;
         }
-        let scrubs = members.iter().zip(&cards).map(|(entry, card)| self.scrub(entry, card));
-        for outcome in futures_util::future::join_all(scrubs).await {
-            outcome?;
-        }
-        Ok(())
+        self.scrub(&members, &cards).await
     }
 
     /// Puts the step on disk, with how to undo the binding that may follow.
@@ -213,40 +211,6 @@ impl Cards {
             tracing::warn!("cannot undo a failed binding: {error:#}");
         }
         bound.map(drop).with_context(|| format!("it cannot be bound to {VFIO_DRIVER}"))
-    }
-
-    /// Notes the level that the card has reached, and checks its link.
-    async fn scrub(&self, entry: &Entry, card: &Card) -> Result<()> {
-        let (address, vram_mib) = (&card.address, card.model.vram_mib);
-        let only_reset = |why: &str| (Cleaned::Reset, format!("not scrubbed: {why}"));
-        let (level, note) = match card.form {
-            _ if !self.hygiene.scrub => only_reset("its host has --no-scrub"),
-            Form::Mediated | Form::VendorVirtual => only_reset("its memory is managed by its vendor's driver"),
-            _ if vram_mib == 0 => only_reset("its memory size is unknown; add its model to gpu_models"),
-            _ => {
-                let read_all = self.hygiene.required == Cleaned::Verified;
-                let job = Job::Scrub(Scrub { device: card.device_dir(address), vram_mib, read_all });
-                match job.run().await.with_context(|| format!("the scrub of {address} failed"))? {
-                    Some(Scrubbed::Verified) => (Cleaned::Verified, String::new()),
-                    Some(Scrubbed::Sampled) => (Cleaned::Scrubbed, String::new()),
-                    Some(Scrubbed::BarTooSmall(why)) => only_reset(&why),
-                    Some(Scrubbed::Reached(mib)) if !entry.record.scrubbable => {
-                        only_reset(&format!("its BAR reaches {} of {}", format_mib(mib), format_mib(vram_mib)))
-                    }
-                    _ => bail!("the scrub of {address} failed: part of its memory no longer holds what is written"),
-                }
-            }
-        };
-        let width = card.physical.link_widths().map(|(now, _)| now);
-        health::check_width(entry.record.link_width, width).with_context(|| address.clone())?;
-        self.change_unit(&vec![entry.record.id.clone()], |Entry { record, .. }| {
-            record.set_cleaned(level);
-            record.note = note.clone();
-            record.scrubbable |= level > Cleaned::Reset;
-            record.link_width = record.link_width.or(width);
-        })
-        .await;
-        Ok(())
     }
 
     async fn return_to_host(&self, unit: &Unit) -> Result<()> {

@@ -41,7 +41,9 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
         (_, None) => "<maxphysaddr mode='passthrough'/>".to_owned(),
     };
     let group = if group == 0 { user } else { group };
-    let [root, kernel, initramfs] = image.parts().map(|digest| format!("{home}/{}", image_part(digest)));
+    let [root, kernel, initramfs] =
+        [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part(digest)));
+    let format = image.root_format();
     let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Stage::socket(socket)));
     let (limits, memory_mib, window_kib) = (disk_limits(machine), layout.memory_mib(), layout.mmio_window_mib() << 10);
     let [ports, disk, handover] = [1, 2, 3].map(|slot| address(0, slot, 0));
@@ -84,7 +86,7 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
             <disk type='file'>
               <driver name='qemu' type='qcow2' discard='unmap' error_policy='enospace'/>
               <source file='{home}/{DISK}'>{AS_IT_IS}</source>
-              <backingStore type='file'><format type='raw'/><source file='{root}'>{AS_IT_IS}</source><backingStore/></backingStore>
+              <backingStore type='file'><format type='{format}'/><source file='{root}'>{AS_IT_IS}</source><backingStore/></backingStore>
               <target dev='vda' bus='virtio'/>{limits}{disk}
             </disk>
             <disk type='file'>

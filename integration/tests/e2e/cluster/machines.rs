@@ -14,7 +14,7 @@ const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 #[test]
 fn one_machine_grows_into_a_cluster_and_its_vms_notice_nothing() {
     let mut cluster = Cluster::on_a_lan();
-    cluster.copy_base_image("cache");
+    cluster.copy_image("base", "cache");
     let listen = cluster.endpoint("c1");
     cluster.start("c1", &format!("up --name c1 --listen {listen} --image-cache cache {EMULATED} t4"));
     cluster.ctl("vm create old --gpu t4 --vcpus 1").ok();

@@ -1,8 +1,12 @@
-//! The slow tests on the rig, which `make test-full` runs.
+//! The slow tests, most of them on the rig, which `make test-full` runs.
 
 mod cards;
 mod conformance;
+mod drivers;
+mod images;
+mod jobs;
 mod reboot;
+mod scrub;
 mod storage;
 mod topology;
 

@@ -1,14 +1,21 @@
 //! A host's images: those that its machine has built, and the parts that it fetches from other hosts by digest.
 
+mod convert;
+mod inspect;
+pub mod intake;
+mod stock;
+
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucloud_api::client::Purpose;
-use gpucloud_api::link::{Blob, BlobRange, Image};
+use gpucloud_api::link::{Blob, BlobRange, Image, Stock};
+use gpucloud_api::token::is_sha256_hex;
 use gpucloud_images::{Cache, Incoming};
 use tokio::io::AsyncSeekExt;
-use tokio::sync::watch;
+use tokio::sync::{RwLock, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::membership::Uplink;
@@ -31,11 +38,16 @@ pub struct Library {
     turn: tokio::sync::Mutex<()>,
     /// Of the part that is being fetched, in tens of percent.
     pub progress: watch::Sender<u64>,
+    /// Held from taking a blob until a record names it, or it is no longer needed. Nothing is collected meanwhile.
+    pub in_use: RwLock<()>,
+    /// `None` until a controller has been heard from.
+    stock: watch::Sender<Option<Stock>>,
 }
 
 impl Library {
     pub fn new(cache: Cache, storage: Storage) -> Self {
-        Self { cache, storage, uplink: Mutex::default(), turn: Default::default(), progress: Default::default() }
+        let (uplink, turn, progress, in_use, stock) = Default::default();
+        Self { cache, storage, uplink, turn, progress, in_use, stock }
     }
 
     pub fn reach_through(&self, uplink: Uplink) {
@@ -57,6 +69,8 @@ impl Library {
             initramfs: blob(&image.initramfs),
             built_on_demand: image.built_on_demand,
             name: image.name,
+            manifest: Some(image.manifest),
+            ..Image::default()
         });
         let built: Vec<_> = described.collect();
         let mut blobs = self.storage.image_digests();
@@ -69,7 +83,7 @@ impl Library {
     }
 
     pub async fn read(&self, range: &BlobRange) -> Result<Duplex> {
-        ensure!(gpucloud_api::token::is_sha256_hex(&range.digest), "that is not a digest");
+        ensure!(is_sha256_hex(&range.digest), "that is not a digest");
         let path = Some(self.storage.image(&range.digest)).filter(|path| path.exists());
         let mut file = tokio::fs::File::open(path.unwrap_or_else(|| self.cache.blob(&range.digest))).await?;
         file.seek(std::io::SeekFrom::Start(range.offset)).await?;
@@ -79,20 +93,23 @@ impl Library {
     /// Takes an image's parts into the data directory, so that clearing the cache cannot break a disk.
     pub async fn pin(&self, image: &Image) -> Result<PinnedImage> {
         ensure!(image.is_well_formed(), "the controller's description of the image is malformed");
-        for part in image.parts().filter(|part| !self.storage.image(&part.digest).exists()) {
-            let (storage, source) = (self.storage.clone(), self.cache.blob(&part.digest));
-            let digest = part.digest.clone();
-            match source.exists() {
-                true => blocking(move || storage.take_image_part(&source, &digest)).await?,
-                false => self.fetch(part).await.with_context(|| format!("cannot fetch the image {}", image.name))?,
-            }
+        for part in image.parts() {
+            self.obtain(part).await.with_context(|| format!("cannot fetch the image {}", image.name))?;
         }
-        let digest = |part: &Option<Blob>| part.clone().unwrap_or_default().digest;
-        Ok(PinnedImage {
-            root: digest(&image.root),
-            kernel: digest(&image.kernel),
-            initramfs: digest(&image.initramfs),
-        })
+        Ok(PinnedImage::of(image))
+    }
+
+    /// Returns its path.
+    pub async fn obtain(&self, blob: &Blob) -> Result<PathBuf> {
+        ensure!(is_sha256_hex(&blob.digest), "that is not a digest");
+        let (storage, source, digest) = (self.storage.clone(), self.cache.blob(&blob.digest), blob.digest.clone());
+        let target = storage.image(&digest);
+        match () {
+            () if target.exists() => {}
+            () if source.exists() => blocking(move || storage.take_image_part(&source, &digest)).await?,
+            () => self.fetch(blob).await?,
+        }
+        Ok(target)
     }
 
     async fn fetch(&self, blob: &Blob) -> Result<()> {

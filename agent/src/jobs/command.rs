@@ -1,0 +1,70 @@
+//! The process that a job's command becomes, on the VM itself or in a container.
+
+use std::process::{Command, Stdio};
+use std::{fs, io};
+
+use gpucloud_agent::job::{Job, WORKDIR};
+use gpucloud_agent::{Boot, USER};
+
+use crate::cdi;
+
+/// PyTorch's usual one.
+const MASTER_PORT: u16 = 29_500;
+const CONTAINER_WORKDIR: &str = "/workspace";
+
+pub fn as_user(program: &str) -> Command {
+    let mut command = Command::new("/usr/bin/setpriv");
+    command.args(["--reuid", USER, "--regid", USER, "--init-groups", "--", program]).env_clear().stdin(Stdio::null());
+    let path = format!("/home/{USER}/.local/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin");
+    command.env("PATH", path).env("HOME", format!("/home/{USER}"));
+    command.envs([("USER", USER), ("LOGNAME", USER), ("LANG", "C.UTF-8")]);
+    command
+}
+
+/// The job's own come last, and win.
+fn variables(job: &Job) -> Vec<String> {
+    let Job { name, run, rank, nodes, first_address, .. } = job;
+    // torchrun takes each of its options from a variable with the prefix PET_.
+    let for_torchrun = [
+        format!("NODE_RANK={rank}"),
+        format!("NNODES={nodes}"),
+        format!("MASTER_ADDR={first_address}"),
+        format!("MASTER_PORT={MASTER_PORT}"),
+    ];
+    let others = [
+        format!("RANK={rank}"),
+        format!("WORLD_SIZE={nodes}"),
+        format!("GPUCLOUD_JOB={name}"),
+        format!("GPUCLOUD_JOB_RUN={run}"),
+        "PYTHONUNBUFFERED=1".to_owned(),
+    ];
+    let prefixed = for_torchrun.clone().map(|variable| format!("PET_{variable}"));
+    [&for_torchrun[..], &prefixed, &others, &job.env].concat()
+}
+
+pub fn build(job: &Job, boot: &Boot) -> io::Result<Command> {
+    let mut command = if job.container.is_empty() { on_the_vm(job) } else { in_a_container(job, boot)? };
+    command.current_dir(WORKDIR);
+    Ok(command)
+}
+
+fn on_the_vm(job: &Job) -> Command {
+    let mut command = as_user(job.command.first().map_or("", String::as_str));
+    command.args(job.command.iter().skip(1)).envs(variables(job).iter().filter_map(|it| it.split_once('=')));
+    command
+}
+
+fn in_a_container(job: &Job, boot: &Boot) -> io::Result<Command> {
+    let memory = fs::read_to_string("/proc/meminfo")?;
+    let memory_kib = memory.split_whitespace().nth(1).unwrap_or_default();
+    let mut docker = as_user("docker");
+    // Docker's init passes SIGTERM on, which a program that is process 1 would otherwise ignore.
+    docker.args(["run", "--rm", "--init", "--env=TINI_KILL_PROCESS_GROUP=1", "--network=host", "--log-driver=none"]);
+    docker.args(["--ulimit=memlock=-1", &format!("--shm-size={memory_kib}k"), "--workdir", CONTAINER_WORKDIR]);
+    docker.args(boot.gpus.driver.and_then(cdi::all_gpus).map(|gpus| format!("--device={gpus}")));
+    let mounts = job.mounts.iter().map(|path| (path.as_str(), path.as_str())).chain([(WORKDIR, CONTAINER_WORKDIR)]);
+    docker.args(mounts.map(|(from, to)| format!("--volume={from}:{to}")));
+    docker.args(variables(job).iter().map(|variable| format!("--env={variable}")));
+    docker.args(["--", &job.container]).args(&job.command);
+    Ok(docker)
+}

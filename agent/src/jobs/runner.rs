@@ -1,0 +1,101 @@
+//! `agent job`: runs the command in a unit of its own, so that it does not depend on the agent or on the host.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use gpucloud_agent::Boot;
+use gpucloud_agent::job::{Job, WORKDIR, WORKDIR_OFFSET, log_line};
+
+use super::{EXIT_NOT_RUN, command, exit_file, file, open_log, remark};
+
+const HANDOVER_DISK: &str = "/dev/vdb";
+/// What the command has left in the background may go on writing for this long.
+const LINGER: Duration = Duration::from_secs(2);
+/// At a shutdown the agent is next, and has the end of the log to hand over.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+static IS_TERMINATED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_termination(_: libc::c_int) {
+    IS_TERMINATED.store(true, Ordering::SeqCst);
+}
+
+/// A command that SIGTERM has reached has no exit code: many save a checkpoint then, and exit with 0.
+pub fn run(boot: &Boot) -> io::Result<()> {
+    // SAFETY: the handler only stores to an atomic.
+    unsafe { libc::signal(libc::SIGTERM, note_termination as *const () as libc::sighandler_t) };
+    let job = super::read().ok_or_else(|| io::Error::other("this VM has no job"))?;
+    let log = open_log(&job)?;
+    let outcome = unpack(&job).and_then(|()| execute(&job, boot, &log));
+    if IS_TERMINATED.load(Ordering::SeqCst) {
+        thread::sleep(LAST_WORDS);
+        return Ok(());
+    }
+    let code = outcome.or_else(|error| remark(&log, &error.to_string()).map(|()| EXIT_NOT_RUN));
+    let staged = exit_file().with_extension("new");
+    fs::write(&staged, code.unwrap_or(EXIT_NOT_RUN).to_string())?;
+    fs::rename(staged, exit_file())
+}
+
+/// Once, so that a later run finds what an earlier one has left.
+fn unpack(job: &Job) -> io::Result<()> {
+    let done = file(job, "unpacked");
+    if done.exists() {
+        return Ok(());
+    }
+    let mut steps = vec![command::as_user("mkdir")];
+    steps[0].args(["-p", WORKDIR]);
+    if job.has_workdir {
+        let (mut tar, mut archive) = (command::as_user("tar"), File::open(HANDOVER_DISK)?);
+        archive.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
+        tar.args(["-xp", "--warning=no-timestamp", "-f", "-", "-C", WORKDIR]).stdin(archive);
+        steps.push(tar);
+    }
+    for mut step in steps {
+        let output = step.output()?;
+        if !output.status.success() {
+            let said = String::from_utf8_lossy(&output.stderr);
+            return Err(io::Error::other(format!("cannot unpack the working directory: {}", said.trim())));
+        }
+    }
+    // SAFETY: the call has no arguments and cannot fail.
+    unsafe { libc::sync() };
+    File::create(done)?.sync_all()
+}
+
+fn execute(job: &Job, boot: &Boot, mut log: &File) -> io::Result<i32> {
+    if IS_TERMINATED.load(Ordering::SeqCst) {
+        return Err(io::ErrorKind::Interrupted.into());
+    }
+    let mut child = command::build(job, boot)?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let (mut stdout, mut stderr) =
+        (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
+    let mut watched =
+        [stdout.as_raw_fd(), stderr.as_raw_fd()].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    let (pipes, mut buffer, mut ended) = ([&mut stdout as &mut dyn Read, &mut stderr], [0; 16 << 10], None);
+    while watched.iter().any(|pipe| pipe.fd >= 0) {
+        watched.iter_mut().for_each(|pipe| pipe.revents = 0);
+        // SAFETY: the pointer is to as many entries as are given.
+        unsafe { libc::poll(watched.as_mut_ptr(), 2, 200) };
+        for (index, pipe) in watched.iter_mut().enumerate().filter(|(_, pipe)| pipe.revents != 0) {
+            match pipes[index].read(&mut buffer)? {
+                0 => pipe.fd = -1,
+                // A full disk costs output, and not the job.
+                length => drop(log.write_all(log_line(index == 1, &buffer[..length]).as_bytes())),
+            }
+        }
+        // After SIGTERM a shell is gone at once, while its children still save their work.
+        let has_exited = child.try_wait()?.is_some() && !IS_TERMINATED.load(Ordering::SeqCst);
+        if has_exited && ended.get_or_insert_with(Instant::now).elapsed() > LINGER {
+            break;
+        }
+    }
+    let status = child.wait()?;
+    Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+}

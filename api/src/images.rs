@@ -1,0 +1,144 @@
+//! What clients, controllers and hosts all know of images.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::link::{Blob, Image};
+use crate::token::is_sha256_hex;
+use crate::units::{GIB, format_mib};
+use crate::v1::manifest::{Driver, Firmware};
+use crate::v1::upload_header::Kind;
+use crate::v1::{GpuModel, Manifest, UploadHeader};
+use crate::{Invalid, invalid};
+
+/// Of a file that is uploaded, and of an image as a host keeps it.
+pub const MAX_IMAGE_MIB: u32 = 64 * GIB;
+pub const MAX_WORKDIR_MIB: u32 = 2 * GIB;
+pub const MAX_USER_DATA_BYTES: usize = 64 << 10;
+const MAX_KERNEL_MIB: u32 = 512;
+
+/// `NAME.json` in a machine's image cache. The parts are SHA-256 digests.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BuiltImage {
+    pub name: String,
+    pub recipe: String,
+    /// A raw ext4 disk.
+    pub root: String,
+    pub kernel: String,
+    pub initramfs: String,
+    /// For a VM that needed it, as opposed to by an operator.
+    #[serde(default)]
+    pub built_on_demand: bool,
+    #[serde(default)]
+    pub manifest: Manifest,
+    /// Those that were given in place of the recipe's own.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
+}
+
+impl BuiltImage {
+    pub fn parts(&self) -> [&str; 3] {
+        [&self.root, &self.kernel, &self.initramfs]
+    }
+
+    pub fn path_in(cache: &Path, name: &str) -> PathBuf {
+        cache.join(format!("{name}.json"))
+    }
+
+    pub fn part_in(cache: &Path, digest: &str) -> PathBuf {
+        cache.join("blobs").join(digest)
+    }
+}
+
+pub fn whole_mib(bytes: u64) -> u32 {
+    bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX)
+}
+
+impl Manifest {
+    /// Whether its driver is known to work with that model.
+    pub fn serves(&self, model: &GpuModel) -> bool {
+        self.generations.iter().any(|generation| generation.eq_ignore_ascii_case(&model.generation))
+    }
+
+    /// Whether a VM may have both. An image without a driver leaves that to its user.
+    pub fn admits(&self, model: &GpuModel) -> bool {
+        self.driver() == Driver::NoDriver || model.generation.is_empty() || self.serves(model)
+    }
+
+    pub fn has_firmware(&self) -> bool {
+        self.firmware() != Firmware::NoFirmware
+    }
+
+    pub fn without_packages(&self) -> Self {
+        let Self { driver, driver_version, cuda_version, generations, proprietary, firmware, .. } = self;
+        Self {
+            driver: *driver,
+            driver_version: driver_version.clone(),
+            cuda_version: cuda_version.clone(),
+            generations: generations.clone(),
+            proprietary: *proprietary,
+            firmware: *firmware,
+            packages: Vec::new(),
+        }
+    }
+}
+
+impl Image {
+    /// The root disk, and any kernel and initramfs.
+    pub fn parts(&self) -> impl Iterator<Item = &Blob> {
+        [&self.root, &self.kernel, &self.initramfs].into_iter().flatten()
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        static EMPTY: LazyLock<Manifest> = LazyLock::new(Manifest::default);
+        self.manifest.as_ref().unwrap_or(&EMPTY)
+    }
+
+    /// Digests come from other machines, and become file names.
+    pub fn is_well_formed(&self) -> bool {
+        let count = if self.manifest().has_firmware() { 1 } else { 3 };
+        self.root.is_some() && self.parts().count() == count && self.parts().all(|part| is_sha256_hex(&part.digest))
+    }
+
+    pub fn without_packages(&self) -> Self {
+        Self { manifest: Some(self.manifest().without_packages()), ..self.clone() }
+    }
+
+    pub fn min_disk_mib(&self) -> u32 {
+        self.qcow2_mib.max(self.root.as_ref().map_or(0, |root| whole_mib(root.bytes)))
+    }
+
+    pub fn size_mib(&self) -> u32 {
+        whole_mib(self.parts().map(|part| part.bytes).sum())
+    }
+}
+
+impl UploadHeader {
+    /// Returns the number of bytes that follow it.
+    pub fn check(&self) -> Result<u64, Invalid> {
+        let limits: &[_] = match self.kind() {
+            Kind::Disk => &[("the disk", MAX_IMAGE_MIB)],
+            Kind::Parts => {
+                &[("the root disk", MAX_IMAGE_MIB), ("the kernel", MAX_KERNEL_MIB), ("the initramfs", MAX_KERNEL_MIB)]
+            }
+            Kind::Workdir => &[("the working directory", MAX_WORKDIR_MIB)],
+            Kind::Unspecified => return Err(invalid!("an upload must begin with a header that gives its kind")),
+        };
+        if self.lengths.len() != limits.len() {
+            return Err(invalid!("this kind of upload has {} files, not {}", limits.len(), self.lengths.len()));
+        }
+        for ((what, limit), length) in limits.iter().zip(&self.lengths) {
+            match whole_mib(*length) {
+                0 => return Err(invalid!("{what} is empty")),
+                mib if mib > *limit => {
+                    return Err(invalid!("{what} is larger than the limit of {}", format_mib(*limit)));
+                }
+                _ => {}
+            }
+        }
+        Ok(self.lengths.iter().sum())
+    }
+}

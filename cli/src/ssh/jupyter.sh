@@ -1,0 +1,31 @@
+#!/bin/sh
+# Runs in a guest. Starts Jupyter unless it runs, and prints its socket and its token. It outlives the connection.
+set -e
+umask 077
+PATH=$HOME/.local/bin:$PATH
+state=$HOME/.local/state/gpucloud
+socket=$state/jupyter.sock
+mkdir -p "$state"
+answers() {
+    curl --silent --fail --output /dev/null --unix-socket "$socket" http://localhost/api
+}
+if ! answers; then
+    program=$(command -v jupyter-lab || command -v jupyter-notebook) || {
+        echo "it has no Jupyter; use an image that has, such as containers, or install jupyterlab" >&2
+        exit 1
+    }
+    od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >"$state/jupyter.token"
+    rm -f "$socket"
+    : >"$state/jupyter.log"
+    umask 022
+    JUPYTER_TOKEN=$(cat "$state/jupyter.token") setsid "$program" --no-browser --sock "$socket" \
+        </dev/null >>"$state/jupyter.log" 2>&1 &
+    until answers; do
+        kill -0 $! 2>/dev/null || {
+            tail -n 5 "$state/jupyter.log" >&2
+            exit 1
+        }
+        sleep 1
+    done
+fi
+echo "$socket $(cat "$state/jupyter.token")"

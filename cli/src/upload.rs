@@ -1,0 +1,65 @@
+//! Sends files to a host of the cloud, for a ticket.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use gpucloud_api::client::Purpose;
+use gpucloud_api::invalid;
+use gpucloud_api::v1::image_service_client::ImageServiceClient;
+use gpucloud_api::v1::upload_header::Kind;
+use gpucloud_api::v1::{Manifest, UploadHeader, UploadRequest, Uploaded};
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use crate::error::{Exit, Result};
+use crate::session::Session;
+
+const CHUNK_BYTES: u64 = 256 << 10;
+
+pub fn open(path: &Path) -> Result<File> {
+    let unreadable = |error| invalid!("cannot read {}: {error}", path.display());
+    match path.metadata().map_err(unreadable)?.is_file() {
+        true => Ok(File::open(path).map_err(unreadable)?),
+        false => Err(invalid!("{} is not a plain file", path.display()).into()),
+    }
+}
+
+pub async fn send(session: &Session, kind: Kind, manifest: Option<Manifest>, files: Vec<File>) -> Result<String> {
+    let lengths = files.iter().map(|file| Ok(file.metadata()?.len())).collect::<io::Result<Vec<_>>>()?;
+    let header = UploadHeader { kind: kind.into(), lengths: lengths.clone(), manifest };
+    let style = ProgressStyle::with_template("uploading {bytes} of {total_bytes} {wide_bar}").expect("it is valid");
+    let (progress, (outbox, messages)) = (ProgressBar::new(header.check()?).with_style(style), mpsc::channel(4));
+    outbox.try_send(UploadRequest { header: Some(header), data: Vec::new() }).expect("it is empty");
+    let mut service = ImageServiceClient::new(session.client.dialer.connect(Purpose::Bulk).await?);
+    let replies = service.upload(session.client.request(ReceiverStream::new(messages))).await?.into_inner();
+
+    let bar = progress.clone();
+    let reading = tokio::task::spawn_blocking(move || {
+        for mut file in files.into_iter().zip(lengths).map(|(file, length)| file.take(length)) {
+            while file.limit() > 0 {
+                let mut data = vec![0; file.limit().min(CHUNK_BYTES) as usize];
+                file.read_exact(&mut data)?;
+                bar.inc(data.len() as u64);
+                // The reply says why the cloud no longer listens.
+                if outbox.blocking_send(UploadRequest { header: None, data }).is_err() {
+                    return Ok(());
+                }
+            }
+        }
+        io::Result::Ok(())
+    });
+    let outcome = tokio::select! {
+        biased;
+        Ok(Err(error)) = reading => Err(Exit::Failed.because(format!("cannot read all of the file: {error}"))),
+        ticket = ticket(replies) => ticket,
+    };
+    progress.finish_and_clear();
+    outcome
+}
+
+pub async fn ticket(mut replies: Streaming<Uploaded>) -> Result<String> {
+    Ok(replies.message().await?.ok_or_else(|| Exit::Failed.because("the copy broke off; try again"))?.ticket)
+}

@@ -1,0 +1,109 @@
+//! Checks what a user asks to have inside a VM: its image, its MIG profiles and its user data.
+
+use std::collections::BTreeSet;
+
+use gpucloud_api::images::MAX_USER_DATA_BYTES;
+use gpucloud_api::text::{self, quoted};
+use gpucloud_api::units::{GIB, format_mib};
+use gpucloud_api::v1::manifest::Driver;
+use gpucloud_api::{Invalid, invalid};
+use gpucloud_images::built_in_manifests;
+
+use super::image;
+use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};
+use crate::state::store::Vm;
+use crate::state::{CLOUD, State, image_name};
+
+const MAX_MIG_SLICES: u32 = 7;
+/// No host's default disk is smaller while it has room.
+const USUAL_DISK_MIB: u32 = 10 * GIB;
+/// How each kind that cloud-init knows begins.
+const USER_DATA_STARTS: [&str; 7] =
+    ["#!", "#cloud-config", "#cloud-boothook", "#include", "## template: jinja", "content-type:", "mime-version:"];
+
+/// Empty if none is named.
+pub fn key(state: &State, tenant_id: &str, name: &str) -> Result<String, Invalid> {
+    let Some(key) = (if name.is_empty() { Some(String::new()) } else { image::find_key(state, tenant_id, name) })
+    else {
+        let known = state.images_of(CLOUD).chain(state.images_of(tenant_id)).map(|image| image.name.as_str());
+        let names: BTreeSet<_> = known.chain(built_in_manifests().keys().map(String::as_str)).collect();
+        return Err(invalid!("there is no image {}; there are: {}", quoted(name), Vec::from_iter(names).join(", ")));
+    };
+    match manifest_of(state, &key).is_some_and(|manifest| is_forbidden(state, manifest)) {
+        true => Err(invalid!("the image {name} has closed software, and this cloud allows only open source")),
+        false => Ok(key),
+    }
+}
+
+/// Settles the image of a new VM that names one.
+pub fn with_image(state: &State, mut vm: Vm) -> Result<Vm, Invalid> {
+    if !vm.takes_any_image() {
+        vm.image = Some(images::choice(state, &vm.spec().image));
+    }
+    let least_mib = state.images.get(vm.image_key()).map_or(0, |image| image.min_disk_mib());
+    match vm.spec().disk_mib {
+        Some(mib) if mib < least_mib => {
+            let name = image_name(vm.image_key());
+            return Err(invalid!("the image {name} needs a --disk of at least {}", format_mib(least_mib)));
+        }
+        None if least_mib > USUAL_DISK_MIB => vm.spec.get_or_insert_default().disk_mib = Some(least_mib),
+        _ => {}
+    }
+    check_suits(state, &vm).map(|()| vm)
+}
+
+/// Fails if no model that the VM accepts goes with its image and its MIG profiles.
+pub fn check_suits(state: &State, vm: &Vm) -> Result<(), Invalid> {
+    let (spec, name) = (vm.spec(), image_name(vm.image_key()));
+    let accepted = || state.catalogue.models().iter().filter(|model| spec.gpu().count > 0 && spec.gpu().accepts(model));
+    if !spec.mig.is_empty() && !accepted().any(has_mig) {
+        return Err(invalid!("--mig needs a GPU that has MIG, such as an a100 or an h100"));
+    }
+    let Some(manifest) = vm.manifest() else { return Ok(()) };
+    if !spec.mig.is_empty() && manifest.driver() != Driver::Nvidia {
+        return Err(invalid!("--mig needs an image with NVIDIA's driver, which {name} lacks"));
+    }
+    let Some(model) = accepted().next().filter(|_| !accepted().any(|model| images::suits(vm, model))) else {
+        return Ok(());
+    };
+    let advice = match images::with_driver_for(state, model) {
+        _ if vm.has_disk() => "a disk keeps its image, so create another VM".to_owned(),
+        Some(other) => format!("use --image {other}, or leave --image out"),
+        None => "leave --image out, and install a driver yourself".to_owned(),
+    };
+    let (served, model, generation) = (manifest.generations.join(", "), &model.name, &model.generation);
+    Err(invalid!("the driver in the image {name} serves {served}, and the {model} is {generation}; {advice}"))
+}
+
+/// Each is as `3g.40gb` or `1g.10gb+me`. Whether the card has it, only its driver knows.
+pub fn mig(given: &[String]) -> Result<Vec<String>, Invalid> {
+    let profiles: Vec<_> = given.iter().map(|profile| profile.trim().to_ascii_lowercase()).collect();
+    let slices = |profile: &String| {
+        let parsed = profile.split_once("g.").and_then(|(slices, rest)| {
+            let (gb, extras) = rest.split_once("gb")?;
+            let is_plain =
+                extras.len() < 16 && extras.bytes().all(|it| it.is_ascii_lowercase() || b"+-.".contains(&it));
+            slices.parse::<u8>().ok().filter(|slices| *slices > 0 && is_plain && gb.parse::<u16>().is_ok())
+        });
+        parsed.map(u32::from).ok_or_else(|| invalid!("{} is not a MIG profile; write one as 3g.40gb", quoted(profile)))
+    };
+    match profiles.iter().map(slices).sum::<Result<u32, _>>()? {
+        ..=MAX_MIG_SLICES => Ok(profiles),
+        sum => Err(invalid!("these MIG profiles take {sum} slices, and a GPU has at most {MAX_MIG_SLICES}")),
+    }
+}
+
+/// With the line ends that a guest needs. cloud-init would pass over anything else in silence.
+pub fn user_data(given: &str) -> Result<String, Invalid> {
+    if given.len() > MAX_USER_DATA_BYTES {
+        return Err(invalid!("user data can have at most {} KiB", MAX_USER_DATA_BYTES >> 10));
+    }
+    let content = text::decode(given.as_bytes()).trim_start().to_owned();
+    let lower = content.to_lowercase();
+    match USER_DATA_STARTS.iter().any(|start| lower.starts_with(start)) {
+        true => Ok(content),
+        false => {
+            Err(invalid!("user data must begin with #cloud-config, or with a script's #! line, such as #!/bin/sh"))
+        }
+    }
+}

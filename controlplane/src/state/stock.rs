@@ -1,0 +1,39 @@
+//! Which blobs, the parts of images and the working directories of jobs, the cloud needs, and which host may have them.
+
+use gpucloud_api::link::Image;
+
+use super::store::Host;
+use super::store::vm::Claim;
+use super::{CLOUD, Object, State, Topic};
+
+fn has_part(image: &Image, digest: &str) -> bool {
+    image.parts().any(|part| part.digest == digest)
+}
+
+impl State {
+    pub fn needs_blob(&self, digest: &str) -> bool {
+        let workdir = self.workdirs.range((digest.to_owned(), "".into())..).next();
+        workdir.is_some_and(|(found, _)| found == digest) || self.images.values().any(|image| has_part(image, digest))
+    }
+
+    /// What is public, and what its own VMs need.
+    pub fn may_fetch(&self, host: &Host, digest: &str) -> bool {
+        let placed = || self.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None);
+        let mut images = self.images_of(CLOUD).chain(placed().filter_map(|vm| self.image_needed_by(vm)));
+        images.any(|image| has_part(image, digest))
+            || placed().any(|vm| self.workdirs.contains(&(digest.to_owned(), (&vm.job_id).into())))
+    }
+
+    /// Unless something else needs it.
+    pub(super) fn discard_blob(&mut self, digest: &String) {
+        if self.needs_blob(digest) {
+            return;
+        }
+        let holders = self.hosts.all().filter(|host| host.inventory().blobs.contains(digest));
+        let told: Vec<_> = holders.map(|host| Topic::Orders(host.id())).collect();
+        if !told.is_empty() && !self.cloud.discarded_blobs.contains(digest) {
+            self.cloud.discarded_blobs.push(digest.clone());
+        }
+        self.changes.extend(told);
+    }
+}

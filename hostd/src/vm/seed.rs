@@ -1,0 +1,68 @@
+//! Seeds for cloud-init's NoCloud source. They are written as JSON, which is YAML and needs no care with users' text.
+
+use std::fs::File;
+use std::io::Write;
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
+use gpucloud_agent::KEY_MARK;
+use gpucloud_api::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER, SSH_USER};
+use gpucloud_api::link::VmOrder;
+use gpucloud_api::openssh;
+use serde_json::{Value, json};
+
+use super::handover::Item;
+
+const DISK_BYTES: u64 = 8 << 20;
+const START_AGENT: &str = include_str!("seed.sh");
+
+fn item(name: &str, content: impl Into<Vec<u8>>) -> Item {
+    (name.to_owned(), 0o600, content.into())
+}
+
+fn with_keys(order: &VmOrder, keys: &[String]) -> [Item; 2] {
+    let facts = json!({"instance-id": order.id, "local-hostname": order.name, "public-keys": keys});
+    [item("meta-data", facts.to_string()), item("user-data", order.user_data.clone())]
+}
+
+/// For our own images, in which the agent does the rest.
+pub fn of_user(order: &VmOrder) -> [Item; 2] {
+    with_keys(order, &[])
+}
+
+/// For an imported image: a FAT file system, with `items` for the agent.
+pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, items: Vec<Item>) -> Result<()> {
+    let config = json!({
+        "user": {"name": SSH_USER, "sudo": "ALL=(ALL) NOPASSWD:ALL"},
+        "ssh_keys": {"ed25519_private": host_key, "ed25519_public": openssh::public_half(host_key)?.line},
+    });
+    let parts = json!([
+        {"type": "text/cloud-boothook", "content": START_AGENT},
+        {"type": "text/cloud-config", "content": format!("#cloud-config\n{config}\n")},
+    ]);
+    let ours = [
+        item("vendor-data", format!("#cloud-config-archive\n{parts}\n")),
+        item("network-config", network(order.ip_address.into()).to_string()),
+    ];
+    let keys: Vec<_> = order.ssh_keys.iter().map(|key| format!("{key} {KEY_MARK}")).collect();
+
+    disk.set_len(DISK_BYTES)?;
+    fatfs::format_volume(&mut *disk, FormatVolumeOptions::new().volume_label(*b"CIDATA     "))?;
+    let volume = FileSystem::new(disk, FsOptions::new())?;
+    for (name, _, content) in with_keys(order, &keys).into_iter().chain(ours).chain(items) {
+        volume.root_dir().create_file(&name)?.write_all(&content)?;
+    }
+    Ok(volume.unmount()?)
+}
+
+fn network(address: Ipv4Addr) -> Value {
+    json!({"version": 2, "ethernets": {"eth0": {
+        "match": {"macaddress": crate::net::mac_of(address)},
+        "set-name": "eth0",
+        "addresses": [format!("{address}/{PREFIX_LENGTH}")],
+        "routes": [{"to": "0.0.0.0/0", "via": GATEWAY}],
+        "nameservers": {"addresses": [RESOLVER]},
+        "mtu": MTU,
+    }}})
+}

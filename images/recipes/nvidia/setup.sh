@@ -1,0 +1,2 @@
+#!/bin/bash
+exec bash /usr/lib/gpucloud/install-nvidia nvidia-open-kernel-dkms

@@ -1,0 +1,42 @@
+use gpucloud_integration::{Cloud, Sandbox, eventually, run};
+use serde_json::json;
+
+use super::SMALL;
+
+const MEET: &str = "echo $NODE_RANK of $NNODES, $PET_NODE_RANK
+    if [ $NODE_RANK = 0 ]; then busybox nc -l -p $MASTER_PORT -e echo met; exit 0; fi
+    until busybox nc $MASTER_ADDR $MASTER_PORT 2>/dev/null </dev/zero | grep met; do sleep 1; done
+    echo result >/data/from-$RANK; exit 7";
+
+#[test]
+fn nodes_find_each_other_and_a_job_outlives_the_daemon_until_it_is_cancelled() {
+    let mut cloud = Cloud::emulated(Sandbox::enter(), "--name one --emulate-gpus t4x2 --net routed --no-egress");
+    let flags = format!("--gpu t4 --image base --vcpus 1 {SMALL}");
+    cloud.ctl("share create data --size 1G --host one").ok();
+    let pair =
+        run(cloud.gcloudctl(&format!("job run --name pair --count 2 --share data:/data {flags} -- sh -c")).arg(MEET));
+    let mut lines: Vec<_> = pair.stdout.lines().collect();
+    lines.sort();
+    assert_eq!((pair.code, lines), (Some(7), vec!["[0] 0 of 2, 0", "[1] 1 of 2, 1", "[1] met"]), "{pair:?}");
+    assert!(pair.stderr.contains("exited with 7 on pair-2") && cloud.free_gpus() == 2, "{pair:?}");
+    assert_eq!(cloud.ctl("job logs pair --node 0").ok(), "0 of 2, 0");
+    cloud.ctl(&format!("job run {flags} -- no-such-program")).fails(127, "Without --workdir");
+
+    let count =
+        "cat /data/from-1; trap 'echo ended | tee last; exit' TERM; for n in $(seq 9999); do echo $n; sleep .2; done";
+    run(cloud.gcloudctl(&format!("job run -d --name long --share data:/data {flags} -- sh -c")).arg(count)).ok();
+    let lines = |cloud: &Cloud| Vec::from_iter(cloud.ctl("job logs long").ok().lines().map(String::from));
+    eventually("it counts", || lines(&cloud).len() > 3);
+    cloud.kill();
+    cloud.start("");
+    cloud.ssh("long", "sudo systemctl restart gpucloud-agent").ok();
+    let before = lines(&cloud).len();
+    eventually("it counts on", || lines(&cloud).len() > before + 3);
+    let job = cloud.json("job cancel long");
+    assert_eq!(json!([job["state"], job["exit_code"], job["run"]]), json!(["CANCELLED", null, 1]));
+    let all = lines(&cloud);
+    let numbers = (1..all.len() - 1).map(|number| number.to_string());
+    assert_eq!(all, Vec::from_iter(["result".to_owned()].into_iter().chain(numbers).chain(["ended".to_owned()])));
+    cloud.ctl("job cp long:last .").ok();
+    assert_eq!(cloud.read("last"), "ended\n");
+}
