@@ -62,6 +62,8 @@ impl Guest {
             memory_mib: Some(512),
             disk_mib: Some(2048),
             ssh_keys: vec![openssh::public_half(&std::fs::read_to_string(key)?)?.line],
+            // Its steps reach the cards without a driver.
+            image: gpucloud_api::guest::DEFAULT_IMAGE.to_owned(),
             ..CreateVmRequest::default()
         };
         let client = cloud.client(tenant)?;

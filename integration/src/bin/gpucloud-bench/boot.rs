@@ -10,11 +10,13 @@ use crate::{percentile, timed, verdict};
 
 const ROUNDS: usize = 5;
 const TARGET: f64 = 0.35;
+const DRIVER_TARGET: f64 = 1.3;
+const FLAGS: &str = "--emulate-gpus a6000x8 --net user --no-egress";
 const SSH_PORT: u16 = 2222;
 
 /// Returns whether the target was met.
 pub fn run() -> bool {
-    let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus a6000x8 --net user --no-egress");
+    let cloud = Cloud::emulated(Sandbox::enter(), FLAGS);
     let stock = built_image("stock");
     for (name, digest) in ["root", "kernel", "initramfs"].into_iter().zip(stock.parts()) {
         std::os::unix::fs::symlink(image_cache().blob(digest), cloud.path(name)).unwrap();
@@ -25,17 +27,40 @@ pub fn run() -> bool {
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     // In turns, so that a change in the machine's load falls on both.
     for round in 0..ROUNDS {
-        ours.push(timed(|| {
-            cloud.ctl("vm create bench --gpu a6000x4 --spot --vcpus 2 --memory 1G").ok();
-            cloud.ssh("bench", "true").ok();
-        }));
-        cloud.ctl("vm delete bench -y").ok();
+        ours.push(boot_ours(&cloud, "base"));
         theirs.push(boot_stock(&cloud));
         println!("  round {}: gpucloud {:.1?}, stock Debian {:.1?}", round + 1, ours[round], theirs[round]);
     }
-    let (ours, theirs) = (percentile(&ours, 50), percentile(&theirs, 50));
+    compare(&ours, &theirs, TARGET)
+}
+
+/// The nvidia image beside the base image.
+pub fn with_driver() -> bool {
+    built_image("nvidia");
+    let cloud = Cloud::emulated(Sandbox::enter(), FLAGS);
+    println!("Boot to a finished SSH command with the nvidia image, beside the base image");
+    let (mut nvidia, mut base) = (Vec::new(), Vec::new());
+    for round in 0..ROUNDS {
+        nvidia.push(boot_ours(&cloud, "nvidia"));
+        base.push(boot_ours(&cloud, "base"));
+        println!("  round {}: nvidia {:.1?}, base {:.1?}", round + 1, nvidia[round], base[round]);
+    }
+    compare(&nvidia, &base, DRIVER_TARGET)
+}
+
+fn compare(ours: &[Duration], theirs: &[Duration], target: f64) -> bool {
+    let (ours, theirs) = (percentile(ours, 50), percentile(theirs, 50));
     let ratio = ours.div_duration_f64(theirs);
-    verdict(&format!("medians: {ours:.1?} / {theirs:.1?} = {ratio:.2}"), &format!("at most {TARGET}"), ratio <= TARGET)
+    verdict(&format!("medians: {ours:.1?} / {theirs:.1?} = {ratio:.2}"), &format!("at most {target}"), ratio <= target)
+}
+
+fn boot_ours(cloud: &Cloud, image: &str) -> Duration {
+    let time = timed(|| {
+        cloud.ctl(&format!("vm create bench --gpu a6000x4 --spot --vcpus 2 --memory 1G --image {image}")).ok();
+        cloud.ssh("bench", "true").ok();
+    });
+    cloud.ctl("vm delete bench -y").ok();
+    time
 }
 
 /// The machine options are those of our own QEMU back end. The disk is made before the clock starts.

@@ -26,7 +26,7 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 9] = [
+    let benchmarks: [(&str, Benchmark); 10] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         ("failover", || block_on(failover::run())),
         ("scale", || block_on(scale::run())),
         ("boot", boot::run),
+        ("driver-boot", boot::with_driver),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();
     let names = benchmarks.map(|(name, _)| name);
