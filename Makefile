@@ -6,6 +6,8 @@ EVERYTHING := --locked --workspace --all-features
 SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/setup.sh \
 	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
 	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh
+# What only `make test-full` runs: the module `full`, and four tests that each boot several VMs or wait out timeouts.
+SLOW := full:: after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm
 
 .PHONY: demo demo-down test e2e test-full sim lint bench test-tools
 .NOTPARALLEL:
@@ -32,9 +34,9 @@ test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip full::
+	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
-	@echo "Not run: the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs it."
+	@echo "Not run: the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
 	cargo build $(EVERYTHING)
@@ -44,7 +46,7 @@ test-full: test
 	for recipe in containers nvidia nvidia-legacy rocm integration/recipes/cloud integration/recipes/stand-in; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
-	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- full::
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(SLOW)
 	scripts/test-install
 
 # A range, or one seed to replay with its log.

@@ -23,9 +23,13 @@ pub fn announce() -> io::Result<()> {
 /// Returns what went wrong, if anything.
 pub fn apply() -> String {
     let started = run_tool("systemctl", &["start", "cloud-init.target", "cloud-final.service"]);
-    let result = fs::read(Path::new(STATE_DIR).join("result.json")).unwrap_or_default();
-    let result: Value = serde_json::from_slice(&result).unwrap_or_default();
-    let cause = result["v1"]["errors"][0].as_str().map(String::from).or(started.err().map(|error| error.to_string()));
+    let read = |name| serde_json::from_slice::<Value>(&fs::read(Path::new(STATE_DIR).join(name)).ok()?).ok();
+    let [result, status] = ["result.json", "status.json"].map(|name| read(name).unwrap_or_default());
+    // To cloud-init, a config that it cannot parse is worth only a warning.
+    let warnings = status["v1"]["init"]["recoverable_errors"]["WARNING"].as_array().into_iter().flatten();
+    let unparsed = warnings.filter_map(Value::as_str).find(|warning| warning.starts_with("Failed loading yaml"));
+    let cause = result["v1"]["errors"][0].as_str().or(unparsed).map(String::from);
+    let cause = cause.or(started.err().map(|error| error.to_string()));
     let explain = |cause| brief(&format!("its user data failed; see /var/log/cloud-init-output.log: {cause}"));
     cause.map(explain).unwrap_or_default()
 }

@@ -60,10 +60,8 @@ impl Job {
             return self.decided(JobState::Succeeded, String::new(), Some(0));
         }
         let interrupted = nodes.iter().find(|node| node.was_interrupted && node.exit_code.is_none());
-        let (is_retrying, place) = (self.is_retrying || interrupted.is_some(), |node: &Vm| match nodes.len() {
-            1 => String::new(),
-            _ => format!(" on {}", node.name),
-        });
+        let is_retrying = self.is_retrying || interrupted.is_some();
+        let place = |node: &Vm| if nodes.len() > 1 { format!(" on {}", node.name) } else { String::new() };
         for node in nodes {
             let is_down =
                 node.has_expired || matches!(node.state(), VmState::Stopping | VmState::Stopped | VmState::Failed);
@@ -121,6 +119,7 @@ impl State {
             return Err(Status::already_exists("a job with this id already exists"));
         }
         self.create_vms(vms)?;
+        job.workdir().map(|(digest, _)| self.tell_holders(&digest));
         let id = job.id.clone();
         self.put_job(job);
         Ok(id)
@@ -174,8 +173,8 @@ impl State {
     }
 
     fn queue_again(&mut self, job: &mut Job, nodes: Vec<Vm>) {
-        (job.is_retrying, job.order.get_or_insert_default().run) =
-            (false, job.order.as_ref().map_or(0, |it| it.run) + 1);
+        job.is_retrying = false;
+        job.order.get_or_insert_default().run += 1;
         for node in nodes {
             let mate_ids = job.vm_ids.iter().filter(|id| **id != node.id).cloned().collect();
             let node = node.lined_up(self.now_ms, "it waits in the queue, to run again");

@@ -26,14 +26,16 @@ impl State {
 
     /// Unless something else needs it.
     pub(super) fn discard_blob(&mut self, digest: &String) {
-        if self.needs_blob(digest) {
-            return;
-        }
-        let holders = self.hosts.all().filter(|host| host.inventory().blobs.contains(digest));
-        let told: Vec<_> = holders.map(|host| Topic::Orders(host.id())).collect();
-        if !told.is_empty() && !self.cloud.discarded_blobs.contains(digest) {
+        if !self.needs_blob(digest) && self.tell_holders(digest) && !self.cloud.discarded_blobs.contains(digest) {
             self.cloud.discarded_blobs.push(digest.clone());
         }
-        self.changes.extend(told);
+    }
+
+    /// That it is needed now, or no longer. Returns whether there are any.
+    pub(super) fn tell_holders(&mut self, digest: &String) -> bool {
+        let (holders, before) =
+            (self.hosts.all().filter(|it| it.inventory().blobs.contains(digest)), self.changes.len());
+        self.changes.extend(holders.map(|host| Topic::Orders(host.id())));
+        self.changes.len() > before
     }
 }

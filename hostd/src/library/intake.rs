@@ -29,6 +29,8 @@ use crate::streams::Duplex;
 use crate::vm::Facilities;
 
 const PREFIX: &str = "intake-";
+/// The user after those of VMMs.
+const CONVERTER: u32 = jail::FIRST_USER + jail::USERS;
 const PIECE_BYTES: usize = 1 << 20;
 /// For each piece, so an upload as a whole has a limit too.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -92,7 +94,7 @@ async fn receive(host: &Facilities, header: &UploadHeader, bytes: &mut DuplexStr
     }
     let mut image = Image::default();
     if header.kind() == Kind::Disk {
-        let user = host.platform.has_jails.then_some(jail::FIRST_USER + jail::USERS);
+        let user = host.platform.has_jails.then_some(CONVERTER);
         let converter = Converter { directory: work.path(), user, free_bytes: storage.free_bytes()? };
         let format = if qcow2_mib(&files[0])?.is_some() { "qcow2" } else { "raw" };
         files[0] = converter.flatten("0", format).await?;
@@ -151,7 +153,9 @@ async fn copy_disk(host: &Facilities, vm_id: &str) -> Result<Image> {
         fs::create_dir(&directory).map_err(Into::into).and_then(|()| open_up(&directory))?;
     }
     [DISK, &base].iter().try_for_each(|name| fs::hard_link(dir.file(name), home.join(name)))?;
-    let user = host.platform.has_jails.then_some(before.uid());
+    // Its last VMM's user has it, unless it has come from another host since.
+    let user = host.platform.has_jails.then_some(if before.uid() == 0 { CONVERTER } else { before.uid() });
+    std::os::unix::fs::chown(&disk, user.filter(|user| *user == CONVERTER), None)?;
     let flat = Converter { directory: &home, user, free_bytes: storage.free_bytes()? }.flatten(DISK, "qcow2").await?;
     let is_untouched = disk.metadata()?.modified()? == before.modified()? && Record::load(&dir)?.run == record.run;
     ensure!(is_untouched, "the VM was started meanwhile");

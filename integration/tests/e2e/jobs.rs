@@ -24,7 +24,7 @@ pub fn await_job(cloud: &Sandbox, name: &str, state: &str) {
 #[test]
 fn a_preempted_job_finishes_on_its_second_run() {
     let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus a6000x2 --no-egress --spot-notice 10m");
-    cloud.sh("mkdir -p 'my project/.git' 'my project/data' 'my project/venv'; cd 'my project'
+    cloud.sh("mkdir -p bin 'my project/.git' 'my project/data' 'my project/venv'; cd 'my project'
         printf 'venv/\\r\\n*.tmp\\r\\n' >.gitignore; echo kept >data/keep; touch data/a.tmp venv/big .git/HEAD");
     cloud.write("my project/train.sh", TRAIN);
     cloud.sh("chmod +x 'my project/train.sh'");
@@ -45,7 +45,12 @@ fn a_preempted_job_finishes_on_its_second_run() {
     eventually("it has begun", || {
         following.is_finished() || cloud.ctl("job logs train").stdout.contains("first run 1")
     });
-    cloud.sh("! grep -rq 'a=b' data/controller");
+    cloud.sh("grep -rq 'two words' data/controller && ! grep -rq 'HOME é' data/controller");
+
+    // Nothing else tells the host that a job in the queue needs its upload.
+    cloud.ctl("job run -d --name next --gpu a6000 --spot --image base --workdir bin true").ok();
+    eventually("its host keeps it", || !cloud.sh("ls data/host/images").contains("unclaimed"));
+    cloud.ctl("job delete next -y").ok();
 
     cloud.ctl("vm preempt train --no-wait").ok();
     let output = following.join().unwrap();

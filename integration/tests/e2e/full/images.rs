@@ -48,22 +48,22 @@ fn user_data_runs_once_and_a_stopped_vm_becomes_an_image_that_another_host_boots
     eventually("the last copy goes with its disk", || !has_copy("far"));
 }
 
-/// Leaves it in `stock.raw`.
+/// Leaves it in `distro.raw`.
 fn assemble_cloud_image(sandbox: &Sandbox) {
     std::os::unix::fs::symlink(image_cache().blob(&built_image("cloud").root), sandbox.path("root")).unwrap();
-    sandbox.sh("debugfs -R 'dump /boot/head.img stock.raw' root
-        dd if=root of=stock.raw bs=1M seek=9 conv=sparse; truncate -s 2G stock.raw");
+    sandbox.sh("debugfs -R 'dump /boot/head.img distro.raw' root
+        dd if=root of=distro.raw bs=1M seek=9 conv=sparse; truncate -s 2G distro.raw");
 }
 
 #[test]
 fn an_imported_image_comes_up_with_its_key_and_the_agent() {
     let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4 --net routed --no-egress --boot-timeout 20m");
     assemble_cloud_image(&cloud);
-    cloud.sh("qemu-img convert -O qcow2 stock.raw stock.qcow2; ssh-keygen -q -t ed25519 -N '' -f key");
-    assert_eq!(cloud.json("image import stock.qcow2")["manifest"]["firmware"], "BIOS");
+    cloud.sh("qemu-img convert -O qcow2 distro.raw distro.qcow2; ssh-keygen -q -t ed25519 -N '' -f key");
+    assert_eq!(cloud.json("image import distro.qcow2")["manifest"]["firmware"], "BIOS");
     cloud.ctl("ssh-key add extra key.pub").ok();
     cloud.write("config.yaml", CLOUD_CONFIG);
-    let vm = cloud.json("vm create box --gpu t4 --image stock --disk 4G --user-data config.yaml");
+    let vm = cloud.json("vm create box --gpu t4 --image distro --disk 4G --user-data config.yaml");
     assert_eq!(json!([vm["unmanaged"], vm["warnings"]]), json!([false, []]));
     let facts =
         "hostname; cat /etc/given; echo; df -BG --output=size / | tail -1 | tr -d ' '; wc -l <.ssh/authorized_keys
@@ -79,7 +79,7 @@ fn an_imported_image_comes_up_with_its_key_and_the_agent() {
 fn a_raw_image_boots_through_uefi_and_is_unmanaged_without_the_agent() {
     let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4 --net user --no-egress --boot-timeout 20m");
     assemble_cloud_image(&cloud);
-    cloud.ctl("image import bare stock.raw --firmware uefi").ok();
+    cloud.ctl("image import bare distro.raw --firmware uefi").ok();
     cloud.write(
         "no-agent.yaml",
         "#cloud-config\nvendor_data: {enabled: true, disabled_handlers: [text/cloud-boothook]}\n",

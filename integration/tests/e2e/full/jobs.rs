@@ -22,6 +22,9 @@ fn nodes_find_each_other_and_a_job_outlives_the_daemon_until_it_is_cancelled() {
     assert_eq!(cloud.ctl("job logs pair --node 0").ok(), "0 of 2, 0");
     cloud.ctl(&format!("job run {flags} -- no-such-program")).fails(127, "Without --workdir");
 
+    cloud.write("broken.yaml", "#cloud-config\npackages: [git\n");
+    cloud.ctl(&format!("job run {flags} --user-data broken.yaml -- true")).fails(125, "Failed loading yaml");
+
     let count =
         "cat /data/from-1; trap 'echo ended | tee last; exit' TERM; for n in $(seq 9999); do echo $n; sleep .2; done";
     run(cloud.gcloudctl(&format!("job run -d --name long --share data:/data {flags} -- sh -c")).arg(count)).ok();
