@@ -25,6 +25,7 @@ pub fn run(boot: Boot) -> io::Result<()> {
     let (is_copy, id) = (fs::read_to_string(OWNER).is_ok_and(|owner| owner != boot.vm_id), uuid.replace('-', ""));
     let renew = |old: &str| unless_set(id)(if is_copy { "" } else { old });
     warn_if_failed("set the machine id", update("/etc/machine-id", renew).and_then(|()| update(OWNER, |_| boot.vm_id)));
+    warn_if_failed("let users ping", fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647"));
     if user_data::is_given() {
         warn_if_failed("announce the user data", user_data::announce());
     }

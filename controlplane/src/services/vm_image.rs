@@ -14,12 +14,13 @@ use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};
 use crate::state::store::Vm;
 use crate::state::{CLOUD, State, image_name};
 
+const CLOUD_CONFIG: &str = "#cloud-config";
 const MAX_MIG_SLICES: u32 = 7;
 /// No host's default disk is smaller while it has room.
 const USUAL_DISK_MIB: u32 = 10 * GIB;
 /// How each kind that cloud-init knows begins.
 const USER_DATA_STARTS: [&str; 7] =
-    ["#!", "#cloud-config", "#cloud-boothook", "#include", "## template: jinja", "content-type:", "mime-version:"];
+    ["#!", CLOUD_CONFIG, "#cloud-boothook", "#include", "## template: jinja", "content-type:", "mime-version:"];
 
 /// Empty if none is named.
 pub fn key(state: &State, tenant_id: &str, name: &str) -> Result<String, Invalid> {
@@ -100,8 +101,12 @@ pub fn user_data(given: &str) -> Result<String, Invalid> {
     }
     let content = text::decode(given.as_bytes()).trim_start().to_owned();
     let lower = content.to_lowercase();
+    // Editors and formatters put a comment or a document marker above that line.
+    let mut preamble =
+        lower.lines().map(str::trim).take_while(|line| ["", "---"].contains(line) || line.starts_with('#'));
     match USER_DATA_STARTS.iter().any(|start| lower.starts_with(start)) {
         true => Ok(content),
+        false if preamble.any(|line| line == CLOUD_CONFIG) => Ok(format!("{CLOUD_CONFIG}\n{content}")),
         false => {
             Err(invalid!("user data must begin with #cloud-config, or with a script's #! line, such as #!/bin/sh"))
         }

@@ -24,7 +24,7 @@ fn one_command_gives_a_vm_to_work_in() {
         cloud.ssh("box", "hostname; sudo id -u; df -BG --output=size / | tail -1 | tr -d ' '").ok(),
         "box\n0\n12G"
     );
-    assert_eq!(cloud.ssh("box", "exit 42").code, Some(42));
+    assert_eq!(cloud.ssh("box", "ping -c1 localhost && exit 42").code, Some(42));
 
     services_that_started_early_belong_to_their_units(&cloud);
     files_go_both_ways(&cloud);

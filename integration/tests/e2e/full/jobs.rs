@@ -5,7 +5,7 @@ use super::SMALL;
 
 const MEET: &str = "echo $NODE_RANK of $NNODES, $PET_NODE_RANK
     if [ $NODE_RANK = 0 ]; then busybox nc -l -p $MASTER_PORT -e echo met; exit 0; fi
-    until busybox nc $MASTER_ADDR $MASTER_PORT 2>/dev/null </dev/zero | grep met; do sleep 1; done
+    until sleep 5 | busybox nc $MASTER_ADDR $MASTER_PORT 2>/dev/null | grep met; do :; done
     echo result >/data/from-$RANK; exit 7";
 
 #[test]
@@ -22,7 +22,7 @@ fn nodes_find_each_other_and_a_job_outlives_the_daemon_until_it_is_cancelled() {
     assert_eq!(cloud.ctl("job logs pair --node 0").ok(), "0 of 2, 0");
     cloud.ctl(&format!("job run {flags} -- no-such-program")).fails(127, "Without --workdir");
 
-    cloud.write("broken.yaml", "#cloud-config\npackages: [git\n");
+    cloud.write("broken.yaml", "---\n#cloud-config\npackages: [git\n");
     cloud.ctl(&format!("job run {flags} --user-data broken.yaml -- true")).fails(125, "Failed loading yaml");
 
     let count =
