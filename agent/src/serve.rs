@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Once, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -70,9 +70,7 @@ pub fn run(boot: Boot) -> io::Result<()> {
         let (boot, reporter) = (boot.clone(), reporter.clone());
         move || {
             let share_error = mounting.join().expect("the thread does not panic");
-            while !takes_logins(&boot) {
-                thread::sleep(POLL);
-            }
+            await_logins(&boot);
             await_driver(&boot, &reporter);
             reporter.lock().unwrap().report(|status| (status.ready, status.share_error) = (true, share_error));
             thread::scope(|scope| {
@@ -134,10 +132,18 @@ fn install_keys(boot: &Boot, keys: &[String]) -> io::Result<()> {
         return keys::install(keys);
     }
     // cloud-init makes the user, and puts the keys of the boot there, before sshd starts.
-    while !takes_logins(boot) {
-        thread::sleep(POLL);
-    }
+    await_logins(boot);
     keys::install_in_imported(keys, keys::login_user().ok_or(io::ErrorKind::NotFound)?)
+}
+
+/// Only once: an owner who stops sshd later must still get a notice.
+fn await_logins(boot: &Boot) {
+    static WAITED: Once = Once::new();
+    WAITED.call_once(|| {
+        while !takes_logins(boot) {
+            thread::sleep(POLL);
+        }
+    });
 }
 
 fn takes_logins(boot: &Boot) -> bool {

@@ -38,7 +38,12 @@ fn select(root: &Path) -> std::result::Result<Selection, Invalid> {
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
         let entry = entry.map_err(|error| invalid!("cannot read --workdir: {error}"))?;
         if let Some(error) = entry.error() {
-            return Err(invalid!("cannot use a .gitignore, which must be in UTF-8: {error}"));
+            return Err(invalid!("cannot use a .gitignore: {error}"));
+        }
+        // Its rules would match nothing, without a word.
+        let rules = entry.path().join(".gitignore");
+        if fs::read(&rules).is_ok_and(|bytes| bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff")) {
+            return Err(invalid!("{} is in UTF-16, which git does not read either; save it as UTF-8", rules.display()));
         }
         let facts = entry.metadata().map_err(|error| invalid!("cannot read --workdir: {error}"))?;
         bytes += HEADER_BYTES + if facts.is_file() { facts.len() } else { 0 };

@@ -16,12 +16,14 @@ use gpucloud_api::units::{format_duration, format_mib};
 use gpucloud_images::require_program;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+use tokio::io::AsyncReadExt;
 
 use crate::keeper::jail;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 /// How `qemu-img check` ends when a file is sound but for wasted space.
 const ONLY_LEAKS: i32 = 3;
+const MAX_MESSAGE_BYTES: u64 = 4096;
 const MEMORY_LIMIT_BYTES: u64 = 2 << 30;
 
 pub struct Converter<'a> {
@@ -71,11 +73,19 @@ impl Converter<'_> {
         // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
         unsafe { command.pre_exec(confine) };
         let late = |_| invalid!("the disk was not converted within {}", format_duration(TIME_LIMIT));
-        let ended = tokio::time::timeout(TIME_LIMIT, command.output()).await.map_err(late)??;
-        let said = printable(&String::from_utf8_lossy(&ended.stderr));
+        let (mut child, mut said) = (command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?, Vec::new());
+        let finish = async {
+            // It has a line for each damaged cluster.
+            let mut stderr = child.stderr.take().expect("it is piped");
+            (&mut stderr).take(MAX_MESSAGE_BYTES).read_to_end(&mut said).await?;
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
+            child.wait().await
+        };
+        let status = tokio::time::timeout(TIME_LIMIT, finish).await.map_err(late)??;
+        let said = printable(&String::from_utf8_lossy(&said));
         match () {
-            () if matches!(ended.status.code(), Some(0 | ONLY_LEAKS)) => {}
-            () if ended.status.signal() == Some(libc::SIGXFSZ) || said.contains("File too large") => Err(invalid!(
+            () if matches!(status.code(), Some(0 | ONLY_LEAKS)) => {}
+            () if status.signal() == Some(libc::SIGXFSZ) || said.contains("File too large") => Err(invalid!(
                 "the disk holds more than {}, which is all that an image may take here",
                 format_mib(whole_mib(most_bytes))
             ))?,
