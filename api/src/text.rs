@@ -22,6 +22,11 @@ pub fn read_file(path: &Path) -> Result<String, Invalid> {
     Ok(decode(&bytes))
 }
 
+/// Likewise, or stdin for `-`.
+pub fn read_file_or_stdin(path: &Path) -> Result<String, Invalid> {
+    read_file(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })
+}
+
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
     let text = read_file(path)?;
     // The parser's own rendering quotes the line, which may hold a token.

@@ -55,7 +55,7 @@ pub async fn all(session: &Session) -> Result<Vec<SshKey>> {
 
 /// Parsed here, so that a private key given by mistake never leaves this machine.
 pub fn read(file: &Path) -> Result<Vec<String>> {
-    let content = text::read_file(if file == Path::new("-") { Path::new("/dev/stdin") } else { file })?;
+    let content = text::read_file_or_stdin(file)?;
     let keys = parse_public_keys(&content).map_err(|cause| invalid!("{}: {cause}", file.display()))?;
     Ok(keys.into_iter().map(|key| key.line).collect())
 }

@@ -136,7 +136,7 @@ impl Create {
 }
 
 fn read_user_data(file: &Path) -> Result<String> {
-    match text::read_file(if file == Path::new("-") { Path::new("/dev/stdin") } else { file })? {
+    match text::read_file_or_stdin(file)? {
         content if content.trim().is_empty() => Err(invalid!("{} is empty", file.display()).into()),
         content if content.len() > MAX_USER_DATA_BYTES => Err(invalid!(
             "{} is too large: user data can have at most {} KiB",

@@ -24,6 +24,12 @@ pub(super) fn find_key(state: &State, tenant_id: &str, wanted: &str) -> Option<S
     found.map(|image| image_key(&image.tenant_id, &image.name)).or_else(recipe)
 }
 
+/// Of the tenant's own images, the public ones and the recipes.
+pub(super) fn visible_names<'a>(state: &'a State, tenant_id: &'a str) -> BTreeSet<&'a str> {
+    let images = state.images_of(tenant_id).chain(state.images_of(CLOUD)).map(|image| &image.name);
+    images.chain(built_in_manifests().keys()).map(String::as_str).collect()
+}
+
 fn require_key(state: &State, tenant_id: &str, wanted: &str) -> Result<String, Status> {
     let missing =
         || Status::not_found(format!("there is no image {}; `gcloudctl image list` shows them", quoted(wanted)));
@@ -68,13 +74,10 @@ impl ImageService for Api {
     async fn list_images(&self, request: Request<ListImagesRequest>) -> Reply<ListImagesResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let visible = state.images_of(call.tenant()).chain(state.images_of(CLOUD)).map(|image| &image.name);
-            let names: BTreeSet<_> = visible.chain(built_in_manifests().keys()).collect();
+            let names = visible_names(state, call.tenant());
             let from = |first: &str| {
-                let keys = names
-                    .iter()
-                    .filter(|name| name.as_str() >= first)
-                    .filter_map(|name| find_key(state, call.tenant(), name));
+                let keys =
+                    names.iter().filter(|name| **name >= first).filter_map(|name| find_key(state, call.tenant(), name));
                 Vec::from_iter(keys).into_iter().map(|key| view(state, &key, false))
             };
             let (images, next_page_token) = paginate(&call.message.page, from, |image| image.name.clone());

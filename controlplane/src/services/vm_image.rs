@@ -1,18 +1,15 @@
 //! Checks what a user asks to have inside a VM: its image, its MIG profiles and its user data.
 
-use std::collections::BTreeSet;
-
 use gpucloud_api::images::MAX_USER_DATA_BYTES;
 use gpucloud_api::text::{self, quoted};
 use gpucloud_api::units::{GIB, format_mib};
 use gpucloud_api::v1::manifest::Driver;
 use gpucloud_api::{Invalid, invalid};
-use gpucloud_images::built_in_manifests;
 
 use super::image;
 use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};
 use crate::state::store::Vm;
-use crate::state::{CLOUD, State, image_name};
+use crate::state::{State, image_name};
 
 const CLOUD_CONFIG: &str = "#cloud-config";
 const MAX_MIG_SLICES: u32 = 7;
@@ -24,12 +21,13 @@ const USER_DATA_STARTS: [&str; 7] =
 
 /// Empty if none is named.
 pub fn key(state: &State, tenant_id: &str, name: &str) -> Result<String, Invalid> {
-    let Some(key) = (if name.is_empty() { Some(String::new()) } else { image::find_key(state, tenant_id, name) })
-    else {
-        let known = state.images_of(CLOUD).chain(state.images_of(tenant_id)).map(|image| image.name.as_str());
-        let names: BTreeSet<_> = known.chain(built_in_manifests().keys().map(String::as_str)).collect();
-        return Err(invalid!("there is no image {}; there are: {}", quoted(name), Vec::from_iter(names).join(", ")));
-    };
+    if name.is_empty() {
+        return Ok(String::new());
+    }
+    let key = image::find_key(state, tenant_id, name).ok_or_else(|| {
+        let names = Vec::from_iter(image::visible_names(state, tenant_id)).join(", ");
+        invalid!("there is no image {}; there are: {names}", quoted(name))
+    })?;
     match manifest_of(state, &key).is_some_and(|manifest| is_forbidden(state, manifest)) {
         true => Err(invalid!("the image {name} has closed software, and this cloud allows only open source")),
         false => Ok(key),
