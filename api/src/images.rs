@@ -68,12 +68,18 @@ impl Manifest {
         self.driver() == Driver::NoDriver || model.generation.is_empty() || self.serves(model)
     }
 
+    pub fn has_kubernetes(&self) -> bool {
+        !self.kubernetes_version.is_empty()
+    }
+
     pub fn has_firmware(&self) -> bool {
         self.firmware() != Firmware::NoFirmware
     }
 
     pub fn without_packages(&self) -> Self {
-        let Self { driver, driver_version, cuda_version, generations, proprietary, firmware, .. } = self;
+        let Self {
+            driver, driver_version, cuda_version, generations, proprietary, firmware, kubernetes_version, ..
+        } = self;
         Self {
             driver: *driver,
             driver_version: driver_version.clone(),
@@ -81,6 +87,7 @@ impl Manifest {
             generations: generations.clone(),
             proprietary: *proprietary,
             firmware: *firmware,
+            kubernetes_version: kubernetes_version.clone(),
             packages: Vec::new(),
         }
     }

@@ -191,6 +191,7 @@ impl Show for Image {
             ("Size", size(self.size_mib)),
             ("Driver", driver.trim().to_owned()),
             ("CUDA", manifest.cuda_version),
+            ("Kubernetes", manifest.kubernetes_version),
             ("Serves", manifest.generations.join(", ")),
         ]
     }

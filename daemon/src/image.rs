@@ -22,7 +22,7 @@ pub struct Args {
 enum Command {
     /// Build an image into this machine's cache, unless it is there already, and print its root disk's digest
     Build {
-        /// base, containers, nvidia, nvidia-legacy, nvidia-upstream, rocm, or the path of a recipe directory
+        /// One of `gcloudctl image list`, such as nvidia or kubernetes, or the path of a recipe directory
         #[arg(default_value = DEFAULT_IMAGE)]
         recipe: String,
         /// Build even if it is cached, to take Debian's updates; existing VMs keep their image

@@ -40,7 +40,13 @@ pub(crate) fn build(
 
     let layers = work.join("layers");
     gpucloud_api::files::if_present(fs::remove_dir_all(&layers))?;
-    recipe.write_layers(&layers)?;
+    for (script, tree) in recipe.write_layers(&layers)? {
+        progress("fetching programs");
+        let mut fetch = Command::new("env");
+        fetch.args(recipe.variables()).args(["bash", "-c", script]).current_dir(tree).stdin(Stdio::null());
+        let status = fetch.stdout(log.try_clone()?).stderr(log.try_clone()?).status().context("cannot run bash")?;
+        ensure!(status.success(), "{} (the whole log is in {})", errors_in(log_path)?, log_path.display());
+    }
     fs::write(work.join("build.sh"), SCRIPT)?;
     let mut child = Command::new(as_root[0])
         .args(&as_root[1..])
@@ -60,12 +66,7 @@ pub(crate) fn build(
         progress(&step?);
     }
     if !child.wait()?.success() {
-        let output = text::printable(&text::decode(&fs::read(log_path)?));
-        let mut errors: Vec<_> = output.lines().filter(|line| line.starts_with("E: ")).take(4).collect();
-        if errors.is_empty() {
-            errors.extend(output.lines().last());
-        }
-        bail!("{} (the whole log is in {}; a build needs Debian's mirrors)", errors.join("; "), log_path.display());
+        bail!("{} (the whole log is in {}; a build needs Debian's mirrors)", errors_in(log_path)?, log_path.display());
     }
     let fact = |name| fs::read_to_string(work.join("facts").join(name)).unwrap_or_default().trim().to_owned();
     Ok(Manifest {
@@ -74,6 +75,15 @@ pub(crate) fn build(
         packages: fact("packages").lines().map(String::from).collect(),
         ..recipe.manifest.clone()
     })
+}
+
+fn errors_in(log: &Path) -> Result<String> {
+    let output = text::printable(&text::decode(&fs::read(log)?));
+    let mut errors: Vec<_> = output.lines().filter(|line| line.starts_with("E: ")).take(4).collect();
+    if errors.is_empty() {
+        errors.extend(output.lines().last());
+    }
+    Ok(errors.join("; "))
 }
 
 /// The start of an `unshare` command that runs as root, and our own user and group as that root sees them.

@@ -1,4 +1,5 @@
-//! A recipe is a directory: `recipe.toml`, a tree `files/` to copy into the image, and `setup.sh` to run inside it.
+//! A recipe is a directory: `recipe.toml`, a tree `files/` to copy into the image, `fetch.sh` to add to that tree on the
+//! building machine, and `setup.sh` to run inside the image.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,12 +19,18 @@ static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/recipes");
 
 const MANIFEST: &str = "recipe.toml";
 const SETUP: &str = "setup.sh";
+const FETCH: &str = "fetch.sh";
+/// The setting whose value goes into the manifest.
+const KUBERNETES: &str = "kubernetes";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Declaration {
     /// A built-in recipe to apply first.
     extends: Option<String>,
+    /// Built-in recipes to apply next, each without the one that it extends.
+    #[serde(default)]
+    layers: Vec<String>,
     /// It is there only to be extended.
     #[serde(default, rename = "abstract")]
     is_abstract: bool,
@@ -45,6 +52,7 @@ struct Declaration {
 #[derive(Debug, Default)]
 struct Layer {
     files: BTreeMap<PathBuf, Vec<u8>>,
+    fetch: String,
     setup: String,
 }
 
@@ -79,6 +87,10 @@ impl Recipe {
     }
 
     pub fn built_in(name: &str) -> Result<Self, Invalid> {
+        Self::read_built_in(name).and_then(|(declaration, layer)| Self::assemble(name, declaration, layer))
+    }
+
+    fn read_built_in(name: &str) -> Result<(Declaration, Layer), Invalid> {
         let root = BUILT_IN.dirs().find(|recipe| recipe.path() == Path::new(name)).ok_or_else(|| {
             let names = Self::built_in_names().collect::<Vec<_>>().join(", ");
             invalid!(
@@ -87,7 +99,7 @@ impl Recipe {
             )
         })?;
         let text = |file| root.get_file(root.path().join(file)).and_then(|file| file.contents_utf8()).unwrap_or("");
-        let mut layer = Layer { setup: text(SETUP).to_owned(), ..Layer::default() };
+        let mut layer = Layer { setup: text(SETUP).to_owned(), fetch: text(FETCH).to_owned(), ..Layer::default() };
         let tree = root.path().join("files");
         let mut pending: Vec<&DirEntry> = root.entries().iter().collect();
         while let Some(entry) = pending.pop() {
@@ -96,7 +108,7 @@ impl Recipe {
                 layer.files.insert(path.to_owned(), file.contents().to_vec());
             }
         }
-        Self::assemble(name, toml::from_str(text(MANIFEST)).expect("built-in recipes parse"), layer)
+        Ok((toml::from_str(text(MANIFEST)).expect("built-in recipes parse"), layer))
     }
 
     /// A built-in recipe by its name, or a directory by a path with a slash in it.
@@ -116,8 +128,10 @@ impl Recipe {
         }
         let manifest = text::read_toml(&root.join(MANIFEST))?;
         let mut layer = Layer::default();
-        if root.join(SETUP).exists() {
-            layer.setup = text::read_file(&root.join(SETUP))?;
+        for (name, script) in [(SETUP, &mut layer.setup), (FETCH, &mut layer.fetch)] {
+            if root.join(name).exists() {
+                *script = text::read_file(&root.join(name))?;
+            }
         }
         read_tree(&root.join("files"), Path::new(""), &mut layer.files).map_err(unreadable)?;
         Self::assemble(&name, manifest, layer)
@@ -128,7 +142,15 @@ impl Recipe {
             Some(parent) => Self::built_in(parent.trim())?,
             None => Self { components: vec!["main".to_owned()], ..Self::default() },
         };
-        recipe.name = name.to_owned();
+        for added in &manifest.layers {
+            let (declaration, layer) = Self::read_built_in(added.trim())?;
+            recipe = recipe.topped(name, declaration, layer)?;
+        }
+        recipe.topped(name, manifest, layer)
+    }
+
+    fn topped(self, name: &str, manifest: Declaration, layer: Layer) -> Result<Self, Invalid> {
+        let mut recipe = Self { name: name.to_owned(), ..self };
         recipe.suite = manifest.suite.unwrap_or(recipe.suite).trim().to_owned();
         recipe.packages.extend(manifest.packages.iter().map(|package| package.trim().to_owned()));
         recipe.components.extend(manifest.components.iter().map(|component| component.trim().to_owned()));
@@ -147,6 +169,7 @@ impl Recipe {
             return Err(invalid!("the recipe {name}: write the setting {} in a to z and _", quoted(key)));
         }
         recipe.settings.extend(manifest.settings);
+        recipe.note_kubernetes();
         recipe.layers.push(layer);
         if recipe.suite.is_empty() {
             return Err(invalid!("the recipe {name} needs `extends = \"base\"` or a `suite` in its {MANIFEST}"));
@@ -171,7 +194,13 @@ impl Recipe {
             invalid!("cannot set {}: the recipe {} takes {known}", quoted(setting), self.name)
         })?;
         self.given.insert(key.trim().to_owned(), value.trim().to_owned());
+        self.note_kubernetes();
         Ok(())
+    }
+
+    fn note_kubernetes(&mut self) {
+        let version = self.given.get(KUBERNETES).or(self.settings.get(KUBERNETES));
+        self.manifest.kubernetes_version = version.map_or("", |it| it.trim_start_matches('v')).to_owned();
     }
 
     /// For the setup scripts.
@@ -199,7 +228,7 @@ impl Recipe {
         add(format!("{:?}", (&self.components, self.all_packages(), &self.settings)).as_bytes());
         add(format!("{:?}", (self.manifest.driver, &self.manifest.generations, self.manifest.proprietary)).as_bytes());
         for layer in &self.layers {
-            add(layer.setup.as_bytes());
+            add(format!("{}{}", layer.setup, layer.fetch).as_bytes());
             for (path, content) in &layer.files {
                 add(path.as_os_str().as_encoded_bytes());
                 add(content);
@@ -208,7 +237,9 @@ impl Recipe {
         hex::encode(context.finish())
     }
 
-    pub(crate) fn write_layers(&self, directory: &Path) -> Result<()> {
+    /// Returns the scripts that fetch, each with the tree that it adds to.
+    pub(crate) fn write_layers(&self, directory: &Path) -> Result<Vec<(&str, PathBuf)>> {
+        let mut fetches = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
             let root = directory.join(format!("{index:02}"));
             fs::create_dir_all(root.join("files"))?;
@@ -218,8 +249,9 @@ impl Recipe {
                 fs::create_dir_all(target.parent().context("a file has a directory")?)?;
                 fs::write(target, content)?;
             }
+            fetches.extend((!layer.fetch.is_empty()).then(|| (layer.fetch.as_str(), root.join("files"))));
         }
-        Ok(())
+        Ok(fetches)
     }
 }
 
@@ -269,6 +301,15 @@ mod tests {
         assert!(mine.variables().any(|variable| variable == "SETTING_REPOSITORY=http://a/b=c"));
         assert!(mine.set("repo=x").unwrap_err().0.contains("repository=VALUE"));
         assert!(Recipe::find("nvidia-common").unwrap_err().0.contains("only there to be extended"));
+    }
+
+    #[test]
+    fn a_layer_goes_on_top_of_the_parent_and_brings_its_settings() {
+        let mut mine = recipe("extends = 'rocm'\nlayers = ['kubernetes']", "").unwrap();
+        assert_eq!(mine.manifest, built_in_manifests()["rocm-kubernetes"]);
+        assert_eq!((mine.layers.len(), mine.manifest.driver()), (5, Driver::Amd));
+        mine.set("kubernetes=v1.33.4").unwrap();
+        assert_eq!(mine.manifest.kubernetes_version, "1.33.4");
     }
 
     #[test]
