@@ -3,13 +3,13 @@ export GPUCLOUD_IMAGE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpucloud/i
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ISOLATED := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/isolate
 EVERYTHING := --locked --workspace --all-features
-SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/setup.sh \
+SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh agent/src/kubernetes/*.sh \
 	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
 	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh
 # What only `make test-full` runs: the module `full`, and four tests that each boot several VMs or wait out timeouts.
 SLOW := full:: after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm
 
-.PHONY: demo demo-down test e2e test-full sim lint bench test-tools
+.PHONY: demo demo-down test e2e test-kubernetes test-full sim lint bench test-tools
 .NOTPARALLEL:
 
 demo:
@@ -34,16 +34,25 @@ test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: $(addprefix --skip ,$(SLOW))
+	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
-	@echo "Not run: the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
+	@echo "Not run: the GPU images, Kubernetes, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
 	cargo build $(EVERYTHING)
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(ONLY)
 
-test-full: test
-	for recipe in containers nvidia nvidia-legacy rocm integration/recipes/cloud integration/recipes/stand-in; do \
+# One at a time, since guests that starve miss their notices.
+test-kubernetes: test-tools
+	cargo build $(EVERYTHING)
+	@scripts/unpack-etcd "$(TARGET)/debug"
+	@scripts/unpack-kubernetes "$(TARGET)/debug"
+	"$(TARGET)/debug/gpucloudd" image build base
+	"$(TARGET)/debug/gpucloudd" image build kubernetes
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- --test-threads 1 with_kubernetes::$(ONLY)
+
+test-full: test test-kubernetes
+	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/stand-in; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(SLOW)
@@ -57,13 +66,15 @@ sim:
 
 # TRACES is the directory of a trace, as docs/benchmarks.md has it. HOSTS is the path of a fleet, as for `--simulate`.
 HOSTS ?= $(if $(TRACES),$(TRACES)/hosts.csv)
+wants = $(filter $1,$(or $(ONLY),$1))
 bench: export GPUCLOUD_BENCH_TRACES = $(abspath $(TRACES))
 bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
 	cargo build --locked --release --workspace --exclude gpucloud-sim
 	@scripts/unpack-etcd "$(TARGET)/release"
-	@[ -z "$(TRACES)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
+	@[ -z "$(TRACES)$(call wants,node-join)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base
 	"$(TARGET)/release/gpucloudd" image build integration/recipes/stock
-	[ -n "$(ONLY)" ] && [ -z "$(filter driver-boot,$(ONLY))" ] || "$(TARGET)/release/gpucloudd" image build nvidia
+	[ -z "$(call wants,driver-boot)" ] || "$(TARGET)/release/gpucloudd" image build nvidia
+	[ -z "$(call wants,node-join)" ] || "$(TARGET)/release/gpucloudd" image build kubernetes
 	scripts/isolate "$(TARGET)/release/gpucloud-bench" $(ONLY)

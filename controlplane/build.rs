@@ -5,6 +5,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_client(false)
         .build_server(false)
         .btree_map(".")
+        // Most VMs have none.
+        .boxed(".gpucloud.store.Vm.node")
         .extern_path(".gpucloud.v1", "::gpucloud_api::v1")
         .extern_path(".gpucloud.host.v1", "::gpucloud_api::link")
         .compile_fds(descriptors)?;

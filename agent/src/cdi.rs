@@ -6,9 +6,10 @@ use std::{fs, io};
 use gpucloud_agent::Driver;
 use serde_json::{Value, json};
 
-use crate::gpus::{AMD_DEVICES, query, smi};
+use crate::gpus::{AMD_DEVICES, DEVICES, addresses, query, smi};
 use crate::tools::{ask_tool, run_tool};
 
+pub const EMULATED: &str = "gpucloud.internal/emulated";
 const DIRECTORY: &str = "/run/cdi";
 const TOOLKIT: &str = "/usr/bin/nvidia-ctk";
 /// Where Debian's and Red Hat's loaders look without being told.
@@ -30,9 +31,13 @@ fn path(driver: Driver) -> PathBuf {
     Path::new(DIRECTORY).join(vendor(driver)).with_extension("yaml")
 }
 
+pub fn kind(driver: Driver) -> String {
+    format!("{}.com/gpu", vendor(driver))
+}
+
 /// The device that stands for all GPUs, if they have been described.
 pub fn all_gpus(driver: Driver) -> Option<String> {
-    path(driver).exists().then(|| format!("{}.com/gpu=all", vendor(driver)))
+    path(driver).exists().then(|| format!("{}=all", kind(driver)))
 }
 
 pub fn write(driver: Driver) -> io::Result<()> {
@@ -47,15 +52,27 @@ pub fn write(driver: Driver) -> io::Result<()> {
     let device = |name: &str, paths: &[PathBuf]| json!({"name": name, "containerEdits": {"deviceNodes": nodes(paths)}});
     let all = device("all", &Vec::from_iter(cards.iter().flat_map(|(_, paths)| paths.clone())));
     let each = cards.iter().flat_map(|(names, paths)| names.iter().map(|name| device(name, paths)));
-    let spec = json!({
-        "cdiVersion": "0.5.0",
-        "kind": format!("{}.com/gpu", vendor(driver)),
-        "devices": Vec::from_iter(each.chain([all])),
-        "containerEdits": common,
-    });
-    let staged = path(driver).with_extension("new");
+    save(&path(driver), &kind(driver), each.chain([all]).collect(), common)
+}
+
+/// No driver takes an emulated GPU, so a container gets its video memory, as `/dev/emulated-gpuN`. Returns their number.
+pub fn write_emulated() -> io::Result<usize> {
+    let device = |(number, address): (usize, &String)| {
+        let (from, to) = (format!("{DEVICES}/{address}/resource0"), format!("/dev/emulated-gpu{number}"));
+        let mounts = json!([{"hostPath": from, "containerPath": to, "options": ["bind"]}]);
+        json!({"name": number.to_string(), "containerEdits": {"mounts": mounts}})
+    };
+    let gpus = addresses()?;
+    fs::create_dir_all(DIRECTORY)?;
+    let devices = gpus.iter().enumerate().map(device).collect();
+    save(&Path::new(DIRECTORY).join("emulated.json"), EMULATED, devices, json!({})).map(|()| gpus.len())
+}
+
+fn save(path: &Path, kind: &str, devices: Vec<Value>, common: Value) -> io::Result<()> {
+    let spec = json!({"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": common});
+    let staged = path.with_extension("new");
     fs::write(&staged, serde_json::to_vec_pretty(&spec)?)?;
-    fs::rename(staged, path(driver))
+    fs::rename(staged, path)
 }
 
 /// Any user of the container may open them.

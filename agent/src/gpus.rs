@@ -9,6 +9,19 @@ use crate::tools::{ask_tool, run_tool};
 use crate::{cdi, warn_if_failed};
 
 pub const AMD_DEVICES: &str = "/sys/bus/pci/drivers/amdgpu";
+pub const DEVICES: &str = "/sys/bus/pci/devices";
+
+/// Of all GPUs, emulated ones too, in order.
+pub fn addresses() -> io::Result<Vec<String>> {
+    let is_gpu = |address: &String| {
+        let class = fs::read_to_string(Path::new(DEVICES).join(address).join("class")).unwrap_or_default();
+        address.ends_with(".0") && (class.starts_with("0x03") || class.starts_with("0x12"))
+    };
+    let addresses = fs::read_dir(DEVICES)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    let mut gpus: Vec<_> = addresses.filter(is_gpu).collect();
+    gpus.sort();
+    Ok(gpus)
+}
 
 /// It can be done again.
 pub fn bring_up(gpus: &Gpus) -> io::Result<()> {

@@ -19,6 +19,10 @@ fn lease_file() -> PathBuf {
     Path::new(RUN_DIR).join("lan-address")
 }
 
+pub fn address() -> Option<Ipv4Addr> {
+    fs::read_to_string(lease_file()).ok()?.parse().ok()
+}
+
 /// Keeps a lease, and calls `changed` with each new address.
 pub fn join(boot: &Boot, changed: impl Fn(Ipv4Addr)) -> io::Result<()> {
     // An earlier agent of this boot may have started it.
@@ -32,7 +36,7 @@ pub fn join(boot: &Boot, changed: impl Fn(Ipv4Addr)) -> io::Result<()> {
     }
     let mut known = None;
     while client.as_mut().map_or(Ok(None), |client| client.try_wait())?.is_none() {
-        let leased = fs::read_to_string(lease_file()).ok().and_then(|text| text.parse().ok());
+        let leased = address();
         if let Some(address) = leased.filter(|_| leased != known) {
             changed(address);
             known = leased;

@@ -5,6 +5,7 @@
 //! virtio-serial port [`PORT_NAME`] or on [`VSOCK_PORT`]. A running guest keeps its agent across an upgrade of its host, so new fields
 //! need defaults. An imported image has no loader: its second disk is a seed for cloud-init, which starts `agent serve`.
 
+pub mod cluster;
 pub mod job;
 
 use std::net::Ipv4Addr;
@@ -141,6 +142,7 @@ pub struct Status {
     /// All else is ready.
     pub driver_error: String,
     pub user_data_error: String,
+    pub cluster_error: String,
     pub scrub: Option<Scrub>,
 }
 

@@ -7,6 +7,7 @@ mod gpus;
 mod head_start;
 mod jobs;
 mod keys;
+mod kubernetes;
 mod lan;
 mod metadata;
 mod network;

@@ -16,7 +16,7 @@ use crate::channel::Channel;
 use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
 use crate::tools::{await_boot, brief, run_tool};
-use crate::{gpus, jobs, keys, lan, network, notice, scrub, storage, user_data, warn_if_failed};
+use crate::{gpus, jobs, keys, kubernetes, lan, network, notice, scrub, storage, user_data, warn_if_failed};
 
 /// Once this exists, a first command may be `sudo systemctl`.
 const SYSTEMD_SOCKET: &str = "/run/systemd/private";
@@ -182,6 +182,10 @@ fn work(boot: &Boot, reporter: &Mutex<Reporter>, pulls: mpsc::Receiver<Pull>) {
     if user_data::is_given() {
         let error = user_data::apply();
         reporter.lock().unwrap().report(|status| status.user_data_error = error);
+    }
+    if let Some(membership) = kubernetes::read() {
+        let complain = |error| reporter.lock().unwrap().report(|status| status.cluster_error = error);
+        return kubernetes::run(boot, &membership, &complain);
     }
     let Some((job, first)) = job.and_then(|job| Some((job, pulls.recv().ok()?))) else { return };
     let Status { share_error, user_data_error, volumes, .. } = reporter.lock().unwrap().status.clone();

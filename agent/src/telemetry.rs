@@ -9,7 +9,8 @@ use std::process::Command;
 
 use gpucloud_agent::Reading;
 
-const DEVICES: &str = "/sys/bus/pci/devices";
+use crate::gpus::{DEVICES, addresses};
+
 const MAX_XIDS: usize = 8;
 
 pub struct Telemetry {
@@ -22,13 +23,7 @@ pub struct Telemetry {
 impl Telemetry {
     /// `None` without a GPU.
     pub fn open() -> io::Result<Option<Self>> {
-        let is_gpu = |address: &String| {
-            let class = fs::read_to_string(Path::new(DEVICES).join(address).join("class")).unwrap_or_default();
-            address.ends_with(".0") && (class.starts_with("0x03") || class.starts_with("0x12"))
-        };
-        let addresses = fs::read_dir(DEVICES)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let mut gpus: Vec<_> = addresses.filter(is_gpu).collect();
-        gpus.sort();
+        let gpus = addresses()?;
         let kernel_log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
         Ok((!gpus.is_empty()).then(|| Self { gpus, kernel_log, xids: BTreeMap::new() }))
     }

@@ -16,6 +16,10 @@ pub const LAST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 200, 255, 254);
 /// Of 1,500 bytes, VXLAN takes 50 and WireGuard up to 80.
 pub const MTU: u32 = 1370;
 
+pub fn is_private(address: Ipv4Addr) -> bool {
+    (address.to_bits() ^ NETWORK.to_bits()).leading_zeros() >= PREFIX_LENGTH.into()
+}
+
 /// The last part of a spot notice, between the power button and the kill.
 pub fn shutdown_time(notice: Duration) -> Duration {
     (notice / 2).min(Duration::from_secs(30))

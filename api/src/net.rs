@@ -36,6 +36,12 @@ impl FromStr for Range {
     }
 }
 
+impl Range {
+    pub fn contains(&self, address: Ipv4Addr) -> bool {
+        (address.to_bits() ^ self.first.to_bits()).leading_zeros() >= self.prefix_length
+    }
+}
+
 impl fmt::Display for Range {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.first, self.prefix_length)

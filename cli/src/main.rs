@@ -1,6 +1,7 @@
 //! gcloudctl: the command line of gpucloud.
 
 mod backup;
+mod cluster;
 mod context;
 mod controller;
 mod error;
@@ -51,6 +52,12 @@ enum Command {
     /// Commands that run on VMs of their own, through the queue
     #[command(subcommand)]
     Job(Box<job::Command>),
+    /// Kubernetes clusters that VMs join by themselves
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Like nodes of a cluster, which come and go with its pods
+    #[command(subcommand)]
+    NodePool(cluster::pool::Command),
     /// What VMs boot from
     #[command(subcommand)]
     Image(image::Command),
@@ -118,6 +125,8 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
     match command {
         Command::Vm(command) => vm::run(*command, &session()?).await,
         Command::Job(command) => job::run(*command, &session()?).await,
+        Command::Cluster(command) => cluster::run(command, &session()?).await,
+        Command::NodePool(command) => cluster::pool::run(command, &session()?).await,
         Command::Image(command) => image::run(command, &session()?).await,
         Command::Volume(command) => storage::volume::run(command, &session()?).await,
         Command::Share(command) => storage::share::run(command, &session()?).await,

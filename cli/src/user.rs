@@ -40,12 +40,12 @@ pub enum Command {
     /// Take a user out of the tenant and out of its running VMs; what it owned stays
     #[command(visible_aliases = ["rm", "delete"])]
     Remove { user: String },
-    /// List the VMs, volumes and shares of removed users
+    /// List the VMs, volumes, shares and clusters of removed users
     Leftovers,
-    /// Make a user the owner of a VM, a volume or a share
+    /// Make a user the owner of a VM, a volume, a share or a cluster
     Give {
         user: String,
-        #[arg(value_parser = ["vm", "volume", "share"])]
+        #[arg(value_parser = ["vm", "volume", "share", "cluster"])]
         kind: String,
         name: String,
     },

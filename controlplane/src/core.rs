@@ -14,6 +14,7 @@ use crate::identity::Identity;
 use crate::identity::authority::Authority;
 use crate::identity::throttle::Throttle;
 use crate::links::Links;
+use crate::loops::clusters::Sights;
 use crate::loops::placement::Placer;
 use crate::state::State;
 use crate::state::store::command::Action;
@@ -84,6 +85,7 @@ pub struct Leader {
     pub links: Links,
     pub placer: Placer,
     pub throttle: Throttle,
+    pub sights: Sights,
     /// Held from the check that a removal leaves a quorum until that removal is done.
     pub removing: tokio::sync::Mutex<()>,
 }

@@ -3,6 +3,7 @@
 mod cluster;
 mod core;
 mod identity;
+mod kubernetes;
 mod links;
 mod loops;
 mod routing;
@@ -112,7 +113,7 @@ impl Controller {
     }
 
     pub fn listen(&self, listener: TcpListener) -> Result<()> {
-        server::spawn(listener, self.router.clone())
+        server::spawn(listener, self.router.clone(), self.own_client())
     }
 
     /// Lets users in. Called once the local hosts have linked, so that a first request never meets an empty fleet.

@@ -1,4 +1,4 @@
-//! The controller's port: TLS with the cloud's CA, and HTTP/2.
+//! The controller's port: TLS with the cloud's CA, and HTTP/2. It also takes connections for tenants' clusters.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,19 +6,20 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::client::crypto_provider;
+use gpucloud_api::client::{Client, crypto_provider};
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{Accepted, Acceptor, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Handle};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
+use tokio_rustls::server::{StartHandshake, TlsStream};
 use tonic::body::Body;
 
 use crate::identity::authority::Origin;
+use crate::kubernetes::tunnel;
 use crate::routing::Router;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -27,7 +28,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// Another controller has no limit: it forwards the links of any number of hosts.
 const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 
-pub fn spawn(listener: TcpListener, router: Arc<Router>) -> Result<()> {
+pub fn spawn(listener: TcpListener, router: Arc<Router>, own: Client) -> Result<()> {
     let (provider, mut roots) = (crypto_provider(), RootCertStore::empty());
     roots.add(router.core.identity.member.ca_certificate.clone().into())?;
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
@@ -36,7 +37,7 @@ pub fn spawn(listener: TcpListener, router: Arc<Router>) -> Result<()> {
         .with_client_cert_verifier(clients.build()?)
         .with_cert_resolver(router.core.peers.credentials.certificate.clone());
     (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"h2".to_vec()], 0);
-    let acceptor = TlsAcceptor::from(Arc::new(config));
+    let config = Arc::new(config);
 
     // After a failover every host shakes hands at once. On a thread of their own they cannot hold up Raft.
     let runtime = Builder::new_current_thread().enable_time().build()?;
@@ -46,20 +47,44 @@ pub fn spawn(listener: TcpListener, router: Arc<Router>) -> Result<()> {
         loop {
             // It fails when descriptors have run out, until some connection ends.
             let accepted = listener.accept().await.inspect_err(|error| tracing::warn!("cannot accept: {error}"));
-            let Ok((tcp, _)) = accepted else {
+            let Ok((mut tcp, _)) = accepted else {
                 sleep(Duration::from_secs(1)).await;
                 continue;
             };
             tcp.set_nodelay(true).ok();
-            let (handshake, router, serving) = (acceptor.accept(tcp), router.clone(), serving.clone());
-            handshakes.spawn(async move {
-                if let Ok(Ok(tls)) = timeout(HANDSHAKE_PATIENCE, handshake).await {
-                    serving.spawn(serve(tls, router));
+            let (config, router, serving, own) = (config.clone(), router.clone(), serving.clone(), own.clone());
+            let handshake = async move {
+                let (hello, bytes) = read_hello(&mut tcp).await?;
+                let name = hello.client_hello().server_name().map(String::from);
+                match name.filter(|name| tunnel::ids_in(&router.core.identity.secrets, name).is_some()) {
+                    Some(name) => drop(serving.spawn(tunnel::relay(own, name, bytes, tcp))),
+                    None => {
+                        let tls = StartHandshake::from_parts(hello, tcp).into_stream(config).await.ok()?;
+                        serving.spawn(serve(tls, router));
+                    }
                 }
-            });
+                Some(())
+            };
+            handshakes.spawn(async { timeout(HANDSHAKE_PATIENCE, handshake).await });
         }
     });
     Ok(())
+}
+
+/// With all that has been read. rustls bounds its size.
+async fn read_hello(tcp: &mut TcpStream) -> Option<(Accepted, Vec<u8>)> {
+    let (mut acceptor, mut bytes, mut buffer) = (Acceptor::default(), Vec::new(), [0; 2048]);
+    loop {
+        let length = tcp.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
+        bytes.extend(&buffer[..length]);
+        let mut unread = &buffer[..length];
+        while !unread.is_empty() {
+            acceptor.read_tls(&mut unread).ok().filter(|taken| *taken > 0)?;
+        }
+        if let Some(hello) = acceptor.accept().ok()? {
+            return Some((hello, bytes));
+        }
+    }
 }
 
 async fn serve(tls: TlsStream<TcpStream>, router: Arc<Router>) {

@@ -238,6 +238,9 @@ impl Backend for LocalHost {
         if let Some(range) = &open.disk {
             return Ok(stores::send(self.facilities.storage.clone(), range.clone()));
         }
+        if let Some(dial) = &open.dial {
+            return self.facilities.networks.dial(dial).await;
+        }
         if let Some(header) = &open.upload {
             return Ok(intake::upload(self.facilities.clone(), header.clone()));
         }

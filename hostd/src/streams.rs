@@ -33,6 +33,11 @@ impl Duplex {
         Self { reader: chunks.boxed(), writer: Box::pin(writer) }
     }
 
+    /// `held` is dropped when the stream ends.
+    pub(crate) fn holding(self, held: impl Send + 'static) -> Self {
+        Self { reader: self.reader.inspect(move |_| _ = &held).boxed(), ..self }
+    }
+
     pub(crate) fn of_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
         Self::answering(tokio::io::sink(), messages)
     }

@@ -3,6 +3,7 @@
 mod cloud;
 mod cluster;
 pub mod history;
+mod kubernetes;
 mod operator;
 mod outside;
 mod rig;
@@ -11,6 +12,7 @@ mod sandbox;
 
 pub use cloud::Cloud;
 pub use cluster::Cluster;
+pub use kubernetes::OwnCluster;
 pub use outside::Outside;
 pub use rig::Rig;
 pub use run::{Background, Run, eventually, run};

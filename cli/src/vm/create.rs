@@ -11,7 +11,7 @@ use super::wait::{Goal, Waiting};
 use crate::error::Result;
 use crate::output::{Fields, Show};
 use crate::session::Session;
-use crate::{gpu, image, ssh};
+use crate::{cluster, gpu, image, ssh};
 
 pub async fn run(args: &Create, session @ Session { client, output, .. }: &Session) -> Result {
     let several = CreateVmsRequest { vm: Some(args.request()?), count: args.count.unwrap_or(1) };
@@ -30,12 +30,12 @@ pub async fn run(args: &Create, session @ Session { client, output, .. }: &Sessi
     };
     ssh::config::refresh(session).await;
     let (start, mut vms) = (Instant::now(), Vec::new());
+    let rest =
+        || Waiting { timeout: args.waiting.timeout.map(|limit| limit.saturating_sub(start.elapsed())), ..args.waiting };
     for vm in created {
-        let timeout = args
-            .waiting
-            .timeout
-            .map(|limit| if vms.is_empty() { limit } else { limit.saturating_sub(start.elapsed()) });
-        vms.push(Waiting { timeout, ..args.waiting }.until(session, vm, Goal::Up).await?);
+        let vm = if vms.is_empty() { args.waiting } else { rest() }.until(session, vm, Goal::Up).await?;
+        cluster::wait::until_joined(session, rest(), &vm).await?;
+        vms.push(vm);
     }
     if args.count.is_some() { output.list(&vms, "") } else { output.one(&vms[0]) }?;
     if vms[0].state() == State::Running && !vms[0].simulated && !output.is_json() {

@@ -28,8 +28,8 @@ pub struct Subject {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a VM, and wait until SSH works
-    Create(spec::Create),
+    /// Create a VM, and wait until SSH works and it has joined any cluster
+    Create(Box<spec::Create>),
     /// List the tenant's VMs
     #[command(visible_alias = "ls")]
     List,

@@ -38,6 +38,7 @@ impl Show for Vm {
             ("Image digest", self.image_digest.clone()),
             ("MIG", self.mig.join(", ")),
             ("Job", self.job.clone()),
+            ("Cluster", self.cluster.clone()),
             ("Address", self.ip_address.clone()),
             ("LAN address", self.lan_address.clone()),
             ("Limits", limits::describe(self.limits)),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use clap::{Args, ValueEnum};
 use gpucloud_api::images::MAX_USER_DATA_BYTES;
 use gpucloud_api::units::parse_mib;
-use gpucloud_api::v1::{CreateVmRequest, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
+use gpucloud_api::v1::{CreateVmRequest, NodeSettings, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
 use gpucloud_api::{Invalid, invalid, text};
 
 use super::wait::Waiting;
@@ -109,6 +109,38 @@ pub struct Machine {
     ssh_key: Vec<PathBuf>,
 }
 
+/// A new VM's place in Kubernetes, or that of each node of a pool.
+#[derive(Args)]
+pub struct Joining {
+    /// Join this Kubernetes cluster
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<String>,
+    /// A label of its Node, besides the usual ones; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+    node_label: Vec<String>,
+    /// A taint of its Node, such as nvidia.com/gpu=present:NoSchedule; may be repeated
+    #[arg(long, value_name = "KEY[=VALUE]:EFFECT", value_delimiter = ',')]
+    taint: Vec<String>,
+    /// Let this many pods share each GPU, with no isolation of memory or faults [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    gpu_replicas: Option<u32>,
+    /// Do not advertise the GPUs, since a GPU Operator does
+    #[arg(long)]
+    no_device_plugin: bool,
+}
+
+impl Joining {
+    pub fn added_to(&self, request: CreateVmRequest) -> CreateVmRequest {
+        let node = Some(NodeSettings {
+            labels: self.node_label.clone(),
+            taints: self.taint.clone(),
+            gpu_replicas: self.gpu_replicas.unwrap_or(0),
+            no_device_plugin: self.no_device_plugin,
+        });
+        CreateVmRequest { cluster: self.cluster.clone().unwrap_or_default(), node, ..request }
+    }
+}
+
 #[derive(Args)]
 pub struct Create {
     /// Lower-case letters, digits and hyphens [default: made up]
@@ -116,6 +148,8 @@ pub struct Create {
     name: Option<String>,
     #[command(flatten)]
     machine: Machine,
+    #[command(flatten)]
+    joining: Joining,
     /// Wait in the queue if there is no room or no quota now
     #[arg(long)]
     queue: bool,
@@ -131,7 +165,7 @@ pub struct Create {
 
 impl Create {
     pub fn request(&self) -> Result<CreateVmRequest> {
-        Ok(CreateVmRequest { queue: self.queue, ..self.machine.request(&self.name)? })
+        Ok(self.joining.added_to(CreateVmRequest { queue: self.queue, ..self.machine.request(&self.name)? }))
     }
 }
 
@@ -167,12 +201,12 @@ impl Machine {
             limits: shape.limits.given(),
             volumes: self.volume.clone(),
             labels: but_none(shape.label.clone().unwrap_or_default()),
-            queue: false,
             user_data: self.user_data.as_deref().map(read_user_data).transpose()?.unwrap_or_default(),
             mig: but_none(shape.mig.clone().unwrap_or_default()),
             priority: shape.priority.unwrap_or(0),
             timeouts: shape.timeouts.given(),
             shares: parse_all(&shape.share)?.unwrap_or_default(),
+            ..CreateVmRequest::default()
         })
     }
 }

@@ -115,6 +115,17 @@ fn dead_end(vm: &Vm) -> crate::error::Error {
 }
 
 impl Waiting {
+    /// Fails at the timeout and at Ctrl-C, and says which.
+    pub async fn bound<T>(self, wait: impl Future<Output = T>) -> std::result::Result<T, (Exit, String)> {
+        let limit = self.timeout.unwrap_or(Duration::MAX);
+        tokio::select! {
+            outcome = tokio::time::timeout(limit, wait) => {
+                outcome.map_err(|_| (Exit::TimedOut, format!("timed out after {}", format_duration(limit))))
+            }
+            _ = tokio::signal::ctrl_c() => Err((Exit::Interrupted, "stopped waiting".to_owned())),
+        }
+    }
+
     /// Returns the VM as it last was.
     pub async fn until(self, session: &Session, mut vm: Vm, goal: Goal) -> Result<Vm> {
         if self.no_wait || goal.is_reached(&vm)? {
@@ -124,14 +135,7 @@ impl Waiting {
         if !progress.is_hidden() {
             progress.enable_steady_tick(Duration::from_millis(120));
         }
-        let limit = self.timeout.unwrap_or(Duration::MAX);
-        let gave_up = tokio::select! {
-            outcome = tokio::time::timeout(limit, follow(session, &mut vm, goal, &progress)) => match outcome {
-                Ok(outcome) => Ok(outcome),
-                Err(_) => Err((Exit::TimedOut, format!("timed out after {}", format_duration(limit)))),
-            },
-            _ = tokio::signal::ctrl_c() => Err((Exit::Interrupted, "stopped waiting".to_owned())),
-        };
+        let gave_up = self.bound(follow(session, &mut vm, goal, &progress)).await;
         progress.finish_and_clear();
         match gave_up {
             Ok(outcome) => outcome.map(|()| vm),

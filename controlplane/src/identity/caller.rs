@@ -67,6 +67,12 @@ fn holder<'a>(state: &'a State, token: Option<&'a ApiToken>, now_ms: i64) -> Res
     }
 }
 
+/// Whether the token still works in that tenant.
+pub fn has_role(state: &State, token_id: &str, tenant_id: &str, now_ms: i64) -> bool {
+    holder(state, state.tokens.get(&token_id.into()), now_ms)
+        .is_ok_and(|(token, user)| role(token, user, tenant_id).is_some())
+}
+
 impl Caller {
     pub fn identify(
         state: &State,

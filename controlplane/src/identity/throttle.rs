@@ -21,6 +21,18 @@ struct Allowance {
     streams: Arc<Semaphore>,
 }
 
+impl Allowance {
+    fn new() -> Self {
+        Self { debt: 0.0, as_of: Instant::now(), streams: Semaphore::new(MAX_STREAMS).into() }
+    }
+
+    fn stream(&self) -> Result<OwnedSemaphorePermit, String> {
+        let refusal =
+            |_| format!("this tenant has {MAX_STREAMS} watches, logs and connections open, which is its limit");
+        self.streams.clone().try_acquire_owned().map_err(refusal)
+    }
+}
+
 #[derive(Default)]
 pub struct Throttle(Mutex<HashMap<TenantId, Allowance>>);
 
@@ -39,17 +51,24 @@ impl Throttle {
             Status::new(if caller.is_retry { Code::Unavailable } else { Code::ResourceExhausted }, message)
         };
         let (mut tenants, now, rate) = (self.0.lock().unwrap(), Instant::now(), f64::from(per_second));
-        let new = || Allowance { debt: 0.0, as_of: now, streams: Semaphore::new(MAX_STREAMS).into() };
-        let allowance = tenants.entry(caller.tenant.clone()).or_insert_with(new);
+        let allowance = tenants.entry(caller.tenant.clone()).or_insert_with(Allowance::new);
         let debt = allowance.debt.min(rate * BURST_S) - rate * (now - allowance.as_of).as_secs_f64();
         (allowance.debt, allowance.as_of) = (debt.max(0.0), now);
         if allowance.debt + 1.0 > rate * BURST_S {
             return Err(refuse(format!("this tenant is over its limit of {per_second} requests a second; slow down")));
         }
         allowance.debt += 1.0;
-        let permit = caller.method.streams_replies.then(|| allowance.streams.clone().try_acquire_owned());
-        permit.transpose().map_err(|_| {
-            refuse(format!("this tenant has {MAX_STREAMS} watches, logs and connections open, which is its limit"))
-        })
+        caller.method.streams_replies.then(|| allowance.stream()).transpose().map_err(refuse)
+    }
+
+    /// For one that is no call of a user's.
+    pub fn admit_stream(&self, tenant: &TenantId) -> Result<OwnedSemaphorePermit, Status> {
+        self.0
+            .lock()
+            .unwrap()
+            .entry(tenant.clone())
+            .or_insert_with(Allowance::new)
+            .stream()
+            .map_err(Status::resource_exhausted)
     }
 }

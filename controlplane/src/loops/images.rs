@@ -13,9 +13,11 @@ use crate::state::store::{Host, ImageChoice, Vm};
 use crate::state::{CLOUD, State};
 
 const CONTAINERS: &str = "containers";
-const UPSTREAM: &str = "nvidia-upstream";
-/// The upstream driver needs the internet to build, so it comes first only once the operator has built it.
-const WITH_DRIVERS: [&str; 4] = ["nvidia", "nvidia-legacy", "rocm", UPSTREAM];
+const KUBERNETES: &str = "kubernetes";
+/// The last needs the internet to build, so it comes first only once the operator has built it.
+const WITH_DRIVERS: [&str; 4] = ["nvidia", "nvidia-legacy", "rocm", "nvidia-upstream"];
+const FOR_NODES: [&str; 4] =
+    ["nvidia-kubernetes", "nvidia-legacy-kubernetes", "rocm-kubernetes", "nvidia-upstream-kubernetes"];
 /// The families of NVIDIA's list, as the catalogue names them.
 const WITH_MIG: [&str; 8] = ["a30", "a100", "a800", "h100", "h200", "h800", "b200", "rtxpro6000"];
 
@@ -41,24 +43,26 @@ pub fn choice(state: &State, key: &str) -> ImageChoice {
 }
 
 /// The best public image whose driver serves the model.
-pub fn with_driver_for<'a>(state: &'a State, model: &GpuModel) -> Option<&'a str> {
-    let built_upstream = state.images.contains_key(UPSTREAM).then_some(UPSTREAM);
+pub fn with_driver_for<'a>(state: &'a State, model: &GpuModel, is_node: bool) -> Option<&'a str> {
+    let built_in @ [.., upstream] = if is_node { FOR_NODES } else { WITH_DRIVERS };
+    let built_upstream = state.images.contains_key(upstream).then_some(upstream);
     let others =
         state.images_of(CLOUD).filter(|image| !image.manifest().has_firmware()).map(|image| image.name.as_str());
-    let serves = |name: &&str| manifest_of(state, name).is_some_and(|it| it.serves(model) && !is_forbidden(state, it));
-    built_upstream.into_iter().chain(WITH_DRIVERS).chain(others).find(serves)
+    let will_do = |it: &Manifest| it.serves(model) && !is_forbidden(state, it) && (it.has_kubernetes() || !is_node);
+    built_upstream.into_iter().chain(built_in).chain(others).find(|name| manifest_of(state, name).is_some_and(will_do))
 }
 
 /// A driver is of no use to an emulated GPU.
-fn for_gpu<'a>(state: &'a State, host: &Host, gpu: &HostGpu) -> Option<&'a str> {
-    with_driver_for(state, host.model_of(gpu).filter(|_| gpu.kind() != Kind::Emulated)?)
+fn for_gpu<'a>(state: &'a State, host: &Host, gpu: &HostGpu, is_node: bool) -> Option<&'a str> {
+    with_driver_for(state, host.model_of(gpu).filter(|_| gpu.kind() != Kind::Emulated)?, is_node)
 }
 
 pub fn default_for(state: &State, vm: &Vm, host_id: &str, gpus: &[String]) -> ImageChoice {
     let host = state.hosts.get(&host_id.into());
-    let for_gpus = host.and_then(|host| for_gpu(state, host, host.gpu(gpus.first()?)?));
+    let for_gpus = host.and_then(|host| for_gpu(state, host, host.gpu(gpus.first()?)?, vm.node.is_some()));
     let has_tools = vm.needs_docker || (!vm.job_id.is_empty() && state.images.contains_key(CONTAINERS));
-    choice(state, for_gpus.unwrap_or(if has_tools { CONTAINERS } else { DEFAULT_IMAGE }))
+    let plain = if has_tools { CONTAINERS } else { DEFAULT_IMAGE };
+    choice(state, for_gpus.unwrap_or(if vm.node.is_some() { KUBERNETES } else { plain }))
 }
 
 pub fn stock_for(state: &State, host: &Host) -> Stock {
@@ -73,7 +77,7 @@ pub fn stock_for(state: &State, host: &Host) -> Stock {
             stock.discard.push(digest.clone());
         }
     }
-    let defaults = inventory.gpus.iter().filter_map(|gpu| for_gpu(state, host, gpu)).chain([DEFAULT_IMAGE]);
+    let defaults = inventory.gpus.iter().filter_map(|gpu| for_gpu(state, host, gpu, false)).chain([DEFAULT_IMAGE]);
     let reserved = state.vms.on_host(&host.id).filter(|vm| vm.claim() == Claim::Reserved && vm.image_digest.is_empty());
     let keys: BTreeSet<_> = defaults.chain(reserved.map(Vm::image_key)).collect();
     stock.ahead = keys.into_iter().filter_map(|key| state.images.get(key)).map(Image::without_packages).collect();

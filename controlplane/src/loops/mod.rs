@@ -1,5 +1,6 @@
 //! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
+pub mod clusters;
 mod drain;
 pub mod expiry;
 pub mod fleet;
@@ -55,13 +56,14 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, asks) = placement::Placer::new();
     let (links, throttle, removing) = (Links::new(expected), Default::default(), Default::default());
-    let leader = Arc::new(Leader { core, term, links, placer, throttle, removing });
+    let leader = Arc::new(Leader { core, term, links, placer, throttle, removing, sights: Default::default() });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
         placement::run(&leader, asks),
         expiry::run(&leader),
         placement::replace_lost_reservations(&leader),
         drain::run(&leader),
+        clusters::run(&leader),
         liveness::run(&leader),
         membership::run(&leader)
     );

@@ -53,7 +53,10 @@ fn view(state: &State, job: &store::Job) -> Job {
     }
 }
 
-fn check(CreateJobRequest { command, env, container, .. }: &CreateJobRequest) -> Result<(), Invalid> {
+fn check(CreateJobRequest { vm, command, env, container, .. }: &CreateJobRequest) -> Result<(), Invalid> {
+    if vm.as_ref().is_some_and(|vm| !vm.cluster.is_empty()) {
+        return Err(invalid!("a job's nodes cannot join a cluster"));
+    }
     if command.first().is_none_or(String::is_empty) && container.is_empty() {
         return Err(invalid!("a job needs a command, as in `gcloudctl job run --gpu any -- python train.py`"));
     }

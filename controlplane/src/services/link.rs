@@ -20,6 +20,7 @@ use super::Api;
 use super::call::{Reply, leader_of};
 use crate::core::Leader;
 use crate::identity::gate::HOST_LOCKED_OUT;
+use crate::kubernetes::authority::bootstrap_token;
 use crate::links::Chunks;
 use crate::loops::images::stock_for;
 use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost, command::Action};
@@ -198,7 +199,12 @@ async fn send(
 }
 
 fn unseal(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
-    let secrets = [&mut order.user_data].into_iter().chain(order.job.as_mut().map(|job| &mut job.env));
+    if let Some(node) = order.cluster.as_mut().and_then(|cluster| cluster.node.as_mut()) {
+        let (id, secret) = bootstrap_token(&leader.identity.secrets, &order.id, order.run);
+        node.token = format!("{id}.{secret}");
+    }
+    let (env, ca_key) = (order.job.as_mut().map(|it| &mut it.env), order.cluster.as_mut().map(|it| &mut it.ca_key));
+    let secrets = [Some(&mut order.user_data), env, ca_key].into_iter().flatten();
     for secret in secrets.filter(|secret| !secret.is_empty()) {
         *secret = leader.identity.secrets.open(secret).map_err(|error| Status::internal(error.to_string()))?;
     }

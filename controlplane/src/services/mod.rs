@@ -3,6 +3,8 @@
 mod call;
 mod circuit;
 mod cloud;
+mod cluster;
+mod cluster_view;
 mod controller;
 mod event;
 mod filesystem;
@@ -13,6 +15,7 @@ mod job;
 mod join_token;
 mod link;
 mod node;
+mod node_pool;
 mod peer;
 mod quota;
 mod share;
@@ -25,6 +28,7 @@ mod user;
 mod vm;
 mod vm_create;
 mod vm_image;
+mod vm_node;
 mod vm_spec;
 mod vm_view;
 mod volume;
@@ -36,6 +40,7 @@ use gpucloud_api::link::node_service_server::NodeServiceServer;
 use gpucloud_api::link::peer_service_server::PeerServiceServer;
 use gpucloud_api::v1::circuit_service_server::CircuitServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
+use gpucloud_api::v1::cluster_service_server::ClusterServiceServer;
 use gpucloud_api::v1::controller_service_server::ControllerServiceServer;
 use gpucloud_api::v1::event_service_server::EventServiceServer;
 use gpucloud_api::v1::filesystem_service_server::FilesystemServiceServer;
@@ -44,6 +49,7 @@ use gpucloud_api::v1::host_service_server::HostServiceServer;
 use gpucloud_api::v1::image_service_server::ImageServiceServer;
 use gpucloud_api::v1::job_service_server::JobServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
+use gpucloud_api::v1::node_pool_service_server::NodePoolServiceServer;
 use gpucloud_api::v1::quota_service_server::QuotaServiceServer;
 use gpucloud_api::v1::share_service_server::ShareServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
@@ -91,6 +97,8 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(VmServiceServer::new(api.clone()))
         .add_service(ImageServiceServer::new(api.clone()))
         .add_service(JobServiceServer::new(api.clone()))
+        .add_service(ClusterServiceServer::new(api.clone()))
+        .add_service(NodePoolServiceServer::new(api.clone()))
         .add_service(VolumeServiceServer::new(api.clone()))
         .add_service(ShareServiceServer::new(api.clone()))
         .add_service(FilesystemServiceServer::new(api.clone()))

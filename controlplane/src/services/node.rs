@@ -7,14 +7,17 @@ use gpucloud_api::link::node_service_server::NodeService;
 use gpucloud_api::link::*;
 use gpucloud_api::node::PUBLIC_KEY_BYTES;
 use gpucloud_api::text::printable;
+use gpucloud_api::v1::Chunk;
 use gpucloud_api::v1::join_token::Role;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
 use super::call::{Reply, leader_of};
 use crate::core::Leader;
 use crate::identity::authority::Origin;
 use crate::identity::gate::HOST_LOCKED_OUT;
+use crate::kubernetes::tunnel;
+use crate::links::Chunks;
 use crate::state::store::{self, RequestKey, Settings, command::Action};
 
 fn origin_of<T>(request: &Request<T>) -> &Origin {
@@ -32,6 +35,12 @@ fn entitlement(leader: &Leader, is_trusted: bool, secret: &[u8], role: Role, key
 
 #[tonic::async_trait]
 impl NodeService for Api {
+    type TunnelStream = Chunks;
+
+    async fn tunnel(&self, request: Request<Streaming<Chunk>>) -> Reply<Chunks> {
+        tunnel::open(leader_of(&request)?, Box::pin(request.into_inner())).await.map(Response::new)
+    }
+
     async fn join_hosts(&self, request: Request<JoinHostsRequest>) -> Reply<JoinHostsResponse> {
         let (leader, is_own) = (leader_of(&request)?, *origin_of(&request) == Origin::Own);
         let mut request = request.into_inner();

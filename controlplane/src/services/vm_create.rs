@@ -31,6 +31,7 @@ impl<T: Message> Call<T> {
         let sealed_user_data = self.seal(user_data.unwrap_or_default().as_bytes())?;
         self.leader.read(|state| {
             let vm = Vm {
+                node: self.node_for(state, request)?.map(Box::new),
                 id: VmId::from_entropy(entropy).to_string(),
                 name: name_or_made_up("VM", &request.name, "vm", entropy)?,
                 tenant_id: self.tenant().to_owned(),
@@ -40,7 +41,8 @@ impl<T: Message> Call<T> {
                 queue_time_ms: request.queue.into(),
                 ..Vm::default()
             };
-            Ok(vm_image::with_image(state, vm)?)
+            let vm = vm_image::with_image(state, vm)?;
+            self.check_version(state, &vm).map(|()| vm)
         })
     }
 

@@ -58,14 +58,22 @@ pub fn check_suits(state: &State, vm: &Vm) -> Result<(), Invalid> {
     if !spec.mig.is_empty() && !accepted().any(has_mig) {
         return Err(invalid!("--mig needs a GPU that has MIG, such as an a100 or an h100"));
     }
+    if !spec.mig.is_empty() && vm.is_worker() && !vm.node().settings().no_device_plugin {
+        return Err(invalid!(
+            "a node advertises only whole GPUs; with --mig give --no-device-plugin, and run NVIDIA's"
+        ));
+    }
     let Some(manifest) = vm.manifest() else { return Ok(()) };
+    if vm.node.is_some() && !manifest.has_kubernetes() {
+        return Err(invalid!("the image {name} has no Kubernetes; leave --image out, or see `gcloudctl image list`"));
+    }
     if !spec.mig.is_empty() && manifest.driver() != Driver::Nvidia {
         return Err(invalid!("--mig needs an image with NVIDIA's driver, which {name} lacks"));
     }
     let Some(model) = accepted().next().filter(|_| !accepted().any(|model| images::suits(vm, model))) else {
         return Ok(());
     };
-    let advice = match images::with_driver_for(state, model) {
+    let advice = match images::with_driver_for(state, model, vm.node.is_some()) {
         _ if vm.has_disk() => "a disk keeps its image, so create another VM".to_owned(),
         Some(other) => format!("use --image {other}, or leave --image out"),
         None => "leave --image out, and install a driver yourself".to_owned(),

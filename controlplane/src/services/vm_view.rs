@@ -20,6 +20,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let holds = vm.claim() == Claim::Held;
     let (vm_state, reason) = match (host, state.awaited_by(vm).filter(|_| !holds)) {
         (Some(host), _) if holds && host.unreachable => (VmState::Unknown, "its host is unreachable".to_owned()),
+        _ if vm.node().is_doomed => (VmState::Deleting, vm.reason.clone()),
         (_, Some((task, None))) => (vm.state(), state.doing(task)),
         (_, Some((task, Some(store)))) => (vm.state(), format!("{} is {}", store.title(), state.doing(task))),
         _ => (vm.state(), vm.reason.clone()),
@@ -67,6 +68,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         unmanaged: vm.unmanaged,
         mig: spec.mig.clone(),
         job: state.jobs.get(&(&vm.job_id).into()).map(|job| job.name.clone()).unwrap_or_default(),
+        cluster: state.clusters.get(&(&vm.node().cluster_id).into()).map(|it| it.name.clone()).unwrap_or_default(),
         image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,
         tenant: state.tenant_name(&vm.tenant_id),

@@ -32,6 +32,7 @@ impl State {
         })?;
         let wanted = std::mem::take(&mut vm.spec.get_or_insert_default().ports);
         vm.spec.get_or_insert_default().ports = self.assign_ports(&vm, wanted)?;
+        let vm = self.enlist(vm)?;
         let queue_time_ms = if vm.queue_time_ms > 0 { self.now_ms.max(1) } else { 0 };
         Ok(Vm { ip_address, create_time_ms: self.now_ms, queue_time_ms, state: VmState::Queued.into(), ..vm })
     }

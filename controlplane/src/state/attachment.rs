@@ -165,6 +165,7 @@ impl State {
 
     pub(super) fn detach_volume(&mut self, id: &str) -> Applied {
         let volume = self.stores.require(id)?.clone();
+        self.check_no_cluster_needs(&volume)?;
         let Some(vm) = self.vms.using(id).next().cloned() else { return Ok(id.to_owned()) };
         if volume.lost_host_id.is_empty() {
             self.put_store(Store { error: String::new(), ..volume });

@@ -72,6 +72,8 @@ impl State {
     pub(super) fn describe(&self, action: &Action, tenant_id: &str) -> Option<Happening> {
         let owned = |verb: &str, id: &str| self.possession(id).ok().map(|owned| Happening::to(&owned, verb));
         let host = |verb: &str, id: &str| about(&self.hosts, &format!("host.{verb}"), CLOUD, id);
+        let pool =
+            |verb: &str, id: &str| Some(Happening::to(&self.owned_pool(self.node_pools.require(id).ok()?)?, verb));
         let user_name = |id: &str| self.users.require(id).map_or("", Object::name);
         Some(match action {
             Action::AddSshKey(key) => happening("ssh-key.add", tenant_id, &key.id, &key.name).because(&key.fingerprint),
@@ -88,6 +90,18 @@ impl State {
             }
             Action::CancelJob(id) => Happening::to(&self.owned_job(self.jobs.require(id).ok()?), "cancel"),
             Action::DeleteJob(id) => Happening::to(&self.owned_job(self.jobs.require(id).ok()?), "delete"),
+            Action::CreateCluster(create) => {
+                let cluster = create.cluster.as_ref()?;
+                Happening::to(&cluster.owned(), if cluster.is_attached() { "attach" } else { "create" })
+            }
+            Action::ReattachCluster(cluster) => owned("attach", &cluster.id)?.because("again"),
+            Action::DeleteCluster(id) => owned("delete", id)?,
+            Action::CreateNodePool(new) => Happening::to(&self.owned_pool(new)?, "create"),
+            Action::UpdateNodePool(update) => pool("update", &update.node_pool)?,
+            Action::DeleteNodePool(id) => pool("delete", id)?,
+            Action::ScalePool(scale) => {
+                pool("scale", &scale.id)?.because(format!("from {} to {}", scale.old_size, scale.size))
+            }
             Action::SetQuota(set) if set.user_id.is_empty() => {
                 about(&self.tenants, "quota.set", &set.tenant_id, &set.tenant_id)
             }
@@ -178,6 +192,8 @@ impl State {
             | Action::RefuseVm(_)
             | Action::StartVms(_)
             | Action::ExpireVm(_)
+            | Action::ForgetCluster(_)
+            | Action::ReleaseNode(_)
             | Action::UpdateController(_)
             | Action::ForgetController(_)
             | Action::RaiseProtocol(_)

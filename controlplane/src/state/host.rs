@@ -183,6 +183,7 @@ impl State {
     fn order(&self, vm: &Vm) -> VmOrder {
         let goal = match vm.state() {
             VmState::Starting | VmState::Running => Goal::Run,
+            VmState::Preempting if vm.node().is_drained => Goal::Stop,
             VmState::Preempting => Goal::Preempt,
             VmState::Deleting => Goal::Delete,
             _ if vm.force_stop => Goal::Kill,
@@ -203,6 +204,7 @@ impl State {
             user_data: spec.sealed_user_data.clone(),
             mig: spec.mig.clone(),
             job: self.job_order(vm),
+            cluster: self.cluster_order(vm),
             ip_address: vm.ip_address,
             ssh_keys: self.keys_for(vm),
             spot: spec.spot,

@@ -6,6 +6,7 @@
 mod admission;
 mod attachment;
 mod audit;
+mod cluster;
 mod controller;
 mod enrolment;
 mod filesystem;
@@ -17,6 +18,8 @@ mod join_token;
 mod moves;
 mod needs;
 mod network;
+mod node;
+mod node_pool;
 mod ownership;
 mod ports;
 mod power;
@@ -59,6 +62,7 @@ use gpucloud_api::link::{Filesystem, Image};
 use gpucloud_raft::{Journal, Row, StateMachine};
 pub use image::{image_key, image_name};
 pub use needs::Need;
+pub use node::{CLUSTER_LABEL, TUNNEL_DOMAIN, gpu_resource, provider_id};
 pub use ownership::Owned;
 pub use quota::{Demand, covers};
 use receipts::Receipts;
@@ -66,7 +70,8 @@ pub use ssh_key::keyring;
 use store::command::Action;
 use store::record::Object as Stored;
 use store::{
-    ApiToken, Cloud, Command, Controller, Found, Happening, Host, Job, JoinToken, Outcome, Record, SshKey, Tenant,
+    ApiToken, Cloud, Cluster, Command, Controller, Found, Happening, Host, Job, JoinToken, NodePool, Outcome, Record,
+    SshKey, Tenant,
 };
 pub use store_table::StoreKind;
 use store_table::StoreTable;
@@ -91,6 +96,8 @@ pub enum Topic {
     Queue,
     /// A drain has begun.
     Drain,
+    /// One has been made.
+    Clusters,
     Controllers,
     /// What every host is told: the controllers, the images and the filesystems.
     Surroundings,
@@ -118,6 +125,8 @@ pub struct State {
     /// By [`image_key`].
     pub images: BTreeMap<String, Image>,
     pub jobs: Table<Job>,
+    pub clusters: Table<Cluster>,
+    pub node_pools: Table<NodePool>,
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
@@ -204,6 +213,15 @@ impl State {
             Action::CreateJob(create) => self.create_job(create),
             Action::CancelJob(id) => self.cancel_job(&id),
             Action::DeleteJob(id) => self.delete_job(&id),
+            Action::CreateCluster(create) => self.create_cluster(create),
+            Action::ReattachCluster(cluster) => self.reattach_cluster(cluster),
+            Action::DeleteCluster(id) => self.delete_cluster(&id),
+            Action::ForgetCluster(id) => self.forget_cluster(&id),
+            Action::CreateNodePool(pool) => self.create_node_pool(pool),
+            Action::UpdateNodePool(update) => self.update_node_pool(update),
+            Action::DeleteNodePool(id) => self.delete_node_pool(&id),
+            Action::ScalePool(scale) => self.scale_pool(scale),
+            Action::ReleaseNode(release) => self.release_node(release),
             Action::CreateStore(store) => self.create_store(store),
             Action::GrowStore(grow) => self.grow_store(grow),
             Action::DeleteStore(delete) => self.delete_store(delete),
@@ -308,7 +326,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 4;
+    const FORMAT: u32 = 5;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -346,6 +364,8 @@ impl StateMachine for State {
             .chain(self.hosts.all().cloned().map(Stored::Host))
             .chain(self.vms.all().cloned().map(Stored::Vm))
             .chain(self.jobs.all().cloned().map(Stored::Job))
+            .chain(self.clusters.all().cloned().map(Stored::Cluster))
+            .chain(self.node_pools.all().cloned().map(Stored::NodePool))
             .chain(self.stores.all().cloned().map(Stored::Store))
             .chain(self.tasks.all().cloned().map(Stored::Task))
             .chain(self.filesystems.all().cloned().map(Stored::Filesystem))
@@ -367,6 +387,8 @@ impl StateMachine for State {
             Some(Stored::JoinToken(token)) => self.join_tokens.put(token),
             Some(Stored::Image(image)) => drop(self.images.insert(image_key(&image.tenant_id, &image.name), image)),
             Some(Stored::Job(job)) => self.put_job(job),
+            Some(Stored::Cluster(cluster)) => self.clusters.put(cluster),
+            Some(Stored::NodePool(pool)) => self.node_pools.put(pool),
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
             Some(Stored::Store(store)) => self.put_store(store),

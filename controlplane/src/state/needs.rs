@@ -52,6 +52,9 @@ impl State {
         if !vm.spec().ports.is_empty() || self.limits_of(vm).net_mbit_per_s.is_some() {
             needs.push(need(ROUTED, "without --net routed, which published ports and a network limit need"));
         }
+        if vm.node.is_some() {
+            needs.push(need(ROUTED, "without --net routed, which a cluster needs"));
+        }
         if let Some(name) = vm.manifest().filter(|it| it.has_firmware()).map(|it| it.firmware().as_str_name()) {
             needs.push(need(name, format!("that cannot boot through {name}, which takes QEMU, and for UEFI ovmf")));
         }

@@ -3,7 +3,7 @@
 use gpucloud_api::v1::Possession;
 use tonic::Status;
 
-use super::store::{SetOwner, Store, User, Vm};
+use super::store::{Cluster, SetOwner, Store, User, Vm};
 use super::{Applied, State, StoreKind};
 
 pub struct Owned<'a> {
@@ -34,7 +34,11 @@ impl State {
     /// By kind and name.
     pub fn possessions<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = Owned<'a>> {
         let stores = |kind| self.stores.of_kind(kind).in_scope(tenant_id, "").map(Store::owned);
-        stores(StoreKind::Share).chain(self.vms.in_scope(tenant_id, "").map(Vm::owned)).chain(stores(StoreKind::Volume))
+        let clusters = self.clusters.in_scope(tenant_id, "").map(Cluster::owned);
+        clusters
+            .chain(stores(StoreKind::Share))
+            .chain(self.vms.in_scope(tenant_id, "").map(Vm::owned))
+            .chain(stores(StoreKind::Volume))
     }
 
     pub fn find_possession(&self, tenant_id: &str, kind: &str, name_or_id: &str) -> Result<Owned<'_>, Status> {
@@ -42,12 +46,14 @@ impl State {
             "vm" => self.vms.find(tenant_id, name_or_id).map(Vm::owned),
             "volume" => self.stores.find(StoreKind::Volume, tenant_id, name_or_id).map(Store::owned),
             "share" => self.stores.find(StoreKind::Share, tenant_id, name_or_id).map(Store::owned),
-            _ => Err(Status::invalid_argument("the kind must be vm, volume or share")),
+            "cluster" => self.clusters.find(tenant_id, name_or_id).map(Cluster::owned),
+            _ => Err(Status::invalid_argument("the kind must be vm, volume, share or cluster")),
         }
     }
 
     pub fn possession(&self, id: &str) -> Result<Owned<'_>, Status> {
-        self.stores.get(id).map_or_else(|| self.vms.require(id).map(Vm::owned), |store| Ok(store.owned()))
+        let other = self.stores.get(id).map(Store::owned).or_else(|| self.clusters.get(&id.into()).map(Cluster::owned));
+        other.map_or_else(|| self.vms.require(id).map(Vm::owned), Ok)
     }
 
     pub fn owner_name(&self, owned: &Owned) -> String {
@@ -89,6 +95,8 @@ impl State {
             self.put_vm(Vm { owner_id, former_owner, ..vm.clone() });
         } else if let Some(store) = self.stores.get(id) {
             self.put_store(Store { owner_id, former_owner, ..store.clone() });
+        } else if let Ok(cluster) = self.clusters.require(id) {
+            self.clusters.put(Cluster { owner_id, former_owner, ..cluster.clone() });
         }
     }
 }

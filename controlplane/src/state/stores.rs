@@ -184,6 +184,7 @@ impl State {
     /// One with data stays as a tombstone until its host confirms.
     pub(super) fn delete_store(&mut self, DeleteStore { id, host_id }: DeleteStore) -> Applied {
         let store = self.stores.require(&id)?;
+        self.check_no_cluster_needs(store)?;
         if let Some(vm) = self.vms.using(&id).next() {
             let advice = match store.kind() {
                 StoreKind::Volume => format!("`gcloudctl volume detach {}`", store.name),

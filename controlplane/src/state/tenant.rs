@@ -77,7 +77,7 @@ impl State {
         let name = &self.tenants.require(id)?.name;
         if let Some(owned) = self.possessions(id).chain(self.images_of(id).map(Into::into)).next() {
             return Err(Status::failed_precondition(format!(
-                "the tenant {name} still has the {} {}; delete its VMs, volumes, shares and images first",
+                "the tenant {name} still has the {} {}; delete its clusters, VMs, volumes, shares and images first",
                 owned.kind, owned.name
             )));
         }

@@ -31,8 +31,13 @@ impl Tenant {
 }
 
 impl State {
+    /// A tenant's would stop a cluster's control plane, which always seems idle, and all of its nodes with it.
     pub fn timeouts_of(&self, vm: &Vm) -> Timeouts {
-        least(vm.spec().timeouts, self.tenants.get(&(&vm.tenant_id).into()).map(Tenant::timeouts))
+        let tenant = self
+            .tenants
+            .get(&(&vm.tenant_id).into())
+            .filter(|_| !vm.node().is_control_plane || vm.spec().gpu().count > 0);
+        least(vm.spec().timeouts, tenant.map(Tenant::timeouts))
     }
 
     pub fn end_time_ms(&self, vm: &Vm) -> Option<i64> {

@@ -7,7 +7,7 @@
 //!                    ├──────► FAILED     ├─ eviction ► PREEMPTING ─► STOPPED, QUEUED or DELETING
 //!                    └──────► STOPPED ◄──┴─ the guest powers off
 //! its host goes down: an on-demand VM ─► STARTING, and a spot VM ends as after an eviction
-//! delete, from any state ─► DELETING ─► gone
+//! delete, from any state ─► DELETING ─► gone; a running node of a cluster goes by way of PREEMPTING
 //! ```
 //!
 //! In QUEUED a VM waits in line or has its place reserved. It holds that from STARTING until its host reports that the VMM has exited.
@@ -65,7 +65,8 @@ impl Vm {
 
     /// A VM that has become on-demand keeps the setting, and neither a reclaim nor a timeout may cost it its disk.
     pub(super) fn is_deleted_on_preemption(&self) -> bool {
-        self.spec().spot && self.spec().on_preempt() == OnPreempt::Delete && !self.has_expired
+        self.node().is_doomed
+            || (self.spec().spot && self.spec().on_preempt() == OnPreempt::Delete && !self.has_expired)
     }
 
     pub(super) fn is_requeued_on_preemption(&self) -> bool {
@@ -104,6 +105,9 @@ impl Vm {
         if state != VmState::Queued {
             (self.queue_time_ms, self.mate_ids) = Default::default();
         }
+        if let Some(node) = self.node.as_mut().filter(|_| state != VmState::Preempting) {
+            (node.is_doomed, node.is_drained) = (false, false);
+        }
         self.reason = reason.to_owned();
         self
     }
@@ -129,6 +133,7 @@ impl State {
         match vm.state() {
             VmState::Deleting => return Err(vm.wrong_state("stopped", "it will be gone shortly")),
             VmState::Stopped => {}
+            _ if vm.node().is_doomed && stop.force => self.put_vm(vm.entered(VmState::Deleting, "")),
             // Its notice already runs, and a stop must not extend it.
             VmState::Preempting if !stop.force => self.put_vm(Vm { stays_down: true, ..vm }),
             VmState::Queued | VmState::Failed => self.put_vm(vm.released(VmState::Stopped, REASON)),
@@ -185,6 +190,7 @@ impl State {
         let vm = self.vms.require(id)?.clone();
         match vm.claim() {
             _ if !vm.has_disk() => self.remove_vm(&vm.id()),
+            _ if vm.is_worker() && matches!(vm.state(), VmState::Running | VmState::Preempting) => self.doom(vm),
             Claim::Held => self.put_vm(vm.entered(VmState::Deleting, "")),
             _ => self.put_vm(vm.released(VmState::Deleting, "")),
         }
@@ -203,7 +209,7 @@ impl State {
         if vm.spec != update.old_spec {
             return Err(Status::aborted("someone else changed the VM at the same time; try again"));
         }
-        spec.ports = self.assign_ports(&vm, spec.ports)?;
+        spec.ports = self.assign_ports(&vm, vm.with_kubelet_port(spec.ports))?;
         let old = vm.sizes();
         let sizes = Sizes {
             vcpus: spec.vcpus.unwrap_or(old.vcpus),

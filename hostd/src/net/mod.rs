@@ -6,6 +6,7 @@
 
 mod bridge;
 mod config;
+mod dial;
 mod firewall;
 mod lan;
 pub mod namespace;
@@ -57,6 +58,8 @@ struct Condition {
 struct Made {
     tenants: BTreeMap<String, TenantNetwork>,
     fabric: Option<Fabric>,
+    /// By tenant id.
+    dialers: BTreeMap<String, dial::Dialer>,
 }
 
 pub(crate) struct Networks {
@@ -87,7 +90,9 @@ impl Networks {
             overlay::load_key(directory, config.overlay.as_mut().unwrap_or(&mut Overlay::default())).await?;
         let condition = Condition { address: config.address, bridges: config.bridges().await, troubles: Vec::new() };
         let (wanted, made, condition) = (watch::Sender::default(), Mutex::default(), watch::Sender::new(condition));
-        Ok(Self { host, directory: directory.join(NAMES), config, private_key, wanted, made, condition })
+        let networks = Self { host, directory: directory.join(NAMES), config, private_key, wanted, made, condition };
+        networks.remove_idle_dialers().await;
+        Ok(networks)
     }
 
     pub fn describe(&self, inventory: &mut Inventory) {
@@ -138,7 +143,7 @@ impl Networks {
     pub async fn adopt(&self, vm: &VmId, run: &Active, keeper: &Process) {
         // One that is just exiting has no namespace to give.
         let Some(namespace) = namespace::of_process(keeper.pid()).ok().filter(|_| run.routed) else { return };
-        let Made { tenants, fabric } = &mut *self.made.lock().await;
+        let Made { tenants, fabric, .. } = &mut *self.made.lock().await;
         let found = self.tenant_network(&run.tenant_id, namespace.into());
         tenants.entry(run.tenant_id.clone()).or_insert(found).guests.insert(vm.clone(), guest_of(vm, run));
         if fabric.is_none() {

@@ -34,6 +34,7 @@ impl Networks {
                 let (has_orders, silent_now) =
                     (wanted.borrow_and_update().is_some(), silent.borrow_and_update().clone());
                 let troubles = if has_orders { self.ensure_all(&silent_now, &mut advice).await } else { Vec::new() };
+                self.remove_idle_dialers().await;
                 let bridges = self.config.bridges().await;
                 self.condition.send_modify(|condition| {
                     let new = troubles.iter().filter(|trouble| !condition.troubles.contains(trouble));
@@ -128,7 +129,7 @@ impl Networks {
 
     /// No device exists without the filter before it.
     async fn ensure_overlay(&self, made: &mut Made, mut reaches: Vec<Reach<'_>>, outside: &Outside) -> Result<()> {
-        let Made { tenants, fabric } = made;
+        let Made { tenants, fabric, .. } = made;
         for (tenant, reach) in tenants.values_mut().zip(&reaches) {
             let is_former =
                 tenant.joined.is_none() && !overlay::is_current(&tenant.namespace, self.kind(), reach.network).await;

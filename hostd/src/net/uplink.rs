@@ -54,6 +54,17 @@ impl Outside {
         Ok(Self { on_link: serde_json::from_str(routes)?, addresses, resolver: upstream_resolver(), firewall })
     }
 
+    /// The networks that the host has on a bridge.
+    pub fn beyond(&self, bridge: &str) -> impl Iterator<Item = Range> {
+        self.on_link.iter().filter(move |route| route.dev == bridge).filter_map(|route| route.dst.parse().ok())
+    }
+
+    /// As [`filter`] judges it.
+    pub fn admits(&self, allowed: &[Range], address: Ipv4Addr) -> bool {
+        let mut closed = self.closed().into_iter().filter_map(|range| range.parse::<Range>().ok());
+        allowed.iter().any(|range| range.contains(address)) || !closed.any(|range| range.contains(address))
+    }
+
     /// The host and its LAN may have public addresses.
     fn closed(&self) -> BTreeSet<&str> {
         let own = self.on_link.iter().map(|route| &route.dst).chain(&self.addresses).map(String::as_str);

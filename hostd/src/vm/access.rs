@@ -1,4 +1,4 @@
-//! How the rest of the daemon reaches a VM: giving it orders, and opening SSH, its console or its log.
+//! How the rest of the daemon reaches a VM: giving it orders, and opening SSH, a port, its console or its log.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -64,6 +64,15 @@ impl Handle {
                 timeout(PATIENCE, self.confirmed.wait_for(|now| run.unmanaged || now.ssh_keys == keys)).await.ok();
                 let connected = connect_ssh(&self.host, &self.dir, &run).await;
                 connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
+            }
+            Target::Port => {
+                // It is no visit: the cloud's own calls must not keep a VM from being idle.
+                let run =
+                    self.live.borrow().clone().filter(|run| run.routed).context("the VM has not begun to boot")?;
+                let connecting = timeout(PATIENCE, self.host.networks.connect(&run, open.port.try_into()?));
+                let stream = connecting.await.ok().context("no answer")??;
+                stream.set_nodelay(true)?;
+                Ok(Duplex::new(stream))
             }
             Target::Console => {
                 self.running().await?;

@@ -35,6 +35,7 @@ pub struct Confirmed {
     pub share_error: String,
     pub driver_error: String,
     pub user_data_error: String,
+    pub cluster_error: String,
     pub scrub: Option<Scrub>,
     pub exit_code: Option<i32>,
 }
@@ -121,7 +122,15 @@ async fn session(
             confirm(&|known| match settings.clone().filter(|settings| settings.revision == status.revision) {
                 Some(settings) => {
                     let Status {
-                        ready, lan_address, volumes, share_error, driver_error, user_data_error, scrub, ..
+                        ready,
+                        lan_address,
+                        volumes,
+                        share_error,
+                        driver_error,
+                        user_data_error,
+                        cluster_error,
+                        scrub,
+                        ..
                     } = status.clone();
                     let (ssh_keys, exit_code) = (Some(settings.ssh_keys), known.exit_code);
                     Confirmed {
@@ -133,6 +142,7 @@ async fn session(
                         share_error,
                         driver_error,
                         user_data_error,
+                        cluster_error,
                         scrub,
                         exit_code,
                     }

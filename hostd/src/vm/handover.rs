@@ -6,9 +6,10 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use gpucloud_agent::cluster::{self, Membership, PodNetwork, Role};
 use gpucloud_agent::job::{self, Job, WORKDIR_OFFSET};
 use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR};
-use gpucloud_api::link::{JobOrder, VmOrder};
+use gpucloud_api::link::{ClusterOrder, JobOrder, VmOrder, node_order};
 use gpucloud_api::v1::manifest;
 use gpucloud_api::{files, guest, openssh};
 
@@ -48,6 +49,9 @@ impl Handover {
         items.extend(self.scrubs.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
         if let Some(job) = &order.job {
             items.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?));
+        }
+        if let Some(order) = &order.cluster {
+            items.push((cluster::FILE.into(), 0o600, serde_json::to_vec(&membership(order.clone())?)?));
         }
         let mut disk = File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER))?;
         if self.image.is_imported() {
@@ -116,6 +120,28 @@ impl Handover {
             log_length: job_log::length(&dir.file(JOB_LOG)),
         }
     }
+}
+
+fn membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrder) -> Result<Membership> {
+    let role = match node {
+        None => Role::ControlPlane { ca_key: String::from_utf8(ca_key)?, tunnel_name },
+        Some(node) => Role::Node(cluster::Node {
+            pod_network: match node.pod_network() {
+                node_order::PodNetwork::Routed => PodNetwork::Routed,
+                node_order::PodNetwork::AddOn => PodNetwork::AddOn,
+                node_order::PodNetwork::Local => PodNetwork::Local,
+            },
+            token: node.token,
+            provider_id: node.provider_id,
+            labels: node.labels,
+            taints: node.taints,
+            resource: node.resource,
+            replicas: node.replicas,
+            is_on_lan: node.is_on_lan,
+            published_port: node.published_port.try_into()?,
+        }),
+    };
+    Ok(Membership { server, ca, role })
 }
 
 fn write_archive(disk: &mut File, items: Vec<Item>) -> io::Result<()> {

@@ -50,8 +50,8 @@ impl Vm {
         for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF] {
             files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
-        let (ssh_keys, image_parts, user_data, job) = Default::default();
-        self.record.order = Some(VmOrder { ssh_keys, image_parts, user_data, job, ..order.clone() });
+        let (ssh_keys, image_parts, user_data, job, cluster) = Default::default();
+        self.record.order = Some(VmOrder { ssh_keys, image_parts, user_data, job, cluster, ..order.clone() });
         let host = self.host.clone();
         let in_use = host.images.in_use.read().await;
         let image = match self.record.image.clone() {

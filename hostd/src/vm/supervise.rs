@@ -217,8 +217,11 @@ impl Vm {
                 if active.ready { (Phase::Running, String::new()) } else { (Phase::Starting, guest.driver_error) };
             let reason = if active.ready { "" } else { "booting" };
             let errors = progress.outcomes.iter().map(|outcome| outcome.error.as_str());
-            let warnings =
-                raised.iter().map(Alarm::warning).chain([&*guest.share_error, &guest.user_data_error]).chain(errors);
+            let warnings = raised
+                .iter()
+                .map(Alarm::warning)
+                .chain([&*guest.share_error, &guest.user_data_error, &guest.cluster_error])
+                .chain(errors);
             let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
             let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
             self.host.reports.post(VmReport {

@@ -7,6 +7,7 @@ mod etcd;
 mod failover;
 mod fleet;
 mod kubernetes;
+mod node_join;
 mod packing;
 mod placement;
 mod queue;
@@ -26,7 +27,7 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 10] = [
+    let benchmarks: [(&str, Benchmark); 11] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
         ("scale", || block_on(scale::run())),
         ("boot", boot::run),
         ("driver-boot", boot::with_driver),
+        ("node-join", node_join::run),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();
     let names = benchmarks.map(|(name, _)| name);

@@ -27,14 +27,14 @@ const TABLE: [(&str, &str); 7] = [
         "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
          ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas
-         ListImages GetImage GetJob ListJobs ReadJobLog",
+         ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools",
     ),
     (
         "member",
         "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
          DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
          CreateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
-         CreateJob CancelJob DeleteJob",
+         CreateJob CancelJob DeleteJob CreateCluster AttachCluster DeleteCluster CreateNodePool UpdateNodePool DeleteNodePool",
     ),
     ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts"),
     (
@@ -44,7 +44,7 @@ const TABLE: [(&str, &str); 7] = [
          GrantShare AddFilesystem RemoveFilesystem SetTenantQuota UpdateHost SetCircuit ListCircuits DeleteCircuit",
     ),
     ("host", "Link Attach FetchBlob FetchDisk"),
-    ("controller", "AddOperatorToken Configure Raft Greet"),
+    ("controller", "AddOperatorToken Configure Tunnel Raft Greet"),
     ("the message's proof", "JoinHosts JoinController Certify"),
 ];
 const ROLES: [&str; 4] = ["viewer", "member", "admin", "operator"];
@@ -161,12 +161,14 @@ async fn another_tenants_things_do_not_exist() {
         ("volume", id_of("volume create hush-volume --size 1G --host a")),
         ("share", id_of("share create hush-share --host a")),
         ("job", id_of("job run --name hush-job --detach --container none")),
+        ("cluster", id_of("cluster create hush-cluster")),
+        ("node_pool", id_of("node-pool create hush-pool --cluster hush-cluster --max 1")),
         ("kind", "vm".to_owned()),
     ];
     // The same but for the last character, so that an answer that depends on the object's being there differs.
     let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
     let everything = || {
-        ["vm", "user", "token", "ssh-key", "volume", "share", "job"]
+        ["vm", "user", "token", "ssh-key", "volume", "share", "job", "node-pool"]
             .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
     };
     let before = everything();
@@ -177,7 +179,7 @@ async fn another_tenants_things_do_not_exist() {
     for method in METHODS.iter().filter(|method| method.is_for_users()) {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
-        let leaks = by_id[..9].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        let leaks = by_id[..11].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };
@@ -187,6 +189,6 @@ async fn another_tenants_things_do_not_exist() {
         assert_eq!((code, message), (expected, for_nothing.replace("x\"", "\"")), "{}", method.path);
         aimed += 1;
     }
-    assert!(aimed >= 38, "only {aimed} methods name an object");
+    assert!(aimed >= 44, "only {aimed} methods name an object");
     assert_eq!(everything(), before);
 }

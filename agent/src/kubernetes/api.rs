@@ -1,0 +1,64 @@
+//! The API server, through curl, which every image has. The agent then needs no TLS of its own.
+
+use std::io::{self, BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::tools::run_tool;
+use crate::warn_if_failed;
+
+pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
+const WATCH_S: u32 = 600;
+const PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Api<'a> {
+    pub server: &'a str,
+    /// A file with a certificate and its key.
+    pub credential: &'a str,
+}
+
+impl Api<'_> {
+    fn arguments<'a>(&'a self, url: &'a str) -> Vec<&'a str> {
+        let patience = ["--connect-timeout", "10", "--keepalive-time", "5"];
+        [&["--fail", "--silent", "--show-error", "--cacert", CA, "--cert", self.credential, url][..], &patience]
+            .concat()
+    }
+
+    pub fn send(&self, method: &str, path: &str, kind: &str, body: &Value) -> io::Result<()> {
+        let (url, header) = (format!("https://{}{path}", self.server), format!("Content-Type: application/{kind}"));
+        let body = body.to_string();
+        run_tool("curl", &[self.arguments(&url), vec!["-X", method, "-H", &header, "--data-binary", &body]].concat())
+    }
+
+    /// Shows `follow` each object, each change, and whether that is a deletion. After a failure, and now and then, it
+    /// calls `begin` and shows all of them again.
+    pub fn watch(
+        &self,
+        path_and_query: &str,
+        begin: impl Fn() -> io::Result<()>,
+        mut follow: impl FnMut(&Value, bool) -> io::Result<()>,
+    ) -> ! {
+        let url = format!("https://{}{path_and_query}watch=1&timeoutSeconds={WATCH_S}", self.server);
+        let mut once = || {
+            begin()?;
+            let mut curl =
+                Command::new("curl").args(self.arguments(&url)).arg("--no-buffer").stdout(Stdio::piped()).spawn()?;
+            let followed = BufReader::new(curl.stdout.take().expect("stdout is piped")).lines().try_for_each(|line| {
+                let event: Value = serde_json::from_str(&line?)?;
+                follow(&event["object"], event["type"] == "DELETED")
+            });
+            curl.kill().and_then(|()| curl.wait()).and(followed)
+        };
+        loop {
+            warn_if_failed(&format!("follow {path_and_query}"), once());
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

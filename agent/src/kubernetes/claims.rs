@@ -1,0 +1,71 @@
+//! The default StorageClass. Each claim is a directory on a volume of the control plane, which serves it over NFS, so it
+//! outlives a spot node and can be used from several at once.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::api::{Api, text};
+
+const ROOT: &str = "/srv/claims";
+const PROVISIONER: &str = "gpucloud/nfs";
+const PROVIDED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const VOLUMES: &str = "/api/v1/persistentvolumes";
+
+/// Of a PersistentVolume. Kubernetes lets no name hold a slash or be `..`.
+fn directory(name: &str) -> PathBuf {
+    Path::new(ROOT).join(name)
+}
+
+pub fn provide(api: &Api) -> ! {
+    let host = api.server.split(':').next().unwrap_or_default();
+    let provide = |claim: &Value, is_gone: bool| {
+        let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
+        let is_ours = metadata["annotations"]["volume.kubernetes.io/storage-provisioner"] == PROVISIONER;
+        // A claim that asks for a block device, a copy or a certain volume is left pending.
+        let is_plain = spec["volumeMode"] == "Filesystem" && spec["dataSource"].is_null() && spec["selector"].is_null();
+        if is_gone || !is_ours || !is_plain || spec["volumeName"].is_string() {
+            return Ok(());
+        }
+        let name = format!("pvc-{}", text(&metadata["uid"]));
+        fs::create_dir_all(directory(&name))?;
+        // A pod may run as any user.
+        fs::set_permissions(directory(&name), Permissions::from_mode(0o777))?;
+        let volume = json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": name, "annotations": {PROVIDED_BY: PROVISIONER}},
+            "spec": {
+                "accessModes": spec["accessModes"],
+                "capacity": {"storage": spec["resources"]["requests"]["storage"]},
+                "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
+                "storageClassName": spec["storageClassName"],
+                "persistentVolumeReclaimPolicy": if spec["storageClassName"] == "standard" { "Delete" } else { "Retain" },
+                "mountOptions": ["nfsvers=4.2"],
+                "nfs": {"server": host, "path": format!("/{name}")},
+            },
+        });
+        api.send("PATCH", &format!("{VOLUMES}/{name}?fieldManager=gpucloud"), "apply-patch+yaml", &volume)
+    };
+    api.watch("/api/v1/persistentvolumeclaims?", || Ok(()), provide)
+}
+
+pub fn reclaim(api: &Api) -> ! {
+    let reclaim = |volume: &Value, is_gone: bool| {
+        let (metadata, name) = (&volume["metadata"], text(&volume["metadata"]["name"]));
+        let is_released =
+            volume["status"]["phase"] == "Released" && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete";
+        if is_gone || !is_released || metadata["annotations"][PROVIDED_BY] != PROVISIONER || name.is_empty() {
+            return Ok(());
+        }
+        match fs::remove_dir_all(directory(name)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ if metadata["deletionTimestamp"].is_string() => Ok(()),
+            _ => api.send("DELETE", &format!("{VOLUMES}/{name}"), "json", &json!({})),
+        }
+    };
+    api.watch(&format!("{VOLUMES}?"), || Ok(()), reclaim)
+}

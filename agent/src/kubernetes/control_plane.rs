@@ -1,0 +1,55 @@
+//! Runs a cluster's control plane, and gives it new certificates at each boot and once a month.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use gpucloud_agent::Boot;
+use gpucloud_agent::cluster::Membership;
+
+use super::api::Api;
+use super::pod_network::{self, CONTROL_PLANE, PODS};
+use super::{Complain, claims, insist, write_secret};
+use crate::network::ip;
+use crate::tools::run_tool;
+
+const SCRIPT: &str = include_str!("control-plane.sh");
+/// The script leaves it as its last step.
+const CREDENTIAL: &str = "/run/gpucloud/admin.pem";
+/// They are good for a year.
+const RENEWAL_AGE: Duration = Duration::from_secs(30 * 86_400);
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+pub fn run(
+    boot: &Boot,
+    Membership { server, ca, .. }: &Membership,
+    ca_key: &str,
+    tunnel_name: &str,
+    complain: Complain,
+) {
+    let start = || {
+        pod_network::open_tunnel(boot)?;
+        ip(&format!("address replace {CONTROL_PLANE}/32 dev tunl0"))?;
+        write_secret("/run/gpucloud/ca.crt", ca).and_then(|()| write_secret("/run/gpucloud/ca.key", ca_key))?;
+        let (address, network) = (boot.address.to_string(), format!("{}/{}", boot.gateway, boot.prefix_length));
+        let arguments = [server, tunnel_name, &address, &network, PODS, CONTROL_PLANE];
+        run_tool("bash", &[&["-c", SCRIPT, "control-plane"][..], &arguments].concat())
+    };
+    let renew_if_due = || {
+        let age = fs::metadata(CREDENTIAL).and_then(|file| file.modified()?.elapsed().map_err(io::Error::other));
+        if !Path::new(CREDENTIAL).exists() || age.is_ok_and(|age| age > RENEWAL_AGE) {
+            insist("start the control plane", complain, start);
+        }
+    };
+    renew_if_due();
+    let api = Api { server, credential: CREDENTIAL };
+    thread::scope(|scope| {
+        scope.spawn(|| pod_network::keep_routes(boot, &api, false));
+        scope.spawn(|| claims::provide(&api));
+        scope.spawn(|| claims::reclaim(&api));
+        loop {
+            thread::sleep(CHECK_INTERVAL);
+            renew_if_due();
+        }
+    })
+}

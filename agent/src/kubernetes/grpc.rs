@@ -1,0 +1,86 @@
+//! As much of gRPC as the kubelet needs. Every guest gets the agent at each boot, so it does without tonic.
+
+use std::error::Error;
+use std::rc::Rc;
+
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
+use prost::bytes::Bytes;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::spawn_local;
+
+/// A flag for compression, and the length.
+const PREFIX_BYTES: usize = 5;
+const CONTENT_TYPE: &str = "application/grpc";
+const STATUS: &str = "grpc-status";
+
+pub enum Answer {
+    Once(Vec<u8>),
+    /// The first message of a stream that stays open.
+    Lasting(Vec<u8>),
+    Unimplemented,
+}
+
+/// Takes a method's name and its request.
+pub type Handler = Rc<dyn Fn(&str, &[u8]) -> Answer>;
+
+fn framed(message: &[u8]) -> Bytes {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+}
+
+pub async fn serve(listener: UnixListener, handler: Handler) {
+    while let Ok((socket, _)) = listener.accept().await {
+        let handler = handler.clone();
+        spawn_local(async move {
+            let mut connection = h2::server::handshake(socket).await?;
+            while let Some((request, reply)) = connection.accept().await.transpose()? {
+                spawn_local(answer(request, reply, handler.clone()));
+            }
+            Ok::<_, h2::Error>(())
+        });
+    }
+}
+
+/// For a method whose reply is empty.
+pub async fn call(socket: UnixStream, path: &str, message: &[u8]) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let (client, connection) = h2::client::handshake(socket).await?;
+    spawn_local(connection);
+    let request =
+        Request::post(format!("http://localhost{path}")).header("content-type", CONTENT_TYPE).header("te", "trailers");
+    let (reply, mut stream) = client.ready().await?.send_request(request.body(())?, false)?;
+    stream.send_data(framed(message), true)?;
+    let (head, mut body) = reply.await?.into_parts();
+    while body.data().await.transpose()?.is_some() {}
+    let verdict = body.trailers().await?.unwrap_or(head.headers);
+    match verdict.get(STATUS).is_some_and(|status| status == "0") {
+        true => Ok(()),
+        false => Err(verdict.get("grpc-message").and_then(|it| it.to_str().ok()).unwrap_or("it was refused").into()),
+    }
+}
+
+async fn answer(
+    request: Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+    handler: Handler,
+) -> Result<(), h2::Error> {
+    let ((head, mut body), mut received) = (request.into_parts(), Vec::new());
+    while let Some(data) = body.data().await.transpose()? {
+        body.flow_control().release_capacity(data.len())?;
+        received.extend(data);
+    }
+    let method = head.uri.path().rsplit('/').next().unwrap_or_default();
+    let answer = handler(method, received.get(PREFIX_BYTES..).unwrap_or_default());
+    let mut response = Response::new(());
+    response.headers_mut().insert("content-type", HeaderValue::from_static(CONTENT_TYPE));
+    let mut stream = reply.send_response(response, false)?;
+    if let Answer::Once(message) | Answer::Lasting(message) = &answer {
+        stream.send_data(framed(message), false)?;
+    }
+    let status = match answer {
+        Answer::Lasting(_) => return std::future::poll_fn(|context| stream.poll_reset(context)).await.map(drop),
+        Answer::Once(_) => "0",
+        Answer::Unimplemented => "12",
+    };
+    stream.send_trailers(HeaderMap::from_iter([(HeaderName::from_static(STATUS), HeaderValue::from_static(status))]))
+}

@@ -1,0 +1,148 @@
+//! Joins a cluster with kubeadm, and starts what a node runs beside the kubelet.
+
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+use std::{io, thread};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use gpucloud_agent::Boot;
+use gpucloud_agent::cluster::{Membership, Node, PodNetwork};
+use serde_json::json;
+
+use super::api::{Api, CA};
+use super::pod_network::{self, PODS};
+use super::{Complain, device_plugin, insist, write_secret};
+use crate::lan;
+use crate::tools::run_tool;
+
+const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
+const CREDENTIAL: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+/// Whose credentials the disk has. In an image that was made from a node, they are another's.
+const JOINED_AS: &str = "/etc/kubernetes/gpucloud-node";
+const DISCOVERY: &str = "/run/gpucloud/discovery.conf";
+const JOIN_CONFIG: &str = "/run/gpucloud/join.json";
+const SANDBOX_IMAGE: &str = "localhost/sandbox:1";
+const LEASE_POLLS: u32 = 60;
+
+pub fn run(boot: &Boot, membership: &Membership, node: &Node, complain: Complain) {
+    if File::create_new("/run/gpucloud/node.begun").is_ok() {
+        pod_network::forget_range();
+    }
+    thread::scope(|scope| {
+        if !node.resource.is_empty() {
+            let serve = || device_plugin::serve(&boot.gpus, node, &|| complain(String::new()));
+            scope.spawn(move || insist("offer its GPUs", complain, serve));
+        }
+        let runtime = scope.spawn(|| insist("start containerd", complain, start_runtime));
+        insist("join its cluster", complain, || configure(boot, node).and_then(|()| join(boot, membership, node)));
+        runtime.join().expect("the thread does not panic");
+        let api = Api { server: &membership.server, credential: CREDENTIAL };
+        match node.pod_network {
+            PodNetwork::AddOn => {}
+            PodNetwork::Local => pod_network::keep_local(boot, &api),
+            PodNetwork::Routed => {
+                insist("set up its network", complain, || {
+                    pod_network::open_tunnel(boot).and_then(|()| start_proxy(boot))
+                });
+                pod_network::keep_routes(boot, &api, true)
+            }
+        }
+    });
+}
+
+fn start_runtime() -> io::Result<()> {
+    run_tool("modprobe", &["--all", "overlay", "br_netfilter"])?;
+    fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+    run_tool("systemctl", &["start", "containerd"])?;
+    let images = |arguments: &[&str]| run_tool("ctr", &[&["--namespace", "k8s.io", "images"], arguments].concat());
+    images(&["import", "/usr/lib/gpucloud/sandbox.tar"])?;
+    // No registry could bring it back once the kubelet had collected it.
+    images(&["label", SANDBOX_IMAGE, "io.cri-containerd.pinned=pinned"])
+}
+
+fn await_lease() -> io::Result<Ipv4Addr> {
+    let leased = (0..LEASE_POLLS).find_map(|_| {
+        lan::address().or_else(|| {
+            thread::sleep(Duration::from_secs(1));
+            None
+        })
+    });
+    leased.ok_or_else(|| io::Error::other("the LAN's DHCP server has given it no address"))
+}
+
+/// What a cluster's own settings for kubelets say of its first machines need not hold here.
+fn configure(boot: &Boot, node: &Node) -> io::Result<()> {
+    let mut settings = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "providerID": node.provider_id,
+        "cgroupDriver": "systemd",
+        "resolvConf": "/etc/resolv.conf",
+        "authentication": {"x509": {"clientCAFile": CA}},
+    });
+    let mut flags =
+        vec![format!("--node-labels={}", node.labels.join(",")), format!("--hostname-override={}", boot.name)];
+    flags.extend((!node.taints.is_empty()).then(|| format!("--register-with-taints={}", node.taints.join(","))));
+    if node.published_port != 0 {
+        settings["port"] = node.published_port.into();
+        flags.push("--cloud-provider=external".to_owned());
+    } else {
+        flags.push(format!("--node-ip={}", if node.is_on_lan { await_lease()? } else { boot.address }));
+    }
+    fs::write("/etc/kubernetes/kubelet.d/10-gpucloud.conf", settings.to_string())?;
+    fs::write("/run/gpucloud/kubelet.env", format!("KUBELET_GPUCLOUD_ARGS={}\n", flags.join(" ")))
+}
+
+fn join(boot: &Boot, Membership { server, ca, .. }: &Membership, node: &Node) -> io::Result<()> {
+    let cluster =
+        json!({"server": format!("https://{server}"), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
+    let with_token = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": {"token": node.token}}],
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "current-context": "it",
+    });
+    if fs::read_to_string(JOINED_AS).is_ok_and(|id| id == node.provider_id) && Path::new(KUBECONFIG).exists() {
+        // The kubelet turns to this if its certificate has run out while the VM was off.
+        write_secret("/etc/kubernetes/bootstrap-kubelet.conf", &with_token.to_string())?;
+        return run_tool("systemctl", &["start", "kubelet"]);
+    }
+    [KUBECONFIG, CA].iter().for_each(|path| drop(fs::remove_file(path)));
+    fs::remove_dir_all(KUBELET_PKI).ok();
+    write_secret(DISCOVERY, &with_token.to_string())?;
+    let config = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "JoinConfiguration",
+        "discovery": {"file": {"kubeConfigPath": DISCOVERY}},
+        "nodeRegistration": {"name": boot.name, "criSocket": "unix:///run/containerd/containerd.sock"},
+        // The image is known to pass them.
+        "skipPhases": ["preflight"],
+        "timeouts": {"discovery": "30s", "tlsBootstrap": "2m"},
+    });
+    fs::write(JOIN_CONFIG, config.to_string())?;
+    run_tool("kubeadm", &["join", "--config", JOIN_CONFIG]).map_err(|error| {
+        let said = error.to_string();
+        io::Error::other(said.lines().rfind(|line| line.starts_with("error")).unwrap_or(&said))
+    })?;
+    // Lest a power cut leave the mark without the credentials.
+    run_tool("sync", &[])?;
+    fs::write(JOINED_AS, &node.provider_id)
+}
+
+/// It has the kubelet's credentials, which the control plane lets read Services.
+fn start_proxy(boot: &Boot) -> io::Result<()> {
+    let command = format!(
+        "--collect --unit kube-proxy --property Restart=always --property RestartSec=2 kube-proxy --proxy-mode=nftables \
+         --kubeconfig={KUBECONFIG} --cluster-cidr={PODS} --hostname-override={}",
+        boot.name
+    );
+    match Path::new("/run/systemd/transient/kube-proxy.service").exists() {
+        true => Ok(()),
+        false => run_tool("systemd-run", &Vec::from_iter(command.split_whitespace())),
+    }
+}

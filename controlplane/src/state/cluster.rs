@@ -1,0 +1,126 @@
+//! Tenants' Kubernetes clusters. `loops/clusters` does all that needs their API servers.
+
+use gpucloud_api::ids::ClusterId;
+use tonic::Status;
+
+use super::store::{Cluster, CreateCluster, DeleteStore, Store, Vm};
+use super::{Applied, Object, Owned, State, Topic};
+
+const MAX_PER_TENANT: usize = 16;
+
+impl Object for Cluster {
+    type Id = ClusterId;
+    const NOUN: &str = "cluster";
+    const LISTED_BY: &str = "cluster list";
+
+    fn id(&self) -> ClusterId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.name
+    }
+    fn scope(&self) -> &str {
+        &self.tenant_id
+    }
+}
+
+impl Cluster {
+    pub fn owned(&self) -> Owned<'_> {
+        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
+        Owned { kind: "cluster", id, name, tenant_id, owner_id, former_owner }
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.control_plane.is_none()
+    }
+
+    fn volume_ids(&self) -> impl Iterator<Item = &str> {
+        self.control_plane.iter().flat_map(Vm::store_ids)
+    }
+
+    pub fn check_stays(&self) -> Result<(), Status> {
+        match self.deleting {
+            true => Err(Status::failed_precondition(format!("the cluster {} is being deleted", self.name))),
+            false => Ok(()),
+        }
+    }
+}
+
+impl State {
+    fn vms_of<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Vm> {
+        self.vms.in_scope(&cluster.tenant_id, "").filter(|vm| vm.node().cluster_id == cluster.id)
+    }
+
+    pub fn workers_of<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Vm> {
+        self.vms_of(cluster).filter(|vm| vm.is_worker())
+    }
+
+    pub fn control_plane_of<'a>(&'a self, cluster: &Cluster) -> Option<&'a Vm> {
+        let named = self.vms.find(&cluster.tenant_id, &cluster.control_plane.as_ref()?.name).ok();
+        named.filter(|vm| vm.node().cluster_id == cluster.id && vm.node().is_control_plane)
+    }
+
+    pub(super) fn create_cluster(&mut self, CreateCluster { cluster, volumes }: CreateCluster) -> Applied {
+        let cluster = Cluster { create_time_ms: self.now_ms, ..cluster.unwrap_or_default() };
+        self.clusters.check_name(&cluster)?;
+        self.check_may_own(&cluster.owned())?;
+        cluster.control_plane.iter().try_for_each(|vm| self.vms.check_name(vm))?;
+        if self.clusters.in_scope(&cluster.tenant_id, "").count() >= MAX_PER_TENANT {
+            return Err(Status::resource_exhausted(format!("a tenant can have at most {MAX_PER_TENANT} clusters")));
+        }
+        let mut made = Vec::new();
+        let outcome = volumes.into_iter().try_for_each(|volume| self.create_store(volume).map(|id| made.push(id)));
+        outcome.inspect_err(|_| made.iter().for_each(|id| self.remove_store(id)))?;
+        self.changes.push(Topic::Clusters);
+        let id = cluster.id.clone();
+        self.clusters.put(cluster);
+        Ok(id)
+    }
+
+    pub(super) fn reattach_cluster(&mut self, Cluster { id, server, ca, sealed_secret, .. }: Cluster) -> Applied {
+        let old = self.clusters.require(&id)?;
+        if old.ca != ca && self.workers_of(old).next().is_some() {
+            return Err(Status::failed_precondition(format!(
+                "that kubeconfig has another CA than {}, which has nodes; attach it under another name",
+                old.name
+            )));
+        }
+        self.clusters.put(Cluster { server, ca, sealed_secret, ..old.clone() });
+        Ok(id)
+    }
+
+    pub(super) fn delete_cluster(&mut self, id: &str) -> Applied {
+        let cluster = Cluster { deleting: true, ..self.clusters.require(id)?.clone() };
+        for pool in self.node_pools.in_scope(id, "").map(Object::id).collect::<Vec<_>>() {
+            self.node_pools.remove(&pool);
+        }
+        for node in self.workers_of(&cluster).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
+            self.delete_vm(&node)?;
+        }
+        self.clusters.put(cluster);
+        Ok(id.to_owned())
+    }
+
+    /// Once its control plane has gone. A volume that another VM has taken since stays.
+    pub(super) fn forget_cluster(&mut self, id: &str) -> Applied {
+        for volume in self.clusters.remove(&id.into()).iter().flat_map(Cluster::volume_ids) {
+            self.delete_store(DeleteStore { id: volume.to_owned(), host_id: String::new() }).ok();
+        }
+        Ok(id.to_owned())
+    }
+
+    /// Fails if a cluster's control plane needs it, or a pool's next node.
+    pub(super) fn check_no_cluster_needs(&self, store: &Store) -> Result<(), Status> {
+        for cluster in self.clusters.in_scope(&store.tenant_id, "") {
+            let mut shares =
+                self.node_pools.in_scope(&cluster.id, "").flat_map(|pool| &pool.spec).flat_map(|it| &it.shares);
+            if cluster.volume_ids().any(|id| id == store.id) || shares.any(|mount| mount.share == store.id) {
+                let (name, title) = (&cluster.name, store.title());
+                return Err(Status::failed_precondition(format!(
+                    "the cluster {name} or one of its node pools needs {title}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! kubectl, and a cluster that a tenant has made itself.
+
+use std::fs::File;
+use std::os::unix::fs::symlink;
+
+use serde_json::{Value, json};
+
+use crate::{Background, Run, Sandbox, eventually, program, run};
+
+impl Sandbox {
+    /// With the file `kubeconfig`, unless the arguments name another.
+    pub fn kubectl(&self, arguments: &str) -> Run {
+        run(self.command(program("kubectl")).env("KUBECONFIG", "kubeconfig").args(arguments.split_whitespace()))
+    }
+
+    /// Runs a script in a pod, or as `deploy/NAME` in one of a Deployment's.
+    pub fn in_pod(&self, pod: &str, script: &str) -> Run {
+        run(self
+            .command(program("kubectl"))
+            .env("KUBECONFIG", "kubeconfig")
+            .args(["exec", pod, "--", "sh", "-c", script]))
+    }
+
+    #[track_caller]
+    pub fn objects(&self, kind_and_flags: &str) -> Vec<Value> {
+        serde_json::from_value(self.kubectl(&format!("get {kind_and_flags} -o json")).json()["items"].take()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: Value) {
+        self.write("objects.json", json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
+        self.kubectl("apply --validate=false -f objects.json").ok();
+    }
+}
+
+/// A control plane as kubeadm sets it up, with no add-on. Its programs run in the sandbox itself, and the file
+/// `kubeconfig` is its admin's.
+pub struct OwnCluster {
+    api_server: Option<Background>,
+    others: Vec<Background>,
+}
+
+impl OwnCluster {
+    /// `address` is one of the sandbox's.
+    pub fn start(sandbox: &Sandbox, address: &str) -> Self {
+        let init = json!({
+            "apiVersion": "kubeadm.k8s.io/v1beta4",
+            "kind": "InitConfiguration",
+            "localAPIEndpoint": {"advertiseAddress": address},
+            "nodeRegistration": {"name": "own", "criSocket": "unix:///run/containerd/containerd.sock"},
+            "bootstrapTokens": [{"token": "theirs.0123456789abcdef"}],
+        });
+        let cluster = json!({
+            "apiVersion": "kubeadm.k8s.io/v1beta4",
+            "kind": "ClusterConfiguration",
+            "kubernetesVersion": "1.34.0",
+            "networking": {"podSubnet": "10.32.0.0/16"},
+            "etcd": {"external": {"endpoints": ["http://127.0.0.1:2379"]}},
+        });
+        sandbox.write("kubeadm.yaml", format!("---\n{init}\n---\n{cluster}\n"));
+        symlink(program("kubeadm"), sandbox.path("kubeadm")).unwrap();
+        // kubeadm writes to /etc/kubernetes, and wants a default route. Only this sandbox sees either.
+        sandbox.sh("mkdir etc etc-work; mount -t overlay -o lowerdir=/etc,upperdir=etc,workdir=etc-work none /etc
+            ip link add nowhere up type bridge; ip address add 198.51.100.1/24 dev nowhere; ip route add default dev nowhere
+            for phase in certs kubeconfig control-plane; do ./kubeadm init phase $phase all --config kubeadm.yaml; done
+            cp /etc/kubernetes/admin.conf kubeconfig");
+        let etcd = spawn(sandbox, "etcd", "--data-dir etcd --logger zap");
+        let mut own = Self { api_server: None, others: vec![etcd] };
+        own.start_api_server(sandbox);
+        own.others.extend(["kube-controller-manager", "kube-scheduler"].map(|name| spawn_component(sandbox, name)));
+        sandbox.sh("for phase in 'upload-config all' bootstrap-token; do ./kubeadm init phase $phase --config kubeadm.yaml; done");
+        eventually("it takes pods", || sandbox.kubectl("get serviceaccount default").succeeded());
+        own
+    }
+
+    pub fn start_api_server(&mut self, sandbox: &Sandbox) {
+        self.api_server = Some(spawn_component(sandbox, "kube-apiserver"));
+        let ask = || sandbox.kubectl("--kubeconfig /etc/kubernetes/super-admin.conf get --raw /readyz");
+        eventually("the API server is ready", || {
+            assert!(!self.api_server.as_mut().unwrap().has_exited(), "{}", sandbox.read("kube-apiserver.log"));
+            ask().succeeded()
+        });
+    }
+
+    pub fn kill_api_server(&mut self) {
+        self.api_server = None;
+    }
+}
+
+fn spawn_component(sandbox: &Sandbox, name: &str) -> Background {
+    let flags = sandbox.sh(&format!("sed -n 's/^    - --/--/p' /etc/kubernetes/manifests/{name}.yaml"));
+    // With it they would exit while the API server is away.
+    spawn(sandbox, name, &flags.replace("--leader-elect=true", "--leader-elect=false"))
+}
+
+fn spawn(sandbox: &Sandbox, name: &str, flags: &str) -> Background {
+    let log = File::create(sandbox.path(&format!("{name}.log"))).unwrap();
+    Background(sandbox.command(program(name)).args(flags.split_whitespace()).stderr(log).spawn().unwrap())
+}

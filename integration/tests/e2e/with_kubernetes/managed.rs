@@ -1,0 +1,113 @@
+//! A cluster that the cloud makes, on two hosts.
+
+use gpucloud_integration::{Cluster, Sandbox, built_image};
+use serde_json::{Value, json};
+
+use super::{SMALL, await_pods, deployment, nodes, steps, text, until};
+
+const SERVE: &str = "ls /dev/emulated* | tee /data/$HOSTNAME; head -c 300000 /dev/zero >/tmp/large; httpd -h /tmp";
+
+#[test]
+fn a_managed_cluster_has_a_network_storage_and_users_and_outlives_its_control_plane_vm() {
+    let mut cloud = Cluster::on_a_lan();
+    built_image("kubernetes");
+    let (listen, flags) = (cloud.endpoint("h1"), "--accel tcg --overlay vxlan --no-egress");
+    cloud.start("h1", &format!("up --name h1 --listen {listen} --emulate-gpus a6000x1 {flags}"));
+    cloud.ctl("cluster create ml --vcpus 1 --storage 1G --timeout 20m").ok();
+    cloud.address("h2");
+    let token = cloud.join_token("host");
+    cloud.start("h2", &format!("host --name h2 --emulate-gpus a6000x1 --join {token} {flags}"));
+    cloud.add_controller("c2");
+    cloud
+        .ctl(&format!("node-pool create gpu --cluster ml --gpu a6000 --spot --min 0 --max 8 --gpu-replicas 2 {SMALL}"))
+        .ok();
+    cloud.write("kubeconfig", cloud.ctl_at("c2", "cluster kubeconfig ml").ok());
+    assert!(cloud.read("kubeconfig").contains("10.9.0.3:7443"), "it goes through a follower");
+
+    let pods = three_pods_share_two_nodes(&cloud);
+    they_reach_each_other_and_their_service(&cloud, &pods);
+    a_kubeconfig_ends_with_its_users_membership(&cloud);
+    cloud.kubectl("scale deployment web --replicas 0").ok();
+    cloud.ctl("node-pool update gpu --size 1 --timeout 10m").ok();
+    certificates_renew_and_state_outlives_the_vm(&cloud);
+
+    cloud.ctl("volume delete ml-state -y").fails(1, "the cluster ml");
+    cloud.ctl("cluster delete ml -y --timeout 10m").ok();
+    let events = cloud.json("events -n 3");
+    assert_eq!(events[2]["object"], "ml-control", "the control plane goes last: {events}");
+    gpucloud_integration::eventually("its volumes have gone", || cloud.list("volume").is_empty());
+    assert_eq!((cloud.list("vm").len(), cloud.list("node-pool").len()), (0, 0));
+}
+
+fn three_pods_share_two_nodes(cloud: &Sandbox) -> Vec<Value> {
+    let mut web = deployment("web", 3, 1, SERVE);
+    let pod = &mut web["spec"]["template"]["spec"];
+    pod["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    pod["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    let claim = json!({"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "100Mi"}}});
+    let service = json!({"selector": {"app": "web"}, "ports": [{"port": 8080, "targetPort": 80}]});
+    let object = |kind, name, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    cloud.apply(json!([object("PersistentVolumeClaim", "data", claim), object("Service", "web", service), web]));
+    let pods = await_pods(cloud, "web", 3);
+    assert_eq!(steps(cloud), "READY READY");
+    until(cloud, "each has a GPU and the claim", || {
+        cloud.in_pod("deploy/web", "cat /data/*").stdout == "/dev/emulated-gpu0\n".repeat(3)
+    });
+    pods
+}
+
+fn they_reach_each_other_and_their_service(cloud: &Sandbox, pods: &[Value]) {
+    let far = pods.iter().find(|pod| pod["spec"]["nodeName"] != pods[0]["spec"]["nodeName"]).unwrap();
+    let (near, address) = (text(&pods[0]["metadata"]["name"]), text(&far["status"]["podIP"]));
+    for server in [address.as_str(), "web:8080", "web.default.svc.cluster.local:8080"] {
+        let fetch = format!("wget -q -T 20 -O - http://{server}/large | wc -c");
+        until(cloud, &format!("it reaches {server}"), || cloud.in_pod(&near, &fetch).stdout.trim() == "300000");
+    }
+    // The API server takes this way to webhooks too.
+    let proxied = format!("get --raw /api/v1/namespaces/default/pods/{}/proxy/large", text(&far["metadata"]["name"]));
+    assert_eq!(cloud.kubectl(&proxied).ok().len(), 300_000);
+    let answer = cloud.in_pod(&near, "(printf 'GET / HTTP/1.0\\r\\n\\r\\n'; sleep 10) | nc kubernetes 443").ok();
+    assert!(answer.contains("HTTP request to an HTTPS server"), "{answer}");
+}
+
+fn a_kubeconfig_ends_with_its_users_membership(cloud: &Sandbox) {
+    let may =
+        |user: &str, doing: &str| cloud.kubectl(&format!("--kubeconfig {user} auth can-i {doing}")).stdout == "yes\n";
+    for (user, role) in [("ann", "member"), ("vic", "viewer")] {
+        let token = cloud.add_user(user, "default", role);
+        cloud.write(user, cloud.ctl_as(&token, "cluster kubeconfig ml --ttl 1h").ok());
+        let rights = ["list nodes", "create pods", "get secrets -n kube-system"].map(|doing| may(user, doing));
+        assert_eq!(rights, [true, role == "member", false], "{user}");
+    }
+    // Her token alone, as if she had another way to the API server.
+    let alone = format!("--token {} get nodes", cloud.sh("sed -n 's/.*token: \"\\(.*\\)\"/\\1/p' ann"));
+    cloud.kubectl(&alone).ok();
+    cloud.ctl("user remove ann -y").ok();
+    assert!(!may("ann", "list nodes") && may("vic", "list nodes"));
+    until(cloud, "her token has ended", || cloud.kubectl(&alone).stderr.contains("Unauthorized"));
+}
+
+fn certificates_renew_and_state_outlives_the_vm(cloud: &Sandbox) {
+    let serial = || {
+        let ask = "openssl s_client -connect localhost:6443 </dev/null 2>/dev/null | openssl x509 -noout -serial";
+        cloud.ssh("ml-control", ask).stdout
+    };
+    let before = serial();
+    assert!(before.starts_with("serial="), "{before}");
+    cloud.ssh("ml-control", "sudo touch -d '31 days ago' /run/gpucloud/admin.pem").ok();
+    until(cloud, "it serves a new certificate", || ![before.as_str(), ""].contains(&serial().as_str()));
+
+    let address = || cloud.json("vm get ml-control")["ip_address"].take();
+    let (old_address, node) = (address(), nodes(cloud)[0]["name"].take());
+    cloud.ctl("vm delete ml-control -y").ok();
+    until(cloud, "another VM serves", || cloud.ctl("vm get ml-control").succeeded() && steps(cloud) == "READY");
+    assert_ne!(address(), old_address);
+    cloud.kubectl("scale deployment web --replicas 1").ok();
+    assert_eq!(await_pods(cloud, "web", 1)[0]["spec"]["nodeName"], node);
+    let script = "ls /data | wc -l; wget -q -T 20 -O - http://web:8080/large | wc -c";
+    until(cloud, "the claim and DNS work as before", || cloud.in_pod("deploy/web", script).stdout == "4\n300000\n");
+
+    cloud.kubectl("delete deployment/web persistentvolumeclaim/data").ok();
+    until(cloud, "the claim's volume has gone", || cloud.objects("persistentvolumes").is_empty());
+    assert_eq!(cloud.ssh("ml-control", "ls /srv/claims").ok(), "lost+found");
+}

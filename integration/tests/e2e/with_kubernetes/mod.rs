@@ -1,0 +1,73 @@
+//! Real nodes of real clusters, which `make test-kubernetes` runs.
+
+mod attached;
+mod faults;
+mod managed;
+
+use gpucloud_integration::{Sandbox, eventually};
+use serde_json::{Value, json};
+
+const SMALL: &str = "--vcpus 1 --memory 768M --disk 4G";
+
+/// Its pods run `script`, and then wait for SIGTERM.
+fn deployment(name: &str, replicas: u32, gpus: u32, script: &str) -> Value {
+    let container = json!({
+        "name": "main",
+        "image": "localhost/sandbox:1",
+        "command": ["sh", "-c", format!("trap exit TERM; {script}; sleep 99999 & wait")],
+        "resources": {"limits": {"nvidia.com/gpu": gpus}},
+    });
+    let tolerations = json!([{"key": "nvidia.com/gpu", "operator": "Exists"}]);
+    let pod =
+        json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container], "tolerations": tolerations}});
+    let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": pod});
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec})
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+fn nodes(sandbox: &Sandbox) -> Vec<Value> {
+    serde_json::from_value(sandbox.json("cluster get ml")["nodes"].take()).unwrap()
+}
+
+fn steps(sandbox: &Sandbox) -> String {
+    let mut steps: Vec<_> = nodes(sandbox).iter().map(|node| text(&node["step"])).collect();
+    steps.sort();
+    steps.join(" ")
+}
+
+/// Shows the cluster whenever it changes, so that a failure can be told from its output.
+#[track_caller]
+fn until(sandbox: &Sandbox, what: &str, mut condition: impl FnMut() -> bool) {
+    let mut shown = String::new();
+    eventually(what, || {
+        let listed = sandbox.ctl("cluster get ml").stdout;
+        let now: Vec<_> = listed
+            .lines()
+            .filter(|line| ["State:", "Reason:", "Pool:", "Node:"].iter().any(|it| line.starts_with(it)))
+            .collect();
+        if std::mem::replace(&mut shown, now.join("\n")) != shown {
+            println!("{} until {what}:\n{shown}", sandbox.sh("date +%T"));
+        }
+        // Asking more often would take the guests' CPU.
+        let holds = condition();
+        if !holds {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+        }
+        holds
+    });
+}
+
+/// Returns them.
+#[track_caller]
+fn await_pods(sandbox: &Sandbox, app: &str, count: usize) -> Vec<Value> {
+    let mut pods = Vec::new();
+    until(sandbox, &format!("{count} pods of {app} run"), || {
+        pods = sandbox.objects(&format!("pods -l app={app} --field-selector status.phase=Running"));
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        pods.len() == count
+    });
+    pods
+}
