@@ -27,6 +27,10 @@ impl Api<'_> {
             .concat()
     }
 
+    pub fn host(&self) -> &str {
+        self.server.split(':').next().unwrap_or_default()
+    }
+
     pub fn send(&self, method: &str, path: &str, kind: &str, body: &Value) -> io::Result<()> {
         let (url, header) = (format!("https://{}{path}", self.server), format!("Content-Type: application/{kind}"));
         let body = body.to_string();
@@ -34,16 +38,10 @@ impl Api<'_> {
     }
 
     /// Shows `follow` each object, each change, and whether that is a deletion. After a failure, and now and then, it
-    /// calls `begin` and shows all of them again.
-    pub fn watch(
-        &self,
-        path_and_query: &str,
-        begin: impl Fn() -> io::Result<()>,
-        mut follow: impl FnMut(&Value, bool) -> io::Result<()>,
-    ) -> ! {
+    /// shows all of them again.
+    pub fn watch(&self, path_and_query: &str, mut follow: impl FnMut(&Value, bool) -> io::Result<()>) -> ! {
         let url = format!("https://{}{path_and_query}watch=1&timeoutSeconds={WATCH_S}", self.server);
         let mut once = || {
-            begin()?;
             let mut curl =
                 Command::new("curl").args(self.arguments(&url)).arg("--no-buffer").stdout(Stdio::piped()).spawn()?;
             let followed = BufReader::new(curl.stdout.take().expect("stdout is piped")).lines().try_for_each(|line| {

@@ -21,7 +21,6 @@ fn directory(name: &str) -> PathBuf {
 }
 
 pub fn provide(api: &Api) -> ! {
-    let host = api.server.split(':').next().unwrap_or_default();
     let provide = |claim: &Value, is_gone: bool| {
         let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
         let is_ours = metadata["annotations"]["volume.kubernetes.io/storage-provisioner"] == PROVISIONER;
@@ -45,12 +44,12 @@ pub fn provide(api: &Api) -> ! {
                 "storageClassName": spec["storageClassName"],
                 "persistentVolumeReclaimPolicy": if spec["storageClassName"] == "standard" { "Delete" } else { "Retain" },
                 "mountOptions": ["nfsvers=4.2"],
-                "nfs": {"server": host, "path": format!("/{name}")},
+                "nfs": {"server": api.host(), "path": format!("/{name}")},
             },
         });
         api.send("PATCH", &format!("{VOLUMES}/{name}?fieldManager=gpucloud"), "apply-patch+yaml", &volume)
     };
-    api.watch("/api/v1/persistentvolumeclaims?", || Ok(()), provide)
+    api.watch("/api/v1/persistentvolumeclaims?", provide)
 }
 
 pub fn reclaim(api: &Api) -> ! {
@@ -67,5 +66,5 @@ pub fn reclaim(api: &Api) -> ! {
             _ => api.send("DELETE", &format!("{VOLUMES}/{name}"), "json", &json!({})),
         }
     };
-    api.watch(&format!("{VOLUMES}?"), || Ok(()), reclaim)
+    api.watch(&format!("{VOLUMES}?"), reclaim)
 }

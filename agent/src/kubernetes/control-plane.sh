@@ -2,7 +2,7 @@
 # Starts the control plane, or starts it again, with new certificates. kubeadm configures it, but its programs run as
 # services and not as pods, which needs no registry and no kubelet.
 set -Eeuo pipefail
-server=$1 tunnel_name=$2 address=$3 network=$4 pods=$5 own_pod_address=$6
+server=$1 tunnel_name=$2 network=$3 pods=$4 own_pod_address=$5
 # Where the cloud mounts its two volumes.
 state=/var/lib/kubernetes claims=/srv/claims
 log=/var/log/gpucloud-control-plane.log
@@ -49,7 +49,7 @@ cp /run/gpucloud/ca.{crt,key} pki/
 cat >kubeadm.yaml <<END
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
-localAPIEndpoint: {advertiseAddress: $address}
+localAPIEndpoint: {advertiseAddress: ${server%:*}}
 nodeRegistration: {criSocket: "unix:///run/containerd/containerd.sock"}
 # Each node gets a token of its own.
 bootstrapTokens: [{ttl: 1s}]

@@ -31,8 +31,8 @@ pub fn run(
         pod_network::open_tunnel(boot)?;
         ip(&format!("address replace {CONTROL_PLANE}/32 dev tunl0"))?;
         write_secret("/run/gpucloud/ca.crt", ca).and_then(|()| write_secret("/run/gpucloud/ca.key", ca_key))?;
-        let (address, network) = (boot.address.to_string(), format!("{}/{}", boot.gateway, boot.prefix_length));
-        let arguments = [server, tunnel_name, &address, &network, PODS, CONTROL_PLANE];
+        let network = format!("{}/{}", boot.gateway, boot.prefix_length);
+        let arguments = [server, tunnel_name, &network, PODS, CONTROL_PLANE];
         run_tool("bash", &[&["-c", SCRIPT, "control-plane"][..], &arguments].concat())
     };
     let renew_if_due = || {
@@ -44,7 +44,7 @@ pub fn run(
     renew_if_due();
     let api = Api { server, credential: CREDENTIAL };
     thread::scope(|scope| {
-        scope.spawn(|| pod_network::keep_routes(boot, &api, false));
+        scope.spawn(|| pod_network::keep_routes(boot, &api));
         scope.spawn(|| claims::provide(&api));
         scope.spawn(|| claims::reclaim(&api));
         loop {

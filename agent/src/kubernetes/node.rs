@@ -12,7 +12,7 @@ use gpucloud_agent::cluster::{Membership, Node, PodNetwork};
 use serde_json::json;
 
 use super::api::{Api, CA};
-use super::pod_network::{self, PODS};
+use super::pod_network::{self, CONTROL_PLANE, PODS};
 use super::{Complain, device_plugin, insist, write_secret};
 use crate::lan;
 use crate::tools::run_tool;
@@ -45,9 +45,11 @@ pub fn run(boot: &Boot, membership: &Membership, node: &Node, complain: Complain
             PodNetwork::Local => pod_network::keep_local(boot, &api),
             PodNetwork::Routed => {
                 insist("set up its network", complain, || {
-                    pod_network::open_tunnel(boot).and_then(|()| start_proxy(boot))
+                    pod_network::open_tunnel(boot)?;
+                    pod_network::route(CONTROL_PLANE, api.host().parse().map_err(io::Error::other)?)?;
+                    start_proxy(boot)
                 });
-                pod_network::keep_routes(boot, &api, true)
+                pod_network::keep_routes(boot, &api)
             }
         }
     });

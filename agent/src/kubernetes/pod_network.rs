@@ -4,7 +4,7 @@
 //! through NAT. The control plane is no node, but has one address on this network.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
+use std::net::Ipv4Addr;
 use std::{fs, io};
 
 use gpucloud_agent::Boot;
@@ -27,7 +27,7 @@ pub fn open_tunnel(boot: &Boot) -> io::Result<()> {
     ip(&format!("link set tunl0 mtu {} up", boot.mtu - TUNNEL_HEADER_BYTES))
 }
 
-fn route(range: &str, address: Ipv4Addr) -> io::Result<()> {
+pub fn route(range: &str, address: Ipv4Addr) -> io::Result<()> {
     ip(&format!("route replace {range} via {address} dev tunl0 onlink"))
 }
 
@@ -43,14 +43,9 @@ fn address_of(node: &Value) -> Option<Ipv4Addr> {
 }
 
 /// Keeps a route to the pods of each other node. On a node it also gives its own pods their range.
-pub fn keep_routes(boot: &Boot, api: &Api, is_node: bool) -> ! {
-    // The control plane has another address once its VM has been replaced.
-    let reach_control_plane = || match api.server.to_socket_addrs()?.next().map(|found| found.ip()) {
-        Some(IpAddr::V4(address)) if is_node => route(CONTROL_PLANE, address),
-        _ => Ok(()),
-    };
+pub fn keep_routes(boot: &Boot, api: &Api) -> ! {
     let mut known = HashMap::new();
-    api.watch("/api/v1/nodes?", reach_control_plane, |node, is_gone| {
+    api.watch("/api/v1/nodes?", |node, is_gone| {
         let Some(((first, length), address)) = range_of(node).zip(address_of(node)) else { return Ok(()) };
         let range = format!("{first}/{length}");
         match known.get(&range) {
@@ -67,14 +62,12 @@ pub fn keep_routes(boot: &Boot, api: &Api, is_node: bool) -> ! {
 /// Its pods reach each other, and all else through NAT.
 pub fn keep_local(boot: &Boot, api: &Api) -> ! {
     let mut given = String::new();
-    api.watch(
-        &format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}&", boot.name),
-        || Ok(()),
-        |node, _| match range_of(node).map_or(SPARE_RANGE.to_owned(), |(first, length)| format!("{first}/{length}")) {
+    api.watch(&format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}&", boot.name), |node, _| {
+        match range_of(node).map_or(SPARE_RANGE.to_owned(), |(first, length)| format!("{first}/{length}")) {
             range if range == given => Ok(()),
             range => give_range(boot, &range).map(|()| given = range),
-        },
-    )
+        }
+    })
 }
 
 fn give_range(boot: &Boot, range: &str) -> io::Result<()> {

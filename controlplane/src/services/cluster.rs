@@ -19,7 +19,6 @@ use crate::state::State;
 use crate::state::store::{self, command::Action};
 
 const CONTROL_PLANE: &str = "-control";
-const API_PORT: u16 = 6443;
 const MIN_MEMORY_MIB: u32 = GIB;
 /// etcd's own limit is 2 GiB, and compacting takes as much again.
 const STATE_MIB: u32 = 4 * GIB;
@@ -98,8 +97,8 @@ impl Call<CreateClusterRequest> {
             vm.volumes.push(store::Attachment { volume_id, path: path.to_owned(), ..Default::default() });
         }
         let (ca, key) = authority::generate().map_err(|error| Status::internal(error.to_string()))?;
-        let (server, sealed_secret) = (format!("{}.internal:{API_PORT}", vm.name), self.seal(key.as_bytes())?);
-        let cluster = Some(store::Cluster { server, ca, sealed_secret, control_plane: Some(vm), ..cluster });
+        let sealed_secret = self.seal(key.as_bytes())?;
+        let cluster = Some(store::Cluster { ca, sealed_secret, control_plane: Some(vm), ..cluster });
         Ok(Action::CreateCluster(store::CreateCluster { cluster, volumes }))
     }
 }

@@ -27,9 +27,7 @@ impl State {
         if self.vms.get(&vm.id()).is_some() {
             return Err(Status::already_exists("a VM with this id already exists"));
         }
-        let ip_address = self.vms.free_address(&vm.tenant_id).ok_or_else(|| {
-            Status::resource_exhausted("the tenant's network has no address left; delete some of its VMs")
-        })?;
+        let ip_address = if vm.node().is_control_plane { vm.ip_address } else { self.free_address(&vm.tenant_id)? };
         let wanted = std::mem::take(&mut vm.spec.get_or_insert_default().ports);
         vm.spec.get_or_insert_default().ports = self.assign_ports(&vm, wanted)?;
         let vm = self.enlist(vm)?;

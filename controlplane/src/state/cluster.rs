@@ -1,5 +1,7 @@
 //! Tenants' Kubernetes clusters. `loops/clusters` does all that needs their API servers.
 
+use std::net::Ipv4Addr;
+
 use gpucloud_api::ids::ClusterId;
 use tonic::Status;
 
@@ -7,6 +9,7 @@ use super::store::{Cluster, CreateCluster, DeleteStore, Store, Vm};
 use super::{Applied, Object, Owned, State, Topic};
 
 const MAX_PER_TENANT: usize = 16;
+const API_PORT: u16 = 6443;
 
 impl Object for Cluster {
     type Id = ClusterId;
@@ -61,10 +64,14 @@ impl State {
     }
 
     pub(super) fn create_cluster(&mut self, CreateCluster { cluster, volumes }: CreateCluster) -> Applied {
-        let cluster = Cluster { create_time_ms: self.now_ms, ..cluster.unwrap_or_default() };
+        let mut cluster = Cluster { create_time_ms: self.now_ms, ..cluster.unwrap_or_default() };
         self.clusters.check_name(&cluster)?;
         self.check_may_own(&cluster.owned())?;
-        cluster.control_plane.iter().try_for_each(|vm| self.vms.check_name(vm))?;
+        if let Some(vm) = &mut cluster.control_plane {
+            self.vms.check_name(vm)?;
+            vm.ip_address = self.free_address(&vm.tenant_id)?;
+            cluster.server = format!("{}:{API_PORT}", Ipv4Addr::from_bits(vm.ip_address));
+        }
         if self.clusters.in_scope(&cluster.tenant_id, "").count() >= MAX_PER_TENANT {
             return Err(Status::resource_exhausted(format!("a tenant can have at most {MAX_PER_TENANT} clusters")));
         }

@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use gpucloud_api::guest::{FIRST_ADDRESS, LAST_ADDRESS};
 use gpucloud_api::ids::{HostId, TenantId, VmId};
+use tonic::Status;
 
 use super::store::vm::Claim;
 use super::store::{Host, Vm};
@@ -68,7 +69,7 @@ impl VmTable {
         vm.mate_ids.iter().filter_map(|id| self.get(&id.into())).filter(|mate| mate.mate_ids.contains(&vm.id))
     }
 
-    pub(super) fn free_address(&self, tenant_id: &str) -> Option<u32> {
+    fn free_address(&self, tenant_id: &str, kept: &[u32]) -> Option<u32> {
         let (first, last) = (FIRST_ADDRESS.to_bits(), LAST_ADDRESS.to_bits());
         let (tenant, none) = (TenantId::from(tenant_id), BTreeSet::new());
         let used = self.addresses.get(&tenant).unwrap_or(&none);
@@ -77,11 +78,21 @@ impl VmTable {
             next.is_some_and(|(found, owner, _)| *found == address && *owner == tenant)
         };
         let next = used.last().map_or(first, |highest| highest.saturating_add(1));
-        (next..=last).chain(first..next).find(|address| !used.contains(address) && !is_stray(*address))
+        (next..=last)
+            .chain(first..next)
+            .find(|address| !used.contains(address) && !kept.contains(address) && !is_stray(*address))
     }
 }
 
 impl State {
+    /// A cluster keeps its control plane's from one VM to the next.
+    pub(super) fn free_address(&self, tenant_id: &str) -> Result<u32, Status> {
+        let kept = self.clusters.in_scope(tenant_id, "").flat_map(|cluster| &cluster.control_plane);
+        self.vms.free_address(tenant_id, &Vec::from_iter(kept.map(|vm| vm.ip_address))).ok_or_else(|| {
+            Status::resource_exhausted("the tenant's network has no address left; delete some of its VMs")
+        })
+    }
+
     pub(super) fn put_vm(&mut self, mut vm: Vm) {
         let id = vm.id();
         if vm.gpu_model.is_empty() && !vm.gpus.is_empty() {

@@ -23,13 +23,16 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
     cloud.ctl("volume detach ml-state").fails(1, "the cluster ml");
     cloud.ctl("cluster kubeconfig ml").fails(1, "gave no token");
 
-    let first = cloud.json("vm get ml-control")["id"].take();
+    cloud.ctl("vm create later").ok();
+    let first = cloud.json("vm get ml-control");
     cloud.ctl("vm delete ml-control -y").ok();
     eventually("it has another", || cloud.ctl("vm get ml-control").stdout.contains("ml-state:/var/lib/kubernetes"));
-    assert_ne!(cloud.json("vm get ml-control")["id"], first);
+    let second = cloud.json("vm get ml-control");
+    assert!(second["id"] != first["id"] && second["ip_address"] == first["ip_address"], "{second}");
+    cloud.ctl("vm delete later -y").ok();
 
     cloud.ctl("tenant update default --idle-timeout 1h").ok();
-    let node = cloud.json("vm create one --cluster ml --gpu t4");
+    let node = cloud.json("vm create one --cluster ml --gpu t4x4");
     assert_eq!(
         json!([node["cluster"], node["image"], node["timeouts"]["idle_timeout_s"]]),
         json!(["ml", "nvidia-kubernetes", 3600])
@@ -40,7 +43,7 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
         json!(["kubernetes", null])
     );
     cloud.ctl("vm delete one -y --no-wait").ok();
-    assert_eq!((cloud.state("one"), cloud.free_gpus()), (json!("DELETING"), 3), "it has time to be drained");
+    assert_eq!((cloud.state("one"), cloud.free_gpus()), (json!("DELETING"), 0), "it has time to be drained");
     cloud.ctl("vm stop one --force").ok();
     cloud.ctl("vm wait one --for deleted").ok();
 

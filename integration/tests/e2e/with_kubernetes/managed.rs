@@ -27,8 +27,11 @@ fn a_managed_cluster_has_a_network_storage_and_users_and_outlives_its_control_pl
     let pods = three_pods_share_two_nodes(&cloud);
     they_reach_each_other_and_their_service(&cloud, &pods);
     a_kubeconfig_ends_with_its_users_membership(&cloud);
-    cloud.kubectl("scale deployment web --replicas 0").ok();
+    let busier = |node: &&Value| pods.iter().filter(|pod| pod["spec"]["nodeName"] == node["name"]).count() == 2;
+    let kept = nodes(&cloud).iter().find(busier).cloned();
     cloud.ctl("node-pool update gpu --size 1 --timeout 10m").ok();
+    assert_eq!(nodes(&cloud), Vec::from_iter(kept));
+    cloud.kubectl("scale deployment web --replicas 2").ok();
     certificates_renew_and_state_outlives_the_vm(&cloud);
 
     cloud.ctl("volume delete ml-state -y").fails(1, "the cluster ml");
@@ -97,14 +100,12 @@ fn certificates_renew_and_state_outlives_the_vm(cloud: &Sandbox) {
     cloud.ssh("ml-control", "sudo touch -d '31 days ago' /run/gpucloud/admin.pem").ok();
     until(cloud, "it serves a new certificate", || ![before.as_str(), ""].contains(&serial().as_str()));
 
-    let address = || cloud.json("vm get ml-control")["ip_address"].take();
-    let (old_address, node) = (address(), nodes(cloud)[0]["name"].take());
+    let uids = || Vec::from_iter(await_pods(cloud, "web", 2).iter().map(|pod| text(&pod["metadata"]["uid"])));
+    let running = uids();
     cloud.ctl("vm delete ml-control -y").ok();
     until(cloud, "another VM serves", || cloud.ctl("vm get ml-control").succeeded() && steps(cloud) == "READY");
-    assert_ne!(address(), old_address);
-    cloud.kubectl("scale deployment web --replicas 1").ok();
-    assert_eq!(await_pods(cloud, "web", 1)[0]["spec"]["nodeName"], node);
-    let script = "ls /data | wc -l; wget -q -T 20 -O - http://web:8080/large | wc -c";
+    assert_eq!(uids(), running);
+    let script = "touch /data/new && ls /data | wc -l; wget -q -T 20 -O - http://web:8080/large | wc -c";
     until(cloud, "the claim and DNS work as before", || cloud.in_pod("deploy/web", script).stdout == "4\n300000\n");
 
     cloud.kubectl("delete deployment/web persistentvolumeclaim/data").ok();
