@@ -36,26 +36,26 @@ test: lint
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
 	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
-	@echo "Not run: the GPU images, Kubernetes, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
+	@echo "Not run: Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
 	cargo build $(EVERYTHING)
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(ONLY)
 
-# One at a time, since guests that starve miss their notices.
 test-kubernetes: test-tools
 	cargo build $(EVERYTHING)
 	@scripts/unpack-etcd "$(TARGET)/debug"
 	@scripts/unpack-kubernetes "$(TARGET)/debug"
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build kubernetes
-	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- --test-threads 1 with_kubernetes::$(ONLY)
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- with_kubernetes::$(or $(ONLY),spot)
 
 test-full: test test-kubernetes
 	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/stand-in; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(SLOW)
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- --test-threads 1 with_kubernetes:: --skip ::spot::
 	scripts/test-install
 
 # A range, or one seed to replay with its log.

@@ -60,7 +60,9 @@ impl OwnCluster {
         sandbox.write("kubeadm.yaml", format!("---\n{init}\n---\n{cluster}\n"));
         symlink(program("kubeadm"), sandbox.path("kubeadm")).unwrap();
         // kubeadm writes to /etc/kubernetes, and wants a default route. Only this sandbox sees either.
-        sandbox.sh("mkdir etc etc-work; mount -t overlay -o lowerdir=/etc,upperdir=etc,workdir=etc-work none /etc
+        sandbox.sh("top=/run/gpucloud-test; mkdir -p $top; mount -t tmpfs none $top; mkdir $top/upper $top/work
+            mount -t overlay -o lowerdir=/etc,upperdir=$top/upper,workdir=$top/work none /etc
+            mkdir -p /etc/kubernetes; mount -t tmpfs none /etc/kubernetes
             ip link add nowhere up type bridge; ip address add 198.51.100.1/24 dev nowhere; ip route add default dev nowhere
             for phase in certs kubeconfig control-plane; do ./kubeadm init phase $phase all --config kubeadm.yaml; done
             cp /etc/kubernetes/admin.conf kubeconfig");

@@ -33,6 +33,8 @@ pub fn provide(api: &Api) -> ! {
         fs::create_dir_all(directory(&name))?;
         // A pod may run as any user.
         fs::set_permissions(directory(&name), Permissions::from_mode(0o777))?;
+        // Another class may have this provisioner too, and its policy is not known here.
+        let policy = if spec["storageClassName"] == "standard" { "Delete" } else { "Retain" };
         let volume = json!({
             "apiVersion": "v1",
             "kind": "PersistentVolume",
@@ -42,7 +44,7 @@ pub fn provide(api: &Api) -> ! {
                 "capacity": {"storage": spec["resources"]["requests"]["storage"]},
                 "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
                 "storageClassName": spec["storageClassName"],
-                "persistentVolumeReclaimPolicy": if spec["storageClassName"] == "standard" { "Delete" } else { "Retain" },
+                "persistentVolumeReclaimPolicy": policy,
                 "mountOptions": ["nfsvers=4.2"],
                 "nfs": {"server": api.host(), "path": format!("/{name}")},
             },

@@ -100,7 +100,7 @@ struct Tender {
     /// Chooses the host that dials.
     attempt: usize,
     retry_at: Option<Instant>,
-    tokens: nodes::Tokens,
+    nodes: nodes::Memory,
     pools: pools::Memory,
     scaler: scale::Memory,
 }
@@ -203,16 +203,15 @@ impl Tender {
                 (kube, Instant::now())
             }
         };
-        let joined = nodes::tend(leader, &mut kube, roster, &mut self.tokens, &mut self.sight).await?;
+        let joined = self.nodes.tend(leader, &mut kube, roster, &mut self.sight).await?;
         if !roster.cluster.is_attached() {
             members::dismiss_former(leader, &mut kube, &roster.cluster).await?;
         }
         self.sight.pools.clear();
-        let has_scaled = self.scaler.scale(leader, &mut kube, roster, &joined, &mut self.sight).await?;
+        self.scaler.scale(leader, &mut kube, roster, &joined, &mut self.sight).await?;
         (self.sight.state, self.sight.reason) = (ClusterState::Ready, String::new());
-        match leader.read(|state| Roster::read(state, &roster.cluster.id())).filter(|_| has_scaled) {
-            Some(scaled) => self.pools.fill(leader, &scaled, &mut self.sight).await,
-            None => self.pools.fill(leader, roster, &mut self.sight).await,
+        if let Some(scaled) = leader.read(|state| Roster::read(state, &roster.cluster.id())) {
+            self.pools.fill(leader, &scaled, &mut self.sight).await;
         }
         self.connection = Some((kube, since));
         Ok(())

@@ -8,7 +8,7 @@ use gpucloud_api::v1::vm::State as VmState;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::{Roster, Sight, drain, release};
+use super::{Roster, Sight, commit, drain, release};
 use crate::core::Leader;
 use crate::kubernetes::authority::bootstrap_token;
 use crate::kubernetes::client::{Kube, Outcome, brief, if_found};
@@ -16,6 +16,7 @@ use crate::kubernetes::objects::{Node, amounts};
 use crate::kubernetes::route::source_address;
 use crate::kubernetes::version::check_skew;
 use crate::state::store::Vm;
+use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::{CLUSTER_LABEL, gpu_resource, provider_id};
 
@@ -28,7 +29,7 @@ pub const CORDONED: &str = "gpucloud/cordoned";
 const HOST_PATIENCE: Duration = Duration::from_secs(5);
 
 /// By their ids, when each was last given its time.
-pub type Tokens = HashMap<String, Instant>;
+type Tokens = HashMap<String, Instant>;
 /// By the ids of their VMs.
 pub type Joined = HashMap<String, Node>;
 
@@ -62,85 +63,114 @@ fn is_present(roster: &Roster, vm: &Vm, now_ms: i64) -> bool {
         && !(roster.silent.contains(&vm.id) && (is_over || roster.cluster.deleting))
 }
 
-pub async fn tend(
-    leader: &Leader,
-    kube: &mut Kube,
-    roster: &Roster,
-    tokens: &mut Tokens,
-    sight: &mut Sight,
-) -> Outcome<Joined> {
-    let (mut joined, now_ms) = (Joined::new(), leader.ambient.now_ms());
-    let present = || roster.workers.iter().filter(|vm| is_present(roster, vm, now_ms));
-    let by_provider_id: HashMap<_, _> = present().map(|vm| (provider_id(&vm.id), vm)).collect();
+/// Those of the VMs that should have one. The others are deleted.
+async fn find_nodes(leader: &Leader, kube: &mut Kube, roster: &Roster, present: &[&Vm]) -> Outcome<Joined> {
+    let (mut joined, ours) = (Joined::new(), provider_id(""));
     for node in
         kube.list::<Node>(&format!("/api/v1/nodes?labelSelector={CLUSTER_LABEL}%3D{}", roster.cluster.id)).await?
     {
-        match by_provider_id.get(&node.spec.provider_id).filter(|vm| vm.name == node.metadata.name) {
-            Some(vm) => drop(joined.insert(vm.id.clone(), node)),
-            // A VM that has started since the roster was read cannot have joined yet.
-            None if node.spec.provider_id.starts_with(&provider_id("")) => {
-                kube.delete(&node_path(&node.metadata.name)).await?
-            }
-            None => {}
+        let Some(vm_id) = node.spec.provider_id.strip_prefix(&ours).map(String::from) else { continue };
+        let has_just_started = || {
+            leader.read(|state| state.vms.require(&vm_id).is_ok_and(|vm| vm.claim() == Claim::Held && !vm.is_leaving()))
+        };
+        match present.iter().find(|vm| vm.id == vm_id) {
+            Some(vm) if vm.name == node.metadata.name => drop(joined.insert(vm_id, node)),
+            None if has_just_started() => {}
+            _ => kube.delete(&node_path(&node.metadata.name)).await?,
         }
     }
-
-    let (mut steps, mut valid) = (HashMap::new(), Tokens::new());
-    for vm in present().filter(|vm| vm.state() == VmState::Preempting && !vm.node().is_drained) {
-        let obstacle = match joined.get(&vm.id) {
-            Some(node) => drain::drain(kube, vm, node, leader.ambient.now_ms()).await?,
-            None => None,
-        };
-        match obstacle {
-            Some(obstacle) => drop(steps.insert(vm.id.clone(), (Step::Draining, obstacle))),
-            None => release(leader, vm).await,
-        }
-    }
-    for vm in present().filter(|vm| !vm.is_leaving()) {
-        let step = match joined.get(&vm.id) {
-            Some(node) => welcome(leader, kube, roster, vm, node).await?,
-            None => (Step::Joining, invite(leader, kube, vm, &sight.version, tokens, &mut valid).await?),
-        };
-        steps.insert(vm.id.clone(), step);
-    }
-    for spent in tokens.keys().filter(|id| !valid.contains_key(*id)) {
-        kube.delete(&token_secret(spent, "", "", 0).0).await?;
-    }
-    (*tokens, sight.nodes) = (valid, steps);
     Ok(joined)
 }
 
-/// Returns why it gets no token, if it does not.
-async fn invite(
-    leader: &Leader,
-    kube: &mut Kube,
-    vm: &Vm,
-    version: &str,
-    tokens: &Tokens,
-    valid: &mut Tokens,
-) -> Outcome<String> {
-    let (id, secret) = bootstrap_token(&leader.identity.secrets, &vm.id, vm.run);
-    if let Some(issued) = tokens.get(&id).filter(|issued| issued.elapsed() < TOKEN_LIFETIME / 3) {
-        valid.insert(id, *issued);
-        return Ok(String::new());
-    }
-    if let Err(skew) = check_skew(&vm.image.clone().unwrap_or_default(), version) {
-        return Ok(skew);
-    }
-    match if_found::<Node>(kube.get(&node_path(&vm.name)).await)? {
-        Some(node) if node.spec.provider_id == provider_id(&vm.id) => {
-            // It may only have joined since the list was made.
-            let label = json!({"metadata": {"labels": {CLUSTER_LABEL: vm.node().cluster_id}}});
-            return kube.patch(&node_path(&vm.name), label).await.map(|()| String::new());
+#[derive(Default)]
+pub struct Memory {
+    tokens: Tokens,
+    /// By their ids, the runs in which VMs have had a Node.
+    joined_runs: HashMap<String, u64>,
+}
+
+impl Memory {
+    pub async fn tend(
+        &mut self,
+        leader: &Leader,
+        kube: &mut Kube,
+        roster: &Roster,
+        sight: &mut Sight,
+    ) -> Outcome<Joined> {
+        let present: Vec<_> =
+            roster.workers.iter().filter(|vm| is_present(roster, vm, leader.ambient.now_ms())).collect();
+        let joined = find_nodes(leader, kube, roster, &present).await?;
+        let has_joined = |vm: &&&Vm| joined.contains_key(&vm.id) || self.joined_runs.get(&vm.id) == Some(&vm.run);
+        self.joined_runs = present.iter().filter(has_joined).map(|vm| (vm.id.clone(), vm.run)).collect();
+
+        let (mut steps, mut valid) = (HashMap::new(), Tokens::new());
+        for vm in present.iter().filter(|vm| vm.state() == VmState::Preempting && !vm.node().is_drained) {
+            let obstacle = match joined.get(&vm.id) {
+                Some(node) => drain::drain(kube, vm, node, leader.ambient.now_ms()).await?,
+                None => None,
+            };
+            match obstacle {
+                Some(obstacle) => drop(steps.insert(vm.id.clone(), (Step::Draining, obstacle))),
+                None => release(leader, vm).await,
+            }
         }
-        Some(_) => return Ok("the cluster has another node of this name; delete that, or this VM".to_owned()),
-        None => {}
+        for vm in present.iter().filter(|vm| !vm.is_leaving()) {
+            let step = match joined.get(&vm.id) {
+                Some(node) => welcome(leader, kube, roster, vm, node).await?,
+                None => (Step::Joining, self.invite(leader, kube, vm, &sight.version, &mut valid).await?),
+            };
+            steps.insert(vm.id.clone(), step);
+        }
+        for spent in self.tokens.keys().filter(|id| !valid.contains_key(*id)) {
+            kube.delete(&token_secret(spent, "", "", 0).0).await?;
+        }
+        (self.tokens, sight.nodes) = (valid, steps);
+        Ok(joined)
     }
-    let (path, secret) =
-        token_secret(&id, &secret, &vm.name, leader.ambient.now_ms() + TOKEN_LIFETIME.as_millis() as i64);
-    kube.apply(&path, secret).await?;
-    valid.insert(id, Instant::now());
-    Ok(String::new())
+
+    /// Returns why it gets no token, if it does not.
+    async fn invite(
+        &self,
+        leader: &Leader,
+        kube: &mut Kube,
+        vm: &Vm,
+        version: &str,
+        valid: &mut Tokens,
+    ) -> Outcome<String> {
+        let (id, secret) = bootstrap_token(&leader.identity.secrets, &vm.id, vm.run);
+        if let Some(issued) = self.tokens.get(&id).filter(|issued| issued.elapsed() < TOKEN_LIFETIME / 3) {
+            valid.insert(id, *issued);
+            return Ok(String::new());
+        }
+        if let Err(skew) = check_skew(&vm.image.clone().unwrap_or_default(), version) {
+            return Ok(skew);
+        }
+        match if_found::<Node>(kube.get(&node_path(&vm.name)).await)? {
+            // It has lost that label, or has joined since the list was made.
+            Some(node) if node.spec.provider_id == provider_id(&vm.id) => {
+                let label = json!({"metadata": {"labels": {CLUSTER_LABEL: vm.node().cluster_id}}});
+                kube.patch(&node_path(&vm.name), label).await?;
+            }
+            Some(_) => return Ok("the cluster has another node of this name; delete that, or this VM".to_owned()),
+            // A kubelet registers only as it starts.
+            None if self.joined_runs.contains_key(&vm.id) => {
+                if !vm.node().pool_id.is_empty() {
+                    commit(leader, Action::DeleteVm(vm.id.clone())).await;
+                }
+                return Ok(format!(
+                    "its Node has been deleted; it joins again after `gcloudctl vm reboot {}`",
+                    vm.name
+                ));
+            }
+            None => {
+                let expire_ms = leader.ambient.now_ms() + TOKEN_LIFETIME.as_millis() as i64;
+                let (path, secret) = token_secret(&id, &secret, &vm.name, expire_ms);
+                kube.apply(&path, secret).await?;
+                valid.insert(id, Instant::now());
+            }
+        }
+        Ok(String::new())
+    }
 }
 
 async fn welcome(leader: &Leader, kube: &mut Kube, roster: &Roster, vm: &Vm, node: &Node) -> Outcome<(Step, String)> {

@@ -51,7 +51,6 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Returns whether it has changed a pool.
     pub async fn scale(
         &mut self,
         leader: &Leader,
@@ -59,13 +58,13 @@ impl Memory {
         roster: &Roster,
         joined: &Joined,
         sight: &mut Sight,
-    ) -> Outcome<bool> {
+    ) -> Outcome {
         let mut pools: Vec<_> = roster.pools.iter().filter(|pool| pool.scaling().autoscale()).collect();
         pools.retain(|pool| pool.scaling().min() < pool.scaling().max());
         pools.sort_by_key(|pool| pool.spec.as_ref().map(|spec| (spec.gpu().count, !spec.spot)));
         if pools.is_empty() {
             *self = Self::default();
-            return Ok(false);
+            return Ok(());
         }
         let mut pending = pods_on(kube, "").await?;
         pending.retain(|pod| pod.is_unschedulable() && !pod.belongs_to_node());
@@ -105,17 +104,15 @@ impl Memory {
         });
         (bins, offers, self.hopeless) = packing.await.map_err(Failure::silence)?;
 
-        let mut has_changed = false;
         for (pool, offer) in pools.into_iter().zip(&offers) {
             sight.pools.extend(self.obstacle(pool, offer, &pending).map(|text| (pool.id.clone(), text)));
             if let Some((size, vm_id)) = self.resize(pool, offer, &bins) {
                 commit(leader, Action::ScalePool(ScalePool { id: pool.id.clone(), old_size: pool.size, size, vm_id }))
                     .await;
-                has_changed = true;
             }
         }
         self.ages.end_round();
-        Ok(has_changed)
+        Ok(())
     }
 
     /// `None` for one that is off, and stays so.

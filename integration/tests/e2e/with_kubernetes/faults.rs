@@ -4,17 +4,12 @@ use gpucloud_integration::{Sandbox, built_image, run};
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::attached::{attach, beside_own_cluster};
-use super::{SMALL, deployment, nodes, steps, text, until};
+use super::{SMALL, attach, beside_own_cluster, deployment, nodes, steps, text, until, vms_made};
 
 fn await_state(cloud: &Sandbox, state: &str, cause: &str) {
     until(cloud, &format!("it is {state}"), || cloud.json("cluster get ml")["state"] == state);
     let reason = text(&cloud.json("cluster get ml")["reason"]);
     assert!(reason.contains(cause), "{reason}");
-}
-
-fn vms_made(cloud: &Sandbox) -> usize {
-    cloud.json("events").as_array().unwrap().iter().filter(|event| event["action"] == "vm.create").count()
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use gpucloud_integration::{Cluster, Sandbox, built_image};
 use serde_json::{Value, json};
 
-use super::{SMALL, await_pods, deployment, nodes, steps, text, until};
+use super::{SMALL, await_pods, deployment, nodes, steps, text, until, vms_made};
 
 const SERVE: &str = "ls /dev/emulated* | tee /data/$HOSTNAME; head -c 300000 /dev/zero >/tmp/large; httpd -h /tmp";
 
@@ -27,6 +27,12 @@ fn a_managed_cluster_has_a_network_storage_and_users_and_outlives_its_control_pl
     let pods = three_pods_share_two_nodes(&cloud);
     they_reach_each_other_and_their_service(&cloud, &pods);
     a_kubeconfig_ends_with_its_users_membership(&cloud);
+    cloud.write("inside", cloud.ssh("ml-control", "sudo cat /etc/kubernetes/admin.conf").ok());
+    assert_eq!(cloud.json("cluster attach in-a-vm --kubeconfig inside")["state"], "READY");
+    cloud.ctl("cluster delete in-a-vm -y").ok();
+    cloud.ctl("controller step-down").ok();
+    until(&cloud, "the next leader has looked", || steps(&cloud) == "READY READY");
+    assert_eq!((vms_made(&cloud), cloud.objects("nodes").len()), (3, 2));
     let busier = |node: &&Value| pods.iter().filter(|pod| pod["spec"]["nodeName"] == node["name"]).count() == 2;
     let kept = nodes(&cloud).iter().find(busier).cloned();
     cloud.ctl("node-pool update gpu --size 1 --timeout 10m").ok();

@@ -1,13 +1,35 @@
-//! Real nodes of real clusters, which `make test-kubernetes` runs.
+//! Real nodes of real clusters. `make test-kubernetes` runs `spot`, and `make test-full` all.
 
-mod attached;
+mod bridged;
 mod faults;
 mod managed;
+mod spot;
 
-use gpucloud_integration::{Sandbox, eventually};
+use gpucloud_integration::{Cluster, OwnCluster, Sandbox, built_image, eventually};
 use serde_json::{Value, json};
 
 const SMALL: &str = "--vcpus 1 --memory 768M --disk 4G";
+const API_SERVER: &str = "10.9.0.254";
+
+/// The host `h1` with four GPUs, on a LAN with that cluster.
+fn beside_own_cluster(prepare: &str, flags: &str) -> (Cluster, OwnCluster) {
+    let mut cloud = Cluster::on_a_lan();
+    built_image("kubernetes");
+    let listen = cloud.endpoint("h1");
+    cloud.sh(prepare);
+    let own = OwnCluster::start(&cloud, API_SERVER);
+    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus a6000x4 {flags}"));
+    (cloud, own)
+}
+
+fn attach(cloud: &Sandbox) {
+    cloud.ctl(&format!("tenant update default --allow {API_SERVER}")).ok();
+    assert_eq!(cloud.json("cluster attach ml --kubeconfig kubeconfig")["state"], "READY");
+}
+
+fn vms_made(cloud: &Sandbox) -> usize {
+    cloud.json("events").as_array().unwrap().iter().filter(|event| event["action"] == "vm.create").count()
+}
 
 /// Its pods run `script`, and then wait for SIGTERM.
 fn deployment(name: &str, replicas: u32, gpus: u32, script: &str) -> Value {

@@ -1,27 +1,11 @@
-//! Nodes of a cluster on the LAN.
+//! A spot pool in a cluster on the LAN, behind its host's NAT.
 
-use gpucloud_integration::{Background, Cluster, OwnCluster, Sandbox, built_image};
+use gpucloud_integration::Sandbox;
 use serde_json::json;
 
-use super::{SMALL, await_pods, deployment, nodes, steps, text, until};
-
-pub const API_SERVER: &str = "10.9.0.254";
-
-/// The host `h1` with four GPUs, on a LAN with that cluster.
-pub fn beside_own_cluster(prepare: &str, flags: &str) -> (Cluster, OwnCluster) {
-    let mut cloud = Cluster::on_a_lan();
-    built_image("kubernetes");
-    let listen = cloud.endpoint("h1");
-    cloud.sh(prepare);
-    let own = OwnCluster::start(&cloud, API_SERVER);
-    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus a6000x4 {flags}"));
-    (cloud, own)
-}
-
-pub fn attach(cloud: &Sandbox) {
-    cloud.ctl(&format!("tenant update default --allow {API_SERVER}")).ok();
-    assert_eq!(cloud.json("cluster attach ml --kubeconfig kubeconfig")["state"], "READY");
-}
+use super::{
+    API_SERVER, SMALL, attach, await_pods, beside_own_cluster, deployment, nodes, steps, text, until, vms_made,
+};
 
 #[test]
 fn a_pending_pod_gets_a_spot_node_and_another_after_a_preemption() {
@@ -74,9 +58,7 @@ fn a_pending_pod_gets_a_spot_node_and_another_after_a_preemption() {
     cloud.ctl("node-pool update gpu --scale-down-delay 5s").ok();
     cloud.kubectl("delete deployment train").ok();
     until(&cloud, "the empty node has gone", || cloud.list("vm").is_empty() && cloud.objects("nodes").is_empty());
-    let created =
-        cloud.json("events").as_array().unwrap().iter().filter(|event| event["action"] == "vm.create").count();
-    assert_eq!((created, cloud.json("node-pool get gpu")["size"].take()), (3, json!(0)));
+    assert_eq!((vms_made(&cloud), cloud.json("node-pool get gpu")["size"].take()), (3, json!(0)));
 }
 
 fn it_looks_like_any_clouds_node(cloud: &Sandbox, name: &str) {
@@ -92,33 +74,4 @@ fn it_looks_like_any_clouds_node(cloud: &Sandbox, name: &str) {
     assert_eq!(keys.map(|key| text(&node["metadata"]["labels"][key])), ["a6000x4", "spot", "NVIDIA-A6000", "vision"]);
     let tokens = cloud.kubectl("get secrets -n kube-system -o name").ok();
     assert_eq!(tokens, "secret/bootstrap-token-theirs", "its token has gone");
-}
-
-#[test]
-fn a_bridged_node_goes_by_its_lan_address_and_joins_again_after_a_stop() {
-    let bridge = "ip netns exec h1 sh -ec 'ip link add br0 up type bridge; ip link set eth0 master br0
-        ip address flush dev eth0; ip address add 10.9.0.1/24 dev br0'";
-    let (cloud, _own) = beside_own_cluster(bridge, "");
-    cloud.write("udhcpd.conf", "interface lan\nstart 10.9.0.77\nend 10.9.0.77\nlease_file leases\n");
-    let _dhcp = Background(cloud.command("busybox").args(["udhcpd", "-f", "udhcpd.conf"]).spawn().unwrap());
-    cloud.ctl("tenant update default --bridge br0").ok();
-    cloud.ctl("cluster attach ml --kubeconfig kubeconfig").ok();
-    cloud.ctl(&format!("vm create one --cluster ml --gpu a6000 --no-device-plugin {SMALL} --timeout 10m")).ok();
-    let status = cloud.objects("nodes")[0]["status"].take();
-    assert_eq!(
-        (text(&status["addresses"][0]["address"]), status["capacity"].get("nvidia.com/gpu")),
-        ("10.9.0.77".into(), None)
-    );
-    assert_eq!(cloud.json("vm get one")["ports"], json!([]));
-
-    cloud.ctl("vm stop one").ok();
-    until(&cloud, "the Node has gone", || cloud.objects("nodes").is_empty());
-    cloud.ctl("vm start one").ok();
-    cloud.apply(json!([deployment("hello", 1, 0, "echo hello")]));
-    await_pods(&cloud, "hello", 1);
-    until(&cloud, "its log can be read", || cloud.kubectl("logs deploy/hello").ok() == "hello");
-
-    cloud.ctl("cluster delete ml -y").ok();
-    assert_eq!((cloud.list("vm").len(), cloud.objects("nodes").len()), (0, 0));
-    assert_eq!(cloud.objects("events --field-selector reason=Killing").len(), 1, "it was drained");
 }
