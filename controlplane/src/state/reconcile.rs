@@ -66,14 +66,15 @@ fn adopted(mut vm: Vm, host_id: &str, order: &VmOrder, active: bool) -> Vm {
         vm.sizes = Some(Sizes { disk_mib: sizes.disk_mib.max(vm.sizes().disk_mib), ..sizes });
         (vm.gpus, vm.gpu_model) = (order.gpu_addresses.clone(), String::new());
     }
-    match vm.state() {
-        _ if is_same_run && active => vm,
-        VmState::Deleting if !active => vm.released(VmState::Deleting, ""),
-        _ if was_down && !active => vm,
-        _ if !active => vm.released(VmState::Stopped, "it was off when its host was heard from again"),
-        state => {
+    match () {
+        () if is_same_run && active => vm,
+        () if vm.is_deleted() && !active => vm.released(VmState::Deleting, ""),
+        () if was_down && !active => vm,
+        () if !active => vm.released(VmState::Stopped, "it was off when its host was heard from again"),
+        () => {
+            let state = if vm.is_deleted() { VmState::Deleting } else { VmState::Starting };
             (vm.claim, vm.force_stop, vm.notice_s) = (Claim::Held.into(), false, 0);
-            vm.entered(if state == VmState::Deleting { state } else { VmState::Starting }, "")
+            vm.entered(state, "")
         }
     }
 }
@@ -140,7 +141,7 @@ impl State {
 
     /// It stays as FAILED for its owner to see, and comes back if that host turns up with it.
     pub(super) fn give_up(&mut self, vm: Vm, reason: &str) {
-        if vm.state() == VmState::Deleting {
+        if vm.is_deleted() {
             return self.remove_vm(&vm.id());
         }
         self.put_vm(Vm { lost_host_id: vm.host_id.clone(), run: 0, ..vm }.released(VmState::Failed, reason));
