@@ -23,7 +23,7 @@ fn add_on() -> Value {
 fn a_bridged_node_goes_by_its_lan_address_and_joins_again_after_a_stop() {
     let bridge = "ip netns exec h1 sh -ec 'ip link add br0 up type bridge; ip link set eth0 master br0
         ip address flush dev eth0; ip address add 10.9.0.1/24 dev br0'";
-    let (cloud, _own) = beside_own_cluster(bridge, "");
+    let (cloud, _own) = beside_own_cluster(bridge, "--emulate-gpus a6000x1");
     cloud.write("udhcpd.conf", "interface lan\nstart 10.9.0.77\nend 10.9.0.77\nlease_file leases\n");
     let _dhcp = Background(cloud.command("busybox").args(["udhcpd", "-f", "udhcpd.conf"]).spawn().unwrap());
     cloud.ctl("tenant update default --bridge br0").ok();

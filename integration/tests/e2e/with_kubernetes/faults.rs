@@ -14,7 +14,7 @@ fn await_state(cloud: &Sandbox, state: &str, cause: &str) {
 
 #[test]
 fn a_silent_host_is_replaced_and_a_cluster_in_trouble_gets_no_vm_and_holds_none() {
-    let (mut cloud, mut own) = beside_own_cluster("", "--spot-notice 20s");
+    let (mut cloud, mut own) = beside_own_cluster("", "--emulate-gpus a6000x1 --spot-notice 20s");
     attach(&cloud);
     a_credential_that_ends_is_reported(&cloud);
     a_node_that_is_too_new_is_refused(&cloud);

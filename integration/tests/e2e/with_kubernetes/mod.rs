@@ -2,6 +2,7 @@
 
 mod bridged;
 mod faults;
+mod gpu_image;
 mod managed;
 mod spot;
 
@@ -11,14 +12,14 @@ use serde_json::{Value, json};
 const SMALL: &str = "--vcpus 1 --memory 768M --disk 4G";
 const API_SERVER: &str = "10.9.0.254";
 
-/// The host `h1` with four GPUs, on a LAN with that cluster.
+/// The host `h1`, on a LAN with that cluster.
 fn beside_own_cluster(prepare: &str, flags: &str) -> (Cluster, OwnCluster) {
     let mut cloud = Cluster::on_a_lan();
     built_image("kubernetes");
     let listen = cloud.endpoint("h1");
     cloud.sh(prepare);
     let own = OwnCluster::start(&cloud, API_SERVER);
-    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus a6000x4 {flags}"));
+    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg {flags}"));
     (cloud, own)
 }
 

@@ -9,7 +9,7 @@ use super::{
 
 #[test]
 fn a_pending_pod_gets_a_spot_node_and_another_after_a_preemption() {
-    let (cloud, _own) = beside_own_cluster("", "--spot-notice 70s");
+    let (cloud, _own) = beside_own_cluster("", "--emulate-gpus a6000x4 --spot-notice 70s");
     cloud.ctl("cluster attach ml --kubeconfig kubeconfig").fails(1, &format!("may not reach {API_SERVER}"));
     attach(&cloud);
     cloud.ctl("share create data --size 64M --host h1").ok();
