@@ -7,6 +7,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         // Most VMs have none.
         .boxed(".gpucloud.store.Vm.node")
+        .boxed(".gpucloud.store.Vm.rental")
+        .boxed(".gpucloud.store.Vm.shelved")
         .extern_path(".gpucloud.v1", "::gpucloud_api::v1")
         .extern_path(".gpucloud.host.v1", "::gpucloud_api::link")
         .compile_fds(descriptors)?;

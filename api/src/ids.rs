@@ -53,7 +53,7 @@ macro_rules! id_types {
 
 id_types!(
     CloudId "cloud", ClusterId "cluster", NodePoolId "nodepool", ControllerId "controller", FilesystemId "fs", HostId "host", ImageId "image", JobId "job",
-    JoinTokenId "join", ShareId "share", SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
+    JoinTokenId "join", OfferId "offer", PoolId "pool", RentalId "rental", ShareId "share", SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
     // It is a disk's serial number in the guest, which has 20 bytes.
     VolumeId "vol"
 );

@@ -10,11 +10,13 @@ pub mod ids;
 pub mod images;
 pub mod labels;
 pub mod methods;
+pub mod money;
 pub mod mounts;
 pub mod net;
 pub mod node;
 pub mod openssh;
 pub mod paths;
+pub mod period;
 pub mod text;
 pub mod token;
 pub mod units;
@@ -51,6 +53,10 @@ pub const SIMULATED_VMM: &str = "simulated";
 
 pub fn timestamp(unix_ms: i64) -> Timestamp {
     Timestamp { seconds: unix_ms.div_euclid(1000), nanos: unix_ms.rem_euclid(1000) as i32 * 1_000_000 }
+}
+
+pub fn unix_ms(time: Timestamp) -> i64 {
+    time.seconds.saturating_mul(1000).saturating_add((time.nanos / 1_000_000).into())
 }
 
 /// Input that a person must correct. The message names the cause and the fix.

@@ -8,7 +8,8 @@ use gpucloud_api::text::printable;
 use tonic::{Code, Status};
 
 pub const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage or invalid input, 3 not found, 4 not signed \
-                              in or not allowed, 5 no capacity, 6 timed out, 7 no controller or no quorum reachable.";
+                              in or not allowed, 5 no capacity, quota or credit, 6 timed out, 7 no controller or no \
+                              quorum reachable.";
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 

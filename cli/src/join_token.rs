@@ -31,6 +31,9 @@ pub enum Command {
         /// Let any number of machines join with it, not just one
         #[arg(long)]
         reusable: bool,
+        /// The pool that a host joins, which an admin of its tenant may name [default: the operator's]
+        #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        pool: Option<String>,
     },
     /// List the tokens that have not expired
     #[command(visible_alias = "ls")]
@@ -42,13 +45,13 @@ pub enum Command {
 
 pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::Create { role, ttl, reusable } => {
+        Command::Create { role, ttl, reusable, pool } => {
             let role = match role {
                 Role::Controller => join_token::Role::Controller,
                 Role::Host => join_token::Role::Host,
             };
             let ttl_s = ttl.map(|ttl| ttl.as_secs().try_into().unwrap_or(u32::MAX));
-            let request = CreateJoinTokenRequest { role: role.into(), ttl_s, reusable };
+            let request = CreateJoinTokenRequest { role: role.into(), ttl_s, reusable, pool: pool.unwrap_or_default() };
             let token = call!(client, JoinTokenServiceClient.create_join_token, request).await?;
             token.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
             output.json_or(&token, || output::write(format!("{}\n", token.token).as_bytes()))
@@ -72,6 +75,7 @@ impl Show for JoinToken {
             ("Role", self.role().as_str_name().to_lowercase()),
             ("Uses", format!("{} of {}", self.uses, if self.reusable { "any number" } else { "1" })),
             ("Expires", output::time(self.expire_time)),
+            ("Pool", self.pool.clone()),
         ]
     }
 }

@@ -12,6 +12,7 @@ mod image;
 mod job;
 mod join_token;
 mod limits;
+mod market;
 mod output;
 mod power;
 mod queue;
@@ -76,6 +77,27 @@ enum Command {
     /// Network file systems that hold shares for many hosts
     #[command(subcommand)]
     Filesystem(storage::filesystem::Command),
+    /// The hosts of one provider, and what they earn
+    #[command(subcommand)]
+    Pool(market::pool::Command),
+    /// GPUs for rent
+    #[command(subcommand)]
+    Offer(market::offer::Command),
+    /// What a tenant has paid ahead
+    #[command(subcommand)]
+    Credit(market::credit::Command),
+    /// The most that a tenant spends in a month
+    #[command(subcommand)]
+    Budget(market::credit::Budget),
+    /// What providers have been paid
+    #[command(subcommand)]
+    Payout(market::credit::Payout),
+    /// GPU-hours and their cost, by tenant, user and model
+    Usage(market::statement::UsageArgs),
+    /// A tenant's charges and payments in one month
+    Invoice(market::statement::InvoiceArgs),
+    /// Every entry that has moved money, for an operator
+    Ledger(market::Period),
     /// The GPUs and their models
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -134,6 +156,14 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Queue(command) => queue::run(command, &session()?).await,
         Command::Quota(command) => quota::run(command, &session()?).await,
         Command::Circuit(command) => power::run(command, &session()?).await,
+        Command::Pool(command) => market::pool::run(command, &session()?).await,
+        Command::Offer(command) => market::offer::run(command, &session()?).await,
+        Command::Credit(command) => market::credit::run(command, &session()?).await,
+        Command::Budget(command) => market::credit::budget(command, &session()?).await,
+        Command::Payout(command) => market::credit::pay_out(command, &session()?).await,
+        Command::Usage(args) => market::statement::usage(args, &session()?).await,
+        Command::Invoice(args) => market::statement::invoice(args, &session()?).await,
+        Command::Ledger(period) => market::statement::ledger(period, &session()?).await,
         Command::Gpu(command) => gpu::run(command, &session()?).await,
         Command::Host(command) => host::run(command, &session()?).await,
         Command::Controller(command) => controller::run(command, &session()?).await,

@@ -84,6 +84,13 @@ impl Session {
         let memory = memory.map(|path| (path, remembered));
         Ok(Self { client, output, context, config_file, memory })
     }
+
+    /// One that names this tenant, whatever the flags say.
+    pub fn client_in(&self, tenant: String) -> Result<Client> {
+        let client = Client::new(&Context { tenant: Some(tenant), ..self.context.clone() })?;
+        client.dialer.learn(self.client.dialer.endpoints().iter().map(String::as_str));
+        Ok(client)
+    }
 }
 
 impl Drop for Session {

@@ -23,6 +23,7 @@ impl Show for CloudStatus {
         };
         let controller = |c: &Controller| format!("{}{}", c.address, note(c));
         let duration = |seconds: u32| format_duration(Duration::from_secs(seconds.into()));
+        let percent = |basis_points: u32| format!("{}%", f64::from(basis_points) / 100.0);
         vec![
             ("Cloud", format!("{}, version {}", self.cloud_id, self.version)),
             (
@@ -39,6 +40,10 @@ impl Show for CloudStatus {
                 "Spot VMs are safe for",
                 if self.spot_min_runtime_s > 0 { duration(self.spot_min_runtime_s) } else { String::new() },
             ),
+            ("Currency", self.currency.clone()),
+            ("Platform's fee", percent(self.platform_fee_bp)),
+            ("Bid margin", percent(self.bid_margin_bp)),
+            ("Grace period", duration(self.grace_period_s)),
         ]
     }
 }

@@ -1,5 +1,4 @@
 use clap::Subcommand;
-use gpucloud_api::client::{Client, Context};
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
@@ -78,9 +77,7 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
                 changed = Some(call!(client, TenantServiceClient.update_tenant, request).await?);
             }
             if let timeouts @ Some(_) = timeouts.given() {
-                let within =
-                    Client::new(&Context { tenant: Some(get(session, name).await?.name), ..session.context.clone() })?;
-                within.dialer.learn(client.dialer.endpoints().iter().map(String::as_str));
+                let within = session.client_in(get(session, name).await?.name)?;
                 changed = Some(call!(within, TenantServiceClient.set_timeouts, SetTimeoutsRequest { timeouts }).await?);
             }
             output.one(&changed.ok_or_else(|| {

@@ -7,9 +7,11 @@ use std::time::Duration;
 use gpucloud_api::ids;
 use gpucloud_raft::{Replica, Standing, Term};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use crate::cluster::peers::Peers;
+use crate::contact::Contacts;
 use crate::identity::Identity;
 use crate::identity::authority::Authority;
 use crate::identity::throttle::Throttle;
@@ -18,7 +20,7 @@ use crate::loops::clusters::Sights;
 use crate::loops::placement::Placer;
 use crate::state::State;
 use crate::state::store::command::Action;
-use crate::state::store::{Command, RequestKey};
+use crate::state::store::{Clock, Command, RequestKey};
 
 /// The clock and the source of ids, so that a simulation can supply its own.
 pub trait Ambient: Send + Sync {
@@ -82,7 +84,11 @@ impl Core {
 pub struct Leader {
     pub core: Arc<Core>,
     pub term: Term,
+    /// Drawn for this term, and never 0.
+    pub reign: u64,
+    pub since: Instant,
     pub links: Links,
+    pub contacts: Contacts,
     pub placer: Placer,
     pub throttle: Throttle,
     pub sights: Sights,
@@ -99,9 +105,19 @@ impl Deref for Leader {
 }
 
 impl Leader {
+    pub fn uptime_ms(&self) -> i64 {
+        self.since.elapsed().as_millis() as i64
+    }
+
+    /// As a command would leave it now.
+    pub fn clock(&self, state: &State) -> Clock {
+        state.clock().at(self.reign, self.uptime_ms(), self.ambient.now_ms())
+    }
+
     /// Queues the action at once. Returns the id of the object that it concerned, once it is durable.
     pub fn commit(&self, request: Option<RequestKey>, action: Action) -> impl Future<Output = Result<String, Status>> {
-        let command = Command { time_ms: self.ambient.now_ms(), request, action: Some(action) };
+        let (time_ms, reign, uptime_ms) = (self.ambient.now_ms(), self.reign, self.uptime_ms());
+        let command = Command { time_ms, reign, uptime_ms, request, action: Some(action) };
         let proposed = self.replica.propose(self.term, &command);
         async {
             let outcome = proposed.await.map_err(|cause| self.unavailable(cause))?;

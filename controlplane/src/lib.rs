@@ -1,11 +1,13 @@
 //! The controller: replicated state, the API that changes it, and the loops that act on it.
 
 mod cluster;
+mod contact;
 mod core;
 mod identity;
 mod kubernetes;
 mod links;
 mod loops;
+mod market;
 mod routing;
 mod server;
 mod services;

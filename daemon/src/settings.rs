@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum};
 use gpucloud_api::gpu::{Catalogue, ModelEntry};
 use gpucloud_api::link::{ConfigureRequest, configure_request::Models};
+use gpucloud_api::money::parse_percent;
 use gpucloud_api::text::quoted;
 use gpucloud_api::units::{format_duration, parse_duration};
 use gpucloud_api::v1::GpuModel;
@@ -33,6 +34,11 @@ impl Role {
             | "spot_notice"
             | "spot_min_runtime"
             | "certificate_lifetime"
+            | "allow_test_offers"
+            | "currency"
+            | "platform_fee"
+            | "bid_margin"
+            | "grace_period"
             | "open_source_only" => self != Self::Host,
             _ => self != Self::Controller,
         }
@@ -124,7 +130,7 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "spot-notice")]
     pub spot_notice: Option<String>,
-    /// How long a spot VM is safe from eviction by on-demand VMs [default: 0s]
+    /// How long a spot VM is safe from on-demand VMs and higher bids [default: 0s]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "spot-min-runtime")]
     pub spot_min_runtime: Option<String>,
@@ -132,6 +138,25 @@ pub struct Settings {
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     #[serde(alias = "open-source-only")]
     pub open_source_only: Option<bool>,
+    /// Let emulated and simulated GPUs be offered for rent; --allow-test-offers=false undoes it
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    #[serde(alias = "allow-test-offers")]
+    pub allow_test_offers: Option<bool>,
+    /// The cloud's one currency, which cannot change once there are offers or payments [default: USD]
+    #[arg(long, value_name = "CODE")]
+    pub currency: Option<String>,
+    /// The platform's part of what renters pay in providers' pools [default: 0%]
+    #[arg(long, value_name = "PERCENT")]
+    #[serde(alias = "platform-fee")]
+    pub platform_fee: Option<String>,
+    /// By how much a spot bid must beat another to displace it [default: 10%]
+    #[arg(long, value_name = "PERCENT")]
+    #[serde(alias = "bid-margin")]
+    pub bid_margin: Option<String>,
+    /// How long a rented disk stays once its credit or its offer has ended [default: 7d]
+    #[arg(long, value_name = "DURATION")]
+    #[serde(alias = "grace-period")]
+    pub grace_period: Option<String>,
     /// How long the certificates of controllers and hosts last; they are renewed after a third of it [default: 30d]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "certificate-lifetime")]
@@ -269,6 +294,11 @@ impl Settings {
             no_egress: self.no_egress.or(lower.no_egress),
             spot_min_runtime: self.spot_min_runtime.or(lower.spot_min_runtime),
             open_source_only: self.open_source_only.or(lower.open_source_only),
+            allow_test_offers: self.allow_test_offers.or(lower.allow_test_offers),
+            currency: self.currency.or(lower.currency),
+            platform_fee: self.platform_fee.or(lower.platform_fee),
+            bid_margin: self.bid_margin.or(lower.bid_margin),
+            grace_period: self.grace_period.or(lower.grace_period),
             spot_notice: self.spot_notice.or(lower.spot_notice),
             boot_timeout: self.boot_timeout.or(lower.boot_timeout),
             image_cache: self.image_cache.or(lower.image_cache),
@@ -342,7 +372,19 @@ impl Settings {
         let seconds = |flag, text: &Option<String>, range| {
             text.as_deref().map(|text| duration(flag, text, range).map(|given| given.as_secs() as u32)).transpose()
         };
+        let percent = |flag, text: &Option<String>| {
+            text.as_deref().map(parse_percent).transpose().map_err(|cause| invalid!("{flag}: {cause}"))
+        };
+        let currency = self.currency.as_ref().map(|code| code.trim().to_ascii_uppercase());
+        if currency.as_ref().is_some_and(|code| code.len() != 3 || !code.bytes().all(|it| it.is_ascii_uppercase())) {
+            return Err(invalid!("--currency takes a code of three letters, such as EUR"));
+        }
         Ok(ConfigureRequest {
+            currency,
+            allow_test_offers: self.allow_test_offers,
+            platform_fee_bp: percent("--platform-fee", &self.platform_fee)?,
+            bid_margin_bp: percent("--bid-margin", &self.bid_margin)?,
+            grace_period_s: seconds("--grace-period", &self.grace_period, 1..=365 * DAY_S)?,
             spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
             spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
             open_source_only: self.open_source_only,

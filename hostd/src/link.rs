@@ -19,6 +19,7 @@ use crate::streams::{self, Duplex};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+const PULSE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What runs a host's VMs: this machine, or a simulation.
 pub trait Backend: Send + Sync + 'static {
@@ -148,9 +149,20 @@ impl<B: Backend> Link<B> {
                 health.changed().await?;
             }
         };
+        let wants_pulse = watch::Sender::new(false);
+        let pulse = async {
+            loop {
+                wants_pulse.subscribe().wait_for(|wants| *wants).await?;
+                post(host_message::Body::Pulse(Pulse {})).await?;
+                sleep(PULSE_INTERVAL).await;
+            }
+        };
         let orders = async {
             let mut is_first = true;
             while let Some(message) = inbox.message().await? {
+                if let Some(controller_message::Body::Desired(desired)) = &message.body {
+                    desired.wants_pulse.map(|wants| wants_pulse.send_replace(wants));
+                }
                 self.obey(message.body, &mut is_first).await?;
             }
             bail!("the controller closed the stream")
@@ -158,6 +170,7 @@ impl<B: Backend> Link<B> {
         tokio::select! {
             ended = news => ended,
             ended = health => ended,
+            ended = pulse => ended,
             ended = orders => ended,
         }
     }

@@ -35,7 +35,7 @@ impl Journal {
         self.0.lock().unwrap().extend(rows);
     }
 
-    pub(crate) fn take(journal: Option<&Self>) -> Vec<Row> {
+    pub fn take(journal: Option<&Self>) -> Vec<Row> {
         journal.map(|journal| std::mem::take(&mut *journal.0.lock().unwrap())).unwrap_or_default()
     }
 }
@@ -60,6 +60,11 @@ impl History {
     /// Up to `count` rows from `last` down to `first`, which must not be above it.
     pub fn backwards(&self, first: &[u8], last: &[u8], count: usize) -> io::Result<Vec<Row>> {
         self.rows((Bound::Included(first), Bound::Included(last)), true, count)
+    }
+
+    /// Up to `count` rows from `first` up to `last`, which must not be below it.
+    pub fn forwards(&self, first: &[u8], last: &[u8], count: usize) -> io::Result<Vec<Row>> {
+        self.rows((Bound::Included(first), Bound::Included(last)), false, count)
     }
 
     /// Some of the rows that follow `key`, or none at the end.

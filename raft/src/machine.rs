@@ -67,10 +67,13 @@ impl<S: StateMachine> Machine<S> {
             outcomes.extend(has_proposer.then(|| outcome.encode_to_vec().into()));
         }
         let changes: Vec<_> = state.take_changes().into_iter().collect();
-        self.history.add(Journal::take(state.journal()));
+        let rows = Journal::take(state.journal());
+        // They stay in memory until the next snapshot, and a small command can make many.
+        let bytes = commands.bytes().max(rows.iter().map(|row| row.key.len() + row.value.len()).sum());
+        self.history.add(rows);
         drop(state);
         self.watchers.notify(changes);
-        self.allowance_bytes = self.allowance_bytes.saturating_sub(commands.bytes());
+        self.allowance_bytes = self.allowance_bytes.saturating_sub(bytes);
         if self.allowance_bytes == 0 {
             self.allowance_bytes = self.min_log_bytes;
             self.compaction_due.notify_one();

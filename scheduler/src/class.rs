@@ -115,7 +115,7 @@ impl Class {
 
     /// Those in which it could get enough, by waiting and evicting.
     pub fn prospects<'a>(&'a self, request: &'a Request) -> impl Iterator<Item = &'a Stock> {
-        let most = |stock: &Stock| if request.spot { stock.vacated } else { stock.reclaimable };
+        let most = |stock: &Stock| if request.may_evict() { stock.reclaimable } else { stock.vacated };
         let open = self.closed.is_none().then(|| self.stocks_for(request)).into_iter().flatten();
         open.filter(move |stock| most(stock) >= request.gpus as usize)
     }

@@ -25,7 +25,10 @@ pub(crate) fn make_room<'a>(site: &Site<'a>, request: &Request, model: &Model) -
     for load in site.loads() {
         match load.occupant.standing {
             Standing::Leaving => {}
-            Standing::Spot { since_s } if !request.spot => {
+            Standing::Spot { since_s } if request.takes_back && load.occupant.stake.is_some() => {
+                candidates.push((loss(load.occupant.gpus.len(), since_s, request.now_s), load));
+            }
+            Standing::Spot { since_s } if request.reaches(load.occupant) => {
                 match request.spot_guarantee_s > request.now_s.saturating_sub(since_s) {
                     true => sheltered.push(load),
                     false => candidates.push((loss(load.occupant.gpus.len(), since_s, request.now_s), load)),

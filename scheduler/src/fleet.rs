@@ -45,6 +45,10 @@ impl Fleet {
         self.hosts.iter().map(|(host, _)| host)
     }
 
+    pub fn has(&self, host_id: &str) -> bool {
+        self.positions.contains_key(host_id)
+    }
+
     /// Counts a placement that is not committed yet, so that the next decision respects it.
     pub fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
         let Some(own) = self.positions.get(&placement.host).copied() else { return };
@@ -58,6 +62,7 @@ impl Fleet {
                 true => Standing::Spot { since_s: request.now_s },
                 false => Standing::OnDemand { until_s: request.lifetime_s.map(|seconds| request.now_s + seconds) },
             },
+            stake: request.stake,
             models: if self.tally.covers_all(&request.models) { Vec::new() } else { request.models.clone() },
             is_sized: request.vcpus.is_some(),
         };

@@ -59,6 +59,8 @@ pub struct Unit {
     pub models: Arc<BTreeSet<String>>,
     pub rank: u32,
     pub access: Access,
+    /// Units that go out on the same terms have the same.
+    pub lot: String,
     /// Units of a host that have a name in common are bridged, and never go to two tenants.
     pub nvlinks: BTreeSet<String>,
     /// The PCIe switch above it. Empty for none.
@@ -96,6 +98,8 @@ pub struct Occupant {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub standing: Standing,
+    /// Of a spot VM: the least [`reach`](crate::Request::reach) that evicts it. It is above 0.
+    pub stake: Option<u64>,
     /// These two tell what later requests will be like. The models that it would have taken, or none for any.
     pub models: Vec<String>,
     /// It chose its vCPUs and memory.

@@ -32,8 +32,16 @@ pub struct Request {
     pub disk_mib: Option<u32>,
     /// The most that a default disk may have.
     pub disk_allowance_mib: Option<u32>,
-    /// A spot request evicts nobody.
     pub spot: bool,
+    /// It evicts only spot VMs whose stake is at most this. Without one, an on-demand request evicts any, and a spot
+    /// request none.
+    pub reach: Option<u64>,
+    /// It is the owner's, and evicts any spot VM that has a stake, however young.
+    pub takes_back: bool,
+    /// Its own, as a spot VM. Without one no reach is enough.
+    pub stake: Option<u64>,
+    /// It takes only the units of this lot. Without one it takes any.
+    pub lot: Option<String>,
     pub image: String,
     /// Hosts can fetch it from each other.
     pub image_is_shared: bool,
@@ -49,6 +57,20 @@ pub struct Request {
     pub now_s: u64,
     /// No spot VM is evicted before it has run for this long.
     pub spot_guarantee_s: u64,
+}
+
+impl Request {
+    fn may_evict(&self) -> bool {
+        self.takes_back || self.reach.map_or(!self.spot, |reach| reach > 0)
+    }
+
+    fn reaches(&self, occupant: &Occupant) -> bool {
+        self.reach.map_or(!self.spot, |reach| occupant.stake.is_some_and(|stake| stake <= reach))
+    }
+
+    fn takes(&self, unit: &Unit) -> bool {
+        self.lot.as_ref().is_none_or(|lot| *lot == unit.lot)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -67,7 +67,7 @@ impl Fleet {
                         if *most >= stock.free {
                             break;
                         }
-                        *most = self.site(position).usable_gpus(&request.tenant, &stock.model).max(*most);
+                        *most = self.site(position).usable_gpus(request, &stock.model).max(*most);
                     }
                 }
             }

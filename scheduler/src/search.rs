@@ -96,7 +96,7 @@ impl Fleet {
     fn find_later(&self, request: &Request, outlook: &Outlook, classes: &Classes) -> Option<Placement> {
         let least_loss = |stock: &Stock, youngest_s: u64| match youngest_s {
             u64::MAX => 0,
-            _ if request.spot => u64::MAX,
+            _ if !request.may_evict() => u64::MAX,
             _ => loss((request.gpus as usize).saturating_sub(stock.free), youngest_s, request.now_s),
         };
         let mut leads = Vec::new();

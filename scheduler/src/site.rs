@@ -76,14 +76,15 @@ impl<'a> Site<'a> {
         of_host.into_iter().chain(of_circuit).min().unwrap_or(u32::MAX)
     }
 
-    /// How many of that model one VM of the tenant could have now.
-    pub fn usable_gpus(&self, tenant: &str, model: &Model) -> usize {
+    /// How many of that model one such VM could have now.
+    pub fn usable_gpus(&self, request: &Request, model: &Model) -> usize {
         let loads = self.loads();
-        let (mut watts, free) = (Some(self.free_watts(&loads)), self.host.free_units(tenant, &here(&loads)));
-        let affordable = free.into_iter().filter(|unit| unit.models == *model).take_while(|unit| {
-            watts = watts.and_then(|left| left.checked_sub(unit.extra_watts));
-            watts.is_some()
-        });
+        let (mut watts, free) = (Some(self.free_watts(&loads)), self.host.free_units(&request.tenant, &here(&loads)));
+        let affordable =
+            free.into_iter().filter(|unit| unit.models == *model && request.takes(unit)).take_while(|unit| {
+                watts = watts.and_then(|left| left.checked_sub(unit.extra_watts));
+                watts.is_some()
+            });
         count_gpus(&affordable.collect::<Vec<_>>())
     }
 
@@ -91,7 +92,7 @@ impl<'a> Site<'a> {
     pub fn room(&self, request: &Request, model: &Model, loads: &[Load]) -> Result<Room<'a>, Obstacle> {
         let (host, occupants, wanted) = (self.host, here(loads), request.gpus as usize);
         let mut free = if wanted == 0 { Vec::new() } else { host.free_units(&request.tenant, &occupants) };
-        free.retain(|unit| unit.models == *model);
+        free.retain(|unit| unit.models == *model && request.takes(unit));
         if count_gpus(&free) < wanted {
             return Err(Obstacle::TooFewGpus);
         }

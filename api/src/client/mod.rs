@@ -50,9 +50,10 @@ macro_rules! call {
 /// Collects all pages of a list: `list!(client, VmServiceClient.list_vms, ListVmsRequest, vms).await`.
 #[macro_export]
 macro_rules! list {
-    ($client:expr, $service:ident . $method:ident, $request:ident, $items:ident) => {
+    ($client:expr, $service:ident . $method:ident, $request:ident, $items:ident $(, $filter:ident)?) => {
         $crate::client::all_pages(async |page| {
-            let reply = $crate::call!($client, $service.$method, $request { page: Some(page) }).await?;
+            let request = $request { page: Some(page) $(, ..$filter.clone())? };
+            let reply = $crate::call!($client, $service.$method, request).await?;
             Ok((reply.$items, reply.next_page_token))
         })
     };

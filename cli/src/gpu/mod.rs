@@ -9,7 +9,7 @@ use gpucloud_api::v1::gpu::State;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
-pub use show::summary;
+pub use show::{kind_name, summary};
 
 use crate::error::{Exit, Result};
 use crate::session::Session;

@@ -14,7 +14,7 @@ pub fn summary<'a>(gpus: impl Iterator<Item = (&'a str, Kind)>) -> String {
     counts.into_iter().map(group).collect::<Vec<_>>().join(", ")
 }
 
-fn kind_name(kind: Kind) -> String {
+pub fn kind_name(kind: Kind) -> String {
     kind.as_str_name().to_lowercase()
 }
 

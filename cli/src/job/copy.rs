@@ -28,7 +28,9 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::Copy, r
             return Err(Exit::Failed.because(format!("the job {} has not run, so it has no files", job.name)));
         }
         () if must_boot => {
-            drop(call!(client, VmServiceClient.start_vm, StartVmRequest { vm: node.id.clone(), queue: false }).await?)
+            let for_files = node.terms.is_some() || node.delete_time.is_some();
+            let request = StartVmRequest { vm: node.id.clone(), queue: false, for_files };
+            drop(call!(client, VmServiceClient.start_vm, request).await?)
         }
         () if job.end_time.is_none() && matches!(node.state(), State::Queued | State::Stopping | State::Stopped) => {
             return Err(

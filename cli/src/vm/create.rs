@@ -4,14 +4,14 @@ use gpucloud_api::call;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
-use gpucloud_api::v1::{CreateVmsRequest, Preview, preview};
+use gpucloud_api::v1::{CreateVmsRequest, Preview, Vm, preview};
 
 use super::spec::Create;
 use super::wait::{Goal, Waiting};
 use crate::error::Result;
 use crate::output::{Fields, Show};
 use crate::session::Session;
-use crate::{cluster, gpu, image, ssh};
+use crate::{cluster, gpu, image, market, ssh};
 
 pub async fn run(args: &Create, session @ Session { client, output, .. }: &Session) -> Result {
     let several = CreateVmsRequest { vm: Some(args.request()?), count: args.count.unwrap_or(1) };
@@ -28,6 +28,7 @@ pub async fn run(args: &Create, session @ Session { client, output, .. }: &Sessi
         Some(_) => call!(client, VmServiceClient.create_vms, several).await?.vms,
         None => vec![call!(client, VmServiceClient.create_vm, several.vm.unwrap_or_default()).await?],
     };
+    created.iter().for_each(|vm| tell_price(session, vm));
     ssh::config::refresh(session).await;
     let (start, mut vms) = (Instant::now(), Vec::new());
     let rest =
@@ -42,6 +43,13 @@ pub async fn run(args: &Create, session @ Session { client, output, .. }: &Sessi
         eprintln!("Log in with: gcloudctl vm ssh {}", vms[0].name);
     }
     Ok(())
+}
+
+/// Before the wait, so that Ctrl-C does not leave it unsaid.
+pub fn tell_price(session: &Session, vm: &Vm) {
+    if vm.terms.is_some() && !vm.is_for_files && vm.state() != State::Queued && !session.output.is_json() {
+        eprintln!("{} costs {}: {}.", vm.name, market::hourly(&vm.terms), market::rates(&vm.terms));
+    }
 }
 
 fn show_preview(Session { output, .. }: &Session, preview: &Preview) -> Result {
@@ -68,6 +76,7 @@ impl Show for preview::Place {
             ("Memory", format_mib(sizes.memory_mib)),
             ("Disk", format_mib(sizes.disk_mib)),
             ("Image", self.image.clone()),
+            ("Price", market::hourly(&self.terms)),
         ]
     }
 }

@@ -44,6 +44,9 @@ pub enum Command {
         /// Wait in the queue if there is no room or no quota now
         #[arg(long)]
         queue: bool,
+        /// Start a rented VM without GPUs, free of charge and for at most an hour, to fetch its files
+        #[arg(long, conflicts_with = "queue")]
+        for_files: bool,
     },
     /// Shut a VM down; it keeps its disk and frees its GPUs
     Stop {
@@ -106,8 +109,9 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::List => output.list(&all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any"),
         Command::Get { vm } => output.one(&get(session, &vm).await?),
         Command::Update(update) => output.one(&call!(client, VmServiceClient.update_vm, update.request()?).await?),
-        Command::Start { subject: Subject { vm, waiting }, queue } => {
-            let vm = call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue }).await?;
+        Command::Start { subject: Subject { vm, waiting }, queue, for_files } => {
+            let vm = call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue, for_files }).await?;
+            create::tell_price(session, &vm);
             output.one(&waiting.until(session, vm, Goal::Up).await?)
         }
         Command::Stop { subject: Subject { vm, waiting }, force } => {

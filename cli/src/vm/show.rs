@@ -1,8 +1,9 @@
+use gpucloud_api::money::decimal;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::{Port, Vm};
 
 use crate::output::{self, Fields, Show};
-use crate::{gpu, limits};
+use crate::{gpu, limits, market};
 
 fn held(vm: &Vm) -> String {
     gpu::summary(vm.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))
@@ -32,6 +33,12 @@ impl Show for Vm {
         let more = vec![
             ("Id", self.id.clone()),
             ("GPU request", self.gpu_request.clone().unwrap_or_default().to_string()),
+            ("Pool", self.pool.clone()),
+            ("Price", market::hourly(&self.terms)),
+            ("Terms", market::rates(&self.terms)),
+            ("Max price", self.max_price_micros.map(decimal).unwrap_or_default()),
+            ("Rental ends", output::time(self.terms.as_ref().and_then(|terms| terms.end_time))),
+            ("Disk is deleted", output::time(self.delete_time)),
             ("On preempt", on_preempt),
             ("Notice ends", output::time(self.preempt_time)),
             ("Image", self.image.clone()),

@@ -12,6 +12,7 @@ use gpucloud_api::{Invalid, invalid, text};
 use super::wait::Waiting;
 use crate::error::{Exit, Result};
 use crate::limits::{Limits, Timeouts};
+use crate::market::credit::{Cap, parse_cap};
 use crate::ssh_key;
 use crate::tenant::but_none;
 
@@ -39,6 +40,9 @@ struct Shape {
     /// Take spare capacity, and give it up, with notice, when an on-demand VM needs it
     #[arg(long)]
     spot: bool,
+    /// The most that it pays for each GPU-hour, which for a spot VM is its bid; none undoes it
+    #[arg(long, value_name = "PRICE", value_parser = parse_cap, allow_hyphen_values = true)]
+    max_price: Option<Cap>,
     /// What becomes of a preempted spot VM [default: stop]
     #[arg(long)]
     on_preempt: Option<OnPreempt>,
@@ -107,6 +111,12 @@ pub struct Machine {
     /// A public key that opens this VM besides your own; may be repeated
     #[arg(long, value_name = "FILE")]
     ssh_key: Vec<PathBuf>,
+    /// Run in this pool, on the terms of `gcloudctl offer list` [default: your own pools, then the operator's]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pool: Option<String>,
+    /// On another party's host, put it on your tenant's network all the same, and allow it shares and a cluster
+    #[arg(long, requires = "pool")]
+    trust_provider: bool,
 }
 
 /// A new VM's place in Kubernetes, or that of each node of a pool.
@@ -206,6 +216,9 @@ impl Machine {
             priority: shape.priority.unwrap_or(0),
             timeouts: shape.timeouts.given(),
             shares: parse_all(&shape.share)?.unwrap_or_default(),
+            pool: self.pool.clone().unwrap_or_default(),
+            max_price_micros: shape.max_price.and_then(|Cap(price)| price),
+            trusts_provider: self.trust_provider,
             ..CreateVmRequest::default()
         })
     }
@@ -242,6 +255,8 @@ impl Update {
             priority: shape.priority,
             timeouts: shape.timeouts.given(),
             limits: shape.limits.given(),
+            max_price_micros: shape.max_price.and_then(|Cap(price)| price),
+            lift_max_price: matches!(shape.max_price, Some(Cap(None))),
         };
         if change == UpdateVmRequest::default() {
             return Err(Exit::Usage.because("nothing to change; give --gpu, --vcpus, --memory, --disk or another flag"));

@@ -80,7 +80,7 @@ pub fn restore(config: &Config, name: &str, mut state: State, secrets: SecretsKe
 }
 
 fn apply(config: &Config, state: &mut State, action: Action) -> Result<String> {
-    let outcome = state.apply(Command { time_ms: config.ambient.now_ms(), request: None, action: Some(action) });
+    let outcome = state.apply(Command { time_ms: config.ambient.now_ms(), action: Some(action), ..Command::default() });
     ensure!(outcome.code == 0, outcome.message);
     Ok(outcome.object_id)
 }

@@ -66,7 +66,9 @@ fn able_hosts<'a>(leader: &Leader, state: &'a State, dial: &Dial) -> Vec<&'a Hos
     state
         .hosts
         .all()
-        .filter(|host| host.is_routed() && has_bridge(host) && leader.links.is_connected(&host.id()))
+        .filter(|host| {
+            !host.is_providers() && host.is_routed() && has_bridge(host) && leader.links.is_connected(&host.id())
+        })
         .collect()
 }
 
@@ -92,7 +94,9 @@ fn way(leader: &Leader, state: &State, cluster: &Cluster, attempt: usize) -> Res
             let hosts = able_hosts(leader, state, &dial);
             match hosts.get(attempt % hosts.len().max(1)) {
                 Some(host) => return Ok((host.id(), dialling(dial))),
-                None => "no host with --net routed, and any bridge of this tenant's, is linked".to_owned(),
+                None => {
+                    "no host of the operator's with --net routed, and any bridge of this tenant's, is linked".to_owned()
+                }
             }
         }
     };

@@ -1,30 +1,40 @@
 //! The scheduler's view of the fleet, and the requests that VMs make of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::ids::HostId;
 use gpucloud_api::v1;
-use gpucloud_scheduler::{self as scheduler, Request};
+use gpucloud_scheduler::{self as scheduler, Obstacle, Request};
 use tonic::Status;
 
 use super::host_view::{Models, accepted, host_view, seconds};
 use super::images;
 use super::reasons::explain;
+use super::ways::{Way, pools_for, ways_in};
 use crate::links::{Links, Presence};
-use crate::state::store::{Placement, Store, Vm};
+use crate::state::store::{Host, Placement, Store, Vm};
 use crate::state::{CLOUD, Demand, Object, State};
 
 /// The least that a default disk shrinks to.
 const MIN_DISK_MIB: u32 = 2048;
 /// A job's disk stays reserved for days after it, so its default is smaller than a VM's.
 const MAX_DEFAULT_JOB_DISK_MIB: u32 = 50 << 10;
+/// Of the bids that one VM could displace, at most so many are tried one by one.
+const MAX_BID_LEVELS: usize = 32;
+
+/// The hosts of one pool.
+#[derive(Default)]
+pub struct Venue {
+    pub hosts: scheduler::Fleet,
+    models: Models,
+}
 
 /// The fleet as of the last refresh, plus the decisions made on it since.
 #[derive(Default)]
 pub struct Fleet {
-    pub hosts: scheduler::Fleet,
-    models: Models,
+    /// By the ids of their pools.
+    venues: BTreeMap<String, Venue>,
     /// Those that a decision has changed, which may not have been committed.
     admitted: BTreeSet<HostId>,
     is_filled: bool,
@@ -35,11 +45,17 @@ pub struct Fleet {
 pub struct Denial {
     pub cause: String,
     advice: String,
-    /// What it would ask for once there is room. `None` while it is their quota that stops them.
-    pub request: Option<Box<Request>>,
+    /// The pool in which hosts may be kept for them, and what they would ask for there once there is room.
+    pub claim: Option<(String, Box<Request>)>,
+    /// How near they came to fitting.
+    closest: Option<Obstacle>,
 }
 
 impl Denial {
+    fn because(cause: String) -> Self {
+        Self { cause, advice: String::new(), claim: None, closest: None }
+    }
+
     pub fn into_status(self) -> Status {
         let advice = if self.advice.is_empty() { String::new() } else { format!(". {}", self.advice) };
         Status::resource_exhausted(self.cause + &advice)
@@ -65,26 +81,48 @@ impl Fleet {
         let mut changed = state.take_touched_hosts();
         changed.extend(relinked.into_iter().chain(std::mem::take(&mut self.admitted)));
         let hosts = changed.iter().map(|id| state.hosts.get(id)).collect::<Option<Vec<_>>>();
-        let hosts = hosts.filter(|_| self.is_filled).unwrap_or_else(|| {
+        // It was removed, and has joined another pool.
+        let has_moved = |host: &&Host| {
+            let own = &state.pool_of(host).id;
+            self.venues.get(own).is_none_or(|venue| !venue.hosts.has(&host.id))
+                && self.venues.values().any(|venue| venue.hosts.has(&host.id))
+        };
+        let hosts = hosts.filter(|hosts| self.is_filled && !hosts.iter().any(has_moved)).unwrap_or_else(|| {
             *self = Self { is_filled: true, ..Self::default() };
             state.hosts.in_scope(CLOUD, "").collect()
         });
-        for model in hosts.iter().flat_map(|host| &host.inventory().models) {
-            if self.models.get(&model.name) != Some(model) {
-                self.models.insert(model.name.clone(), model.clone());
+        for host in &hosts {
+            let known = &mut self.venue(&state.pool_of(host).id).models;
+            for model in &host.inventory().models {
+                if known.get(&model.name) != Some(model) {
+                    known.insert(model.name.clone(), model.clone());
+                }
             }
         }
         for host in hosts {
-            self.hosts.put(host_view(state, &self.models, host, presence(&host.id())));
+            let venue = self.venue(&state.pool_of(host).id);
+            venue.hosts.put(host_view(state, &venue.models, host, presence(&host.id())));
         }
-        self.hosts.retain_holds(|waiter| state.vms.get(&waiter.into()).is_some_and(Vm::is_in_line));
+        self.retain_holds(|waiter| state.vms.get(&waiter.into()).is_some_and(Vm::is_in_line));
         self.now_ms = now_ms;
     }
 
-    /// For any host, and any model that it accepts.
-    fn request(&self, state: &State, vm: &Vm, count: u32) -> Request {
-        let (spec, mut models) = (vm.spec(), accepted(&self.models, vm.spec().gpu()));
-        models.retain(|name| self.models.get(name).is_some_and(|model| images::suits(vm, model)));
+    pub fn venue(&mut self, pool_id: &str) -> &mut Venue {
+        self.venues.entry(pool_id.to_owned()).or_default()
+    }
+
+    pub fn retain_holds(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.venues.values_mut().for_each(|venue| venue.hosts.retain_holds(&is_kept));
+    }
+
+    /// For any host of that way, and any model that it accepts.
+    fn request(&mut self, state: &State, vm: &Vm, count: u32, way: &Way) -> Request {
+        let known = &self.venue(&way.pool.id).models;
+        let (spec, mut models) = (vm.spec(), accepted(known, vm.spec().gpu()));
+        let will_do =
+            |model: &v1::GpuModel| images::suits(vm, model) && way.offer.is_none_or(|offer| model.matches(&offer.gpu));
+        models.retain(|name| known.get(name).is_some_and(will_do));
+        let bid = way.offer.filter(|_| spec.spot).map(|offer| spec.max_price_micros.unwrap_or(offer.price_for(true)));
         let allowance_mib = state.disk_allowance_mib(&vm.owned()).map(|mib| mib / count);
         // Any host that can have the base image can have the other defaults.
         let image = if spec.image.is_empty() { DEFAULT_IMAGE } else { &spec.image };
@@ -101,6 +139,10 @@ impl Fleet {
                 .chain((!vm.job_id.is_empty()).then_some(MAX_DEFAULT_JOB_DISK_MIB))
                 .min(),
             spot: spec.spot,
+            reach: None,
+            takes_back: way.takes_back,
+            stake: bid.map(|bid| state.stake_over(bid).unsigned_abs()),
+            lot: way.lot.map(String::from),
             image: image.to_owned(),
             // A disk that moves takes its image along.
             image_is_shared: vm.has_disk() || state.images.contains_key(image),
@@ -131,79 +173,153 @@ impl Fleet {
         }
     }
 
-    /// Refuses what would wait for good.
-    pub fn check_may_wait(&self, state: &State, vms: &[&Vm], denial: Denial) -> Result<String, Status> {
+    /// Whether they would fit that way if nothing else ran.
+    fn could_ever_place(&mut self, state: &State, vms: &[&Vm], way: &Way) -> Result<bool, Status> {
         let (vm, count) = (vms[0], vms.len() as u32);
-        let mut request = Request { disk_allowance_mib: None, ..self.request(state, vm, count) };
+        let mut request = Request { disk_allowance_mib: None, ..self.request(state, vm, count, way) };
         Self::narrow(&mut request, vm, count, |demand| state.check_quota_ever(&vm.owned(), demand))?;
         request.home = state.host_of_shares(vm)?.map(|share| (share.host_id.clone(), 0));
-        match self.hosts.could_ever_place(&request, count) {
-            true => Ok(denial.cause),
-            false => Err(Denial {
-                advice: "It is not queued, since it would not fit in an empty cloud either".to_owned(),
-                ..denial
-            }
-            .into_status()),
-        }
+        Ok(self.venue(&way.pool.id).hosts.could_ever_place(&request, count))
     }
 
-    /// Of like VMs, all or none: where their shares are, or else where a disk or a volume is, or else anywhere. With
-    /// `may_move`, a VM that has a disk goes elsewhere too if its host has no room.
+    /// For each pool in turn.
+    fn ways<'a>(&self, state: &'a State, vms: &[&'a Vm]) -> Result<Vec<Vec<Way<'a>>>, Status> {
+        let vm = vms[0];
+        let anchor = anchor_of(state, vm, state.host_of_shares(vm)?).and_then(|id| state.hosts.get(&id.into()));
+        let in_pool = |pool| ways_in(state, vm, vms.len() as u32, pool, self.now_ms);
+        pools_for(state, vm, anchor)?.into_iter().map(in_pool).collect()
+    }
+
+    /// Refuses what would wait for good.
+    pub fn check_may_wait(&mut self, state: &State, vms: &[&Vm], denial: Denial) -> Result<String, Status> {
+        let (ways, mut over_quota) = (self.ways(state, vms)?.concat(), None);
+        for way in ways.iter().filter(|way| !way.is_hopeless) {
+            match self.could_ever_place(state, vms, way) {
+                Ok(true) => return Ok(denial.cause),
+                Ok(false) => {}
+                Err(excess) => over_quota = Some(excess),
+            }
+        }
+        let advice = "It is not queued, since it would not fit in an empty cloud either".to_owned();
+        Err(over_quota.unwrap_or_else(|| Denial { advice, ..denial }.into_status()))
+    }
+
+    /// How far it may reach in each round over a pool's ways. A free place on any offer goes before an eviction, and a
+    /// low bid is displaced before a higher one.
+    fn reaches(&mut self, vm: &Vm, ways: &[Way]) -> Vec<Option<u64>> {
+        let Some(way) = ways.iter().find(|way| way.offer.is_some()) else { return vec![None] };
+        if !vm.spec().spot {
+            return vec![Some(0), None];
+        }
+        let bid = vm.spec().max_price_micros.unwrap_or(0).unsigned_abs();
+        let hosts = self.venue(&way.pool.id).hosts.hosts().filter(|_| bid > 0);
+        let stakes = hosts.flat_map(|host| &host.occupants).filter_map(|it| it.stake).filter(|stake| *stake <= bid);
+        let stakes = Vec::from_iter(stakes.collect::<BTreeSet<_>>());
+        let levels = stakes.chunks(stakes.len().div_ceil(MAX_BID_LEVELS).max(1)).filter_map(|level| level.last());
+        [0].into_iter().chain(levels.copied()).map(Some).collect()
+    }
+
+    /// Of like VMs, all or none, and all in one way.
     pub fn place(&mut self, state: &State, vms: &[&Vm], may_move: bool) -> Decision {
+        let (pools, mut denials) = (self.ways(state, vms)?, BTreeMap::new());
+        for (pool, ways) in pools.iter().enumerate() {
+            for reach in self.reaches(vms[0], ways) {
+                for (position, way) in ways.iter().enumerate().filter(|(_, way)| way.bar.is_none()) {
+                    match self.place_by(state, vms, may_move, way, reach)? {
+                        Ok(placements) => return Ok(Ok(placements)),
+                        Err(denial) => drop(denials.insert((pool, position), denial)),
+                    }
+                }
+            }
+        }
+        let (mut open, mut bars) = (Vec::new(), Vec::new());
+        for (pool, ways) in pools.iter().enumerate() {
+            for (position, way) in ways.iter().enumerate() {
+                let is_only = pools.len() == 1 && ways.len() == 1 && way.bar.is_none();
+                let matters = is_only || self.could_ever_place(state, vms, way).unwrap_or(true);
+                open.extend(denials.remove(&(pool, position)).map(|denial| (matters, denial)));
+                bars.extend(way.bar.clone().filter(|bar| matters && !bars.contains(bar)));
+            }
+        }
+        let best = open.into_iter().max_by_key(|(matters, denial)| (*matters, denial.closest));
+        Ok(Err(match best.filter(|(matters, _)| *matters || bars.is_empty()) {
+            Some((_, denial)) => Denial { cause: [vec![denial.cause], bars].concat().join("; "), ..denial },
+            None if bars.is_empty() => Denial::because(format!(
+                "no capacity for {}: its pool has no such offer; see `gcloudctl offer list`",
+                vms[0].spec().gpu()
+            )),
+            None => Denial::because(bars.join("; ")),
+        }))
+    }
+
+    /// Where their shares are, or else where a disk or a volume is, or else anywhere. With `may_move`, a VM that has a
+    /// disk goes elsewhere too if its host has no room.
+    fn place_by(&mut self, state: &State, vms: &[&Vm], may_move: bool, way: &Way, reach: Option<u64>) -> Decision {
         let (vm, ids) = (vms[0], vms.iter().map(|vm| vm.id.as_str()).collect::<Vec<_>>());
         let (share, count) = (state.host_of_shares(vm)?, ids.len() as u32);
-        let mut anywhere = self.request(state, vm, count);
+        // Only a renter outbids anybody.
+        let reach = reach.filter(|_| !vm.spec().spot || way.offer.is_some());
+        let mut anywhere = Request { reach, ..self.request(state, vm, count, way) };
         let over_quota = match Self::narrow(&mut anywhere, vm, count, |demand| state.check_quota(&vm.owned(), demand)) {
             Ok(dropped) => dropped,
-            Err(excess) => {
-                return Ok(Err(Denial { cause: excess.message().to_owned(), advice: String::new(), request: None }));
-            }
+            Err(excess) => return Ok(Err(Denial::because(excess.message().to_owned()))),
         };
-        let anchor = anchor_of(state, vm, share);
         let mut options = options_for(state, vm, share, may_move, anywhere);
         // Each of a job's nodes has a disk to go back to.
         let placed = if count > 1 && vms.iter().any(|vm| vm.has_disk()) {
-            let own = |vm: &Vm| Request { models: options[0].models.clone(), ..self.request(state, vm, count) };
+            let mut own =
+                |vm| Request { models: options[0].models.clone(), reach, ..self.request(state, vm, count, way) };
             let wishes: Vec<_> =
                 vms.iter().map(|vm| (vm.id.as_str(), options_for(state, vm, share, may_move, own(vm)))).collect();
-            self.hosts.place_each(&wishes)
+            self.venue(&way.pool.id).hosts.place_each(&wishes)
         } else {
-            let first = self.hosts.place_together(&ids, &options[0]);
-            first.or_else(|refusal| {
-                options.get(1).map_or(Err(refusal), |second| self.hosts.place_together(&ids, second))
-            })
+            let hosts = &mut self.venue(&way.pool.id).hosts;
+            let first = hosts.place_together(&ids, &options[0]);
+            first.or_else(|refusal| options.get(1).map_or(Err(refusal), |second| hosts.place_together(&ids, second)))
         };
-        let refusal = match placed {
-            Ok(placements) => {
-                return Ok(Ok(vms.iter().zip(placements).map(|(vm, it)| self.note(state, vm, it)).collect()));
+        Ok(match placed {
+            Ok(placements) => Ok(vms.iter().zip(placements).map(|(vm, it)| self.note(state, vm, way, it)).collect()),
+            Err(refusal) => {
+                let request = options.pop().expect("there is at least one");
+                let advice = advice(state, vm, share, over_quota, &request);
+                // A provider's hosts are not kept empty for somebody who pays nothing yet.
+                let claim = (!way.pool.is_foreign_to(&vm.tenant_id)).then(|| (way.pool.id.clone(), request.into()));
+                let closest = refusal.obstacles.first().map(|(obstacle, _)| *obstacle);
+                Err(Denial { cause: explain(vm, way.pool, &state.needs_of(vm), &refusal), advice, claim, closest })
             }
-            Err(refusal) => refusal,
-        };
-        let request = options.pop().expect("there is at least one");
-        let (host, name) = (anchor.map_or("", |id| state.host_name(id)), &vm.name);
-        let advice = match (share, over_quota) {
-            (_, Some(excess)) => format!("Another model is {}", excess.message()),
-            (Some(share), _) => format!("It needs {}, which is on {host}; see `gcloudctl share move`", share.title()),
-            _ if state.arrival_of(&vm.id).is_some() => {
-                format!("It is moving to {host}; `gcloudctl vm move {name} --cancel` calls that off")
-            }
-            _ if vm.has_disk() => format!(
-                "Its disk is on {host}{}. To reach its files without a GPU: `gcloudctl vm update {name} --gpu none`",
-                if request.home.is_none() { ", and no other host of that pool has room either" } else { "" }
-            ),
-            _ if request.home.is_some() => format!("Its volumes cannot leave {host} just now"),
-            _ => "Ask for less, stop a VM, or add --queue".to_owned(),
-        };
-        Ok(Err(Denial { cause: explain(vm, &state.needs_of(vm), &refusal), advice, request: Some(request.into()) }))
+        })
     }
 
-    fn note(&mut self, state: &State, vm: &Vm, placement: scheduler::Placement) -> Placement {
+    fn note(&mut self, state: &State, vm: &Vm, way: &Way, placement: scheduler::Placement) -> Placement {
         let victims = placement.victims.iter().filter_map(|id| state.vms.get(&id.into())).map(|vm| &vm.host_id);
         self.admitted.extend(victims.chain([&placement.host]).map(HostId::from));
         let scheduler::Sizes { vcpus, memory_mib, disk_mib } = placement.sizes;
         let sizes = Some(v1::Sizes { vcpus, memory_mib, disk_mib });
         let image = vm.takes_any_image().then(|| images::default_for(state, vm, &placement.host, &placement.gpus));
-        Placement { host_id: placement.host, gpus: placement.gpus, sizes, victim_ids: placement.victims, image }
+        let (offer_id, close_time_ms) = (way.offer.map(|it| it.id.clone()).unwrap_or_default(), way.close_time_ms);
+        let scheduler::Placement { host: host_id, gpus, victims: victim_ids, .. } = placement;
+        Placement { host_id, gpus, sizes, victim_ids, image, offer_id, close_time_ms }
+    }
+}
+
+fn advice(state: &State, vm: &Vm, share: Option<&Store>, over_quota: Option<Status>, request: &Request) -> String {
+    let (host, name) = (anchor_of(state, vm, share).map_or("", |id| state.host_name(id)), &vm.name);
+    match (share, over_quota) {
+        (_, Some(excess)) => format!("Another model is {}", excess.message()),
+        (Some(share), _) => format!("It needs {}, which is on {host}; see `gcloudctl share move`", share.title()),
+        _ if state.arrival_of(&vm.id).is_some() => {
+            format!("It is moving to {host}; `gcloudctl vm move {name} --cancel` calls that off")
+        }
+        _ if vm.has_disk() => format!(
+            "Its disk is on {host}{}. To reach its files without a GPU: `gcloudctl vm {}`",
+            if request.home.is_none() { ", and no other host of that pool has room either" } else { "" },
+            if vm.rental.is_some() { format!("start {name} --for-files") } else { format!("update {name} --gpu none") }
+        ),
+        _ if request.home.is_some() => format!("Its volumes cannot leave {host} just now"),
+        _ if request.stake.is_some() => {
+            "Ask for less, add --queue, or bid more; see `gcloudctl offer list --spot`".to_owned()
+        }
+        _ => "Ask for less, stop a VM, or add --queue".to_owned(),
     }
 }
 

@@ -7,12 +7,16 @@ use gpucloud_api::labels::{RACK, key_of};
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
 use gpucloud_scheduler::{self as scheduler, Access, Circuit, Occupant, Power, Standing, Unit};
 
+use super::ways::FREE_LOT;
 use crate::links::Presence;
 use crate::state::State;
 use crate::state::store::vm::Claim;
 use crate::state::store::{Host, Vm};
 
-/// Those that hosts have, by name.
+/// Of a unit that is neither free nor for rent.
+const NO_LOT: &str = "none";
+
+/// Those that the hosts of a pool have, by name.
 pub type Models = BTreeMap<String, GpuModel>;
 
 pub fn seconds(unix_ms: i64) -> u64 {
@@ -37,15 +41,19 @@ fn occupant(state: &State, models: &Models, vm: &Vm) -> Occupant {
             (_, true) => Standing::Spot { since_s: seconds(vm.claim_time_ms) },
             _ => Standing::OnDemand { until_s: state.end_time_ms(vm).map(seconds) },
         },
+        stake: state.stake_of(vm).map(i64::unsigned_abs),
         models: choice.filter(|choice| choice.len() < models.len()).unwrap_or_default(),
         is_sized: vm.spec().vcpus.is_some(),
     }
 }
 
-fn units(host: &Host) -> Vec<Unit> {
+fn units(state: &State, host: &Host) -> Vec<Unit> {
     let mut units: BTreeMap<&str, Unit> = BTreeMap::new();
     for gpu in &host.inventory().gpus {
         let unit = units.entry(&gpu.unit).or_default();
+        let offer = state.offer_for(host, gpu);
+        let lot = offer.map_or(FREE_LOT, |offer| if state.unfitness(host, gpu).is_some() { NO_LOT } else { &offer.id });
+        unit.lot = if unit.gpus.is_empty() || unit.lot == lot { lot } else { NO_LOT }.to_owned();
         unit.gpus.push(gpu.address.clone());
         Arc::make_mut(&mut unit.models).insert(gpu.model.clone());
         unit.rank = unit.rank.max(host.model_of(gpu).map_or(0, |model| model.rank));
@@ -84,7 +92,7 @@ pub fn host_view(state: &State, models: &Models, host: &Host, presence: Presence
         offers: state.offers_of(host),
         rack: host.labels.iter().find(|label| key_of(label) == RACK).cloned().unwrap_or_default(),
         images: inventory.images.clone(),
-        units: units(host),
+        units: units(state, host),
         vcpus: host.room().vcpus,
         memory_mib: host.room().memory_mib,
         free_disk_mib: state.free_disk_mib(host),

@@ -1,5 +1,8 @@
 //! The leader's background work. Each loop begins anew with each term, from the replicated state alone.
 
+mod billing;
+#[cfg(test)]
+mod books_tests;
 pub mod clusters;
 mod drain;
 pub mod expiry;
@@ -13,11 +16,13 @@ pub mod queue;
 mod reasons;
 #[cfg(test)]
 mod tests;
+mod ways;
 
 use std::sync::Arc;
 
 use gpucloud_raft::{Standing, Term};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::core::{Core, Leader, Seat};
 use crate::links::Links;
@@ -55,12 +60,14 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     tracing::info!("leading");
     let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, asks) = placement::Placer::new();
-    let (links, throttle, removing) = (Links::new(expected), Default::default(), Default::default());
-    let leader = Arc::new(Leader { core, term, links, placer, throttle, removing, sights: Default::default() });
+    let (links, (contacts, throttle, removing, sights)) = (Links::new(expected), Default::default());
+    let (reign, since) = (u64::from_le_bytes(core.ambient.entropy()).max(1), Instant::now());
+    let leader = Arc::new(Leader { core, term, reign, since, links, contacts, placer, throttle, removing, sights });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
         placement::run(&leader, asks),
         expiry::run(&leader),
+        billing::run(&leader),
         placement::replace_lost_reservations(&leader),
         drain::run(&leader),
         clusters::run(&leader),

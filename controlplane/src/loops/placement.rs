@@ -35,6 +35,7 @@ pub enum Wish {
     Start {
         id: VmId,
         queue: bool,
+        for_files: bool,
     },
     /// Starts it only if it still waits for a place: its owner may have stopped it meanwhile.
     Replace(VmId),
@@ -226,7 +227,7 @@ fn creations(state: &State, fleet: &mut Fleet, vms: &[Vm]) -> Result<Vec<CreateV
 }
 
 pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Status> {
-    let (id, queue, only_if_queued) = match wish {
+    let (id, queue, for_files, only_if_queued) = match wish {
         Wish::Create(vms) => {
             let mut vms = creations(state, fleet, vms)?;
             return Ok(if vms.len() == 1 {
@@ -239,17 +240,22 @@ pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Ac
             state.jobs.check_name(job)?;
             return Ok(Action::CreateJob(CreateJob { job: Some((**job).clone()), vms: creations(state, fleet, vms)? }));
         }
-        Wish::Start { id, queue } => (id, *queue, false),
-        Wish::Replace(id) => (id, false, true),
+        Wish::Start { id, queue, for_files } => (id, *queue, *for_files, false),
+        Wish::Replace(id) => (id, false, false, true),
     };
     let vm = state.vms.require(id.as_str())?;
-    let placed = vm.needs_place()?.then(|| place_or_wait(state, fleet, &[vm], !only_if_queued, queue));
+    // No offer is for a VM without GPUs.
+    let is_reader =
+        vm.spec().gpu().count == 0 && state.home_of(&vm.id).is_some_and(|it| state.is_foreign(it, &vm.tenant_id));
+    let for_files = for_files || is_reader;
+    let placed = (vm.needs_place()? && !for_files).then(|| place_or_wait(state, fleet, &[vm], !only_if_queued, queue));
     let (mut placements, cause) = placed.transpose()?.unwrap_or_default();
     Ok(Action::StartVm(StartVm {
         id: vm.id.clone(),
         placement: placements.pop(),
         only_if_queued,
         queue,
+        for_files,
         reason: in_the_queue(&cause),
     }))
 }

@@ -53,14 +53,15 @@ fn likeness<'a>(party: &[&'a Vm]) -> impl std::hash::Hash + Eq + 'a {
         spec;
     let own_data = (vm.has_disk() || !vm.volumes.is_empty()).then_some(&vm.id);
     let sizes = (spot, vcpus, memory_mib, disk_mib, timeouts, limits, ports.is_empty(), party.len());
-    (&vm.tenant_id, &vm.owner_id, gpu, image, mig, labels, shares, sizes, own_data)
+    let terms = (&spec.pool_id, spec.max_price_micros, spec.trusts_provider, vm.node.is_some());
+    (&vm.tenant_id, &vm.owner_id, gpu, image, mig, labels, shares, sizes, terms, own_data)
 }
 
 impl Line {
     /// Returns the commands to commit.
     pub fn serve(&mut self, state: &State, fleet: &mut Fleet) -> Vec<Action> {
         let before = std::mem::take(self).kept;
-        fleet.hosts.retain_holds(|_| false);
+        fleet.retain_holds(|_| false);
         let is_first = |party: &Vec<&Vm>| party.iter().all(|mate| mate.id >= party[0].id);
         let parties: Vec<_> = state.vms.in_line().map(|vm| party_of(state, vm)).filter(is_first).collect();
         let waiters: Vec<_> = parties.iter().map(|party| waiter(party)).collect();
@@ -75,7 +76,7 @@ impl Line {
                 self.waiting.push((vm.id(), cause.clone()));
                 continue;
             }
-            let Denial { cause, request, .. } = match fleet.place(state, party, true) {
+            let Denial { cause, claim, .. } = match fleet.place(state, party, true) {
                 Ok(Ok(placements)) => {
                     let start = |(vm, placement): (&&Vm, _)| StartVm {
                         id: vm.id.clone(),
@@ -92,9 +93,15 @@ impl Line {
                     continue;
                 }
             };
-            let kind = (vm.spec().gpu().encode_to_vec(), vm.spec().spot, party.len(), &vm.spec().labels);
-            if let Some(request) = request.filter(|_| self.kept.len() < MAX_HOLDS && !held.contains(&kind)) {
-                let hosts = fleet.hosts.hold(
+            let kind = (
+                vm.spec().gpu().encode_to_vec(),
+                vm.spec().spot,
+                party.len(),
+                &vm.spec().labels,
+                claim.as_ref().map(|it| it.0.clone()),
+            );
+            if let Some((pool_id, request)) = claim.filter(|_| self.kept.len() < MAX_HOLDS && !held.contains(&kind)) {
+                let hosts = fleet.venue(&pool_id).hosts.hold(
                     &vm.id,
                     &request,
                     party.len() as u32,

@@ -3,7 +3,7 @@
 use gpucloud_api::units::format_mib;
 use gpucloud_scheduler::{Obstacle, Refusal};
 
-use crate::state::store::Vm;
+use crate::state::store::{Pool, Vm};
 use crate::state::{Need, image_name};
 
 fn cause(obstacle: Obstacle, vm: &Vm, needs: &[Need]) -> String {
@@ -28,15 +28,19 @@ fn cause(obstacle: Obstacle, vm: &Vm, needs: &[Need]) -> String {
     }
 }
 
-pub fn explain(vm: &Vm, needs: &[Need], refusal: &Refusal) -> String {
+pub fn explain(vm: &Vm, pool: &Pool, needs: &[Need], refusal: &Refusal) -> String {
     let count = |(obstacle, hosts): &(Obstacle, usize)| {
         format!("{hosts} {} {}", if *hosts == 1 { "host" } else { "hosts" }, cause(*obstacle, vm, needs))
     };
     let or = |items: Vec<String>, none: &str| if items.is_empty() { none.to_owned() } else { items.join(", ") };
-    let causes = or(refusal.obstacles.iter().map(count).collect(), "the cloud has no host");
+    let (no_host, place) = match pool.is_operators() {
+        true => ("the operator has no host; `gcloudctl offer list` shows what others offer", String::new()),
+        false => ("it has no host", format!(" in the pool {}", pool.name)),
+    };
+    let causes = or(refusal.obstacles.iter().map(count).collect(), no_host);
     let free = or(refusal.free_gpus.iter().map(|(model, n)| format!("{model}x{n}")).collect(), "none");
     let gpu = vm.spec().gpu();
-    let wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() };
+    let wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() } + &place;
     match *refusal {
         Refusal { wanted: 1, .. } => format!("no capacity for {wanted}: {causes}. GPUs free on one host: {free}"),
         Refusal { wanted: all, fitting, .. } => {

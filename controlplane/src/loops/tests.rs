@@ -56,6 +56,21 @@ fn any_step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// With four GPUs.
+pub(super) fn host(id: &str, model: &str) -> Host {
+    let gpu =
+        |n: u32| HostGpu { address: n.to_string(), unit: n.to_string(), model: model.into(), ..HostGpu::default() };
+    let inventory = Inventory {
+        name: id.into(),
+        gpus: (0..4).map(gpu).collect(),
+        models: vec![GpuModel { name: model.into(), tdp_watts: GPU_WATTS, ..GpuModel::default() }],
+        capacity: Some(Sizes { vcpus: 6, memory_mib: 1 << 20, disk_mib: 1 << 20 }),
+        images: vec!["base".into()],
+        ..Inventory::default()
+    };
+    Host { id: id.into(), inventory: Some(inventory), ..Host::default() }
+}
+
 #[derive(Default)]
 struct World {
     state: State,
@@ -76,21 +91,7 @@ impl World {
         world.apply(Action::CreateTenant(tenant("y")));
         world.apply(Action::SetCircuit(SetCircuitRequest { name: "one".into(), limit_watts: CIRCUIT_WATTS }));
         for (id, model) in HOSTS {
-            let gpu = |n: u32| HostGpu {
-                address: n.to_string(),
-                unit: n.to_string(),
-                model: model.into(),
-                ..HostGpu::default()
-            };
-            let inventory = Inventory {
-                name: id.into(),
-                gpus: (0..4).map(gpu).collect(),
-                models: vec![GpuModel { name: model.into(), tdp_watts: GPU_WATTS, ..GpuModel::default() }],
-                capacity: Some(Sizes { vcpus: 6, memory_mib: 1 << 20, disk_mib: 1 << 20 }),
-                images: vec!["base".into()],
-                ..Inventory::default()
-            };
-            world.apply(Action::RegisterHost(Host { id: id.into(), inventory: Some(inventory), ..Host::default() }));
+            world.apply(Action::RegisterHost(host(id, model)));
             let circuit = (model == "t4").then(|| "one".to_owned());
             let power = Some(PowerSettings {
                 base_watts: Some(0),
@@ -113,7 +114,7 @@ impl World {
 
     fn apply(&mut self, action: Action) -> Code {
         self.now_ms += 1000;
-        self.state.apply(Command { time_ms: self.now_ms, request: None, action: Some(action) }).code.into()
+        self.state.apply(Command { time_ms: self.now_ms, action: Some(action), ..Command::default() }).code.into()
     }
 
     fn refresh(&mut self) {
@@ -155,13 +156,13 @@ impl World {
                 self.wish(if job { Wish::Run(run.into(), vms) } else { Wish::Create(vms) });
             }
             Step::Stop(n) => drop(self.apply(Action::StopVm(StopVm { id: pick(n), force: false }))),
-            Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: true }),
+            Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: true, for_files: false }),
             Step::Delete(n) => drop(self.apply(Action::DeleteVm(pick(n)))),
             Step::Report => {
                 for vm in self.state.vms.all().filter(|vm| vm.is_leaving()).cloned().collect::<Vec<_>>() {
                     let phase = if vm.state() == VmState::Deleting { Phase::Deleted } else { Phase::Stopped }.into();
                     let reports = vec![VmReport { id: vm.id, run: vm.run, phase, ..VmReport::default() }];
-                    self.apply(Action::ReportVms(ReportVms { host_id: vm.host_id, reports }));
+                    self.apply(Action::ReportVms(ReportVms { host_id: vm.host_id, reports, heard: Vec::new() }));
                 }
                 for task in self.state.tasks.all().cloned().collect::<Vec<_>>() {
                     let (id, step) = (task.order().id.clone(), task.order().step);
@@ -242,7 +243,7 @@ fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() 
     let report = |world: &mut World, rank: usize, exit_code| {
         let Vm { id, run, host_id, .. } = nodes(world).remove(rank);
         let reports = vec![VmReport { id, run, phase: Phase::Running.into(), exit_code, ..VmReport::default() }];
-        world.apply(Action::ReportVms(ReportVms { host_id, reports }));
+        world.apply(Action::ReportVms(ReportVms { host_id, reports, heard: Vec::new() }));
     };
     let first = nodes(&world);
     world.apply(Action::PreemptVm(first[0].id.clone()));

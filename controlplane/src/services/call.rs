@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
+use gpucloud_api::text::printable;
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Page;
 use prost::Message;
@@ -17,6 +18,7 @@ use crate::state::{State, Topic};
 
 const DEFAULT_PAGE_SIZE: usize = 500;
 const MAX_PAGE_SIZE: usize = 1000;
+const MAX_TEXT_CHARS: usize = 200;
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -147,4 +149,21 @@ pub fn name_or_made_up(noun: &str, given: &str, prefix: &str, entropy: [u8; 8]) 
     }
     gpucloud_api::ids::check_name(noun, given)?;
     Ok(given.to_owned())
+}
+
+/// For a list that is worked out whole for each page.
+pub fn paginate_by_position<T>(page: &Option<Page>, items: impl IntoIterator<Item = T>) -> (Vec<T>, String) {
+    let from = |first: &str| items.into_iter().enumerate().skip(first.parse().unwrap_or(0));
+    let (items, token) = paginate(page, from, |(position, _)| position.to_string());
+    (items.into_iter().map(|(_, item)| item).collect(), token)
+}
+
+/// Free text that others will see.
+pub fn short_text(flag: &str, given: &str) -> Result<String, Status> {
+    match printable(given).trim() {
+        long if long.chars().count() > MAX_TEXT_CHARS => {
+            Err(Status::invalid_argument(format!("{flag} can have {MAX_TEXT_CHARS} characters at most")))
+        }
+        text => Ok(text.to_owned()),
+    }
 }

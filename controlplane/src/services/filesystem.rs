@@ -68,7 +68,10 @@ fn view(state: &State, filesystem: &link::Filesystem, in_full: bool) -> Filesyst
         let pending = !host.unreachable && host.sighting(filesystem).is_none();
         filesystem::Mount { host: host.name().to_owned(), problem: problem.to_owned(), pending }
     };
-    let hosts = state.hosts.in_scope(CLOUD, "").filter(|host| host.inventory().serves_shares && !host.is_simulated());
+    let hosts = state
+        .hosts
+        .in_scope(CLOUD, "")
+        .filter(|host| !host.is_providers() && host.inventory().serves_shares && !host.is_simulated());
     match in_full {
         true => Filesystem { id, name, ready_hosts, path, uid, gid, mounts: hosts.map(mount).collect() },
         false => Filesystem { id, name, ready_hosts, ..Filesystem::default() },

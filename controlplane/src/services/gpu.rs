@@ -1,18 +1,15 @@
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::{GpuOrder, HostGpu};
-use gpucloud_api::text::printable;
 use gpucloud_api::v1::gpu_service_server::GpuService;
 use gpucloud_api::v1::*;
 use prost::Message;
 use tonic::{Request, Status};
 
 use super::Api;
-use super::call::{Call, Reply, paginate};
+use super::call::{Call, Reply, paginate, short_text};
 use crate::state::store::vm::Claim;
 use crate::state::store::{Host, OrderGpu, command::Action};
 use crate::state::{CLOUD, Object, State};
-
-const MAX_REASON_CHARS: usize = 200;
 
 #[tonic::async_trait]
 impl GpuService for Api {
@@ -22,7 +19,11 @@ impl GpuService for Api {
             let from = |token: &str| {
                 let (host, address) = token.split_once('/').unwrap_or_default();
                 let first = (host.to_owned(), address.to_owned());
-                let gpus = state.hosts.in_scope(CLOUD, host).flat_map(|host| call.gpus_of(state, host));
+                let gpus = state
+                    .hosts
+                    .in_scope(CLOUD, host)
+                    .filter(|host| call.sees(state, host))
+                    .flat_map(|host| call.gpus_of(state, host));
                 gpus.skip_while(move |gpu| gpu.host == first.0 && gpu.address < first.1)
             };
             let (gpus, next_page_token) =
@@ -52,14 +53,9 @@ impl GpuService for Api {
 
     async fn quarantine_gpu(&self, request: Request<QuarantineGpuRequest>) -> Reply<Gpu> {
         let call = self.call(request)?;
-        let reason = match printable(&call.message.reason).trim() {
-            "" => "by the operator".to_owned(),
-            long if long.chars().count() > MAX_REASON_CHARS => {
-                return Err(Status::invalid_argument(format!(
-                    "--reason can have {MAX_REASON_CHARS} characters at most"
-                )));
-            }
-            reason => reason.to_owned(),
+        let reason = match short_text("--reason", &call.message.reason)? {
+            reason if !reason.is_empty() => reason,
+            _ => if call.caller.is_operator() { "by the operator" } else { "by its provider" }.to_owned(),
         };
         call.order(&call.message.gpu, GpuOrder { goal: Goal::Quarantine.into(), reason, ..GpuOrder::default() }).await
     }
@@ -80,7 +76,15 @@ impl GpuService for Api {
 impl<T: Message> Call<T> {
     async fn order(&self, name: &str, order: GpuOrder) -> Reply<Gpu> {
         let key = self.commit(|state| {
-            let (host, gpu) = state.find_gpu(name)?;
+            let (host, gpu) = state.find_gpu(name, |host| self.sees(state, host))?;
+            self.check_manages(state.pool_of(host))?;
+            let mut renters = state.renters_on(host).filter(|(vm, _)| !vm.spec().spot && !vm.is_leaving());
+            let is_promised = renters.any(|(vm, _)| host.unit_of(gpu).any(|gpu| vm.gpus.contains(&gpu.address)));
+            if is_promised && order.goal() == Goal::Reclaim && !self.caller.is_operator() {
+                return Err(Status::failed_precondition(
+                    "an on-demand renter has it until its end date; for abuse, see `gcloudctl pool evict --help`",
+                ));
+            }
             let order = Some(GpuOrder { gpu_id: gpu.id.clone(), ..order });
             Ok(Action::OrderGpu(OrderGpu { host_id: host.id.clone(), order }))
         });
@@ -88,7 +92,9 @@ impl<T: Message> Call<T> {
     }
 
     fn reply_with_gpu(&self, name: &str) -> Reply<Gpu> {
-        self.reply(|state| state.find_gpu(name).map(|(host, gpu)| self.gpu_view(state, host, gpu)))
+        self.reply(|state| {
+            state.find_gpu(name, |host| self.sees(state, host)).map(|(host, gpu)| self.gpu_view(state, host, gpu))
+        })
     }
 
     /// A host's GPUs as the caller may see them.
@@ -101,7 +107,7 @@ impl<T: Message> Call<T> {
         let own = holder.filter(|vm| vm.tenant_id == self.tenant());
         let pending = host.pending_order(gpu);
         let quarantine = pending.filter(|order| order.goal() == Goal::Quarantine);
-        let may_see_health = own.is_some() || self.caller.is_operator();
+        let may_see_health = own.is_some() || self.manages(state.pool_of(host));
         Gpu {
             model: gpu.model.clone(),
             address: gpu.address.clone(),

@@ -15,14 +15,20 @@ use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::{CLOUD, State, StoreKind, store};
 
-const MAX_PART_WATTS: u32 = 20_000;
+pub(super) const MAX_PART_WATTS: u32 = 20_000;
 
 #[tonic::async_trait]
 impl HostService for Api {
     async fn list_hosts(&self, request: Request<ListHostsRequest>) -> Reply<ListHostsResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.hosts.in_scope(CLOUD, first).map(|host| view(state, host, &call));
+            let from = |first: &str| {
+                state
+                    .hosts
+                    .in_scope(CLOUD, first)
+                    .filter(|host| call.sees(state, host))
+                    .map(|host| view(state, host, &call))
+            };
             let (hosts, next_page_token) = paginate(&call.message.page, from, |host| host.name.clone());
             Ok(ListHostsResponse { hosts, next_page_token })
         })
@@ -45,8 +51,11 @@ impl HostService for Api {
             ));
         }
         let id = call.commit(|state| {
+            if call.message.power.as_ref().is_some_and(|power| power.circuit.is_some()) && !call.caller.is_operator() {
+                return Err(Status::permission_denied("only an operator can put a host on a circuit"));
+            }
             let (host, add_labels) =
-                (state.hosts.find(CLOUD, &call.message.host)?.id.clone(), normal_labels(&call.message.add_labels)?);
+                (call.own_host(state, &call.message.host)?.id.clone(), normal_labels(&call.message.add_labels)?);
             let remove_labels = call.message.remove_labels.iter().map(|key| key.to_ascii_lowercase()).collect();
             Ok(Action::ConfigureHost(UpdateHostRequest {
                 host,
@@ -77,7 +86,13 @@ impl HostService for Api {
         let call = self.call(request)?;
         let RemoveHostRequest { host, force } = &call.message;
         let id = call.commit(|state| {
-            Ok(Action::RemoveHost(store::RemoveHost { id: state.hosts.find(CLOUD, host)?.id.clone(), force: *force }))
+            let host = call.own_host(state, host)?;
+            if !call.caller.is_operator() && !host.unreachable && state.meters.rented_on(&host.id).next().is_some() {
+                return Err(Status::failed_precondition(
+                    "renters have VMs or disks on it; drain it or delete its offers, and wait for their grace period to end",
+                ));
+            }
+            Ok(Action::RemoveHost(store::RemoveHost { id: host.id.clone(), force: *force }))
         });
         Ok(Response::new(RemoveHostResponse { id: id.await? }))
     }
@@ -85,7 +100,7 @@ impl HostService for Api {
     async fn delete_orphan(&self, request: Request<DeleteOrphanRequest>) -> Reply<Host> {
         let call = self.call(request)?;
         let id = call.commit(|state| {
-            let (host, wanted) = (state.hosts.find(CLOUD, &call.message.host)?, call.message.orphan.trim());
+            let (host, wanted) = (call.own_host(state, &call.message.host)?, call.message.orphan.trim());
             let orders = host.orphans.iter().map(store::Orphan::order);
             match orders.filter(|order| order.id == wanted || order.name == wanted).collect::<Vec<_>>()[..] {
                 [one] => {
@@ -105,36 +120,37 @@ impl HostService for Api {
 impl<T: Message> Call<T> {
     async fn cordon(&self, name: &str, cordoned: bool, drain: bool) -> Reply<Host> {
         let id = self.commit(|state| {
-            Ok(Action::CordonHost(store::CordonHost { id: state.hosts.find(CLOUD, name)?.id.clone(), cordoned, drain }))
+            Ok(Action::CordonHost(store::CordonHost { id: self.own_host(state, name)?.id.clone(), cordoned, drain }))
         });
         self.reply_with_host(&id.await?)
     }
 
     fn reply_with_host(&self, name: &str) -> Reply<Host> {
-        self.reply(|state| Ok(view(state, state.hosts.find(CLOUD, name)?, self)))
+        self.reply(|state| Ok(view(state, self.seen_host(state, name)?, self)))
     }
 }
 
 fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
-    let inventory = host.inventory();
-    let visible =
-        || state.vms.on_host(&host.id).filter(|vm| call.caller.is_operator() || vm.tenant_id == call.tenant());
+    let (inventory, manages) = (host.inventory(), call.manages(state.pool_of(host)));
+    let visible = || state.vms.on_host(&host.id).filter(|vm| manages || vm.tenant_id == call.tenant());
     let count = |counts: fn(&store::Vm) -> bool| visible().filter(|vm| counts(vm)).count() as u32;
     let stores = |kind| {
-        let own =
-            state.stores.on_host(&host.id).filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant());
+        let own = state.stores.on_host(&host.id).filter(|it| manages || it.tenant_id == call.tenant());
         own.filter(|store| store.kind() == kind).count() as u32
     };
     let orphan = |orphan: &store::Orphan| host::Orphan {
         id: orphan.order().id.clone(),
-        name: orphan.order().name.clone(),
+        name: Some(orphan.order())
+            .filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant())
+            .map(|it| it.name.clone())
+            .unwrap_or_default(),
         running: orphan.active,
         gpus: if orphan.active { orphan.order().gpu_addresses.clone() } else { Vec::new() },
         disk_mib: orphan.order().sizes.unwrap_or_default().disk_mib,
         deleting: orphan.deleting,
     };
     let shared = state.images_of(CLOUD).map(|image| &image.name).filter(|_| !host.is_simulated());
-    let troubles = inventory.troubles.iter().filter(|it| call.caller.is_operator() || it.tenant_id == call.tenant());
+    let troubles = inventory.troubles.iter().filter(|it| manages || it.tenant_id == call.tenant());
     let overlay = inventory.overlay.as_ref().map(|overlay| match overlay.kind() {
         overlay::Kind::None => format!("none: {}", overlay.reason),
         kind => kind.as_str_name().to_lowercase(),
@@ -158,15 +174,16 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         labels: host.labels.clone(),
         power: Some(host.power()),
         power_watts: state.draw_watts(host, |vm| vm.claim() == Claim::Held),
-        departures: if call.caller.is_operator() { state.departures(host) as u32 } else { 0 },
+        departures: if manages { state.departures(host) as u32 } else { 0 },
         volumes: stores(StoreKind::Volume),
         shares: stores(StoreKind::Share),
-        orphans: host.orphans.iter().filter(|_| call.caller.is_operator()).map(orphan).collect(),
+        orphans: host.orphans.iter().filter(|_| manages).map(orphan).collect(),
         vms: count(store::Vm::has_disk),
         active_vms: count(|vm| vm.claim() == Claim::Held),
         active_spot_vms: count(|vm| vm.claim() == Claim::Held && vm.spec().spot),
         version: inventory.release.clone(),
-        address: inventory.address.clone(),
+        // A provider's may be that of a home.
+        address: if manages || !host.is_providers() { inventory.address.clone() } else { String::new() },
         overlay: overlay.unwrap_or_default(),
         warnings: troubles.map(|trouble| trouble.text.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
         pool: host.pool.clone(),

@@ -8,9 +8,9 @@ use gpucloud_api::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::call::{Reply, paginate};
-use crate::state::CLOUD;
+use super::call::{Call, Reply, paginate};
 use crate::state::store::{self, command::Action};
+use crate::state::{CLOUD, DEFAULT_POOL, State, not_found};
 
 const DEFAULT_TTL_S: u32 = 3600;
 const MAX_TTL_S: u32 = 365 * 86_400;
@@ -26,6 +26,15 @@ impl JoinTokenService for Api {
         if !(1..=MAX_TTL_S).contains(&ttl_s) {
             return Err(Status::invalid_argument("--ttl must be from 1s to 365d"));
         }
+        let pool = Some(call.message.pool.trim()).filter(|name| !name.is_empty());
+        if role == Role::Controller && pool.is_some() {
+            return Err(Status::invalid_argument("--pool is for hosts; a controller is in no pool"));
+        }
+        if pool.is_none() && !call.caller.is_operator() {
+            return Err(Status::permission_denied(
+                "only an operator can do this; an admin can add hosts to a --pool of its tenant's",
+            ));
+        }
         // From the id, so that a retry at another controller returns the same secret although none is stored.
         let secret_of = |id: &str| self.core.identity.secrets.derive(id);
         let id = JoinTokenId::from_entropy(self.core.ambient.entropy()).to_string();
@@ -37,7 +46,12 @@ impl JoinTokenService for Api {
             reusable: call.message.reusable,
             ..store::JoinToken::default()
         };
-        let id = call.commit(|_| Ok(Action::CreateJoinToken(token))).await?;
+        let id = call.commit(|state| {
+            let pool = call.own_pool(state, pool.unwrap_or(DEFAULT_POOL))?;
+            let pool_id = if pool.is_operators() { String::new() } else { pool.id.clone() };
+            Ok(Action::CreateJoinToken(store::JoinToken { pool_id, ..token }))
+        });
+        let id = id.await?;
 
         let endpoints = self.core.peers.endpoints();
         let warning = endpoints.iter().all(|endpoint| is_loopback(endpoint)).then(|| {
@@ -50,14 +64,15 @@ impl JoinTokenService for Api {
         });
         let token = Token { endpoints, ca_pin: self.core.authority.pin(), secret: secret_of(&id) };
         let (token, warnings) = (token.reveal_for_joining(role), warning.into_iter().collect());
-        call.reply(|state| Ok(JoinToken { token, warnings, ..view(state.join_tokens.require(&id)?) }))
+        call.reply(|state| Ok(JoinToken { token, warnings, ..view(state, state.join_tokens.require(&id)?) }))
     }
 
     async fn list_join_tokens(&self, request: Request<ListJoinTokensRequest>) -> Reply<ListJoinTokensResponse> {
         let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
         call.reply(|state| {
             let from = |first: &str| {
-                state.join_tokens.in_scope(CLOUD, first).filter(|token| token.expire_time_ms > now_ms).map(view)
+                let tokens = state.join_tokens.in_scope(CLOUD, first).filter(|token| token.expire_time_ms > now_ms);
+                tokens.filter(|token| call.has_issued(state, token)).map(|token| view(state, token))
             };
             let (join_tokens, next_page_token) = paginate(&call.message.page, from, |token| token.id.clone());
             Ok(ListJoinTokensResponse { join_tokens, next_page_token })
@@ -67,13 +82,24 @@ impl JoinTokenService for Api {
     async fn delete_join_token(&self, request: Request<DeleteJoinTokenRequest>) -> Reply<DeleteJoinTokenResponse> {
         let call = self.call(request)?;
         let wanted = &call.message.join_token;
-        let id = call.commit(|state| Ok(Action::DeleteJoinToken(state.join_tokens.find(CLOUD, wanted)?.id.clone())));
+        let id = call.commit(|state| {
+            let own = Some(state.join_tokens.find(CLOUD, wanted)?).filter(|token| call.has_issued(state, token));
+            Ok(Action::DeleteJoinToken(own.ok_or_else(|| not_found::<store::JoinToken>(wanted.trim()))?.id.clone()))
+        });
         Ok(Response::new(DeleteJoinTokenResponse { id: id.await? }))
     }
 }
 
-fn view(token: &store::JoinToken) -> JoinToken {
+impl<T> Call<T> {
+    fn has_issued(&self, state: &State, token: &store::JoinToken) -> bool {
+        self.caller.is_operator() || state.pool(&token.pool_id).is_ok_and(|pool| self.manages(pool))
+    }
+}
+
+fn view(state: &State, token: &store::JoinToken) -> JoinToken {
+    let pool = state.pool(&token.pool_id).map_or(DEFAULT_POOL, |pool| &pool.name);
     JoinToken {
+        pool: if token.role() == Role::Host { pool.to_owned() } else { String::new() },
         id: token.id.clone(),
         role: token.role,
         expire_time: Some(timestamp(token.expire_time_ms)),

@@ -28,6 +28,7 @@ use crate::state::{Object, State, Topic};
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;
 pub(super) const MAX_REASON_CHARS: usize = 1000;
+const MAX_PROVIDERS_GPUS: usize = 256;
 const MAX_CONSOLE_TAIL_CHARS: usize = 4000;
 
 /// Boxed, since each host's channel has room for 32.
@@ -80,7 +81,9 @@ impl LinkService for Api {
                 return Err(Status::not_found("it is not part of a public image, or of what this host's VMs need"));
             }
             let holders = state.hosts.all().filter(|host| host.inventory().blobs.contains(&range.digest));
-            Ok(holders.map(Object::id).filter(|id| *id != asker && leader.links.is_connected(id)).collect())
+            let holders = holders.filter(|host| host.id() != asker && leader.links.is_connected(&host.id()));
+            let (providers, operators): (Vec<_>, Vec<_>) = holders.partition(|host| host.is_providers());
+            Ok(if operators.is_empty() { providers } else { operators }.into_iter().map(Object::id).collect())
         })?;
         // At random, so that they share the load and a bad copy is not the only one tried.
         let choice = u64::from_le_bytes(leader.ambient.entropy()) as usize % holders.len().max(1);
@@ -129,18 +132,22 @@ fn calling_host<T>(request: &Request<T>) -> Result<(Arc<Leader>, HostId), Status
 async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) -> Result<(), Status> {
     let mut batches = inbox.map_ok(Box::new).ready_chunks(MAX_REPORTS_PER_COMMAND);
     while let Some(batch) = batches.next().await {
-        let mut reports = Vec::new();
+        let (mut reports, arrival_ms) = (Vec::new(), leader.uptime_ms());
         for message in batch {
-            match message?.body {
+            let body = message?.body;
+            leader.contacts.hear(host, arrival_ms);
+            match body {
                 Some(host_message::Body::Inventory(inventory)) => update(leader, host, inventory, None).await?,
                 Some(host_message::Body::Report(report)) => reports.push(sanitised(report)),
                 Some(host_message::Body::Storage(report)) => report_storage(leader, host, report).await?,
                 Some(host_message::Body::Health(health)) => leader.links.set_health(host, health),
-                Some(host_message::Body::Hello(_)) | None => {}
+                Some(host_message::Body::Hello(_) | host_message::Body::Pulse(_)) | None => {}
             }
         }
         if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
-            leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports })).await?;
+            let is_rented = leader.read(|state| state.meters.rented_on(host.as_str()).next().is_some());
+            let heard = if is_rented { leader.contacts.of(host) } else { Vec::new() };
+            leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports, heard })).await?;
         }
     }
     Ok(())
@@ -175,7 +182,7 @@ async fn send(
         if has_moved {
             let now = leader.read(|state| Surroundings {
                 controllers: state.controllers.all().map(|controller| controller.address().to_owned()).collect(),
-                filesystems: state.filesystems.all().cloned().collect(),
+                filesystems: state.filesystems.all().filter(|_| !is_providers(state, id)).cloned().collect(),
             });
             post(controller_message::Body::Surroundings(now)).await?;
         }
@@ -198,6 +205,10 @@ async fn send(
     }
 }
 
+fn is_providers(state: &State, id: &HostId) -> bool {
+    state.hosts.get(id).is_some_and(Host::is_providers)
+}
+
 fn unseal(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
     if let Some(node) = order.cluster.as_mut().and_then(|cluster| cluster.node.as_mut()) {
         let (id, secret) = bootstrap_token(&leader.identity.secrets, &order.id, order.run);
@@ -218,6 +229,7 @@ struct Sent {
     gpus: Vec<GpuOrder>,
     networks: Vec<Network>,
     storage: Vec<StorageOrder>,
+    wants_pulse: bool,
 }
 
 /// The orders that differ from those in `sent`, which it brings up to date.
@@ -234,9 +246,11 @@ fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let storage_orders = storage.iter().filter(|order| !sent.storage.contains(order)).cloned().collect();
     let now = Some(stock_for(state, host));
     let stock = now.clone().filter(|_| now != sent.stock);
-    *sent = Sent { stock: now, vms, gpus: host.gpu_orders.clone(), networks: all, storage };
+    let is_rented = state.meters.rented_on(&host.id).next().is_some();
+    let wants_pulse = Some(is_rented).filter(|_| is_rented != sent.wants_pulse);
+    *sent = Sent { stock: now, vms, gpus: host.gpu_orders.clone(), networks: all, storage, wants_pulse: is_rented };
     let (epoch, counter) = (state.cloud.epoch, state.cloud.revision);
-    Desired { epoch, counter, orders, gpu_orders, networks, storage_orders, stock }
+    Desired { epoch, counter, orders, gpu_orders, networks, storage_orders, stock, wants_pulse }
 }
 
 async fn update(
@@ -246,6 +260,9 @@ async fn update(
     mut holdings: Option<Holdings>,
 ) -> Result<(), Status> {
     ids::check_name("host", &inventory.name)?;
+    if leader.read(|state| is_providers(state, id)) {
+        confine(&mut inventory)?;
+    }
     inventory.gpus.sort_by(|a, b| a.address.cmp(&b.address));
     inventory.gpus.iter_mut().for_each(|gpu| gpu.reason = bounded(&gpu.reason, MAX_REASON_CHARS));
     inventory.troubles.iter_mut().for_each(|trouble| trouble.text = bounded(&trouble.text, MAX_REASON_CHARS));
@@ -268,6 +285,16 @@ async fn update(
     if leader.read(|state| state.is_news_of_host(&update)) {
         leader.commit(None, Action::UpdateHost(update)).await?;
     }
+    Ok(())
+}
+
+/// A provider's host is on none of the operator's LANs or filesystems, and what it says goes into every controller's memory.
+fn confine(inventory: &mut Inventory) -> Result<(), Status> {
+    if inventory.gpus.len().max(inventory.models.len()) > MAX_PROVIDERS_GPUS {
+        return Err(Status::invalid_argument(format!("a provider's host can have at most {MAX_PROVIDERS_GPUS} GPUs")));
+    }
+    (inventory.bridges, inventory.filesystems) = Default::default();
+    inventory.models.iter_mut().for_each(|model| model.tdp_watts = model.tdp_watts.min(super::host::MAX_PART_WATTS));
     Ok(())
 }
 

@@ -1,11 +1,13 @@
 //! The gRPC handlers. They check input and record intent; the gate has checked the caller's role already.
 
+mod billing;
 mod call;
 mod circuit;
 mod cloud;
 mod cluster;
 mod cluster_view;
 mod controller;
+mod earnings;
 mod event;
 mod filesystem;
 mod gpu;
@@ -16,15 +18,20 @@ mod join_token;
 mod link;
 mod node;
 mod node_pool;
+mod offer;
+mod offer_view;
 mod peer;
+mod pool;
 mod quota;
 mod share;
 mod ssh_key;
+mod statement;
 mod storage;
 mod tenant;
 mod token;
 mod upload;
 mod user;
+mod visibility;
 mod vm;
 mod vm_create;
 mod vm_image;
@@ -38,6 +45,7 @@ use std::sync::Arc;
 use gpucloud_api::link::link_service_server::LinkServiceServer;
 use gpucloud_api::link::node_service_server::NodeServiceServer;
 use gpucloud_api::link::peer_service_server::PeerServiceServer;
+use gpucloud_api::v1::billing_service_server::BillingServiceServer;
 use gpucloud_api::v1::circuit_service_server::CircuitServiceServer;
 use gpucloud_api::v1::cloud_service_server::CloudServiceServer;
 use gpucloud_api::v1::cluster_service_server::ClusterServiceServer;
@@ -50,6 +58,8 @@ use gpucloud_api::v1::image_service_server::ImageServiceServer;
 use gpucloud_api::v1::job_service_server::JobServiceServer;
 use gpucloud_api::v1::join_token_service_server::JoinTokenServiceServer;
 use gpucloud_api::v1::node_pool_service_server::NodePoolServiceServer;
+use gpucloud_api::v1::offer_service_server::OfferServiceServer;
+use gpucloud_api::v1::pool_service_server::PoolServiceServer;
 use gpucloud_api::v1::quota_service_server::QuotaServiceServer;
 use gpucloud_api::v1::share_service_server::ShareServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
@@ -104,5 +114,8 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(FilesystemServiceServer::new(api.clone()))
         .add_service(QuotaServiceServer::new(api.clone()))
         .add_service(CircuitServiceServer::new(api.clone()))
+        .add_service(PoolServiceServer::new(api.clone()))
+        .add_service(OfferServiceServer::new(api.clone()))
+        .add_service(BillingServiceServer::new(api.clone()))
         .add_service(LinkServiceServer::new(api)))
 }

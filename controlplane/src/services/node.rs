@@ -123,6 +123,11 @@ impl NodeService for Api {
             spot_min_runtime_s: wanted.spot_min_runtime_s.unwrap_or(old.spot_min_runtime_s),
             open_source_only: wanted.open_source_only.unwrap_or(old.open_source_only),
             certificate_lifetime_s: wanted.certificate_lifetime_s.unwrap_or(old.certificate_lifetime_s),
+            allow_test_offers: wanted.allow_test_offers.unwrap_or(old.allow_test_offers),
+            currency: wanted.currency.or(old.currency.clone()),
+            platform_fee_bp: wanted.platform_fee_bp.unwrap_or(old.platform_fee_bp),
+            bid_margin_bp: wanted.bid_margin_bp.or(old.bid_margin_bp),
+            grace_period_s: wanted.grace_period_s.or(old.grace_period_s),
             models: wanted.models.map_or(old.models.clone(), |given| given.models),
         };
         if new != old {

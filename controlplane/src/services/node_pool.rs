@@ -40,12 +40,12 @@ impl<T: Message> Call<T> {
         self.caller.check_owns(state, &cluster.owned()).map(|()| pool.id.clone())
     }
 
-    fn pool_view(&self, state: &State, (cluster, pool): (&store::Cluster, &store::NodePool)) -> NodePool {
+    fn node_pool_view(&self, state: &State, (cluster, pool): (&store::Cluster, &store::NodePool)) -> NodePool {
         cluster_view::pool(state, &self.leader.sights.current(state, cluster), cluster, pool)
     }
 
-    fn reply_with_pool(&self, name: &str, cluster: &str) -> Reply<NodePool> {
-        self.reply(|state| Ok(self.pool_view(state, self.find_pool(state, name, cluster)?)))
+    fn reply_with_node_pool(&self, name: &str, cluster: &str) -> Reply<NodePool> {
+        self.reply(|state| Ok(self.node_pool_view(state, self.find_pool(state, name, cluster)?)))
     }
 }
 
@@ -87,7 +87,7 @@ impl Call<CreateNodePoolRequest> {
 impl NodePoolService for Api {
     async fn create_node_pool(&self, request: Request<CreateNodePoolRequest>) -> Reply<NodePool> {
         let call = self.call(request)?;
-        call.reply_with_pool(
+        call.reply_with_node_pool(
             &call.once(async |request| call.leader.commit(request, call.plan().await?).await).await?,
             "",
         )
@@ -95,7 +95,7 @@ impl NodePoolService for Api {
 
     async fn get_node_pool(&self, request: Request<GetNodePoolRequest>) -> Reply<NodePool> {
         let call = self.call(request)?;
-        call.reply_with_pool(&call.message.node_pool, &call.message.cluster)
+        call.reply_with_node_pool(&call.message.node_pool, &call.message.cluster)
     }
 
     async fn list_node_pools(&self, request: Request<ListNodePoolsRequest>) -> Reply<ListNodePoolsResponse> {
@@ -106,7 +106,7 @@ impl NodePoolService for Api {
             let from =
                 |first: &str| Vec::from_iter(call.pools(state).filter(|it| key(it).as_str() >= first)).into_iter();
             let (page, next_page_token) = paginate(&call.message.page, from, key);
-            let node_pools = page.into_iter().map(|found| call.pool_view(state, found)).collect();
+            let node_pools = page.into_iter().map(|found| call.node_pool_view(state, found)).collect();
             Ok(ListNodePoolsResponse { node_pools, next_page_token })
         })
     }
@@ -118,7 +118,7 @@ impl NodePoolService for Api {
             let node_pool = call.own_pool_id(state, node_pool, cluster)?;
             Ok(Action::UpdateNodePool(UpdateNodePoolRequest { node_pool, cluster: String::new(), scaling: *scaling }))
         });
-        call.reply_with_pool(&id.await?, "")
+        call.reply_with_node_pool(&id.await?, "")
     }
 
     async fn delete_node_pool(&self, request: Request<DeleteNodePoolRequest>) -> Reply<DeleteNodePoolResponse> {

@@ -49,7 +49,7 @@ impl ShareService for Api {
         let id = call.commit(|state| {
             let (filesystem_id, host, path) = match (grant.filesystem.as_str(), grant.host.as_str()) {
                 ("", name) if !name.is_empty() => {
-                    (String::new(), state.hosts.find(CLOUD, name)?, absolute_path(&grant.directory)?)
+                    (String::new(), call.host_for_data(state, name)?, absolute_path(&grant.directory)?)
                 }
                 (name, "") if !name.is_empty() => {
                     let on = state.filesystems.find(CLOUD, name)?;

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::call::Call;
 use crate::state::store::{DeleteStore, GrowStore, Move, Store, Task, command::Action};
-use crate::state::{CLOUD, State, StoreKind};
+use crate::state::{State, StoreKind};
 
 const SIZE_MIB: RangeInclusive<u32> = 16..=15 * GIB * GIB;
 
@@ -46,9 +46,15 @@ impl<T: Message> Call<T> {
     pub(super) fn create_with_disk(&self, state: &State, store: Store, mib: u32, host: &str) -> Result<Action, Status> {
         let host_id = match host.trim() {
             "" => String::new(),
-            name => state.hosts.find(CLOUD, name)?.id.clone(),
+            name => self.host_for_data(state, name)?.id.clone(),
         };
-        let most = state.hosts.all().map(|host| state.free_disk_mib(host).unwrap_or(u32::MAX)).max().unwrap_or(0);
+        let most = state
+            .hosts
+            .all()
+            .filter(|host| self.sees(state, host))
+            .map(|host| state.free_disk_mib(host).unwrap_or(u32::MAX))
+            .max()
+            .unwrap_or(0);
         if checked_size(mib)? > most {
             return Err(Status::resource_exhausted(format!("no host has more than {} of disk free", format_mib(most))));
         }
@@ -78,7 +84,7 @@ impl<T: Message> Call<T> {
             "" if cancel => return Ok(Action::CancelMove(id.to_owned())),
             _ if cancel => return Err(Status::invalid_argument("give a host or cancel, not both")),
             "" => state.shelter_for(id)?,
-            name => state.hosts.find(CLOUD, name)?,
+            name => self.seen_host(state, name)?,
         };
         Ok(Action::Move(Move { id: id.to_owned(), host_id: to.id.clone(), may_leave_pool: self.caller.is_operator() }))
     }

@@ -62,7 +62,10 @@ impl Call<()> {
 
     fn host_for(&self, state: &State, mib: u32) -> Result<HostId, Status> {
         let real = state.hosts.all().filter(|host| !host.is_simulated() && !host.unreachable);
-        let rooms: Vec<_> = real.map(|host| (room_mib(state, host), host)).collect();
+        let rooms: Vec<_> = real
+            .filter(|host| !state.is_foreign(host, self.tenant()))
+            .map(|host| (room_mib(state, host), host))
+            .collect();
         if rooms.is_empty() {
             return Err(Status::failed_precondition("no host is up that can keep files; simulated ones cannot"));
         }
@@ -82,6 +85,9 @@ impl Call<CaptureVmRequest> {
             }
             if !vm.has_disk() || state.arrival_of(&vm.id).is_some() {
                 return Err(vm.wrong_state("copied", "it has no disk yet, or its disk is moving"));
+            }
+            if state.home_of(&vm.id).is_some_and(|host| state.is_foreign(host, &vm.tenant_id)) {
+                return Err(vm.wrong_state("copied", "its disk is on another party's host, which keeps no images"));
             }
             self.check_allowance(state, vm.sizes().disk_mib.min(MAX_IMAGE_MIB)).map(|()| vm.clone())
         })?;

@@ -98,7 +98,8 @@ impl VmService for Api {
         let call = self.call(request)?;
         let id = call.once(async |request| {
             let id = self.core.read(|state| call.own_vm(state, &call.message.vm).map(Object::id))?;
-            call.leader.placer.place(request, Wish::Start { id, queue: call.message.queue }).await
+            let StartVmRequest { queue, for_files, .. } = call.message;
+            call.leader.placer.place(request, Wish::Start { id, queue, for_files }).await
         });
         call.reply_with_vm(&id.await?)
     }

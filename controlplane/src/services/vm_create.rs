@@ -7,6 +7,7 @@ use prost::Message;
 use tonic::Status;
 
 use super::call::{Call, name_or_made_up};
+use super::vm_view::terms;
 use super::volume::volume_path;
 use super::{vm_image, vm_spec};
 use crate::loops::placement::place_new;
@@ -94,8 +95,9 @@ impl Call<CreateVmsRequest> {
         let look = self.leader.placer.look(move |state, fleet, _| {
             let (placements, waiting_for) = place_new(state, fleet, &vms)?;
             let evictions = placements.iter().map(|placement| placement.victim_ids.len() as u32).sum();
+            let displaced_bid = state.displaced_bid(&placements);
             Ok(Preview {
-                vms: vms.iter().zip(placements).map(|(vm, it)| place(state, vm, it)).collect(),
+                vms: vms.iter().zip(placements).map(|(vm, it)| place(state, vm, it, displaced_bid)).collect(),
                 evictions,
                 waiting_for,
             })
@@ -104,7 +106,8 @@ impl Call<CreateVmsRequest> {
     }
 }
 
-fn place(state: &State, vm: &Vm, placement: Placement) -> preview::Place {
+fn place(state: &State, vm: &Vm, placement: Placement, displaced_bid: i64) -> preview::Place {
+    let rental = state.terms_for(vm, &placement, displaced_bid).ok().flatten();
     let host = state.hosts.get(&(&placement.host_id).into());
     let gpus = placement.gpus.iter().filter_map(|address| host?.gpu(address));
     preview::Place {
@@ -114,6 +117,7 @@ fn place(state: &State, vm: &Vm, placement: Placement) -> preview::Place {
             .map(|gpu| HeldGpu { model: gpu.model.clone(), address: gpu.address.clone(), kind: gpu.kind })
             .collect(),
         sizes: placement.sizes,
+        terms: rental.map(|it| terms(state, &it, placement.gpus.len(), placement.sizes.unwrap_or_default().disk_mib)),
         image: image_name(placement.image.as_ref().map_or(vm.image_key(), |choice| &choice.key)).to_owned(),
     }
 }

@@ -11,14 +11,14 @@ use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_api::{Invalid, invalid, money};
 use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
 use tonic::Status;
 
 use super::vm_image;
 use crate::identity::caller::Caller;
-use crate::state::store::VmSpec;
-use crate::state::{State, StoreKind, changed_limits, changed_timeouts};
+use crate::state::store::{Pool, VmSpec};
+use crate::state::{State, StoreKind, changed_limits, changed_timeouts, not_found};
 
 const VCPUS: RangeInclusive<u32> = 1..=255;
 const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
@@ -55,6 +55,9 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
         labels: normal_labels(&request.labels)?,
         priority: priority(caller, request.priority, 0)?,
         timeouts: changed_timeouts(None, checked_timeouts(request.timeouts)?),
+        pool_id: pool_id(state, caller, request)?,
+        max_price_micros: max_price(request.max_price_micros)?,
+        trusts_provider: request.trusts_provider,
     })
 }
 
@@ -86,8 +89,26 @@ pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmR
         mig: request.mig.as_ref().map_or(Ok(old.mig.clone()), |new| vm_image::mig(&new.values))?,
         priority: priority(caller, request.priority.unwrap_or(old.priority), old.priority)?,
         timeouts: changed_timeouts(old.timeouts, checked_timeouts(request.timeouts)?),
+        max_price_micros: max_price(request.max_price_micros)?
+            .or(old.max_price_micros.filter(|_| !request.lift_max_price)),
         ..old.clone()
     })
+}
+
+fn pool_id(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<String, Status> {
+    match request.pool.trim() {
+        "" if request.trusts_provider => Err(invalid!("--trust-provider needs the --pool of that provider").into()),
+        "" => Ok(String::new()),
+        name => {
+            let pool =
+                Some(state.pool(name)?).filter(|it| caller.is_operator() || it.is_shown_to(caller.tenant.as_str()));
+            pool.map(|pool| pool.id.clone()).ok_or_else(|| not_found::<Pool>(name))
+        }
+    }
+}
+
+fn max_price(micros: Option<i64>) -> Result<Option<i64>, Invalid> {
+    money::checked("--max-price", micros, money::MAX_PRICE)
 }
 
 fn priority(caller: &Caller, wanted: i32, old: i32) -> Result<i32, Status> {

@@ -12,6 +12,17 @@ use crate::loops::queue::party_of;
 use crate::state::store::{self, vm::Claim};
 use crate::state::{State, image_name};
 
+pub fn terms(state: &State, rental: &store::Rental, gpus: usize, disk_mib: u32) -> Terms {
+    Terms {
+        currency: state.currency().to_owned(),
+        offer_id: rental.offer_id.clone(),
+        price_micros: rental.price_micros,
+        disk_price_micros: rental.disk_price_micros,
+        hourly_micros: rental.hourly_micros(gpus, disk_mib),
+        end_time: (rental.end_time_ms != 0 && rental.is_live).then(|| timestamp(rental.end_time_ms)),
+    }
+}
+
 pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let spec = vm.spec();
     let sizes =
@@ -41,7 +52,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         Some(format!("its GPU {address} is quarantined: {}", gpu.reason))
     };
     let troubles = host.iter().flat_map(|host| &host.inventory().troubles);
-    let troubles = troubles.filter(|it| holds && it.tenant_id == vm.tenant_id).map(|it| it.text.clone());
+    let troubles = troubles.filter(|it| holds && it.tenant_id == state.network_id_of(vm)).map(|it| it.text.clone());
     let has_driver = vm.image.iter().flat_map(|it| &it.manifest).any(|it| it.driver() == manifest::Driver::Nvidia);
     let can_partition = has_driver && vm.gpus.iter().all(|address| held_gpu(address).kind() != gpu::Kind::Emulated);
     let remarks = [
@@ -49,7 +60,24 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         (holds && !spec.mig.is_empty() && !can_partition, "--mig has no effect without real GPUs and NVIDIA's driver"),
     ];
     let remarks = remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned());
-    let warnings = vm.gpus.iter().filter_map(quarantine).chain([vm.warning.clone()]).chain(troubles).chain(remarks);
+    let grace = state.grace_of(&vm.id);
+    let in_grace = grace.map(|grace| {
+        let (cause, name) = (&grace.cause, &vm.name);
+        format!(
+            "{cause}, so its disk will be deleted; `gcloudctl vm start {name} --for-files` lets you fetch its files"
+        )
+    });
+    let pool = host.map(|host| state.pool_of(host)).or_else(|| state.pool(&spec.pool_id).ok());
+    let rental =
+        vm.rental.as_deref().filter(|it| it.is_live || (grace.is_none() && state.meters.get(&vm.id, true).is_some()));
+    let warnings = vm
+        .gpus
+        .iter()
+        .filter_map(quarantine)
+        .chain([vm.warning.clone(), vm.forewarning.clone()])
+        .chain(troubles)
+        .chain(remarks)
+        .chain(in_grace);
     Vm {
         warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
         id: vm.id.clone(),
@@ -96,6 +124,12 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         priority: spec.priority,
         timeouts: Some(state.timeouts_of(vm)),
         end_time: state.end_time_ms(vm).filter(|_| holds).map(timestamp),
+        pool: pool.map(|pool| pool.name.clone()).unwrap_or_default(),
+        max_price_micros: spec.max_price_micros,
+        trusts_provider: spec.trusts_provider,
+        terms: rental.map(|it| terms(state, it, if it.is_live { vm.gpus.len() } else { 0 }, sizes.disk_mib)),
+        is_for_files: vm.shelved.is_some(),
+        delete_time: grace.map(|grace| timestamp(state.clock().wall_ms.saturating_add_unsigned(grace.left_ms))),
     }
 }
 

@@ -65,6 +65,9 @@ impl State {
         if !(if start.only_if_queued { vm.is_waiting() } else { vm.needs_place()? }) {
             return Ok(start.id);
         }
+        if start.for_files {
+            return self.start_for_files(vm).map(|()| start.id);
+        }
         if start.queue {
             self.check_line(&vm.tenant_id)?;
             vm = vm.lined_up(self.now_ms, &start.reason);

@@ -4,6 +4,7 @@
 
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::storage_order::Kind;
+use gpucloud_api::money::format_money;
 use gpucloud_api::timestamp;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::user::Role;
@@ -14,7 +15,7 @@ use prost::bytes::Bytes;
 
 use super::ownership::Owned;
 use super::store::command::Action;
-use super::store::{Happening, RequestKey, Vm};
+use super::store::{Happening, Offer, RequestKey, Vm};
 use super::{CLOUD, Object, State, Table};
 
 /// What the keys of a tenant's events begin with. They go on with the epoch, the revision and a count.
@@ -71,7 +72,13 @@ impl State {
     /// Taken before the command is applied, while what it deletes still has a name. `None` for the cloud's routine.
     pub(super) fn describe(&self, action: &Action, tenant_id: &str) -> Option<Happening> {
         let owned = |verb: &str, id: &str| self.possession(id).ok().map(|owned| Happening::to(&owned, verb));
-        let host = |verb: &str, id: &str| about(&self.hosts, &format!("host.{verb}"), CLOUD, id);
+        let provider = |pool: &str| self.pool(pool).map_or(CLOUD, |pool| &pool.tenant_id);
+        let provider_of = |id: &str| self.hosts.require(id).map_or(CLOUD, |host| provider(&host.pool));
+        let issuer = |id: &str| self.join_tokens.require(id).map_or(CLOUD, |token| provider(&token.pool_id));
+        let host = |verb: &str, id: &str| about(&self.hosts, &format!("host.{verb}"), provider_of(id), id);
+        let offer =
+            |verb: &str, it: &Offer| happening(&format!("offer.{verb}"), provider(&it.pool_id), &it.id, &it.gpu);
+        let money = |micros| format_money(micros, self.currency());
         let pool =
             |verb: &str, id: &str| Some(Happening::to(&self.owned_pool(self.node_pools.require(id).ok()?)?, verb));
         let user_name = |id: &str| self.users.require(id).map_or("", Object::name);
@@ -163,14 +170,16 @@ impl State {
             Action::OrderGpu(ordered) => {
                 let order = ordered.order.as_ref().filter(|order| order.goal() != Goal::Unspecified)?;
                 let action = format!("gpu.{}", order.goal().as_str_name().to_lowercase());
-                about(&self.hosts, &action, CLOUD, &ordered.host_id).because(&order.gpu_id)
+                about(&self.hosts, &action, provider_of(&ordered.host_id), &ordered.host_id).because(&order.gpu_id)
             }
-            Action::CreateJoinToken(token) => happening("join-token.create", CLOUD, &token.id, &token.id)
-                .because(token.role().as_str_name().to_lowercase()),
-            Action::DeleteJoinToken(id) => happening("join-token.delete", CLOUD, id, id),
+            Action::CreateJoinToken(token) => {
+                happening("join-token.create", provider(&token.pool_id), &token.id, &token.id)
+                    .because(token.role().as_str_name().to_lowercase())
+            }
+            Action::DeleteJoinToken(id) => happening("join-token.delete", issuer(id), id, id),
             Action::JoinHosts(join) => match &join.request.as_ref()?.hosts[..] {
-                [one] => happening("host.join", CLOUD, &one.id, &one.name),
-                many => Happening::of_the_cloud("host.join").because(format!("{} hosts", many.len())),
+                [one] => happening("host.join", issuer(&join.token_id), &one.id, &one.name),
+                many => happening("host.join", issuer(&join.token_id), "", "").because(format!("{} hosts", many.len())),
             },
             Action::LoseHost(id) => host("unreachable", id),
             Action::CordonHost(cordon) if cordon.drain => host("drain", &cordon.id),
@@ -182,6 +191,31 @@ impl State {
             Action::Note(id) => about(&self.controllers, "controller.step-down", CLOUD, id),
             Action::Configure(_) => Happening::of_the_cloud("cloud.configure"),
             Action::Restore(_) if self.cloud.epoch > 0 => Happening::of_the_cloud("cloud.restore"),
+            Action::CreatePool(new) => happening("pool.create", &new.tenant_id, &new.id, &new.name),
+            Action::UpdatePool(update) => {
+                update.pool.as_ref().map(|it| happening("pool.update", &it.tenant_id, &it.id, &it.name))?
+            }
+            Action::DeletePool(id) => about(&self.pools, "pool.delete", provider(id), id),
+            Action::PutOffer(put) => {
+                let new = put.offer.as_ref()?;
+                let prices = format!("{}, spot from {}", money(new.price_micros), money(new.price_for(true)));
+                offer(if put.old.is_some() { "update" } else { "create" }, new).because(prices)
+            }
+            Action::DeleteOffer(id) => offer("delete", self.offers.require(id).ok()?),
+            Action::EndRental(end) if end.is_eviction => {
+                let pool_id = &self.vms.require(&end.vm_id).ok()?.live_rental()?.pool_id;
+                happening("rental.evict", provider(pool_id), &end.rental_id, &end.rental_id).because(&end.reason)
+            }
+            Action::Pay(payment) => {
+                let action = format!("payment.{}", payment.kind().as_str_name().to_lowercase());
+                about(&self.tenants, &action, &payment.tenant_id, &payment.tenant_id)
+                    .because(money(payment.request.as_ref()?.amount_micros))
+            }
+            Action::SetBudget(set) => about(&self.tenants, "budget.set", &set.tenant_id, &set.tenant_id)
+                .because(set.budget_micros.map_or("none".to_owned(), money)),
+            Action::Exhaust(id) => about(&self.tenants, "tenant.run-out", id, id)
+                .because(format!("of its {}", self.shortfall(id, self.now_ms)?.noun())),
+            Action::Forfeit(id) => owned("delete", id)?.because("its grace period is over"),
             Action::Witness(happening) => happening.clone(),
             Action::Found(_)
             | Action::Restore(_)
@@ -197,6 +231,9 @@ impl State {
             | Action::UpdateController(_)
             | Action::ForgetController(_)
             | Action::RaiseProtocol(_)
+            | Action::EndRental(_)
+            | Action::Tick(_)
+            | Action::Forewarn(_)
             | Action::Refuse(_) => return None,
         })
     }

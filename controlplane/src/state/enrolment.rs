@@ -7,11 +7,10 @@ use gpucloud_api::text::quoted;
 use gpucloud_api::v1::join_token::Role;
 use tonic::Status;
 
+use super::pool::MAX_HOSTS;
 use super::store::vm::Claim;
 use super::store::{CordonHost, Host, JoinHosts, RemoveHost};
-use super::{Applied, CLOUD, Object, State, Topic};
-
-const DEFAULT_POOL: &str = "default";
+use super::{Applied, CLOUD, DEFAULT_POOL, Object, State, Topic};
 
 impl State {
     pub fn knows_host_key(&self, key: &[u8]) -> bool {
@@ -35,6 +34,12 @@ impl State {
                 )));
             }
         }
+        let token = self.join_tokens.get(&(&token_id).into()).filter(|token| !token.pool_id.is_empty());
+        let pool = self.pool(token.map_or(DEFAULT_POOL, |token| &token.pool_id))?;
+        if !pool.is_operators() && self.hosts_in(pool).count() + request.hosts.len() > MAX_HOSTS {
+            return Err(Status::resource_exhausted(format!("a provider's pool can have at most {MAX_HOSTS} hosts")));
+        }
+        let pool = pool.name.clone();
         if !token_id.is_empty() {
             self.spend_join_token(&token_id, Role::Host, &request.public_key)?;
         }
@@ -42,7 +47,8 @@ impl State {
             let host = self.hosts.require(&applicant.id).cloned().unwrap_or_else(|_| Host {
                 inventory: Some(Inventory { name: self.hosts.free_name(CLOUD, &applicant.name), ..Default::default() }),
                 id: applicant.id,
-                pool: DEFAULT_POOL.to_owned(),
+                pool: pool.clone(),
+                join_time_ms: self.now_ms,
                 unreachable: true,
                 ..Host::default()
             });
@@ -79,7 +85,7 @@ impl State {
             self.give_up(vm, &reason);
         }
         self.take_host(&host.id());
-        self.follow_images(host.inventory(), &Inventory::default());
+        self.follow_images(&host, &Inventory::default());
         self.changes.push(Topic::Orders(host.id()));
         Ok(id)
     }

@@ -72,7 +72,7 @@ impl State {
     }
 
     /// By `HOST/GPU`, or by `GPU` where only one host has it. `GPU` is an address or an id.
-    pub fn find_gpu(&self, text: &str) -> Result<(&Host, &HostGpu), Status> {
+    pub fn find_gpu(&self, text: &str, is_seen: impl Fn(&Host) -> bool) -> Result<(&Host, &HostGpu), Status> {
         let typed = text.trim().to_ascii_lowercase();
         let (host_name, key) = typed.split_once('/').map_or((None, typed.as_str()), |(host, key)| (Some(host), key));
         let is_meant = |gpu: &&HostGpu| {
@@ -80,7 +80,9 @@ impl State {
             !key.is_empty() && (gpu.id == key || gpu.address == key || gpu.address.strip_prefix("0000:") == Some(key))
         };
         let hosts = self.hosts.all().filter(|host| host_name.is_none_or(|name| name == host.name() || name == host.id));
-        let mut found = hosts.filter_map(|host| Some((host, host.inventory().gpus.iter().find(is_meant)?)));
+        let mut found = hosts
+            .filter(|host| is_seen(host))
+            .filter_map(|host| Some((host, host.inventory().gpus.iter().find(is_meant)?)));
         match (found.next(), found.next()) {
             (Some(one), None) => Ok(one),
             (Some((host, _)), Some(_)) => Err(Status::invalid_argument(format!(
@@ -95,7 +97,7 @@ impl State {
     pub(super) fn order_gpu(&mut self, OrderGpu { host_id, order }: OrderGpu) -> Applied {
         let order = order.unwrap_or_default();
         let key = format!("{host_id}/{}", order.gpu_id);
-        let (host, gpu) = self.find_gpu(&key)?;
+        let (host, gpu) = self.find_gpu(&key, |_| true)?;
         let unit: Vec<_> = host.unit_of(gpu).cloned().collect();
         let mut host = host.clone();
         host.gpu_orders.retain(|old| unit.iter().all(|gpu| gpu.id != old.gpu_id));
@@ -108,7 +110,12 @@ impl State {
         let holds_it = |vm: &&Vm| vm.claim() == Claim::Held && unit.iter().any(|gpu| vm.gpus.contains(&gpu.address));
         let holder = self.vms.on_host(&host_id).find(holds_it).cloned();
         if let Some(vm) = holder.filter(|vm| order.goal() == Goal::Reclaim && !vm.is_leaving()) {
-            self.evict(&vm.id, "the operator reclaimed its GPU");
+            let by = if self.hosts.require(&host_id).is_ok_and(Host::is_providers) {
+                "its provider"
+            } else {
+                "the operator"
+            };
+            self.evict(&vm.id, &format!("{by} reclaimed its GPU"));
         }
         Ok(key)
     }

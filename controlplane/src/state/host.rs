@@ -9,6 +9,7 @@ use gpucloud_api::link::{HostGpu, Image, Inventory, VmOrder};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 
+use super::network::network_id;
 use super::store::vm::Claim;
 use super::store::{Host, UpdateHost, Vm};
 use super::{Applied, CLOUD, Object, State, Topic, image_name};
@@ -103,11 +104,11 @@ impl State {
             self.renew_networks_around(&host);
             // Its VMs may have been placed before networks had numbers.
             for tenant_id in self.vms.on_host(&id).map(|vm| vm.tenant_id.clone()).collect::<Vec<_>>() {
-                self.number_network_of(&tenant_id);
+                self.number_networks_of(&tenant_id, &id);
             }
         }
         self.put_host(host);
-        self.follow_images(old.inventory(), &inventory);
+        self.follow_images(&old, &inventory);
         self.changes.push(Topic::Orders((&id).into()));
         self.learn_fingerprints();
         self.release_reservations(&id, |host, vm| reshaped || !host.offers_gpus_of(vm));
@@ -143,7 +144,9 @@ impl State {
     pub(super) fn put_host(&mut self, host: Host) {
         host.inventory().models.iter().for_each(|model| self.catalogue.learn(model));
         self.changes.extend(self.vms.on_host(&host.id).map(|vm| Topic::Vm(vm.id())));
+        self.stirred_meters.extend(self.vms.on_host(&host.id).map(|vm| vm.id.as_str().into()));
         self.take_host(&host.id());
+        self.pool_hosts.insert(((&host.pool).into(), host.id()));
         *self.host_keys.entry(host.public_key.clone()).or_default() += 1;
         self.vms.stray_addresses.extend(host.stray_addresses());
         self.wiring.extend(host.circuit().map(|name| (name.to_owned(), host.id())));
@@ -155,6 +158,7 @@ impl State {
         self.touch_host(id.as_str());
         let Some(host) = self.hosts.remove(id) else { return };
         host.stray_addresses().for_each(|address| _ = self.vms.stray_addresses.remove(&address));
+        self.pool_hosts.remove(&((&host.pool).into(), id.clone()));
         host.circuit().map(|name| self.wiring.remove(&(name.to_owned(), id.clone())));
         match self.host_keys.get_mut(&host.public_key) {
             Some(count @ 2..) => *count -= 1,
@@ -177,10 +181,10 @@ impl State {
             VmOrder { id: id.clone(), run: *run, goal: Goal::Delete.into(), ..VmOrder::default() }
         });
         let is_here = |vm: &&Vm| vm.has_disk() && self.tasks.get(&host.id, &vm.id).is_none();
-        self.vms.on_host(&host.id).filter(is_here).map(|vm| self.order(vm)).chain(doomed)
+        self.vms.on_host(&host.id).filter(is_here).map(|vm| self.order(host, vm)).chain(doomed)
     }
 
-    fn order(&self, vm: &Vm) -> VmOrder {
+    fn order(&self, host: &Host, vm: &Vm) -> VmOrder {
         let goal = match vm.state() {
             VmState::Starting | VmState::Running => Goal::Run,
             VmState::Preempting if vm.node().is_drained => Goal::Stop,
@@ -200,11 +204,11 @@ impl State {
             gpu_addresses: vm.gpus.clone(),
             sizes: vm.sizes,
             image: image_name(vm.image_key()).to_owned(),
-            image_parts: self.image_needed_by(vm).map(Image::without_packages),
+            image_parts: self.image_needed_by(vm).or_else(|| host.own_image_for(vm)).map(Image::without_packages),
             user_data: spec.sealed_user_data.clone(),
             mig: spec.mig.clone(),
             job: self.job_order(vm),
-            cluster: self.cluster_order(vm),
+            cluster: self.cluster_order(vm).filter(|_| vm.shelved.is_none()),
             ip_address: vm.ip_address,
             ssh_keys: self.keys_for(vm),
             spot: spec.spot,
@@ -215,7 +219,8 @@ impl State {
             }
             .into(),
             idle_timeout_s: self.timeouts_of(vm).idle_timeout_s(),
-            cause: if vm.has_expired { vm.reason.clone() } else { String::new() },
+            cause: if vm.has_expired { &vm.reason } else { &vm.forewarning }.clone(),
+            network_id: self.apart_network_of(vm).map(network_id).unwrap_or_default(),
             notice_s: vm.notice_s,
             instance_type: if vm.gpus.is_empty() {
                 "cpu".to_owned()

@@ -4,7 +4,7 @@ use gpucloud_api::link::{Image, Inventory};
 use gpucloud_api::v1::Manifest;
 use tonic::Status;
 
-use super::store::Vm;
+use super::store::{Host, Vm};
 use super::{Applied, CLOUD, Owned, State, Topic};
 
 const MAX_PER_TENANT: usize = 32;
@@ -45,6 +45,14 @@ impl Vm {
     }
 }
 
+impl Host {
+    /// What a provider's host has built serves its own VMs, while the cloud has no such image.
+    pub(super) fn own_image_for(&self, vm: &Vm) -> Option<&Image> {
+        let built = self.inventory().built_images.iter().find(|image| image.name == vm.image_key());
+        built.filter(|_| self.is_providers() && vm.image_digest.is_empty())
+    }
+}
+
 impl State {
     pub fn images_of<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = &'a Image> {
         self.images.values().filter(move |image| image.tenant_id == tenant_id)
@@ -56,7 +64,7 @@ impl State {
     }
 
     pub fn copies_of(&self, image: &Image) -> usize {
-        self.hosts.all().filter(|host| holds(host.inventory(), image)).count()
+        self.hosts.all().filter(|it| holds(it.inventory(), image) && !self.is_foreign(it, &image.tenant_id)).count()
     }
 
     pub fn check_may_add_image(&self, tenant_id: &str) -> Result<(), Status> {
@@ -87,8 +95,8 @@ impl State {
         let image = self.images.get(key).ok_or_else(|| Status::not_found("the image has been deleted"))?;
         let (name, id) = (&image.name, image.id.clone());
         let has_built = |inventory: &Inventory| inventory.built_images.iter().any(|built| built.name == *name);
-        if let Some(host) = self.hosts.all().find(|host| image.id.is_empty() && has_built(host.inventory())) {
-            let host = &host.inventory().name;
+        if let Some(host) = self.operators_inventories().find(|inventory| image.id.is_empty() && has_built(inventory)) {
+            let host = &host.name;
             let message = format!("the host {host} has built it; run `gpucloudd image delete {name}` there first");
             return Err(Status::failed_precondition(message));
         }
@@ -97,8 +105,9 @@ impl State {
             return Err(Status::failed_precondition(message));
         }
         let deleted = self.images.remove(key);
-        let built = self.hosts.all().flat_map(|host| &host.inventory().built_images).find(|built| built.name == key);
-        self.images.extend(built.map(|built| (key.to_owned(), built.clone())));
+        let built =
+            self.operators_inventories().flat_map(|it| &it.built_images).find(|built| built.name == key).cloned();
+        self.images.extend(built.map(|built| (key.to_owned(), built)));
         self.discard_images(deleted);
         Ok(id)
     }
@@ -108,19 +117,20 @@ impl State {
         self.changes.push(Topic::Surroundings);
     }
 
-    /// After a host's inventory went from `old` to `new`. An image that an operator builds on a host of the cloud
+    /// After a host's inventory became `new`. An image that an operator builds on one of its own hosts
     /// replaces the one of its name. Any other only fills a gap.
-    pub(super) fn follow_images(&mut self, old: &Inventory, new: &Inventory) {
+    pub(super) fn follow_images(&mut self, host: &Host, new: &Inventory) {
+        let old = host.inventory();
         if (&old.built_images, &old.blobs) == (&new.built_images, &new.blobs) {
             return;
         }
         let mut images = self.images.clone();
-        let inventories = || self.hosts.all().map(|host| host.inventory());
+        let inventories = || self.operators_inventories();
         // One that a user has made stays listed, with no copy, until that user deletes it.
         images.retain(|_, image| !image.id.is_empty() || inventories().any(|inventory| holds(inventory, image)));
-        let has_linked = !old.vmm.is_empty();
+        let has_a_say = !old.vmm.is_empty() && !host.is_providers();
         let built = new.built_images.iter().filter(|image| !image.built_on_demand && !old.built_images.contains(image));
-        images.extend(built.filter(|_| has_linked).map(|image| (image.name.clone(), image.clone())));
+        images.extend(built.filter(|_| has_a_say).map(|image| (image.name.clone(), image.clone())));
         for image in inventories().flat_map(|inventory| &inventory.built_images) {
             images.entry(image.name.clone()).or_insert_with(|| image.clone());
         }

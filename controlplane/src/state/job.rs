@@ -14,13 +14,13 @@ use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::vm::State as VmState;
 use tonic::Status;
 
+use super::reader::READER_MEMORY_MIB;
 use super::store::vm::Claim;
 use super::store::{CreateJob, Happening, Job, Vm, VmSpec};
 use super::{Applied, Object, Owned, State};
 
 const ENDED: &str = "its job has ended";
-/// What a node is once its job has ended, so that fetching its files takes no GPU and does not go on for good.
-const READER_MEMORY_MIB: u32 = 512;
+/// Of a node once its job has ended, so that fetching its files does not go on for good.
 const READER_IDLE_TIMEOUT_S: u32 = 600;
 
 impl Object for Job {
@@ -192,7 +192,7 @@ impl State {
             if node.state() == VmState::Queued {
                 node = node.released(VmState::Stopped, ENDED);
             }
-            let VmSpec { image, ssh_keys, disk_mib, on_preempt, .. } = node.spec().clone();
+            let VmSpec { image, ssh_keys, disk_mib, on_preempt, pool_id, .. } = node.spec().clone();
             node.spec = Some(VmSpec {
                 vcpus: Some(1),
                 memory_mib: Some(READER_MEMORY_MIB),
@@ -201,6 +201,7 @@ impl State {
                 ssh_keys,
                 disk_mib,
                 on_preempt,
+                pool_id,
                 ..VmSpec::default()
             });
             // Its volumes are free for the next job.

@@ -9,6 +9,7 @@ use super::store::JoinToken;
 use super::{Applied, CLOUD, Object, State};
 
 const MAX_TOKENS: usize = 1000;
+const MAX_PER_PROVIDERS_POOL: usize = 20;
 
 impl Object for JoinToken {
     type Id = JoinTokenId;
@@ -64,9 +65,13 @@ impl State {
         for id in expired.map(Object::id).collect::<Vec<_>>() {
             self.join_tokens.remove(&id);
         }
-        if self.join_tokens.all().count() >= MAX_TOKENS {
+        let most = match token.pool_id.as_str() {
+            "" => MAX_TOKENS,
+            pool_id => self.pool(pool_id).map(|_| MAX_PER_PROVIDERS_POOL)?,
+        };
+        if self.join_tokens.all().filter(|other| other.pool_id == token.pool_id).count() >= most {
             return Err(Status::resource_exhausted(format!(
-                "there can be at most {MAX_TOKENS} join tokens; delete some, or use one that is --reusable"
+                "there can be at most {most} join tokens for this pool; delete some, or use one that is --reusable"
             )));
         }
         let id = token.id.clone();

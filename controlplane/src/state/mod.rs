@@ -10,24 +10,35 @@ mod cluster;
 mod controller;
 mod enrolment;
 mod filesystem;
+mod funds;
 mod gpu;
+mod grace;
 mod host;
 mod image;
 mod job;
 mod join_token;
+mod ledger;
+mod meter;
+mod meter_table;
+mod metering;
 mod moves;
 mod needs;
 mod network;
 mod node;
 mod node_pool;
+mod offer;
 mod ownership;
+mod pool;
 mod ports;
 mod power;
 mod quota;
+mod reader;
 mod receipts;
 mod reconcile;
 mod reconcile_stores;
+mod rental;
 mod room;
+mod settings;
 mod shelter;
 mod ssh_key;
 mod stock;
@@ -51,27 +62,32 @@ pub mod store {
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
-use std::time::Duration;
 
 pub use audit::events_prefix;
 pub use controller::{controller_id, protocols_of};
 pub use filesystem::MANAGED_SHARES;
+pub use funds::{Limit, TICK_S};
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::ids::{HostId, JobId, TokenId, UserId, VmId};
+use gpucloud_api::ids::{HostId, JobId, PoolId, TokenId, UserId, VmId};
 use gpucloud_api::link::{Filesystem, Image};
 use gpucloud_raft::{Journal, Row, StateMachine};
 pub use image::{image_key, image_name};
+pub use ledger::{entry_in, entry_key, payment_key};
+pub use meter::HOUR_MS;
+use meter_table::MeterTable;
 pub use needs::Need;
 pub use node::{CLUSTER_LABEL, TUNNEL_DOMAIN, gpu_resource, provider_id};
 pub use ownership::Owned;
+pub use pool::DEFAULT_POOL;
 pub use quota::{Demand, covers};
 use receipts::Receipts;
+use smol_str::SmolStr;
 pub use ssh_key::keyring;
 use store::command::Action;
 use store::record::Object as Stored;
 use store::{
-    ApiToken, Cloud, Cluster, Command, Controller, Found, Happening, Host, Job, JoinToken, NodePool, Outcome, Record,
-    SshKey, Tenant,
+    ApiToken, Cloud, Cluster, Command, Controller, Found, Happening, Host, Job, JoinToken, NodePool, Offer, Outcome,
+    Pool, Record, SshKey, Tenant,
 };
 pub use store_table::StoreKind;
 use store_table::StoreTable;
@@ -106,8 +122,6 @@ pub enum Topic {
     Access(UserId),
 }
 
-const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
-
 #[derive(Default)]
 pub struct State {
     pub cloud: Cloud,
@@ -127,12 +141,22 @@ pub struct State {
     pub jobs: Table<Job>,
     pub clusters: Table<Cluster>,
     pub node_pools: Table<NodePool>,
+    /// Each in its provider's scope. Their names are unique in the cloud all the same.
+    pub pools: Table<Pool>,
+    pub offers: Table<Offer>,
+    pub meters: MeterTable,
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
     pub usages: Usages,
     /// Circuits, each with a host that is on it.
     wiring: BTreeSet<(String, HostId)>,
+    /// By name.
+    pool_ids: BTreeMap<String, PoolId>,
+    /// The names of pools, each with a host that is in it.
+    pool_hosts: BTreeSet<(SmolStr, HostId)>,
+    /// The VMs and stores whose meters the command being applied may have started, changed or stopped.
+    stirred_meters: BTreeSet<SmolStr>,
     /// Where the command being applied may have let a reservation start.
     stirred_hosts: BTreeSet<String>,
     /// Those of whose nodes it has changed one.
@@ -233,6 +257,18 @@ impl State {
             Action::ReportStorage(report) => self.report_storage(report),
             Action::AddFilesystem(filesystem) => self.add_filesystem(filesystem),
             Action::RemoveFilesystem(id) => self.remove_filesystem(&id),
+            Action::CreatePool(pool) => self.create_pool(pool),
+            Action::UpdatePool(update) => self.update_pool(update),
+            Action::DeletePool(id) => self.delete_pool(&id),
+            Action::PutOffer(put) => self.put_offer(put),
+            Action::DeleteOffer(id) => self.delete_offer(&id),
+            Action::EndRental(end) => self.end_rental(end),
+            Action::Tick(tick) => self.tick(tick),
+            Action::Pay(payment) => self.pay(payment),
+            Action::SetBudget(set) => self.set_budget(set),
+            Action::Exhaust(tenant_id) => self.exhaust(&tenant_id),
+            Action::Forewarn(warning) => self.forewarn(warning),
+            Action::Forfeit(id) => self.forfeit(&id),
         }
     }
 
@@ -246,6 +282,7 @@ impl State {
             self.tend_job(&id);
             self.start_those_stirred();
         }
+        self.tend_meters();
         self.happenings.splice(..0, happening.filter(|_| outcome.is_ok()));
         self.file_happenings();
         outcome
@@ -268,10 +305,11 @@ impl State {
     }
 
     fn apply_once(&mut self, command: Command) -> Applied {
-        let Some(request) = command.request else { return self.dispatch_and_audit(command.action, None) };
-        if let Some(object_id) = self.receipts.find(&request)? {
+        if let Some(object_id) = command.request.as_ref().map(|it| self.receipts.find(it)).transpose()?.flatten() {
             return Ok(object_id);
         }
+        self.wind_clock(&command);
+        let Some(request) = command.request else { return self.dispatch_and_audit(command.action, None) };
         let refusal = if let Some(Action::Refuse(refusal)) = &command.action { Some(refusal.clone()) } else { None };
         let outcome = self.dispatch_and_audit(command.action, Some(&request));
         if outcome.is_ok() || refusal.is_some() {
@@ -282,21 +320,9 @@ impl State {
         outcome
     }
 
-    fn configure(&mut self, settings: store::Settings) -> Applied {
-        self.cloud.settings = Some(settings);
-        self.changes.extend([Topic::Settings, Topic::Surroundings]);
-        self.rebuild_catalogue();
-        Ok(self.cloud.id.clone())
-    }
-
     fn rebuild_catalogue(&mut self) {
-        self.catalogue = Catalogue::with_models(self.cloud.settings.as_ref().map_or(&[], |settings| &settings.models));
+        self.catalogue = Catalogue::with_models(&self.settings().models);
         self.hosts.all().flat_map(|host| &host.inventory().models).for_each(|model| self.catalogue.learn(model));
-    }
-
-    pub fn certificate_lifetime(&self) -> Duration {
-        let given = self.cloud.settings.as_ref().map(|settings| settings.certificate_lifetime_s);
-        Duration::from_secs(given.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_CERTIFICATE_LIFETIME_S).into())
     }
 
     /// The hosts whose record or VMs have changed since the last call, for the one view that placement keeps.
@@ -307,18 +333,6 @@ impl State {
     fn touch_host(&mut self, id: &str) {
         self.touched_hosts.get_mut().unwrap().extend((!id.is_empty()).then(|| id.into()));
     }
-
-    pub fn spot_min_runtime_s(&self) -> u32 {
-        self.cloud.settings.as_ref().map_or(0, |settings| settings.spot_min_runtime_s)
-    }
-
-    pub fn is_open_source_only(&self) -> bool {
-        self.cloud.settings.as_ref().is_some_and(|settings| settings.open_source_only)
-    }
-
-    pub fn spot_notice_s(&self) -> u32 {
-        self.cloud.settings.as_ref().map_or(0, |settings| settings.spot_notice_s)
-    }
 }
 
 impl StateMachine for State {
@@ -326,7 +340,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 5;
+    const FORMAT: u32 = 6;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -361,6 +375,9 @@ impl StateMachine for State {
             .chain(self.controllers.all().cloned().map(Stored::Controller))
             .chain(self.join_tokens.all().cloned().map(Stored::JoinToken))
             .chain(self.images.values().cloned().map(Stored::Image))
+            .chain(self.pools.all().cloned().map(Stored::Pool))
+            .chain(self.offers.all().cloned().map(Stored::Offer))
+            .chain(self.meters.all().cloned().map(Stored::Meter))
             .chain(self.hosts.all().cloned().map(Stored::Host))
             .chain(self.vms.all().cloned().map(Stored::Vm))
             .chain(self.jobs.all().cloned().map(Stored::Job))
@@ -389,6 +406,9 @@ impl StateMachine for State {
             Some(Stored::Job(job)) => self.put_job(job),
             Some(Stored::Cluster(cluster)) => self.clusters.put(cluster),
             Some(Stored::NodePool(pool)) => self.node_pools.put(pool),
+            Some(Stored::Pool(pool)) => self.put_pool(pool),
+            Some(Stored::Offer(offer)) => self.offers.put(offer),
+            Some(Stored::Meter(meter)) => self.meters.put(meter),
             Some(Stored::Host(host)) => self.put_host(host),
             Some(Stored::Vm(vm)) => self.put_vm(vm),
             Some(Stored::Store(store)) => self.put_store(store),

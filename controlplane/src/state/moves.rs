@@ -92,6 +92,9 @@ impl State {
             Some(home) if home.pool != to.pool && !may_leave_pool => {
                 refused(format!("the host {name} is in another pool, and only an operator can move anything there"))
             }
+            Some(home) if home.pool != to.pool && self.is_foreign(to, self.possession(id)?.tenant_id) => {
+                refused(format!("the host {name} is another party's, and nothing goes there unless its owner asks"))
+            }
             _ => Ok(()),
         }
     }

@@ -1,7 +1,10 @@
 //! Tenants' private networks, as each host is told of them.
+//!
+//! A tenant's VMs in another party's pool have a network of their own there, unless they trust that provider.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpucloud_api::ids::TenantId;
 use gpucloud_api::link::Network;
 use gpucloud_api::link::network::{Guest, Peer};
 use gpucloud_api::v1::IoLimits;
@@ -9,7 +12,12 @@ use gpucloud_api::v1::vm::State as VmState;
 
 use super::store::vm::Claim;
 use super::store::{Host, Tenant, Vm};
-use super::{Object, State};
+use super::{DEFAULT_POOL, Object, State};
+
+/// Hosts know a network by a tenant's id, so one that is apart has the like.
+pub(super) fn network_id(number: u32) -> String {
+    TenantId::from_entropy(u64::from(number).to_be_bytes()).to_string()
+}
 
 impl Host {
     pub fn is_routed(&self) -> bool {
@@ -37,36 +45,56 @@ impl State {
     }
 
     pub(super) fn bridge_of(&self, vm: &Vm) -> Option<&str> {
-        self.tenants.get(&(&vm.tenant_id).into()).map(|tenant| tenant.bridge.as_str()).filter(|name| !name.is_empty())
+        let tenant = self.tenants.get(&(&vm.tenant_id).into());
+        let may_be_bridged = ["", DEFAULT_POOL].contains(&vm.spec().pool_id.as_str());
+        tenant.map(|tenant| tenant.bridge.as_str()).filter(|name| !name.is_empty() && may_be_bridged)
     }
 
-    pub(super) fn number_network_of(&mut self, tenant_id: &str) {
-        if let Some(tenant) = self.tenants.get_mut(&tenant_id.into()).filter(|tenant| tenant.network_number == 0) {
+    /// Those that a VM of that tenant could be on, on that host.
+    pub(super) fn number_networks_of(&mut self, tenant_id: &str, host_id: &str) {
+        let foreign = self.hosts.get(&host_id.into()).filter(|host| self.is_foreign(host, tenant_id));
+        let pool_id = foreign.map(|host| self.pool_of(host).id.clone());
+        let Some(tenant) = self.tenants.get_mut(&tenant_id.into()) else { return };
+        let apart = pool_id.map(|id| tenant.pool_network_numbers.entry(id).or_default());
+        for number in [&mut tenant.network_number].into_iter().chain(apart).filter(|number| **number == 0) {
             self.cloud.last_network_number += 1;
-            tenant.network_number = self.cloud.last_network_number;
+            *number = self.cloud.last_network_number;
         }
     }
 
-    fn tenants_on(&self, host: &Host) -> BTreeSet<&str> {
+    /// Its number, if the VM is kept apart from its tenant's network.
+    pub(super) fn apart_network_of(&self, vm: &Vm) -> Option<u32> {
+        let is_apart = |host: &&Host| self.is_foreign(host, &vm.tenant_id) && !vm.spec().trusts_provider;
+        let pool = self.pool_of(self.hosts.get(&(&vm.host_id).into()).filter(is_apart)?);
+        self.tenants.get(&(&vm.tenant_id).into())?.pool_network_numbers.get(&pool.id).copied()
+    }
+
+    pub fn network_id_of(&self, vm: &Vm) -> String {
+        self.apart_network_of(vm).map_or_else(|| vm.tenant_id.clone(), network_id)
+    }
+
+    /// Each as its tenant, and its number if it is apart.
+    fn networks_on(&self, host: &Host) -> BTreeSet<(&str, Option<u32>)> {
         let running = self.vms.on_host(&host.id).filter(|vm| host.is_routed() && vm.claim() == Claim::Held);
-        running.map(|vm| vm.tenant_id.as_str()).collect()
+        running.map(|vm| (vm.tenant_id.as_str(), self.apart_network_of(vm))).collect()
     }
 
     /// For a change to what its peers know of it.
     pub(super) fn renew_networks_around(&mut self, host: &Host) {
-        for tenant_id in self.tenants_on(host).into_iter().map(String::from).collect::<Vec<_>>() {
+        for tenant_id in self.networks_on(host).into_iter().map(|(id, _)| id.to_owned()).collect::<Vec<_>>() {
             self.renew_orders_of(&tenant_id);
         }
     }
 
     pub fn networks_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = Network> {
-        self.tenants_on(host).into_iter().filter_map(|id| Some(self.network(self.tenants.get(&id.into())?, host)))
+        let networks = self.networks_on(host).into_iter();
+        networks.filter_map(|(id, apart)| Some(self.network(self.tenants.get(&id.into())?, apart, host)))
     }
 
-    fn network(&self, tenant: &Tenant, own: &Host) -> Network {
+    fn network(&self, tenant: &Tenant, apart: Option<u32>, own: &Host) -> Network {
         let (mut guests, mut peers) = (Vec::new(), BTreeMap::new());
         for vm in self.vms.in_scope(&tenant.id, "") {
-            let Some((host_id, is_up)) = vm.presence() else { continue };
+            let Some((host_id, is_up)) = vm.presence().filter(|_| self.apart_network_of(vm) == apart) else { continue };
             let Some(host) = self.hosts.get(&host_id.into()).filter(|host| host.is_routed()) else { continue };
             let mut guest =
                 Guest { name: vm.name.clone(), address: vm.ip_address, host_number: host.number, ..Guest::default() };
@@ -85,12 +113,13 @@ impl State {
             guests.push(guest);
         }
         Network {
-            tenant_id: tenant.id.clone(),
-            number: tenant.network_number,
+            tenant_id: apart.map_or_else(|| tenant.id.clone(), network_id),
+            number: apart.unwrap_or(tenant.network_number),
             own_host_number: own.number,
             guests,
             peers: peers.into_values().collect(),
-            allowed_ranges: tenant.allowed_ranges.clone(),
+            // On another party's host they would open that party's LAN.
+            allowed_ranges: if self.is_foreign(own, &tenant.id) { Vec::new() } else { tenant.allowed_ranges.clone() },
         }
     }
 }

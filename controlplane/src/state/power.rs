@@ -50,7 +50,7 @@ impl Host {
             + elsewhere.map(|gpu| self.extra_watts(gpu)).sum::<u32>()
     }
 
-    fn extra_watts_of(&self, vm: &Vm) -> u32 {
+    pub(super) fn extra_watts_of(&self, vm: &Vm) -> u32 {
         vm.gpus.iter().filter_map(|address| self.gpu(address)).map(|gpu| self.extra_watts(gpu)).sum()
     }
 }
@@ -93,6 +93,11 @@ impl State {
         }
         let (old, new) = (host.power.take().unwrap_or_default(), update.power.unwrap_or_default());
         new.circuit.iter().filter(|name| !name.is_empty()).try_for_each(|name| self.check_circuit(name))?;
+        let mut neighbours = new.circuit.iter().flat_map(|name| self.hosts_on(name));
+        if let Some(other) = neighbours.find(|other| other.pool != host.pool) {
+            return Err(Status::failed_precondition(format!("that circuit has hosts of the pool {}", other.pool)));
+        }
+        drop(neighbours);
         host.power = Some(PowerSettings {
             limit_watts: new.limit_watts.or(old.limit_watts).filter(|watts| *watts > 0),
             base_watts: new.base_watts.or(old.base_watts),

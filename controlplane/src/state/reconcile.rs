@@ -58,11 +58,17 @@ impl Host {
 fn adopted(mut vm: Vm, host_id: &str, order: &VmOrder, active: bool) -> Vm {
     let is_same_run = vm.claim() == Claim::Held && vm.run == order.run;
     let was_down = vm.claim() == Claim::None && vm.run >= order.run && vm.has_disk();
+    // A host's word alone neither starts a rental nor changes one.
+    if let Some(rental) = vm.rental.as_mut().filter(|_| !is_same_run || vm.gpus != order.gpu_addresses) {
+        rental.is_live = false;
+    }
     (vm.host_id, vm.lost_host_id, vm.run) = (host_id.to_owned(), String::new(), vm.run.max(order.run).max(1));
     if let Some(sizes) = order.sizes.filter(|_| !was_down) {
         let spec = vm.spec.get_or_insert_default();
         spec.disk_mib = spec.disk_mib.map(|asked| asked.max(sizes.disk_mib));
-        (spec.spot, spec.on_preempt) = (order.spot, order.on_preempt);
+        if vm.rental.is_none() {
+            (spec.spot, spec.on_preempt) = (order.spot, order.on_preempt);
+        }
         vm.sizes = Some(Sizes { disk_mib: sizes.disk_mib.max(vm.sizes().disk_mib), ..sizes });
         (vm.gpus, vm.gpu_model) = (order.gpu_addresses.clone(), String::new());
     }
@@ -80,6 +86,15 @@ fn adopted(mut vm: Vm, host_id: &str, order: &VmOrder, active: bool) -> Vm {
 }
 
 impl State {
+    fn may_claim_vm(&self, host: &Host, vm: &Vm) -> bool {
+        self.may_claim(host, &vm.tenant_id, &vm.lost_host_id) && self.may_have(host, vm)
+    }
+
+    fn may_have(&self, host: &Host, vm: &Vm) -> bool {
+        self.has_used(host, &vm.tenant_id)
+            && (!self.is_foreign(host, &vm.tenant_id) || self.pool_of(host).is_asked_by(vm))
+    }
+
     /// The host's orphans, and the VMs that must change.
     fn compare(&self, host: &Host, holdings: &Holdings) -> (Vec<Orphan>, Vec<Vm>) {
         let (mut orphans, mut changed) = (Vec::new(), Vec::new());
@@ -89,7 +104,7 @@ impl State {
             match self.vms.require(&order.id) {
                 _ if self.tasks.get(&host.id, &order.id).is_some() => {}
                 Ok(vm) if is_here(vm) && order.run <= vm.run && !host.unreconciled => {}
-                Ok(vm) if is_here(vm) || (!vm.has_disk() && Self::may_claim(host, &vm.lost_host_id)) => {
+                Ok(vm) if is_here(vm) || (!vm.has_disk() && self.may_claim_vm(host, vm)) => {
                     changed.push(adopted(vm.clone(), &host.id, order, *active));
                 }
                 _ => {
@@ -130,7 +145,8 @@ impl State {
         let orphans = self.hosts.all().flat_map(|host| host.orphans.iter().map(|it| (host.id.clone(), it.clone())));
         for (holder, orphan) in orphans.filter(|(holder, it)| holder != host_id && !it.deleting).collect::<Vec<_>>() {
             let id = &orphan.order().id;
-            if let Some(vm) = self.vms.get(&id.into()).filter(|vm| vm.lost_host_id == host_id) {
+            let may_have = |vm: &Vm| self.hosts.require(&holder).is_ok_and(|host| self.may_have(host, vm));
+            if let Some(vm) = self.vms.get(&id.into()).filter(|vm| vm.lost_host_id == host_id && may_have(vm)) {
                 self.put_vm(adopted(vm.clone(), &holder, orphan.order(), orphan.active));
             } else if !self.claim_store(host_id, &holder, &orphan) {
                 continue;

@@ -38,8 +38,16 @@ fn adopted(store: &Store, host_id: &str, held: &StoreHolding) -> Store {
 
 impl State {
     /// Whether the host may claim what the cloud has lost. After a restore, it may have been moved there since.
-    pub(super) fn may_claim(host: &Host, lost_host_id: &str) -> bool {
-        host.unreconciled || ["", &host.id].contains(&lost_host_id)
+    pub(super) fn may_claim(&self, host: &Host, tenant_id: &str, lost_host_id: &str) -> bool {
+        let was_never_placed = lost_host_id.is_empty() && !self.is_foreign(host, tenant_id);
+        self.has_used(host, tenant_id) && (host.unreconciled || was_never_placed || lost_host_id == host.id)
+    }
+
+    /// A provider's host can have nothing of a tenant that has never rented in its pool.
+    pub(super) fn has_used(&self, host: &Host, tenant_id: &str) -> bool {
+        let tenant = self.tenants.get(&tenant_id.into());
+        !self.is_foreign(host, tenant_id)
+            || tenant.is_some_and(|tenant| tenant.pool_network_numbers.contains_key(&self.pool_of(host).id))
     }
 
     /// The host's orphans among its stores, and the stores that must change.
@@ -50,7 +58,10 @@ impl State {
             match self.stores.get(&held.id).filter(|store| store.directory.is_none()) {
                 _ if self.tasks.get(&host.id, &held.id).is_some() => orphans.extend(known.cloned()),
                 Some(store) if store.host_id == host.id && !host.unreconciled => {}
-                Some(it) if it.host_id == host.id || (!it.has_disk() && Self::may_claim(host, &it.lost_host_id)) => {
+                Some(it)
+                    if it.host_id == host.id
+                        || (!it.has_disk() && self.may_claim(host, &it.tenant_id, &it.lost_host_id)) =>
+                {
                     changed.push(adopted(it, &host.id, held));
                 }
                 _ => orphans.push(orphan_of(held)),
@@ -68,7 +79,8 @@ impl State {
 
     /// Returns whether the orphan is a store that `loser` has lost.
     pub(super) fn claim_store(&mut self, loser: &str, holder: &str, orphan: &Orphan) -> bool {
-        let lost = self.stores.get(&orphan.order().id).filter(|store| store.lost_host_id == loser);
+        let may_have = |store: &Store| self.hosts.require(holder).is_ok_and(|it| self.has_used(it, &store.tenant_id));
+        let lost = self.stores.get(&orphan.order().id).filter(|store| store.lost_host_id == loser && may_have(store));
         let found = lost.zip(orphan.store.as_ref()).map(|(store, held)| adopted(store, holder, held));
         found.map(|store| self.put_store(store)).is_some()
     }

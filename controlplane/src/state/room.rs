@@ -15,7 +15,7 @@ use super::store::vm::Claim;
 use super::store::{Host, Placement, Store, Vm};
 use super::{Demand, Object, State};
 
-fn stale() -> Status {
+pub(super) fn stale() -> Status {
     Status::aborted("the fleet changed while the VM was being placed; try again")
 }
 
@@ -107,31 +107,35 @@ impl State {
         let victim_ids: BTreeSet<_> = members.iter().flat_map(|(_, placement)| placement.victim_ids.clone()).collect();
         let victims: Vec<_> =
             victim_ids.iter().filter_map(|id| self.vms.get(&id.into())).filter(|vm| is_staying(vm)).cloned().collect();
-        let (mut placed, mut disk_mib) = (Vec::<Vm>::new(), 0u32);
+        let displaced_bid = self.displaced_bid(members.iter().map(|(_, placement)| placement));
+        let (mut placed, mut disk_mib, mut hourly_micros) = (Vec::<Vm>::new(), 0u32, 0i64);
         for (old, placement) in members {
             let (stays, had_mib) =
                 (|other: &Vm| is_staying(other) && !victim_ids.contains(&other.id), old.counted_disk_mib());
-            let vm = self.check_reservation(old, &placement, stays, &placed)?;
+            let mut vm = self.check_reservation(old, &placement, stays, &placed)?;
+            vm.rental = self.terms_for(&vm, &placement, displaced_bid)?.map(Box::new);
+            let costs = vm.rental.as_ref().map_or(0, |rental| rental.hourly_micros(vm.gpus.len(), vm.sizes().disk_mib));
+            hourly_micros = hourly_micros.saturating_add(costs);
             disk_mib = disk_mib.saturating_add(vm.sizes().disk_mib.saturating_sub(had_mib));
             placed.push(vm);
         }
         let Some(first) = placed.first() else { return Ok(()) };
-        let guarantee_ms = i64::from(self.spot_min_runtime_s()) * 1000;
-        // The scheduler counts in whole seconds.
-        let is_sheltered =
-            |victim: &Vm| guarantee_ms > 0 && self.now_ms + 1000 < victim.claim_time_ms.saturating_add(guarantee_ms);
-        if victims.iter().any(|victim| first.spec().spot || !victim.spec().spot || is_sheltered(victim)) {
-            return Err(stale());
-        }
+        let grounds = victims.iter().map(|victim| self.ground_for_eviction(first, victim).ok_or_else(stale));
+        let grounds = grounds.collect::<Result<Vec<_>, _>>()?;
         let gpus: Vec<_> = placed.iter().map(|vm| (vm.gpu_model.as_str(), vm.gpus.len() as u32)).collect();
         self.check_quota(&first.owned(), Demand { spot: first.spec().spot, gpus: &gpus, disk_mib })?;
-
-        for victim in victims {
-            self.evict(&victim.id, "preempted by an on-demand VM");
+        if hourly_micros > 0 {
+            self.check_funds(&first.tenant_id, hourly_micros, self.now_ms)?;
+            self.reprieve(&first.tenant_id);
         }
-        for vm in placed {
+
+        for (victim, ground) in victims.iter().zip(grounds) {
+            self.evict(&victim.id, ground);
+        }
+        for mut vm in placed {
             let (id, host_id) = (vm.id.clone(), vm.host_id.clone());
-            self.number_network_of(&vm.tenant_id);
+            vm.rental.iter_mut().for_each(|rental| rental.id = self.next_rental_id());
+            self.number_networks_of(&vm.tenant_id, &host_id);
             [id.as_str()].into_iter().chain(vm.store_ids()).for_each(|item| self.bring(item, &host_id));
             self.put_vm(vm.entered(VmState::Queued, "waiting for other VMs to leave its place"));
             self.stirred_hosts.insert(host_id);

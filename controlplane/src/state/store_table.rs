@@ -119,6 +119,7 @@ impl State {
         self.tell_users_of(id);
         let Some(store) = self.stores.tables[StoreKind::of(id) as usize].remove(&id.into()) else { return };
         self.account_for_store(&store, -1);
+        self.stirred_meters.insert(store.id());
         self.touch_host(&store.host_id);
         self.stores.by_host.entry((&store.host_id).into()).or_default().remove(id);
     }

@@ -81,6 +81,7 @@ impl State {
                 owned.kind, owned.name
             )));
         }
+        self.check_settled(id)?;
         if self.tenants.all().nth(1).is_none() {
             return Err(Status::failed_precondition("it is the cloud's only tenant; create another first"));
         }

@@ -44,14 +44,14 @@ fn creation(id: &str, spot: bool, gpus: &[&str], vcpus: u32, victims: &[&str]) -
             gpus: strings(gpus),
             sizes,
             victim_ids: strings(victims),
-            image: None,
+            ..Placement::default()
         }),
     })
 }
 
 fn report(state: &mut State, host: &str, id: &str, run: u64, phase: Phase) {
     let reports = vec![VmReport { id: id.into(), run, phase: phase.into(), ..VmReport::default() }];
-    apply(state, Action::ReportVms(ReportVms { host_id: host.into(), reports }));
+    apply(state, Action::ReportVms(ReportVms { host_id: host.into(), reports, heard: Vec::new() }));
 }
 
 fn states<const N: usize>(state: &State, ids: [&str; N]) -> [VmState; N] {
@@ -128,7 +128,7 @@ fn a_delete_is_a_tombstone_until_the_host_confirms() {
 fn a_snapshot_keeps_claims_and_receipts() {
     let keyed = |id: &str, time_ms, action| {
         let request = RequestKey { id: id.into(), ..RequestKey::default() };
-        Command { time_ms, request: Some(request), action: Some(action) }
+        Command { time_ms, request: Some(request), action: Some(action), ..Command::default() }
     };
     let mut original = mid_preemption();
     original.apply(keyed("1", 0, creation("first", false, &[], 1, &[])));

@@ -117,7 +117,9 @@ impl Vm {
         self.set_claim(Claim::None);
         (self.gpus, self.gpu_model, self.stays_down, self.has_expired) = Default::default();
         (self.warning, self.driver_error, self.unmanaged) = Default::default();
-        self.lan_address.clear();
+        (self.lan_address, self.forewarning, self.vmm) = Default::default();
+        self.rental.iter_mut().for_each(|rental| rental.is_live = false);
+        self.unshelve();
         self.settle_all();
         if !self.has_disk() {
             self.host_id.clear();
@@ -203,7 +205,8 @@ impl State {
         let is_at_rest =
             matches!(vm.state(), VmState::Stopped | VmState::Failed) || (vm.is_in_line() && vm.mate_ids.is_empty());
         let VmSpec { ports, limits, priority, timeouts, .. } = vm.spec().clone();
-        if !is_at_rest && *vm.spec() != (VmSpec { ports, limits, priority, timeouts, ..spec.clone() }) {
+        let changes_its_run = *vm.spec() != VmSpec { ports, limits, priority, timeouts, ..spec.clone() };
+        if !is_at_rest && (changes_its_run || vm.shelved.is_some()) {
             return Err(vm.wrong_state("updated", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
         }
         if vm.spec != update.old_spec {

@@ -1,13 +1,13 @@
 //! What a host's report does to a VM. Only such a report ends a hold.
 
 use gpucloud_api::link::VmReport;
-use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::v1::vm::State as VmState;
 
 use super::room::is_as_asked;
 use super::store::vm::Claim;
-use super::store::{Happening, Host, ReportVms, Store, Vm};
-use super::{Applied, State, Topic};
+use super::store::{Contact, Happening, Host, ReportVms, Store, Vm};
+use super::{Applied, Object, State, Topic};
 
 enum Effect {
     Change(Box<Vm>),
@@ -21,12 +21,16 @@ impl State {
         self.effect(host_id, report).is_some()
     }
 
-    pub(super) fn report_vms(&mut self, ReportVms { host_id, reports }: ReportVms) -> Applied {
+    pub(super) fn report_vms(&mut self, ReportVms { host_id, reports, heard }: ReportVms) -> Applied {
+        self.hear(Contact { host_id: host_id.clone(), heard });
         for report in reports {
             match self.effect(&host_id, &report) {
                 Some(Effect::Change(vm)) => {
                     if vm.state() == VmState::Failed {
                         self.observe(Happening::to(&vm.owned(), "fail").because(&vm.reason));
+                    }
+                    if self.vms.get(&vm.id()).is_some_and(|old| is_hosts_fault(old, &report)) {
+                        self.note_fault(&host_id);
                     }
                     self.note_volume_errors(&report);
                     self.changes.extend(vm.is_unplaced().then_some(Topic::Unplaced));
@@ -66,6 +70,13 @@ impl State {
         if !old.job_id.is_empty() && old.claim() == Claim::Held {
             vm.exit_code = old.exit_code.or(report.exit_code);
         }
+        if old.claim() == Claim::Held && !old.gpus.is_empty() {
+            match (report.vmm(), report.phase()) {
+                (Vmm::NotStarted, Phase::Running) => vm.set_vmm(Vmm::Started),
+                (Vmm::NotStarted, _) => {}
+                (seen, _) => vm.set_vmm(seen),
+            }
+        }
         old.awaited(&report.volumes).for_each(|outcome| vm.settle(outcome));
         let both_reasons =
             || if report.reason.is_empty() { old.reason.clone() } else { format!("{}; {}", old.reason, report.reason) };
@@ -95,11 +106,17 @@ impl State {
             (VmState::Preempting | VmState::Stopping, Phase::Stopped | Phase::Failed) => {
                 vm.released(VmState::Stopped, &both_reasons())
             }
-            _ if vm.volumes != old.volumes || vm.exit_code != old.exit_code => vm,
+            _ if vm.volumes != old.volumes || vm.exit_code != old.exit_code || vm.vmm != old.vmm => vm,
             _ => return None,
         };
         (new != *old).then(|| Effect::Change(new.into()))
     }
+}
+
+/// A guest can fail its own boot, so only what happens before its VMM starts counts.
+fn is_hosts_fault(vm: &Vm, report: &VmReport) -> bool {
+    let has_failed = report.interrupted || (report.phase() == Phase::Failed && vm.vmm() == Vmm::NotStarted);
+    has_failed && vm.live_rental().is_some() && !vm.is_leaving()
 }
 
 /// An on-demand VM keeps its place, so that nobody can take it first, unless its cards have changed.
@@ -116,7 +133,7 @@ fn after_interruption(host: &Host, vm: Vm, cause: &str, now_ms: i64) -> Vm {
     }
     let reason = format!("starting again: {cause}");
     match is_as_asked(host, &vm) && host.offers_gpus_of(&vm) {
-        true => Vm { run: vm.run + 1, ..vm }.entered(VmState::Starting, &reason),
+        true => Vm { run: vm.run + 1, vmm: Vmm::NotStarted.into(), ..vm }.entered(VmState::Starting, &reason),
         false => vm.released(VmState::Queued, &reason),
     }
 }

@@ -101,6 +101,7 @@ impl State {
         }
         self.touch_host(&vm.host_id);
         self.stir_job_of(&vm);
+        self.stir_meters_of(&vm);
         self.changes.push(Topic::Orders((&vm.host_id).into()));
         // Its name, tenant and address never change.
         self.changes.push(Topic::Vm(id.clone()));
@@ -156,6 +157,7 @@ impl State {
         let Some(vm) = self.vms.table.remove(id) else { return };
         self.account_for_vm(&vm, -1);
         self.stir_job_of(&vm);
+        self.stir_meters_of(&vm);
         if makes_room || vm.is_in_line() {
             self.stir_queue();
             let circuit = self.hosts.get(&(&vm.host_id).into()).and_then(Host::circuit).map(String::from);

@@ -227,7 +227,7 @@ impl Vm {
         let mut users = (0..jail::USERS).map(|step| user_for(self.id.as_str(), step));
         let platform = &self.host.platform;
         let active = Active {
-            tenant_id: order.tenant_id.clone(),
+            tenant_id: if order.network_id.is_empty() { &order.tenant_id } else { &order.network_id }.clone(),
             ip_address: order.ip_address,
             routed: platform.net == NetMode::Routed,
             vmm: vmm.name().to_owned(),

@@ -31,7 +31,7 @@ use anyhow::Result;
 use gpucloud_api::files::if_present;
 use gpucloud_api::ids::VmId;
 use gpucloud_api::link::vm_order::Goal;
-use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{VmOrder, VmReport};
 pub use process::Process;
 pub use scrub::ScrubVms;
@@ -204,6 +204,7 @@ impl Vm {
         let interrupted = ending.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
         let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
         if let Some(active) = self.record.active.take() {
+            self.report_exit(run);
             let (id, kind) = (self.id.to_string(), Kind::named(&active.vmm));
             // A keeper that was killed could not do this.
             let ended = blocking(move || vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
@@ -248,6 +249,11 @@ impl Vm {
             image_digest: self.record.image.as_ref().map(|image| image.root.clone()).unwrap_or_default(),
             ..VmReport::default()
         }
+    }
+
+    /// It stops the meter, which must not run while the GPUs are cleaned.
+    fn report_exit(&self, run: u64) {
+        self.host.reports.post(VmReport { vmm: Vmm::Exited.into(), ..self.report(run, Phase::Unspecified, "") });
     }
 
     /// For changes that must take effect even if the disk is full. A crash would then only repeat some work.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpucloud_agent::{Notice, Settings};
 use gpucloud_api::guest::shutdown_time;
 use gpucloud_api::link::vm_order::Goal;
-use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{VmOrder, VmReport};
 use gpucloud_api::units::{GIB, format_duration};
 use gpucloud_api::v1::vm::OnPreempt;
@@ -231,6 +231,7 @@ impl Vm {
                 driver_error,
                 unmanaged: active.unmanaged,
                 exit_code: active.exit_code,
+                vmm: Vmm::Started.into(),
                 ..self.report(self.record.run, phase, reason)
             });
 
@@ -262,6 +263,7 @@ impl Vm {
                 }
             };
             process.signal(Signal::TERM);
+            self.report_exit(self.record.run);
             if tokio::time::timeout(EXIT_PATIENCE, process.exit()).await.is_err() {
                 self.host.cards.quarantine_those_of(&self.id, "its VMM hangs in the kernel; reboot the host").await;
                 process.exit().await;

@@ -52,9 +52,14 @@ pub async fn user(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) {
         match (chance::below(8), chance::among(&alive).cloned()) {
             (0 | 1, Some(vm)) => delete(client, &ledger, vm).await,
             (2, Some(vm)) => drop(call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await),
-            (3, Some(vm)) => {
-                drop(call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue: chance::one_in(2) }).await)
-            }
+            (3, Some(vm)) => drop(
+                call!(
+                    client,
+                    VmServiceClient.start_vm,
+                    StartVmRequest { vm, queue: chance::one_in(2), for_files: false }
+                )
+                .await,
+            ),
             _ => create(client, &ledger).await,
         }
         pause(300).await;

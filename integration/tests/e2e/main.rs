@@ -13,6 +13,7 @@ mod jobs;
 mod kubernetes;
 mod passthrough;
 mod power_cut;
+mod rentals;
 mod scheduling;
 mod simulated;
 mod tenants;

@@ -51,7 +51,7 @@ fn prospects<'a>(
     vm: &'a Vm,
 ) -> impl Iterator<Item = (&'a Host, Option<(&'a HostGpu, &'a GpuModel)>)> {
     let wanted = vm.spec().gpu();
-    state.hosts.all().flat_map(move |host| {
+    state.hosts.all().filter(|host| state.pool_of(host).is_asked_by(vm)).flat_map(move |host| {
         let inventory = host.inventory();
         let with_enough = |model: &'a GpuModel| {
             let gpu = inventory

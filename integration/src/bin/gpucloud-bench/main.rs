@@ -7,6 +7,7 @@ mod etcd;
 mod failover;
 mod fleet;
 mod kubernetes;
+mod ledger;
 mod node_join;
 mod packing;
 mod placement;
@@ -27,7 +28,7 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 11] = [
+    let benchmarks: [(&str, Benchmark); 12] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         ("writes", || block_on(writes::run())),
         ("failover", || block_on(failover::run())),
         ("scale", || block_on(scale::run())),
+        ("ledger", || block_on(ledger::run())),
         ("boot", boot::run),
         ("driver-boot", boot::with_driver),
         ("node-join", node_join::run),

@@ -27,7 +27,8 @@ const TABLE: [(&str, &str); 7] = [
         "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
          ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas
-         ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools",
+         ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools
+         GetPool ListPools ListRentals GetEarnings GetOffer ListOffers GetCredit GetUsage ListCharges GetInvoice",
     ),
     (
         "member",
@@ -36,12 +37,16 @@ const TABLE: [(&str, &str); 7] = [
          CreateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
          CreateJob CancelJob DeleteJob CreateCluster AttachCluster DeleteCluster CreateNodePool UpdateNodePool DeleteNodePool",
     ),
-    ("admin", "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts"),
+    (
+        "admin",
+        "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts CreatePool UpdatePool DeletePool
+         EvictRental CreateOffer UpdateOffer DeleteOffer SetBudget QuarantineGpu ReleaseGpu ReclaimGpu UpdateHost CordonHost
+         UncordonHost DrainHost RemoveHost DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken",
+    ),
     (
         "operator",
-        "Backup RemoveController StepDown QuarantineGpu ReleaseGpu ReclaimGpu CordonHost UncordonHost DrainHost RemoveHost
-         DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken CreateTenant UpdateTenant DeleteTenant
-         GrantShare AddFilesystem RemoveFilesystem SetTenantQuota UpdateHost SetCircuit ListCircuits DeleteCircuit",
+        "Backup RemoveController StepDown CreateTenant UpdateTenant DeleteTenant GrantShare AddFilesystem RemoveFilesystem
+         SetTenantQuota SetCircuit ListCircuits DeleteCircuit AddCredit RefundCredit PayOut ListLedger",
     ),
     ("host", "Link Attach FetchBlob FetchDisk"),
     ("controller", "AddOperatorToken Configure Tunnel Raft Greet"),
@@ -163,12 +168,15 @@ async fn another_tenants_things_do_not_exist() {
         ("job", id_of("job run --name hush-job --detach --container none")),
         ("cluster", id_of("cluster create hush-cluster")),
         ("node_pool", id_of("node-pool create hush-pool --cluster hush-cluster --max 1")),
+        ("pool", id_of("pool create hush-hosts")),
+        ("offer", id_of("offer create --pool hush-hosts --gpu t4 --price 1")),
+        ("join_token", id_of("join-token create --role host --pool hush-hosts")),
         ("kind", "vm".to_owned()),
     ];
     // The same but for the last character, so that an answer that depends on the object's being there differs.
     let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
     let everything = || {
-        ["vm", "user", "token", "ssh-key", "volume", "share", "job", "node-pool"]
+        ["vm", "user", "token", "ssh-key", "volume", "share", "job", "node-pool", "pool", "offer", "join-token"]
             .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
     };
     let before = everything();
@@ -179,7 +187,7 @@ async fn another_tenants_things_do_not_exist() {
     for method in METHODS.iter().filter(|method| method.is_for_users()) {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
-        let leaks = by_id[..11].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        let leaks = by_id[..14].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };

@@ -1,0 +1,122 @@
+//! Charges as CSV, in the columns of FOCUS, the FinOps Open Cost and Usage Specification.
+
+use std::io;
+
+use gpucloud_api::client::Client;
+use gpucloud_api::money::decimal;
+use gpucloud_api::period::month_of;
+use gpucloud_api::v1::billing_service_client::BillingServiceClient;
+use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
+use gpucloud_api::v1::{Charge, CloudStatus, GetStatusRequest, ListChargesRequest, Page, Period};
+use gpucloud_api::{call, ids, invalid, timestamp, unix_ms};
+
+use super::statement::subject;
+use crate::error::Result;
+use crate::output::{self, Fields};
+use crate::session::Session;
+
+const PRODUCT: &str = "gpucloud";
+
+/// A spreadsheet may take what does not begin with a letter for a formula, a number or a date.
+fn text(value: &str) -> String {
+    if value.starts_with(|first: char| !first.is_alphabetic()) { format!("'{value}") } else { value.to_owned() }
+}
+
+fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
+    let [start_ms, end_ms] = [charge.start_time, charge.end_time].map(|time| time.map_or(0, unix_ms));
+    let (time, month) = (|unix_ms| output::time(Some(timestamp(unix_ms))), month_of(start_ms));
+    let (count, for_the_price) = charge.quantity();
+    let quantity = format!("{:.12}", (count * u64::from(charge.seconds)) as f64 / for_the_price as f64);
+    let (category, service, unit) =
+        if charge.is_for_disk() { ("Storage", "Disks", "GiB-Months") } else { ("Compute", "GPUs", "GPU-Hours") };
+    let (cost, price) = (decimal(charge.cost_micros), decimal(charge.price_micros));
+    vec![
+        ("BilledCost", cost.clone()),
+        ("BillingAccountId", charge.tenant_id.clone()),
+        ("BillingAccountName", text(&charge.tenant)),
+        ("BillingCurrency", cloud.currency.clone()),
+        ("BillingPeriodStart", time(month.start)),
+        ("BillingPeriodEnd", time(month.end)),
+        ("ChargeCategory", "Usage".to_owned()),
+        ("ChargeClass", String::new()),
+        ("ChargeDescription", text(&format!("Use of {}", subject(charge)))),
+        ("ChargePeriodStart", time(start_ms)),
+        // The format has whole seconds, and a period leaves out its end.
+        ("ChargePeriodEnd", time(end_ms + 999)),
+        ("ConsumedQuantity", quantity.clone()),
+        ("ConsumedUnit", unit.to_owned()),
+        ("ContractedCost", cost.clone()),
+        ("EffectiveCost", cost.clone()),
+        ("HostProviderName", text(&charge.pool)),
+        ("InvoiceIssuerName", cloud.cloud_id.clone()),
+        ("ListCost", cost),
+        ("ListUnitPrice", price),
+        ("PricingCategory", if charge.spot { "Dynamic" } else { "Standard" }.to_owned()),
+        ("PricingQuantity", quantity),
+        ("PricingUnit", unit.to_owned()),
+        ("ProviderName", PRODUCT.to_owned()),
+        ("PublisherName", PRODUCT.to_owned()),
+        ("ResourceId", charge.resource_id.clone()),
+        ("ResourceName", text(&charge.resource)),
+        (
+            "ResourceType",
+            if ids::is_store_id(&charge.resource_id) { "Volume or Share" } else { "Virtual Machine" }.to_owned(),
+        ),
+        ("ServiceCategory", category.to_owned()),
+        ("ServiceName", service.to_owned()),
+        ("ServiceProviderName", PRODUCT.to_owned()),
+        ("x_User", text(&charge.user)),
+        ("x_Host", text(&charge.host)),
+        ("x_Model", text(&charge.model)),
+        ("x_Gpus", charge.gpus.to_string()),
+        ("x_Seconds", charge.seconds.to_string()),
+        ("x_IsOpen", charge.is_open.to_string()),
+    ]
+}
+
+fn write(records: impl Iterator<Item = Vec<String>>) -> Result {
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    for record in records {
+        csv.write_record(record).map_err(io::Error::other)?;
+    }
+    csv.flush()?;
+    output::write(csv.get_ref())
+}
+
+/// A page at a time, since a large cloud's month need not fit in memory.
+pub async fn export(session: &Session, client: &Client, period: Option<Period>) -> Result {
+    if session.output.is_json() {
+        Err(invalid!("give --csv or -o json, not both"))?;
+    }
+    let cloud = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
+    let mut header = Some(row(&Charge::default(), &cloud).into_iter().map(|(name, _)| name.to_owned()).collect());
+    let mut token = String::new();
+    loop {
+        let request = ListChargesRequest { period: period.clone(), page: Some(Page { size: 0, token }) };
+        let page = call!(client, BillingServiceClient.list_charges, request).await?;
+        let rows = page.charges.iter().map(|charge| row(charge, &cloud).into_iter().map(|(_, value)| value).collect());
+        write(header.take().into_iter().chain(rows))?;
+        token = page.next_page_token;
+        if token.is_empty() {
+            return Ok(());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_people_have_named_stays_text() {
+        for name in ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "1e5", "2026-03"] {
+            let name = name.to_owned();
+            let [tenant, user, resource, pool, host, model] = std::array::from_fn(|_| name.clone());
+            let charge = Charge { tenant, user, resource, pool, host, model, gpus: 1, ..Charge::default() };
+            let cells = row(&charge, &CloudStatus::default());
+            assert_eq!(cells.iter().filter(|(_, cell)| *cell == format!("'{name}")).count(), 6, "{cells:?}");
+            assert!(cells.iter().all(|(_, cell)| !cell.starts_with(&name)), "{cells:?}");
+        }
+        assert_eq!(["zoë", ""].map(text), ["zoë", ""]);
+    }
+}

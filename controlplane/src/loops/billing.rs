@@ -1,0 +1,89 @@
+//! Runs the meters, and warns of and then ends the rentals whose time or money is up.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use gpucloud_api::period::DAY_MS;
+use jiff::Timestamp;
+
+use crate::contact::Contacts;
+use crate::core::Leader;
+use crate::state::store::command::Action;
+use crate::state::store::vm::Claim;
+use crate::state::store::{Clock, Contact, EndRental, Forewarn, Rental, Tick, Vm};
+use crate::state::{HOUR_MS, Limit, State, TICK_S};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The meters that only count use are looked at once in so many checks.
+const CHECKS_PER_SURVEY: u64 = 60;
+
+/// `None` where there is nothing to count, so that a cloud without rentals writes at most hourly.
+pub(super) fn tick(state: &State, contacts: &Contacts, clock: Clock, surveys: bool) -> Option<Action> {
+    let hosts = state.meters.hosts_with_rentals();
+    let contacts: Vec<_> = hosts.map(|id| Contact { host_id: id.to_string(), heard: contacts.of(id) }).collect();
+    // The next leader takes up the clock where the last command left it, and believes in no longer a gap.
+    let is_idle = clock.now_ms - state.clock().now_ms >= HOUR_MS;
+    let is_for_all = surveys && state.meters.all().any(|meter| is_idle || meter.is_overdue(clock));
+    (is_for_all || !contacts.is_empty()).then_some(Action::Tick(Tick { contacts, is_for_all }))
+}
+
+fn warning(vm: &Vm, rental: &Rental, runway: Option<(u64, Limit)>, now_ms: i64) -> String {
+    let of_funds = runway.filter(|_| rental.price_micros + rental.disk_price_micros > 0).and_then(|(left_s, limit)| {
+        let (_, within) = [(3600, "an hour"), (86_400, "a day")].into_iter().find(|(most_s, _)| left_s < *most_s)?;
+        Some(format!("its tenant's {} runs out within {within}, and it will then be stopped", limit.noun()))
+    });
+    let end = Some(rental.end_time_ms).filter(|end| *end != 0 && !vm.spec().spot && end - now_ms <= DAY_MS);
+    let of_end = end.and_then(|end| Timestamp::from_millisecond(end).ok());
+    let of_end = of_end.map(|end| format!("its rental ends at {end:.0}, and it will then be stopped"));
+    Vec::from_iter(of_funds.into_iter().chain(of_end)).join("; ")
+}
+
+/// An on-demand VM is safe until the end, and a spot VM is gone by then.
+fn ending(state: &State, vm: &Vm, rental: &Rental, now_ms: i64) -> Option<EndRental> {
+    let lead_ms = if vm.spec().spot { i64::from(state.spot_notice_s()) * 1000 } else { 0 };
+    let reason =
+        if vm.spec().spot { "preempted because its offer closes" } else { "its rental has reached its end date" };
+    (rental.end_time_ms != 0 && now_ms >= rental.end_time_ms - lead_ms).then(|| EndRental {
+        vm_id: vm.id.clone(),
+        rental_id: rental.id.clone(),
+        reason: reason.to_owned(),
+        is_eviction: false,
+    })
+}
+
+pub(super) fn due(state: &State, now_ms: i64) -> Vec<Action> {
+    let mut actions = Vec::new();
+    for tenant_id in state.meters.renters().map(|id| id.as_str()) {
+        let runway = state.funds(tenant_id, now_ms).runway();
+        for meter in state.meters.rented_by(tenant_id) {
+            let id = &meter.charge().resource_id;
+            if meter.charge().is_for_disk() {
+                actions.extend(state.may_forfeit(meter).then(|| Action::Forfeit(id.clone())));
+                continue;
+            }
+            let vm = state.vms.get(&id.into()).filter(|vm| !vm.is_leaving());
+            let Some((vm, rental)) = vm.and_then(|vm| Some((vm, vm.live_rental()?))) else { continue };
+            let text = warning(vm, rental, runway, now_ms);
+            if vm.claim() == Claim::Held && text != vm.forewarning {
+                actions.push(Action::Forewarn(Forewarn { vm_id: id.clone(), text }));
+            }
+            actions.extend(ending(state, vm, rental, now_ms).map(Action::EndRental));
+        }
+        actions.extend(state.shortfall(tenant_id, now_ms).map(|_| Action::Exhaust(tenant_id.to_owned())));
+    }
+    actions
+}
+
+pub async fn run(leader: &Leader) {
+    for check in 1u64.. {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        let actions = leader.read(|state| {
+            let surveys = check.is_multiple_of(CHECKS_PER_SURVEY);
+            let tick =
+                check.is_multiple_of(TICK_S).then(|| tick(state, &leader.contacts, leader.clock(state), surveys));
+            Vec::from_iter(tick.flatten().into_iter().chain(due(state, leader.ambient.now_ms())))
+        });
+        // What fails comes round again.
+        join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
+    }
+}

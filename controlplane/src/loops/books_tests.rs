@@ -1,0 +1,385 @@
+//! The books, beside a stopwatch that no failover, retry or clock can upset.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpucloud_api::link::VmReport;
+use gpucloud_api::link::vm_report::{Phase, Vmm};
+use gpucloud_api::period::DAY_MS;
+use gpucloud_api::unix_ms;
+use gpucloud_api::v1::ledger_entry::Kind;
+use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_api::v1::{Charge, GpuRequest, LedgerEntry, PaymentRequest};
+use gpucloud_raft::{Journal, StateMachine};
+use proptest::prelude::*;
+use tonic::Code;
+
+use super::billing;
+use super::fleet::Fleet;
+use super::placement::{Wish, decide};
+use super::tests::host;
+use crate::contact::Contacts;
+use crate::links::Presence;
+use crate::state::store::command::Action;
+use crate::state::store::vm::Claim;
+use crate::state::store::*;
+use crate::state::{HOUR_MS, State, entry_in};
+
+const PROVIDER: &str = "lab";
+const TENANTS: [&str; 3] = ["ann", "bob", PROVIDER];
+/// Each with its model. The second is on offer by night in Berlin.
+const HOSTS: [(&str, &str); 2] = [("a", "t4"), ("b", "l4")];
+/// Two month ends, a leap day's, a year's, and both of Berlin's changes of the clock.
+const STARTS: [&str; 6] = [
+    "2027-01-31T23:58:00Z",
+    "2027-04-30T22:30:00Z",
+    "2028-02-29T23:59:30Z",
+    "2027-12-31T23:59:59Z",
+    "2027-03-28T00:58:00Z",
+    "2027-10-31T00:58:00Z",
+];
+
+#[derive(Debug, Clone)]
+enum Step {
+    Create {
+        tenant: usize,
+        host: usize,
+        gpus: u32,
+        bid: Option<i64>,
+    },
+    Stop(usize),
+    Start(usize),
+    Delete(usize),
+    /// The hosts report that each VM has got where it was going.
+    Report,
+    Pass(i64),
+    Silence(i64),
+    Failover {
+        gap_ms: i64,
+        skew_ms: i64,
+    },
+    Jump(i64),
+    /// A tick, a report or a payment is committed once more.
+    Retry(usize),
+    Pay(usize, Kind, i64),
+    Snapshot,
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    let jump = || prop_oneof![-5000..5000i64, Just(HOUR_MS), Just(-HOUR_MS), -40 * DAY_MS..40 * DAY_MS];
+    let create = (0..3usize, 0..2usize, 1..4u32, proptest::option::of(300_000..900_000i64));
+    let kind = proptest::sample::select(&[Kind::Credit, Kind::Refund, Kind::Payout]);
+    prop_oneof![
+        5 => create.prop_map(|(tenant, host, gpus, bid)| Step::Create { tenant, host, gpus, bid }),
+        1 => (0..6usize).prop_map(Step::Stop),
+        2 => (0..6usize).prop_map(Step::Start),
+        1 => (0..6usize).prop_map(Step::Delete),
+        6 => Just(Step::Report),
+        6 => prop_oneof![1..200_000i64, 1..3 * HOUR_MS].prop_map(Step::Pass),
+        1 => (5001..2 * HOUR_MS).prop_map(Step::Silence),
+        2 => (0..HOUR_MS, jump()).prop_map(|(gap_ms, skew_ms)| Step::Failover { gap_ms, skew_ms }),
+        2 => jump().prop_map(Step::Jump),
+        3 => (0..20usize).prop_map(Step::Retry),
+        2 => (0..3usize, kind, 1..2_000_000i64).prop_map(|(tenant, kind, amount)| Step::Pay(tenant, kind, amount)),
+        1 => Just(Step::Snapshot),
+    ]
+}
+
+/// Of one rental, while its host was heard.
+#[derive(Debug, Default)]
+struct Stopwatch {
+    running_ms: i64,
+    /// From its order to stop until it did.
+    leaving_ms: i64,
+}
+
+#[derive(Default)]
+struct World {
+    state: State,
+    fleet: Fleet,
+    contacts: Contacts,
+    reign: u64,
+    uptime_ms: i64,
+    wall_ms: i64,
+    created: u32,
+    /// What this leader may send again. Raft commits nothing of an earlier one after it.
+    sent: Vec<Action>,
+    ledger: BTreeMap<u64, LedgerEntry>,
+    stopwatches: BTreeMap<String, Stopwatch>,
+    /// By VM.
+    disks_ms: BTreeMap<String, i64>,
+    payments_made: usize,
+}
+
+impl World {
+    fn new(start: &str) -> Self {
+        let wall_ms = start.parse::<jiff::Timestamp>().unwrap().as_millisecond();
+        let mut world = Self { reign: 1, wall_ms, ..Self::default() };
+        let tenant = |id: &str| Tenant { id: id.into(), name: id.into(), ..Tenant::default() };
+        let user = Some(User { id: "u".into(), operator: true, ..User::default() });
+        let settings =
+            Settings { allow_test_offers: true, platform_fee_bp: 1234, spot_notice_s: 30, ..Default::default() };
+        let pool =
+            Pool { id: "p".into(), name: "p".into(), tenant_id: PROVIDER.into(), public: true, ..Pool::default() };
+        let mut actions = vec![Action::Found(Found { tenant: Some(tenant("default")), user, ..Found::default() })];
+        actions.extend(TENANTS.map(|id| Action::CreateTenant(tenant(id))));
+        actions.extend([Action::Configure(settings), Action::CreatePool(pool)]);
+        for ((id, model), schedule) in HOSTS.into_iter().zip(["", "22:00-02:30"]) {
+            let offer = Offer {
+                id: id.into(),
+                pool_id: "p".into(),
+                gpu: model.into(),
+                price_micros: 1_000_003,
+                spot_floor_micros: Some(299_993),
+                disk_price_micros: 7_000_001,
+                schedule: schedule.into(),
+                time_zone: "Europe/Berlin".into(),
+                ..Offer::default()
+            };
+            actions.push(Action::RegisterHost(Host { pool: "p".into(), ..host(id, model) }));
+            actions.push(Action::PutOffer(PutOffer { old: None, offer: Some(offer) }));
+        }
+        actions.into_iter().for_each(|action| assert_eq!(world.apply(action), Code::Ok));
+        world.take(Step::Pay(0, Kind::Credit, 1_000_000_000));
+        // This one runs out.
+        world.take(Step::Pay(1, Kind::Credit, 2_000_000));
+        world
+    }
+
+    fn apply(&mut self, action: Action) -> Code {
+        let Self { reign, uptime_ms, wall_ms: time_ms, .. } = *self;
+        let is_payment = matches!(action, Action::Pay(_));
+        let code =
+            self.state.apply(Command { time_ms, reign, uptime_ms, action: Some(action), request: None }).code.into();
+        for entry in Journal::take(self.state.journal()).iter().filter_map(entry_in).filter_map(|row| row.entry) {
+            assert_eq!(*self.ledger.entry(entry.number).or_insert(entry.clone()), entry, "an entry has changed");
+        }
+        assert!(!is_payment || code != Code::Ok || self.payments() <= self.payments_made, "a payment was made twice");
+        code
+    }
+
+    fn payments(&self) -> usize {
+        self.ledger.values().filter(|entry| entry.charge.is_none()).count()
+    }
+
+    fn send(&mut self, action: Action) {
+        self.sent.push(action.clone());
+        self.apply(action);
+    }
+
+    fn wish(&mut self, wish: Wish) {
+        self.fleet.refresh_with(&self.state, BTreeSet::new(), |_| Presence::Linked, self.wall_ms);
+        if let Ok(action) = decide(&self.state, &mut self.fleet, &wish) {
+            let code = self.apply(action);
+            assert!([Code::Ok, Code::ResourceExhausted].contains(&code), "the state rejects a decision: {code}");
+        }
+    }
+
+    fn advance(&mut self, ms: i64) {
+        self.uptime_ms += ms;
+        self.wall_ms += ms;
+    }
+
+    fn pulse(&self) {
+        HOSTS.iter().for_each(|(id, _)| self.contacts.hear(&(*id).into(), self.uptime_ms));
+    }
+
+    fn run_loop(&mut self) {
+        let clock = self.state.clock().at(self.reign, self.uptime_ms, self.wall_ms);
+        billing::tick(&self.state, &self.contacts, clock, true).into_iter().for_each(|tick| self.send(tick));
+        billing::due(&self.state, self.wall_ms).into_iter().for_each(|action| _ = self.apply(action));
+    }
+
+    fn pass(&mut self, mut ms: i64) {
+        for vm in self.state.vms.all() {
+            *self.disks_ms.entry(vm.id.clone()).or_default() += ms;
+            let Some(rental) = vm.live_rental().filter(|_| vm.vmm() == Vmm::Started) else { continue };
+            let watch = self.stopwatches.entry(rental.id.clone()).or_default();
+            *(if vm.is_leaving() { &mut watch.leaving_ms } else { &mut watch.running_ms }) += ms;
+        }
+        self.pulse();
+        while ms > 0 {
+            self.advance(ms.min(5000));
+            self.pulse();
+            ms -= 5000;
+        }
+        self.run_loop();
+    }
+
+    fn report(&mut self) {
+        for vm in self.state.vms.all().cloned().collect::<Vec<_>>() {
+            let phase = match vm.state() {
+                VmState::Deleting => Phase::Deleted,
+                _ if vm.claim() != Claim::Held => continue,
+                _ if vm.is_leaving() => Phase::Stopped,
+                _ => Phase::Running,
+            };
+            let reports = vec![VmReport { id: vm.id, run: vm.run, phase: phase.into(), ..VmReport::default() }];
+            let heard = self.contacts.of(&(&vm.host_id).into());
+            self.send(Action::ReportVms(ReportVms { host_id: vm.host_id, reports, heard }));
+        }
+    }
+
+    fn create(&mut self, tenant: &str, model: &str, gpus: u32, bid: Option<i64>) {
+        self.created += 1;
+        let gpu = Some(GpuRequest { models: vec![model.into()], count: gpus, ..GpuRequest::default() });
+        let spec = VmSpec { gpu, spot: bid.is_some(), max_price_micros: bid, pool_id: "p".into(), ..VmSpec::default() };
+        let (id, tenant_id) = (format!("vm-{}", self.created), tenant.to_owned());
+        let vm = Vm { name: id.clone(), id, tenant_id, owner_id: "u".into(), spec: Some(spec), ..Vm::default() };
+        self.wish(Wish::Create(vec![vm]));
+    }
+
+    fn take(&mut self, step: Step) {
+        let pick = |n: usize| self.state.vms.all().nth(n).map(|vm| vm.id.clone()).unwrap_or_default();
+        match step {
+            Step::Create { tenant, host, gpus, bid } => self.create(TENANTS[tenant], HOSTS[host].1, gpus, bid),
+            Step::Stop(n) => _ = self.apply(Action::StopVm(StopVm { id: pick(n), force: false })),
+            Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: false, for_files: false }),
+            Step::Delete(n) => _ = self.apply(Action::DeleteVm(pick(n))),
+            Step::Report => self.report(),
+            Step::Pass(ms) => self.pass(ms),
+            Step::Silence(ms) => {
+                self.advance(ms);
+                self.run_loop();
+            }
+            Step::Failover { gap_ms, skew_ms } => {
+                self.wall_ms += gap_ms + skew_ms;
+                (self.reign, self.uptime_ms) = (self.reign + 1, 0);
+                (self.contacts, self.sent) = Default::default();
+            }
+            Step::Jump(ms) => self.wall_ms += ms,
+            Step::Retry(n) => self.sent.iter().rev().nth(n).cloned().into_iter().for_each(|it| _ = self.apply(it)),
+            Step::Pay(tenant, kind, amount_micros) => {
+                let (tenant_id, request) =
+                    (TENANTS[tenant].into(), PaymentRequest { amount_micros, ..Default::default() });
+                let earlier_payments = self.state.account(TENANTS[tenant]).payments;
+                let pay =
+                    Action::Pay(Payment { tenant_id, kind: kind.into(), request: Some(request), earlier_payments });
+                self.payments_made += 1;
+                match self.apply(pay.clone()) {
+                    Code::Ok => self.sent.push(pay),
+                    _ => self.payments_made -= 1,
+                }
+            }
+            Step::Snapshot => {
+                let mut copy = State::default();
+                self.state.export().for_each(|record| copy.import(record));
+                assert!(copy.export().eq(self.state.export()));
+                (self.state, self.fleet) = (copy, Fleet::default());
+            }
+        }
+    }
+
+    fn check_balance(&self) {
+        let mut sums = BTreeMap::<&str, i64>::new();
+        for entry in self.ledger.values() {
+            assert_eq!(entry.postings.iter().map(|posting| posting.amount_micros).sum::<i64>(), 0, "{entry:?}");
+            entry
+                .postings
+                .iter()
+                .for_each(|posting| *sums.entry(&posting.account).or_default() += posting.amount_micros);
+        }
+        let (books, mut sum_of) = (self.state.books(), |account: &str| sums.remove(account).unwrap_or(0));
+        assert!(self.ledger.keys().copied().eq(1..=books.last_entry_number), "an entry is missing");
+        assert_eq!([sum_of("outside"), sum_of("platform")], [books.outside_micros, books.platform_micros]);
+        for (tenant, account) in TENANTS.map(|id| (id, self.state.account(id))) {
+            let sums = ["credit", "earnings"].map(|kind| sum_of(&format!("{kind}/{tenant}")));
+            assert_eq!(sums, [account.credit_micros, account.earnings_micros]);
+        }
+        assert_eq!(sums, BTreeMap::new());
+    }
+
+    /// The posted ones and the open ones.
+    fn charges(&self) -> Vec<Charge> {
+        let open = self.state.meters.all().flat_map(|meter| meter.open_entries(self.state.clock()));
+        self.ledger.values().cloned().chain(open.filter_map(|row| row.entry)).filter_map(|it| it.charge).collect()
+    }
+
+    fn check_charges(&self) {
+        let (mut rentals, mut disks) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, i64>::new());
+        for charge in self.charges() {
+            let [start, end] = [charge.start_time, charge.end_time].map(|time| unix_ms(time.unwrap()));
+            assert_eq!(start / DAY_MS, (end - 1) / DAY_MS, "it is in two days: {charge:?}");
+            assert!(charge.tenant != PROVIDER || charge.cost_micros == 0, "the owner pays: {charge:?}");
+            if charge.is_for_disk() {
+                *disks.entry(charge.resource_id).or_default() += i64::from(charge.seconds);
+            } else if !charge.rental_id.is_empty() {
+                rentals.entry(charge.rental_id.clone()).or_default().push(charge);
+            }
+        }
+        assert!(disks.iter().all(|(id, seconds)| seconds * 1000 <= self.disks_ms[id]), "{disks:?} {:?}", self.disks_ms);
+        for (id, watch) in &self.stopwatches {
+            let charges = rentals.remove(id).unwrap_or_default();
+            let seconds: i64 = charges.iter().map(|charge| i64::from(charge.seconds)).sum();
+            let fair = watch.running_ms / 1000..=(watch.running_ms + watch.leaving_ms) / 1000;
+            assert!(fair.contains(&seconds), "{seconds} s are billed for {watch:?}: {charges:?}");
+            let hourly = charges.first().map_or(0, |charge| charge.price_micros * i64::from(charge.gpus));
+            assert_eq!(charges.iter().map(|charge| charge.cost_micros).sum::<i64>(), hourly * seconds / 3600);
+        }
+        assert_eq!(rentals, BTreeMap::new(), "these never ran");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(256))]
+    #[test]
+    fn the_ledger_balances_and_each_second_is_billed_once(
+        start in proptest::sample::select(&STARTS),
+        steps in proptest::collection::vec(any_step(), 1..60),
+    ) {
+        let mut world = World::new(start);
+        for step in steps {
+            world.take(step);
+            world.check_balance();
+            world.check_charges();
+        }
+    }
+}
+
+/// With one rented VM of one GPU that is yet to boot.
+fn renting(start: &str) -> World {
+    let mut world = World::new(start);
+    world.create("ann", "t4", 1, None);
+    world
+}
+
+fn gpu_seconds(world: &World) -> Vec<u32> {
+    world.charges().iter().filter(|charge| !charge.is_for_disk()).map(|charge| charge.seconds).collect()
+}
+
+fn tell(world: &mut World, phase: Phase, vmm: Vmm) {
+    let Vm { id, run, host_id, .. } = world.state.vms.all().next().unwrap().clone();
+    let reports = vec![VmReport { id, run, phase: phase.into(), vmm: vmm.into(), ..VmReport::default() }];
+    world.apply(Action::ReportVms(ReportVms { host_id, reports, heard: Vec::new() }));
+}
+
+#[test]
+fn a_rental_across_a_months_end_is_cut_there_although_the_leader_changes() {
+    let mut world = renting("2027-01-31T23:58:00Z");
+    let failover = Step::Failover { gap_ms: 10_000, skew_ms: 0 };
+    [Step::Report, Step::Pass(100_000), failover, Step::Pass(50_000)].into_iter().for_each(|step| world.take(step));
+    assert_eq!(gpu_seconds(&world), [110, 40]);
+    assert_eq!(world.state.account("ann").spent_micros.len(), 1, "January's is posted, and February's is open");
+}
+
+#[test]
+fn a_guest_cannot_shorten_its_bill_nor_a_host_lengthen_it() {
+    let mut world = renting("2027-06-01T10:00:00Z");
+    world.pass(300_000);
+    tell(&mut world, Phase::Unspecified, Vmm::Started);
+    world.pass(200_000);
+    assert_eq!(gpu_seconds(&world), [80], "a guest that never says that it is ready pays after 120 s");
+    world.take(Step::Stop(0));
+    world.pass(900_000);
+    assert_eq!(gpu_seconds(&world), [140], "a host that never says that it has stopped earns for 60 s");
+}
+
+#[test]
+fn the_time_after_a_vmm_has_exited_is_free() {
+    let mut world = renting("2027-06-01T10:00:00Z");
+    world.report();
+    world.pass(30_000);
+    tell(&mut world, Phase::Unspecified, Vmm::Exited);
+    world.pass(600_000);
+    assert_eq!(gpu_seconds(&world), [30]);
+    assert_eq!(world.ledger.values().filter_map(|it| it.charge.as_ref()).filter(|it| it.gpus == 1).count(), 1);
+}

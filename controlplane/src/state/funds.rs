@@ -1,0 +1,197 @@
+//! A tenant's prepaid credit and monthly budget, and what happens when either runs out.
+
+use std::sync::LazyLock;
+
+use gpucloud_api::money::format_money;
+use gpucloud_api::period::{date_of, month_of};
+use gpucloud_api::unix_ms;
+use gpucloud_api::v1::Charge;
+use tonic::Status;
+
+use super::store::{Account, Meter, SetBudget, Vm};
+use super::{Applied, State};
+
+/// How often rented meters are run, and so how far a balance can be behind.
+pub const TICK_S: u64 = 5;
+/// Enough for a clock that jumps and comes back.
+const MONTHS_KEPT: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limit {
+    Credit,
+    Budget,
+}
+
+impl Limit {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Credit => "credit",
+            Self::Budget => "budget for this month",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Funds {
+    /// These two count the open charges.
+    pub balance_micros: i64,
+    pub spent_micros: i64,
+    pub budget_micros: Option<i64>,
+    pub hourly_micros: i64,
+    month_left_s: u64,
+}
+
+impl Funds {
+    /// How many seconds they last, and what ends then. `None` while nothing is being paid for.
+    pub fn runway(&self) -> Option<(u64, Limit)> {
+        let lasts = |left: i64| (i128::from(left.max(0)) * 3600).checked_div(self.hourly_micros.into());
+        let lasts = |left| lasts(left).map(|seconds| seconds.try_into().unwrap_or(u64::MAX));
+        let budget = self.budget_micros.and_then(|budget| lasts(budget.saturating_sub(self.spent_micros)));
+        let budget = budget.filter(|seconds| *seconds < self.month_left_s).map(|seconds| (seconds, Limit::Budget));
+        lasts(self.balance_micros).map(|seconds| (seconds, Limit::Credit)).into_iter().chain(budget).min()
+    }
+
+    fn ends_within(&self, seconds: u64) -> Option<Limit> {
+        self.runway().filter(|(left, _)| *left <= seconds).map(|(_, limit)| limit)
+    }
+}
+
+fn month_number(unix_ms: i64) -> i32 {
+    (i32::from(date_of(unix_ms).year()) - 1970) * 12 + i32::from(date_of(unix_ms).month()) - 1
+}
+
+impl Meter {
+    fn hourly_micros(&self) -> i64 {
+        if self.until_ms.is_none() && self.grace.is_none() { self.charge().cost_of(3600) } else { 0 }
+    }
+}
+
+impl State {
+    pub fn account(&self, tenant_id: &str) -> &Account {
+        static EMPTY: LazyLock<Account> = LazyLock::new(Account::default);
+        self.tenants.get(&tenant_id.into()).and_then(|tenant| tenant.account.as_ref()).unwrap_or(&EMPTY)
+    }
+
+    pub(super) fn account_mut(&mut self, tenant_id: &str) -> Option<&mut Account> {
+        Some(self.tenants.get_mut(&tenant_id.into())?.account.get_or_insert_default())
+    }
+
+    pub fn funds(&self, tenant_id: &str, now_ms: i64) -> Funds {
+        let account = self.account(tenant_id);
+        let sum = |part: fn(&Meter) -> i64| self.meters.rented_by(tenant_id).map(part).fold(0, i64::saturating_add);
+        let open = sum(|meter| meter.unposted_micros().0);
+        Funds {
+            balance_micros: account.credit_micros.saturating_sub(open),
+            spent_micros: account.spent_micros.get(&month_number(now_ms)).unwrap_or(&0).saturating_add(open),
+            budget_micros: account.budget_micros,
+            hourly_micros: sum(Meter::hourly_micros),
+            month_left_s: (month_of(now_ms).end - now_ms).unsigned_abs().div_ceil(1000),
+        }
+    }
+
+    pub(super) fn note_spending(&mut self, charge: &Charge) {
+        let (month, now) = (month_number(charge.start_time.map_or(0, unix_ms)), month_number(self.now_ms));
+        let Some(Account { spent_micros: months, .. }) =
+            (charge.cost_micros > 0).then(|| self.account_mut(&charge.tenant_id)).flatten()
+        else {
+            return;
+        };
+        months.insert(month, months.get(&month).unwrap_or(&0).saturating_add(charge.cost_micros));
+        if months.len() > MONTHS_KEPT {
+            months.keys().copied().max_by_key(|month| month.abs_diff(now)).map(|farthest| months.remove(&farthest));
+        }
+    }
+
+    /// The notice is paid for too, so VMs get it while this much is left.
+    fn reserve_s(&self) -> u64 {
+        u64::from(self.spot_notice_s()) + 2 * TICK_S
+    }
+
+    /// For rentals that would cost that much more each hour.
+    pub fn check_funds(&self, tenant_id: &str, more_micros: i64, now_ms: i64) -> Result<(), Status> {
+        if more_micros == 0 {
+            return Ok(());
+        }
+        let funds = self.funds(tenant_id, now_ms);
+        let funds = Funds { hourly_micros: funds.hourly_micros.saturating_add(more_micros), ..funds };
+        let (money, name) = (|micros| format_money(micros, self.currency()), || self.tenant_name(tenant_id));
+        Err(Status::resource_exhausted(match funds.ends_within(self.reserve_s() + TICK_S) {
+            None => return Ok(()),
+            Some(Limit::Credit) => format!(
+                "not enough credit: it costs {} an hour, and the tenant has {}; an operator can run \
+                 `gcloudctl credit add AMOUNT --tenant {}`",
+                money(more_micros),
+                money(funds.balance_micros),
+                name()
+            ),
+            Some(Limit::Budget) => format!(
+                "over budget: it costs {} an hour, and {} of this month's {} is spent; see `gcloudctl budget set`",
+                money(more_micros),
+                money(funds.spent_micros),
+                money(funds.budget_micros.unwrap_or(0))
+            ),
+        }))
+    }
+
+    fn paying_vms<'a>(&'a self, tenant_id: &str) -> impl Iterator<Item = &'a Vm> + use<'a> {
+        let meters = self.meters.rented_by(tenant_id).filter(|meter| !meter.charge().is_for_disk());
+        let vms = meters.filter_map(|meter| self.vms.get(&(&meter.charge().resource_id).into()));
+        vms.filter(|vm| {
+            !vm.is_leaving() && vm.live_rental().is_some_and(|it| it.price_micros + it.disk_price_micros > 0)
+        })
+    }
+
+    /// What has run out, if something is yet to be done about it.
+    pub fn shortfall(&self, tenant_id: &str, now_ms: i64) -> Option<Limit> {
+        let is_news = |limit: &Limit| {
+            (*limit == Limit::Credit && !self.account(tenant_id).is_exhausted)
+                || self.paying_vms(tenant_id).next().is_some()
+        };
+        self.funds(tenant_id, now_ms).ends_within(self.reserve_s()).filter(is_news)
+    }
+
+    pub(super) fn exhaust(&mut self, tenant_id: &str) -> Applied {
+        let limit = self.shortfall(tenant_id, self.now_ms).ok_or_else(|| Status::aborted("it has the funds"))?;
+        self.account_mut(tenant_id).into_iter().for_each(|account| account.is_exhausted |= limit == Limit::Credit);
+        for id in self.paying_vms(tenant_id).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
+            let Some(vm) = self.vms.get(&(&id).into()).filter(|vm| vm.live_rental().is_some()).cloned() else {
+                continue;
+            };
+            self.stop_with_notice(vm, &format!("its tenant's {} has run out", limit.noun()));
+        }
+        self.stir_meters_rented_by(tenant_id);
+        Ok(tenant_id.to_owned())
+    }
+
+    /// It has funds again, and its disks leave their grace period.
+    pub(super) fn reprieve(&mut self, tenant_id: &str) {
+        if self.account_mut(tenant_id).is_some_and(|account| std::mem::take(&mut account.is_exhausted)) {
+            self.stir_meters_rented_by(tenant_id);
+        }
+        self.stir_queue();
+    }
+
+    fn stir_meters_rented_by(&mut self, tenant_id: &str) {
+        self.stirred_meters.extend(self.meters.rented_by(tenant_id).map(|meter| meter.key().resource_id));
+    }
+
+    pub(super) fn set_budget(&mut self, SetBudget { tenant_id, budget_micros }: SetBudget) -> Applied {
+        self.tenants.require(&tenant_id)?;
+        self.account_mut(&tenant_id).into_iter().for_each(|account| account.budget_micros = budget_micros);
+        self.stir_queue();
+        Ok(tenant_id)
+    }
+
+    /// Money must not go with a tenant, nor hosts lose their provider.
+    pub(super) fn check_settled(&self, tenant_id: &str) -> Result<(), Status> {
+        let (account, money) = (self.account(tenant_id), |micros| format_money(micros, self.currency()));
+        let left = match self.pools.in_scope(tenant_id, "").next() {
+            Some(pool) => format!("the pool {}; delete that", pool.name),
+            None if account.credit_micros > 0 => format!("{} of credit; refund that", money(account.credit_micros)),
+            None if account.credit_micros < 0 => format!("a debt; add {} of credit", money(-account.credit_micros)),
+            None if account.earnings_micros != 0 => format!("earnings; pay out {}", money(account.earnings_micros)),
+            None => return Ok(()),
+        };
+        Err(Status::failed_precondition(format!("the tenant {} still has {left} first", self.tenant_name(tenant_id))))
+    }
+}

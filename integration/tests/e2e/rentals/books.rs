@@ -1,0 +1,128 @@
+//! Credit, budgets, payments, statements, and what is not charged.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use gpucloud_integration::{Cloud, Cluster, eventually};
+use rustix::process::Signal;
+
+use super::{Market, number, text};
+use crate::tenants::columns;
+
+/// A GPU then costs 1 for each second.
+const DEAR: &str = "--price 3600";
+
+#[test]
+fn credit_that_runs_out_warns_stops_and_after_the_grace_period_deletes() {
+    let market = Market::simulated("--spot-notice 2s --grace-period 20s");
+    market.offer(DEAR);
+    market.ctl("credit refund 90 --tenant ann").ok();
+    market.by("ann", "vm create --pool night --gpu a6000").fails(5, "not enough credit");
+    market.ctl("credit add 10 --tenant ann").ok();
+    market.by("bob", "budget set 20").ok();
+    for tenant in ["ann", "bob"] {
+        market.by(tenant, "vm create vm --pool night --gpu a6000").ok();
+    }
+    for (tenant, limit) in [("ann", "credit"), ("bob", "budget for this month")] {
+        let stopped = market.get(tenant, "vm wait vm --state stopped");
+        assert_eq!(text(&stopped["reason"]), format!("its tenant's {limit} has run out"));
+        let events = market.by(tenant, "events").ok();
+        let [warned, noticed] = [&format!("{limit} runs out within"), "vm.notice"].map(|it| events.find(it).expect(it));
+        assert!(warned < noticed, "{events}");
+        assert!((1..=20_000_000).contains(&number(&market.get(tenant, "credit get")["spent_micros"])));
+    }
+    market.by("bob", "vm start vm").fails(5, "over budget");
+    eventually("ann's disk is deleted", || market.get("ann", "vm list")[0].is_null());
+    assert!(market.by("ann", "events").ok().contains("its grace period is over"));
+    market.by("bob", "budget set none").ok();
+    market.by("bob", "vm start vm").ok();
+}
+
+#[test]
+fn payments_act_once_and_the_statements_agree() {
+    let market = Market::simulated("--platform-fee 25%");
+    market.offer(&format!("{DEAR} --disk-price 1"));
+    market.by("ann", "credit add 5").fails(4, "only an operator");
+    market.ctl("credit add -5 --tenant ann").fails(2, "negative");
+    market.ctl("credit add 99 --tenant ann --key first").fails(2, "a different payment");
+    thread::scope(|scope| {
+        (0..6).for_each(|_| {
+            drop(scope.spawn(|| market.ctl("credit add 900 --tenant ann --key k --reference pi_1").ok()))
+        });
+    });
+    assert_eq!(market.get("ann", "credit get")["balance_micros"], "1000000000");
+
+    market.by("ann", "vm create 1e5 --pool night --gpu a6000x2 --disk 100G").ok();
+    eventually("it has cost something", || number(&market.get("ann", "credit get")["spent_micros"]) > 0);
+    market.by("ann", "vm delete 1e5 -y").ok();
+    let invoice = market.get("ann", "invoice");
+    let (total, [gpus, disk]) = (number(&invoice["total_micros"]), [0, 1].map(|line| &invoice["lines"][line]));
+    assert_eq!(total, number(&gpus["seconds"]) * 2_000_000 + number(&disk["seconds"]) * 100_000_000 / (730 * 3600));
+    assert_eq!(columns(&invoice["payments"], &["amount_micros", "reference"]), "100000000 , 900000000 pi_1");
+    assert_eq!(number(&market.json("usage --by tenant")[0]["cost_micros"]), total);
+    assert_eq!(market.get("bob", "usage").to_string(), "[]");
+
+    let export = market.by("ann", "invoice --csv").ok();
+    let rows: Vec<BTreeMap<String, String>> =
+        csv::Reader::from_reader(export.as_bytes()).deserialize().map(Result::unwrap).collect();
+    let billed = rows.iter().map(|row| gpucloud_api::money::parse_money(&row["BilledCost"]).unwrap());
+    assert_eq!(billed.sum::<i64>(), total);
+    assert!(rows.iter().all(|row| row["ResourceName"] == "'1e5" && row["ChargePeriodStart"] < row["ChargePeriodEnd"]));
+    assert_eq!(market.ctl("usage --csv").ok(), export);
+    assert_eq!(market.ctl("invoice --csv").ok().lines().count(), 1, "that is the operator's own");
+
+    market.by("lab", "pool update night --tariff 0,30 --hardware-cost 9000").ok();
+    let (estimated, measured) = (market.get("lab", "pool earnings"), market.get("lab", "pool earnings --kwh 2"));
+    assert!(estimated["kwh_source"] == "ESTIMATED" && estimated["occupancy"].as_f64() > Some(0.0), "{estimated}");
+    let earned = total - number(&measured["fee_micros"]);
+    assert!((earned - total * 3 / 4).abs() <= 2 && measured["payback_days"].as_f64() > Some(0.0), "{measured}");
+    assert_eq!([&measured["revenue_micros"], &measured["profit_micros"]].map(number), [total, earned - 600_000]);
+
+    market.ctl("payout create 100000 --tenant lab").fails(1, "its unpaid earnings are only");
+    let pay = || number(&market.json("payout create 1 --tenant lab --key june --reference tr_1")["earnings_micros"]);
+    assert_eq!([pay(), pay()], [earned - 1_000_000; 2]);
+    let ledger = market.json("ledger");
+    let postings = ledger.as_array().unwrap().iter().flat_map(|entry| entry["postings"].as_array().unwrap());
+    let outside = postings.filter(|it| it["account"] == "outside").map(|it| number(&it["amount_micros"]));
+    assert_eq!(outside.sum::<i64>(), -1_099_000_000);
+}
+
+#[test]
+fn a_silent_host_earns_nothing_and_a_failover_bills_nothing_twice() {
+    let mut market = Market::within(Cluster::on_loopback().with_controllers("--allow-test-offers")).with_rig();
+    market.offer("--price 3.60");
+    let (start, silence) = (Instant::now(), Duration::from_secs(10));
+    market.by("ann", "vm create vm --pool night --gpu a6000").ok();
+    let billed_s = |market: &Market| number(&market.get("ann", "credit get")["spent_micros"]) / 1000;
+    let goes_on = |market: &Market| {
+        let before = billed_s(market);
+        eventually("it is billed", || billed_s(market) > before + 1);
+    };
+    goes_on(&market);
+    market.signal("rig", Signal::STOP);
+    thread::sleep(silence);
+    market.signal("rig", Signal::CONT);
+    let leader = market.leader();
+    market.kill(&leader);
+    market.leader();
+    goes_on(&market);
+    assert_eq!(market.json("credit add 100 --tenant bob --key first")["balance_micros"], "100000000");
+    market.by("ann", "vm stop vm").ok();
+    let (billed, most) = (billed_s(&market), (start.elapsed() - silence).as_secs());
+    assert!(billed as u64 <= most, "{billed} s are billed of {most}");
+}
+
+#[test]
+fn a_cloud_without_prices_has_usage_all_the_same() {
+    let cloud = Cloud::simulated("a,t4,2,16,65536\nb,l4,2,16,65536", "");
+    cloud.ctl("tenant create acme").ok();
+    let ann = cloud.add_user("ann", "acme", "member");
+    assert!(cloud.ctl_as(&ann, "vm create vm --gpu t4x2 -o json").json()["terms"].is_null());
+    cloud.ctl("vm create vm --gpu l4").ok();
+    let usage = || columns(&cloud.json("usage"), &["tenant", "user", "model", "cost_micros"]);
+    eventually("both are counted", || usage() == "acme ann t4 0, default admin l4 0");
+    assert_eq!(columns(&cloud.ctl_as(&ann, "usage --by model -o json").json(), &["model"]), "t4");
+    assert_eq!(cloud.json("usage --month 2020-01").to_string(), "[]");
+    cloud.ctl("usage --from 03/04/2027").fails(2, "not a date");
+}

@@ -1,0 +1,61 @@
+//! From a provider's join to a renter's invoice, with real VMs.
+
+use std::time::Instant;
+
+use gpucloud_integration::{Cluster, built_image};
+
+use super::{Market, number, text};
+
+const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";
+const NOTICE_S: u64 = 5;
+
+#[test]
+fn a_provider_joins_a_renter_logs_in_the_owner_takes_its_gpus_back_and_the_invoice_adds_up() {
+    let mut cluster = Cluster::on_a_lan();
+    built_image("base");
+    let (listen, settings) =
+        (cluster.endpoint("h1"), format!("--allow-test-offers --platform-fee 10% --spot-notice {NOTICE_S}s"));
+    cluster.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --overlay vxlan {settings}"));
+    let mut market = Market::within(cluster);
+    let token = market.by("lab", "join-token create --role host --pool night").ok();
+    market.start("rig", &format!("host --name rig --accel tcg --overlay vxlan --emulate-gpus a6000x2 --join {token}"));
+    market.offer("--price $3.60 --spot-floor 1,80");
+    assert!(market.by("ann", "offer list --gpu a6000x2").ok().contains("2 of 2"));
+    market.by("ann", &format!("vm create home {SMALL}")).ok();
+
+    let asked = Instant::now();
+    let created = market.by("ann", &format!("vm create away --pool night --gpu a6000x2 --spot {SMALL}"));
+    let ready = Instant::now();
+    assert!(created.stderr.contains("away costs 3.60 USD an hour"), "{created:?}");
+    let cards = market.by("ann", "vm ssh away -- 'echo results >file; sync; lspci -d 1234:1111 | wc -l'").ok();
+    assert_eq!(cards, "2");
+    let home = text(&market.get("ann", "vm get home")["ip_address"]);
+    let reach = format!("vm ssh away -- 'getent hosts home.internal; sudo ping -c1 -W3 {home} >/dev/null; echo $?'");
+    assert_eq!(market.by("ann", &reach).ok(), "1", "it is on its tenant's network");
+
+    let reclaimed = Instant::now();
+    let own = market.get("lab", &format!("vm create mine --gpu a6000 --spot {SMALL} --no-wait"));
+    let stopped = market.get("ann", "vm wait away --state stopped");
+    let at_most = asked.elapsed().as_secs();
+    assert!(text(&stopped["reason"]).starts_with("preempted by the owner of its GPUs"), "{stopped}");
+    assert!(own["host"] == "rig" && own["terms"].is_null(), "{own}");
+
+    // Two GPUs at 1.80 an hour are 0.001 a second, of which the platform keeps a tenth.
+    let invoice = market.get("ann", "invoice");
+    let [line] = &invoice["lines"].as_array().unwrap()[..] else { panic!("{invoice}") };
+    let seconds = number(&line["seconds"]);
+    assert!(
+        ((reclaimed - ready).as_secs()..=at_most).contains(&(seconds as u64)) && line["is_open"] == false,
+        "{line}"
+    );
+    assert_eq!(number(&invoice["total_micros"]), seconds * 1000);
+    assert_eq!(number(&market.get("ann", "credit get")["balance_micros"]), 100_000_000 - seconds * 1000);
+    let provider = market.get("lab", "credit get");
+    assert_eq!([&provider["earnings_micros"], &provider["spent_micros"]].map(number), [seconds * 900, 0]);
+
+    market.by("lab", "vm wait mine").ok();
+    market.by("ann", "vm start away").fails(5, "no capacity");
+    market.by("ann", "vm start away --for-files").ok();
+    assert_eq!(market.by("ann", "vm ssh away -- 'cat file; lspci -d 1234:1111'").ok(), "results");
+    assert_eq!(market.get("ann", "invoice")["total_micros"], invoice["total_micros"]);
+}
