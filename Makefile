@@ -9,7 +9,7 @@ SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh age
 # What only `make test-full` runs: the module `full`, and four tests that each boot several VMs or wait out timeouts.
 SLOW := full:: after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm
 
-.PHONY: demo demo-down test e2e test-kubernetes test-full sim lint bench test-tools
+.PHONY: demo demo-down test e2e test-clients test-kubernetes test-full sim lint bench test-tools
 .NOTPARALLEL:
 
 demo:
@@ -34,23 +34,31 @@ test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: $(addprefix --skip ,$(SLOW))
+	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: --skip clients:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
-	@echo "Not run: Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
+	@echo "Not run: Terraform and the other clients, Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
 	cargo build $(EVERYTHING)
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(ONLY)
 
+test-clients: test-tools
+	cargo build $(EVERYTHING)
+	@scripts/unpack-clients "$(TARGET)/debug"
+	PATH="$(TARGET)/debug:$$PATH" scripts/check-protos
+	"$(TARGET)/debug/gpucloudd" image build base
+	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- clients::$(ONLY)
+
 test-kubernetes: test-tools
 	cargo build $(EVERYTHING)
 	@scripts/unpack-etcd "$(TARGET)/debug"
 	@scripts/unpack-kubernetes "$(TARGET)/debug"
+	@scripts/unpack-clients "$(TARGET)/debug"
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build kubernetes
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- with_kubernetes::$(or $(ONLY),spot)
 
-test-full: test test-kubernetes
+test-full: test test-clients test-kubernetes
 	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/stand-in; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"

@@ -8,6 +8,8 @@ pub mod gpu;
 pub mod guest;
 pub mod ids;
 pub mod images;
+pub mod json;
+pub mod kubernetes;
 pub mod labels;
 pub mod methods;
 pub mod money;
@@ -17,6 +19,8 @@ pub mod node;
 pub mod openssh;
 pub mod paths;
 pub mod period;
+pub mod schedule;
+pub mod spec;
 pub mod text;
 pub mod token;
 pub mod units;
@@ -45,6 +49,8 @@ pub const TENANT_HEADER: &str = "gpucloud-tenant";
 pub const REQUEST_ID_HEADER: &str = "gpucloud-request-id";
 /// An earlier attempt with this request id got no answer, and may yet arrive.
 pub const RETRY_HEADER: &str = "gpucloud-retry";
+/// In a refusal for a tenant's rate: the seconds after which to try again.
+pub const RETRY_AFTER_HEADER: &str = "retry-after";
 /// In replies: the addresses of all controllers, separated by commas, the leader's first.
 pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 

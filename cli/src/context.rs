@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Subcommand;
-use gpucloud_api::client::{Client, Config, Context};
+use gpucloud_api::client::{Client, Config, Context, TOKEN_VARIABLE, variable};
 use gpucloud_api::text::{self, quoted};
 use gpucloud_api::token::Token;
 use gpucloud_api::v1::GetStatusRequest;
@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Output, Show};
-use crate::session::{Flags, TOKEN_VARIABLE, variable};
+use crate::session::Flags;
 
 #[derive(clap::Args)]
 pub struct Login {
@@ -74,10 +74,10 @@ pub async fn login(Login { secret, name }: Login, flags: &Flags, output: Output)
     name.iter().try_for_each(|name| ids::check_name("context", name))?;
     let secret = if secret == "-" { text::read_file(Path::new("/dev/stdin"))? } else { secret };
     let token: Token = secret.parse()?;
-    let context = flags.applied_to(Context { token: token.reveal(), ..Context::default() });
+    let context = flags.choices().applied_to(Context { token: token.reveal(), ..Context::default() });
     let status = call!(Client::new(&context)?, CloudServiceClient.get_status, GetStatusRequest {}).await?;
 
-    let path = flags.own_config()?;
+    let path = flags.choices().own_config()?;
     let mut config = load(&path)?;
     let name = name.unwrap_or_else(|| {
         let stem = format!("{}-{}", status.user, status.tenant);
@@ -96,7 +96,7 @@ pub async fn login(Login { secret, name }: Login, flags: &Flags, output: Output)
 }
 
 pub fn run(command: Command, flags: &Flags, output: Output) -> Result {
-    let path = flags.own_config()?;
+    let path = flags.choices().own_config()?;
     let mut config = load(&path)?;
     let find = |name: &str| {
         config.contexts.get(name).cloned().ok_or_else(|| {

@@ -138,6 +138,8 @@ enum Command {
     SshConfig(ssh::config::Args),
     /// The cloud at a glance
     Status,
+    /// Print the cloud's CA certificate, with which curl and other programs verify it
+    Ca,
     /// Print a completion script for your shell
     Completion { shell: clap_complete::Shell },
 }
@@ -178,6 +180,7 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::SshKey(command) => ssh_key::run(command, &session()?).await,
         Command::SshConfig(args) => ssh::config::run(args, &session()?).await,
         Command::Status => status::run(&session()?).await,
+        Command::Ca => status::ca(&session()?).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "gcloudctl", &mut script);

@@ -1,21 +1,16 @@
-//! Finds the cloud and the credentials: flags first, then the environment, then a config file.
+//! A command's connection to the cloud.
 
+use std::fs;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use clap::Args;
-use gpucloud_api::client::{Client, Config, Context};
+use gpucloud_api::client::{Choices, Client, Context};
 use gpucloud_api::{files, paths};
 
-use crate::error::{Exit, Result};
+use crate::error::Result;
 use crate::output::Output;
 
-pub const TOKEN_VARIABLE: &str = "GCLOUDCTL_TOKEN";
-pub const ENDPOINT_VARIABLE: &str = "GCLOUDCTL_ENDPOINT";
-const CONFIG_VARIABLE: &str = "GCLOUDCTL_CONFIG";
-const OWN_CONFIG: &str = "config.toml";
-
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Connection")]
 pub struct Flags {
     /// A config file, such as a controller's admin.toml [env: GCLOUDCTL_CONFIG]
@@ -43,37 +38,16 @@ pub struct Session {
     memory: Option<(PathBuf, String)>,
 }
 
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
 impl Flags {
-    fn named_config(&self) -> Option<PathBuf> {
-        self.config.clone().or_else(|| variable(CONFIG_VARIABLE).map(Into::into))
-    }
-
-    /// The file that `login` writes.
-    pub fn own_config(&self) -> Result<PathBuf> {
-        self.named_config().map_or_else(|| Ok(paths::client_dir()?.join(OWN_CONFIG)), Ok)
-    }
-
-    pub fn applied_to(&self, context: Context) -> Context {
-        let endpoint = self.endpoint.clone().or_else(|| variable(ENDPOINT_VARIABLE)).or(context.endpoint);
-        Context { endpoint, tenant: self.tenant.clone().or(context.tenant), token: context.token }
+    pub fn choices(&self) -> Choices {
+        let Self { config, token, endpoint, tenant } = self.clone();
+        Choices { config, token, endpoint, tenant }
     }
 }
 
 impl Session {
     pub fn open(flags: &Flags, output: Output) -> Result<Self> {
-        let token = flags.token.clone().or_else(|| variable(TOKEN_VARIABLE).filter(|_| flags.config.is_none()));
-        let (context, config_file) = match token {
-            Some(token) => (Context { token, ..Context::default() }, None),
-            None => {
-                let path = flags.named_config().map_or_else(default_config, Ok)?;
-                (Config::load_context(&path)?, Some(std::path::absolute(path)?))
-            }
-        };
-        let context = flags.applied_to(context);
+        let (context, config_file) = flags.choices().context()?;
         let client = Client::new(&context)?;
         // A token has the addresses of the day that it was made, so those learned since are kept beside it.
         let pin = context.endpoint.is_none().then(|| client.dialer.credentials.ca_pin.clone());
@@ -87,9 +61,7 @@ impl Session {
 
     /// One that names this tenant, whatever the flags say.
     pub fn client_in(&self, tenant: String) -> Result<Client> {
-        let client = Client::new(&Context { tenant: Some(tenant), ..self.context.clone() })?;
-        client.dialer.learn(self.client.dialer.endpoints().iter().map(String::as_str));
-        Ok(client)
+        Ok(self.client.clone().in_tenant(Some(&tenant))?)
     }
 }
 
@@ -103,15 +75,4 @@ impl Drop for Session {
             files::write_private(path, now.join("\n")).ok();
         }
     }
-}
-
-/// The user's own config, or else that of a cloud that this user started with no --data-dir.
-fn default_config() -> Result<PathBuf> {
-    let candidates = [paths::client_dir()?.join(OWN_CONFIG), paths::data_dir()?.join(paths::ADMIN_CONFIG)];
-    candidates.into_iter().find(|path| path.exists()).ok_or_else(|| {
-        Exit::Denied.because(format!(
-            "not signed in. Run `gcloudctl login TOKEN`, or set {TOKEN_VARIABLE} to a token, or {CONFIG_VARIABLE} to \
-             the admin.toml in the data directory of `gpucloudd up`"
-        ))
-    })
 }

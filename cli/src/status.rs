@@ -6,11 +6,16 @@ use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::{CloudStatus, Controller, GetStatusRequest};
 
 use crate::error::Result;
-use crate::output::{Fields, Show};
+use crate::output::{self, Fields, Show};
 use crate::session::Session;
 
 pub async fn run(session: &Session) -> Result {
     session.output.one(&call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?)
+}
+
+pub async fn ca(session: &Session) -> Result {
+    let pem = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.ca_certificate;
+    session.output.json_or(&serde_json::json!({"ca_certificate": pem}), || output::write(pem.as_bytes()))
 }
 
 impl Show for CloudStatus {

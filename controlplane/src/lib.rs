@@ -3,6 +3,7 @@
 mod cluster;
 mod contact;
 mod core;
+mod gateway;
 mod identity;
 mod kubernetes;
 mod links;

@@ -1,4 +1,4 @@
-//! The controller's port: TLS with the cloud's CA, and HTTP/2. It also takes connections for tenants' clusters.
+//! The controller's port: TLS with the cloud's CA, and gRPC or JSON. It also takes connections for tenants' clusters.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,8 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use gpucloud_api::client::{Client, crypto_provider};
-use hyper::server::conn::http2;
+use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::server::{Accepted, Acceptor, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
@@ -18,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::{StartHandshake, TlsStream};
 use tonic::body::Body;
 
+use crate::gateway;
 use crate::identity::authority::Origin;
 use crate::kubernetes::tunnel;
 use crate::routing::Router;
@@ -36,7 +38,7 @@ pub fn spawn(listener: TcpListener, router: Arc<Router>, own: Client) -> Result<
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(clients.build()?)
         .with_cert_resolver(router.core.peers.credentials.certificate.clone());
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"h2".to_vec()], 0);
+    (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"h2".to_vec(), b"http/1.1".to_vec()], 0);
     let config = Arc::new(config);
 
     // After a failover every host shakes hands at once. On a thread of their own they cannot hold up Raft.
@@ -91,12 +93,23 @@ async fn serve(tls: TlsStream<TcpStream>, router: Arc<Router>) {
     let certificate = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let origin = certificate.map_or(Origin::Anonymous, |certificate| Origin::of(certificate));
     let limit = (!matches!(origin, Origin::Controller { .. })).then_some(MAX_CALLS_PER_CONNECTION);
+    let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
     let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
-        let response = Box::pin(router.clone().handle(origin.clone(), request.map(Body::new)));
-        async { Ok::<_, Infallible>(response.await) }
+        let (router, origin, request) = (router.clone(), origin.clone(), request.map(Body::new));
+        let content_type = request.headers().get(http::header::CONTENT_TYPE);
+        let response = match is_http2 && content_type.is_some_and(|it| it.as_bytes().starts_with(b"application/grpc")) {
+            true => router.handle(origin, request).boxed(),
+            false => gateway::handle(router.channel(Origin::Anonymous), request).boxed(),
+        };
+        response.map(Ok::<_, Infallible>)
     });
-    let mut builder = http2::Builder::new(TokioExecutor::new());
-    builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
-    builder.max_concurrent_streams(limit).auto_date_header(false);
-    builder.serve_connection(TokioIo::new(tls), service).await.ok();
+    if is_http2 {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+        builder.max_concurrent_streams(limit).auto_date_header(false);
+        builder.serve_connection(TokioIo::new(tls), service).await.ok();
+    } else {
+        // The timer ends a connection that sends no request for 30 s.
+        http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(tls), service).await.ok();
+    }
 }

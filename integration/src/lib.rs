@@ -9,6 +9,7 @@ mod outside;
 mod rig;
 mod run;
 mod sandbox;
+mod terraform;
 
 pub use cloud::Cloud;
 pub use cluster::Cluster;
@@ -17,3 +18,4 @@ pub use outside::Outside;
 pub use rig::Rig;
 pub use run::{Background, Run, eventually, run};
 pub use sandbox::{Sandbox, built_image, image_cache, program};
+pub use terraform::Terraform;

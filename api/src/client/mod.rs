@@ -1,6 +1,7 @@
 //! A client that signs every call, gives it a request id, retries it safely at any controller, and follows pages.
 
 mod channel;
+mod choices;
 mod config;
 mod dialer;
 mod tls;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use channel::{Channel, Network, Purpose, Reply};
+pub use choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
 pub use config::{Config, Context};
 pub use dialer::Dialer;
 pub use tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
@@ -22,7 +24,9 @@ use tonic::{Code, Request, Response, Status};
 use crate::text::quoted;
 use crate::token::Token;
 use crate::v1::Page;
-use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER, ids, invalid};
+use crate::{
+    CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, ids, invalid,
+};
 
 pub const DEFAULT_PORT: u16 = 7443;
 
@@ -37,6 +41,9 @@ pub struct Client {
     channel: Arc<Mutex<Option<Channel>>>,
     /// Endpoints that the user chose are the only ones.
     learns: bool,
+    patience: Option<Duration>,
+    /// With whether it has been sent before.
+    request_id: Option<([u8; 16], bool)>,
 }
 
 /// Makes a retried call: `call!(client, VmServiceClient.get_vm, request).await`.
@@ -74,11 +81,27 @@ impl Client {
         let dialer = Dialer::new(network, Credentials::new(&token.ca_pin), endpoints);
         let mut client = Self { learns: context.endpoint.is_none(), ..Self::anonymous(dialer) };
         client.headers.insert("authorization", format!("Bearer {}", token.reveal()).parse().expect("a token is ASCII"));
-        if let Some(tenant) = context.tenant.as_deref().map(str::trim) {
+        Ok(client.in_tenant(context.tenant.as_deref())?)
+    }
+
+    /// `None` leaves the tenant to the cloud.
+    pub fn in_tenant(mut self, tenant: Option<&str>) -> Result<Self, Invalid> {
+        self.headers.remove(TENANT_HEADER);
+        if let Some(tenant) = tenant.map(str::trim) {
             ids::check_name("tenant", tenant)?;
-            client.headers.insert(TENANT_HEADER, tenant.parse().expect("a name is ASCII"));
+            self.headers.insert(TENANT_HEADER, tenant.parse().expect("a name is ASCII"));
         }
-        Ok(client)
+        Ok(self)
+    }
+
+    /// Each call is retried for that long, and also waits for its tenant's rate.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
+    }
+
+    /// For a single mutation, which another process may have sent already.
+    pub fn with_request_id(self, id: [u8; 16], is_retry: bool) -> Self {
+        Self { request_id: Some((id, is_retry)), ..self }
     }
 
     /// For a machine, which has no API token.
@@ -89,7 +112,14 @@ impl Client {
     }
 
     fn anonymous(dialer: Dialer) -> Self {
-        Self { dialer, headers: MetadataMap::new(), channel: Arc::default(), learns: false }
+        Self {
+            dialer,
+            headers: MetadataMap::new(),
+            channel: Arc::default(),
+            learns: false,
+            patience: None,
+            request_id: None,
+        }
     }
 
     pub async fn channel(&self) -> Result<Channel, Status> {
@@ -110,13 +140,13 @@ impl Client {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
-        let request_id = hex::encode(ids::random::<16>());
-        let give_up = Instant::now() + RETRY_WINDOW;
+        let (request_id, is_retry) = self.request_id.unwrap_or_else(|| (ids::random(), false));
+        let (request_id, give_up) = (hex::encode(request_id), Instant::now() + self.patience.unwrap_or(RETRY_WINDOW));
         let mut tried = Vec::new();
         loop {
             let mut request = self.request(message.clone());
             request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
-            if !tried.is_empty() {
+            if is_retry || !tried.is_empty() {
                 request.metadata_mut().insert(RETRY_HEADER, MetadataValue::from_static("1"));
             }
             let (failure, used) = match self.channel().await {
@@ -126,6 +156,12 @@ impl Client {
                 },
                 Err(failure) => (failure, None),
             };
+            let pause_s =
+                failure.metadata().get(RETRY_AFTER_HEADER).and_then(|it| it.to_str().ok()?.parse::<u8>().ok());
+            if let Some(pause_s) = pause_s.filter(|_| self.patience.is_some() && Instant::now() < give_up) {
+                sleep(Duration::from_secs(pause_s.into())).await;
+                continue;
+            }
             if failure.code() != Code::Unavailable {
                 return Err(failure);
             }

@@ -11,6 +11,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use clap::Args;
+use gpucloud_api::client::{ENDPOINT_VARIABLE, TOKEN_VARIABLE};
 use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Vm;
 use gpucloud_api::v1::user::Role;
@@ -18,7 +19,7 @@ use gpucloud_api::v1::vm::State;
 use gpucloud_api::{files, invalid, openssh, paths, text};
 
 use crate::error::{Error, Exit, Result};
-use crate::session::{ENDPOINT_VARIABLE, Session, TOKEN_VARIABLE};
+use crate::session::Session;
 use crate::vm::wait::{Goal, Waiting};
 use crate::{output, ssh_key, tenant, vm};
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use gpucloud_api::RETRY_AFTER_HEADER;
 use gpucloud_api::ids::TenantId;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
@@ -55,7 +56,10 @@ impl Throttle {
         let debt = allowance.debt.min(rate * BURST_S) - rate * (now - allowance.as_of).as_secs_f64();
         (allowance.debt, allowance.as_of) = (debt.max(0.0), now);
         if allowance.debt + 1.0 > rate * BURST_S {
-            return Err(refuse(format!("this tenant is over its limit of {per_second} requests a second; slow down")));
+            let mut refusal =
+                refuse(format!("this tenant is over its limit of {per_second} requests a second; slow down"));
+            refusal.metadata_mut().insert(RETRY_AFTER_HEADER, 1.into());
+            return Err(refusal);
         }
         allowance.debt += 1.0;
         caller.method.streams_replies.then(|| allowance.stream()).transpose().map_err(refuse)

@@ -71,6 +71,7 @@ impl CloudService for Api {
                 platform_fee_bp: state.settings().platform_fee_bp,
                 bid_margin_bp: state.bid_margin_bp(),
                 grace_period_s: state.grace_period_s(),
+                ca_certificate: self.core.authority.pem(),
             })
         })
     }

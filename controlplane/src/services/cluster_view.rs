@@ -34,7 +34,10 @@ fn node(state: &State, sight: &Sight, vm: &store::Vm) -> ClusterNode {
 
 pub fn pool(state: &State, sight: &Sight, cluster: &store::Cluster, pool: &store::NodePool) -> NodePool {
     let (spec, own) = (pool.spec.clone().unwrap_or_default(), |vm: &&store::Vm| vm.node().pool_id == pool.id);
+    let template =
+        store::Node { cluster_id: cluster.id.clone(), settings: pool.settings.clone(), ..Default::default() };
     NodePool {
+        vm: Some(vm_view::as_asked(state, &spec, &template)),
         id: pool.id.clone(),
         name: pool.name.clone(),
         cluster: cluster.name.clone(),

@@ -1,6 +1,7 @@
 use gpucloud_api::ids::OfferId;
 use gpucloud_api::invalid;
 use gpucloud_api::money::{MAX_PRICE, checked};
+use gpucloud_api::schedule::{Schedule, parse_end, time_zone};
 use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::v1::offer_service_server::OfferService;
@@ -9,7 +10,6 @@ use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply};
-use crate::market::schedule::{Schedule, parse_end, time_zone};
 use crate::state::store::{self, PutOffer, command::Action};
 use crate::state::{Object, State, not_found};
 

@@ -78,16 +78,19 @@ impl PoolService for Api {
     async fn evict_rental(&self, request: Request<EvictRentalRequest>) -> Reply<Rental> {
         let call = self.call(request)?;
         let (wanted, reason) = (call.message.rental.trim(), short_text("--reason", &call.message.reason)?);
-        if reason.is_empty() {
-            return Err(Status::invalid_argument("an eviction needs a --reason, which the renter will see"));
-        }
         let find = |state: &State| {
             let found = rentals(state, call.own_pool(state, &call.message.pool)?).find(|(_, it)| it.id == wanted);
             let missing = || format!("the pool has no rental {}; `gcloudctl pool rentals` shows them", quoted(wanted));
             found.map(|(vm, rental)| (vm.id.clone(), rental)).ok_or_else(|| Status::not_found(missing()))
         };
-        let end = |vm_id| EndRental { vm_id, rental_id: wanted.to_owned(), reason, is_eviction: true };
-        let id = call.commit(|state| Ok(Action::EndRental(end(find(state)?.0)))).await?;
+        let id = call.commit(|state| {
+            call.own_pool(state, &call.message.pool)?;
+            if reason.is_empty() {
+                return Err(Status::invalid_argument("an eviction needs a --reason, which the renter will see"));
+            }
+            Ok(Action::EndRental(EndRental { vm_id: find(state)?.0, rental_id: wanted.to_owned(), reason, is_eviction: true }))
+        });
+        let id = id.await?;
         // One that had not started is gone at once.
         call.reply(|state| Ok(find(state).map_or(Rental { id, is_ending: true, ..Rental::default() }, |(_, it)| it)))
     }

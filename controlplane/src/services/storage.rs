@@ -1,9 +1,8 @@
 //! What the handlers of volumes, shares and moves have in common.
 
-use std::ops::RangeInclusive;
-
 use gpucloud_api::link::storage_order::Kind;
-use gpucloud_api::units::{GIB, format_mib};
+use gpucloud_api::spec::STORE_MIB;
+use gpucloud_api::units::format_mib;
 use prost::Message;
 use tonic::Status;
 
@@ -11,13 +10,11 @@ use super::call::Call;
 use crate::state::store::{DeleteStore, GrowStore, Move, Store, Task, command::Action};
 use crate::state::{State, StoreKind};
 
-const SIZE_MIB: RangeInclusive<u32> = 16..=15 * GIB * GIB;
-
 pub fn checked_size(mib: u32) -> Result<u32, Status> {
-    let [least, most] = [SIZE_MIB.start(), SIZE_MIB.end()].map(|mib| format_mib(*mib));
+    let [least, most] = [STORE_MIB.start(), STORE_MIB.end()].map(|mib| format_mib(*mib));
     let refusal =
         || Status::invalid_argument(format!("--size must be from {least} to {most}, not {}", format_mib(mib)));
-    Some(mib).filter(|mib| SIZE_MIB.contains(mib)).ok_or_else(refusal)
+    Some(mib).filter(|mib| STORE_MIB.contains(mib)).ok_or_else(refusal)
 }
 
 /// The kind of its task, and that in words.

@@ -6,7 +6,7 @@ use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Reply, paginate};
-use super::vm_view::{queue_entry, view};
+use super::vm_view::{as_asked, queue_entry, view};
 use super::{Api, vm_image, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
@@ -66,6 +66,15 @@ impl VmService for Api {
     async fn get_vm(&self, request: Request<GetVmRequest>) -> Reply<Vm> {
         let call = self.call(request)?;
         call.reply_with_vm(&call.message.vm)
+    }
+
+    async fn get_vm_spec(&self, request: Request<GetVmSpecRequest>) -> Reply<CreateVmRequest> {
+        let call = self.call(request)?;
+        call.reply(|state| {
+            let vm = state.vms.find(call.tenant(), &call.message.vm)?;
+            let spec = vm.shelved.as_ref().and_then(|it| it.spec.as_ref()).unwrap_or(vm.spec());
+            Ok(CreateVmRequest { name: vm.name.clone(), ..as_asked(state, spec, vm.node()) })
+        })
     }
 
     async fn list_vms(&self, request: Request<ListVmsRequest>) -> Reply<ListVmsResponse> {

@@ -1,6 +1,7 @@
 //! From a request to the VMs that it asks for, and to what would become of them.
 
 use gpucloud_api::ids::{self, VmId};
+use gpucloud_api::spec;
 use gpucloud_api::v1::vm::HeldGpu;
 use gpucloud_api::v1::{CreateVmRequest, CreateVmsRequest, Preview, VolumeMount, preview};
 use prost::Message;
@@ -28,7 +29,7 @@ impl<T: Message> Call<T> {
 
     pub(super) fn new_vm(&self, request: &CreateVmRequest) -> Result<Vm, Status> {
         let entropy = self.leader.ambient.entropy();
-        let user_data = (!request.user_data.is_empty()).then(|| vm_image::user_data(&request.user_data)).transpose()?;
+        let user_data = (!request.user_data.is_empty()).then(|| spec::user_data(&request.user_data)).transpose()?;
         let sealed_user_data = self.seal(user_data.unwrap_or_default().as_bytes())?;
         self.leader.read(|state| {
             let vm = Vm {

@@ -1,7 +1,6 @@
-//! Checks what a user asks to have inside a VM: its image, its MIG profiles and its user data.
+//! Checks what a user asks of a VM's image.
 
-use gpucloud_api::images::MAX_USER_DATA_BYTES;
-use gpucloud_api::text::{self, quoted};
+use gpucloud_api::text::quoted;
 use gpucloud_api::units::{GIB, format_mib};
 use gpucloud_api::v1::manifest::Driver;
 use gpucloud_api::{Invalid, invalid};
@@ -11,13 +10,8 @@ use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};
 use crate::state::store::Vm;
 use crate::state::{State, image_name};
 
-const CLOUD_CONFIG: &str = "#cloud-config";
-const MAX_MIG_SLICES: u32 = 7;
 /// No host's default disk is smaller while it has room.
 const USUAL_DISK_MIB: u32 = 10 * GIB;
-/// How each kind that cloud-init knows begins.
-const USER_DATA_STARTS: [&str; 7] =
-    ["#!", CLOUD_CONFIG, "#cloud-boothook", "#include", "## template: jinja", "content-type:", "mime-version:"];
 
 /// Empty if none is named.
 pub fn key(state: &State, tenant_id: &str, name: &str) -> Result<String, Invalid> {
@@ -80,41 +74,4 @@ pub fn check_suits(state: &State, vm: &Vm) -> Result<(), Invalid> {
     };
     let (served, model, generation) = (manifest.generations.join(", "), &model.name, &model.generation);
     Err(invalid!("the driver in the image {name} serves {served}, and the {model} is {generation}; {advice}"))
-}
-
-/// Each is as `3g.40gb` or `1g.10gb+me`. Whether the card has it, only its driver knows.
-pub fn mig(given: &[String]) -> Result<Vec<String>, Invalid> {
-    let profiles: Vec<_> = given.iter().map(|profile| profile.trim().to_ascii_lowercase()).collect();
-    let slices = |profile: &String| {
-        let parsed = profile.split_once("g.").and_then(|(slices, rest)| {
-            let (gb, extras) = rest.split_once("gb")?;
-            let is_plain =
-                extras.len() < 16 && extras.bytes().all(|it| it.is_ascii_lowercase() || b"+-.".contains(&it));
-            slices.parse::<u8>().ok().filter(|slices| *slices > 0 && is_plain && gb.parse::<u16>().is_ok())
-        });
-        parsed.map(u32::from).ok_or_else(|| invalid!("{} is not a MIG profile; write one as 3g.40gb", quoted(profile)))
-    };
-    match profiles.iter().map(slices).sum::<Result<u32, _>>()? {
-        ..=MAX_MIG_SLICES => Ok(profiles),
-        sum => Err(invalid!("these MIG profiles take {sum} slices, and a GPU has at most {MAX_MIG_SLICES}")),
-    }
-}
-
-/// With the line ends that a guest needs. cloud-init would pass over anything else in silence.
-pub fn user_data(given: &str) -> Result<String, Invalid> {
-    if given.len() > MAX_USER_DATA_BYTES {
-        return Err(invalid!("user data can have at most {} KiB", MAX_USER_DATA_BYTES >> 10));
-    }
-    let content = text::decode(given.as_bytes()).trim_start().to_owned();
-    let lower = content.to_lowercase();
-    // Editors and formatters put a comment or a document marker above that line.
-    let mut preamble =
-        lower.lines().map(str::trim).take_while(|line| ["", "---"].contains(line) || line.starts_with('#'));
-    match USER_DATA_STARTS.iter().any(|start| lower.starts_with(start)) {
-        true => Ok(content),
-        false if preamble.any(|line| line == CLOUD_CONFIG) => Ok(format!("{CLOUD_CONFIG}\n{content}")),
-        false => {
-            Err(invalid!("user data must begin with #cloud-config, or with a script's #! line, such as #!/bin/sh"))
-        }
-    }
 }

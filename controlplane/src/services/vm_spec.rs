@@ -8,6 +8,7 @@ use gpucloud_api::labels::normal_labels;
 use gpucloud_api::mounts::mount_path;
 use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
 use gpucloud_api::openssh::parse_public_keys;
+use gpucloud_api::spec::{DISK_MIB, MEMORY_MIB, MIN_IDLE_TIMEOUT_S, VCPUS, mig};
 use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
@@ -20,12 +21,7 @@ use crate::identity::caller::Caller;
 use crate::state::store::{Pool, VmSpec};
 use crate::state::{State, StoreKind, changed_limits, changed_timeouts, not_found};
 
-const VCPUS: RangeInclusive<u32> = 1..=255;
-const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
-const DISK_MIB: RangeInclusive<u32> = 2 * GIB..=16 * GIB * GIB;
 const PRIORITIES: RangeInclusive<i32> = -MAX_TENANT_PRIORITY..=1000;
-/// A guest reports this often.
-const MIN_IDLE_TIMEOUT_S: u32 = 10;
 const MAX_SSH_KEYS: usize = 32;
 const MAX_PORTS: usize = 16;
 
@@ -47,7 +43,7 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
         disk_mib: request.disk_mib,
         image: vm_image::key(state, caller.tenant.as_str(), request.image.trim())?,
         sealed_user_data: Vec::new(),
-        mig: vm_image::mig(&request.mig)?,
+        mig: mig(&request.mig)?,
         ssh_keys,
         ports: ports(caller, &[], &request.ports)?,
         limits: changed_limits(None, checked_limits(request.limits)?),
@@ -86,7 +82,7 @@ pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmR
         limits: changed_limits(old.limits, checked_limits(request.limits)?),
         shares: request.shares.as_ref().map_or(Ok(old.shares.clone()), |new| shares(state, caller, &new.values))?,
         labels: request.labels.as_ref().map_or(Ok(old.labels.clone()), |new| normal_labels(&new.values))?,
-        mig: request.mig.as_ref().map_or(Ok(old.mig.clone()), |new| vm_image::mig(&new.values))?,
+        mig: request.mig.as_ref().map_or(Ok(old.mig.clone()), |new| mig(&new.values))?,
         priority: priority(caller, request.priority.unwrap_or(old.priority), old.priority)?,
         timeouts: changed_timeouts(old.timeouts, checked_timeouts(request.timeouts)?),
         max_price_micros: max_price(request.max_price_micros)?

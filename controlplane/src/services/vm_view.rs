@@ -23,6 +23,14 @@ pub fn terms(state: &State, rental: &store::Rental, gpus: usize, disk_mib: u32) 
     }
 }
 
+fn store_name(state: &State, id: &str) -> String {
+    state.stores.get(id).map(|store| store.name.clone()).unwrap_or_default()
+}
+
+fn cluster_name(state: &State, node: &store::Node) -> String {
+    state.clusters.get(&(&node.cluster_id).into()).map(|cluster| cluster.name.clone()).unwrap_or_default()
+}
+
 pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let spec = vm.spec();
     let sizes =
@@ -37,9 +45,8 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         _ => (vm.state(), vm.reason.clone()),
     };
     let arrival = state.cargo(&vm.id).find_map(|id| state.arrival_of(id));
-    let name_of = |id: &str| state.stores.get(id).map(|store| store.name.clone()).unwrap_or_default();
     let share = |mount: &ShareMount| ShareMount {
-        share: name_of(&mount.share),
+        share: store_name(state, &mount.share),
         path: mount.path.clone(),
         read_only: mount.read_only || state.stores.get(&mount.share).is_some_and(|share| share.read_only),
     };
@@ -96,7 +103,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         unmanaged: vm.unmanaged,
         mig: spec.mig.clone(),
         job: state.jobs.get(&(&vm.job_id).into()).map(|job| job.name.clone()).unwrap_or_default(),
-        cluster: state.clusters.get(&(&vm.node().cluster_id).into()).map(|it| it.name.clone()).unwrap_or_default(),
+        cluster: cluster_name(state, vm.node()),
         image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,
         tenant: state.tenant_name(&vm.tenant_id),
@@ -115,7 +122,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         volumes: vm
             .volumes
             .iter()
-            .map(|it| VolumeMount { volume: name_of(&it.volume_id), path: shown_path(it) })
+            .map(|it| VolumeMount { volume: store_name(state, &it.volume_id), path: shown_path(it) })
             .collect(),
         shares: spec.shares.iter().map(share).collect(),
         moving_to: arrival.map_or("", |task| state.host_name(&task.host_id)).to_owned(),
@@ -130,6 +137,35 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         terms: rental.map(|it| terms(state, it, if it.is_live { vm.gpus.len() } else { 0 }, sizes.disk_mib)),
         is_for_files: vm.shelved.is_some(),
         delete_time: grace.map(|grace| timestamp(state.clock().wall_ms.saturating_add_unsigned(grace.left_ms))),
+    }
+}
+
+pub fn as_asked(state: &State, spec: &store::VmSpec, node: &store::Node) -> CreateVmRequest {
+    let share = |mount: &ShareMount| ShareMount { share: store_name(state, &mount.share), ..mount.clone() };
+    let pool = state.pool(&spec.pool_id).ok().filter(|_| !spec.pool_id.is_empty());
+    CreateVmRequest {
+        gpu: if spec.gpu().count > 0 { spec.gpu().spec() } else { String::new() },
+        min_vram_mib: Some(spec.gpu().min_vram_mib).filter(|mib| *mib > 0),
+        spot: spec.spot,
+        on_preempt: if spec.spot { spec.on_preempt } else { vm::OnPreempt::Stop.into() },
+        vcpus: spec.vcpus,
+        memory_mib: spec.memory_mib,
+        disk_mib: spec.disk_mib,
+        image: image_name(&spec.image).to_owned(),
+        ssh_keys: spec.ssh_keys.clone(),
+        ports: spec.ports.iter().filter(|port| **port != node.kubelet_port()).cloned().collect(),
+        limits: spec.limits,
+        shares: spec.shares.iter().map(share).collect(),
+        labels: spec.labels.clone(),
+        priority: spec.priority,
+        timeouts: spec.timeouts,
+        mig: spec.mig.clone(),
+        cluster: cluster_name(state, node),
+        node: node.settings.clone(),
+        pool: pool.map_or(&spec.pool_id, |pool| &pool.name).clone(),
+        max_price_micros: spec.max_price_micros,
+        trusts_provider: spec.trusts_provider,
+        ..CreateVmRequest::default()
     }
 }
 

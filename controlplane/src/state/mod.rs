@@ -76,7 +76,7 @@ pub use ledger::{entry_in, entry_key, payment_key};
 pub use meter::HOUR_MS;
 use meter_table::MeterTable;
 pub use needs::Need;
-pub use node::{CLUSTER_LABEL, TUNNEL_DOMAIN, gpu_resource, provider_id};
+pub use node::{TUNNEL_DOMAIN, gpu_resource, provider_id};
 pub use ownership::Owned;
 pub use pool::DEFAULT_POOL;
 pub use quota::{Demand, covers};

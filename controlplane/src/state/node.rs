@@ -5,6 +5,7 @@
 
 use std::sync::LazyLock;
 
+use gpucloud_api::kubernetes::CLUSTER_LABEL;
 use gpucloud_api::link::{ClusterOrder, NodeOrder};
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{GpuModel, NodeSettings, Port, port::Protocol};
@@ -15,8 +16,6 @@ use super::store::node::Reach;
 use super::store::{Node, ReleaseNode, Vm};
 use super::{Applied, State};
 
-/// By it the cloud finds its own nodes.
-pub const CLUSTER_LABEL: &str = "gpucloud/cluster-id";
 /// A TLS connection to a controller for a name below it is for a cluster.
 pub const TUNNEL_DOMAIN: &str = "kubernetes.gpucloud.internal";
 const DRAIN_NOTICE_S: u32 = 120;
@@ -46,7 +45,7 @@ impl Node {
         self.settings().gpu_replicas.max(1)
     }
 
-    fn kubelet_port(&self) -> Port {
+    pub fn kubelet_port(&self) -> Port {
         Port {
             port: self.published_port,
             host_port: self.published_port,

@@ -1,6 +1,7 @@
 //! End-to-end tests, in one binary to keep the build short. Each runs in a network namespace of its own.
 
 mod api;
+mod clients;
 mod cluster;
 mod crashes;
 mod daemon;

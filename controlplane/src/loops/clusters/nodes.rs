@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use gpucloud_api::kubernetes::CLUSTER_LABEL;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State as VmState;
 use serde_json::{Value, json};
@@ -18,7 +19,7 @@ use crate::kubernetes::version::check_skew;
 use crate::state::store::Vm;
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
-use crate::state::{CLUSTER_LABEL, gpu_resource, provider_id};
+use crate::state::{gpu_resource, provider_id};
 
 const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";

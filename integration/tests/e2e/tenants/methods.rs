@@ -24,7 +24,7 @@ const SECRET: &str = "hush";
 const TABLE: [(&str, &str); 7] = [
     (
         "viewer",
-        "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms
+        "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms GetVmSpec
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
          ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas
          ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools

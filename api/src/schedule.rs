@@ -1,12 +1,11 @@
 //! Weekly schedules and end dates, as providers write them in their own time zones.
 
-use gpucloud_api::text::quoted;
-use gpucloud_api::{Invalid, invalid};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::state::store::Offer;
+use crate::text::quoted;
+use crate::{Invalid, invalid};
 
 const DAY: usize = 24 * 60;
 const WEEK: usize = 7 * DAY;
@@ -110,29 +109,6 @@ pub fn parse_end(text: &str, zone: &TimeZone, now_ms: i64) -> Result<i64, Invali
         Some(end_ms) if end_ms > now_ms => Ok(end_ms),
         Some(_) => Err(invalid!("the end date {} is in the past", quoted(text))),
         None => Err(invalid!("{} is not an end date: write it as 2026-03-31 or \"2026-03-31 18:00\"", quoted(text))),
-    }
-}
-
-impl Offer {
-    /// When its schedule next closes, or 0. It fails, with the end of a sentence, if no rental can begin now.
-    pub fn close_time_ms(&self, now_ms: i64, notice_s: u32) -> Result<i64, String> {
-        let earliest_ms = now_ms + i64::from(notice_s) * 1000;
-        if self.has_ended(earliest_ms) {
-            return Err("has ended".to_owned());
-        }
-        if self.schedule.is_empty() {
-            return Ok(0);
-        }
-        let (schedule, zone) = (Schedule::parse(&self.schedule), time_zone(&self.time_zone));
-        let now = Timestamp::from_millisecond(now_ms).unwrap_or_default();
-        let closes =
-            schedule.and_then(|it| Ok(it.closes(&zone?, now))).map_err(|cause| format!("is faulty: {cause}"))?;
-        match closes.map(Timestamp::as_millisecond) {
-            Some(close_ms) if close_ms <= earliest_ms => {
-                Err(format!("is closed now, and open {} in {}", self.schedule, self.time_zone))
-            }
-            close_ms => Ok(close_ms.unwrap_or(0)),
-        }
     }
 }
 

@@ -1,0 +1,158 @@
+//! The OpenAPI document of the JSON API, with the .proto files' comments as its descriptions.
+
+use protox::prost_reflect::{
+    EnumDescriptor, FieldDescriptor, FileDescriptor, Kind, MessageDescriptor, MethodDescriptor,
+};
+use serde_json::{Map, Value, json};
+
+use crate::{access_of, path_of};
+
+const JSON: &str = "application/json";
+const LINES: &str = "application/x-ndjson";
+const HEADERS: [(&str, &str); 3] = [
+    ("gpucloud-tenant", "The tenant to act in. The user's first by default."),
+    ("gpucloud-request-id", "Up to 128 bytes. A mutation that is repeated with the same id acts once."),
+    ("gpucloud-retry", "Any value: an earlier attempt with this request id got no answer."),
+];
+
+/// On one line.
+fn comment(file: FileDescriptor, path: &[i32]) -> String {
+    let mut locations = file.file_descriptor_proto().source_code_info.iter().flat_map(|info| &info.location);
+    let text = locations.find(|location| location.path == path).map_or("", |location| location.leading_comments());
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn described(mut schema: Value, description: String) -> Value {
+    if !description.is_empty() {
+        schema["description"] = description.into();
+    }
+    schema
+}
+
+fn reference(section: &str, name: &str) -> Value {
+    json!({"$ref": format!("#/components/{section}/{name}")})
+}
+
+/// Those that have been referred to.
+#[derive(Default)]
+struct Schemas(Map<String, Value>);
+
+impl Schemas {
+    fn named(&mut self, full_name: &str, define: impl FnOnce(&mut Self) -> Value) -> Value {
+        let name = full_name.trim_start_matches("gpucloud.v1.");
+        if !self.0.contains_key(name) {
+            // A message may contain itself.
+            self.0.insert(name.to_owned(), Value::Null);
+            self.0[name] = define(self);
+        }
+        reference("schemas", name)
+    }
+
+    fn message(&mut self, message: &MessageDescriptor) -> Value {
+        if message.full_name() == "google.protobuf.Timestamp" {
+            return json!({"type": "string", "format": "date-time"});
+        }
+        self.named(message.full_name(), |all| {
+            let properties: Map<_, _> = message.fields().map(|it| (it.name().to_owned(), all.field(&it))).collect();
+            let mut schema = json!({"type": "object", "properties": properties});
+            // Replies gain fields in later releases.
+            if message.name().ends_with("Request") {
+                schema["additionalProperties"] = false.into();
+            }
+            described(schema, comment(message.parent_file(), message.path()))
+        })
+    }
+
+    fn choice(&mut self, choice: &EnumDescriptor) -> Value {
+        self.named(choice.full_name(), |_| {
+            let notes = choice.values().map(|value| (comment(value.parent_file(), value.path()), value));
+            let notes =
+                notes.filter(|(note, _)| !note.is_empty()).map(|(note, it)| format!("\n- {}: {note}", it.name()));
+            let description = comment(choice.parent_file(), choice.path()) + &notes.collect::<String>();
+            let names: Vec<_> = choice.values().map(|value| value.name().to_owned()).collect();
+            described(json!({"type": "string", "enum": names}), description.trim().to_owned())
+        })
+    }
+
+    fn field(&mut self, field: &FieldDescriptor) -> Value {
+        assert!(!field.is_map(), "describe maps here, for {}", field.full_name());
+        let one = match field.kind() {
+            Kind::Message(message) => self.message(&message),
+            Kind::Enum(choice) => self.choice(&choice),
+            Kind::Bool => json!({"type": "boolean"}),
+            Kind::String => json!({"type": "string"}),
+            Kind::Bytes => json!({"type": "string", "format": "byte"}),
+            Kind::Double | Kind::Float => json!({"type": "number"}),
+            Kind::Int32 | Kind::Sint32 | Kind::Sfixed32 => json!({"type": "integer", "format": "int32"}),
+            Kind::Uint32 | Kind::Fixed32 => json!({"type": "integer", "minimum": 0, "maximum": u32::MAX}),
+            Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => json!({"type": "string", "pattern": "^-?[0-9]+$"}),
+            Kind::Uint64 | Kind::Fixed64 => json!({"type": "string", "pattern": "^[0-9]+$"}),
+        };
+        let schema = if field.is_list() { json!({"type": "array", "items": one}) } else { one };
+        described(schema, comment(field.parent_file(), field.path()))
+    }
+
+    fn operation(&mut self, method: &MethodDescriptor) -> Value {
+        let (request, reply) = (self.message(&method.input()), self.message(&method.output()));
+        let (about, content) = match method.is_server_streaming() {
+            true => {
+                let line =
+                    json!({"type": "object", "properties": {"result": reply, "error": reference("schemas", "Error")}});
+                ("One object on each line. One with an error is the last.", json!({LINES: {"schema": line}}))
+            }
+            false => ("Done.", json!({JSON: {"schema": reply}})),
+        };
+        let (form, role) = (if method.is_client_streaming() { LINES } else { JSON }, access_of(method));
+        let description =
+            format!("{} The least role: {}.", comment(method.parent_file(), method.path()), role.name().to_lowercase());
+        json!({
+            "operationId": method.name(),
+            "tags": [method.parent_service().name()],
+            "description": description.trim(),
+            "requestBody": {"content": {form: {"schema": request}}},
+            "responses": {"200": {"description": about, "content": content}, "default": reference("responses", "Error")},
+        })
+    }
+}
+
+pub fn document(methods: &[MethodDescriptor]) -> Value {
+    let (mut schemas, headers) = (Schemas::default(), HEADERS.map(|(name, _)| reference("parameters", name)));
+    let item = |method| (path_of(method), json!({"parameters": headers, "post": schemas.operation(method)}));
+    let paths: Map<_, _> = methods.iter().map(item).collect();
+    let tag = |method: &MethodDescriptor| {
+        let service = method.parent_service();
+        described(json!({"name": service.name()}), comment(service.parent_file(), service.path()))
+    };
+    let mut tags: Vec<_> = methods.iter().map(tag).collect();
+    tags.dedup();
+    let error = json!({
+        "type": "object",
+        "required": ["code", "message"],
+        "properties": {
+            "code": {"type": "string", "description": "The gRPC status, such as NOT_FOUND."},
+            "message": {"type": "string", "description": "For people."},
+        },
+    });
+    schemas.0.insert("Error".to_owned(), error);
+    let header = |(name, description): (&str, &str)| {
+        (
+            name.to_owned(),
+            json!({"name": name, "in": "header", "description": description, "schema": {"type": "string"}}),
+        )
+    };
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "gpucloud", "version": "v1", "description": "64-bit numbers are strings."},
+        "security": [{"token": []}],
+        "tags": tags,
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+            "parameters": Map::from_iter(HEADERS.map(header)),
+            "responses": {
+                "Error": {"description": "It was refused, or failed.", "content": {JSON: {"schema": reference("schemas", "Error")}}},
+            },
+            "schemas": schemas.0,
+        },
+    })
+}

@@ -1,0 +1,29 @@
+//! When an offer is open.
+
+use gpucloud_api::schedule::{Schedule, time_zone};
+use jiff::Timestamp;
+
+use crate::state::store::Offer;
+
+impl Offer {
+    /// When its schedule next closes, or 0. It fails, with the end of a sentence, if no rental can begin now.
+    pub fn close_time_ms(&self, now_ms: i64, notice_s: u32) -> Result<i64, String> {
+        let earliest_ms = now_ms + i64::from(notice_s) * 1000;
+        if self.has_ended(earliest_ms) {
+            return Err("has ended".to_owned());
+        }
+        if self.schedule.is_empty() {
+            return Ok(0);
+        }
+        let (schedule, zone) = (Schedule::parse(&self.schedule), time_zone(&self.time_zone));
+        let now = Timestamp::from_millisecond(now_ms).unwrap_or_default();
+        let closes =
+            schedule.and_then(|it| Ok(it.closes(&zone?, now))).map_err(|cause| format!("is faulty: {cause}"))?;
+        match closes.map(Timestamp::as_millisecond) {
+            Some(close_ms) if close_ms <= earliest_ms => {
+                Err(format!("is closed now, and open {} in {}", self.schedule, self.time_zone))
+            }
+            close_ms => Ok(close_ms.unwrap_or(0)),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A working directory of `terraform` or `tofu`, with the provider installed as a user would.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{Run, Sandbox, program, run};
+
+/// It works in the sandbox's home.
+pub struct Terraform {
+    template: Command,
+}
+
+impl Terraform {
+    pub fn init(sandbox: &Sandbox, tool: &str, token: &str) -> Self {
+        sandbox.write("provider.tf", run(&mut sandbox.ours("terraform-provider-gpucloud", "install")).ok() + "\n");
+        let mut template = sandbox.command(program(tool));
+        template.env("GCLOUDCTL_TOKEN", token).env("CHECKPOINT_DISABLE", "1").env("TF_INPUT", "0");
+        let terraform = Self { template };
+        terraform.run("init").ok();
+        terraform
+    }
+
+    /// Adds those of the provider's examples.
+    pub fn with_examples(self, names: &[&str]) -> Self {
+        for name in names.iter().map(|name| format!("{name}.tf")) {
+            self.write(
+                &name,
+                &fs::read_to_string(format!("{}/../terraform/examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap(),
+            );
+        }
+        self
+    }
+
+    pub fn write(&self, name: &str, content: &str) {
+        fs::write(self.template.get_current_dir().unwrap().join(name), content).unwrap();
+    }
+
+    /// Replaces each text, which must be there once.
+    #[track_caller]
+    pub fn edit(&self, name: &str, edits: &[(&str, &str)]) {
+        let mut content = fs::read_to_string(self.template.get_current_dir().unwrap().join(name)).unwrap();
+        for (old, new) in edits {
+            assert_eq!(content.matches(old).count(), 1, "{old} in {content}");
+            content = content.replace(old, new);
+        }
+        self.write(name, &content);
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(self.template.get_program());
+        command.env_clear().envs(self.template.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.current_dir(self.template.get_current_dir().unwrap()).env("TF_CLI_ARGS", "-no-color");
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Run {
+        run(&mut self.command(arguments))
+    }
+
+    /// What an apply would do, as "update vm.a, create share.b", in the order of the addresses.
+    #[track_caller]
+    pub fn plan(&self) -> String {
+        let output = self.run("plan -json").ok();
+        let lines = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let change = |line: Value| {
+            let (address, action) = (line["change"]["resource"]["addr"].as_str()?, line["change"]["action"].as_str()?);
+            (line["type"] == "planned_change").then(|| (address.replace("gpucloud_", ""), action.to_owned()))
+        };
+        let mut changes: Vec<_> = lines.filter_map(change).collect();
+        changes.sort();
+        Vec::from_iter(changes.iter().map(|(address, action)| format!("{action} {address}"))).join(", ")
+    }
+
+    /// Asserts that it leaves nothing to do. Returns its output on one line.
+    #[track_caller]
+    pub fn apply(&self) -> String {
+        let output = self.run("apply -auto-approve").ok();
+        assert_eq!(self.plan(), "", "after {output}");
+        unwrapped(&output)
+    }
+
+    /// Asserts that it fails, and names `cause`.
+    #[track_caller]
+    pub fn refuses(&self, arguments: &str, cause: &str) {
+        let outcome = self.run(arguments);
+        assert!(
+            outcome.code == Some(1) && unwrapped(&outcome.stderr).contains(cause),
+            "expected {cause:?} from {outcome:#?}"
+        );
+    }
+
+    /// Each instance in the state, as `show -json` has it.
+    pub fn resources(&self) -> Vec<Value> {
+        self.run("show -json").json()["values"]["root_module"]["resources"].as_array().cloned().unwrap_or_default()
+    }
+
+    /// The attributes of the one at `address`, which lacks `gpucloud_`.
+    #[track_caller]
+    pub fn state(&self, address: &str) -> Value {
+        let is_it = |it: &Value| it["address"].as_str().unwrap().replace("gpucloud_", "") == address;
+        self.resources().into_iter().find(is_it).unwrap_or_else(|| panic!("the state lacks {address}"))["values"].take()
+    }
+}
+
+fn unwrapped(text: &str) -> String {
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}

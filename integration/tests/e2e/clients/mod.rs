@@ -1,0 +1,27 @@
+//! Other people's programs against the cloud: Terraform, OpenTofu, curl, grpcurl, Python and schemathesis.
+
+mod interruptions;
+mod json;
+mod lifecycle;
+mod plans;
+mod real;
+
+use gpucloud_integration::Sandbox;
+use serde_json::Value;
+
+const TOOLS: [&str; 2] = ["tofu", "terraform"];
+const HOSTS: &str = "a,a6000,8,64,524288\nb,a6000,8,64,524288\n";
+
+/// The token of a member of the tenant `acme`.
+fn member(sandbox: &Sandbox) -> String {
+    sandbox.ctl("tenant create acme").ok();
+    sandbox.add_user("ann", "acme", "member")
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
+}
+
+fn make_ssh_key(sandbox: &Sandbox) {
+    sandbox.sh("mkdir -p .ssh; ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519");
+}

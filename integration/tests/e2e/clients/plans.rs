@@ -1,0 +1,107 @@
+//! What is refused and when, unknown values, preemption, timeouts and renting, for tenants that have only a token.
+
+use gpucloud_integration::{Cloud, Cluster, Terraform, eventually};
+use serde_json::json;
+
+use super::{HOSTS, TOOLS, member, text};
+
+fn vm(arguments: &str) -> String {
+    format!("resource \"gpucloud_vm\" \"a\" {{\n name = \"a\"\n {}\n}}\n", arguments.replace(';', "\n"))
+}
+
+#[test]
+fn mistakes_are_found_before_anything_is_made() {
+    for tool in TOOLS {
+        let cloud = Cloud::simulated(HOSTS, "");
+        let terraform = Terraform::init(&cloud, tool, &member(&cloud));
+        for (step, arguments, cause) in [
+            ("validate", r#"memory = "64""#, "is not a size"),
+            ("validate", r#"gpu = "a6000x4"; gpu_count = 2"#, "both 2 and 4"),
+            ("validate", "vcpus = 1.5", "whole number"),
+            ("validate", r#"on_preempt = "delete""#, "it needs spot"),
+            ("validate", r#"ports = ["22@lan"]"#, "not an IPv4 address"),
+            ("validate", r#"user_data = "echo hi""#, "must begin with #cloud-config"),
+            ("validate", r#"timeouts { create = "soon" }"#, "is not a duration"),
+            ("plan", r#"gpu = "a600x4""#, "the nearest names are a6000"),
+            ("plan", r#"image = "ubuntu""#, "there is no image"),
+            ("apply -auto-approve", r#"gpu = "h100""#, "h100"),
+            ("apply -auto-approve", r#"tenant = "default""#, "default"),
+        ] {
+            terraform.write("main.tf", &vm(arguments));
+            terraform.refuses(step, cause);
+        }
+        assert_eq!((terraform.resources().len(), cloud.json("vm list --tenant acme")), (0, json!([])));
+
+        terraform.edit("provider.tf", &[("{}", r#"{ token = "gpc1_cut" }"#)]);
+        terraform.refuses("plan", "damaged or cut short");
+        terraform.edit("provider.tf", &[(r#"token = "gpc1_cut""#, r#"endpoint = "127.0.0.1:1""#)]);
+        terraform.refuses("plan", "cannot reach a controller at 127.0.0.1:1");
+    }
+}
+
+#[test]
+fn a_preempted_vm_keeps_its_disk_and_a_wait_ends_at_its_timeout() {
+    for tool in TOOLS {
+        let cloud = Cloud::simulated(HOSTS, "--spot-notice 1s");
+        let terraform = Terraform::init(&cloud, tool, &member(&cloud));
+        // Its GPUs and its size are not known until the apply.
+        let late = r#"resource "terraform_data" "late" { input = { gpu = "A6000", count = 8, size = "4G" } }"#;
+        let unknown = "gpu = terraform_data.late.output.gpu; gpu_count = terraform_data.late.output.count; spot = true;
+                       memory = terraform_data.late.output.size";
+        terraform.write("main.tf", &(vm(unknown) + late));
+        terraform.apply();
+        let made = cloud.json("vm get a --tenant acme");
+        assert_eq!(json!([made["gpu_request"]["count"], made["memory_mib"]]), json!([8, 4096]));
+
+        cloud.ctl("vm preempt a --tenant acme").ok();
+        eventually("it has stopped", || cloud.state("a --tenant acme") == "STOPPED");
+        assert_eq!(terraform.plan(), "");
+        terraform.edit("main.tf", &[("spot = true", "spot = true\n running = true")]);
+        assert_eq!(terraform.plan(), "update vm.a");
+        terraform.apply();
+        assert_eq!((&terraform.state("vm.a")["id"], cloud.state("a --tenant acme")), (&made["id"], json!("RUNNING")));
+
+        // A change that is refused once it has stopped leaves it running.
+        cloud.ctl("quota set --tenant acme --disk 1G").ok();
+        terraform.edit("main.tf", &[("running = true", "disk = \"900G\"")]);
+        terraform.refuses("apply -auto-approve", "quota");
+        assert_eq!((cloud.state("a --tenant acme"), terraform.plan()), (json!("RUNNING"), "update vm.a".to_owned()));
+        cloud.ctl("quota set --tenant acme --disk none").ok();
+
+        cloud.ctl("vm create b --gpu a6000x8").ok();
+        cloud.ctl("vm create c --gpu a6000x8").ok();
+        terraform.write("main.tf", &vm(r#"gpu = "a6000"; queue = true; image = "base"; timeouts { create = "1s" }"#));
+        terraform.run("destroy -auto-approve").ok();
+        terraform.refuses("apply -auto-approve", "timed out after 1s; a is QUEUED");
+        assert_eq!(terraform.plan(), "replace vm.a");
+    }
+}
+
+#[test]
+fn a_providers_offer_is_found_and_rented() {
+    let mut cloud = Cluster::on_loopback();
+    cloud.start("c1", "controller --allow-test-offers");
+    let renter = member(&cloud);
+    cloud.ctl("credit add 100 --tenant acme").ok();
+    cloud.ctl("tenant create lab").ok();
+    let provider = Terraform::init(&cloud, "tofu", &cloud.add_user("lee", "lab", "admin")).with_examples(&["offer"]);
+    provider.apply();
+    cloud.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nrig,rtx4090,4,32,131072\n");
+    cloud.start(
+        "rig",
+        &format!("host --simulate hosts.csv --join {}", text(&provider.state("join_token.garage")["token"])),
+    );
+    provider.edit("offer.tf", &[(r#""0.15""#, "\"0.15\"\n only = [\"rig\"]")]);
+    provider.apply();
+
+    cloud.sh("rm -r offer.tf terraform.tfstate* .terraform*");
+    let terraform = Terraform::init(&cloud, "terraform", &renter).with_examples(&["lookup"]);
+    let best = "data.gpucloud_offers.cheap.offers[0]";
+    terraform.write(
+        "main.tf",
+        &vm(&format!("pool = {best}.pool; gpu = {best}.model; gpu_count = 2; max_price = {best}.price")),
+    );
+    terraform.apply();
+    let state = terraform.state("vm.a");
+    assert_eq!([&state["host"], &state["hourly_price"]], ["rig", "0.80"]);
+}

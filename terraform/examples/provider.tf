@@ -1,0 +1,8 @@
+terraform {
+  required_providers {
+    gpucloud = { source = "gpucloud.internal/gpucloud/gpucloud" }
+  }
+}
+
+# It signs in as gcloudctl does.
+provider "gpucloud" {}

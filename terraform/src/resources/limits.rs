@@ -1,0 +1,53 @@
+//! The limits on a VM's traffic, disks and time, which a tenant has too.
+
+use gpucloud_api::spec::MIN_IDLE_TIMEOUT_S;
+use gpucloud_api::units::GIB;
+use gpucloud_api::v1::{IoLimits, Timeouts};
+
+use crate::kind::Kind;
+use crate::object;
+use crate::schema::{Attribute, optional};
+use crate::value::Object;
+
+pub const TIMEOUT_NAMES: [&str; 2] = ["idle_timeout", "max_duration"];
+
+pub fn attributes() -> [Attribute; 5] {
+    [
+        optional("net_limit", Kind::Rate, "A VM's bandwidth in each direction, such as `500mbit`."),
+        optional("disk_limit", Kind::Size(1..=GIB * GIB), "What a VM reads and writes in a second, such as `200M`."),
+        optional("iops_limit", Kind::Int(1..=u32::MAX.into()), "A VM's disk operations in a second."),
+        optional(
+            "idle_timeout",
+            Kind::Seconds(MIN_IDLE_TIMEOUT_S..=u32::MAX),
+            "Stops a VM that has had no GPU use and no SSH activity for this long, such as `2h`.",
+        ),
+        optional("max_duration", Kind::Seconds(1..=u32::MAX), "Stops a VM this long after its start."),
+    ]
+}
+
+/// 0 lifts a limit.
+fn or_none(wanted: &Object, name: &str) -> Option<u32> {
+    Some(wanted[name].int().unwrap_or(0))
+}
+
+pub fn io(wanted: &Object) -> Option<IoLimits> {
+    let [net_mbit_per_s, disk_mib_per_s, disk_iops] =
+        ["net_limit", "disk_limit", "iops_limit"].map(|it| or_none(wanted, it));
+    Some(IoLimits { net_mbit_per_s, disk_mib_per_s, disk_iops })
+}
+
+pub fn timeouts(wanted: &Object) -> Option<Timeouts> {
+    let [idle_timeout_s, max_duration_s] = TIMEOUT_NAMES.map(|it| or_none(wanted, it));
+    Some(Timeouts { idle_timeout_s, max_duration_s })
+}
+
+pub fn meaning(io: Option<IoLimits>, timeouts: Option<Timeouts>) -> Object {
+    let (io, timeouts) = (io.unwrap_or_default(), timeouts.unwrap_or_default());
+    object! {
+        "net_limit": io.net_mbit_per_s,
+        "disk_limit": io.disk_mib_per_s,
+        "iops_limit": io.disk_iops,
+        "idle_timeout": timeouts.idle_timeout_s,
+        "max_duration": timeouts.max_duration_s,
+    }
+}
