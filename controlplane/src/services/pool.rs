@@ -88,7 +88,12 @@ impl PoolService for Api {
             if reason.is_empty() {
                 return Err(Status::invalid_argument("an eviction needs a --reason, which the renter will see"));
             }
-            Ok(Action::EndRental(EndRental { vm_id: find(state)?.0, rental_id: wanted.to_owned(), reason, is_eviction: true }))
+            Ok(Action::EndRental(EndRental {
+                vm_id: find(state)?.0,
+                rental_id: wanted.to_owned(),
+                reason,
+                is_eviction: true,
+            }))
         });
         let id = id.await?;
         // One that had not started is gone at once.

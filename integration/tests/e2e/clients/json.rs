@@ -96,10 +96,29 @@ fn the_examples_in_the_docs_work() {
 
 #[test]
 fn schemathesis_finds_no_server_error() {
-    let cloud = Cloud::simulated(HOSTS, "--allow-test-offers");
+    let cloud = Cloud::simulated("known,a6000,8,64,524288\n", "--allow-test-offers");
     let token = cloud.ctl("token create").ok();
+    for command in [
+        "vm create known --spot",
+        "volume create known --size 1G --host known",
+        "share create known",
+        "cluster create known",
+        "node-pool create known --cluster known",
+        "pool create known",
+        "user add known",
+    ] {
+        cloud.ctl(command).ok();
+    }
+    let mut known =
+        json!({"gpu": "a6000", "offer": cloud.json("offer create --pool default --gpu a6000 --price 0")["id"]});
+    for field in ["vm", "volume", "share", "cluster", "node_pool", "pool", "user", "host"] {
+        known[field] = "known".into();
+    }
+    cloud.write("hooks.py", include_str!("hooks.py"));
+    run(cloud.command(program("ruff")).args(["check", "hooks.py"])).ok();
     let fuzz = |flags: &str| {
         let mut command = cloud.command(program("schemathesis"));
+        command.env("SCHEMATHESIS_HOOKS", "hooks").env("KNOWN", known.to_string());
         command.args([
             "run",
             &format!("{URL}/openapi.json"),
@@ -120,8 +139,8 @@ fn schemathesis_finds_no_server_error() {
     let report = fuzz(&format!("--exclude-operation-id-regex {endless}"));
     let public = gpucloud_api::json::FORMS.len();
     assert!(report.contains(&format!("Tested: {}", public - 2)), "{report}");
-    // It has got past the gate, and has not locked itself out.
+    // It has got past the gate and the lookups, and has not locked itself out.
     assert!(
-        cloud.ctl_as(&token, "events -o json").json().as_array().unwrap().iter().any(|it| it["action"] == "vm.create")
+        cloud.ctl_as(&token, "events -o json").json().as_array().unwrap().iter().any(|it| it["action"] == "vm.stop")
     );
 }

@@ -5,6 +5,7 @@ mod faults;
 mod gpu_image;
 mod managed;
 mod spot;
+mod terraform;
 
 use gpucloud_integration::{Cluster, OwnCluster, Sandbox, built_image, eventually};
 use serde_json::{Value, json};
