@@ -14,7 +14,8 @@ pub struct Terraform {
 
 impl Terraform {
     pub fn init(sandbox: &Sandbox, tool: &str, token: &str) -> Self {
-        sandbox.write("provider.tf", run(&mut sandbox.ours("terraform-provider-gpucloud", "install")).ok() + "\n");
+        let mut install = sandbox.ours("terraform-provider-gpucloud", "install");
+        sandbox.write("provider.tf", run(install.env("PATH", program(tool).parent().unwrap())).ok() + "\n");
         let mut template = sandbox.command(program(tool));
         template.env("GCLOUDCTL_TOKEN", token).env("CHECKPOINT_DISABLE", "1").env("TF_INPUT", "0");
         let terraform = Self { template };

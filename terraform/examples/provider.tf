@@ -1,6 +1,6 @@
 terraform {
   required_providers {
-    gpucloud = { source = "gpucloud.internal/gpucloud/gpucloud" }
+    gpucloud = { source = "gpucloud/gpucloud" }
   }
 }
 

@@ -29,6 +29,9 @@ enum Command {
         /// The plugin directory [default: ~/.terraform.d/plugins]
         #[arg(long, value_name = "DIR")]
         into: Option<PathBuf>,
+        /// The programs to install it for
+        #[arg(long = "for", value_name = "PROGRAM", default_values = ["terraform", "tofu"])]
+        clients: Vec<PathBuf>,
     },
     /// Write the reference pages, in the registry's layout
     Docs { directory: PathBuf },
@@ -37,7 +40,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match (!plugin::is_started_by_terraform()).then(Command::parse) {
         None => plugin::serve(),
-        Some(Command::Install { into }) => install::run(into),
+        Some(Command::Install { into, clients }) => install::run(into, &clients),
         Some(Command::Docs { directory }) => docs::write(&directory),
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

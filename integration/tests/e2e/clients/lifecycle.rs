@@ -46,8 +46,9 @@ fn every_resource(tool: &str) {
 fn applies(cloud: &Cloud, terraform: &Terraform) {
     let shown = terraform.apply();
     let schemas = terraform.run("providers schema -json").json();
-    let types =
-        schemas["provider_schemas"]["gpucloud.internal/gpucloud/gpucloud"]["resource_schemas"].as_object().unwrap();
+    let types = schemas["provider_schemas"].as_object().unwrap().values().next().unwrap()["resource_schemas"]
+        .as_object()
+        .unwrap();
     let made = terraform.resources();
     assert!(types.len() == 14 && types.keys().all(|name| made.iter().any(|it| it["type"] == *name)), "{made:#?}");
 
