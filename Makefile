@@ -36,7 +36,7 @@ test: lint
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
 	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: --skip clients:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
-	@echo "Not run: Terraform and the other clients, Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
+	@echo "Not run: Chromium, Terraform and the other clients, Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
 	cargo build $(EVERYTHING)
@@ -45,7 +45,10 @@ e2e:
 test-clients: test-tools
 	cargo build $(EVERYTHING)
 	@scripts/unpack-clients "$(TARGET)/debug"
+	@scripts/install-packages browser
 	PATH="$(TARGET)/debug:$$PATH" scripts/check-protos
+	cd console && export PATH="$(TARGET)/debug:$$PATH" && biome ci --error-on-warnings && tsc
+	cd monitoring && "$(TARGET)/debug/promtool" check rules alerts.yml && "$(TARGET)/debug/promtool" test rules alerts.test.yml
 	"$(TARGET)/debug/gpucloudd" image build base
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- clients::$(ONLY)
 
@@ -80,6 +83,7 @@ bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
 	cargo build --locked --release --workspace --exclude gpucloud-sim
 	@scripts/unpack-etcd "$(TARGET)/release"
+	@[ -z "$(call wants,console)" ] || scripts/install-packages browser
 	@[ -z "$(TRACES)$(call wants,node-join)" ] || scripts/unpack-kubernetes "$(TARGET)/release"
 	"$(TARGET)/release/gpucloudd" image build base
 	"$(TARGET)/release/gpucloudd" image build integration/recipes/stock

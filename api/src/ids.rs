@@ -55,7 +55,7 @@ id_types!(
     CloudId "cloud", ClusterId "cluster", NodePoolId "nodepool", ControllerId "controller", FilesystemId "fs", HostId "host", ImageId "image", JobId "job",
     JoinTokenId "join", OfferId "offer", PoolId "pool", RentalId "rental", ShareId "share", SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
     // It is a disk's serial number in the guest, which has 20 bytes.
-    VolumeId "vol"
+    VolumeId "vol", WebhookId "hook"
 );
 
 /// A store is a volume or a share.

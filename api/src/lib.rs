@@ -24,6 +24,7 @@ pub mod spec;
 pub mod text;
 pub mod token;
 pub mod units;
+mod webhook;
 
 #[allow(clippy::all, reason = "generated")]
 mod generated {
@@ -53,6 +54,9 @@ pub const RETRY_HEADER: &str = "gpucloud-retry";
 pub const RETRY_AFTER_HEADER: &str = "retry-after";
 /// In replies: the addresses of all controllers, separated by commas, the leader's first.
 pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
+
+/// Where a browser goes with a link's token, as the query's `code`.
+pub const SIGN_IN_LINK_PATH: &str = "/enter";
 
 /// The `vmm` of a host that runs no real VMs.
 pub const SIMULATED_VMM: &str = "simulated";

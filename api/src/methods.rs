@@ -38,6 +38,10 @@ impl Method {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
+    pub fn only_reads(&self) -> bool {
+        ["Get", "List", "Watch", "Read", "Preview", "Check", "Server"].iter().any(|verb| self.name().starts_with(verb))
+    }
+
     pub fn is_for_users(&self) -> bool {
         matches!(self.access, Access::Operator | Access::Admin | Access::Member | Access::Viewer)
     }

@@ -2,6 +2,7 @@
 
 mod backup;
 mod cluster;
+mod console;
 mod context;
 mod controller;
 mod error;
@@ -27,6 +28,7 @@ mod token;
 mod upload;
 mod user;
 mod vm;
+mod webhook;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use error::Result;
@@ -129,6 +131,11 @@ enum Command {
     /// The clouds and users that you have signed in as
     #[command(subcommand)]
     Context(context::Command),
+    /// Open the web console, signed in as you
+    Console(console::Args),
+    /// Messages to your own server about preemptions, quarantines, lost hosts and low credit
+    #[command(subcommand)]
+    Webhook(webhook::Command),
     /// Who did what, the oldest first
     Events(events::Args),
     /// Public keys that open all of your VMs
@@ -176,6 +183,8 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Token(command) => token::run(command, &session()?).await,
         Command::Login(login) => context::login(login, &connection, output).await,
         Command::Context(command) => context::run(command, &connection, output),
+        Command::Console(args) => console::run(args, &session()?).await,
+        Command::Webhook(command) => webhook::run(command, &session()?).await,
         Command::Events(args) => events::run(args, &session()?).await,
         Command::SshKey(command) => ssh_key::run(command, &session()?).await,
         Command::SshConfig(args) => ssh::config::run(args, &session()?).await,

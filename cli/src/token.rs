@@ -1,6 +1,7 @@
 use clap::Subcommand;
 use gpucloud_api::text::printable;
 use gpucloud_api::units::parse_duration;
+use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
 use gpucloud_api::v1::{ApiToken, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
 use gpucloud_api::{Invalid, call, invalid, list};
@@ -22,6 +23,9 @@ pub enum Command {
         /// What it is for
         #[arg(long, value_name = "TEXT")]
         note: Option<String>,
+        /// For Prometheus: it reads /metrics, and nothing else
+        #[arg(long)]
+        metrics_only: bool,
     },
     /// List your tokens, and as an admin those of the tenant's users
     #[command(visible_alias = "ls")]
@@ -41,9 +45,9 @@ fn parse_ttl(text: &str) -> std::result::Result<u32, Invalid> {
 
 pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::Create { user, ttl, note } => {
+        Command::Create { user, ttl, note, metrics_only } => {
             let (user, note) = (user.unwrap_or_default(), note.unwrap_or_default());
-            let request = CreateTokenRequest { user, ttl_s: ttl, note };
+            let request = CreateTokenRequest { user, ttl_s: ttl, note, metrics_only };
             let token = call!(client, TokenServiceClient.create_token, request).await?;
             token.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
             output.json_or(&token, || output::write(format!("{}\n", token.token).as_bytes()))
@@ -67,7 +71,7 @@ impl Show for ApiToken {
             ("User", self.user.clone()),
             ("Age", output::age(self.create_time)),
             ("Expires", if self.expire_time.is_some() { output::time(self.expire_time) } else { "never".into() }),
-            ("Note", self.note.clone()),
+            ("Note", format!("{}{}", if self.kind() == Kind::Metrics { "(metrics only) " } else { "" }, self.note)),
         ]
     }
 }

@@ -21,6 +21,7 @@ use crate::loops::placement::Placer;
 use crate::state::State;
 use crate::state::store::command::Action;
 use crate::state::store::{Clock, Command, RequestKey};
+use crate::traces::Traces;
 
 /// The clock and the source of ids, so that a simulation can supply its own.
 pub trait Ambient: Send + Sync {
@@ -92,6 +93,7 @@ pub struct Leader {
     pub placer: Placer,
     pub throttle: Throttle,
     pub sights: Sights,
+    pub traces: Traces,
     /// Held from the check that a removal leaves a quorum until that removal is done.
     pub removing: tokio::sync::Mutex<()>,
 }

@@ -72,7 +72,7 @@ async fn call(
         true => lines(stream::iter(first.map(Ok)).chain(replies).boxed()),
         false => whole((first.ok_or_else(|| Status::unavailable("the reply was lost; try again"))? + "\n").into()),
     };
-    response.headers_mut().extend(only(metadata.as_ref(), &[CONTROLLERS_HEADER]));
+    response.headers_mut().extend(only(metadata.as_ref(), &[CONTROLLERS_HEADER, REQUEST_ID_HEADER]));
     Ok(response)
 }
 
@@ -155,8 +155,13 @@ fn lines(replies: BoxStream<'static, Result<String, Status>>) -> Response {
     typed("application/x-ndjson", Body::new(StreamBody::new(frames)))
 }
 
-fn error(failure: &Status) -> (StatusCode, Value) {
-    let (status, code) = match failure.code() {
+pub fn code_name(code: Code) -> &'static str {
+    translate(code).1
+}
+
+fn translate(code: Code) -> (StatusCode, &'static str) {
+    match code {
+        Code::Ok => (StatusCode::OK, "OK"),
         Code::InvalidArgument => (StatusCode::BAD_REQUEST, "INVALID_ARGUMENT"),
         Code::OutOfRange => (StatusCode::BAD_REQUEST, "OUT_OF_RANGE"),
         Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "UNAUTHENTICATED"),
@@ -170,16 +175,20 @@ fn error(failure: &Status) -> (StatusCode, Value) {
         Code::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE"),
         Code::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, "DEADLINE_EXCEEDED"),
         Code::DataLoss => (StatusCode::INTERNAL_SERVER_ERROR, "DATA_LOSS"),
-        Code::Ok | Code::Cancelled | Code::Unknown | Code::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL"),
-    };
+        Code::Cancelled | Code::Unknown | Code::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL"),
+    }
+}
+
+fn error(failure: &Status) -> (StatusCode, Value) {
+    let (status, code) = translate(failure.code());
     (status, json!({"code": code, "message": failure.message()}))
 }
 
-fn refusal(failure: Status) -> Response {
+pub fn refusal(failure: Status) -> Response {
     let (status, json) = error(&failure);
     let mut response = whole(format!("{json}\n").into());
     *response.status_mut() = status;
-    response.headers_mut().extend(only(failure.metadata().as_ref(), &[RETRY_AFTER_HEADER]));
+    response.headers_mut().extend(only(failure.metadata().as_ref(), &[RETRY_AFTER_HEADER, REQUEST_ID_HEADER]));
     if status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }

@@ -9,24 +9,26 @@ mod kubernetes;
 mod links;
 mod loops;
 mod market;
+mod metrics;
+mod public_tls;
 mod routing;
 mod server;
 mod services;
 mod state;
+mod traces;
+mod webhook;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::future::BoxFuture;
-use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Purpose, Tls, host_of};
+use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Tls, host_of};
 use gpucloud_api::link::Greeting;
 use gpucloud_api::node::{PROTOCOLS, Protocols, RELEASE};
 use gpucloud_raft::Replica;
 pub use gpucloud_raft::{Standing, Store};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tonic::Status;
 
 pub use crate::cluster::genesis;
 pub use crate::cluster::home::Home;
@@ -35,6 +37,7 @@ pub use crate::core::{Ambient, System};
 use crate::core::{Core, Seat};
 pub use crate::identity::Identity;
 use crate::identity::authority::Origin;
+pub use crate::public_tls::PublicCertificate;
 use crate::routing::Router;
 pub use crate::state::{State, store};
 
@@ -111,12 +114,13 @@ impl Controller {
 
         let (seats, seat) = watch::channel(Seat::Adrift);
         tokio::spawn(loops::run(core.clone(), seats));
-        let router = Arc::new(Router { core: core.clone(), seat, routes: services::routes(core.clone())?.prepare() });
+        let routes = services::routes(core.clone())?.prepare();
+        let router = Arc::new(Router { core: core.clone(), seat, routes, calls: Default::default() });
         Ok(Self { core, router })
     }
 
-    pub fn listen(&self, listener: TcpListener) -> Result<()> {
-        server::spawn(listener, self.router.clone(), self.own_client())
+    pub fn listen(&self, listener: TcpListener, public: Option<PublicCertificate>) -> Result<()> {
+        server::spawn(listener, self.router.clone(), self.own_client(), public)
     }
 
     /// Lets users in. Called once the local hosts have linked, so that a first request never meets an empty fleet.
@@ -142,13 +146,7 @@ impl Controller {
 
     /// Calls the leader from within this process, with a controller's rights.
     pub fn own_client(&self) -> Client {
-        struct InProcess(Channel);
-        impl Network for InProcess {
-            fn connect(&self, _: &str, _: &Credentials, _: Purpose) -> BoxFuture<'static, Result<Channel, Status>> {
-                Box::pin(std::future::ready(Ok(self.0.clone())))
-            }
-        }
-        let (network, peers) = (InProcess(self.router.channel(Origin::Own)), &self.core.peers);
+        let (network, peers) = (self.router.channel(Origin::Own), &self.core.peers);
         let dialer = Dialer::new(Arc::new(network), peers.credentials.clone(), vec![peers.own.address.clone()]);
         Client::for_node(dialer, state::protocols_of(&peers.own))
     }

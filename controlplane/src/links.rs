@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 use gpucloud_api::ids::{self, HostId};
-use gpucloud_api::link::{HealthReport, Open};
+use gpucloud_api::link::{HealthReport, Open, Vitals};
 use gpucloud_api::v1::{Chunk, GpuHealth};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -130,6 +130,15 @@ impl Links {
 
     pub fn health(&self, host: &HostId, gpu_id: &str) -> Option<GpuHealth> {
         self.health.lock().unwrap().get(host)?.gpus.get(gpu_id).cloned()
+    }
+
+    pub fn vitals(&self, host: &HostId) -> Option<Vitals> {
+        self.health.lock().unwrap().get(host)?.machine
+    }
+
+    /// The hosts that have sent a health report on their present link.
+    pub fn reporting(&self) -> Vec<HostId> {
+        self.health.lock().unwrap().keys().cloned().collect()
     }
 
     /// Asks the host to attach a stream, and returns what comes from there.

@@ -19,9 +19,11 @@ use tower::ServiceExt;
 
 use crate::cluster::peers::Lane;
 use crate::core::{Core, Leader, Seat};
+use crate::gateway::code_name;
 use crate::identity::authority::Origin;
-use crate::identity::caller::Proof;
+use crate::identity::caller::{Caller, Proof};
 use crate::identity::{gate, lease};
+use crate::metrics::Calls;
 
 /// On a forwarded call: who made it, as [`Origin::to_header`] has it.
 const ORIGIN_HEADER: &str = "gpucloud-origin";
@@ -39,10 +41,24 @@ pub struct Router {
     pub core: Arc<Core>,
     pub seat: watch::Receiver<Seat>,
     pub routes: Routes,
+    pub calls: Calls,
 }
 
 fn method_of(head: &Parts) -> Result<&'static Method, Status> {
     Method::at(head.uri.path()).ok_or_else(|| Status::unimplemented("this cloud's release has no such method"))
+}
+
+/// Only the leader knows the caller. Neither the request nor the refusal's text is logged, since either may hold a secret.
+fn log(method: &Method, id: &http::HeaderValue, caller: Option<&Caller>, code: Code, took: Duration) {
+    const MAX_ID_BYTES: usize = 128;
+    let request_id = &*String::from_utf8_lossy(&id.as_bytes()[..id.len().min(MAX_ID_BYTES)]);
+    let (user, tenant) = caller.map(|it| (it.user.as_str(), it.tenant.as_str())).unzip();
+    let (is_routine, method, code, ms) = (method.only_reads(), method.name(), code_name(code), took.as_millis() as u64);
+    // A stranger's calls must not fill the disk.
+    match is_routine || ["UNAUTHENTICATED", "RESOURCE_EXHAUSTED"].contains(&code) && user.is_none() {
+        true => tracing::debug!(request_id, method, code, user, tenant, ms, "call"),
+        false => tracing::info!(request_id, method, code, user, tenant, ms, "call"),
+    }
 }
 
 impl Router {
@@ -54,13 +70,32 @@ impl Router {
         })
     }
 
-    pub async fn handle(self: Arc<Self>, origin: Origin, request: http::Request<Body>) -> Response {
-        self.route(origin, request).await.unwrap_or_else(Status::into_http)
+    pub async fn handle(self: Arc<Self>, origin: Origin, mut request: http::Request<Body>) -> Response {
+        let (start, method) = (Instant::now(), Method::at(request.uri().path()));
+        // So that it acts once, however often it is sent from here, and can be found in the logs.
+        if gate::service_of(request.uri()) != PEER_SERVICE
+            && request.headers().get(REQUEST_ID_HEADER).is_none_or(|id| id.is_empty())
+        {
+            let id = hex::encode([(); 2].map(|()| self.core.ambient.entropy()).concat());
+            request.headers_mut().insert(REQUEST_ID_HEADER, id.parse().expect("hex is ASCII"));
+        }
+        let (id, is_first_hand) = (request.headers().get(REQUEST_ID_HEADER).cloned(), origin == Origin::Anonymous);
+        let mut response = self.route(origin, request).await.unwrap_or_else(Status::into_http);
+        if let Some((method, id)) = method.filter(|it| it.is_for_users()).zip(id) {
+            let (code, took) = (response.headers().get("grpc-status"), start.elapsed());
+            let code = code.map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+            if is_first_hand {
+                self.calls.note(method, code, took);
+            }
+            log(method, &id, response.extensions().get(), code, took);
+            response.headers_mut().insert(REQUEST_ID_HEADER, id);
+        }
+        response
     }
 
     async fn route(&self, mut origin: Origin, request: http::Request<Body>) -> Result<Response, Status> {
         let (mut head, body) = request.into_parts();
-        if gate::service_of(&head) == PEER_SERVICE {
+        if gate::service_of(&head.uri) == PEER_SERVICE {
             gate::admit_peer(&self.core, &origin, &mut head)?;
             return Ok(self.dispatch(head, body).await);
         }
@@ -86,11 +121,6 @@ impl Router {
             Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", limit >> 10))
         })?;
         let message = message.to_bytes();
-        // So that it acts once, however often it is sent from here.
-        if head.headers.get(REQUEST_ID_HEADER).is_none_or(|id| id.is_empty()) {
-            let id = hex::encode([(); 2].map(|()| self.core.ambient.entropy()).concat());
-            head.headers.insert(REQUEST_ID_HEADER, id.parse().expect("hex is ASCII"));
-        }
         let mut first_failure = None;
         loop {
             let give_up = first_failure.unwrap_or_else(Instant::now) + ELECTION_PATIENCE;
@@ -155,7 +185,9 @@ impl Router {
             leader.confirm().await?;
             proof.give();
         }
-        let mut response = match gate::admit(leader, origin, method, &proof, &mut head).await {
+        let admitted = gate::admit(leader, origin, method, &proof, &mut head).await;
+        let caller = head.extensions.get::<Caller>().cloned();
+        let mut response = match admitted {
             Ok(lease) => match (self.dispatch(head, body).await, lease) {
                 (response, Some(lease)) if !response.headers().contains_key("grpc-status") => {
                     response.map(|replies| lease.bound(replies))
@@ -164,6 +196,7 @@ impl Router {
             },
             Err(refusal) => refusal.into_http(),
         };
+        caller.map(|caller| response.extensions_mut().insert(caller));
         if !proof.is_given() {
             leader.confirm().await?;
         }

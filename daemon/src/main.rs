@@ -18,7 +18,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use clap::parser::ValueSource;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use gpucloud_api::Invalid;
 use settings::Role;
 use tracing::level_filters::LevelFilter;
@@ -34,6 +34,15 @@ struct Cli {
     /// How much to log: error, warn, info, debug or trace
     #[arg(long, global = true, env = "GPUCLOUD_LOG", default_value = "info", value_name = "LEVEL")]
     log: LevelFilter,
+    /// Lines for people, or one JSON object on each
+    #[arg(long, global = true, env = "GPUCLOUD_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -113,6 +122,8 @@ async fn run() {
     // It reports every unanswered heartbeat as an error.
     let raft = if cli.log > LevelFilter::INFO { detail } else { LevelFilter::OFF };
     let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let format =
+        if cli.log_format == LogFormat::Json { format.json().flatten_event(true).boxed() } else { format.boxed() };
     tracing_subscriber::registry()
         .with(format)
         .with(Targets::new().with_target("gpucloud", cli.log).with_target("openraft", raft).with_default(detail))

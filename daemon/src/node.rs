@@ -80,7 +80,7 @@ async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> 
         Some(plan) => Some(Hosts::start(plan, name.is_none(), dir).await?),
         None => None,
     };
-    let Some(ControllerPlan { config, listener, cloud_settings, rejoins }) = controller else {
+    let Some(ControllerPlan { config, listener, public, cloud_settings, rejoins }) = controller else {
         let mut hosts = hosts.context("there is nothing to run")?;
         if let Some(token) = &token {
             hosts.join_with(token).await?;
@@ -99,7 +99,7 @@ async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> 
     }
     let own_endpoint = address::reachable(listener.local_addr()?).to_string();
     let controller = home.start(config).await?;
-    controller.listen(listener)?;
+    controller.listen(listener, public)?;
 
     let has_hosts = hosts.is_some();
     let control = async {

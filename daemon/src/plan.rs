@@ -8,7 +8,7 @@ use gpucloud_api::link::ConfigureRequest;
 use gpucloud_api::token::{Token, sha256};
 use gpucloud_api::v1::join_token::Role as JoinAs;
 use gpucloud_api::{files, ids, invalid, text};
-use gpucloud_controlplane::Config;
+use gpucloud_controlplane::{Config, PublicCertificate};
 use gpucloud_hostd::{Candidate, LocalConfig, SimulatedHost, parse_fleet};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
@@ -29,6 +29,7 @@ pub struct Plan {
 pub struct ControllerPlan {
     pub config: Config,
     pub listener: TcpListener,
+    pub public: Option<PublicCertificate>,
     pub cloud_settings: ConfigureRequest,
     pub rejoins: bool,
 }
@@ -78,6 +79,7 @@ impl Plan {
         if let Some(controller) = &self.controller {
             settings.listen = Some(controller.listener.local_addr()?.to_string());
         }
+        (settings.tls_cert, settings.tls_key) = settings.tls_paths()?.map(<(_, _)>::from).unzip();
         settings.image_cache = settings.image_cache.map(std::path::absolute).transpose()?;
         if let Some(local) = self.hosts.as_ref().and_then(|hosts| hosts.local.as_ref()) {
             settings.name = Some(local.name.clone());
@@ -95,6 +97,7 @@ impl Plan {
 impl ControllerPlan {
     async fn new(settings: &Settings, token: Option<&Token>, dir: &DataDir) -> Result<Self> {
         let (cloud_settings, rejoins) = (settings.of_the_cloud()?, settings.rejoin);
+        let public = settings.tls_paths()?.map(PublicCertificate::open).transpose()?;
         let member = dir.home().identity().ok().map(|identity| identity.member);
         ensure!(
             !rejoins || token.is_some() || dir.home().is_occupied(),
@@ -112,7 +115,7 @@ impl ControllerPlan {
             token.into_iter().flat_map(|token| token.endpoints.clone()).chain(peers.into_values()).collect();
         let listener = address::listen(settings, &peers).await?;
         let config = Config::new(address::advertised(settings, listener.local_addr()?, &peers, earlier.as_deref())?);
-        Ok(Self { config, listener, cloud_settings, rejoins })
+        Ok(Self { config, listener, public, cloud_settings, rejoins })
     }
 }
 

@@ -27,10 +27,12 @@ impl Role {
     /// By the flag's id. A config file may have them all, so that one serves every machine.
     pub fn takes(self, flag: &str) -> bool {
         match flag {
-            "config" | "data_dir" | "join" | "name" | "log" => true,
+            "config" | "data_dir" | "join" | "name" | "log" | "log_format" => true,
             "listen"
             | "advertise"
             | "rejoin"
+            | "tls_cert"
+            | "tls_key"
             | "spot_notice"
             | "spot_min_runtime"
             | "certificate_lifetime"
@@ -66,6 +68,14 @@ pub struct Settings {
     /// The address or DNS name that clients, hosts and other controllers use [default: from --listen]
     #[arg(long, value_name = "ADDRESS")]
     pub advertise: Option<String>,
+    /// A certificate with its chain, in PEM, for browsers that ask for one of its names; none undoes it
+    #[arg(long, value_name = "FILE")]
+    #[serde(alias = "tls-cert")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its key [default: in the same file]
+    #[arg(long, value_name = "FILE")]
+    #[serde(alias = "tls-key")]
+    pub tls_key: Option<PathBuf>,
     /// Its name in the cloud [default: the machine's for a host, and a numbered one for a controller]
     #[arg(long)]
     pub name: Option<String>,
@@ -250,7 +260,13 @@ impl Settings {
     /// Paths in the file count from the file's own directory.
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let mut settings: Self = text::read_toml(path)?;
-        let paths = [&mut settings.data_dir, &mut settings.simulate, &mut settings.image_cache];
+        let paths = [
+            &mut settings.data_dir,
+            &mut settings.simulate,
+            &mut settings.image_cache,
+            &mut settings.tls_cert,
+            &mut settings.tls_key,
+        ];
         for value in paths.into_iter().flatten().filter(|value| *value != Path::new(NONE)) {
             *value = path.with_file_name(value.to_string_lossy().trim());
         }
@@ -275,6 +291,11 @@ impl Settings {
             certificate_lifetime: self.certificate_lifetime.or(lower.certificate_lifetime),
             listen: self.listen.or(lower.listen),
             advertise: self.advertise.or(lower.advertise),
+            // A remembered key does not go with another certificate.
+            tls_key: self
+                .tls_key
+                .or(lower.tls_key.filter(|_| self.tls_cert.is_none() || self.tls_cert == lower.tls_cert)),
+            tls_cert: self.tls_cert.or(lower.tls_cert),
             name: self.name.or(lower.name),
             gpus: self.gpus.or(lower.gpus),
             take_boot_display: self.take_boot_display.or(lower.take_boot_display),
@@ -365,6 +386,17 @@ impl Settings {
 
     pub fn simulate(&self) -> Option<&Path> {
         self.simulate.as_deref().filter(|path| *path != Path::new(NONE))
+    }
+
+    /// Of the certificate and of its key, both absolute.
+    pub fn tls_paths(&self) -> anyhow::Result<Option<[PathBuf; 2]>> {
+        match (&self.tls_cert, &self.tls_key) {
+            (None, Some(_)) => Err(invalid!("--tls-key needs --tls-cert").into()),
+            (Some(chain), key) if chain != Path::new(NONE) => {
+                Ok(Some([std::path::absolute(chain)?, std::path::absolute(key.as_ref().unwrap_or(chain))?]))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Those that are kept in the replicated state.

@@ -1,8 +1,13 @@
 //! How much of this machine VMs may use, and what they get by default.
 
-use gpucloud_api::link::Inventory;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpucloud_api::link::{HealthReport, Inventory, Vitals};
 use gpucloud_api::units::GIB;
 use gpucloud_api::v1::Sizes;
+use tokio::sync::watch;
 
 pub const BASE_SIZES: Sizes = Sizes { vcpus: 2, memory_mib: 2 * GIB, disk_mib: 10 * GIB };
 
@@ -19,6 +24,25 @@ pub fn measure(disk_mib: u32) -> Sizes {
         vcpus: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
         memory_mib: ((system.totalram * u64::from(system.mem_unit)) >> 20) as u32,
         disk_mib,
+    }
+}
+
+fn vitals(directory: &Path) -> Option<Vitals> {
+    let [load, memory] = ["/proc/loadavg", "/proc/meminfo"].map(|path| fs::read_to_string(path).unwrap_or_default());
+    let (available, disk) = (memory.split_once("MemAvailable:")?.1, rustix::fs::statvfs(directory).ok()?);
+    Some(Vitals {
+        load: load.split(' ').next()?.parse().ok()?,
+        available_memory_bytes: available.split_whitespace().next()?.parse::<u64>().ok()? << 10,
+        available_disk_bytes: disk.f_bavail * disk.f_frsize,
+    })
+}
+
+pub async fn report_vitals(directory: PathBuf, health: watch::Sender<HealthReport>) {
+    const INTERVAL: Duration = Duration::from_secs(15);
+    loop {
+        let machine = vitals(&directory);
+        health.send_modify(|report| report.machine = machine);
+        tokio::time::sleep(INTERVAL).await;
     }
 }
 

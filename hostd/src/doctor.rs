@@ -6,6 +6,7 @@ use anyhow::Result;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::invalid;
 use gpucloud_api::units::format_mib;
+use gpucloud_api::v1::host;
 use gpucloud_images::find_program;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
@@ -116,5 +117,24 @@ fn check_host(Survey { problems, warnings, .. }: &mut Survey) {
     if !is_root {
         warnings
             .push(finding("without root, programs that hold a card go unseen", "Run this with sudo, as --gpus needs"));
+    }
+}
+
+impl Survey {
+    /// As the cloud shows them.
+    pub(crate) fn findings(&self) -> Vec<host::Finding> {
+        let of_cards = self.cards.iter().map(|card| (card.address.as_str(), &card.problems, &card.warnings));
+        let mut all = Vec::new();
+        for (gpu, problems, warnings) in [("", &self.problems, &self.warnings)].into_iter().chain(of_cards) {
+            let found =
+                problems.iter().map(|it| (true, it.clone())).chain(warnings.iter().map(|it| (false, it.clone())));
+            all.extend(found.map(|(is_problem, Finding { message, fix })| host::Finding {
+                gpu: gpu.to_owned(),
+                is_problem,
+                message,
+                fix,
+            }));
+        }
+        all
     }
 }

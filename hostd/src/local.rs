@@ -60,6 +60,7 @@ impl LocalHost {
             tokio::spawn(vm.run());
         }
         let facilities = host.facilities.clone();
+        tokio::spawn(capacity::report_vitals(directory.to_owned(), facilities.cards.health.clone()));
         tokio::spawn(async move { tokio::join!(facilities.networks.tend(), facilities.images.tend()) });
         Ok(host)
     }
@@ -92,10 +93,12 @@ impl LocalHost {
         intake::clean_up(&storage)?;
         let (images, platform) = (Arc::new(Library::new(config.images, storage.clone())), config.platform);
         let scrub_vms = ScrubVms::new(&storage, &images, &platform, config.rules.boot_timeout).await?;
+        let findings = config.gpus.findings.clone();
         let cards = Cards::start(directory, config.gpus, config.hygiene, scrub_vms, &holders).await?;
 
         let mut inventory = Inventory {
             name: config.name,
+            findings,
             gpus: cards.inventory().0,
             vmm: platform.vmm.kind.name().to_owned(),
             vmm_reason: platform.vmm.reason.clone(),

@@ -1,5 +1,6 @@
 //! The harness of the end-to-end tests and the benchmarks. It drives the real programs, as a user would.
 
+mod browser;
 mod cloud;
 mod cluster;
 pub mod history;
@@ -11,6 +12,7 @@ mod run;
 mod sandbox;
 mod terraform;
 
+pub use browser::Browser;
 pub use cloud::Cloud;
 pub use cluster::Cluster;
 pub use kubernetes::OwnCluster;

@@ -74,7 +74,8 @@ impl Schema {
     /// The attributes that the meaning `new` wants otherwise than `old` has them.
     pub fn differences(&self, old: &Object, new: &Object) -> Vec<&Attribute> {
         let differs = |it: &&Attribute| {
-            !(it.is_left_to_the_cloud() && new[it.name].is_null()) && !it.kind.is_met(&new[it.name], &old[it.name])
+            let is_open = it.is_left_to_the_cloud() && new[it.name].is_null();
+            !is_open && !it.kind.is_met(&new[it.name], &old[it.name])
         };
         self.inputs().filter(differs).collect()
     }

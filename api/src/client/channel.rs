@@ -61,6 +61,13 @@ impl tower::Service<http::Request<Body>> for Channel {
     }
 }
 
+/// The network in which every address leads to this connection.
+impl Network for Channel {
+    fn connect(&self, _: &str, _: &Credentials, _: Purpose) -> BoxFuture<'static, Result<Channel, Status>> {
+        Box::pin(std::future::ready(Ok(self.clone())))
+    }
+}
+
 /// What a connection is for, which decides how soon silence ends it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {

@@ -23,7 +23,6 @@ use tonic::{Code, Request, Response, Status};
 
 use crate::text::quoted;
 use crate::token::Token;
-use crate::v1::Page;
 use crate::{
     CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, ids, invalid,
 };
@@ -58,11 +57,19 @@ macro_rules! call {
 #[macro_export]
 macro_rules! list {
     ($client:expr, $service:ident . $method:ident, $request:ident, $items:ident $(, $filter:ident)?) => {
-        $crate::client::all_pages(async |page| {
-            let request = $request { page: Some(page) $(, ..$filter.clone())? };
-            let reply = $crate::call!($client, $service.$method, request).await?;
-            Ok((reply.$items, reply.next_page_token))
-        })
+        // With an async closure, the compiler could not tell that this is `Send`.
+        async {
+            let (mut all, mut token) = (Vec::new(), String::new());
+            loop {
+                let request = $request { page: Some($crate::v1::Page { size: 0, token }) $(, ..$filter.clone())? };
+                let reply = $crate::call!($client, $service.$method, request).await?;
+                all.extend(reply.$items);
+                token = reply.next_page_token;
+                if token.is_empty() {
+                    break Ok::<_, tonic::Status>(all);
+                }
+            }
+        }
     };
 }
 
@@ -102,6 +109,12 @@ impl Client {
     /// For a single mutation, which another process may have sent already.
     pub fn with_request_id(self, id: [u8; 16], is_retry: bool) -> Self {
         Self { request_id: Some((id, is_retry)), ..self }
+    }
+
+    /// Within a controller, whose `channel` leads to its own router.
+    pub fn over(channel: Channel, token: &str) -> Result<Self, Status> {
+        let endpoint = Some(channel.endpoint().to_owned());
+        Self::on(Arc::new(channel), &Context { token: token.to_owned(), endpoint, tenant: None })
     }
 
     /// For a machine, which has no API token.
@@ -193,18 +206,6 @@ impl Client {
 /// Makes a broken connection `Unavailable`. tonic gives it several codes, but only a local failure has a source.
 pub fn classify(status: Status) -> Status {
     status.source().map(tls::lost).unwrap_or(status)
-}
-
-pub async fn all_pages<T>(fetch: impl AsyncFn(Page) -> Result<(Vec<T>, String), Status>) -> Result<Vec<T>, Status> {
-    let (mut all, mut token) = (Vec::new(), String::new());
-    loop {
-        let (items, next) = fetch(Page { size: 0, token }).await?;
-        all.extend(items);
-        if next.is_empty() {
-            return Ok(all);
-        }
-        token = next;
-    }
 }
 
 /// Normalises `HOST`, `HOST:PORT` or `https://HOST:PORT/` to `HOST:PORT`.

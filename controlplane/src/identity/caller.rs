@@ -8,6 +8,7 @@ use gpucloud_api::methods::Method;
 use gpucloud_api::text::quoted;
 use gpucloud_api::token::Token;
 use gpucloud_api::v1::Access;
+use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER};
 use http::HeaderMap;
@@ -67,6 +68,20 @@ fn holder<'a>(state: &'a State, token: Option<&'a ApiToken>, now_ms: i64) -> Res
     }
 }
 
+fn bearer<'a>(state: &'a State, headers: &HeaderMap, now_ms: i64) -> Result<(&'a ApiToken, &'a User), Status> {
+    let authorization = String::from_utf8_lossy(headers.get("authorization").map_or(&[], |value| value.as_bytes()));
+    let bearer = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let (_, token) = bearer.ok_or_else(|| Status::unauthenticated("send a token, as `authorization: Bearer TOKEN`"))?;
+    let token = token.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
+    holder(state, state.token_with_secret(&token.secret), now_ms)
+}
+
+pub fn check_may_scrape(state: &State, headers: &HeaderMap, now_ms: i64) -> Result<(), Status> {
+    let (token, user) = bearer(state, headers, now_ms)?;
+    let is_operators = user.operator && token.tenant_id.is_empty() && token.kind() != Kind::Link;
+    is_operators.then_some(()).ok_or_else(|| Status::permission_denied("only an operator can read the metrics"))
+}
+
 /// Whether the token still works in that tenant.
 pub fn has_role(state: &State, token_id: &str, tenant_id: &str, now_ms: i64) -> bool {
     holder(state, state.tokens.get(&token_id.into()), now_ms)
@@ -82,12 +97,14 @@ impl Caller {
         now_ms: i64,
     ) -> Result<Self, Status> {
         let header = |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        let authorization = header("authorization").unwrap_or_default();
-        let bearer = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let (_, token) =
-            bearer.ok_or_else(|| Status::unauthenticated("send a token, as `authorization: Bearer TOKEN`"))?;
-        let token = token.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
-        let (token, user) = holder(state, state.token_with_secret(&token.secret), now_ms)?;
+        let (token, user) = bearer(state, headers, now_ms)?;
+        match token.kind() {
+            Kind::Metrics => return Err(Status::permission_denied("this token is only for /metrics")),
+            Kind::Link if method.name() != "CreateSession" => {
+                return Err(Status::permission_denied("this token is only for signing in to the console"));
+            }
+            _ => {}
+        }
 
         let chosen = header(TENANT_HEADER);
         let own = [&token.tenant_id].into_iter().chain(&user.tenant_ids).find(|id| !id.is_empty());

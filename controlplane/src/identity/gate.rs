@@ -21,8 +21,8 @@ pub const HOST_LOCKED_OUT: &str = "this host has been removed from the cloud, or
 const COME_BACK: &str =
     "To bring it back, start it once with --rejoin --join TOKEN; `gpucloudd host` runs only its host";
 
-pub fn service_of(head: &Parts) -> &str {
-    head.uri.path().split('/').nth(1).unwrap_or_default()
+pub fn service_of(uri: &http::Uri) -> &str {
+    uri.path().split('/').nth(1).unwrap_or_default()
 }
 
 /// Returns the lease under which a user's stream is to run.

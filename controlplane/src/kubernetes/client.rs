@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::StreamExt;
 use gpucloud_api::client::{crypto_provider, host_of};
 use gpucloud_api::text::printable;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
@@ -36,7 +35,6 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 const MAX_VALUES: usize = 1 << 20;
 const MAX_ITEMS: usize = 1000;
 const MAX_MESSAGE_CHARS: usize = 300;
-const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub struct Failure {
@@ -105,10 +103,7 @@ impl Kube {
     pub async fn connect(leader: &Leader, cluster: &Cluster, attempt: usize) -> Outcome<Self> {
         let connect = async {
             let credential = credential_of(leader, cluster)?;
-            let (near, far) = tokio::io::duplex(BUFFER_BYTES);
-            let (reader, writer) = tokio::io::split(far);
-            let opened = route::open(leader, cluster, attempt, route::chunks_of(reader).map(Ok).boxed()).await;
-            tokio::spawn(route::pour(opened.map_err(|refusal| anyhow::anyhow!("{}", refusal.message()))?, writer));
+            let near = route::socket(|sent| route::open(leader, cluster, attempt, sent)).await?;
             let connector = TlsConnector::from(Arc::new(tls_config(&cluster.ca, &credential)?));
             let tls = connector.connect(ServerName::try_from(host_of(&cluster.server).to_owned())?, near).await?;
             let (sender, connection) = http1::handshake(TokioIo::new(tls)).await?;

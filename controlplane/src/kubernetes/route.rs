@@ -1,4 +1,4 @@
-//! Byte streams to a cluster's API server. A controller dials nothing that a tenant has chosen: a host does, from that
+//! Byte streams to a cluster's API server, or to a webhook's. A controller dials nothing that a tenant has chosen: a host does, from that
 //! tenant's network.
 
 use std::net::Ipv4Addr;
@@ -9,7 +9,7 @@ use gpucloud_api::guest::is_private;
 use gpucloud_api::ids::HostId;
 use gpucloud_api::link::{Dial, Open, open::Target};
 use gpucloud_api::v1::Chunk;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tonic::Status;
 
 use crate::core::Leader;
@@ -34,27 +34,34 @@ pub async fn pour(mut chunks: Chunks, mut writer: impl AsyncWrite + Unpin) {
     writer.shutdown().await.ok();
 }
 
-/// `None` if its server is outside the tenant's private network, and else the VM at that address, if there is one.
-pub fn serving_vm<'a>(state: &'a State, cluster: &'a Cluster) -> Option<Option<&'a Vm>> {
-    let host = host_of(&cluster.server);
+/// `None` if `server` is outside the tenant's private network, and else the VM at that address, if there is one.
+fn vm_at<'a>(state: &'a State, tenant_id: &'a str, server: &str) -> Option<Option<&'a Vm>> {
+    let host = host_of(server);
     match host.parse::<Ipv4Addr>() {
-        _ if !cluster.is_attached() => Some(state.control_plane_of(cluster)),
-        Ok(address) => is_private(address)
-            .then(|| state.vms.in_scope(&cluster.tenant_id, "").find(|vm| vm.ip_address == address.to_bits())),
-        Err(_) => state.vms.find(&cluster.tenant_id, host.trim_end_matches(".internal")).ok().map(Some),
+        Ok(address) => {
+            is_private(address).then(|| state.vms.in_scope(tenant_id, "").find(|vm| vm.ip_address == address.to_bits()))
+        }
+        Err(_) => state.vms.find(tenant_id, host.trim_end_matches(".internal")).ok().map(Some),
+    }
+}
+
+/// Likewise.
+pub fn serving_vm<'a>(state: &'a State, cluster: &'a Cluster) -> Option<Option<&'a Vm>> {
+    if cluster.is_attached() {
+        vm_at(state, &cluster.tenant_id, &cluster.server)
+    } else {
+        Some(state.control_plane_of(cluster))
     }
 }
 
 pub fn dial(state: &State, cluster: &Cluster) -> Dial {
-    let tenant = state.tenants.get(&(&cluster.tenant_id).into());
+    dial_to(state, &cluster.tenant_id, &cluster.server)
+}
+
+fn dial_to(state: &State, tenant_id: &str, server: &str) -> Dial {
+    let tenant = state.tenants.get(&tenant_id.into());
     let (allowed_ranges, bridge) = tenant.map(|it| (it.allowed_ranges.clone(), it.bridge.clone())).unwrap_or_default();
-    Dial {
-        tenant_id: cluster.tenant_id.clone(),
-        server: cluster.server.clone(),
-        allowed_ranges,
-        bridge,
-        only_source: false,
-    }
+    Dial { tenant_id: tenant_id.to_owned(), server: server.to_owned(), allowed_ranges, bridge, only_source: false }
 }
 
 fn dialling(dial: Dial) -> Open {
@@ -80,17 +87,22 @@ pub fn ways(leader: &Leader, cluster: &Cluster) -> usize {
 }
 
 /// Hosts differ in what they reach, so each further `attempt` takes another.
-fn way(leader: &Leader, state: &State, cluster: &Cluster, attempt: usize) -> Result<(HostId, Open), Status> {
-    let refusal = match serving_vm(state, cluster) {
+fn way(
+    leader: &Leader,
+    state: &State,
+    vm: Option<Option<&Vm>>,
+    dial: Dial,
+    attempt: usize,
+) -> Result<(HostId, Open), Status> {
+    let refusal = match vm {
         Some(Some(vm)) if vm.claim() == Claim::Held => {
-            let port = cluster.server.rsplit(':').next().and_then(|port| port.parse().ok()).unwrap_or(0);
+            let port = dial.server.rsplit(':').next().and_then(|port| port.parse().ok()).unwrap_or(0);
             let open = Open { vm_id: vm.id.clone(), target: Target::Port.into(), port, ..Open::default() };
             return Ok(((&vm.host_id).into(), open));
         }
         Some(Some(vm)) => format!("the VM {} is {}", vm.name, vm.state().as_str_name()),
         Some(None) => "no VM has that address".to_owned(),
         None => {
-            let dial = dial(state, cluster);
             let hosts = able_hosts(leader, state, &dial);
             match hosts.get(attempt % hosts.len().max(1)) {
                 Some(host) => return Ok((host.id(), dialling(dial))),
@@ -104,8 +116,34 @@ fn way(leader: &Leader, state: &State, cluster: &Cluster, attempt: usize) -> Res
 }
 
 pub async fn open(leader: &Leader, cluster: &Cluster, attempt: usize, to_server: Chunks) -> Result<Chunks, Status> {
-    let (host, open) = leader.read(|state| way(leader, state, cluster, attempt))?;
+    let (host, open) =
+        leader.read(|state| way(leader, state, serving_vm(state, cluster), dial(state, cluster), attempt))?;
     leader.links.open(host, open, to_server).await
+}
+
+pub async fn open_server(
+    leader: &Leader,
+    tenant_id: &str,
+    server: &str,
+    attempt: usize,
+    to_server: Chunks,
+) -> Result<Chunks, Status> {
+    let (host, open) = leader.read(|state| {
+        way(leader, state, vm_at(state, tenant_id, server), dial_to(state, tenant_id, server), attempt)
+    })?;
+    leader.links.open(host, open, to_server).await
+}
+
+/// As a socket, what `open` makes of the bytes that are written to that.
+pub async fn socket<F>(open: impl FnOnce(Chunks) -> F) -> anyhow::Result<DuplexStream>
+where
+    F: Future<Output = Result<Chunks, Status>>,
+{
+    let (near, far) = tokio::io::duplex(CHUNK_BYTES);
+    let (reader, writer) = tokio::io::split(far);
+    let opened = open(chunks_of(reader).map(Ok).boxed()).await;
+    tokio::spawn(pour(opened.map_err(|refusal| anyhow::anyhow!("{}", refusal.message()))?, writer));
+    Ok(near)
 }
 
 /// The address at which an API server outside sees that host.

@@ -27,15 +27,16 @@ pub(super) fn tick(state: &State, contacts: &Contacts, clock: Clock, surveys: bo
     (is_for_all || !contacts.is_empty()).then_some(Action::Tick(Tick { contacts, is_for_all }))
 }
 
-fn warning(vm: &Vm, rental: &Rental, runway: Option<(u64, Limit)>, now_ms: i64) -> String {
+fn warning(vm: &Vm, rental: &Rental, runway: Option<(u64, Limit)>, now_ms: i64) -> Forewarn {
     let of_funds = runway.filter(|_| rental.price_micros + rental.disk_price_micros > 0).and_then(|(left_s, limit)| {
         let (_, within) = [(3600, "an hour"), (86_400, "a day")].into_iter().find(|(most_s, _)| left_s < *most_s)?;
-        Some(format!("its tenant's {} runs out within {within}, and it will then be stopped", limit.noun()))
+        Some(format!("{} runs out within {within}", limit.noun()))
     });
     let end = Some(rental.end_time_ms).filter(|end| *end != 0 && !vm.spec().spot && end - now_ms <= DAY_MS);
     let of_end = end.and_then(|end| Timestamp::from_millisecond(end).ok());
     let of_end = of_end.map(|end| format!("its rental ends at {end:.0}, and it will then be stopped"));
-    Vec::from_iter(of_funds.into_iter().chain(of_end)).join("; ")
+    let parts = of_funds.iter().map(|it| format!("its tenant's {it}, and it will then be stopped")).chain(of_end);
+    Forewarn { vm_id: vm.id.clone(), text: Vec::from_iter(parts).join("; "), of_funds: of_funds.unwrap_or_default() }
 }
 
 /// An on-demand VM is safe until the end, and a spot VM is gone by then.
@@ -63,9 +64,9 @@ pub(super) fn due(state: &State, now_ms: i64) -> Vec<Action> {
             }
             let vm = state.vms.get(&id.into()).filter(|vm| !vm.is_leaving());
             let Some((vm, rental)) = vm.and_then(|vm| Some((vm, vm.live_rental()?))) else { continue };
-            let text = warning(vm, rental, runway, now_ms);
-            if vm.claim() == Claim::Held && text != vm.forewarning {
-                actions.push(Action::Forewarn(Forewarn { vm_id: id.clone(), text }));
+            let warning = warning(vm, rental, runway, now_ms);
+            if vm.claim() == Claim::Held && warning.text != vm.forewarning {
+                actions.push(Action::Forewarn(warning));
             }
             actions.extend(ending(state, vm, rental, now_ms).map(Action::EndRental));
         }

@@ -17,6 +17,7 @@ mod reasons;
 #[cfg(test)]
 mod tests;
 mod ways;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -60,9 +61,10 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     tracing::info!("leading");
     let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, asks) = placement::Placer::new();
-    let (links, (contacts, throttle, removing, sights)) = (Links::new(expected), Default::default());
+    let (links, (contacts, throttle, removing, sights, traces)) = (Links::new(expected), Default::default());
     let (reign, since) = (u64::from_le_bytes(core.ambient.entropy()).max(1), Instant::now());
-    let leader = Arc::new(Leader { core, term, reign, since, links, contacts, placer, throttle, removing, sights });
+    let leader =
+        Arc::new(Leader { core, term, reign, since, links, contacts, placer, throttle, removing, sights, traces });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
         placement::run(&leader, asks),
@@ -72,6 +74,8 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
         drain::run(&leader),
         clusters::run(&leader),
         liveness::run(&leader),
+        crate::traces::run(&leader),
+        webhooks::run(&leader),
         membership::run(&leader)
     );
 }

@@ -8,8 +8,9 @@ use tonic::{Request, Status};
 use super::Api;
 use super::call::{Call, Reply, paginate, short_text};
 use crate::state::store::vm::Claim;
-use crate::state::store::{Host, OrderGpu, command::Action};
+use crate::state::store::{Host, OrderGpu, Vm, command::Action};
 use crate::state::{CLOUD, Object, State};
+use crate::traces::Trace;
 
 #[tonic::async_trait]
 impl GpuService for Api {
@@ -108,7 +109,12 @@ impl<T: Message> Call<T> {
         let pending = host.pending_order(gpu);
         let quarantine = pending.filter(|order| order.goal() == Goal::Quarantine);
         let may_see_health = own.is_some() || self.manages(state.pool_of(host));
+        let for_operators = holder.filter(|_| self.caller.is_operator());
+        let idle_s = |vm: &Vm| self.leader.traces.read(vm.id(), &gpu.address, Trace::idle_s).flatten();
         Gpu {
+            holder_tenant: for_operators.map(|vm| state.tenant_name(&vm.tenant_id)).unwrap_or_default(),
+            holder_vm: for_operators.map(|vm| vm.name.clone()).unwrap_or_default(),
+            idle_s: holder.filter(|_| may_see_health).and_then(idle_s),
             model: gpu.model.clone(),
             address: gpu.address.clone(),
             kind: gpu.kind,

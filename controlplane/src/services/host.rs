@@ -170,6 +170,7 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         }
         .into(),
         cordoned: host.cordoned,
+        findings: if manages { inventory.findings.clone() } else { Vec::new() },
         draining: host.draining,
         labels: host.labels.clone(),
         power: Some(host.power()),

@@ -29,6 +29,7 @@ use crate::state::{Object, State, Topic};
 const MAX_REPORTS_PER_COMMAND: usize = 128;
 pub(super) const MAX_REASON_CHARS: usize = 1000;
 const MAX_PROVIDERS_GPUS: usize = 256;
+const MAX_FINDINGS: usize = 64;
 const MAX_CONSOLE_TAIL_CHARS: usize = 4000;
 
 /// Boxed, since each host's channel has room for 32.
@@ -266,6 +267,10 @@ async fn update(
     inventory.gpus.sort_by(|a, b| a.address.cmp(&b.address));
     inventory.gpus.iter_mut().for_each(|gpu| gpu.reason = bounded(&gpu.reason, MAX_REASON_CHARS));
     inventory.troubles.iter_mut().for_each(|trouble| trouble.text = bounded(&trouble.text, MAX_REASON_CHARS));
+    inventory.findings.truncate(MAX_FINDINGS);
+    for text in inventory.findings.iter_mut().flat_map(|it| [&mut it.gpu, &mut it.message, &mut it.fix]) {
+        *text = bounded(text, MAX_REASON_CHARS);
+    }
     inventory.address = ipv4_or_nothing(&inventory.address);
     inventory.overlay.iter_mut().for_each(|overlay| overlay.reason = bounded(&overlay.reason, MAX_REASON_CHARS));
     inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());

@@ -39,6 +39,7 @@ mod vm_node;
 mod vm_spec;
 mod vm_view;
 mod volume;
+mod webhook;
 
 use std::sync::Arc;
 
@@ -68,6 +69,7 @@ use gpucloud_api::v1::token_service_server::TokenServiceServer;
 use gpucloud_api::v1::user_service_server::UserServiceServer;
 use gpucloud_api::v1::vm_service_server::VmServiceServer;
 use gpucloud_api::v1::volume_service_server::VolumeServiceServer;
+use gpucloud_api::v1::webhook_service_server::WebhookServiceServer;
 use tonic::service::Routes;
 
 use crate::core::Core;
@@ -117,5 +119,6 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(PoolServiceServer::new(api.clone()))
         .add_service(OfferServiceServer::new(api.clone()))
         .add_service(BillingServiceServer::new(api.clone()))
+        .add_service(WebhookServiceServer::new(api.clone()))
         .add_service(LinkServiceServer::new(api)))
 }

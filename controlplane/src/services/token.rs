@@ -3,6 +3,7 @@ use gpucloud_api::ids::TokenId;
 use gpucloud_api::text::{printable, quoted};
 use gpucloud_api::timestamp;
 use gpucloud_api::token::{Token, sha256};
+use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_server::TokenService;
 use gpucloud_api::v1::*;
 use prost::Message;
@@ -14,6 +15,8 @@ use crate::state::store::{self, command::Action};
 use crate::state::{CLOUD, State, not_found};
 
 const DEFAULT_TTL_S: u32 = 90 * 86_400;
+const SESSION_MS: i64 = 12 * 3_600_000;
+const LINK_MS: i64 = 5 * 60_000;
 const MAX_NOTE_CHARS: usize = 100;
 
 #[tonic::async_trait]
@@ -28,6 +31,9 @@ impl TokenService for Api {
         let secret_of = |id: &str| self.core.identity.secrets.derive(id);
         let id = call.commit(|state| {
             let (user, id) = (call.recipient(state)?, TokenId::from_entropy(self.core.ambient.entropy()).to_string());
+            if call.message.metrics_only && !(user.operator && call.caller.is_operator()) {
+                return Err(Status::invalid_argument("--metrics-only is for an operator's token"));
+            }
             // An admin must not reach a user's other tenants through a token made for that user.
             let is_for_another = user.id != call.user() && !call.caller.is_operator();
             let is_confined = call.caller.is_confined || (is_for_another && user.home_tenant_id == CLOUD);
@@ -38,7 +44,8 @@ impl TokenService for Api {
                 tenant_id: if is_confined { call.tenant() } else { "" }.to_owned(),
                 expire_time_ms: call.expiry(state, self.core.ambient.now_ms())?,
                 note,
-                create_time_ms: 0,
+                kind: if call.message.metrics_only { Kind::Metrics } else { Kind::Unspecified }.into(),
+                ..store::ApiToken::default()
             }))
         });
         let id = id.await?;
@@ -54,6 +61,40 @@ impl TokenService for Api {
             let made = state.tokens.require(&id).ok().filter(|made| call.may_see(state, made));
             let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
             Ok(ApiToken { token, warnings, ..call.token_view(state, made) })
+        })
+    }
+
+    async fn create_session(&self, request: Request<CreateSessionRequest>) -> Reply<ApiToken> {
+        let (call, secrets) = (self.call(request)?, &self.core.identity.secrets);
+        let (kind, lifetime_ms) =
+            if call.message.as_link { (Kind::Link, LINK_MS) } else { (Kind::Session, SESSION_MS) };
+        let root_id = self.core.read(|state| call.root(state).map(|root| root.id.clone()))?;
+        let id = call.commit(|state| {
+            let (used, root) = (state.tokens.require(call.caller.token.as_str())?, state.tokens.require(&root_id)?);
+            let (id, end_ms) = (
+                TokenId::from_entropy(self.core.ambient.entropy()).to_string(),
+                self.core.ambient.now_ms() + lifetime_ms,
+            );
+            let token = Some(store::ApiToken {
+                secret_sha256: sha256(&secrets.derive(&id)),
+                id,
+                expire_time_ms: if root.has_expired(end_ms) { root.expire_time_ms } else { end_ms },
+                note: format!("console, from {root_id}"),
+                kind: kind.into(),
+                root_id: root_id.clone(),
+                ..root.clone()
+            });
+            let link_id = if used.kind() == Kind::Link { used.id.clone() } else { String::new() };
+            Ok(Action::CreateSession(store::CreateSession { token, link_id }))
+        });
+        let id = id.await?;
+        // Without endpoints, since it goes into a URL or a cookie.
+        let token =
+            Token { endpoints: Vec::new(), ca_pin: self.core.authority.pin(), secret: secrets.derive(&id) }.reveal();
+        call.reply(|state| {
+            // A receipt is its user's, so another of that user's tokens could replay the request.
+            let made = state.tokens.require(&id).ok().filter(|made| made.root_id == root_id);
+            Ok(ApiToken { token, ..call.token_view(state, made.ok_or_else(|| not_found::<store::ApiToken>(&id))?) })
         })
     }
 
@@ -119,7 +160,7 @@ impl Call<CreateTokenRequest> {
     fn expiry(&self, state: &State, now_ms: i64) -> Result<i64, Status> {
         let ttl_s = self.message.ttl_s.unwrap_or(DEFAULT_TTL_S);
         let wanted = if ttl_s == 0 { 0 } else { now_ms + i64::from(ttl_s) * 1000 };
-        let own = state.tokens.require(self.caller.token.as_str())?.expire_time_ms;
+        let own = self.root(state)?.expire_time_ms;
         match self.message.ttl_s {
             _ if self.caller.is_admin() || own == 0 || (1..=own).contains(&wanted) => Ok(wanted),
             None => Ok(own),
@@ -129,6 +170,12 @@ impl Call<CreateTokenRequest> {
 }
 
 impl<T: Message> Call<T> {
+    /// The token in use, or for a session the one that it stems from.
+    fn root<'a>(&self, state: &'a State) -> Result<&'a store::ApiToken, Status> {
+        let used = state.tokens.require(self.caller.token.as_str())?;
+        if used.root_id.is_empty() { Ok(used) } else { state.tokens.require(&used.root_id) }
+    }
+
     /// An admin sees the tokens that work in its tenant alone.
     fn may_see(&self, state: &State, token: &store::ApiToken) -> bool {
         let home = state.users.require(&token.user_id).ok().filter(|user| !user.operator).map(|user| &user.tenant_ids);
@@ -150,6 +197,7 @@ impl<T: Message> Call<T> {
             note: token.note.clone(),
             create_time: time(token.create_time_ms),
             expire_time: time(token.expire_time_ms),
+            kind: token.kind,
             current: token.id == self.caller.token.as_str(),
             ..ApiToken::default()
         }

@@ -14,6 +14,7 @@ use crate::loops::placement::Wish;
 use crate::state::store::vm::Claim;
 use crate::state::store::{self, command::Action};
 use crate::state::{Object, State, Topic};
+use crate::traces;
 
 #[tonic::async_trait]
 impl VmService for Api {
@@ -74,6 +75,27 @@ impl VmService for Api {
             let vm = state.vms.find(call.tenant(), &call.message.vm)?;
             let spec = vm.shelved.as_ref().and_then(|it| it.spec.as_ref()).unwrap_or(vm.spec());
             Ok(CreateVmRequest { name: vm.name.clone(), ..as_asked(state, spec, vm.node()) })
+        })
+    }
+
+    async fn get_gpu_use(&self, request: Request<GetGpuUseRequest>) -> Reply<GpuUse> {
+        let call = self.call(request)?;
+        call.reply(|state| {
+            let vm = state.vms.find(call.tenant(), &call.message.vm)?;
+            let host = state.hosts.get(&(&vm.host_id).into()).filter(|_| vm.claim() == Claim::Held);
+            let trace = |address: &String| {
+                let percents = call
+                    .leader
+                    .traces
+                    .read(vm.id(), address, |it| it.percents.iter().map(|it| i32::from(*it)).collect());
+                let health = call.leader.links.health(&host?.id(), &host?.gpu(address)?.id);
+                Some(gpu_use::Trace {
+                    address: address.clone(),
+                    utilization_percent: percents.unwrap_or_default(),
+                    health,
+                })
+            };
+            Ok(GpuUse { interval_s: traces::INTERVAL_S, gpus: vm.gpus.iter().filter_map(trace).collect() })
         })
     }
 

@@ -7,6 +7,7 @@ use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::money::format_money;
 use gpucloud_api::timestamp;
 use gpucloud_api::units::format_mib;
+use gpucloud_api::v1::api_token::Kind as TokenKind;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::{Event, UpdateTenantRequest};
 use gpucloud_raft::Row;
@@ -15,7 +16,7 @@ use prost::bytes::Bytes;
 
 use super::ownership::Owned;
 use super::store::command::Action;
-use super::store::{Happening, Offer, RequestKey, Vm};
+use super::store::{Happening, Host, Offer, RequestKey, Vm};
 use super::{CLOUD, Object, State, Table};
 
 /// What the keys of a tenant's events begin with. They go on with the epoch, the revision and a count.
@@ -216,6 +217,14 @@ impl State {
             Action::Exhaust(id) => about(&self.tenants, "tenant.run-out", id, id)
                 .because(format!("of its {}", self.shortfall(id, self.now_ms)?.noun())),
             Action::Forfeit(id) => owned("delete", id)?.because("its grace period is over"),
+            Action::CreateSession(create) => {
+                let token = create.token.as_ref().filter(|token| token.kind() == TokenKind::Session)?;
+                self.about_token("token.sign-in", tenant_id, &token.id, &token.user_id)
+            }
+            Action::CreateWebhook(new) => {
+                happening("webhook.create", &new.tenant_id, &new.id, &new.name).because(&new.origin)
+            }
+            Action::DeleteWebhook(id) => about(&self.webhooks, "webhook.delete", tenant_id, id),
             Action::Witness(happening) => happening.clone(),
             Action::Found(_)
             | Action::Restore(_)
@@ -234,6 +243,7 @@ impl State {
             | Action::EndRental(_)
             | Action::Tick(_)
             | Action::Forewarn(_)
+            | Action::NoteDelivery(_)
             | Action::Refuse(_) => return None,
         })
     }
@@ -262,15 +272,29 @@ impl State {
         self.happenings.push(self.signed(happening, None));
     }
 
+    /// It is filed under its provider.
+    pub(super) fn observe_of_host(&mut self, action: &str, host: &Host, detail: String) {
+        let provider = self.pool(&host.pool).map_or(CLOUD, |pool| &pool.tenant_id);
+        self.observe(happening(action, provider, &host.id, host.name()).because(detail));
+    }
+
+    pub(super) fn observe_of_tenant(&mut self, action: &str, id: &str, detail: String) {
+        self.observe(about(&self.tenants, action, id, id).because(detail));
+    }
+
+    /// How the keys of the present command's events go on after their prefix.
+    pub(super) fn audit_position(&self) -> Vec<u8> {
+        [self.cloud.epoch, self.cloud.revision].map(u64::to_be_bytes).concat()
+    }
+
     pub(super) fn file_happenings(&mut self) {
-        for (count, Happening { tenant_id, event }) in (0u32..).zip(self.happenings.drain(..)) {
+        for (count, Happening { tenant_id, event }) in (0u32..).zip(std::mem::take(&mut self.happenings)) {
             let mut event = Event { time: Some(timestamp(self.now_ms)), ..event.unwrap_or_default() };
             if event.tenant.is_empty() && event.object_id == tenant_id {
                 event.tenant = event.object.clone();
             }
             let value = Bytes::from(event.encode_to_vec());
-            let [epoch, revision] = [self.cloud.epoch, self.cloud.revision].map(u64::to_be_bytes);
-            let key = |scope: &str| [&events_prefix(scope)[..], &epoch, &revision, &count.to_be_bytes()].concat();
+            let key = |scope: &str| [&events_prefix(scope)[..], &self.audit_position(), &count.to_be_bytes()].concat();
             let scopes = [CLOUD].into_iter().chain(Some(tenant_id.as_str()).filter(|id| *id != CLOUD));
             self.journal.add(scopes.map(|scope| Row { key: key(scope), value: value.clone() }));
         }

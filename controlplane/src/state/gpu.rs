@@ -7,7 +7,7 @@ use gpucloud_api::v1::gpu::State as GpuState;
 use tonic::Status;
 
 use super::store::vm::Claim;
-use super::store::{Host, OrderGpu, Vm};
+use super::store::{Happening, Host, OrderGpu, Vm};
 use super::{Applied, Object, State, Topic};
 
 impl Host {
@@ -90,6 +90,20 @@ impl State {
                 host.name()
             ))),
             _ => Err(Status::not_found(format!("there is no GPU {}; `gcloudctl gpu list` shows them", quoted(text)))),
+        }
+    }
+
+    /// Whether by an order or by the host's own finding.
+    pub(super) fn observe_quarantines(&mut self, old: &Host, new: &Host) {
+        let is_out = |gpu: &&HostGpu| gpu.condition() == GpuState::Quarantined;
+        let was_out = |id: &str| old.inventory().gpus.iter().filter(is_out).any(|gpu| gpu.id == id);
+        for gpu in new.inventory().gpus.iter().filter(is_out).filter(|gpu| !was_out(&gpu.id)) {
+            let detail = format!("{}: {}", gpu.address, gpu.reason);
+            let holder = self
+                .user_of(new, gpu, Claim::Held)
+                .map(|vm| Happening::to(&vm.owned(), "gpu-quarantined").because(&detail));
+            self.observe_of_host("host.gpu-quarantined", new, detail);
+            holder.into_iter().for_each(|happening| self.observe(happening));
         }
     }
 

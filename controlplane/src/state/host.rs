@@ -11,7 +11,7 @@ use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 
 use super::network::network_id;
 use super::store::vm::Claim;
-use super::store::{Host, UpdateHost, Vm};
+use super::store::{Happening, Host, UpdateHost, Vm};
 use super::{Applied, CLOUD, Object, State, Topic, image_name};
 
 impl Object for Host {
@@ -107,6 +107,7 @@ impl State {
                 self.number_networks_of(&tenant_id, &id);
             }
         }
+        self.observe_quarantines(&old, &host);
         self.put_host(host);
         self.follow_images(&old, &inventory);
         self.changes.push(Topic::Orders((&id).into()));
@@ -126,6 +127,11 @@ impl State {
     /// Silence frees nothing that a VM holds. Only those that still wait to start are placed again.
     pub(super) fn lose_host(&mut self, id: &str) -> Applied {
         let host = self.hosts.require(id)?.clone();
+        let running = self.vms.on_host(id).filter(|vm| vm.claim() == Claim::Held && !host.unreachable);
+        let cause = format!("its host {} does not answer", host.name());
+        for happening in Vec::from_iter(running.map(|vm| Happening::to(&vm.owned(), "unreachable").because(&cause))) {
+            self.observe(happening);
+        }
         self.put_host(Host { unreachable: true, ..host });
         self.release_reservations(id, |_, _| true);
         Ok(id.to_owned())

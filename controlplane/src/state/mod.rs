@@ -54,6 +54,7 @@ mod user;
 mod vm;
 mod vm_report;
 mod vm_table;
+mod webhook;
 
 #[allow(clippy::all, reason = "generated")]
 pub mod store {
@@ -87,7 +88,7 @@ use store::command::Action;
 use store::record::Object as Stored;
 use store::{
     ApiToken, Cloud, Cluster, Command, Controller, Found, Happening, Host, Job, JoinToken, NodePool, Offer, Outcome,
-    Pool, Record, SshKey, Tenant,
+    Pool, Record, SshKey, Tenant, Webhook,
 };
 pub use store_table::StoreKind;
 use store_table::StoreTable;
@@ -118,6 +119,7 @@ pub enum Topic {
     /// What every host is told: the controllers, the images and the filesystems.
     Surroundings,
     Settings,
+    Webhooks,
     /// A user's roles or tokens.
     Access(UserId),
 }
@@ -145,6 +147,7 @@ pub struct State {
     pub pools: Table<Pool>,
     pub offers: Table<Offer>,
     pub meters: MeterTable,
+    pub webhooks: Table<Webhook>,
     pub receipts: Receipts,
     /// Derived: the built-in models, the operator's and the hosts'. No command's effect may depend on it.
     pub catalogue: Catalogue,
@@ -269,6 +272,10 @@ impl State {
             Action::Exhaust(tenant_id) => self.exhaust(&tenant_id),
             Action::Forewarn(warning) => self.forewarn(warning),
             Action::Forfeit(id) => self.forfeit(&id),
+            Action::CreateSession(create) => self.create_session(create),
+            Action::CreateWebhook(webhook) => self.create_webhook(webhook),
+            Action::DeleteWebhook(id) => self.delete_webhook(&id),
+            Action::NoteDelivery(note) => self.note_delivery(note),
         }
     }
 
@@ -386,6 +393,7 @@ impl StateMachine for State {
             .chain(self.stores.all().cloned().map(Stored::Store))
             .chain(self.tasks.all().cloned().map(Stored::Task))
             .chain(self.filesystems.all().cloned().map(Stored::Filesystem))
+            .chain(self.webhooks.all().cloned().map(Stored::Webhook))
             .chain(self.receipts.all().cloned().map(Stored::Receipt));
         objects.map(|object| Record { object: Some(object) })
     }
@@ -414,6 +422,7 @@ impl StateMachine for State {
             Some(Stored::Store(store)) => self.put_store(store),
             Some(Stored::Task(task)) => self.put_task(task),
             Some(Stored::Filesystem(filesystem)) => self.filesystems.put(filesystem),
+            Some(Stored::Webhook(webhook)) => self.webhooks.put(webhook),
             Some(Stored::Receipt(receipt)) => self.receipts.add(receipt),
             Some(Stored::History(row)) => self.journal.add([Row { key: row.key, value: row.value.into() }]),
             // The store's format version keeps out records that this release does not know.

@@ -148,10 +148,14 @@ impl State {
         }
     }
 
-    pub(super) fn forewarn(&mut self, Forewarn { vm_id, text }: Forewarn) -> Applied {
+    pub(super) fn forewarn(&mut self, Forewarn { vm_id, text, of_funds }: Forewarn) -> Applied {
         if let Some(vm) = self.vms.get(&(&vm_id).into()).filter(|vm| vm.live_rental().is_some()).cloned() {
             if !text.is_empty() {
                 self.observe(Happening::to(&vm.owned(), "warn").because(&text));
+            }
+            // Once for all of its VMs.
+            if !self.vms.in_scope(&vm.tenant_id, "").any(|it| it.forewarning.contains(&of_funds)) {
+                self.observe_of_tenant("tenant.run-low", &vm.tenant_id, of_funds);
             }
             self.put_vm(Vm { forewarning: text, ..vm });
         }

@@ -86,6 +86,7 @@ impl State {
             return Err(Status::failed_precondition("it is the cloud's only tenant; create another first"));
         }
         self.tenants.remove(&id.into());
+        self.delete_webhooks_of(id);
         for user in self.users.members(id, "").cloned().collect::<Vec<_>>() {
             self.put_user(user.without(id));
         }

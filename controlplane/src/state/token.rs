@@ -5,10 +5,12 @@ use gpucloud_api::link::AddOperatorTokenRequest;
 use gpucloud_api::token::sha256;
 use tonic::Status;
 
-use super::store::ApiToken;
+use super::store::{ApiToken, CreateSession};
 use super::{Applied, CLOUD, Object, State, Topic};
 
 const MAX_TOKENS_PER_USER: usize = 100;
+/// Links count too. A further one ends the oldest.
+const MAX_SESSIONS_PER_TOKEN: usize = 20;
 
 impl Object for ApiToken {
     type Id = TokenId;
@@ -37,7 +39,9 @@ impl State {
         self.users.require(&token.user_id)?;
         let now_ms = self.now_ms;
         // Counted apart, so that one tenant's admin cannot use up a user's allowance in another.
-        let is_alike = |other: &&ApiToken| other.tenant_id == token.tenant_id && !other.has_expired(now_ms);
+        let is_alike = |other: &&ApiToken| {
+            other.tenant_id == token.tenant_id && other.root_id.is_empty() && !other.has_expired(now_ms)
+        };
         if self.tokens.in_scope(&token.user_id, "").filter(is_alike).count() >= MAX_TOKENS_PER_USER {
             return Err(Status::resource_exhausted(format!(
                 "a user can have at most {MAX_TOKENS_PER_USER} tokens; remove one with `gcloudctl token revoke`"
@@ -49,9 +53,26 @@ impl State {
         Ok(id)
     }
 
+    pub(super) fn create_session(&mut self, CreateSession { token, link_id }: CreateSession) -> Applied {
+        let (token, now_ms) = (token.unwrap_or_default(), self.now_ms);
+        if [&token.root_id, &link_id].iter().any(|id| !id.is_empty() && self.tokens.require(id).is_err()) {
+            return Err(Status::unauthenticated("the link has been used, or its token has been revoked"));
+        }
+        self.drop_tokens(&token.user_id, |old| old.id == link_id || old.has_expired(now_ms));
+        let siblings = || self.tokens.in_scope(&token.user_id, "").filter(|old| old.root_id == token.root_id);
+        let oldest =
+            siblings().min_by_key(|old| old.create_time_ms).filter(|_| siblings().count() >= MAX_SESSIONS_PER_TOKEN);
+        if let Some(id) = oldest.map(|old| old.id.clone()) {
+            self.revoke_token(&id)?;
+        }
+        let id = token.id.clone();
+        self.put_token(ApiToken { create_time_ms: now_ms, ..token });
+        Ok(id)
+    }
+
     pub(super) fn revoke_token(&mut self, id: &str) -> Applied {
         let user_id = self.tokens.require(id)?.user_id.clone();
-        self.drop_tokens(&user_id, |token| token.id == id);
+        self.drop_tokens(&user_id, |token| token.id == id || token.root_id == id);
         Ok(id.to_owned())
     }
 

@@ -29,6 +29,12 @@ impl State {
                     if vm.state() == VmState::Failed {
                         self.observe(Happening::to(&vm.owned(), "fail").because(&vm.reason));
                     }
+                    if report.interrupted
+                        && vm.spec().spot
+                        && self.vms.get(&vm.id()).is_some_and(|old| !old.is_leaving())
+                    {
+                        self.observe(Happening::to(&vm.owned(), "interrupt").because(&vm.reason));
+                    }
                     if self.vms.get(&vm.id()).is_some_and(|old| is_hosts_fault(old, &report)) {
                         self.note_fault(&host_id);
                     }

@@ -56,7 +56,7 @@ impl Networks {
         let mut allowed = dial.allowed_ranges.iter().map(|range| range.parse()).collect::<Result<Vec<Range>, _>>()?;
         allowed.extend(outside.beyond(&dial.bridge));
         let address = *server.ip();
-        ensure!(!address.is_loopback() && address.octets()[0] != 0, "no node can reach {address}");
+        ensure!(!address.is_loopback() && address.octets()[0] != 0, "no VM can reach {address}");
         ensure!(
             outside.admits(&allowed, address),
             "this tenant may not reach {address}; an operator can let it, with `gcloudctl tenant update --bridge` or `--allow`"

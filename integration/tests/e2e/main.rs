@@ -3,6 +3,7 @@
 mod api;
 mod clients;
 mod cluster;
+mod console;
 mod crashes;
 mod daemon;
 mod doctor;

@@ -22,6 +22,13 @@ fn a_tenant_reaches_a_passed_through_device_and_leaves_nothing_on_it() {
         json!(["kvm", "routed", "qemu", "cloud-hypervisor is not on the PATH", 1])
     );
 
+    let findings = host["findings"].as_array().unwrap();
+    let of_cards = doctor["gpus"].as_array().unwrap().iter().flat_map(|gpu| gpu["warnings"].as_array().unwrap());
+    assert!(
+        !findings.is_empty() && of_cards.count() == findings.iter().filter(|it| it["gpu"] != "").count(),
+        "{host}\n{doctor}"
+    );
+
     let vm = rig.json("vm create tenant --gpu rigcard --memory 512M --disk 2G");
     assert_eq!(vm["gpus"], json!([{"model": "rigcard", "address": "0000:01:00.0", "kind": "REAL"}]));
     assert_eq!(rig.drivers(FUNCTIONS), "vfio-pci vfio-pci pci-pf-stub none");

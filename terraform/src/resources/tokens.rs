@@ -46,8 +46,12 @@ struct ForUsers;
 #[tonic::async_trait(?Send)]
 impl Calls for ForUsers {
     async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
-        let request =
-            CreateTokenRequest { user: wanted.text("user"), ttl_s: wanted["ttl"].int(), note: wanted.text("note") };
+        let request = CreateTokenRequest {
+            metrics_only: false,
+            user: wanted.text("user"),
+            ttl_s: wanted["ttl"].int(),
+            note: wanted.text("note"),
+        };
         let made = call!(job.client, TokenServiceClient.create_token, request).await?;
         job.warn(made.warnings);
         Ok(object! { "id": made.id, "token": made.token })

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use gpucloud_api::gpu::{Catalogue, parse_counted};
 use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::Kind;
+use gpucloud_api::v1::host;
 use gpucloud_api::{Invalid, files, invalid};
 
 use super::entry::{Entry, recognise};
@@ -38,6 +39,7 @@ pub struct Gpus {
     pub(super) locks: Vec<File>,
     /// Every card goes back to the host.
     pub(super) is_closing: bool,
+    pub(crate) findings: Vec<host::Finding>,
 }
 
 impl Gpus {
@@ -54,7 +56,7 @@ impl Gpus {
         }
         let mut locks: Vec<_> = real.iter().filter_map(|entry| entry.card.as_ref()).map(lock).collect::<Result<_>>()?;
         locks.extend(entries.iter_mut().filter(|entry| !entry.record.wanted).filter_map(lock_to_give_back));
-        Ok(Self { wish, entries, locks, is_closing: false })
+        Ok(Self { wish, entries, locks, is_closing: false, findings: survey.findings() })
     }
 
     /// As the last daemon had them.
@@ -73,7 +75,7 @@ impl Gpus {
             }
         }
         let locks = entries.iter_mut().filter_map(lock_to_give_back).collect();
-        Ok(Self { wish, entries, locks, is_closing: true })
+        Ok(Self { wish, entries, locks, is_closing: true, findings: Vec::new() })
     }
 
     pub(crate) fn offered(&self) -> impl Iterator<Item = &Card> {

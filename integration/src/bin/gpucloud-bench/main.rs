@@ -1,6 +1,7 @@
 //! Benchmarks. Each measures its peer in the same run, and prints the ratio.
 
 mod boot;
+mod console;
 mod control_plane;
 mod decisions;
 mod etcd;
@@ -28,7 +29,7 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 12] = [
+    let benchmarks: [(&str, Benchmark); 13] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         ("failover", || block_on(failover::run())),
         ("scale", || block_on(scale::run())),
         ("ledger", || block_on(ledger::run())),
+        ("console", || block_on(console::run())),
         ("boot", boot::run),
         ("driver-boot", boot::with_driver),
         ("node-join", node_join::run),

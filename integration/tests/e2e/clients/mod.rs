@@ -1,10 +1,14 @@
-//! Other people's programs against the cloud: Terraform, OpenTofu, curl, grpcurl, Python and schemathesis.
+//! Other people's programs against the cloud: Terraform, OpenTofu, Chromium, Prometheus, curl, grpcurl, Python and schemathesis.
 
+mod console;
+mod console_pages;
 mod interruptions;
 mod json;
 mod lifecycle;
+mod monitoring;
 mod plans;
 mod real;
+mod webhooks;
 
 use gpucloud_integration::Sandbox;
 use serde_json::Value;
@@ -20,6 +24,14 @@ fn member(sandbox: &Sandbox) -> String {
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
+}
+
+/// Makes a guest's emulated GPUs report that use, at 61 °C and 240 W.
+fn pretend_use(percent: &str) -> String {
+    format!(
+        r#"{{ echo '#!/bin/sh'; printf 'echo "%s, 61, 240, {percent}"\n' $(lspci -D -d 1234:1111 | cut -c-12); }} |
+           sudo install /dev/stdin /usr/local/bin/nvidia-smi"#
+    )
 }
 
 fn make_ssh_key(sandbox: &Sandbox) {

@@ -53,7 +53,7 @@ fn a_newer_cloud_and_a_newer_data_directory_are_refused() {
     runtime.block_on(async {
         let listener = tokio::net::TcpListener::bind(&config.address).await.unwrap();
         let controller = home.start(config).await.unwrap();
-        controller.listen(listener).unwrap();
+        controller.listen(listener, None).unwrap();
         controller.open();
     });
     let too_old = "speaks protocol versions 1 to 1, and the cloud runs 8; upgrade gpucloudd on this machine";

@@ -24,7 +24,7 @@ const SECRET: &str = "hush";
 const TABLE: [(&str, &str); 7] = [
     (
         "viewer",
-        "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms GetVmSpec
+        "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms GetVmSpec GetGpuUse CreateSession
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
          ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas
          ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools
@@ -41,7 +41,8 @@ const TABLE: [(&str, &str); 7] = [
         "admin",
         "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts CreatePool UpdatePool DeletePool
          EvictRental CreateOffer UpdateOffer DeleteOffer SetBudget QuarantineGpu ReleaseGpu ReclaimGpu UpdateHost CordonHost
-         UncordonHost DrainHost RemoveHost DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken",
+         UncordonHost DrainHost RemoveHost DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken
+         CreateWebhook ListWebhooks TestWebhook DeleteWebhook",
     ),
     (
         "operator",
@@ -171,13 +172,27 @@ async fn another_tenants_things_do_not_exist() {
         ("pool", id_of("pool create hush-hosts")),
         ("offer", id_of("offer create --pool hush-hosts --gpu t4 --price 1")),
         ("join_token", id_of("join-token create --role host --pool hush-hosts")),
+        ("webhook", id_of("webhook create hush-hook --url https://hush.example/")),
         ("kind", "vm".to_owned()),
     ];
     // The same but for the last character, so that an answer that depends on the object's being there differs.
     let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
     let everything = || {
-        ["vm", "user", "token", "ssh-key", "volume", "share", "job", "node-pool", "pool", "offer", "join-token"]
-            .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
+        [
+            "vm",
+            "user",
+            "token",
+            "ssh-key",
+            "volume",
+            "share",
+            "job",
+            "node-pool",
+            "pool",
+            "offer",
+            "join-token",
+            "webhook",
+        ]
+        .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
     };
     let before = everything();
 
@@ -187,7 +202,7 @@ async fn another_tenants_things_do_not_exist() {
     for method in METHODS.iter().filter(|method| method.is_for_users()) {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
-        let leaks = by_id[..14].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        let leaks = by_id[..15].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };

@@ -1,0 +1,155 @@
+//! What forms do. Each is one call of the API.
+
+use gpucloud_api::money::parse_money;
+use gpucloud_api::units::parse_mib;
+use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
+use gpucloud_api::v1::host_service_client::HostServiceClient;
+use gpucloud_api::v1::job_service_client::JobServiceClient;
+use gpucloud_api::v1::offer_service_client::OfferServiceClient;
+use gpucloud_api::v1::quota_service_client::QuotaServiceClient;
+use gpucloud_api::v1::share_service_client::ShareServiceClient;
+use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
+use gpucloud_api::v1::token_service_client::TokenServiceClient;
+use gpucloud_api::v1::user_service_client::UserServiceClient;
+use gpucloud_api::v1::vm_service_client::VmServiceClient;
+use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
+use gpucloud_api::v1::webhook_service_client::WebhookServiceClient;
+use gpucloud_api::v1::*;
+use gpucloud_api::{Invalid, call, invalid, list};
+use maud::html;
+use tonic::Status;
+
+use crate::pages::{Page, launch};
+use crate::visit::Visit;
+use crate::web::{Fields, Response};
+use crate::{Result, frame, parts, sign_in};
+
+pub async fn run(visit: &Visit<'_>) -> Result<Response> {
+    let (client, form) = (&visit.client, &visit.request.form);
+    if form.get("csrf") != visit.request.csrf() {
+        return Err(Status::permission_denied("this form is not of your present session; load its page again"));
+    }
+    let text = |name| form.get(name).to_owned();
+    match visit.request.path.strip_prefix("/do/").unwrap_or_default() {
+        "sign-out" => sign_out(visit).await,
+        "launch" => {
+            let vm = call!(client, VmServiceClient.create_vm, launch::request(form)?).await?;
+            Ok(Response::redirect(&visit.link(&format!("/vms/{}", vm.name))))
+        }
+        "delete-vm" => {
+            call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: text("target") }).await?;
+            Ok(Response::redirect(&visit.link("/vms")))
+        }
+        "create-token" => {
+            let request = CreateTokenRequest { user: text("user"), note: text("note"), ..Default::default() };
+            let made = call!(client, TokenServiceClient.create_token, request).await?;
+            secret(visit, &format!("A token for {}", made.user), &made.token, &made.warnings, "/access").await
+        }
+        "create-webhook" => {
+            let topics = form.all("on").map(|topic| topic.parse::<webhook::Topic>().map(i32::from));
+            let topics: Vec<_> = topics.collect::<std::result::Result<_, _>>()?;
+            if topics.is_empty() {
+                return Err(Status::invalid_argument("choose at least one topic"));
+            }
+            let request = CreateWebhookRequest { name: text("name"), url: text("url"), topics, whole_cloud: false };
+            let made = call!(client, WebhookServiceClient.create_webhook, request).await?;
+            secret(visit, &format!("The signing secret of {}", made.name), &made.secret, &[], "/webhooks").await
+        }
+        action => change(visit, action, form).await.map(|()| Response::redirect(form.get("back"))),
+    }
+}
+
+async fn sign_out(Visit { client, request, .. }: &Visit<'_>) -> Result<Response> {
+    let client = client.clone().in_tenant(None)?;
+    let tokens = list!(client, TokenServiceClient.list_tokens, ListTokensRequest, tokens).await?;
+    if let Some(ApiToken { id: token, .. }) = tokens.into_iter().find(|token| token.current) {
+        call!(client, TokenServiceClient.revoke_token, RevokeTokenRequest { token }).await?;
+    }
+    Ok(Response::redirect(sign_in::PATH).with_session(request, None))
+}
+
+async fn secret(visit: &Visit<'_>, title: &str, secret: &str, warnings: &[String], back: &str) -> Result<Response> {
+    let body = html! {
+        p { "Copy it now. It is not shown again." }
+        (parts::command(secret))
+        @for warning in warnings { p.warning { (parts::sentence(warning)) } }
+        p { a href=(visit.link(back)) { "Done" } }
+    };
+    Ok(Response::html(frame::whole(visit, &Page { refresh_ms: None, ..Page::new(title, body) }).await?))
+}
+
+/// An empty field lifts that limit.
+fn quota_change(form: &Fields) -> std::result::Result<Option<QuotaChange>, Invalid> {
+    let count =
+        |name| form.given(name).map(str::parse).transpose().map_err(|_| invalid!("a count of GPUs is a whole number"));
+    let (gpus, spot_gpus, disk_mib) = (count("gpus")?, count("spot")?, form.given("disk").map(parse_mib).transpose()?);
+    Ok(Some(QuotaChange {
+        set: Some(Amounts { gpus, spot_gpus, disk_mib, models: Vec::new() }),
+        lift_gpus: gpus.is_none(),
+        lift_spot_gpus: spot_gpus.is_none(),
+        lift_disk: disk_mib.is_none(),
+    }))
+}
+
+/// Those after which the visitor stays on the page.
+async fn change(Visit { client, .. }: &Visit<'_>, action: &str, form: &Fields) -> Result<()> {
+    let (text, target) = (|name| form.get(name).to_owned(), form.get("target").to_owned());
+    let (name, size_mib) = (text("name"), || form.given("size").map_or(Ok(0), parse_mib));
+    let role = user::Role::from_str_name(&form.get("role").to_uppercase()).unwrap_or_default().into();
+    macro_rules! send {
+        ($service:ident . $method:ident, $request:expr) => {
+            call!(client, $service.$method, $request).await.map(drop)
+        };
+    }
+    match action {
+        "start-vm" => send!(VmServiceClient.start_vm, StartVmRequest { vm: target, ..Default::default() }),
+        "stop-vm" => send!(VmServiceClient.stop_vm, StopVmRequest { vm: target, force: false }),
+        "reboot-vm" => send!(VmServiceClient.reboot_vm, RebootVmRequest { vm: target }),
+        "cancel-job" => send!(JobServiceClient.cancel_job, CancelJobRequest { job: target }),
+        "delete-job" => send!(JobServiceClient.delete_job, DeleteJobRequest { job: target }),
+        "create-volume" => send!(
+            VolumeServiceClient.create_volume,
+            CreateVolumeRequest { name, size_mib: size_mib()?, ..Default::default() }
+        ),
+        "delete-volume" => send!(VolumeServiceClient.delete_volume, DeleteVolumeRequest { volume: target }),
+        "attach-volume" => send!(
+            VolumeServiceClient.attach_volume,
+            AttachVolumeRequest { volume: target, vm: text("vm"), path: text("path") }
+        ),
+        "detach-volume" => send!(VolumeServiceClient.detach_volume, DetachVolumeRequest { volume: target }),
+        "create-share" => send!(
+            ShareServiceClient.create_share,
+            CreateShareRequest { name, size_mib: size_mib()?, ..Default::default() }
+        ),
+        "delete-share" => send!(ShareServiceClient.delete_share, DeleteShareRequest { share: target }),
+        "add-key" => send!(SshKeyServiceClient.add_ssh_key, AddSshKeyRequest { name, public_key: text("key") }),
+        "delete-key" => send!(SshKeyServiceClient.delete_ssh_key, DeleteSshKeyRequest { ssh_key: target }),
+        "revoke-token" => send!(TokenServiceClient.revoke_token, RevokeTokenRequest { token: target }),
+        "add-user" => send!(UserServiceClient.add_user, AddUserRequest { name, role }),
+        "set-role" => send!(UserServiceClient.update_user, UpdateUserRequest { user: target, role }),
+        "remove-user" => send!(UserServiceClient.remove_user, RemoveUserRequest { user: target }),
+        "test-webhook" => send!(WebhookServiceClient.test_webhook, TestWebhookRequest { webhook: target }),
+        "delete-webhook" => send!(WebhookServiceClient.delete_webhook, DeleteWebhookRequest { webhook: target }),
+        "quarantine-gpu" => {
+            send!(GpuServiceClient.quarantine_gpu, QuarantineGpuRequest { gpu: target, reason: String::new() })
+        }
+        "release-gpu" => send!(GpuServiceClient.release_gpu, ReleaseGpuRequest { gpu: target, forget_tenant: false }),
+        "cordon-host" => send!(HostServiceClient.cordon_host, CordonHostRequest { host: target }),
+        "uncordon-host" => send!(HostServiceClient.uncordon_host, UncordonHostRequest { host: target }),
+        "delete-offer" => send!(OfferServiceClient.delete_offer, DeleteOfferRequest { offer: target }),
+        "create-offer" => {
+            let price = |name| form.given(name).map(parse_money).transpose();
+            let terms = Some(OfferTerms {
+                price_micros: price("price")?,
+                spot_floor_micros: price("floor")?,
+                ..Default::default()
+            });
+            send!(OfferServiceClient.create_offer, CreateOfferRequest { pool: target, gpu: text("gpu"), terms })
+        }
+        "set-quota" => {
+            let (client, change) = (client.clone().in_tenant(Some(&target))?, quota_change(form)?);
+            call!(client, QuotaServiceClient.set_tenant_quota, SetTenantQuotaRequest { change }).await.map(drop)
+        }
+        _ => Err(Status::not_found("there is no such action")),
+    }
+}

@@ -1,0 +1,62 @@
+//! Webhooks, and how far each has got in the audit trail.
+
+use gpucloud_api::ids::WebhookId;
+use tonic::Status;
+
+use super::store::{NoteDelivery, Webhook};
+use super::{Applied, Object, State, Topic};
+
+const MAX_PER_TENANT: usize = 10;
+
+impl Object for Webhook {
+    type Id = WebhookId;
+    const NOUN: &str = "webhook";
+    const LISTED_BY: &str = "webhook list";
+
+    fn id(&self) -> WebhookId {
+        (&self.id).into()
+    }
+    fn name(&self) -> &str {
+        &self.name
+    }
+    fn scope(&self) -> &str {
+        &self.tenant_id
+    }
+}
+
+impl State {
+    pub(super) fn create_webhook(&mut self, webhook: Webhook) -> Applied {
+        self.tenants.require(&webhook.tenant_id)?;
+        self.webhooks.check_name(&webhook)?;
+        if self.webhooks.in_scope(&webhook.tenant_id, "").count() >= MAX_PER_TENANT {
+            return Err(Status::resource_exhausted(format!("a tenant can have at most {MAX_PER_TENANT} webhooks")));
+        }
+        let id = webhook.id.clone();
+        self.webhooks.put(Webhook { create_time_ms: self.now_ms, position: self.audit_position(), ..webhook });
+        self.changes.push(Topic::Webhooks);
+        Ok(id)
+    }
+
+    pub(super) fn delete_webhook(&mut self, id: &str) -> Applied {
+        self.webhooks.require(id)?;
+        self.webhooks.remove(&id.into());
+        self.changes.push(Topic::Webhooks);
+        Ok(id.to_owned())
+    }
+
+    pub(super) fn delete_webhooks_of(&mut self, tenant_id: &str) {
+        for id in Vec::from_iter(self.webhooks.in_scope(tenant_id, "").map(|it| it.id.clone())) {
+            self.delete_webhook(&id).ok();
+        }
+    }
+
+    pub(super) fn note_delivery(
+        &mut self,
+        NoteDelivery { webhook_id, position, has_arrived, error }: NoteDelivery,
+    ) -> Applied {
+        let old = self.webhooks.require(&webhook_id)?.clone();
+        let delivery_time_ms = if has_arrived { self.now_ms } else { old.delivery_time_ms };
+        self.webhooks.put(Webhook { position, error, delivery_time_ms, ..old });
+        Ok(webhook_id)
+    }
+}

@@ -1,0 +1,145 @@
+//! One message to one webhook, signed as Standard Webhooks has it.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use gpucloud_api::client::crypto_provider;
+use gpucloud_api::v1::Event;
+use gpucloud_api::{Invalid, invalid};
+use http::header::{CONTENT_TYPE, HOST, USER_AGENT};
+use http::{Request, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use ring::hmac;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsConnector;
+
+use crate::core::{Core, Leader};
+use crate::kubernetes::client::brief;
+use crate::kubernetes::route;
+use crate::state::store::Webhook;
+
+const MAX_URL_BYTES: usize = 2000;
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// With the CAs of this machine.
+static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
+    Arc::new(builder.expect("ring has them").with_root_certificates(roots).with_no_client_auth()).into()
+});
+
+pub struct Url {
+    is_tls: bool,
+    host: String,
+    port: u16,
+    authority: String,
+    path: String,
+}
+
+impl Url {
+    /// No error quotes it, since its path may be a secret.
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        let malformed = || invalid!("write the URL as https://example.com/path, in at most {MAX_URL_BYTES} bytes");
+        let uri = text.trim().parse::<Uri>().ok().filter(|_| text.len() <= MAX_URL_BYTES).ok_or_else(malformed)?;
+        let (scheme, authority) = uri.scheme_str().zip(uri.authority()).ok_or_else(malformed)?;
+        let (is_tls, host) = (scheme == "https", authority.host().to_ascii_lowercase());
+        if authority.as_str().contains(['@', '[']) {
+            return Err(invalid!("a webhook's URL can have no password and no IPv6 address"));
+        }
+        let usual = (authority.as_str().len() == host.len()).then_some(if is_tls { 443 } else { 80 });
+        let port = authority.port_u16().or(usual).filter(|_| !host.is_empty() && (is_tls || scheme == "http"));
+        let path = format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
+        Ok(Self { is_tls, host, port: port.ok_or_else(malformed)?, authority: authority.to_string(), path })
+    }
+
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.is_tls { "https" } else { "http" }, self.authority)
+    }
+}
+
+fn key(core: &Core, webhook_id: &str) -> Vec<u8> {
+    core.identity.secrets.derive(webhook_id)
+}
+
+pub fn secret(core: &Core, webhook_id: &str) -> String {
+    format!("whsec_{}", BASE64_STANDARD.encode(key(core, webhook_id)))
+}
+
+pub struct Message<'a> {
+    /// The same in every attempt.
+    pub id: String,
+    pub kind: &'a str,
+    pub event: &'a Event,
+}
+
+async fn post(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<String>,
+) -> Result<StatusCode> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?.status())
+}
+
+/// The error is for people. Each further `attempt` leaves from another host.
+pub async fn send(leader: &Leader, webhook: &Webhook, message: &Message<'_>, attempt: usize) -> Result<(), String> {
+    let exchange = async {
+        let url = Url::parse(str::from_utf8(&leader.identity.secrets.open(&webhook.sealed_url)?)?)?;
+        let body = json!({"type": message.kind, "timestamp": message.event.time, "data": message.event}).to_string();
+        let (now_s, key) =
+            (leader.ambient.now_ms() / 1000, hmac::Key::new(hmac::HMAC_SHA256, &key(leader, &webhook.id)));
+        let signature = hmac::sign(&key, format!("{}.{now_s}.{body}", message.id).as_bytes());
+        let request = Request::post(&url.path)
+            .header(HOST, &url.authority)
+            .header(CONTENT_TYPE, "application/json")
+            .header(USER_AGENT, "gpucloud")
+            .header("webhook-id", &message.id)
+            .header("webhook-timestamp", now_s)
+            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
+            .body(body)?;
+        let server = format!("{}:{}", url.host, url.port);
+        let socket =
+            route::socket(|sent| route::open_server(leader, &webhook.tenant_id, &server, attempt, sent)).await?;
+        let status = match url.is_tls {
+            true => post(TLS.connect(ServerName::try_from(url.host)?, socket).await?, request).await?,
+            false => post(socket, request).await?,
+        };
+        // A redirect is not followed.
+        ensure!(status.is_success(), "it answered {status}");
+        Ok(())
+    };
+    tokio::time::timeout(PATIENCE, exchange)
+        .await
+        .context("no answer")
+        .flatten()
+        .map_err(|error| brief(&format!("{error:#}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_leads_where_it_seems_to_or_is_refused() {
+        let url = Url::parse(" HTTPS://Hooks.example?k=1#x\r\n").unwrap();
+        assert_eq!((url.is_tls, url.host.as_str(), url.port, url.path.as_str()), (true, "hooks.example", 443, "/?k=1"));
+        for text in [
+            "",
+            "example.com/x",
+            "ftp://a/",
+            "http://a:70000/",
+            "http://a:b@c/",
+            "http://[::1]/",
+            "http://a/ b",
+            "http://:80",
+        ] {
+            assert!(Url::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Who gets into the console and at the metrics, and what the logs say. `clients` has the tests in a browser.
+
+use gpucloud_integration::{Cloud, Cluster, Sandbox, eventually, run};
+use serde_json::{Value, json};
+
+use crate::tenants::two_tenants;
+
+const HOME: &str = "http://127.0.0.1:7443";
+
+/// `server.pem` and `server.key`, from a new `test-ca.pem`.
+pub fn make_certificate(sandbox: &Sandbox, name: &str) {
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    sandbox.sh(&format!(
+        "{new} -subj /CN=test-ca -keyout test-ca.key -out test-ca.pem
+         {new} -subj /CN={name} -keyout server.key -out server.pem -CA test-ca.pem -CAkey test-ca.key \
+             -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{name}"
+    ));
+}
+
+/// The whole response, with the cookies in `jar`.
+fn curl(sandbox: &Sandbox, arguments: &[&str]) -> String {
+    run(sandbox.command("curl").args(["-sSi", "-b", "jar", "-c", "jar"]).args(arguments)).ok()
+}
+
+#[track_caller]
+fn expect(response: &str, status: u16, texts: &[&str]) {
+    let is_right =
+        response.split(' ').nth(1) == Some(&status.to_string()) && texts.iter().all(|text| response.contains(text));
+    assert!(is_right, "expected {status} and {texts:?} in {response}");
+}
+
+#[test]
+fn a_link_works_once_and_a_session_ends_with_its_token() {
+    let cloud = two_tenants();
+    let ann = cloud.add_user("ann", "acme", "member");
+    expect(
+        &curl(&cloud, &[HOME]),
+        401,
+        &["gcloudctl console", "default-src 'none'; script-src 'self'", "frame-ancestors 'none'"],
+    );
+    let link = cloud.ctl_as(&ann, "console --print-url").ok();
+    let code = link.strip_prefix(&format!("{HOME}/enter?code=")).unwrap();
+    cloud.ctl_as(code, "vm list --endpoint 127.0.0.1").fails(4, "only for signing in");
+    expect(&curl(&cloud, &[&link, "-H", "sec-fetch-site: cross-site"]), 200, &["from another site"]);
+    let entry = curl(&cloud, &[&link, "-L"]);
+    expect(&entry, 303, &["HttpOnly; SameSite=Lax", "<h1>Overview</h1>", "ann, member"]);
+    assert!(!cloud.read("jar").contains(&ann[ann.len() - 30..]));
+    expect(&curl(&cloud, &[&link]), 401, &["This link has been used"]);
+
+    let csrf = format!("csrf={}", &entry.split("name=\"csrf\" value=\"").nth(1).unwrap()[..32]);
+    let launch =
+        |more: &[&str]| curl(&cloud, &[&[&format!("{HOME}/do/launch"), "-d", "card=none&name=a"], more].concat());
+    expect(&launch(&[]), 403, &["not of your present session"]);
+    expect(&launch(&["-d", &csrf, "-H", "origin: http://127.0.0.1:8000"]), 403, &["Another site"]);
+    expect(&launch(&["-d", &csrf, "-H", "sec-fetch-site: same-site"]), 403, &["Another site"]);
+    expect(&launch(&["-d", &csrf, "-G"]), 404, &[]);
+    assert_eq!(cloud.json("vm list --tenant acme"), json!([]));
+    expect(&launch(&["-d", &csrf, "-H", &format!("origin: {HOME}")]), 303, &["location: /vms/a"]);
+    let stop = curl(&cloud, &[&format!("{HOME}/do/stop-vm"), "-d", &csrf, "-d", "target=a&back=//elsewhere.example"]);
+    expect(&stop, 303, &["location: /\r"]);
+    expect(&curl(&cloud, &[HOME, "-H", "host: rebound.example:7443"]), 403, &["use https://"]);
+    expect(
+        &curl(&cloud, &[&format!("{HOME}/gpucloud.v1.VmService/ListVms"), "--oauth2-bearer", &ann]),
+        404,
+        &["no such page"],
+    );
+
+    let tokens = cloud.ctl_as(&ann, "token list -o json").json();
+    let own = tokens.as_array().unwrap().iter().find(|token| token["current"] == true).unwrap();
+    cloud.ctl(&format!("token revoke {} -y", own["id"].as_str().unwrap())).ok();
+    expect(&curl(&cloud, &[HOME]), 401, &["Your session has ended"]);
+
+    cloud.sh("mkdir bin; printf '#!/bin/sh\necho \"$1\" >opened' >bin/xdg-open; chmod +x bin/xdg-open; touch opened");
+    let printed = cloud.ctl("console --tenant other").ok();
+    eventually("the browser is opened", || cloud.read("opened").trim() == printed);
+    expect(&curl(&cloud, &[&printed, "-L"]), 303, &["<b>other</b> · admin, operator"]);
+}
+
+#[test]
+fn other_machines_need_tls_and_get_the_operators_certificate_for_its_name() {
+    let mut cloud = Cluster::on_a_lan();
+    make_certificate(&cloud, "cloud.example");
+    let flags = "controller --listen 0.0.0.0 --advertise 10.9.0.1 --tls-cert server.pem";
+    run(&mut cloud.gpucloudd("c1", flags)).fails(2, "server.pem has no private key");
+    run(&mut cloud.gpucloudd("c1", &format!("{flags} --tls-key test-ca.key"))).fails(2, "does not go with");
+    cloud.start("c1", &format!("{flags} --tls-key server.key"));
+    cloud.start("c1", "controller");
+    expect(&curl(&cloud, &["http://10.9.0.1:7443", "-H", "host: 127.0.0.1"]), 403, &["use https://"]);
+    let local = run(&mut cloud.on("c1", "gcloudctl", "console --print-url --config c1/admin.toml")).ok();
+    assert!(local.starts_with(HOME), "{local}");
+
+    let link = cloud.ctl("console --print-url").ok().replace("https://10.9.0.1", "https://cloud.example");
+    let by_name = ["--cacert", "test-ca.pem", "--resolve", "cloud.example:7443:10.9.0.1"];
+    expect(
+        &curl(&cloud, &[&by_name[..], &["-L", &link]].concat()),
+        303,
+        &["__Host-gpucloud-7443=", "; Secure", "<h1>Overview</h1>"],
+    );
+    expect(&curl(&cloud, &["--cacert", "c1/ca.pem", "https://10.9.0.1:7443"]), 401, &["Sign in"]);
+    make_certificate(&cloud, "cloud.example");
+    eventually("it is renewed", || {
+        run(cloud.command("curl").args(by_name).arg("https://cloud.example:7443")).succeeded()
+    });
+}
+
+#[test]
+fn metrics_are_for_operators_and_logs_have_request_ids_but_no_secrets() {
+    let cloud = Cloud::simulated("a,t4,4,16,65536", "--log debug --log-format json");
+    let (admin, scraper) = (cloud.add_user("ann", "default", "admin"), cloud.ctl("token create --metrics-only").ok());
+    let at = |path: &str, token: &str, more: &[&str]| {
+        curl(
+            &cloud,
+            &[&["--cacert", "data/ca.pem", "--oauth2-bearer", token, &format!("https://127.0.0.1:7443/{path}")], more]
+                .concat(),
+        )
+    };
+    let create = ["-H", "gpucloud-request-id: find-me", "-d", r##"{"gpu": "t4", "user_data": "#!hush"}"##];
+    expect(&at("gpucloud.v1.VmService/CreateVm", &admin, &create), 200, &["gpucloud-request-id: find-me"]);
+    expect(&at("metrics", "none", &[]), 401, &[]);
+    expect(&at("metrics", &admin, &[]), 403, &[]);
+    let counts =
+        [r#"gpucloud_requests_total{method="CreateVm",code="OK"} 1"#, r#"gpucloud_tenant_gpus{tenant="default"} 1"#];
+    expect(&at("metrics", &scraper, &[]), 200, &counts);
+    expect(&curl(&cloud, &[&format!("{HOME}/metrics"), "--oauth2-bearer", &scraper]), 401, &[]);
+    cloud.ctl_as(&scraper, "vm list").fails(4, "only for /metrics");
+    cloud.ctl_as(&admin, "token create --metrics-only").fails(2, "an operator's token");
+
+    let link = cloud.ctl_as(&admin, "console --print-url").ok();
+    curl(&cloud, &[&link, "-L"]);
+    cloud.ctl(&format!("vm delete {admin} -y")).fails(3, "there is no VM");
+    cloud.ctl("webhook create w --url https://hooks.example/hush").ok();
+    let log = cloud.read("daemon.log");
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    let call = lines.iter().find(|line| line["request_id"] == "find-me").unwrap();
+    assert_eq!([&call["level"], &call["method"], &call["code"]], ["INFO", "CreateVm", "OK"]);
+    assert!(call["user"].as_str().unwrap().starts_with("user_"), "{call}");
+    assert!(["gpc1_", "hush", "whsec_"].iter().all(|secret| !log.contains(secret)), "{log}");
+}

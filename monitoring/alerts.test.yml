@@ -1,0 +1,27 @@
+rule_files: [alerts.yml]
+tests:
+  - name: a lost host alerts once, although the leader changes meanwhile
+    interval: 1m
+    input_series:
+      - { series: 'gpucloud_host_up{host="a", instance="c1"}', values: 1 0 0 stale }
+      - { series: 'gpucloud_host_up{host="a", instance="c2"}', values: _ _ _ 0 0 }
+      - { series: 'gpucloud_host_up{host="b", instance="c1"}', values: 1 0 1 stale }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: GpucloudHostLost, exp_alerts: [] }
+      - eval_time: 3m
+        alertname: GpucloudHostLost
+        exp_alerts:
+          - exp_labels: { host: a, severity: critical }
+            exp_annotations: { summary: The host a is unreachable. }
+  - name: refusals are no failures
+    interval: 1m
+    input_series:
+      - { series: 'gpucloud_requests_total{instance="c1", code="NOT_FOUND"}', values: 0+60x20 }
+      - { series: 'gpucloud_requests_total{instance="c2", code="OK"}', values: 0+60x20 }
+      - { series: 'gpucloud_requests_total{instance="c2", code="UNAVAILABLE"}', values: 0+6x20 }
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: GpucloudCallsFail
+        exp_alerts:
+          - exp_labels: { instance: c2, severity: warning }
+            exp_annotations: { summary: More than 5% of the calls to c2 fail. }
