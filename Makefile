@@ -47,7 +47,7 @@ test-clients: test-tools
 	@scripts/unpack-clients "$(TARGET)/debug"
 	@scripts/install-packages browser
 	PATH="$(TARGET)/debug:$$PATH" scripts/check-protos
-	cd console && export PATH="$(TARGET)/debug:$$PATH" && biome ci --error-on-warnings && tsc
+	cd console && export PATH="$(TARGET)/debug:$$PATH" && biome ci --error-on-warnings && CONDA_PREFIX="$(TARGET)/debug/clients" tsc
 	cd monitoring && "$(TARGET)/debug/promtool" check rules alerts.yml && "$(TARGET)/debug/promtool" test rules alerts.test.yml
 	"$(TARGET)/debug/gpucloudd" image build base
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- clients::$(ONLY)

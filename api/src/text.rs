@@ -62,11 +62,14 @@ pub fn quoted(text: &str) -> String {
 /// terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
-    let mut chars = text.chars();
+    let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
         if c == '\x1b' {
-            if chars.next() == Some('[') {
-                chars.find(|c| !(' '..='?').contains(c));
+            match chars.next() {
+                Some('[') => _ = chars.find(|c| !(' '..='?').contains(c)),
+                // Such as a window's title. A control character ends it.
+                Some(']') => while chars.next_if(|c| !c.is_control()).is_some() {},
+                _ => {}
             }
         } else if !c.is_control() || c == '\n' || c == '\t' {
             shown.push(c);
@@ -88,6 +91,6 @@ mod tests {
 
     #[test]
     fn printable_text_cannot_drive_a_terminal() {
-        assert_eq!(printable("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07\u{9b}"), "red\n0;title");
+        assert_eq!(printable("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07\u{9b}"), "red\n");
     }
 }

@@ -50,17 +50,13 @@ fn brand(home: &str) -> Markup {
 pub fn alone(title: &str, problem: &str, content: Markup) -> Markup {
     document(
         title,
-        html! { main.alone { (brand("/")) h1 { (title) } p #problem role="alert" { (problem) } (content) } },
+        html! { main.alone { (brand("/")) h1 { (title) } p #problem role="alert" { (parts::sentence(problem)) } (content) } },
     )
 }
 
 pub fn problem(visit: Option<&Visit>, failure: &Status) -> Markup {
     let home = visit.map_or("/".to_owned(), |visit| visit.link("/"));
-    alone(
-        "That did not work",
-        &parts::sentence(failure.message()),
-        html! { p { a href=(home) { "Go to the overview" } } },
-    )
+    alone("That did not work", failure.message(), html! { p { a href=(home) { "Go to the overview" } } })
 }
 
 pub fn main(page: &Page) -> Markup {

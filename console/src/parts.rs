@@ -37,9 +37,18 @@ pub fn table<const N: usize>(
     }
 }
 
+/// With what it has in backticks as code.
+pub fn prose(text: &str) -> Markup {
+    html! { @for (index, part) in printable(text).split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+pub fn plural(count: u32, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// For an empty table.
 pub fn advice(text: &str, to_run: &str) -> Markup {
-    html! { p { (text) } (command(to_run)) }
+    html! { p { (prose(text)) } (command(to_run)) }
 }
 
 pub fn command(text: &str) -> Markup {
@@ -71,7 +80,7 @@ pub fn state(state: &str, reason: &str) -> Markup {
 }
 
 pub fn aside(text: &str) -> Markup {
-    html! { @if !text.is_empty() { small { (printable(text)) } } }
+    html! { @if !text.is_empty() { small { (prose(text)) } } }
 }
 
 pub fn tag(applies: bool, text: &str) -> Markup {
@@ -127,10 +136,9 @@ pub fn countdown(time: Timestamp) -> Markup {
 }
 
 /// From one of the API's messages.
-pub fn sentence(message: &str) -> String {
-    let message = printable(message);
+pub fn sentence(message: &str) -> Markup {
     let mut chars = message.trim_end_matches('.').chars();
-    chars.next().map(|first| format!("{}{}.", first.to_uppercase(), chars.as_str())).unwrap_or_default()
+    prose(&chars.next().map(|first| format!("{}{}.", first.to_uppercase(), chars.as_str())).unwrap_or_default())
 }
 
 pub fn input(label: &str, name: &str, example: &str, is_required: bool) -> Markup {

@@ -45,7 +45,7 @@ async fn enter(channel: Channel, request: &Request, token: &str, back: &str) -> 
         Err(refusal) if refusal.code() == Code::Unauthenticated && !request.is_post => {
             form(request, "This link has been used, or is more than five minutes old.").with(StatusCode::UNAUTHORIZED)
         }
-        Err(refusal) => form(request, &parts::sentence(refusal.message())).with(StatusCode::UNAUTHORIZED),
+        Err(refusal) => form(request, refusal.message()).with(StatusCode::UNAUTHORIZED),
     }
 }
 

@@ -89,14 +89,14 @@ impl<'a> Palette<'a> {
 }
 
 /// Thousands go on one page, so each byte counts.
-fn block(visit: &Visit, host: &Host, palette: &Palette) -> Markup {
+fn block(link: &str, host: &Host, palette: &Palette) -> Markup {
     let mut nodes: BTreeMap<_, Vec<_>> = BTreeMap::new();
     host.gpus.iter().for_each(|gpu| nodes.entry(gpu.numa_node).or_default().push(gpu));
     let mut models = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.model.as_str()));
     models.dedup();
     let title = |gpu: &Gpu| format!("{} {} {}", gpu.address, condition(gpu), holder(gpu)).trim_end().to_owned();
     html! {
-        a href=(visit.link(&format!("/hosts/{}", host.name))) {
+        a href=(link) {
             b { (host.name) }
             small { (models.join(", ")) (parts::kind(host.gpus.first().map_or(Kind::Real, Gpu::kind))) }
             p {
@@ -124,7 +124,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
                 label { "Colour by" select name="colour" { option { "state" } option selected[by_tenant] { "tenant" } } }
             }
             noscript { button { "Show" } }
-            small { (gpus().count()) " GPUs on " (shown.len()) " hosts" }
+            small { (parts::plural(gpus().count() as u32, "GPU")) " on " (parts::plural(shown.len() as u32, "host")) }
         }
         (palette.legend(gpus()))
         @if all.is_empty() {
@@ -132,7 +132,31 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
         } @else if shown.is_empty() {
             div.empty { "No host matches. Try fewer words." }
         }
-        div.fleet { @for host in &shown { (block(visit, host, &palette)) } }
+        div.fleet { @for host in &shown { (block(&visit.link(&format!("/hosts/{}", host.name)), host, &palette)) } }
     };
     Ok(Page::new("Fleet", body))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_are_grouped_by_numa_node_and_a_hosts_own_words_stay_text() {
+        let gpu = |(node, address): (u32, &str)| Gpu {
+            numa_node: Some(node),
+            address: address.into(),
+            state: State::Free.into(),
+            ..Gpu::default()
+        };
+        let host = Host { gpus: [(1, "a"), (0, "\"><b>"), (1, "c")].map(gpu).into(), ..Host::default() };
+        let tile = |address: &str| format!(r#"<i class="free" title="{address} free"></i>"#);
+        let expected = format!(
+            r#"<span data-node="0">{}</span><span data-node="1">{}{}</span>"#,
+            tile("&quot;&gt;&lt;b&gt;"),
+            tile("a"),
+            tile("c")
+        );
+        assert!(block("/", &host, &Palette(Vec::new())).0.contains(&expected));
+    }
 }

@@ -18,8 +18,8 @@ pub fn findings(visit: &Visit, hosts: &[Host]) -> Markup {
             link(visit, &host.name),
             it.gpu,
             parts::badge(if it.is_problem { "PROBLEM" } else { "WARNING" }),
-            it.message,
-            it.fix
+            parts::prose(&it.message),
+            parts::prose(&it.fix)
         ]
     };
     parts::table(

@@ -80,7 +80,7 @@ pub async fn page(visit: &Visit<'_>, name: &str) -> Result<Page> {
         (parts::table(
             ["Address", "Model", "NUMA node", "State", "Holder", "Readings", ""],
             host.gpus.iter().map(row),
-            "It offers no GPU. `gpucloudd doctor` on it tells which cards `--gpus` can take.",
+            parts::prose("It offers no GPU. `gpucloudd doctor` on it tells which cards `--gpus` can take."),
         ))
         @if !host.findings.is_empty() { h2 { "Doctor's findings" } (health::findings(visit, std::slice::from_ref(&host))) }
     };

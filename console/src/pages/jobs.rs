@@ -55,7 +55,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
             it.owner,
             it.priority,
             parts::relative(it.queue_time),
-            it.waiting_for
+            parts::prose(&it.waiting_for)
         ]
     };
     let advice = parts::advice(

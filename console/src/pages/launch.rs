@@ -45,12 +45,13 @@ impl Card {
         Vec::from_iter([self.model.clone(), self.pool.clone()].into_iter().chain(prices)).join(" ")
     }
 
+    /// With new prices it has a new id, and so is no longer the chosen one.
     fn render(&self, visit: &Visit, chosen: &str) -> Markup {
         html! {
-            label.card id={ "card-" (self.pool) "-" (self.model) } {
+            label.card id=(self.value().replace(' ', "-")) {
                 input type="radio" name="card" value=(self.value()) checked[self.value() == chosen];
                 b { (self.model) (parts::kind(self.kind)) }
-                span { @if self.vram_mib > 0 { (format_mib(self.vram_mib)) " each, " } "in " (self.pool) }
+                span { @if self.vram_mib > 0 { (format_mib(self.vram_mib)) " each, " } "in the pool " (self.pool) }
                 span.gauge { progress max=(self.gpus) value=(self.free) {} (self.free) " of " (self.gpus) " free" }
                 @if self.spot > 0 { small { (self.spot) " more can be taken from spot VMs" } }
                 span.price {
@@ -211,7 +212,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
             }
             label.check { input type="checkbox" name="spot" checked[form.given("spot").is_some()]; "Spot: it may be preempted, with " (parts::duration(visit.status.spot_notice_s)) " of notice, and keeps its disk" }
             label.check { input type="checkbox" name="queue" checked[form.given("queue").is_some()]; "Wait in the queue if there is no room" }
-            p #outlook.warning[outlook.is_err()] aria-live="polite" { (outlook.unwrap_or_else(|refusal| parts::sentence(refusal.message()))) }
+            p #outlook.warning[outlook.is_err()] aria-live="polite" { (parts::sentence(outlook.as_deref().unwrap_or_else(|refusal| refusal.message()))) }
             div { @if let Ok(vm) = &wanted { (parts::command(&command(visit, vm))) } }
             div.row {
                 button.primary disabled[!visit.is_member()] { "Launch" }

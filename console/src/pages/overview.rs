@@ -24,8 +24,8 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
             div.empty { (parts::advice("This cloud has no host yet. An operator adds one with a token from:", "gcloudctl join-token create --role host")) }
         }
         div.figures {
-            (parts::figure("Free GPUs", status.free_gpus, format!("of {}, on {} hosts", status.gpus, status.hosts)))
-            (parts::figure("GPUs in use", held, format!("by {}", status.tenant)))
+            (parts::figure("Free GPUs", status.free_gpus, format!("of {}, on {}", status.gpus, parts::plural(status.hosts, "host"))))
+            (parts::figure("GPUs in use", held, format!("in the tenant {}", status.tenant)))
             (parts::figure("Running VMs", status.running_vms, format!("of {}, with {queued} queued", status.vms)))
             (usage::credit_figure(visit, &credit))
         }

@@ -40,7 +40,7 @@ fn offers(visit: &Visit, pool: &Pool, all: &[Offer]) -> Markup {
         cells![model, it.host, state, taken, visit.money(it.price_micros), visit.money(it.spot_floor_micros), withdraw]
     };
     html! {
-        (parts::table(["Offer", "Host", "State", "In use", "Price", "Spot floor", ""], all.iter().map(row), "Nothing is on offer. An admin sets a price below."))
+        (parts::table(["Model", "Host", "State", "In use", "Price", "Spot floor", ""], all.iter().map(row), "Nothing is on offer. An admin sets a price below."))
         @if visit.is_admin() {
             (visit.form("create-offer", "Offer", html! {
                 input type="hidden" name="target" value=(pool.id);
@@ -75,12 +75,14 @@ async fn section(visit: &Visit<'_>, pool: &Pool) -> Result<Markup> {
         section id=(pool.id) {
             div.heading {
                 h2 { (pool.name) (parts::tag(true, &pool.visibility().as_str_name().to_lowercase())) }
-                a href=(visit.link_with("/fleet", &[("q", &pool.name)])) { (pool.gpus) " GPUs on " (pool.hosts) " hosts" }
+                a href=(visit.link_with("/fleet", &[("q", &pool.name)])) { (parts::plural(pool.gpus, "GPU")) " on " (parts::plural(pool.hosts, "host")) }
             }
             div { @if pool.hosts == 0 { div.empty { (parts::advice("It has no host. Give a token from this to `gpucloudd host --join`:", &join)) } } }
             (figures(visit, &earnings))
+            h3 { "Offers" }
             (offers(visit, pool, &listed))
-            (parts::table(["Rental", "Host", "Price", "So far", "Ends"], rentals.iter().map(rental), "Nobody rents here now."))
+            h3 { "Rentals" }
+            (parts::table(["GPUs", "Host", "Price", "So far", "Ends"], rentals.iter().map(rental), "Nobody rents here now."))
         }
     })
 }

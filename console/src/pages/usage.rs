@@ -42,7 +42,8 @@ fn quota_table<'a>(whose: &str, quotas: impl Iterator<Item = (Markup, &'a Quota)
 }
 
 pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let (client, month) = (&visit.client, visit.request.query.get("month"));
+    let this_month = jiff::Timestamp::now().strftime("%Y-%m").to_string();
+    let (client, month) = (&visit.client, visit.request.query.given("month").unwrap_or(&this_month));
     let credit = call!(client, BillingServiceClient.get_credit, GetCreditRequest {}).await?;
     let period = Some(Period { first: month.to_owned(), last: month.to_owned() });
     let request = GetUsageRequest { by_user: true, by_model: true, period, ..Default::default() };
@@ -63,7 +64,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
             (parts::figure("This month", visit.rounded(credit.spent_micros), budget))
         }
         div.heading {
-            h2 { "Use in " (if month.is_empty() { "this month" } else { month }) }
+            h2 { "Use in " (month) }
             form.row { (visit.tenant_field()) input type="month" name="month" value=(month) aria-label="Month" placeholder="2030-06"; button { "Show" } }
         }
         (parts::table(["User", "Model", "GPU-hours", "Cost"], usage.iter().map(row), "No GPU was used. Use appears here once a VM has had one."))

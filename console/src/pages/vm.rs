@@ -52,7 +52,7 @@ fn connection(visit: &Visit, vm: &Vm) -> Markup {
         (parts::command(&visit.command(&format!("vm ssh {}", vm.name))))
         @if let Some(port) = published { (parts::command(&format!("ssh -p {} {}@{}", port.host_port, vm.ssh_user, vm.host_address))) }
         @if vm.simulated { p.note { "It is simulated, so nothing answers." } }
-        @else if vm.state() != State::Running { p.note { "That works once it is running." } }
+        @else if !matches!(vm.state(), State::Running | State::Preempting) { p.note { "That works once it is running." } }
     }
 }
 

@@ -112,9 +112,9 @@ fn an_operator_sees_who_has_each_gpu(cloud: &Cluster, browser: &Browser) {
         json!([tiles("i"), tiles(".free"), tiles("[title*=\"acme/train\"]")]),
         json!([164, cloud.free_gpus(), 8])
     );
-    assert!(browser.text().contains("vision 43") && browser.text().contains("simulated"), "{}", browser.text());
+    assert!(browser.text().contains("vision\n43") && browser.text().contains("simulated"), "{}", browser.text());
     browser.press("\t\n\tquarantined");
-    browser.await_text("8 GPUs on 1 hosts");
+    browser.await_text("8 GPUs on 1 host");
 
     browser.open(&format!("{HOME}/health"));
     browser.click("Release");
@@ -169,7 +169,7 @@ fn a_provider_offers_and_manages_its_team(cloud: &Cluster, browser: &Browser, le
 
 fn a_member_rents_and_stores(cloud: &Cluster, browser: &Browser, ann: &str) {
     browser.click("Launch");
-    browser.eval("document.getElementById('card-garage-rtx4090').click()");
+    browser.eval("document.querySelector('[id^=rtx4090-garage]').click()");
     browser.fill("Launch", "name", "second");
     browser.await_text("gcloudctl vm create second --gpu rtx4090x1 --pool garage --max-price 0.55");
     let shown = browser.eval("document.querySelector('main code').textContent");
