@@ -3,22 +3,28 @@ export GPUCLOUD_IMAGE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpucloud/i
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ISOLATED := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/isolate
 EVERYTHING := --locked --workspace --all-features
+RELEASE := --release $(EVERYTHING) --exclude gpucloud-sim --exclude gpucloud-fuzz
 SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh agent/src/kubernetes/*.sh \
 	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
-	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh
-# What only `make test-full` runs: the module `full`, and four tests that each boot several VMs or wait out timeouts.
-SLOW := full:: after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm
+	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh packaging/debian/*.prerm
+# What only `make test-full` runs: the module `full`, and tests that each boot several VMs or wait out timeouts.
+SLOW := full:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm
 
-.PHONY: demo demo-down test e2e test-clients test-kubernetes test-full sim lint bench test-tools
+.PHONY: deb soak fuzz golden demo demo-down test e2e test-clients test-kubernetes test-full sim lint bench test-tools
 .NOTPARALLEL:
 
 demo:
 	@scripts/install-packages demo
-	cargo build --locked --workspace --exclude gpucloud-sim
+	cargo build --locked --workspace --exclude gpucloud-sim --exclude gpucloud-fuzz
 	@scripts/demo "$(TARGET)/debug"
 
 demo-down:
 	"$(TARGET)/debug/gpucloudd" down --data-dir .demo/cloud
+
+deb:
+	@scripts/install-packages deb
+	cargo build $(RELEASE)
+	scripts/build-debs "$(TARGET)/release" "$(TARGET)/debian"
 
 test-tools:
 	@scripts/install-packages test
@@ -62,12 +68,28 @@ test-kubernetes: test-tools
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- with_kubernetes::$(or $(ONLY),spot)
 
 test-full: test test-clients test-kubernetes
+	@scripts/install-packages deb
 	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/stand-in; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(SLOW)
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- --test-threads 1 with_kubernetes:: --skip ::spot::
 	scripts/test-install
+
+MINUTES ?= 30
+soak: test-tools
+	cargo build $(RELEASE)
+	"$(TARGET)/release/gpucloudd" image build base
+	scripts/isolate "$(TARGET)/release/gpucloud-soak" $(MINUTES)
+
+# For each target.
+FUZZ_SECONDS ?= 60
+fuzz:
+	@scripts/install-packages fuzz
+	scripts/fuzz $(FUZZ_SECONDS) $(ONLY)
+
+golden:
+	$(MAKE) e2e ONLY='--ignored --nocapture golden::record'
 
 # A range, or one seed to replay with its log.
 SEEDS ?= 0..10000
@@ -81,7 +103,7 @@ wants = $(filter $1,$(or $(ONLY),$1))
 bench: export GPUCLOUD_BENCH_TRACES = $(abspath $(TRACES))
 bench: export GPUCLOUD_BENCH_HOSTS = $(abspath $(HOSTS))
 bench: test-tools
-	cargo build --locked --release --workspace --exclude gpucloud-sim
+	cargo build $(RELEASE)
 	@scripts/unpack-etcd "$(TARGET)/release"
 	@[ -z "$(call wants,console)" ] || scripts/install-packages browser
 	@[ -z "$(TRACES)$(call wants,node-join)" ] || scripts/unpack-kubernetes "$(TARGET)/release"

@@ -37,7 +37,9 @@ fn build_scrub(out: &Path) -> Result<(), Box<dyn Error>> {
 
 /// Stable cargo has no artifact dependencies, so this runs a cargo of its own.
 fn build_agent(out: &Path) -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=../agent");
+    for input in ["agent", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed=../{input}");
+    }
     let target_dir = out.join("guest");
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--locked", "--manifest-path", "../agent/Cargo.toml", "--bin", "gpucloud-agent"])

@@ -7,7 +7,7 @@ use gpucloud_agent::Driver;
 use serde_json::{Value, json};
 
 use crate::gpus::{AMD_DEVICES, DEVICES, addresses, query, smi};
-use crate::tools::{ask_tool, run_tool};
+use crate::tools::{ask_tool, entries, replace_file, run_tool};
 
 pub const EMULATED: &str = "gpucloud.internal/emulated";
 const DIRECTORY: &str = "/run/cdi";
@@ -70,20 +70,12 @@ pub fn write_emulated() -> io::Result<usize> {
 
 fn save(path: &Path, kind: &str, devices: Vec<Value>, common: Value) -> io::Result<()> {
     let spec = json!({"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": common});
-    let staged = path.with_extension("new");
-    fs::write(&staged, serde_json::to_vec_pretty(&spec)?)?;
-    fs::rename(staged, path)
+    replace_file(path, serde_json::to_vec_pretty(&spec)?)
 }
 
 /// Any user of the container may open them.
 fn nodes(paths: &[PathBuf]) -> Vec<Value> {
     paths.iter().filter(|path| path.exists()).map(|path| json!({"path": path, "fileMode": 0o666})).collect()
-}
-
-fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path()).collect();
-    paths.sort();
-    paths
 }
 
 fn nvidia() -> io::Result<(Vec<Card>, Value)> {

@@ -8,9 +8,7 @@ use gpucloud_agent::{KEY_MARK, RUN_DIR, USER};
 
 /// These keys have a file of their own, so the tenant's ~/.ssh/authorized_keys stays the tenant's.
 pub fn install(keys: &[String]) -> io::Result<()> {
-    let staged = Path::new(RUN_DIR).join("authorized_keys.new");
-    fs::write(&staged, keys.join("\n") + "\n")?;
-    fs::rename(&staged, staged.with_extension(""))
+    crate::tools::replace_file(Path::new(RUN_DIR).join("authorized_keys"), keys.join("\n") + "\n")
 }
 
 /// Its user and group id, once cloud-init has made it.

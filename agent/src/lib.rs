@@ -7,6 +7,7 @@
 
 pub mod cluster;
 pub mod job;
+pub mod metadata;
 
 use std::net::Ipv4Addr;
 
@@ -123,6 +124,17 @@ pub struct Notice {
     pub deadline_unix_s: i64,
     /// Whether its disk goes with it.
     pub deletes: bool,
+}
+
+impl Notice {
+    /// EC2's word for what happens to the VM.
+    pub fn action(self) -> &'static str {
+        if self.deletes { "terminate" } else { "stop" }
+    }
+
+    pub fn time(self) -> String {
+        jiff::Timestamp::from_second(self.deadline_unix_s).unwrap_or_default().to_string()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

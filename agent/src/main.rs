@@ -9,7 +9,6 @@ mod jobs;
 mod keys;
 mod kubernetes;
 mod lan;
-mod metadata;
 mod network;
 mod notice;
 mod prepare;

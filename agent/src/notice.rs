@@ -1,6 +1,6 @@
 //! Tells programs and people in the guest that it is being preempted, and people of other trouble.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -9,18 +9,10 @@ use std::thread;
 
 use gpucloud_agent::{Notice, RUN_DIR};
 
+use crate::tools::{entries, sync};
 use crate::warn_if_failed;
 
 const HOOK_DIR: &str = "/etc/gpucloud/preempt.d";
-
-/// EC2's word for what happens to the VM.
-pub fn action(notice: Notice) -> &'static str {
-    if notice.deletes { "terminate" } else { "stop" }
-}
-
-pub fn time(notice: Notice) -> String {
-    jiff::Timestamp::from_second(notice.deadline_unix_s).unwrap_or_default().to_string()
-}
 
 fn marker() -> PathBuf {
     Path::new(RUN_DIR).join("preempted")
@@ -39,10 +31,10 @@ pub fn announce(notice: Notice, spot: bool) {
     let disk = if notice.deletes { "Its disk will be deleted" } else { "Its disk is kept" };
     tell_terminals(&format!(
         "this {kind} is being preempted and will be off by {}. {disk}. Save your work now",
-        time(notice)
+        notice.time()
     ));
     // Side by side, so that one slow hook cannot use up the others' time.
-    for hook in entries(HOOK_DIR).filter(|path| is_hook(path)) {
+    for hook in entries(HOOK_DIR).into_iter().filter(|path| is_hook(path)) {
         thread::spawn(move || warn_if_failed(&format!("run {}", hook.display()), run_hook(&hook, notice)));
     }
     thread::spawn(sync);
@@ -50,15 +42,12 @@ pub fn announce(notice: Notice, spot: bool) {
 
 pub fn tell_terminals(text: &str) {
     let message = format!("\r\n\x07gpucloud: {text}.\r\n");
-    for terminal in entries("/dev/pts").filter(|path| !path.ends_with("ptmx")).chain(["/dev/ttyS0".into()]) {
+    for terminal in entries("/dev/pts").into_iter().filter(|path| !path.ends_with("ptmx")).chain(["/dev/ttyS0".into()])
+    {
         // A terminal that nobody reads must not hold up the rest.
         let opened = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(terminal);
         warn_if_failed("write to a terminal", opened.and_then(|mut terminal| terminal.write_all(message.as_bytes())));
     }
-}
-
-fn entries(directory: &str) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn is_hook(path: &Path) -> bool {
@@ -68,16 +57,11 @@ fn is_hook(path: &Path) -> bool {
 
 fn run_hook(hook: &Path, notice: Notice) -> io::Result<()> {
     let status = Command::new(hook)
-        .env("GPUCLOUD_PREEMPT_ACTION", action(notice))
-        .env("GPUCLOUD_PREEMPT_TIME", time(notice))
+        .env("GPUCLOUD_PREEMPT_ACTION", notice.action())
+        .env("GPUCLOUD_PREEMPT_TIME", notice.time())
         .stdin(Stdio::null())
         .status()?;
+    // What was saved then survives the kill, even if the shutdown does not finish.
     sync();
     if status.success() { Ok(()) } else { Err(io::Error::other(status.to_string())) }
-}
-
-/// What was saved then survives the kill, even if the shutdown does not finish.
-fn sync() {
-    // SAFETY: the call has no arguments and cannot fail.
-    unsafe { libc::sync() }
 }

@@ -8,12 +8,12 @@ use std::thread;
 use std::time::Duration;
 
 use gpucloud_agent::job::Pull;
+use gpucloud_agent::metadata::Metadata;
 use gpucloud_agent::{Boot, Scrub, Settings, Status};
 use serde::Serialize;
 
 use crate::activity::Activity;
 use crate::channel::Channel;
-use crate::metadata::Metadata;
 use crate::telemetry::Telemetry;
 use crate::tools::{await_boot, brief, run_tool};
 use crate::{gpus, jobs, keys, kubernetes, lan, network, notice, scrub, storage, user_data, warn_if_failed};

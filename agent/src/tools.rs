@@ -1,7 +1,8 @@
-//! Running the guest's programs.
+//! The guest's programs and files.
 
-use std::io;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fs, io};
 
 const MAX_ERROR_CHARS: usize = 300;
 
@@ -32,4 +33,21 @@ pub fn await_boot() -> String {
 /// For the host, on one line.
 pub fn brief(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_ERROR_CHARS).collect()
+}
+
+/// A reader finds the old content or the new.
+pub fn replace_file(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> io::Result<()> {
+    let staged = path.as_ref().with_extension("new");
+    fs::write(&staged, content).and_then(|()| fs::rename(staged, path))
+}
+
+pub fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path()).collect();
+    paths.sort();
+    paths
+}
+
+pub fn sync() {
+    // SAFETY: the call has no arguments and cannot fail.
+    unsafe { libc::sync() }
 }

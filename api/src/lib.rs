@@ -24,6 +24,7 @@ pub mod spec;
 pub mod text;
 pub mod token;
 pub mod units;
+pub mod web;
 mod webhook;
 
 #[allow(clippy::all, reason = "generated")]
@@ -67,6 +68,11 @@ pub fn timestamp(unix_ms: i64) -> Timestamp {
 
 pub fn unix_ms(time: Timestamp) -> i64 {
     time.seconds.saturating_mul(1000).saturating_add((time.nanos / 1_000_000).into())
+}
+
+/// `None` for 0, which stands for no time in what is stored.
+pub fn timestamp_if_set(unix_ms: i64) -> Option<Timestamp> {
+    (unix_ms != 0).then(|| timestamp(unix_ms))
 }
 
 /// Input that a person must correct. The message names the cause and the fix.

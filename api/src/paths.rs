@@ -7,6 +7,8 @@ use crate::{Invalid, invalid};
 
 /// The gcloudctl config that the first controller writes into its data directory.
 pub const ADMIN_CONFIG: &str = "admin.toml";
+/// That of the package's systemd unit.
+pub const SERVICE_DATA_DIR: &str = "/var/lib/gpucloud";
 
 pub fn home() -> Result<PathBuf, Invalid> {
     env::home_dir().ok_or_else(|| invalid!("cannot tell where your home directory is; set HOME"))

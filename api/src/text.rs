@@ -78,6 +78,16 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Printable, and cut short.
+pub fn bounded(text: &str, max_chars: usize) -> String {
+    printable(text).chars().take(max_chars).collect()
+}
+
+/// As "train is QUEUED: no room".
+pub fn describe(name: &str, state: &str, reason: &str) -> String {
+    format!("{name} is {state}{}{}", if reason.is_empty() { "" } else { ": " }, printable(reason))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

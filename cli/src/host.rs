@@ -10,7 +10,7 @@ use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};
 use crate::power;
 use crate::session::Session;
-use crate::vm::wait::Waiting;
+use crate::wait::{Waiting, poll};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -146,8 +146,7 @@ async fn until(
         if waiting.timeout.is_some_and(|limit| start.elapsed() >= limit) {
             return Err(Exit::TimedOut.because(format!("timed out waiting until {goal}; the work goes on")));
         }
-        tokio::time::sleep(POLL).await;
-        host = get(session, host.id).await?;
+        host = poll(POLL, async || get(session, host.id.clone()).await).await?;
     }
     Ok(host)
 }

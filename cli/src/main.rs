@@ -28,6 +28,7 @@ mod token;
 mod upload;
 mod user;
 mod vm;
+mod wait;
 mod webhook;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -149,6 +150,9 @@ enum Command {
     Ca,
     /// Print a completion script for your shell
     Completion { shell: clap_complete::Shell },
+    /// Write a manual page for each command
+    #[command(hide = true)]
+    ManPages { directory: std::path::PathBuf },
 }
 
 async fn run(Cli { command, output, connection }: Cli) -> Result {
@@ -195,6 +199,7 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
             clap_complete::generate(shell, &mut Cli::command(), "gcloudctl", &mut script);
             output::write(&script)
         }
+        Command::ManPages { directory } => Ok(clap_mangen::generate_to(Cli::command(), directory)?),
     }
 }
 

@@ -2,12 +2,12 @@
 
 use gpucloud_api::client::is_loopback;
 use gpucloud_api::token::sha256;
+use gpucloud_api::web::{translate, whole_body};
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, Limited};
 use maud::Markup;
+use tonic::Status;
 use tonic::body::Body;
-use tonic::{Code, Status};
 
 use crate::{Result, Transport};
 
@@ -72,14 +72,14 @@ impl Request {
         if ![Method::GET, Method::HEAD, Method::POST].contains(&head.method) {
             return Err(Status::invalid_argument("the console takes only GET and POST"));
         }
-        let form = Limited::new(body, MAX_FORM_BYTES).collect().await;
-        let form = form
-            .map_err(|_| Status::invalid_argument(format!("a form can have at most {} KiB", MAX_FORM_BYTES >> 10)))?;
+        let form = whole_body(body, MAX_FORM_BYTES)
+            .await
+            .ok_or_else(|| Status::invalid_argument(format!("a form can have at most {} KiB", MAX_FORM_BYTES >> 10)))?;
         let request = Self {
             path: head.uri.path().to_owned(),
             query: Fields::parse(head.uri.query().unwrap_or_default().as_bytes()),
             is_post: head.method == Method::POST,
-            form: Fields::parse(&form.to_bytes()),
+            form: Fields::parse(&form),
             is_tls: transport == Transport::Tls,
             host,
             headers: head.headers,
@@ -192,14 +192,7 @@ impl Response {
 }
 
 pub fn problem(failure: &Status, page: Markup) -> Response {
-    Response::html(page).with(match failure.code() {
-        Code::InvalidArgument => StatusCode::BAD_REQUEST,
-        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
-        Code::NotFound => StatusCode::NOT_FOUND,
-        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        _ => StatusCode::CONFLICT,
-    })
+    Response::html(page).with(translate(failure.code()).0)
 }
 
 /// With those of `query` that have a value.

@@ -27,6 +27,10 @@ impl Contacts {
         spans.drain(..spans.len().saturating_sub(SPANS_KEPT));
     }
 
+    pub fn retain(&self, exists: impl Fn(&HostId) -> bool) {
+        self.0.lock().unwrap().retain(|host, _| exists(host));
+    }
+
     pub fn of(&self, host: &HostId) -> Vec<Span> {
         self.0.lock().unwrap().get(host).cloned().unwrap_or_default()
     }

@@ -4,11 +4,12 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::json::{FORMS, Form, OPENAPI};
 use gpucloud_api::methods::Method;
+use gpucloud_api::web::{translate, whole_body};
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER};
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Frame;
-use http_body_util::{BodyExt, Full, Limited, StreamBody};
+use http_body_util::{BodyExt, Full, StreamBody};
 use prost::bytes::{Buf, BufMut, Bytes};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -50,7 +51,7 @@ async fn call(
     let messages = match method.streams_requests {
         true => streamed(body, form, faults),
         false => {
-            let json = Limited::new(body, MAX_JSON_BYTES).collect().await.map_err(|_| too_large())?.to_bytes();
+            let json = whole_body(body, MAX_JSON_BYTES).await.ok_or_else(too_large)?;
             stream::iter([(form.request)(&json)?]).boxed()
         }
     };
@@ -157,26 +158,6 @@ fn lines(replies: BoxStream<'static, Result<String, Status>>) -> Response {
 
 pub fn code_name(code: Code) -> &'static str {
     translate(code).1
-}
-
-fn translate(code: Code) -> (StatusCode, &'static str) {
-    match code {
-        Code::Ok => (StatusCode::OK, "OK"),
-        Code::InvalidArgument => (StatusCode::BAD_REQUEST, "INVALID_ARGUMENT"),
-        Code::OutOfRange => (StatusCode::BAD_REQUEST, "OUT_OF_RANGE"),
-        Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "UNAUTHENTICATED"),
-        Code::PermissionDenied => (StatusCode::FORBIDDEN, "PERMISSION_DENIED"),
-        Code::NotFound => (StatusCode::NOT_FOUND, "NOT_FOUND"),
-        Code::Unimplemented => (StatusCode::NOT_FOUND, "UNIMPLEMENTED"),
-        Code::AlreadyExists => (StatusCode::CONFLICT, "ALREADY_EXISTS"),
-        Code::FailedPrecondition => (StatusCode::CONFLICT, "FAILED_PRECONDITION"),
-        Code::Aborted => (StatusCode::CONFLICT, "ABORTED"),
-        Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, "RESOURCE_EXHAUSTED"),
-        Code::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE"),
-        Code::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, "DEADLINE_EXCEEDED"),
-        Code::DataLoss => (StatusCode::INTERNAL_SERVER_ERROR, "DATA_LOSS"),
-        Code::Cancelled | Code::Unknown | Code::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL"),
-    }
 }
 
 fn error(failure: &Status) -> (StatusCode, Value) {

@@ -7,9 +7,10 @@ use futures_util::StreamExt;
 use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
 use gpucloud_api::methods::Method;
+use gpucloud_api::web::whole_body;
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER};
 use http::request::Parts;
-use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
+use http_body_util::{BodyStream, Full, StreamBody};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::body::Body;
@@ -55,7 +56,7 @@ fn log(method: &Method, id: &http::HeaderValue, caller: Option<&Caller>, code: C
     let (user, tenant) = caller.map(|it| (it.user.as_str(), it.tenant.as_str())).unzip();
     let (is_routine, method, code, ms) = (method.only_reads(), method.name(), code_name(code), took.as_millis() as u64);
     // A stranger's calls must not fill the disk.
-    match is_routine || ["UNAUTHENTICATED", "RESOURCE_EXHAUSTED"].contains(&code) && user.is_none() {
+    match is_routine || (code != "OK" && user.is_none()) {
         true => tracing::debug!(request_id, method, code, user, tenant, ms, "call"),
         false => tracing::info!(request_id, method, code, user, tenant, ms, "call"),
     }
@@ -117,10 +118,9 @@ impl Router {
                 .await;
         }
         let limit = if method.is_for_users() { MAX_USER_REQUEST_BYTES } else { MAX_NODE_REQUEST_BYTES };
-        let message = Limited::new(body, limit).collect().await.map_err(|_| {
+        let message = whole_body(body, limit).await.ok_or_else(|| {
             Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", limit >> 10))
         })?;
-        let message = message.to_bytes();
         let mut first_failure = None;
         loop {
             let give_up = first_failure.unwrap_or_else(Instant::now) + ELECTION_PATIENCE;

@@ -30,6 +30,10 @@ impl DataDir {
         self.0.join("settings.toml")
     }
 
+    pub fn service_environment(&self) -> PathBuf {
+        self.0.join("service.env")
+    }
+
     pub fn simulated_hosts(&self) -> PathBuf {
         self.0.join("simulated-hosts.csv")
     }

@@ -1,9 +1,10 @@
 //! `gpucloudd down`. It shuts the VMs down itself, so it also works when the daemon has died.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use gpucloud_api::paths::SERVICE_DATA_DIR;
 use gpucloud_hostd::LocalHost;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
@@ -17,6 +18,9 @@ pub async fn run(path: Option<PathBuf>) -> Result<()> {
     let dir = DataDir::at(path)?;
     if !dir.has_been_used()? {
         eprintln!("No cloud has run in {}, so there is nothing to stop.", dir.path().display());
+        if dir.path() != Path::new(SERVICE_DATA_DIR) && Path::new(SERVICE_DATA_DIR).exists() {
+            eprintln!("For the service: sudo gpucloudd down --data-dir {SERVICE_DATA_DIR}");
+        }
         return Ok(());
     }
     let stopped = stop(&dir).await?;

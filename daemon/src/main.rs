@@ -8,11 +8,12 @@ mod host;
 mod image;
 mod node;
 mod output;
-mod plan;
 mod recovery;
 mod replay;
 mod selftest;
+mod service;
 mod settings;
+mod startup;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -84,6 +85,11 @@ enum Command {
     AdminToken(recovery::AdminToken),
     /// Guest images
     Image(image::Args),
+    /// Print a completion script for your shell
+    Completion { shell: clap_complete::Shell },
+    /// Write a manual page for each command
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
 }
 
 fn main() {
@@ -91,16 +97,22 @@ fn main() {
     run();
 }
 
-/// `controller` and `host` have the flags of `up`, and each hides and refuses those that are for the other.
-fn parse() -> Cli {
-    let roles = [("controller", Role::Controller), ("host", Role::Host)];
-    let mut command = roles.into_iter().fold(Cli::command(), |command, (name, role)| {
-        command.mut_subcommand(name, |own| {
+/// These have the flags of `up`, and each hides and refuses those that are for the other.
+const SINGLE_ROLES: [Role; 2] = [Role::Controller, Role::Host];
+
+fn command() -> clap::Command {
+    SINGLE_ROLES.into_iter().fold(Cli::command(), |command, role| {
+        command.mut_subcommand(role.command(), |own| {
             own.mut_args(|flag| if role.takes(flag.get_id().as_str()) { flag } else { flag.hide(true) })
         })
-    });
+    })
+}
+
+fn parse() -> Cli {
+    let mut command = command();
     let matches = command.get_matches_mut();
-    for (name, role) in roles {
+    for role in SINGLE_ROLES {
+        let name = role.command();
         let Some((given, own)) = matches.subcommand_matches(name).zip(command.find_subcommand_mut(name)) else {
             continue;
         };
@@ -140,6 +152,12 @@ async fn run() {
         Command::Plan(args) => replay::run(args),
         Command::Selftest(args) => selftest::run(args).await,
         Command::Image(command) => image::run(command, io::stdin().is_terminal()),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "gpucloudd", &mut script);
+            output::write(&script)
+        }
+        Command::ManPages { directory } => clap_mangen::generate_to(command(), directory).map_err(Into::into),
     };
     let code = outcome.map_or_else(
         |error| {

@@ -20,8 +20,9 @@ use tonic::{Code, Status};
 
 use crate::address;
 use crate::data_dir::DataDir;
-use crate::plan::{ControllerPlan, HostsPlan, Plan};
+use crate::service::{Service, notify_started};
 use crate::settings::{Role, Settings};
+use crate::startup::{ControllerPlan, HostsPlan, Plan};
 
 /// Longer than a client retries, so that it reports the cause and not a refused connection.
 const LAST_WORDS: Duration = Duration::from_secs(6);
@@ -31,12 +32,18 @@ pub struct Args {
     /// A TOML file with a key for each flag; flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Once it is ready, go on as the package's systemd service, in /var/lib/gpucloud, now and at each boot
+    #[arg(long, conflicts_with_all = ["config", "data_dir"])]
+    service: bool,
     #[command(flatten)]
     settings: Box<Settings>,
 }
 
-pub async fn run(role: Role, Args { config, settings }: Args) -> Result<()> {
-    let mut settings = settings.over_file(config.as_deref())?;
+pub async fn run(role: Role, Args { config, service, settings }: Args) -> Result<()> {
+    let (service, mut settings) = match service {
+        true => Service::pause(*settings).map(|(service, settings)| (Some(service), settings))?,
+        false => (None, settings.over_file(config.as_deref())?),
+    };
     let dir = DataDir::at(settings.data_dir.clone())?;
     let early_lock = if dir.has_been_used()? { Some(dir.lock().await?) } else { None };
     if dir.settings().exists() {
@@ -54,8 +61,9 @@ pub async fn run(role: Role, Args { config, settings }: Args) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // systemd follows SIGTERM with SIGHUP in a login session, which would cut the guests' shutdown short.
     let _hangup = signal(SignalKind::hangup())?;
+    let when_ready = || service.as_ref().map_or(Ok(()), |service| service.take_over(role, &dir));
     tokio::select! {
-        failure = serve(plan, &dir) => return failure,
+        failure = serve(plan, &dir, when_ready) => return failure,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -74,7 +82,11 @@ pub async fn run(role: Role, Args { config, settings }: Args) -> Result<()> {
 }
 
 /// Returns only with a failure.
-async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> Result<()> {
+async fn serve(
+    Plan { controller, hosts, token, name }: Plan,
+    dir: &DataDir,
+    when_ready: impl Fn() -> Result<()>,
+) -> Result<()> {
     // First, so that VMs' deadlines are kept even while no controller answers.
     let hosts = match hosts {
         Some(plan) => Some(Hosts::start(plan, name.is_none(), dir).await?),
@@ -85,8 +97,10 @@ async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> 
         if let Some(token) = &token {
             hosts.join_with(token).await?;
         }
+        notify_started();
         let links = hosts.link(None).await?;
         tracing::info!("ready, and linked to the cloud");
+        when_ready()?;
         return Err(links.until_all_ended().await);
     };
 
@@ -100,6 +114,7 @@ async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> 
     let own_endpoint = address::reachable(listener.local_addr()?).to_string();
     let controller = home.start(config).await?;
     controller.listen(listener, public)?;
+    notify_started();
 
     let has_hosts = hosts.is_some();
     let control = async {
@@ -132,6 +147,7 @@ async fn serve(Plan { controller, hosts, token, name }: Plan, dir: &DataDir) -> 
             }
             _ => tracing::info!("ready on {address}"),
         }
+        when_ready()?;
         if let Some(links) = links {
             tracing::warn!("{:#}", links.until_all_ended().await);
         }

@@ -15,9 +15,13 @@ pub enum Format {
 impl Format {
     pub fn print(self, report: &impl Serialize, for_people: impl FnOnce() -> Vec<String>) -> Result<()> {
         let text = if self == Self::Json { serde_json::to_string_pretty(report)? } else { for_people().join("\n") };
-        match writeln!(io::stdout(), "{text}") {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        }
+        write(format!("{text}\n").as_bytes())
+    }
+}
+
+pub fn write(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
     }
 }

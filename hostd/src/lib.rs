@@ -34,3 +34,11 @@ pub use net::{NetConfig, NetMode};
 pub use platform::{Platform, Rules, is_shutting_down};
 pub use simulated::{HostRow, Row, Sheet, SimulatedHost, parse_fleet, read_hosts};
 pub use vmm::{Accel, Kind as VmmKind, Share};
+
+/// What reads tenants' bytes, for the fuzzer.
+pub mod parsers {
+    pub use crate::library::inspect::{firmware, qcow2_mib};
+    pub use crate::storage::checked_size;
+    pub use crate::vm::agent::session;
+    pub use crate::vm::job_log::next_outputs;
+}

@@ -48,7 +48,7 @@ pub struct LocalHost {
     inventory: Inventory,
     pub(crate) facilities: Arc<Facilities>,
     vms: Mutex<HashMap<VmId, Handle>>,
-    workers: Workers,
+    pub(crate) workers: Workers,
     filesystems: Filesystems,
 }
 

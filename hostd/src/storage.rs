@@ -99,7 +99,7 @@ impl Storage {
     pub fn take_image_part(&self, source: &Path, digest: &str) -> Result<()> {
         let target = self.image(digest);
         if fs::hard_link(source, &target).is_err() && !target.exists() {
-            let staged = tempfile::NamedTempFile::new_in(self.root.join("images"))?;
+            let staged = tempfile::Builder::new().suffix(".part").tempfile_in(self.root.join("images"))?;
             fs::copy(source, &staged).with_context(|| format!("cannot copy {}", source.display()))?;
             staged.as_file().sync_all()?;
             staged.persist(target)?;

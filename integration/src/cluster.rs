@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::ops::Deref;
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 
@@ -115,12 +116,17 @@ impl Cluster {
 
     /// One of our programs, on that machine. On a LAN it has mounts of its own.
     pub fn on(&mut self, name: &str, ours: &str, arguments: &str) -> Command {
-        self.address(name);
-        let mut command = self.command(if self.has_lan { "nsenter".into() } else { program(ours) });
-        if self.has_lan {
-            command.arg(format!("--net=/run/netns/{name}")).args(["unshare", "--mount"]).arg(program(ours));
-        }
+        let mut command = self.program_on(name, &program(ours));
         command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub(crate) fn program_on(&mut self, name: &str, program: &Path) -> Command {
+        self.address(name);
+        let mut command = self.command(if self.has_lan { Path::new("nsenter") } else { program });
+        if self.has_lan {
+            command.arg(format!("--net=/run/netns/{name}")).args(["unshare", "--mount"]).arg(program);
+        }
         command
     }
 

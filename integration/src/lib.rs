@@ -3,6 +3,7 @@
 mod browser;
 mod cloud;
 mod cluster;
+mod guide;
 pub mod history;
 mod kubernetes;
 mod operator;
@@ -15,6 +16,7 @@ mod terraform;
 pub use browser::Browser;
 pub use cloud::Cloud;
 pub use cluster::Cluster;
+pub use guide::Guide;
 pub use kubernetes::OwnCluster;
 pub use outside::Outside;
 pub use rig::Rig;

@@ -5,6 +5,8 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::path::Path;
+use std::process::Command;
 use std::{env, thread};
 
 use gpucloud_api::{files, openssh};
@@ -34,6 +36,12 @@ gpu_models = [{ name = 'rigcard', pci_ids = ['1234:1111'], vram_mib = 16 }]
 pub struct Rig {
     qemu: Background,
     sandbox: Sandbox,
+}
+
+fn add_programs(payload: &Path) {
+    for name in ["gpucloudd", "gcloudctl"] {
+        fs::copy(program(name), payload.join(name)).unwrap();
+    }
 }
 
 impl Rig {
@@ -68,7 +76,12 @@ impl Rig {
             // The test runner would swallow an `eprintln!`.
             std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
-        supplied.map(|path| Self::boot_with(hardware, Some(&path), SLOW_CLOCK, "base"))
+        supplied.map(|path| {
+            Self::boot_with(hardware, SLOW_CLOCK, "base", |payload| {
+                add_programs(payload);
+                fs::copy(&path, payload.join("cloud-hypervisor")).unwrap_or_else(|error| panic!("{path}: {error}"));
+            })
+        })
     }
 
     /// `hardware` are further options for QEMU. /mnt has the programs, the base image and `cloud.toml`.
@@ -78,25 +91,32 @@ impl Rig {
 
     /// With that image in place of the base image.
     pub fn with_image(hardware: &str, image: &str) -> Self {
-        Self::boot_with(hardware, None, SLOW_CLOCK, image)
+        Self::boot_with(hardware, SLOW_CLOCK, image, add_programs)
     }
 
     /// For a test that boots no VM, and waits for the daemon's deadlines.
     pub fn boot_in_real_time(hardware: &str) -> Self {
-        Self::boot_with(hardware, None, "+0", "base")
+        Self::boot_with(hardware, "+0", "base", add_programs)
     }
 
-    fn boot_with(hardware: &str, cloud_hypervisor: Option<&str>, clock: &str, for_guests: &str) -> Self {
+    /// Without the programs. /mnt/N has their packages of version N, for each of `versions`.
+    pub fn with_packages(hardware: &str, versions: &[&str]) -> Self {
+        Self::boot_with(hardware, SLOW_CLOCK, "base", |payload| {
+            for version in versions {
+                let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/build-debs"));
+                build.arg(program("gpucloudd").parent().unwrap()).arg(payload.join(version)).arg(version);
+                // Unpacking xz would take the rig minutes.
+                run(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none")).ok();
+            }
+        })
+    }
+
+    fn boot_with(hardware: &str, clock: &str, for_guests: &str, add: impl FnOnce(&Path)) -> Self {
         let sandbox = Sandbox::enter();
         let image = built_image("rig");
         sandbox.copy_image(for_guests, "payload/cache");
         sandbox.write("payload/cloud.toml", CONFIG);
-        for name in ["gpucloudd", "gcloudctl"] {
-            fs::copy(program(name), sandbox.path("payload").join(name)).unwrap();
-        }
-        if let Some(path) = cloud_hypervisor {
-            fs::copy(path, sandbox.path("payload/cloud-hypervisor")).unwrap_or_else(|error| panic!("{path}: {error}"));
-        }
+        add(&sandbox.path("payload"));
         for (name, digest) in ["root", "kernel", "initramfs"].into_iter().zip(image.parts()) {
             std::os::unix::fs::symlink(image_cache().blob(digest), sandbox.path(name)).unwrap();
         }
@@ -217,7 +237,7 @@ impl Drop for Rig {
     fn drop(&mut self) {
         if thread::panicking() {
             eprintln!("{}", run(self.sandbox.command("tail").args(["-n", "40", "qemu.log", "console.log"])).stdout);
-            eprintln!("{}", self.sh("set +e; tail -n 40 daemon.log data/host/vms/*/*.log gpucloud-selftest-*/daemon.log; dmesg | tail -n 20").stdout);
+            eprintln!("{}", self.sh("set +e; tail -n 40 daemon.log data/host/vms/*/*.log gpucloud-selftest-*/daemon.log; journalctl -qn 40 -u gpucloud; dmesg | tail -n 20").stdout);
         }
     }
 }

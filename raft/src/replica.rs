@@ -73,11 +73,18 @@ impl<S: StateMachine> Replica<S> {
         let (proposals, queue) = mpsc::unbounded_channel();
         tokio::spawn(standing::track(raft.clone(), contact.clone(), tracked));
         tokio::spawn(proposals::commit_all(raft.clone(), standing.clone(), queue));
-        let compacted = raft.clone();
+        let (compacted, mut changes) = (raft.clone(), raft.server_metrics());
         tokio::spawn(async move {
-            due.notified().await;
-            while compacted.trigger().snapshot().await.is_ok() {
+            let compact = async {
                 due.notified().await;
+                while compacted.trigger().snapshot().await.is_ok() {
+                    due.notified().await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = compact => {}
+                () = async { while changes.changed().await.is_ok() {} } => {}
             }
         });
         Ok(Self { history, raft, contact, store, state, watchers, standing, proposals })

@@ -49,7 +49,7 @@ fn gpu_models() -> Source {
     let fields = vec![
         output("name", TEXT, "For a VM's `gpu`."),
         output("vram_mib", COUNT, "Of each."),
-        output("generation", TEXT, "Such as `ampere`."),
+        output("generation", TEXT, "Such as `Ampere`."),
         output("gpus", COUNT, "On the hosts that the tenant sees."),
         output("free_gpus", COUNT, "Those that no VM has."),
         output("spot_gpus", COUNT, "Those that spot VMs have, which an on-demand VM can take."),

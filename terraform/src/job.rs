@@ -24,11 +24,6 @@ pub fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// As "its VM is QUEUED: no room".
-pub fn describe(what: &str, state: &str, reason: &str) -> String {
-    format!("{what} is {state}: {reason}").trim_end_matches(": ").to_owned()
-}
-
 pub struct Job<'a> {
     pub session: &'a Session,
     /// It acts in `tenant`.

@@ -16,7 +16,9 @@ fn gpu(object: &Object, lexicon: &Lexicon) -> Result<Value, Invalid> {
         return Ok(Value::Unknown);
     }
     match parse_request(&lexicon.catalogue, object["gpu"].text(), object["gpu_count"].int(), None) {
-        Err(Invalid(cause)) if !lexicon.is_complete && cause.starts_with("unknown GPU model") => Ok(Value::Unknown),
+        Err(Invalid(cause)) if !lexicon.is_complete && cause.starts_with(gpucloud_api::gpu::UNKNOWN_MODEL) => {
+            Ok(Value::Unknown)
+        }
         parsed => parsed.map(|request| (request.count > 0).then(|| request.spec()).into()),
     }
 }

@@ -7,6 +7,7 @@ use gpucloud_api::client::{Choices, Client};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
+use gpucloud_api::v1::filesystem_service_client::FilesystemServiceClient;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
@@ -140,6 +141,11 @@ async fn name_of(client: &Client, id: String) -> Result<String> {
         "pool" => call!(client, PoolServiceClient.get_pool, GetPoolRequest { pool: id }).await?.name,
         "host" => call!(client, HostServiceClient.get_host, GetHostRequest { host: id }).await?.name,
         "image" => call!(client, ImageServiceClient.get_image, GetImageRequest { image: id }).await?.name,
+        "fs" => {
+            let all =
+                list!(client, FilesystemServiceClient.list_filesystems, ListFilesystemsRequest, filesystems).await?;
+            all.into_iter().find(|filesystem| filesystem.id == id).ok_or_else(missing)?.name
+        }
         "user" => {
             let users = list!(client, UserServiceClient.list_users, ListUsersRequest, users).await?;
             users.into_iter().find(|user| user.id == id).ok_or_else(missing)?.name

@@ -5,6 +5,7 @@ mod runner;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +22,8 @@ use crate::{notice, warn_if_failed};
 
 const UNIT: &str = "gpucloud-job.service";
 const POLL: Duration = Duration::from_millis(100);
+/// Of what the host has pulled, in case a power cut costs it the last part.
+const KEEP_BYTES: u64 = 256 << 20;
 /// As Docker has it, for a failure before the command could start.
 const EXIT_NOT_RUN: i32 = 125;
 
@@ -122,6 +125,11 @@ pub fn serve_log(job: &Job, mut pull: Pull, pulls: &Receiver<Pull>, send: impl F
         // Zeros that a power cut has left must keep their length.
         let text = bytes[..length].iter().map(|byte| if byte.is_ascii_graphic() { char::from(*byte) } else { '\n' });
         send(&Piece { log_from: pull.log_from, text: text.collect(), exit_code: exit_code.filter(|_| length == 0) });
+        if let excess @ 1.. = pull.log_from.saturating_sub(KEEP_BYTES) {
+            let hole = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+            // SAFETY: the descriptor is open for the whole call, which touches no memory.
+            open_log(job).map(|log| unsafe { libc::fallocate(log.as_raw_fd(), hole, 0, excess as i64) }).ok();
+        }
         let Ok(next) = pulls.recv() else { return };
         pull = next;
     }

@@ -1,6 +1,6 @@
 //! `agent job`: runs the command in a unit of its own, so that it does not depend on the agent or on the host.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
@@ -13,6 +13,7 @@ use gpucloud_agent::Boot;
 use gpucloud_agent::job::{Job, WORKDIR, WORKDIR_OFFSET, log_line};
 
 use super::{EXIT_NOT_RUN, command, exit_file, file, open_log, remark};
+use crate::tools::{replace_file, sync};
 
 const HANDOVER_DISK: &str = "/dev/vdb";
 /// What the command has left in the background may go on writing for this long.
@@ -38,9 +39,7 @@ pub fn run(boot: &Boot) -> io::Result<()> {
         return Ok(());
     }
     let code = outcome.or_else(|error| remark(&log, &error.to_string()).map(|()| EXIT_NOT_RUN));
-    let staged = exit_file().with_extension("new");
-    fs::write(&staged, code.unwrap_or(EXIT_NOT_RUN).to_string())?;
-    fs::rename(staged, exit_file())
+    replace_file(exit_file(), code.unwrap_or(EXIT_NOT_RUN).to_string())
 }
 
 /// Once, so that a later run finds what an earlier one has left.
@@ -64,8 +63,7 @@ fn unpack(job: &Job) -> io::Result<()> {
             return Err(io::Error::other(format!("cannot unpack the working directory: {}", said.trim())));
         }
     }
-    // SAFETY: the call has no arguments and cannot fail.
-    unsafe { libc::sync() };
+    sync();
     File::create(done)?.sync_all()
 }
 

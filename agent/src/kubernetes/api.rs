@@ -12,6 +12,7 @@ use crate::warn_if_failed;
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
 const WATCH_S: u32 = 600;
+const RETRY_WATCH_S: u32 = 5;
 const PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Api<'a> {
@@ -40,18 +41,27 @@ impl Api<'_> {
     /// Shows `follow` each object, each change, and whether that is a deletion. After a failure, and now and then, it
     /// shows all of them again.
     pub fn watch(&self, path_and_query: &str, mut follow: impl FnMut(&Value, bool) -> io::Result<()>) -> ! {
-        let url = format!("https://{}{path_and_query}watch=1&timeoutSeconds={WATCH_S}", self.server);
-        let mut once = || {
+        // After a failure it goes past further ones, so that one bad object does not starve those behind it.
+        let mut once = |is_retry: bool| {
+            let seconds = if is_retry { RETRY_WATCH_S } else { WATCH_S };
+            let url = format!("https://{}{path_and_query}watch=1&timeoutSeconds={seconds}", self.server);
             let mut curl =
                 Command::new("curl").args(self.arguments(&url)).arg("--no-buffer").stdout(Stdio::piped()).spawn()?;
-            let followed = BufReader::new(curl.stdout.take().expect("stdout is piped")).lines().try_for_each(|line| {
+            let mut outcomes = BufReader::new(curl.stdout.take().expect("stdout is piped")).lines().map(|line| {
                 let event: Value = serde_json::from_str(&line?)?;
                 follow(&event["object"], event["type"] == "DELETED")
             });
-            curl.kill().and_then(|()| curl.wait()).and(followed)
+            let first_failure = outcomes.find(Result::is_err);
+            if is_retry {
+                outcomes.for_each(drop);
+            }
+            curl.kill().and_then(|()| curl.wait()).and(first_failure.unwrap_or(Ok(())))
         };
+        let mut has_failed = false;
         loop {
-            warn_if_failed(&format!("follow {path_and_query}"), once());
+            let outcome = once(has_failed);
+            has_failed = outcome.is_err();
+            warn_if_failed(&format!("follow {path_and_query}"), outcome);
             thread::sleep(PAUSE);
         }
     }

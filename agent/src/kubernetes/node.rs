@@ -15,7 +15,7 @@ use super::api::{Api, CA};
 use super::pod_network::{self, CONTROL_PLANE, PODS};
 use super::{Complain, device_plugin, insist, write_secret};
 use crate::lan;
-use crate::tools::run_tool;
+use crate::tools::{run_tool, sync};
 
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
@@ -132,7 +132,7 @@ fn join(boot: &Boot, Membership { server, ca, .. }: &Membership, node: &Node) ->
         io::Error::other(said.lines().rfind(|line| line.starts_with("error")).unwrap_or(&said))
     })?;
     // Lest a power cut leave the mark without the credentials.
-    run_tool("sync", &[])?;
+    sync();
     fs::write(JOINED_AS, &node.provider_id)
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::api::{Api, text};
 use crate::network::ip;
-use crate::tools::run_tool;
+use crate::tools::{replace_file, run_tool};
 
 pub const PODS: &str = "10.244.0.0/16";
 pub const CONTROL_PLANE: &str = "10.245.0.1";
@@ -90,9 +90,7 @@ fn give_range(boot: &Boot, range: &str) -> io::Result<()> {
         {"type": "ptp", "mtu": boot.mtu - TUNNEL_HEADER_BYTES, "ipam": addresses},
         {"type": "portmap", "capabilities": {"portMappings": true}},
     ]);
-    let staged = format!("{CNI_CONFIG}.new");
-    fs::write(&staged, json!({"cniVersion": "1.0.0", "name": "gpucloud", "plugins": plugins}).to_string())?;
-    fs::rename(staged, CNI_CONFIG)
+    replace_file(CNI_CONFIG, json!({"cniVersion": "1.0.0", "name": "gpucloud", "plugins": plugins}).to_string())
 }
 
 /// A node may get another range at each boot, and takes no pod until it has one.

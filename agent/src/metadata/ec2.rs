@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::Metadata;
 use super::http::{Request, Response};
-use crate::notice;
 
 const TTL_HEADER: &str = "X-aws-ec2-metadata-token-ttl-seconds";
 const TOKEN_HEADER: &str = "X-aws-ec2-metadata-token";
@@ -37,9 +36,9 @@ fn value(metadata: &Metadata, path: &str) -> Option<String> {
     Some(match path.trim_end_matches('/') {
         "meta-data/spot/instance-action" => {
             let notice = metadata.notice()?;
-            json!({"action": notice::action(notice), "time": notice::time(notice)}).to_string()
+            json!({"action": notice.action(), "time": notice.time()}).to_string()
         }
-        "meta-data/spot/termination-time" => notice::time(metadata.notice().filter(|notice| notice.deletes)?),
+        "meta-data/spot/termination-time" => metadata.notice().filter(|notice| notice.deletes)?.time(),
         "meta-data/events/maintenance/scheduled" => "[]".to_owned(),
         "meta-data/instance-id" => boot.vm_id.clone(),
         "meta-data/instance-type" => boot.instance_type.clone(),

@@ -3,10 +3,9 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
-use gpucloud_agent::{Boot, Notice};
-
 use super::Metadata;
 use super::http::{Request, Response};
+use crate::{Boot, Notice};
 
 const ABANDON_CHECK: Duration = Duration::from_secs(5);
 
@@ -31,11 +30,8 @@ pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
         let started = Instant::now();
         let left = || limit.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
         let unchanged = |notice| read(notice).as_ref() == Some(&first);
-        while unchanged(metadata.notice()) && !left().is_zero() {
+        while unchanged(metadata.notice()) && !left().is_zero() && !(request.is_abandoned)() {
             metadata.wait_while(left().min(ABANDON_CHECK), unchanged);
-            if request.is_abandoned() {
-                break;
-            }
         }
     }
     let current = read(metadata.notice()).unwrap_or(first);

@@ -15,7 +15,8 @@ pub struct Request<'a> {
     pub path: &'a str,
     query: &'a str,
     headers: &'a [httparse::Header<'a>],
-    stream: &'a TcpStream,
+    /// Pollers drop a long poll and ask again, and each would otherwise keep its connection slot.
+    pub is_abandoned: &'a dyn Fn() -> bool,
 }
 
 impl Request<'_> {
@@ -27,13 +28,12 @@ impl Request<'_> {
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
+}
 
-    /// Pollers drop a long poll and ask again, and each would otherwise keep its connection slot.
-    pub fn is_abandoned(&self) -> bool {
-        let peeked = self.stream.set_nonblocking(true).and_then(|()| self.stream.peek(&mut [0]));
-        let open = peeked.map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |bytes| bytes > 0);
-        self.stream.set_nonblocking(false).is_err() || !open
-    }
+fn is_abandoned(stream: &TcpStream) -> bool {
+    let peeked = stream.set_nonblocking(true).and_then(|()| stream.peek(&mut [0]));
+    let open = peeked.map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |bytes| bytes > 0);
+    stream.set_nonblocking(false).is_err() || !open
 }
 
 pub struct Response {
@@ -69,34 +69,41 @@ pub fn serve(listener: &TcpListener, answer: impl Fn(&Request) -> Response + Syn
             let (open, answer) = (&open, &answer);
             scope.spawn(move || {
                 // A failure here is a client that went away.
-                exchange(&stream, answer).ok();
+                stream
+                    .set_read_timeout(Some(IO_TIMEOUT))
+                    .and_then(|()| exchange(&stream, &stream, &|| is_abandoned(&stream), answer))
+                    .ok();
                 open.fetch_sub(1, Ordering::Relaxed);
             });
         }
     });
 }
 
-fn exchange(mut stream: &TcpStream, answer: impl Fn(&Request) -> Response) -> io::Result<()> {
-    stream.set_read_timeout(Some(IO_TIMEOUT))?;
+pub fn exchange(
+    mut from: impl Read,
+    to: impl Write,
+    is_abandoned: &dyn Fn() -> bool,
+    answer: impl Fn(&Request) -> Response,
+) -> io::Result<()> {
     let mut buffer = [0; MAX_REQUEST_BYTES];
     let mut filled = 0;
     loop {
-        let read = stream.read(&mut buffer[filled..])?;
+        let read = from.read(&mut buffer[filled..])?;
         filled += read;
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut parsed = httparse::Request::new(&mut headers);
         match (parsed.parse(&buffer[..filled]), parsed.method, parsed.path) {
             (Ok(httparse::Status::Complete(_)), Some(method), Some(target)) => {
                 let (path, query) = target.split_once('?').unwrap_or((target, ""));
-                return respond(stream, &answer(&Request { method, path, query, headers: parsed.headers, stream }));
+                return respond(to, &answer(&Request { method, path, query, headers: parsed.headers, is_abandoned }));
             }
             (Ok(_), ..) if read > 0 && filled < MAX_REQUEST_BYTES => {}
-            _ => return respond(stream, &Response::status(400)),
+            _ => return respond(to, &Response::status(400)),
         }
     }
 }
 
-fn respond(mut stream: &TcpStream, Response { status, headers, body }: &Response) -> io::Result<()> {
+fn respond(mut to: impl Write, Response { status, headers, body }: &Response) -> io::Result<()> {
     let phrase = match status {
         200 => "OK",
         400 => "Bad Request",
@@ -109,5 +116,5 @@ fn respond(mut stream: &TcpStream, Response { status, headers, body }: &Response
     let length = body.len();
     let text =
         format!("HTTP/1.1 {status} {phrase}\r\n{headers}Content-Length: {length}\r\nConnection: close\r\n\r\n{body}");
-    stream.write_all(text.as_bytes())
+    to.write_all(text.as_bytes())
 }

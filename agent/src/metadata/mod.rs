@@ -4,13 +4,15 @@ mod ec2;
 mod gce;
 mod http;
 
+use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use gpucloud_agent::{Boot, Notice};
 use http::{Request, Response};
+
+use crate::{Boot, Notice};
 
 pub struct Metadata {
     boot: Boot,
@@ -25,6 +27,11 @@ impl Metadata {
 
     pub fn spawn(self: Arc<Self>, listener: TcpListener) {
         thread::spawn(move || http::serve(&listener, |request| self.answer(request)));
+    }
+
+    /// Answers one request from a client that does not stay for a long poll.
+    pub fn answer_once(&self, from: impl Read, to: impl Write) -> io::Result<()> {
+        http::exchange(from, to, &|| true, |request| self.answer(request))
     }
 
     pub fn give_notice(&self, notice: Notice) {

@@ -50,13 +50,14 @@ impl Choices {
     }
 }
 
-/// The user's own config, or else that of a cloud that this user started with no --data-dir.
+/// The user's own config, or else that of a cloud that this user started with no --data-dir, or for root the service's.
 fn default_config() -> Result<PathBuf, Status> {
-    let candidates = [paths::client_dir()?.join(OWN_CONFIG), paths::data_dir()?.join(paths::ADMIN_CONFIG)];
-    candidates.into_iter().find(|path| path.exists()).ok_or_else(|| {
+    let operators = [paths::data_dir()?, paths::SERVICE_DATA_DIR.into()].map(|dir| dir.join(paths::ADMIN_CONFIG));
+    [paths::client_dir()?.join(OWN_CONFIG)].into_iter().chain(operators).find(|path| path.exists()).ok_or_else(|| {
         Status::unauthenticated(format!(
             "not signed in. Run `gcloudctl login TOKEN`, or set {TOKEN_VARIABLE} to a token, or {CONFIG_VARIABLE} to \
-             the admin.toml in the data directory of `gpucloudd up`"
+             the admin.toml in the data directory of `gpucloudd up`. Beside the service: sudo gcloudctl token create | \
+             gcloudctl login -"
         ))
     })
 }

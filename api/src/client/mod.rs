@@ -4,10 +4,10 @@ mod channel;
 mod choices;
 mod config;
 mod dialer;
+mod endpoint;
 mod tls;
 
 use std::error::Error;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,19 +15,15 @@ pub use channel::{Channel, Network, Purpose, Reply};
 pub use choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
 pub use config::{Config, Context};
 pub use dialer::Dialer;
+pub use endpoint::{DEFAULT_PORT, host_of, is_loopback, parse_endpoint, parse_endpoint_or};
 pub use tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
 
-use crate::text::quoted;
 use crate::token::Token;
-use crate::{
-    CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, ids, invalid,
-};
-
-pub const DEFAULT_PORT: u16 = 7443;
+use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, ids};
 
 /// Long enough to ride out a restart or an election, short enough that a cloud that is down is reported promptly.
 const RETRY_WINDOW: Duration = Duration::from_secs(3);
@@ -206,46 +202,4 @@ impl Client {
 /// Makes a broken connection `Unavailable`. tonic gives it several codes, but only a local failure has a source.
 pub fn classify(status: Status) -> Status {
     status.source().map(tls::lost).unwrap_or(status)
-}
-
-/// Normalises `HOST`, `HOST:PORT` or `https://HOST:PORT/` to `HOST:PORT`.
-pub fn parse_endpoint(text: &str) -> Result<String, Invalid> {
-    parse_endpoint_or(text, DEFAULT_PORT)
-}
-
-pub fn parse_endpoint_or(text: &str, default_port: u16) -> Result<String, Invalid> {
-    let bare = text.trim().trim_start_matches("https://").trim_end_matches('/');
-    let authority = bare.parse::<http::uri::Authority>().ok().filter(|authority| !authority.host().is_empty());
-    authority
-        .and_then(|authority| match authority.port_u16() {
-            Some(port) if !bare.contains('@') => Some(format!("{}:{port}", authority.host())),
-            _ => (authority.host() == bare).then(|| format!("{bare}:{default_port}")),
-        })
-        .ok_or_else(|| invalid!("{} is not an address: write it as HOST:PORT, such as 127.0.0.1:7443", quoted(text)))
-}
-
-/// The name or address in `HOST:PORT`.
-pub fn host_of(endpoint: &str) -> &str {
-    endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
-}
-
-/// Whether only the machine itself can reach it.
-pub fn is_loopback(endpoint: &str) -> bool {
-    let host = host_of(endpoint);
-    host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endpoints_are_normalised() {
-        for (text, endpoint) in [("a.example", "a.example:7443"), (" https://a:1/\r", "a:1"), ("[::1]:2", "[::1]:2")] {
-            assert_eq!(parse_endpoint(text).as_deref(), Ok(endpoint));
-        }
-        for text in ["", ":1", "a:port", "a:70000", "http://a:1", "a b", "me@a:1"] {
-            assert!(parse_endpoint(text).is_err(), "{text}");
-        }
-    }
 }

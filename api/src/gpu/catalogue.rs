@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::quoted;
+use crate::text::{bounded, quoted};
 use crate::units::GIB;
 use crate::v1::GpuModel;
 use crate::{Invalid, ids, invalid};
@@ -125,7 +125,7 @@ impl Catalogue {
 
     /// The canonical selector for a name as someone typed it, if it matches any model.
     pub fn selector(&self, text: &str) -> Option<String> {
-        let lower = text.trim().to_ascii_lowercase();
+        let lower = Some(text.trim().to_ascii_lowercase()).filter(|text| text.len() <= MAX_REQUEST_BYTES)?;
         if self.models.iter().any(|model| model.name == lower) {
             return Some(lower);
         }
@@ -153,7 +153,7 @@ impl Catalogue {
     }
 
     pub fn unknown(&self, text: &str) -> Invalid {
-        let typed = words(&text.to_ascii_lowercase()).collect::<Vec<_>>().join("-");
+        let typed = words(&bounded(text, MAX_REQUEST_BYTES).to_ascii_lowercase()).collect::<Vec<_>>().join("-");
         let names: BTreeSet<_> = self.models.iter().flat_map(|model| [model.family(), model.name.as_str()]).collect();
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_cached_key(|name| {
@@ -162,12 +162,17 @@ impl Catalogue {
         });
         names.truncate(3);
         invalid!(
-            "unknown GPU model {}; the nearest names are {}. `gcloudctl gpu models` lists them all",
+            "{UNKNOWN_MODEL} {}; the nearest names are {}. `gcloudctl gpu models` lists them all",
             quoted(text),
             names.join(", ")
         )
     }
 }
+
+/// How the error for one begins.
+pub const UNKNOWN_MODEL: &str = "unknown GPU model";
+/// Matching a name takes time with the square of its length.
+pub(super) const MAX_REQUEST_BYTES: usize = 256;
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(['-', '_', '.', ' ']).filter(|word| !word.is_empty() && !BRAND_WORDS.contains(word))

@@ -3,13 +3,13 @@
 use std::fmt;
 
 use super::Catalogue;
+use super::catalogue::MAX_REQUEST_BYTES;
 use crate::text::quoted;
 use crate::units::format_mib;
 use crate::v1::{GpuModel, GpuRequest};
 use crate::{Invalid, invalid};
 
 pub const MAX_GPUS_PER_VM: u32 = 16;
-const MAX_REQUEST_BYTES: usize = 256;
 
 pub fn parse_request(
     catalogue: &Catalogue,

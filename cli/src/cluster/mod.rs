@@ -16,7 +16,7 @@ use gpucloud_api::{call, list, text};
 
 use crate::error::Result;
 use crate::session::Session;
-use crate::vm::wait::Waiting;
+use crate::wait::Waiting;
 
 #[derive(Subcommand)]
 pub enum Command {

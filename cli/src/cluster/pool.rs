@@ -12,7 +12,8 @@ use super::{seconds, wait};
 use crate::error::{Exit, Result};
 use crate::session::Session;
 use crate::vm::spec::{Joining, Machine};
-use crate::vm::wait::{Goal, Waiting};
+use crate::vm::wait::Goal;
+use crate::wait::Waiting;
 
 #[derive(clap::Args)]
 pub struct Bounds {

@@ -1,6 +1,6 @@
 //! Following a cluster or its nodes until they get somewhere.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpucloud_api::text::printable;
 use gpucloud_api::v1::cluster::State;
@@ -10,7 +10,7 @@ use gpucloud_api::v1::{Cluster, NodePool, Vm};
 use super::show::{self, with_reason};
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::vm::wait::{RESTART_PATIENCE, Waiting};
+use crate::wait::{Waiting, poll};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -25,24 +25,18 @@ async fn follow(
     id: &str,
     awaited: impl Fn(&Cluster) -> Result<Option<String>>,
 ) -> Result<Cluster> {
-    let (mut told, mut last_contact) = (String::new(), Instant::now());
-    let poll = async {
+    let (mut told, mut pause) = (String::new(), Duration::ZERO);
+    let wait = async {
         loop {
-            match super::get(session, id).await {
-                Err(error) if error.exit == Exit::Unreachable && last_contact.elapsed() < RESTART_PATIENCE => {}
-                found => {
-                    let cluster = found?;
-                    let Some(news) = awaited(&cluster)?.filter(|_| !waiting.no_wait) else { return Ok(cluster) };
-                    if news != told {
-                        eprintln!("{}", printable(&news));
-                    }
-                    (told, last_contact) = (news, Instant::now());
-                }
+            let cluster = poll(pause, async || super::get(session, id).await).await?;
+            let Some(news) = awaited(&cluster)?.filter(|_| !waiting.no_wait) else { return Ok(cluster) };
+            if news != told {
+                eprintln!("{}", printable(&news));
             }
-            tokio::time::sleep(POLL).await;
+            (told, pause) = (news, POLL);
         }
     };
-    waiting.bound(poll).await.unwrap_or_else(|(exit, what)| {
+    waiting.bound(wait).await.unwrap_or_else(|(exit, what)| {
         Err(exit.because(format!("{what}; {told}. The work goes on, and `gcloudctl cluster get` shows it")))
     })
 }

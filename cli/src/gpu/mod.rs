@@ -13,7 +13,7 @@ pub use show::{kind_name, summary};
 
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::vm::wait::Waiting;
+use crate::wait::{Waiting, poll};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -91,8 +91,7 @@ async fn get(session: &Session, gpu: String) -> Result<Gpu> {
 async fn until(session: &Session, mut gpu: Gpu, waiting: Waiting, ends: &[State]) -> Result<Gpu> {
     let (started, mut shown) = (Instant::now(), None);
     while !waiting.no_wait && (gpu.order_pending || !ends.contains(&gpu.state())) {
-        let reason = if gpu.reason.is_empty() { String::new() } else { format!(": {}", gpu.reason) };
-        let now = format!("{} is {}{reason}", gpu.address, gpu.state().as_str_name());
+        let now = gpucloud_api::text::describe(&gpu.address, gpu.state().as_str_name(), &gpu.reason);
         if gpu.state() == State::Unknown {
             return Err(Exit::Failed.because(format!("{now}, as its host is unreachable. The order stands")));
         }
@@ -105,8 +104,7 @@ async fn until(session: &Session, mut gpu: Gpu, waiting: Waiting, ends: &[State]
         if shown.replace(gpu.state()).is_some_and(|before| before != gpu.state()) {
             eprintln!("{} is {}", gpu.address, gpu.state().as_str_name());
         }
-        tokio::time::sleep(POLL).await;
-        gpu = get(session, format!("{}/{}", gpu.host, gpu.id)).await?;
+        gpu = poll(POLL, async || get(session, format!("{}/{}", gpu.host, gpu.id)).await).await?;
     }
     Ok(gpu)
 }

@@ -7,7 +7,8 @@ use gpucloud_api::{call, invalid};
 
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::vm::wait::{Goal, Waiting};
+use crate::vm::wait::Goal;
+use crate::wait::Waiting;
 use crate::{ssh, vm};
 
 /// Within the login user's home.

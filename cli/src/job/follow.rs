@@ -2,10 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use gpucloud_api::text::printable;
 use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::{Job, JobOutput, ReadJobLogRequest};
@@ -16,7 +15,7 @@ use tokio::time::sleep;
 use crate::error::{Error, Exit, Result};
 use crate::output;
 use crate::session::Session;
-use crate::vm::wait::RESTART_PATIENCE;
+use crate::wait::poll;
 
 const POLL: Duration = Duration::from_secs(1);
 /// Of a line that is held back until it is whole.
@@ -83,7 +82,13 @@ impl Printer {
     }
 
     async fn read(&self, session: &Session, job_id: &str, node: &Node, follow: bool) -> Result {
-        let request = ReadJobLogRequest { job: job_id.to_owned(), node: node.rank, offset: node.offset.get(), follow };
+        let request = ReadJobLogRequest {
+            job: job_id.to_owned(),
+            node: node.rank,
+            offset: node.offset.get(),
+            follow,
+            tail_bytes: 0,
+        };
         let mut outputs = call!(session.client, JobServiceClient.read_job_log, request).await?;
         while let Some(JobOutput { data, stderr, next_offset }) = outputs.message().await? {
             node.offset.set(next_offset);
@@ -119,12 +124,11 @@ impl Printer {
 }
 
 fn describe(job: &Job) -> String {
-    let reason = if job.reason.is_empty() { String::new() } else { format!(": {}", printable(&job.reason)) };
-    format!("{} is {}{reason}", job.name, job.state().as_str_name())
+    gpucloud_api::text::describe(&job.name, job.state().as_str_name(), &job.reason)
 }
 
 async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<Job> {
-    let (mut shown, mut last_contact) = (String::new(), Instant::now());
+    let mut shown = String::new();
     while job.end_time.is_none() {
         if job.simulated && needs_a_guest {
             let name = &job.name;
@@ -135,11 +139,7 @@ async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<J
         if std::mem::replace(&mut shown, describe(&job)) != shown {
             eprintln!("{shown}");
         }
-        sleep(POLL).await;
-        match super::get(session, &job.id).await {
-            Err(error) if error.exit == Exit::Unreachable && last_contact.elapsed() < RESTART_PATIENCE => {}
-            now => (job, last_contact) = (now?, Instant::now()),
-        }
+        job = poll(POLL, async || super::get(session, &job.id).await).await?;
     }
     Ok(job)
 }

@@ -15,7 +15,7 @@ use gpucloud_api::{call, list};
 use crate::error::Result;
 use crate::session::Session;
 use crate::ssh;
-use crate::vm::wait::Waiting;
+use crate::wait::Waiting;
 
 #[derive(Subcommand)]
 pub enum Command {

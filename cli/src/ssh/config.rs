@@ -1,5 +1,6 @@
 //! `gcloudctl ssh-config`: an ssh config of our own, included from the user's.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -100,10 +101,33 @@ async fn render(session: &Session) -> Result<String> {
 
 /// A VM must not take over a name that already means another machine.
 fn users_own_hosts() -> Result<Vec<String>> {
-    let config = text::decode(&files::if_present(fs::read(users_file()?))?.unwrap_or_default()).to_lowercase();
-    let host_lines = config.lines().filter_map(|line| line.trim().strip_prefix("host")?.strip_prefix([' ', '\t', '=']));
-    let theirs = host_lines.filter(|line| !line.contains(SUFFIX)).flat_map(str::split_whitespace);
-    Ok(theirs.chain(["localhost"]).map(String::from).collect())
+    let (ssh_dir, mut hosts) = (users_file()?.with_file_name(""), vec!["localhost".to_owned()]);
+    let (mut unread, mut seen) = (vec![users_file()?], BTreeSet::new());
+    while let Some(path) = unread.pop() {
+        let Some(path) = path.canonicalize().ok().filter(|path| path.is_file() && seen.insert(path.clone())) else {
+            continue;
+        };
+        for line in text::decode(&fs::read(path)?).lines().filter(|line| !line.contains(SUFFIX)) {
+            let (keyword, values) = line.trim().split_once([' ', '\t', '=']).unwrap_or_default();
+            let values = values.split([' ', '\t', '=', '"']).filter(|value| !value.is_empty());
+            match keyword.to_lowercase().as_str() {
+                "host" => hosts.extend(values.map(str::to_lowercase)),
+                "include" => unread.extend(values.flat_map(|pattern| included(&ssh_dir, pattern))),
+                _ => {}
+            }
+        }
+    }
+    Ok(hosts)
+}
+
+/// A name with a wildcard stands for all of its directory.
+fn included(ssh_dir: &Path, pattern: &str) -> Vec<PathBuf> {
+    let in_home = pattern.strip_prefix("~/").and_then(|rest| Some(paths::home().ok()?.join(rest)));
+    let path = in_home.unwrap_or_else(|| ssh_dir.join(pattern));
+    match pattern.contains(['*', '?', '[']) {
+        true => fs::read_dir(path.with_file_name("")).into_iter().flatten().flatten().map(|it| it.path()).collect(),
+        false => vec![path],
+    }
 }
 
 /// At the top, since below a Host line it would apply to that host alone.

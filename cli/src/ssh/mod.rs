@@ -20,7 +20,8 @@ use gpucloud_api::{files, invalid, openssh, paths, text};
 
 use crate::error::{Error, Exit, Result};
 use crate::session::Session;
-use crate::vm::wait::{Goal, Waiting};
+use crate::vm::wait::Goal;
+use crate::wait::Waiting;
 use crate::{output, ssh_key, tenant, vm};
 
 #[derive(Args)]
@@ -147,12 +148,18 @@ pub async fn reachable(session: &Session, name: &str) -> Result<Vm> {
     Err(Exit::Failed.because(refusal))
 }
 
+const HOST_KEY_LIFE: std::time::Duration = std::time::Duration::from_secs(30 * 86_400);
+
 /// The user's own ssh config is left out, so that nothing in it can get in the way.
 fn client(program: &str, session: &Session, vm: &Vm) -> Result<Command> {
     let known_hosts = paths::client_dir()?.join("known_hosts").join(vm.id.replace('/', ""));
     files::create_private_dir(&known_hosts.with_file_name(""))?;
     let line = known_hosts_line(vm);
     if fs::read_to_string(&known_hosts).ok().as_ref() != Some(&line) {
+        // There is one for each VM ever reached, and any is written again when it is needed.
+        let others = fs::read_dir(known_hosts.with_file_name(""))?.flatten();
+        let age = |file: &fs::DirEntry| file.metadata().ok()?.modified().ok()?.elapsed().ok();
+        others.filter(|file| age(file) > Some(HOST_KEY_LIFE)).for_each(|old| drop(fs::remove_file(old.path())));
         files::write_private(&known_hosts, line)?;
     }
     let own_path = own_path()?;

@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use clap::Args;
 use gpucloud_api::text::printable;
-use gpucloud_api::units::format_duration;
 
 use crate::error::{Exit, Result};
 use crate::output::Show;
 use crate::session::Session;
-use crate::vm::wait::{RESTART_PATIENCE, Waiting};
+use crate::wait::{Waiting, poll};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -50,13 +49,11 @@ fn doing(state: &str, reason: &str) -> String {
 
 /// `None` once it is deleted.
 async fn follow<T: Store>(session: &Session, mut store: T) -> Result<Option<T>> {
-    let (mut shown, mut last_contact) = (String::new(), std::time::Instant::now());
+    let mut shown = String::new();
     while let Some(work) = store.work() {
-        tokio::time::sleep(POLL).await;
-        match T::get(session, store.names().0).await {
+        match poll(POLL, async || T::get(session, store.names().0).await).await {
             Err(error) if error.exit == Exit::NotFound => return Ok(None),
-            Err(error) if error.exit == Exit::Unreachable && last_contact.elapsed() < RESTART_PATIENCE => continue,
-            now => (store, last_contact) = (now?, std::time::Instant::now()),
+            now => store = now?,
         }
         if work != shown && store.work().is_some() {
             eprintln!("{} is {work}", store.names().1);
@@ -73,9 +70,10 @@ async fn settled<T: Store>(session: &Session, store: T, waiting: Waiting) -> Res
     if waiting.no_wait {
         return Ok(Some(store));
     }
-    let limit = waiting.timeout.unwrap_or(Duration::MAX);
-    let late = |_| Exit::TimedOut.because(format!("timed out after {}; the work goes on", format_duration(limit)));
-    tokio::time::timeout(limit, follow(session, store)).await.map_err(late)?
+    waiting
+        .bound(follow(session, store))
+        .await
+        .map_err(|(exit, what)| exit.because(format!("{what}; the work goes on")))?
 }
 
 /// Waits for the change that has returned `store`, and prints how it then is.

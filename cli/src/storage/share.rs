@@ -9,7 +9,7 @@ use super::{Destination, Store, await_deletion, doing, show_settled};
 use crate::error::{Exit, Result};
 use crate::output::{self, Fields, Show};
 use crate::session::Session;
-use crate::vm::wait::Waiting;
+use crate::wait::Waiting;
 
 #[derive(clap::Args)]
 pub struct Subject {

@@ -11,7 +11,7 @@ use super::{Destination, Store, await_deletion, doing, show_settled};
 use crate::error::Result;
 use crate::output::{self, Fields, Show};
 use crate::session::Session;
-use crate::vm::wait::Waiting;
+use crate::wait::Waiting;
 
 #[derive(clap::Args)]
 pub struct Subject {

@@ -7,10 +7,11 @@ use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmsRequest, Preview, Vm, preview};
 
 use super::spec::Create;
-use super::wait::{Goal, Waiting};
+use super::wait::Goal;
 use crate::error::Result;
 use crate::output::{Fields, Show};
 use crate::session::Session;
+use crate::wait::Waiting;
 use crate::{cluster, gpu, image, market, ssh};
 
 pub async fn run(args: &Create, session @ Session { client, output, .. }: &Session) -> Result {

@@ -11,11 +11,12 @@ use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list};
-use wait::{Goal, Waiting};
+use wait::Goal;
 
 use crate::error::Result;
 use crate::session::Session;
 use crate::ssh;
+use crate::wait::Waiting;
 
 /// One VM, and how long to wait for it.
 #[derive(clap::Args)]

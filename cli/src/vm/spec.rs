@@ -9,12 +9,12 @@ use gpucloud_api::units::parse_mib;
 use gpucloud_api::v1::{CreateVmRequest, NodeSettings, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
 use gpucloud_api::{Invalid, invalid, text};
 
-use super::wait::Waiting;
 use crate::error::{Exit, Result};
 use crate::limits::{Limits, Timeouts};
 use crate::market::credit::{Cap, parse_cap};
 use crate::ssh_key;
 use crate::tenant::but_none;
+use crate::wait::Waiting;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum OnPreempt {

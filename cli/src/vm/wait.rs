@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpucloud_api::call;
-use gpucloud_api::text::printable;
-use gpucloud_api::units::{format_duration, parse_duration};
+use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{Vm, WatchVmRequest};
@@ -12,19 +11,7 @@ use indicatif::ProgressBar;
 
 use crate::error::{Exit, Result};
 use crate::session::Session;
-
-/// How long a wait outlasts a controller that has gone away.
-pub const RESTART_PATIENCE: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Default, clap::Args)]
-pub struct Waiting {
-    /// Return as soon as the request is accepted
-    #[arg(long)]
-    pub no_wait: bool,
-    /// Stop waiting after this long, with exit code 6; the work goes on
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub timeout: Option<Duration>,
-}
+use crate::wait::{RESTART_PATIENCE, Waiting};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -93,8 +80,7 @@ impl Goal {
 }
 
 fn describe(vm: &Vm) -> String {
-    let reason = if vm.reason.is_empty() { String::new() } else { format!(": {}", printable(&vm.reason)) };
-    format!("{} is {}{reason}", vm.name, vm.state().as_str_name())
+    gpucloud_api::text::describe(&vm.name, vm.state().as_str_name(), &vm.reason)
 }
 
 fn dead_end(vm: &Vm) -> crate::error::Error {
@@ -115,17 +101,6 @@ fn dead_end(vm: &Vm) -> crate::error::Error {
 }
 
 impl Waiting {
-    /// Fails at the timeout and at Ctrl-C, and says which.
-    pub async fn bound<T>(self, wait: impl Future<Output = T>) -> std::result::Result<T, (Exit, String)> {
-        let limit = self.timeout.unwrap_or(Duration::MAX);
-        tokio::select! {
-            outcome = tokio::time::timeout(limit, wait) => {
-                outcome.map_err(|_| (Exit::TimedOut, format!("timed out after {}", format_duration(limit))))
-            }
-            _ = tokio::signal::ctrl_c() => Err((Exit::Interrupted, "stopped waiting".to_owned())),
-        }
-    }
-
     /// Returns the VM as it last was.
     pub async fn until(self, session: &Session, mut vm: Vm, goal: Goal) -> Result<Vm> {
         if self.no_wait || goal.is_reached(&vm)? {

@@ -53,7 +53,8 @@ pub async fn of_vm(visit: &Visit<'_>, name: &str) -> Result<Page> {
 pub async fn of_job(visit: &Visit<'_>, name: &str) -> Result<Page> {
     let job = call!(visit.client, JobServiceClient.get_job, GetJobRequest { job: name.to_owned() }).await?;
     let node = visit.request.query.get("node").parse().unwrap_or(0);
-    let request = ReadJobLogRequest { job: job.id.clone(), node, offset: 0, follow: false };
+    let request =
+        ReadJobLogRequest { job: job.id.clone(), node, offset: 0, follow: false, tail_bytes: MAX_BYTES as u32 };
     let log = tail(call!(visit.client, JobServiceClient.read_job_log, request), |output| output.data).await;
     let nodes = html! { @for vm in job.nodes.iter().filter(|it| !it.is_empty()) { (vms::link(visit, vm)) " " } };
     let exit_code = job.exit_code.map(|code| code.to_string()).unwrap_or_default();

@@ -28,7 +28,7 @@ pub struct Caller {
     pub token: TokenId,
     pub tenant: TenantId,
     /// The call named its tenant.
-    pub chose_tenant: bool,
+    chose_tenant: bool,
     /// Its token reaches no other tenant of its user.
     pub is_confined: bool,
     pub role: Role,
@@ -138,6 +138,10 @@ impl Caller {
 
     pub fn is_operator(&self) -> bool {
         self.role == Role::Operator
+    }
+
+    pub fn sees_whole_cloud(&self) -> bool {
+        self.is_operator() && !self.chose_tenant
     }
 
     /// An operator is one too.

@@ -61,10 +61,10 @@ pub async fn admit(
                 state.tenants.require(caller.tenant.as_str()).map(|tenant| (caller, tenant.rate()))
             })?;
             let permit = leader.throttle.admit(&caller, rate)?;
+            // For the log, even if it is refused.
+            head.extensions.insert(caller.clone());
             caller.check_access()?;
-            let lease =
-                method.streams_replies.then(|| Lease { core: leader.core.clone(), caller: caller.clone(), permit });
-            head.extensions.insert(caller);
+            let lease = method.streams_replies.then(|| Lease { core: leader.core.clone(), caller, permit });
             return Ok(lease);
         }
     }

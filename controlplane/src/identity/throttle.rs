@@ -65,6 +65,10 @@ impl Throttle {
         caller.method.streams_replies.then(|| allowance.stream()).transpose().map_err(refuse)
     }
 
+    pub fn retain(&self, exists: impl Fn(&TenantId) -> bool) {
+        self.0.lock().unwrap().retain(|tenant, _| exists(tenant));
+    }
+
     /// For one that is no call of a user's.
     pub fn admit_stream(&self, tenant: &TenantId) -> Result<OwnedSemaphorePermit, Status> {
         self.0

@@ -77,7 +77,9 @@ pub async fn admit(kube: &mut Kube, cluster: &Cluster, user: &User, ttl_s: u32) 
 
 /// Deletes the accounts of those who have left, or have another role now.
 pub async fn dismiss_former(leader: &Leader, kube: &mut Kube, cluster: &Cluster) -> Outcome {
-    for Named { metadata } in kube.list(&format!("/api/v1/serviceaccounts?labelSelector={USER_LABEL}")).await? {
+    // A list is cut short, and members can make accounts of their own in `default`.
+    let query = format!("labelSelector={USER_LABEL}&fieldSelector=metadata.namespace!%3Ddefault");
+    for Named { metadata } in kube.list(&format!("/api/v1/serviceaccounts?{query}")).await? {
         let user_id = metadata.labels.get(USER_LABEL).map_or("", String::as_str);
         let due = leader
             .read(|state| namespace_of(state.clusters.require(&cluster.id).ok()?, state.users.require(user_id).ok()?));

@@ -1,4 +1,4 @@
-//! Marks a host unreachable once it has been without a link for a while.
+//! Marks a host unreachable once it has been without a link for a while, and forgets what has been deleted.
 
 use std::time::Duration;
 
@@ -10,10 +10,17 @@ use crate::core::Leader;
 use crate::state::store::command::Action;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const CHECKS_PER_SWEEP: u32 = 600;
 
 pub async fn run(leader: &Leader) {
-    loop {
+    for check in (1..=CHECKS_PER_SWEEP).cycle() {
         sleep(CHECK_INTERVAL).await;
+        if check == CHECKS_PER_SWEEP {
+            leader.read(|state| {
+                leader.contacts.retain(|host| state.hosts.get(host).is_some());
+                leader.throttle.retain(|tenant| state.tenants.get(tenant).is_some());
+            });
+        }
         join_all(leader.links.overdue().into_iter().map(|host| lose(leader, host))).await;
     }
 }

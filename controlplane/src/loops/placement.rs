@@ -114,7 +114,7 @@ pub async fn run(leader: &Leader, mut errands: mpsc::Receiver<Errand>) {
     let mut changes = leader.replica.subscribe(Topic::Queue);
     leader.until_open().await;
     let (mut fleet, mut line, mut received) = (Fleet::default(), Line::default(), Vec::new());
-    let (mut is_stale, mut rested) = (true, Instant::now());
+    let (mut is_stale, mut rested, mut looks) = (true, Instant::now(), Vec::new());
     loop {
         let due = if is_stale {
             Some(rested)
@@ -127,7 +127,7 @@ pub async fn run(leader: &Leader, mut errands: mpsc::Receiver<Errand>) {
             () = changes.changed(), if !is_stale => is_stale = true,
             () = sleep_until(due.unwrap_or(rested)), if due.is_some() => is_stale = true,
         }
-        let (mut batch, mut looks) = (Vec::new(), Vec::new());
+        let mut batch = Vec::new();
         for Errand(task) in received.drain(..) {
             match task {
                 Task::Ask(ask) => batch.push(ask),
@@ -136,10 +136,11 @@ pub async fn run(leader: &Leader, mut errands: mpsc::Receiver<Errand>) {
         }
         // The queue comes first, so that room that has come free goes to those that waited for it.
         is_stale |= changes.changed().now_or_never().is_some() || due.is_some_and(|due| due <= Instant::now());
-        if is_stale && (rested <= Instant::now() || !looks.is_empty()) {
+        if is_stale && rested <= Instant::now() {
             (is_stale, rested) = (false, serve_queue(leader, &mut fleet, &mut line).await);
         }
-        for look in looks {
+        // A look waits for the next pass, and cannot cut the rest short.
+        for look in looks.extract_if(.., |_| !is_stale) {
             leader.read(|state| {
                 fleet.refresh(&leader.links, state, leader.ambient.now_ms());
                 look(state, &mut fleet, &line);

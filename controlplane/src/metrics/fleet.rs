@@ -20,8 +20,7 @@ pub fn describe(leader: &Leader, sheet: &mut Sheet) {
         state.hosts.all().for_each(|it| host(leader, state, it, sheet));
         state.tenants.all().for_each(|it| tenant(leader, state, it, sheet));
         for (name, limit_watts) in &state.cloud.circuits {
-            let watts =
-                state.hosts_on(name).map(|host| f64::from(state.draw_watts(host, |vm| vm.claim() == Claim::Held)));
+            let watts = state.hosts_on(name).map(|host| f64::from(state.held_watts(host)));
             sheet.add(
                 ("circuit_power_watts", "The most that its hosts could draw now"),
                 &[("circuit", name)],
@@ -36,7 +35,7 @@ fn host(leader: &Leader, state: &State, host: &Host, sheet: &mut Sheet) {
     let labels = &[("host", host.name())];
     sheet.add(("host_up", "0 once it is unreachable"), labels, !host.unreachable);
     sheet.add(("host_cordoned", "1 while it takes no VMs"), labels, host.cordoned);
-    let watts = state.draw_watts(host, |vm| vm.claim() == Claim::Held);
+    let watts = state.held_watts(host);
     sheet.add(("host_power_watts", "The most that it could draw now"), labels, watts);
     if let Some(limit) = host.power().limit_watts.filter(|watts| *watts > 0) {
         sheet.add(("host_power_limit_watts", "Its budget"), labels, limit);

@@ -7,7 +7,6 @@ use tonic::{Request, Response, Status};
 use super::Api;
 use super::call::{Reply, paginate};
 use crate::state::store::command::Action;
-use crate::state::store::vm::Claim;
 use crate::state::{Object, State};
 
 #[tonic::async_trait]
@@ -41,7 +40,7 @@ impl CircuitService for Api {
 }
 
 fn view(state: &State, name: &str) -> Circuit {
-    let draws = state.hosts_on(name).map(|host| state.draw_watts(host, |vm| vm.claim() == Claim::Held));
+    let draws = state.hosts_on(name).map(|host| state.held_watts(host));
     let mut hosts: Vec<_> = state.hosts_on(name).map(|host| host.name().to_owned()).collect();
     hosts.sort();
     let limit_watts = state.cloud.circuits.get(name).copied().unwrap_or(0);

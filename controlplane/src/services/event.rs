@@ -11,7 +11,7 @@ use crate::state::{CLOUD, events_prefix};
 impl EventService for Api {
     async fn list_events(&self, request: Request<ListEventsRequest>) -> Reply<ListEventsResponse> {
         let call = self.call(request)?;
-        let sees_all = call.caller.is_operator() && !call.caller.chose_tenant;
+        let sees_all = call.caller.sees_whole_cloud();
         let (prefix, size) =
             (events_prefix(if sees_all { CLOUD } else { call.tenant() }), page_size(&call.message.page));
         let position = match call.message.page.as_ref().map_or("", |page| &page.token) {

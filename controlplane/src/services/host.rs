@@ -174,7 +174,7 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         draining: host.draining,
         labels: host.labels.clone(),
         power: Some(host.power()),
-        power_watts: state.draw_watts(host, |vm| vm.claim() == Claim::Held),
+        power_watts: state.held_watts(host),
         departures: if manages { state.departures(host) as u32 } else { 0 },
         volumes: stores(StoreKind::Volume),
         shares: stores(StoreKind::Share),

@@ -5,7 +5,7 @@ use gpucloud_api::text::quoted;
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::image_service_server::ImageService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{invalid, link, timestamp};
+use gpucloud_api::{invalid, link};
 use gpucloud_images::built_in_manifests;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -57,7 +57,7 @@ fn view(state: &State, key: &str, with_packages: bool) -> Image {
         size_mib: image.size_mib(),
         min_disk_mib: image.min_disk_mib(),
         copies: state.copies_of(image) as u32,
-        create_time: (image.create_time_ms > 0).then(|| timestamp(image.create_time_ms)),
+        create_time: gpucloud_api::timestamp_if_set(image.create_time_ms),
         ..recipe
     }
 }

@@ -47,7 +47,7 @@ fn view(state: &State, job: &store::Job) -> Job {
         tenant: state.tenant_name(&job.tenant_id),
         owner: state.owner_name(&state.owned_job(job)),
         create_time: Some(timestamp(job.create_time_ms)),
-        end_time: (job.end_time_ms > 0).then(|| timestamp(job.end_time_ms)),
+        end_time: gpucloud_api::timestamp_if_set(job.end_time_ms),
         expire_time: expire_time_ms(job).map(timestamp),
         simulated: nodes.iter().any(|node| node.simulated),
     }
@@ -155,7 +155,7 @@ impl JobService for Api {
 
     async fn read_job_log(&self, request: Request<ReadJobLogRequest>) -> Reply<Self::ReadJobLogStream> {
         let call = self.call(request)?;
-        let ReadJobLogRequest { job, node, offset, follow } = &call.message;
+        let ReadJobLogRequest { job, node, offset, follow, tail_bytes } = &call.message;
         let (vm, is_over) = self.core.read(|state| {
             let job = state.jobs.find(call.tenant(), job)?;
             let last = job.vm_ids.len().saturating_sub(1);
@@ -170,7 +170,8 @@ impl JobService for Api {
             return Ok(Response::new(stream::empty().boxed()));
         }
         let target = if *follow && !is_over { Target::FollowJobLog } else { Target::JobLog };
-        let open = Open { vm_id: vm.id, target: target.into(), offset: *offset, ..Open::default() };
+        let open =
+            Open { vm_id: vm.id, target: target.into(), offset: *offset, tail_bytes: *tail_bytes, ..Open::default() };
         let chunks = call.leader.links.open((&vm.host_id).into(), open, stream::pending().boxed()).await?;
         let decode = |chunk: Result<Chunk, _>| {
             let output = chunk.ok().and_then(|chunk| JobOutput::decode(chunk.data.as_slice()).ok());

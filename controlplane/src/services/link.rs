@@ -1,23 +1,22 @@
 //! The controller's end of a host's stream: orders go out, inventories and reports come in.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::ids::{self, HostId, SnapshotId, VmId};
+use gpucloud_api::ids::HostId;
 use gpucloud_api::link::link_service_server::LinkService;
 use gpucloud_api::link::*;
-use gpucloud_api::openssh::parse_public_keys;
-use gpucloud_api::text::printable;
-use gpucloud_api::token::is_sha256_hex;
+use gpucloud_api::text::bounded;
 use gpucloud_api::v1::Chunk;
+use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
 use super::call::{Reply, leader_of};
+use super::link_input::{self, MAX_REASON_CHARS, bounded_error, is_providers};
 use crate::core::Leader;
 use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::kubernetes::authority::bootstrap_token;
@@ -27,12 +26,9 @@ use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost, command::A
 use crate::state::{Object, State, Topic};
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;
-pub(super) const MAX_REASON_CHARS: usize = 1000;
-const MAX_PROVIDERS_GPUS: usize = 256;
-const MAX_FINDINGS: usize = 64;
-const MAX_CONSOLE_TAIL_CHARS: usize = 4000;
+const MAX_REPORT_BYTES_PER_COMMAND: usize = 1 << 20;
 
-/// Boxed, since each host's channel has room for 32.
+/// Boxed, since a channel allocates 32 slots at a time.
 type Outbox = mpsc::Sender<Box<Result<ControllerMessage, Status>>>;
 
 #[tonic::async_trait]
@@ -139,17 +135,27 @@ async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) 
             leader.contacts.hear(host, arrival_ms);
             match body {
                 Some(host_message::Body::Inventory(inventory)) => update(leader, host, inventory, None).await?,
-                Some(host_message::Body::Report(report)) => reports.push(sanitised(report)),
+                Some(host_message::Body::Report(report)) => {
+                    reports.push(link_input::report(report)?);
+                    if reports.iter().map(Message::encoded_len).sum::<usize>() > MAX_REPORT_BYTES_PER_COMMAND {
+                        report_vms(leader, host, std::mem::take(&mut reports)).await?;
+                    }
+                }
                 Some(host_message::Body::Storage(report)) => report_storage(leader, host, report).await?,
-                Some(host_message::Body::Health(health)) => leader.links.set_health(host, health),
+                Some(host_message::Body::Health(health)) => leader.links.set_health(host, link_input::health(health)?),
                 Some(host_message::Body::Hello(_) | host_message::Body::Pulse(_)) | None => {}
             }
         }
-        if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
-            let is_rented = leader.read(|state| state.meters.rented_on(host.as_str()).next().is_some());
-            let heard = if is_rented { leader.contacts.of(host) } else { Vec::new() };
-            leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports, heard })).await?;
-        }
+        report_vms(leader, host, reports).await?;
+    }
+    Ok(())
+}
+
+async fn report_vms(leader: &Leader, host: &HostId, reports: Vec<VmReport>) -> Result<(), Status> {
+    if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
+        let is_rented = leader.read(|state| state.meters.rented_on(host.as_str()).next().is_some());
+        let heard = if is_rented { leader.contacts.of(host) } else { Vec::new() };
+        leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports, heard })).await?;
     }
     Ok(())
 }
@@ -206,10 +212,6 @@ async fn send(
     }
 }
 
-fn is_providers(state: &State, id: &HostId) -> bool {
-    state.hosts.get(id).is_some_and(Host::is_providers)
-}
-
 fn unseal(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
     if let Some(node) = order.cluster.as_mut().and_then(|cluster| cluster.node.as_mut()) {
         let (id, secret) = bootstrap_token(&leader.identity.secrets, &order.id, order.run);
@@ -260,77 +262,10 @@ async fn update(
     mut inventory: Inventory,
     mut holdings: Option<Holdings>,
 ) -> Result<(), Status> {
-    ids::check_name("host", &inventory.name)?;
-    if leader.read(|state| is_providers(state, id)) {
-        confine(&mut inventory)?;
-    }
-    inventory.gpus.sort_by(|a, b| a.address.cmp(&b.address));
-    inventory.gpus.iter_mut().for_each(|gpu| gpu.reason = bounded(&gpu.reason, MAX_REASON_CHARS));
-    inventory.troubles.iter_mut().for_each(|trouble| trouble.text = bounded(&trouble.text, MAX_REASON_CHARS));
-    inventory.findings.truncate(MAX_FINDINGS);
-    for text in inventory.findings.iter_mut().flat_map(|it| [&mut it.gpu, &mut it.message, &mut it.fix]) {
-        *text = bounded(text, MAX_REASON_CHARS);
-    }
-    inventory.address = ipv4_or_nothing(&inventory.address);
-    inventory.overlay.iter_mut().for_each(|overlay| overlay.reason = bounded(&overlay.reason, MAX_REASON_CHARS));
-    inventory.built_images.retain(|image| image.is_well_formed() && ids::check_name("image", &image.name).is_ok());
-    for image in &mut inventory.built_images {
-        (image.id, image.tenant_id, image.owner_id, image.source) = Default::default();
-    }
-    for Sighting { fingerprint, problem, .. } in &mut inventory.filesystems {
-        (*fingerprint, *problem) = (bounded(fingerprint, MAX_REASON_CHARS), bounded(problem, MAX_REASON_CHARS));
-    }
-    if let Some(Holdings { vms, stores }) = &mut holdings {
-        stores.retain(|held| {
-            ids::is_store_id(&held.id) && held.snapshots.keys().all(|id| SnapshotId::from(id).is_well_formed())
-        });
-        vms.retain(|held| held.order.as_ref().is_some_and(|order| VmId::from(&order.id).is_well_formed()));
-    }
+    leader.read(|state| link_input::check_inventory(state, id, &mut inventory, holdings.as_mut()))?;
     let update = UpdateHost { id: id.to_string(), inventory: Some(inventory), holdings };
     if leader.read(|state| state.is_news_of_host(&update)) {
         leader.commit(None, Action::UpdateHost(update)).await?;
     }
     Ok(())
-}
-
-/// A provider's host is on none of the operator's LANs or filesystems, and what it says goes into every controller's memory.
-fn confine(inventory: &mut Inventory) -> Result<(), Status> {
-    if inventory.gpus.len().max(inventory.models.len()) > MAX_PROVIDERS_GPUS {
-        return Err(Status::invalid_argument(format!("a provider's host can have at most {MAX_PROVIDERS_GPUS} GPUs")));
-    }
-    (inventory.bridges, inventory.filesystems) = Default::default();
-    inventory.models.iter_mut().for_each(|model| model.tdp_watts = model.tdp_watts.min(super::host::MAX_PART_WATTS));
-    Ok(())
-}
-
-/// A report's text ends up in the log, on terminals and in known_hosts files.
-fn sanitised(report: VmReport) -> VmReport {
-    let key = parse_public_keys(&report.ssh_host_key).ok().and_then(|mut keys| keys.pop());
-    let outcome = |it: &VolumeOutcome| VolumeOutcome { error: bounded_error(&it.error), ..it.clone() };
-    VmReport {
-        reason: bounded(&report.reason, MAX_REASON_CHARS),
-        driver_error: bounded(&report.driver_error, MAX_REASON_CHARS),
-        warning: bounded(&report.warning, MAX_REASON_CHARS),
-        console_tail: bounded(&report.console_tail, MAX_CONSOLE_TAIL_CHARS),
-        ssh_host_key: key.map(|key| key.line).unwrap_or_default(),
-        image_digest: Some(report.image_digest).filter(|digest| is_sha256_hex(digest)).unwrap_or_default(),
-        lan_address: ipv4_or_nothing(&report.lan_address),
-        volumes: report.volumes.iter().map(outcome).collect(),
-        ..report
-    }
-}
-
-fn ipv4_or_nothing(text: &str) -> String {
-    text.parse::<Ipv4Addr>().map(|address| address.to_string()).unwrap_or_default()
-}
-
-/// An empty one means success, so none may become empty.
-fn bounded_error(error: &str) -> String {
-    Some(bounded(error, MAX_REASON_CHARS))
-        .filter(|it| it.is_empty() == error.is_empty())
-        .unwrap_or("it failed".to_owned())
-}
-
-pub(super) fn bounded(text: &str, max_chars: usize) -> String {
-    printable(text).chars().take(max_chars).collect()
 }

@@ -16,6 +16,7 @@ mod image;
 mod job;
 mod join_token;
 mod link;
+mod link_input;
 mod node;
 mod node_pool;
 mod offer;

@@ -1,7 +1,6 @@
 //! Offers as the API shows them, and the search among them.
 
 use gpucloud_api::gpu::parse_request;
-use gpucloud_api::timestamp;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::list_offers_request::Order;
 use gpucloud_api::v1::{ListOffersRequest, ListOffersResponse, Offer};
@@ -31,7 +30,7 @@ impl<T> Call<T> {
             disk_price_micros: offer.disk_price_micros,
             schedule: offer.schedule.clone(),
             time_zone: offer.time_zone.clone(),
-            end_time: (offer.end_time_ms != 0).then(|| timestamp(offer.end_time_ms)),
+            end_time: gpucloud_api::timestamp_if_set(offer.end_time_ms),
             is_open: offer.close_time_ms(self.leader.ambient.now_ms(), state.spot_notice_s()).is_ok(),
             ..Offer::default()
         }

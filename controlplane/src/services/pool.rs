@@ -141,7 +141,7 @@ fn rentals<'a>(state: &'a State, pool: &'a store::Pool) -> impl Iterator<Item = 
             spot: vm.spec().spot,
             price_micros: rental.price_micros,
             seconds: state.meters.get(&vm.id, false).map_or(0, |meter| (meter.counted_ms / 1000) as u32),
-            end_time: (rental.end_time_ms != 0).then(|| timestamp(rental.end_time_ms)),
+            end_time: gpucloud_api::timestamp_if_set(rental.end_time_ms),
             is_ending: vm.is_leaving(),
             currency: state.currency().to_owned(),
         };

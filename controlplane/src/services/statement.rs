@@ -15,7 +15,7 @@ use crate::state::store::Entry;
 
 impl<T> Call<T> {
     fn reading(&self, period: &Option<Period>, token: &str) -> Result<Reading<'_>, Status> {
-        let scope = if self.caller.is_operator() && !self.caller.chose_tenant { CLOUD } else { self.tenant() };
+        let scope = if self.caller.sees_whole_cloud() { CLOUD } else { self.tenant() };
         Reading::begin(
             &self.leader,
             scope,

@@ -1,7 +1,6 @@
 use gpucloud_api::client::is_loopback;
 use gpucloud_api::ids::TokenId;
 use gpucloud_api::text::{printable, quoted};
-use gpucloud_api::timestamp;
 use gpucloud_api::token::{Token, sha256};
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_server::TokenService;
@@ -101,7 +100,7 @@ impl TokenService for Api {
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
         let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
         call.reply(|state| {
-            let users: Vec<_> = match call.caller.is_operator() && !call.caller.chose_tenant {
+            let users: Vec<_> = match call.caller.sees_whole_cloud() {
                 true => state.users.all().collect(),
                 false => state.users.members(call.tenant(), "").collect(),
             };
@@ -137,7 +136,7 @@ impl Call<CreateTokenRequest> {
         }
         let user = self.find_user(state, name).or_else(|missing| {
             // An operator need not name the tenant.
-            let may_look = self.caller.is_operator() && !self.caller.chose_tenant;
+            let may_look = self.caller.sees_whole_cloud();
             let namesakes = state.users.all().filter(|user| may_look && (user.name == name || user.id == name));
             match namesakes.collect::<Vec<_>>()[..] {
                 [] => Err(missing),
@@ -190,7 +189,7 @@ impl<T: Message> Call<T> {
     }
 
     fn token_view(&self, state: &State, token: &store::ApiToken) -> ApiToken {
-        let time = |unix_ms| (unix_ms != 0).then(|| timestamp(unix_ms));
+        let time = gpucloud_api::timestamp_if_set;
         ApiToken {
             id: token.id.clone(),
             user: state.users.require(&token.user_id).map(|user| user.name.clone()).unwrap_or_default(),

@@ -4,6 +4,7 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use gpucloud_api::ids::HostId;
 use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
 use gpucloud_api::link::{Image, Intake, Open, open::Target};
+use gpucloud_api::text::bounded;
 use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::upload_header::Kind;
@@ -13,7 +14,7 @@ use prost::Message;
 use tonic::{Code, Status, Streaming};
 
 use super::call::Call;
-use super::link::{MAX_REASON_CHARS, bounded};
+use super::link_input::MAX_REASON_CHARS;
 use crate::links::Chunks;
 use crate::state::store::{Happening, Host, Ticket};
 use crate::state::{CLOUD, Object, Owned, State};

@@ -46,7 +46,7 @@ impl VmService for Api {
 
     async fn list_queue(&self, request: Request<ListQueueRequest>) -> Reply<ListQueueResponse> {
         let Call { leader, caller, message } = self.call(request)?;
-        let only = (caller.chose_tenant || !caller.is_operator()).then_some(caller.tenant);
+        let only = (!caller.sees_whole_cloud()).then_some(caller.tenant);
         let look = leader.placer.look(move |state, _, line| {
             let from = |first: &str| {
                 let waiting = (1..).zip(&line.waiting).skip(first.parse::<usize>().unwrap_or(0).saturating_sub(1));

@@ -116,7 +116,11 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         console_tail: if vm_state == VmState::Failed { vm.console_tail.clone() } else { String::new() },
         simulated: host.is_some_and(store::Host::is_simulated),
         ports: spec.ports.clone(),
-        host_address: host.map(|host| host.inventory().address.clone()).unwrap_or_default(),
+        // It may be that of a provider's home.
+        host_address: host
+            .filter(|host| !host.is_providers() || !spec.ports.is_empty())
+            .map(|host| host.inventory().address.clone())
+            .unwrap_or_default(),
         limits: Some(state.limits_of(vm)),
         lan_address: vm.lan_address.clone(),
         volumes: vm

@@ -91,7 +91,7 @@ fn view(webhook: &store::Webhook) -> Webhook {
         whole_cloud: webhook.whole_cloud,
         secret: String::new(),
         create_time: Some(timestamp(webhook.create_time_ms)),
-        delivery_time: (webhook.delivery_time_ms != 0).then(|| timestamp(webhook.delivery_time_ms)),
+        delivery_time: gpucloud_api::timestamp_if_set(webhook.delivery_time_ms),
         error: webhook.error.clone(),
     }
 }

@@ -6,26 +6,13 @@ use gpucloud_api::ids::ClusterId;
 use tonic::Status;
 
 use super::store::{Cluster, CreateCluster, DeleteStore, Store, Vm};
+use super::table::object;
 use super::{Applied, Object, Owned, State, Topic};
 
 const MAX_PER_TENANT: usize = 16;
 const API_PORT: u16 = 6443;
 
-impl Object for Cluster {
-    type Id = ClusterId;
-    const NOUN: &str = "cluster";
-    const LISTED_BY: &str = "cluster list";
-
-    fn id(&self) -> ClusterId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
+object!(Cluster, ClusterId, "cluster", "cluster list", |it| (&it.name, &it.tenant_id));
 
 impl Cluster {
     pub fn owned(&self) -> Owned<'_> {

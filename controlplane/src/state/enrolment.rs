@@ -85,6 +85,7 @@ impl State {
             self.give_up(vm, &reason);
         }
         self.take_host(&host.id());
+        self.rebuild_catalogue();
         self.follow_images(&host, &Inventory::default());
         self.changes.push(Topic::Orders(host.id()));
         Ok(id)

@@ -6,27 +6,14 @@ use gpucloud_api::link::{Filesystem, Sighting};
 use tonic::Status;
 
 use super::store::{Host, Store};
+use super::table::object;
 use super::{Applied, CLOUD, Object, State, Topic};
 
 const MAX_FILESYSTEMS: usize = 32;
 /// In a filesystem, above the directories of the shares that users create.
 pub const MANAGED_SHARES: &str = ".gpucloud-shares";
 
-impl Object for Filesystem {
-    type Id = FilesystemId;
-    const NOUN: &str = "filesystem";
-    const LISTED_BY: &str = "filesystem list";
-
-    fn id(&self) -> FilesystemId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        CLOUD
-    }
-}
+object!(Filesystem, FilesystemId, "filesystem", "filesystem list", |it| (&it.name, CLOUD));
 
 impl Host {
     pub fn sighting(&self, filesystem: &Filesystem) -> Option<&Sighting> {

@@ -1,34 +1,18 @@
-//! Hosts, and the orders that they get.
+//! Hosts.
 
-use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::{HostId, TenantId, is_store_id};
-use gpucloud_api::link::vm_order::Goal;
-use gpucloud_api::link::{HostGpu, Image, Inventory, VmOrder};
+use gpucloud_api::ids::{HostId, TenantId};
+use gpucloud_api::link::{HostGpu, Inventory};
 use gpucloud_api::v1::GpuModel;
-use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
+use gpucloud_api::v1::vm::State as VmState;
 
-use super::network::network_id;
 use super::store::vm::Claim;
 use super::store::{Happening, Host, UpdateHost, Vm};
-use super::{Applied, CLOUD, Object, State, Topic, image_name};
+use super::table::object;
+use super::{Applied, CLOUD, Object, State, Topic};
 
-impl Object for Host {
-    type Id = HostId;
-    const NOUN: &str = "host";
-    const LISTED_BY: &str = "host list";
-
-    fn id(&self) -> HostId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.inventory().name
-    }
-    fn scope(&self) -> &str {
-        CLOUD
-    }
-}
+object!(Host, HostId, "host", "host list", |it| (&it.inventory().name, CLOUD));
 
 impl Host {
     pub fn inventory(&self) -> &Inventory {
@@ -109,6 +93,9 @@ impl State {
         }
         self.observe_quarantines(&old, &host);
         self.put_host(host);
+        if old.inventory().models.iter().any(|model| !inventory.models.contains(model)) {
+            self.rebuild_catalogue();
+        }
         self.follow_images(&old, &inventory);
         self.changes.push(Topic::Orders((&id).into()));
         self.learn_fingerprints();
@@ -169,75 +156,6 @@ impl State {
         match self.host_keys.get_mut(&host.public_key) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(self.host_keys.remove(&host.public_key)),
-        }
-    }
-
-    /// For a change that may concern any of a tenant's running VMs.
-    pub(super) fn renew_orders_of(&mut self, tenant_id: &str) {
-        let running = self.vms.in_scope(tenant_id, "").filter(|vm| vm.claim() == Claim::Held);
-        let hosts: BTreeSet<HostId> = running.map(|vm| (&vm.host_id).into()).collect();
-        self.changes.extend(hosts.into_iter().map(Topic::Orders));
-    }
-
-    /// Their secrets are still sealed.
-    pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
-        let doomed = host.orphans.iter().filter(|orphan| orphan.deleting && !is_store_id(&orphan.order().id));
-        let doomed = doomed.map(|orphan| {
-            let VmOrder { id, run, .. } = orphan.order();
-            VmOrder { id: id.clone(), run: *run, goal: Goal::Delete.into(), ..VmOrder::default() }
-        });
-        let is_here = |vm: &&Vm| vm.has_disk() && self.tasks.get(&host.id, &vm.id).is_none();
-        self.vms.on_host(&host.id).filter(is_here).map(|vm| self.order(host, vm)).chain(doomed)
-    }
-
-    fn order(&self, host: &Host, vm: &Vm) -> VmOrder {
-        let goal = match vm.state() {
-            VmState::Starting | VmState::Running => Goal::Run,
-            VmState::Preempting if vm.node().is_drained => Goal::Stop,
-            VmState::Preempting => Goal::Preempt,
-            VmState::Deleting => Goal::Delete,
-            _ if vm.force_stop => Goal::Kill,
-            _ => Goal::Stop,
-        };
-        let bare = VmOrder { id: vm.id.clone(), run: vm.run, goal: goal.into(), ..VmOrder::default() };
-        if vm.claim() != Claim::Held {
-            return bare;
-        }
-        let spec = vm.spec();
-        VmOrder {
-            name: vm.name.clone(),
-            tenant_id: vm.tenant_id.clone(),
-            gpu_addresses: vm.gpus.clone(),
-            sizes: vm.sizes,
-            image: image_name(vm.image_key()).to_owned(),
-            image_parts: self.image_needed_by(vm).or_else(|| host.own_image_for(vm)).map(Image::without_packages),
-            user_data: spec.sealed_user_data.clone(),
-            mig: spec.mig.clone(),
-            job: self.job_order(vm),
-            cluster: self.cluster_order(vm).filter(|_| vm.shelved.is_none()),
-            ip_address: vm.ip_address,
-            ssh_keys: self.keys_for(vm),
-            spot: spec.spot,
-            on_preempt: match spec.on_preempt() {
-                _ if vm.is_deleted_on_preemption() => OnPreempt::Delete,
-                OnPreempt::Requeue => OnPreempt::Requeue,
-                _ => OnPreempt::Stop,
-            }
-            .into(),
-            idle_timeout_s: self.timeouts_of(vm).idle_timeout_s(),
-            cause: if vm.has_expired { &vm.reason } else { &vm.forewarning }.clone(),
-            network_id: self.apart_network_of(vm).map(network_id).unwrap_or_default(),
-            notice_s: vm.notice_s,
-            instance_type: if vm.gpus.is_empty() {
-                "cpu".to_owned()
-            } else {
-                format!("{}x{}", vm.gpu_model, vm.gpus.len())
-            },
-            limits: Some(self.limits_of(vm)),
-            bridge: self.bridge_of(vm).unwrap_or_default().to_owned(),
-            shares: self.share_orders(vm),
-            volumes: self.volume_orders(vm),
-            ..bare
         }
     }
 }

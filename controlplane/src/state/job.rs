@@ -17,27 +17,14 @@ use tonic::Status;
 use super::reader::READER_MEMORY_MIB;
 use super::store::vm::Claim;
 use super::store::{CreateJob, Happening, Job, Vm, VmSpec};
+use super::table::object;
 use super::{Applied, Object, Owned, State};
 
 const ENDED: &str = "its job has ended";
 /// Of a node once its job has ended, so that fetching its files does not go on for good.
 const READER_IDLE_TIMEOUT_S: u32 = 600;
 
-impl Object for Job {
-    type Id = JobId;
-    const NOUN: &str = "job";
-    const LISTED_BY: &str = "job list";
-
-    fn id(&self) -> JobId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
+object!(Job, JobId, "job", "job list", |it| (&it.name, &it.tenant_id));
 
 impl Job {
     pub fn is_decided(&self) -> bool {

@@ -6,26 +6,13 @@ use gpucloud_api::v1::join_token::Role;
 use tonic::Status;
 
 use super::store::JoinToken;
+use super::table::object;
 use super::{Applied, CLOUD, Object, State};
 
 const MAX_TOKENS: usize = 1000;
 const MAX_PER_PROVIDERS_POOL: usize = 20;
 
-impl Object for JoinToken {
-    type Id = JoinTokenId;
-    const NOUN: &str = "join token";
-    const LISTED_BY: &str = "join-token list";
-
-    fn id(&self) -> JoinTokenId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.id
-    }
-    fn scope(&self) -> &str {
-        CLOUD
-    }
-}
+object!(JoinToken, JoinTokenId, "join token", "join-token list", |it| (&it.id, CLOUD));
 
 fn refusal(cause: &str) -> Status {
     Status::unauthenticated(format!("the join token {cause}; make a new one with `gcloudctl join-token create`"))

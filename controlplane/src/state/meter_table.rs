@@ -6,6 +6,7 @@ use gpucloud_api::ids::{HostId, TenantId};
 use smol_str::SmolStr;
 
 use super::store::Meter;
+use super::table::unfile;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MeterKey {
@@ -25,12 +26,6 @@ pub struct MeterTable {
     /// These two have only the rented ones.
     by_tenant: BTreeMap<TenantId, BTreeSet<MeterKey>>,
     by_host: BTreeMap<HostId, BTreeSet<MeterKey>>,
-}
-
-fn unfile<K: Ord>(index: &mut BTreeMap<K, BTreeSet<MeterKey>>, under: K, key: &MeterKey) {
-    if index.get_mut(&under).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
-        index.remove(&under);
-    }
 }
 
 impl MeterTable {

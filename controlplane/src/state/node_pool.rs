@@ -5,28 +5,15 @@ use gpucloud_api::v1::{Scaling, UpdateNodePoolRequest};
 use tonic::Status;
 
 use super::store::{NodePool, ScalePool};
-use super::{Applied, Object, Owned, State};
+use super::table::object;
+use super::{Applied, Owned, State};
 
 const MAX_PER_CLUSTER: usize = 16;
 const DEFAULT_SCALE_DOWN_DELAY_S: u32 = 600;
 /// The pod network of a cluster has 256 ranges.
 pub(super) const MAX_NODES: u32 = 250;
 
-impl Object for NodePool {
-    type Id = NodePoolId;
-    const NOUN: &str = "node pool";
-    const LISTED_BY: &str = "node-pool list";
-
-    fn id(&self) -> NodePoolId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.cluster_id
-    }
-}
+object!(NodePool, NodePoolId, "node pool", "node-pool list", |it| (&it.name, &it.cluster_id));
 
 impl NodePool {
     pub fn scaling(&self) -> Scaling {

@@ -6,25 +6,12 @@ use gpucloud_api::v1::gpu::Kind;
 use tonic::Status;
 
 use super::store::{Host, Offer, PutOffer};
+use super::table::object;
 use super::{Applied, Object, State};
 
 const MAX_PER_POOL: usize = 100;
 
-impl Object for Offer {
-    type Id = OfferId;
-    const NOUN: &str = "offer";
-    const LISTED_BY: &str = "offer list";
-
-    fn id(&self) -> OfferId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.id
-    }
-    fn scope(&self) -> &str {
-        &self.pool_id
-    }
-}
+object!(Offer, OfferId, "offer", "offer list", |it| (&it.id, &it.pool_id));
 
 impl Offer {
     /// For a spot VM, before any bid.

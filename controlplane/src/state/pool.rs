@@ -7,6 +7,7 @@ use gpucloud_api::link::Inventory;
 use tonic::Status;
 
 use super::store::{Host, Pool, UpdatePool, Vm};
+use super::table::object;
 use super::{Applied, CLOUD, Object, State, not_found};
 
 /// The name and the id of the operator's.
@@ -16,21 +17,7 @@ const OPERATORS_TENANT: &str = "default";
 const MAX_PER_TENANT: usize = 16;
 pub(super) const MAX_HOSTS: usize = 2000;
 
-impl Object for Pool {
-    type Id = PoolId;
-    const NOUN: &str = "pool";
-    const LISTED_BY: &str = "pool list";
-
-    fn id(&self) -> PoolId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
+object!(Pool, PoolId, "pool", "pool list", |it| (&it.name, &it.tenant_id));
 
 impl Pool {
     pub fn is_operators(&self) -> bool {

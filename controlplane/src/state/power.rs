@@ -61,6 +61,11 @@ impl State {
         wired.filter_map(|(_, id)| self.hosts.get(id))
     }
 
+    /// The most that it could draw now.
+    pub fn held_watts(&self, host: &Host) -> u32 {
+        self.draw_watts(host, |vm| vm.claim() == super::store::vm::Claim::Held)
+    }
+
     /// With the VMs that `counts` picks.
     pub fn draw_watts(&self, host: &Host, counts: impl Fn(&Vm) -> bool) -> u32 {
         host.resting_watts()

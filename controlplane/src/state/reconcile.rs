@@ -124,7 +124,8 @@ impl State {
     /// Returns the host's orphans.
     pub(super) fn reconcile(&mut self, host: &Host, holdings: &Holdings) -> Vec<Orphan> {
         let ((orphans, vms), (strays, stores)) = (self.compare(host, holdings), self.compare_stores(host, holdings));
-        if !self.agrees_with(host, holdings) {
+        let orphans = [orphans, strays].concat();
+        if orphans != host.orphans || !vms.is_empty() || !stores.is_empty() {
             self.release_reservations(&host.id, |_, _| true);
         }
         vms.into_iter().for_each(|vm| self.put_vm(vm));
@@ -137,7 +138,7 @@ impl State {
             }
             self.claim_from_orphans(&host.id);
         }
-        [orphans, strays].concat()
+        orphans
     }
 
     /// What that host has lost may have moved to one that linked before it, and be an orphan there.

@@ -8,6 +8,7 @@ use smol_str::SmolStr;
 use tonic::Status;
 
 use super::store::Store;
+use super::table::unfile;
 use super::{Object, State, Table, Topic};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -121,7 +122,7 @@ impl State {
         self.account_for_store(&store, -1);
         self.stirred_meters.insert(store.id());
         self.touch_host(&store.host_id);
-        self.stores.by_host.entry((&store.host_id).into()).or_default().remove(id);
+        unfile(&mut self.stores.by_host, (&store.host_id).into(), &store.id());
     }
 
     /// Of a store, or of a VM's disk.

@@ -1,6 +1,6 @@
 //! Named objects: what every resource needs for lookup, unique names and paging.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use gpucloud_api::ids::MAX_NAME_LENGTH;
@@ -19,6 +19,38 @@ pub trait Object {
     fn name(&self) -> &str;
     /// Names are unique within a scope, and nothing can be found from outside its own.
     fn scope(&self) -> &str;
+}
+
+/// Implements [`Object`] for a record with a field `id`. The closure gives its name and its scope.
+macro_rules! object {
+    ($record:ty, $id:ty, $noun:literal, $listed_by:literal, |$it:ident| ($name:expr, $scope:expr)) => {
+        impl $crate::state::Object for $record {
+            type Id = $id;
+            const NOUN: &str = $noun;
+            const LISTED_BY: &str = $listed_by;
+
+            fn id(&self) -> $id {
+                (&self.id).into()
+            }
+            fn name(&self) -> &str {
+                let $it = self;
+                $name
+            }
+            #[allow(unused_variables, reason = "some are the whole cloud's")]
+            fn scope(&self) -> &str {
+                let $it = self;
+                $scope
+            }
+        }
+    };
+}
+pub(super) use object;
+
+/// Takes a member out of an index, which keeps no empty set.
+pub(super) fn unfile<K: Ord, V: Ord>(index: &mut BTreeMap<K, BTreeSet<V>>, under: K, member: &V) {
+    if index.get_mut(&under).is_some_and(|members| members.remove(member) && members.is_empty()) {
+        index.remove(&under);
+    }
 }
 
 /// The scope of objects that belong to the whole cloud.

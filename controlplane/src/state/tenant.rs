@@ -5,25 +5,12 @@ use gpucloud_api::v1::{IoLimits, UpdateTenantRequest};
 use tonic::Status;
 
 use super::store::Tenant;
+use super::table::object;
 use super::{Applied, CLOUD, Object, State};
 
 const DEFAULT_REQUESTS_PER_SECOND: u32 = 100;
 
-impl Object for Tenant {
-    type Id = TenantId;
-    const NOUN: &str = "tenant";
-    const LISTED_BY: &str = "tenant list";
-
-    fn id(&self) -> TenantId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        CLOUD
-    }
-}
+object!(Tenant, TenantId, "tenant", "tenant list", |it| (&it.name, CLOUD));
 
 impl Tenant {
     pub fn queue_weight(&self) -> u32 {

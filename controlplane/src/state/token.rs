@@ -6,27 +6,14 @@ use gpucloud_api::token::sha256;
 use tonic::Status;
 
 use super::store::{ApiToken, CreateSession};
+use super::table::object;
 use super::{Applied, CLOUD, Object, State, Topic};
 
 const MAX_TOKENS_PER_USER: usize = 100;
 /// Links count too. A further one ends the oldest.
 const MAX_SESSIONS_PER_TOKEN: usize = 20;
 
-impl Object for ApiToken {
-    type Id = TokenId;
-    const NOUN: &str = "token";
-    const LISTED_BY: &str = "token list";
-
-    fn id(&self) -> TokenId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.id
-    }
-    fn scope(&self) -> &str {
-        &self.user_id
-    }
-}
+object!(ApiToken, TokenId, "token", "token list", |it| (&it.id, &it.user_id));
 
 impl ApiToken {
     pub fn has_expired(&self, now_ms: i64) -> bool {

@@ -12,25 +12,12 @@ use gpucloud_api::v1::user::Role;
 use tonic::Status;
 
 use super::store::{Enrol, Membership, User};
+use super::table::object;
 use super::{Applied, CLOUD, Object, State, Table, Topic};
 
 const MAX_USERS_PER_TENANT: usize = 1000;
 
-impl Object for User {
-    type Id = UserId;
-    const NOUN: &str = "user";
-    const LISTED_BY: &str = "user list";
-
-    fn id(&self) -> UserId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.home_tenant_id
-    }
-}
+object!(User, UserId, "user", "user list", |it| (&it.name, &it.home_tenant_id));
 
 impl User {
     /// Whether or not it is an operator.

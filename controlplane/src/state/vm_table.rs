@@ -9,23 +9,10 @@ use tonic::Status;
 
 use super::store::vm::Claim;
 use super::store::{Host, Vm};
+use super::table::{object, unfile};
 use super::{Object, State, Table, Topic};
 
-impl Object for Vm {
-    type Id = VmId;
-    const NOUN: &str = "VM";
-    const LISTED_BY: &str = "vm list";
-
-    fn id(&self) -> VmId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
+object!(Vm, VmId, "VM", "vm list", |it| (&it.name, &it.tenant_id));
 
 #[derive(Default)]
 pub struct VmTable {
@@ -93,7 +80,7 @@ impl State {
         })
     }
 
-    pub(super) fn put_vm(&mut self, mut vm: Vm) {
+    pub(crate) fn put_vm(&mut self, mut vm: Vm) {
         let id = vm.id();
         if vm.gpu_model.is_empty() && !vm.gpus.is_empty() {
             vm.gpu_model =
@@ -167,8 +154,8 @@ impl State {
         }
         self.vms.line.remove(&(vm.queue_time_ms, id.clone()));
         self.touch_host(&vm.host_id);
-        self.vms.by_host.entry((&vm.host_id).into()).or_default().remove(id);
-        self.vms.addresses.entry((&vm.tenant_id).into()).or_default().remove(&vm.ip_address);
+        unfile(&mut self.vms.by_host, (&vm.host_id).into(), id);
+        unfile(&mut self.vms.addresses, (&vm.tenant_id).into(), &vm.ip_address);
         vm.store_ids().for_each(|store| _ = self.vms.users.remove(&(store.to_owned(), id.clone())));
         vm.spec().ports.iter().for_each(|port| drop(self.vms.by_host_port.remove(&port.host_port)));
         self.changes.push(Topic::Orders((&vm.host_id).into()));

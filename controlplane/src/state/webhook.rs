@@ -4,25 +4,12 @@ use gpucloud_api::ids::WebhookId;
 use tonic::Status;
 
 use super::store::{NoteDelivery, Webhook};
-use super::{Applied, Object, State, Topic};
+use super::table::object;
+use super::{Applied, State, Topic};
 
 const MAX_PER_TENANT: usize = 10;
 
-impl Object for Webhook {
-    type Id = WebhookId;
-    const NOUN: &str = "webhook";
-    const LISTED_BY: &str = "webhook list";
-
-    fn id(&self) -> WebhookId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
+object!(Webhook, WebhookId, "webhook", "webhook list", |it| (&it.name, &it.tenant_id));
 
 impl State {
     pub(super) fn create_webhook(&mut self, webhook: Webhook) -> Applied {

@@ -10,6 +10,7 @@ use gpucloud_scheduler::Request;
 use gpucloud_scheduler::replay::Job;
 
 const COLUMNS: [&str; 4] = ["name", "gpus", "vcpus", "memory_mib"];
+const MAX_REQUESTS: usize = 500_000;
 /// About 300 years, so that times since 1970 work too.
 const MAX_SECONDS: u64 = 10_000_000_000;
 
@@ -35,7 +36,7 @@ pub fn read(
 ) -> Result<(Vec<String>, Vec<Job>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
-    let (sheet, mut choices, mut now_s) = (Sheet::parse(text, &COLUMNS)?, HashMap::new(), 0);
+    let (sheet, mut choices, mut now_s) = (Sheet::parse(text, &COLUMNS, MAX_REQUESTS)?, HashMap::new(), 0);
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));
     let mut all = (Vec::new(), Vec::new());
     for row in sheet.rows() {

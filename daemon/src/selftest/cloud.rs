@@ -32,7 +32,8 @@ impl Cloud {
 
     pub fn spawn(&mut self) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["up", "--log", "info", "--data-dir", "data"]).current_dir(&self.directory);
+        command.args(["up", "--log", "info", "--log-format", "text", "--data-dir", "data"]);
+        command.current_dir(&self.directory).env_remove("GPUCLOUD_JOIN_TOKEN");
         // A restart goes by what the data directory remembers, the port among it.
         if !self.data_dir().exists() {
             command.args(["--config", "config.toml"]);

@@ -53,15 +53,16 @@ impl Writer {
         if self.untrimmed > KEEP_BYTES / 8 {
             self.untrimmed = 0;
             // A hole leaves readers' offsets valid. Not every file system can make one.
-            self.punch().or_else(|_| self.file.set_len(0)).ok();
+            punch(&self.file, KEEP_BYTES).or_else(|_| self.file.set_len(0)).ok();
         }
     }
+}
 
-    fn punch(&self) -> io::Result<()> {
-        match self.file.metadata()?.len().saturating_sub(KEEP_BYTES) {
-            0 => Ok(()),
-            excess => Ok(fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, excess)?),
-        }
+/// Frees all but the end of a file.
+pub fn punch(file: &File, keep_bytes: u64) -> io::Result<()> {
+    match file.metadata()?.len().saturating_sub(keep_bytes) {
+        0 => Ok(()),
+        excess => Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, excess)?),
     }
 }
 

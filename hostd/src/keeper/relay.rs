@@ -102,7 +102,15 @@ impl Console {
 
 async fn serve_viewer(mut viewer: UnixStream, mut output: broadcast::Receiver<Vec<u8>>, input: mpsc::Sender<Vec<u8>>) {
     let (mut reader, mut writer) = viewer.split();
-    let show = async { while writer.write_all(&output.recv().await.unwrap_or_default()).await.is_ok() {} };
+    let show = async {
+        loop {
+            match output.recv().await {
+                Ok(bytes) if writer.write_all(&bytes).await.is_ok() => {}
+                Err(broadcast::error::RecvError::Lagged(_)) => {}
+                _ => return,
+            }
+        }
+    };
     let send = async {
         let mut buffer = [0; CHUNK_BYTES];
         while let Ok(read @ 1..) = reader.read(&mut buffer).await {

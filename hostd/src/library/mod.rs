@@ -1,7 +1,7 @@
 //! A host's images: those that its machine has built, and the parts that it fetches from other hosts by digest.
 
 mod convert;
-mod inspect;
+pub mod inspect;
 pub mod intake;
 mod stock;
 

@@ -19,8 +19,9 @@ use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
 use super::firewall::Firewall;
+use super::outside::Outside;
 use super::tools::Namespace;
-use super::uplink::{Outside, Policy, Uplink};
+use super::uplink::{Policy, Uplink};
 use super::{Networks, namespace};
 use crate::streams::Duplex;
 

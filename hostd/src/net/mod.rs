@@ -10,6 +10,7 @@ mod dial;
 mod firewall;
 mod lan;
 pub mod namespace;
+mod outside;
 mod overlay;
 mod tenant;
 mod tend;
@@ -31,15 +32,15 @@ use gpucloud_api::files::{self, if_present};
 use gpucloud_api::ids::{HostId, TenantId, VmId};
 use gpucloud_api::link::overlay::Kind;
 use gpucloud_api::link::{Inventory, Network, Overlay, Trouble};
+use outside::Outside;
 use overlay::Fabric;
 use tenant::TenantNetwork;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::{Mutex, watch};
 use tools::{Namespace, delete_link, ip};
-use uplink::{Outside, Uplink};
+use uplink::Uplink;
 
 use crate::stored::Active;
-use crate::vm::Process;
 use crate::vmm::{Nic, Tap};
 
 /// From the host's directory. It has a file of names for each tenant.
@@ -140,14 +141,14 @@ impl Networks {
     }
 
     /// Finds the namespaces again through a keeper.
-    pub async fn adopt(&self, vm: &VmId, run: &Active, keeper: &Process) {
+    pub async fn adopt(&self, vm: &VmId, run: &Active, keeper_pid: i32) {
         // One that is just exiting has no namespace to give.
-        let Some(namespace) = namespace::of_process(keeper.pid()).ok().filter(|_| run.routed) else { return };
+        let Some(namespace) = namespace::of_process(keeper_pid).ok().filter(|_| run.routed) else { return };
         let Made { tenants, fabric, .. } = &mut *self.made.lock().await;
         let found = self.tenant_network(&run.tenant_id, namespace.into());
         tenants.entry(run.tenant_id.clone()).or_insert(found).guests.insert(vm.clone(), guest_of(vm, run));
         if fabric.is_none() {
-            *fabric = namespace::held_by(keeper.pid()).map(|namespace| self.fabric(namespace.into()));
+            *fabric = namespace::held_by(keeper_pid).map(|namespace| self.fabric(namespace.into()));
         }
     }
 
@@ -194,7 +195,8 @@ impl Networks {
             return Ok(());
         }
         let (mut made, guest) = (self.made.lock().await, guest_of(vm, run));
-        let firewall = Firewall::read().await?;
+        // Without it only rules stay behind, where giving up would leave the whole network.
+        let firewall = Firewall::read().await.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default();
         self.wanted.send_modify(|_| ());
         let mut tenant = made.tenants.get_mut(&run.tenant_id);
         tenant.as_mut().map(|tenant| tenant.guests.remove(vm));

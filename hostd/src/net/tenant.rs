@@ -10,8 +10,9 @@ use gpucloud_api::link::Network;
 
 use super::bridge::{self, Guest};
 use super::lan;
+use super::outside::Outside;
 use super::tools::{Namespace, set_table};
-use super::uplink::{Outside, Policy, Uplink};
+use super::uplink::{Policy, Uplink};
 use crate::keeper::dns::Names;
 
 pub struct TenantNetwork {

@@ -10,9 +10,9 @@ use gpucloud_api::net::OVERLAY_PORT;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::outside::Outside;
 use super::overlay::{self, Reach, probe, way_to};
 use super::tools::delete_link;
-use super::uplink::Outside;
 use super::{Made, Networks};
 
 /// Other programs reload the firewall and change the host's addresses without a word.

@@ -30,9 +30,9 @@ pub fn read_hosts<T>(
     catalogue: &Catalogue,
     convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, Invalid> {
-    let (sheet, mut names) = (Sheet::parse(text, &COLUMNS)?, BTreeSet::new());
-    if !(1..=MAX_HOSTS).contains(&sheet.rows().len()) {
-        return Err(invalid!("it has {} hosts, and must have from 1 to {MAX_HOSTS}", sheet.rows().len()));
+    let (sheet, mut names) = (Sheet::parse(text, &COLUMNS, MAX_HOSTS)?, BTreeSet::new());
+    if sheet.rows().len() == 0 {
+        return Err(invalid!("it has no hosts"));
     }
     let read = |row: Row| {
         let (name, model, gpus) = (row.text("name"), row.text("gpu_model"), row.number("gpus", 0..=MAX_GPUS_PER_HOST)?);

@@ -6,6 +6,9 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use gpucloud_api::text::quoted;
 use gpucloud_api::{Invalid, invalid};
 
+const MAX_LINE_BYTES: usize = 64 << 10;
+const MAX_TITLE_ROWS: usize = 1000;
+
 pub struct Sheet<'a> {
     text: &'a str,
     /// Without case, spaces and punctuation.
@@ -31,17 +34,25 @@ fn holds_data(row: &StringRecord) -> bool {
 
 impl<'a> Sheet<'a> {
     /// The header is the first row that has all of the `required` columns.
-    pub fn parse(text: &'a str, required: &[&str]) -> Result<Self, Invalid> {
+    pub fn parse(text: &'a str, required: &[&str], max_rows: usize) -> Result<Self, Invalid> {
+        if let Some(line) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
+            return Err(invalid!("line {} is longer than {} KiB", line + 1, MAX_LINE_BYTES >> 10));
+        }
         let with = |delimiter| {
             let mut builder = ReaderBuilder::new();
             builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
             let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
             let is_header = |cells: &Vec<String>| required.iter().all(|name| cells.contains(&squeezed(name)));
-            let header = rows.by_ref().map(|row| row.iter().map(squeezed).collect()).find(is_header)?;
-            Some(Self { text, header, rows: rows.filter(holds_data).collect() })
+            let header =
+                rows.by_ref().take(MAX_TITLE_ROWS + 1).map(|row| row.iter().map(squeezed).collect()).find(is_header)?;
+            Some(Self { text, header, rows: rows.filter(holds_data).take(max_rows + 1).collect() })
         };
         let found = [b',', b';', b'\t', b'|'].into_iter().find_map(with);
-        found.ok_or_else(|| invalid!("there is no header row with the columns {}", required.join(", ")))
+        match found {
+            None => Err(invalid!("there is no header row with the columns {}", required.join(", "))),
+            Some(sheet) if sheet.rows.len() > max_rows => Err(invalid!("it can have at most {max_rows} rows")),
+            Some(sheet) => Ok(sheet),
+        }
     }
 
     pub fn rows(&'a self) -> impl ExactSizeIterator<Item = Row<'a>> {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use gpucloud_api::files::if_present;
-use gpucloud_api::ids::is_store_id;
+use gpucloud_api::ids::{VmId, is_store_id};
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StorageReport};
 pub use send::send;
@@ -36,7 +36,11 @@ impl Workers {
             workers.retain(|id, _| is_ordered(id));
             // What has not arrived whole is never the only copy.
             let storage = &host.facilities.storage;
-            for id in names_in(&storage.incoming("")).unwrap_or_default().iter().filter(|id| !is_ordered(id)) {
+            // Uploads work there too, on streams of their own.
+            let is_a_move = |id: &str| is_store_id(id) || VmId::from(id).is_well_formed();
+            for id in
+                names_in(&storage.incoming("")).unwrap_or_default().iter().filter(|id| is_a_move(id) && !is_ordered(id))
+            {
                 let abandoned = storage.incoming(id);
                 tokio::task::spawn_blocking(move || fs::remove_dir_all(abandoned));
             }
@@ -49,6 +53,14 @@ impl Workers {
             };
             workers.entry(order.id.clone()).or_insert_with(start).send_replace(order);
         }
+    }
+
+    /// Whether a worker can end, since its disk is gone and no order waits.
+    fn dismiss(&self, orders: &watch::Receiver<StorageOrder>, last: Option<&StorageReport>) -> bool {
+        let mut workers = self.0.lock().unwrap();
+        let is_gone = |last: &&StorageReport| last.error.is_empty() && orders.borrow().kind() == Kind::Discard;
+        let done = last.filter(is_gone).filter(|_| matches!(orders.has_changed(), Ok(false)));
+        done.and_then(|last| workers.remove(&last.id)).is_some()
     }
 }
 
@@ -69,7 +81,7 @@ async fn work(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
             });
         }
         last.iter().for_each(|report| host.reports().post_storage(report.clone()));
-        if orders.changed().await.is_err() {
+        if host.workers.dismiss(&orders, last.as_ref()) || orders.changed().await.is_err() {
             return;
         }
     }

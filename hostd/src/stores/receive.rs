@@ -1,7 +1,7 @@
 //! The destination's end of a move. Files gather in `incoming/ID`, which takes its place once each has been verified.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::library::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL};
 use crate::run::blocking;
 use crate::storage::DISK;
 use crate::stored::{RECORD_FILE, Record};
-use crate::vm::job_log::JOB_LOG;
+use crate::vm::job_log::{self, JOB_LOG};
 use crate::{Backend, LocalHost};
 
 /// A VM that never booted lacks some.
@@ -151,6 +151,7 @@ impl Arrival<'_> {
         tracing::info!(id = self.order.id, "receiving {name} from byte {offset}");
         // A full qcow2 is a little larger than its content.
         let most_bytes = (u64::from(self.order.size_mib) * 102 / 100 + 16) << 20;
+        let too_large = || format!("its file {name} is larger than it should be");
         loop {
             let piece = match timeout(STALL, pieces.message()).await {
                 Ok(Ok(Some(chunk))) => Piece::decode(chunk.data.as_slice())?,
@@ -159,15 +160,16 @@ impl Arrival<'_> {
             };
             let block = match piece.block {
                 // The start of a long log is a hole.
-                Some(block) if block.offset > most_bytes && name != JOB_LOG => {
-                    bail!("its file {name} is larger than it should be")
+                Some(_) if name == JOB_LOG && file.metadata()?.blocks() * 512 > 2 * job_log::KEEP_BYTES => {
+                    bail!(too_large())
                 }
+                Some(block) if name != JOB_LOG && block.offset > most_bytes => bail!(too_large()),
                 Some(block) if block.is_last() => return Ok(Attempt::Ended(block)),
                 Some(block) => block,
                 None if piece.absent => return Ok(Attempt::Absent),
                 None => bail!(piece.error),
             };
-            self.show_progress(block.offset * 10 / piece.length.max(1));
+            self.show_progress(block.offset.saturating_mul(10) / piece.length.max(1));
             let file = file.clone();
             blocking(move || file.write_all_at(&block.data, block.offset).context("cannot write it")).await?;
         }

@@ -81,7 +81,8 @@ impl Handle {
             Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
             Target::JobLog | Target::FollowJobLog => {
                 let (path, follow) = (self.dir.file(JOB_LOG), target == Target::FollowJobLog);
-                Ok(job_log::read(path, open.offset, move || follow && self.may_write_more()))
+                let offset = open.offset.max(job_log::start_of_tail(&path, open.tail_bytes));
+                Ok(job_log::read(path, offset, move || follow && self.may_write_more()))
             }
             Target::Capture => Ok(intake::capture(self.host, open.vm_id.clone())),
             _ => bail!("this host does not know that kind of stream"),

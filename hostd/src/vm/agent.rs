@@ -2,14 +2,14 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::time::Duration;
 
 use gpucloud_agent::job::{Piece, Pull};
 use gpucloud_agent::{Outcome, Pulse, Reading, Scrub, Settings, Status};
 use gpucloud_api::token::sha256;
 use serde::Serialize;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::unix::OwnedWriteHalf;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -58,25 +58,27 @@ pub async fn converse(
 ) {
     loop {
         // It fails until the agent can be reached, and again when the VMM exits.
-        session(dir, &mut wanted, &mut may_pull, confirmed, readings).await.ok();
+        if let Ok(mut stream) = dir.connect(AGENT_SOCKET).await {
+            session(stream.split(), &dir.file(JOB_LOG), &mut wanted, &mut may_pull, confirmed, readings).await.ok();
+        }
         sleep(RECONNECT_PAUSE).await;
     }
 }
 
-async fn send(writer: &mut OwnedWriteHalf, message: &impl Serialize) -> io::Result<()> {
+async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
     // The first newline ends any half line that an earlier daemon left.
     writer.write_all(format!("\n{}\n", serde_json::to_string(message)?).as_bytes()).await
 }
 
-async fn session(
-    dir: &VmDir,
+pub async fn session(
+    (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    log: &Path,
     wanted: &mut watch::Receiver<Option<Settings>>,
     may_pull: &mut watch::Receiver<bool>,
     confirmed: &watch::Sender<Confirmed>,
     readings: &watch::Sender<Readings>,
 ) -> io::Result<()> {
-    let (reader, mut writer) = dir.connect(AGENT_SOCKET).await?.into_split();
-    let (mut reader, log) = (BufReader::new(reader).take(MAX_LINE_BYTES), dir.file(JOB_LOG));
+    let mut reader = BufReader::new(reader).take(MAX_LINE_BYTES);
     let (mut line, mut must_send, mut must_pull) = (Vec::new(), true, true);
     let confirm = |change: &dyn Fn(Confirmed) -> Confirmed| {
         confirmed.send_if_modified(|known| std::mem::replace(known, change(known.clone())) != *known);
@@ -93,7 +95,7 @@ async fn session(
         }
         let is_pulling = *may_pull.borrow_and_update() && confirmed.borrow().exit_code.is_none();
         if is_pulling && std::mem::take(&mut must_pull) {
-            send(&mut writer, &Pull { log_from: job_log::length(&log) }).await?;
+            send(&mut writer, &Pull { log_from: job_log::length(log) }).await?;
         }
         let read = tokio::select! {
             changed = wanted.changed() => {
@@ -112,8 +114,8 @@ async fn session(
         // First, since anything would pass for a status.
         if let Ok(Piece { log_from, text, exit_code }) = serde_json::from_slice(&line) {
             // Another is the answer to a pull that was sent twice.
-            if is_pulling && log_from == job_log::length(&log) {
-                let log = log.clone();
+            if is_pulling && log_from == job_log::length(log) {
+                let log = log.to_owned();
                 tokio::task::spawn_blocking(move || job_log::append(&log, &text, exit_code.is_some())).await??;
                 confirm(&|known| Confirmed { exit_code, ..known });
                 must_pull = true;

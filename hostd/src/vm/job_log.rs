@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,15 +11,15 @@ use gpucloud_agent::job::parse_log_line;
 use gpucloud_api::files::if_present;
 use gpucloud_api::v1::JobOutput;
 use prost::Message;
-use rustix::fs::{FallocateFlags, fallocate};
 use tokio::sync::mpsc;
 
+use crate::keeper::log::punch;
 use crate::run::blocking;
 use crate::streams::Duplex;
 
 pub const JOB_LOG: &str = "job.log";
 /// 192 MiB of output, in base64.
-const KEEP_BYTES: u64 = 256 << 20;
+pub const KEEP_BYTES: u64 = 256 << 20;
 const READ_BYTES: usize = 256 << 10;
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
 
@@ -27,18 +27,32 @@ pub fn length(path: &Path) -> u64 {
     path.metadata().map_or(0, |file| file.len())
 }
 
+/// 0 for a tail of 0. It allows for base64, and for a line that is cut.
+pub fn start_of_tail(path: &Path, tail_bytes: u32) -> u64 {
+    let span = (tail_bytes > 0).then(|| u64::from(tail_bytes) * 2 + READ_BYTES as u64);
+    span.map_or(0, |span| line_after(path, length(path).saturating_sub(span)))
+}
+
+fn line_after(path: &Path, offset: u64) -> u64 {
+    let mut bytes = vec![0; if offset == 0 { 0 } else { READ_BYTES }];
+    let read = File::open(path).and_then(|file| file.read_at(&mut bytes, offset)).unwrap_or(0);
+    offset + bytes[..read].iter().position(|byte| *byte == b'\n').map_or(0, |end| end as u64 + 1)
+}
+
 /// `is_last` makes all of it durable.
 pub fn append(path: &Path, text: &str, is_last: bool) -> io::Result<()> {
     let mut file = File::options().create(true).append(true).open(path)?;
     file.write_all(text.as_bytes())?;
-    if let excess @ 1.. = file.metadata()?.len().saturating_sub(KEEP_BYTES) {
-        fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, excess).ok();
+    let now = file.metadata()?;
+    // Where no hole can be made, all of it goes and only its length stays.
+    if punch(&file, KEEP_BYTES).is_err() && now.blocks() * 512 > KEEP_BYTES {
+        file.set_len(0).and_then(|()| file.set_len(now.len()))?;
     }
     if is_last { file.sync_all() } else { Ok(()) }
 }
 
 /// The next whole lines, with neighbours of one stream joined, and the offset after them.
-fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
+pub fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
     let Some(file) = if_present(File::open(path))? else { return Ok((Vec::new(), offset)) };
     let (length, mut outputs) = (file.metadata()?.len(), Vec::<JobOutput>::new());
     let mut next_offset = offset.max(length.saturating_sub(KEEP_BYTES));
@@ -109,5 +123,6 @@ mod tests {
         append(&path, &format!("\n{}", log_line(false, b"end")), true).unwrap();
         assert!(read(0).0[0].1.contains("no longer kept"));
         assert_eq!(read(KEEP_BYTES).0, [(false, "end".into())]);
+        assert_eq!((start_of_tail(&path, 0), read(start_of_tail(&path, 9)).0), (0, vec![(false, "end".into())]));
     }
 }

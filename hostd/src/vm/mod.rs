@@ -11,7 +11,7 @@
 //! lives, and at release if not.
 
 mod access;
-mod agent;
+pub mod agent;
 mod alarm;
 mod handover;
 pub mod job_log;
@@ -126,7 +126,7 @@ impl Vm {
         self.host.runs.lock().unwrap().insert(self.id.clone(), active.clone());
         self.adopted = Process::adopt(&self.dir)?;
         if let Some(process) = &self.adopted {
-            self.host.networks.adopt(&self.id, active, process).await;
+            self.host.networks.adopt(&self.id, active, process.pid()).await;
         }
         Ok(())
     }

@@ -258,7 +258,9 @@ impl Vmm for Qemu<'_> {
                 "id": format!("{id}/virtio-backend"), "group": DISK_GROUP,
                 "bps": bytes_per_s, "bps_rd": 0, "bps_wr": 0, "iops": operations_per_s, "iops_rd": 0, "iops_wr": 0,
             });
-            qmp::execute(self.stage, "block_set_io_throttle", limits).await?;
+            if let Err(error) = qmp::execute(self.stage, "block_set_io_throttle", limits).await {
+                return self.unplug(volume).await.and(Err(error));
+            }
         }
         Ok(())
     }

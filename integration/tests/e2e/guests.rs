@@ -84,6 +84,8 @@ fn plain_ssh_and_rsync_work(cloud: &Cloud) {
     cloud.sh("cp .config/gcloudctl/ssh_config included");
     assert_eq!(cloud.sh("ssh -F included -o BatchMode=yes box hostname 2>&1"), "box");
     cloud.sh("rsync -e 'ssh -F included' box.gpucloud:work/data synced && cmp back synced");
+    cloud.sh("mkdir .ssh/more; echo 'Host other box' >.ssh/more/work; echo 'Include more/*' >>.ssh/config");
+    assert!(cloud.ctl("ssh-config").ok().contains("Host *.gpucloud"), "a VM has taken over another machine's name");
 }
 
 fn a_tunnel_reaches_port_80(cloud: &Cloud) {

@@ -1,5 +1,6 @@
 use gpucloud_api::call;
 use gpucloud_api::spec::{MEMORY_MIB, STORE_MIB};
+use gpucloud_api::text::describe;
 use gpucloud_api::units::GIB;
 use gpucloud_api::v1::cluster::State;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
@@ -7,7 +8,7 @@ use gpucloud_api::v1::*;
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, gone, machine, storage};
-use crate::job::{Job, Result, describe, if_found};
+use crate::job::{Job, Result, if_found};
 use crate::kind::{Kind, NAME, TEXT};
 use crate::meaning::Fault;
 use crate::object;

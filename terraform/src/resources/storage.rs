@@ -3,6 +3,7 @@
 use gpucloud_api::call;
 use gpucloud_api::mounts::{UNMOUNTED, mount_path};
 use gpucloud_api::spec::STORE_MIB;
+use gpucloud_api::text::describe;
 use gpucloud_api::v1::share::State as ShareState;
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::volume::State as VolumeState;
@@ -11,7 +12,7 @@ use gpucloud_api::v1::*;
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, gone};
-use crate::job::{Job, Result, describe};
+use crate::job::{Job, Result};
 use crate::kind::{Kind, NAME, TEXT};
 use crate::object;
 use crate::schema::{Attribute, chosen, optional, output, required};

@@ -1,6 +1,7 @@
 //! Starting and stopping a VM, and waiting for it.
 
 use gpucloud_api::call;
+use gpucloud_api::text::describe;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
@@ -8,7 +9,7 @@ use gpucloud_api::v1::{GetVmRequest, StartVmRequest, StopVmRequest, Vm};
 use tonic::Status;
 
 use super::cluster;
-use crate::job::{Job, Result, describe};
+use crate::job::{Job, Result};
 
 pub async fn get(job: &Job<'_>, id: &str) -> Result<Vm> {
     call!(job.client, VmServiceClient.get_vm, GetVmRequest { vm: id.to_owned() }).await

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
 pub use holders::refuse_if_held;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::sysfs::{self, AMD, Function, NVIDIA};
 
@@ -33,7 +33,7 @@ impl std::fmt::Display for Finding {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Form {
     #[default]
     Emulated,

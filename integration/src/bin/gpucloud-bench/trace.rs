@@ -45,8 +45,9 @@ fn read<T>(name: &str, convert: impl Fn(Row, Amounts) -> Result<T, Invalid>) -> 
         let number = |column| row.number(column, 0..=u32::MAX);
         Ok([number("gpus")?, number("vcpus")?, number("memory_mib")?])
     };
-    let all = gpucloud_api::text::read_file(&path(name))
-        .and_then(|text| Sheet::parse(&text, &["name", "gpus"])?.rows().map(|row| convert(row, size(row)?)).collect());
+    let all = gpucloud_api::text::read_file(&path(name)).and_then(|text| {
+        Sheet::parse(&text, &["name", "gpus"], 1_000_000)?.rows().map(|row| convert(row, size(row)?)).collect()
+    });
     all.unwrap_or_else(|cause| panic!("{name}.csv: {cause}"))
 }
 

@@ -27,7 +27,7 @@ fn text(value: &Value) -> &str {
 }
 
 /// Makes a guest's emulated GPUs report that use, at 61 °C and 240 W.
-fn pretend_use(percent: &str) -> String {
+pub fn pretend_use(percent: &str) -> String {
     format!(
         r#"{{ echo '#!/bin/sh'; printf 'echo "%s, 61, 240, {percent}"\n' $(lspci -D -d 1234:1111 | cut -c-12); }} |
            sudo install /dev/stdin /usr/local/bin/nvidia-smi"#

@@ -5,7 +5,7 @@ mod conformance;
 mod drivers;
 mod images;
 mod jobs;
-mod reboot;
+mod packages;
 mod scrub;
 mod storage;
 mod topology;

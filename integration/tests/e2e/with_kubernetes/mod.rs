@@ -3,6 +3,7 @@
 mod bridged;
 mod faults;
 mod gpu_image;
+mod guide;
 mod managed;
 mod spot;
 mod terraform;

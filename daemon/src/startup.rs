@@ -80,6 +80,8 @@ impl Plan {
             settings.listen = Some(controller.listener.local_addr()?.to_string());
         }
         (settings.tls_cert, settings.tls_key) = settings.tls_paths()?.map(<(_, _)>::from).unzip();
+        // The cloud keeps it, and one that it refuses would stop every later start.
+        settings.currency = None;
         settings.image_cache = settings.image_cache.map(std::path::absolute).transpose()?;
         if let Some(local) = self.hosts.as_ref().and_then(|hosts| hosts.local.as_ref()) {
             settings.name = Some(local.name.clone());

@@ -1,0 +1,50 @@
+//! Controllers' addresses.
+
+use std::net::IpAddr;
+
+use crate::text::quoted;
+use crate::{Invalid, invalid};
+
+pub const DEFAULT_PORT: u16 = 7443;
+
+/// Normalises `HOST`, `HOST:PORT` or `https://HOST:PORT/` to `HOST:PORT`.
+pub fn parse_endpoint(text: &str) -> Result<String, Invalid> {
+    parse_endpoint_or(text, DEFAULT_PORT)
+}
+
+pub fn parse_endpoint_or(text: &str, default_port: u16) -> Result<String, Invalid> {
+    let bare = text.trim().trim_start_matches("https://").trim_end_matches('/');
+    let authority = bare.parse::<http::uri::Authority>().ok().filter(|authority| !authority.host().is_empty());
+    authority
+        .and_then(|authority| match authority.port_u16() {
+            Some(port) if !bare.contains('@') => Some(format!("{}:{port}", authority.host())),
+            _ => (authority.host() == bare).then(|| format!("{bare}:{default_port}")),
+        })
+        .ok_or_else(|| invalid!("{} is not an address: write it as HOST:PORT, such as 127.0.0.1:7443", quoted(text)))
+}
+
+/// The name or address in `HOST:PORT`.
+pub fn host_of(endpoint: &str) -> &str {
+    endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
+}
+
+/// Whether only the machine itself can reach it.
+pub fn is_loopback(endpoint: &str) -> bool {
+    let host = host_of(endpoint);
+    host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_are_normalised() {
+        for (text, endpoint) in [("a.example", "a.example:7443"), (" https://a:1/\r", "a:1"), ("[::1]:2", "[::1]:2")] {
+            assert_eq!(parse_endpoint(text).as_deref(), Ok(endpoint));
+        }
+        for text in ["", ":1", "a:port", "a:70000", "http://a:1", "a b", "me@a:1"] {
+            assert!(parse_endpoint(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! What the settings' texts mean, and their limits.
+
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpucloud_api::gpu::{Catalogue, ModelEntry};
+use gpucloud_api::link::{ConfigureRequest, configure_request::Models};
+use gpucloud_api::money::parse_percent;
+use gpucloud_api::text::quoted;
+use gpucloud_api::units::{format_duration, parse_duration};
+use gpucloud_api::v1::GpuModel;
+use gpucloud_api::{Invalid, ids, invalid};
+use gpucloud_hostd::{Leeway, Share};
+
+use super::{NONE, Settings};
+
+const DAY_S: u64 = 86_400;
+/// They are the functions of one PCI slot.
+const MAX_SHARES: usize = 8;
+/// That of a virtio-fs tag.
+const MAX_SHARE_NAME_BYTES: usize = 36;
+
+impl Settings {
+    pub fn models(&self) -> Result<Vec<GpuModel>, Invalid> {
+        self.gpu_models.iter().flatten().map(ModelEntry::to_model).collect()
+    }
+
+    pub fn catalogue(&self) -> Result<Catalogue, Invalid> {
+        Ok(Catalogue::with_models(&self.models()?))
+    }
+
+    pub fn leeway(&self) -> Leeway {
+        Leeway {
+            take_boot_display: self.take_boot_display == Some(true),
+            allow_acs_override: self.allow_acs_override == Some(true),
+        }
+    }
+
+    pub fn max_gpu_temp(&self) -> Result<Option<u32>, Invalid> {
+        match self.max_gpu_temp {
+            None | Some(0) => Ok(None),
+            Some(degrees @ 30..=120) => Ok(Some(degrees)),
+            Some(_) => Err(invalid!("--max-gpu-temp is in degrees Celsius, from 30 to 120, or 0 for no limit")),
+        }
+    }
+
+    /// With absolute paths.
+    pub fn shares(&self) -> Result<Vec<Share>, Invalid> {
+        let mut shares: Vec<Share> = Vec::new();
+        for text in self.host_share.iter().flatten().filter(|text| !text.trim().eq_ignore_ascii_case(NONE)) {
+            let (name, directory) =
+                text.split_once('=').ok_or_else(|| invalid!("--host-share: write {} as NAME=DIR", quoted(text)))?;
+            let name = name.trim().to_owned();
+            ids::check_name("share", &name)?;
+            if name.len() > MAX_SHARE_NAME_BYTES
+                || shares.len() == MAX_SHARES
+                || shares.iter().any(|other| other.name == name)
+            {
+                return Err(invalid!(
+                    "--host-share takes up to {MAX_SHARES} different names of up to {MAX_SHARE_NAME_BYTES} characters"
+                ));
+            }
+            let found = Path::new(directory.trim()).canonicalize().ok().filter(|path| path.is_dir());
+            let directory =
+                found.ok_or_else(|| invalid!("--host-share: there is no directory {}", quoted(directory)))?;
+            shares.push(Share { name, directory });
+        }
+        Ok(shares)
+    }
+
+    pub fn host_address(&self) -> Result<Option<Ipv4Addr>, Invalid> {
+        let parse = |text: &str| {
+            let is_one_machine = |address: &Ipv4Addr| !address.is_unspecified() && !address.is_multicast();
+            let address = text.parse().ok().filter(is_one_machine);
+            address
+                .ok_or_else(|| invalid!("--host-address: {} is not an IPv4 address, such as 192.0.2.7", quoted(text)))
+        };
+        given(&self.host_address).map(parse).transpose()
+    }
+
+    pub fn simulate(&self) -> Option<&Path> {
+        self.simulate.as_deref().filter(|path| *path != Path::new(NONE))
+    }
+
+    /// Of the certificate and of its key, both absolute.
+    pub fn tls_paths(&self) -> anyhow::Result<Option<[PathBuf; 2]>> {
+        match (&self.tls_cert, &self.tls_key) {
+            (None, Some(_)) => Err(invalid!("--tls-key needs --tls-cert").into()),
+            (Some(chain), key) if chain != Path::new(NONE) => {
+                Ok(Some([std::path::absolute(chain)?, std::path::absolute(key.as_ref().unwrap_or(chain))?]))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Those that are kept in the replicated state.
+    pub fn of_the_cloud(&self) -> Result<ConfigureRequest, Invalid> {
+        let seconds = |flag, text: &Option<String>, range| {
+            text.as_deref().map(|text| duration(flag, text, range).map(|given| given.as_secs() as u32)).transpose()
+        };
+        let percent = |flag, text: &Option<String>| {
+            text.as_deref().map(parse_percent).transpose().map_err(|cause| invalid!("{flag}: {cause}"))
+        };
+        let currency = self.currency.as_ref().map(|code| code.trim().to_ascii_uppercase());
+        if currency.as_ref().is_some_and(|code| code.len() != 3 || !code.bytes().all(|it| it.is_ascii_uppercase())) {
+            return Err(invalid!("--currency takes a code of three letters, such as EUR"));
+        }
+        Ok(ConfigureRequest {
+            currency,
+            allow_test_offers: self.allow_test_offers,
+            platform_fee_bp: percent("--platform-fee", &self.platform_fee)?,
+            bid_margin_bp: percent("--bid-margin", &self.bid_margin)?,
+            grace_period_s: seconds("--grace-period", &self.grace_period, 1..=365 * DAY_S)?,
+            spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
+            spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
+            open_source_only: self.open_source_only,
+            certificate_lifetime_s: seconds("--certificate-lifetime", &self.certificate_lifetime, 5..=365 * DAY_S)?,
+            models: self.gpu_models.as_ref().map(|_| self.models()).transpose()?.map(|models| Models { models }),
+        })
+    }
+
+    pub fn boot_timeout(&self) -> Result<Duration, Invalid> {
+        duration("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), 1..=DAY_S)
+    }
+}
+
+/// A text setting, unless it is unset or `none`.
+pub fn given(value: &Option<String>) -> Option<&str> {
+    value.as_deref().map(str::trim).filter(|value| !value.eq_ignore_ascii_case(NONE))
+}
+
+fn duration(flag: &str, text: &str, seconds: RangeInclusive<u64>) -> Result<Duration, Invalid> {
+    let duration = parse_duration(text).map_err(|cause| invalid!("{flag}: {cause}"))?;
+    let [least, most] = [seconds.start(), seconds.end()].map(|bound| Duration::from_secs(*bound));
+    if !(least..=most).contains(&duration) {
+        return Err(invalid!("{flag} must be from {} to {}", format_duration(least), format_duration(most)));
+    }
+    Ok(duration)
+}

@@ -1,0 +1,69 @@
+//! What people type and save. Whatever is accepted must be accepted again, and mean no more, when it has been printed.
+
+use std::sync::LazyLock;
+
+use gpucloud_api::gpu::{Catalogue, MAX_GPUS_PER_VM, parse_counted, parse_request};
+use gpucloud_api::money::{decimal, parse_money, parse_percent};
+use gpucloud_api::schedule::{Schedule, parse_end};
+use gpucloud_api::text::{decode, printable};
+use gpucloud_api::token::Token;
+use gpucloud_api::units::*;
+use gpucloud_api::v1::join_token::Role;
+use gpucloud_api::v1::{Port, ShareMount, VolumeMount};
+use gpucloud_api::{ids, net, openssh, period};
+use gpucloud_hostd::{Backend, parse_fleet};
+use jiff::tz::TimeZone;
+
+pub static CATALOGUE: LazyLock<Catalogue> = LazyLock::new(Catalogue::builtin);
+
+pub fn gpu_request(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    parse_counted(&CATALOGUE, &text).ok();
+    let Ok(request) = parse_request(&CATALOGUE, &text, None, None) else { return false };
+    assert!(request.count <= MAX_GPUS_PER_VM);
+    assert!(CATALOGUE.models().iter().any(|model| request.accepts(model)), "{request}");
+    assert_eq!(parse_request(&CATALOGUE, &request.spec(), None, None), Ok(request));
+    true
+}
+
+pub fn token(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let joining = [Role::Host, Role::Controller].map(|role| Token::parse_for_joining(&text, role));
+    let readings = Vec::from_iter(joining.into_iter().chain([text.parse()]).flatten());
+    assert!(readings.len() <= 1, "it is of two kinds");
+    readings.first().inspect(|token| assert_eq!(token.reveal().parse().as_ref(), Ok(*token))).is_some()
+}
+
+pub fn csv(input: &[u8]) -> bool {
+    let Ok(hosts) = parse_fleet(&decode(input), &CATALOGUE) else { return false };
+    hosts.iter().for_each(|host| ids::check_name("host", &host.inventory().name).unwrap());
+    true
+}
+
+/// The values of flags.
+pub fn values(input: &[u8]) -> bool {
+    let text = &String::from_utf8_lossy(input);
+    assert!(!printable(text).contains(|c: char| c.is_control() && !"\n\t".contains(c)));
+    ids::nearest_name(text).inspect(|name| ids::check_name("name", name).unwrap());
+    // In the week of a change to summer time.
+    let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+    let now: jiff::Timestamp = "2027-03-27T23:30:00Z".parse().unwrap();
+    let read = [
+        parse_mib(text).inspect(|mib| assert!(parse_mib(&format_mib(*mib)).unwrap() <= *mib)).is_ok(),
+        parse_duration(text).inspect(|it| assert!(parse_duration(&format_duration(*it)).unwrap() <= *it)).is_ok(),
+        parse_money(text).inspect(|micros| assert!(!decimal(*micros).is_empty() && *micros >= 0)).is_ok(),
+        Schedule::parse(text).inspect(|it| assert!(it.closes(&zone, now).is_none_or(|end| end >= now))).is_ok(),
+        text.parse::<net::Range>().inspect(|range| assert_eq!(range.to_string().parse().as_ref(), Ok(range))).is_ok(),
+        parse_mbit(text).is_ok(),
+        parse_watts(text).is_ok(),
+        parse_percent(text).is_ok(),
+        parse_end(text, &zone, now.as_millisecond()).is_ok(),
+        period::parse_month(text).is_ok(),
+        openssh::parse_public_keys(text).is_ok(),
+        gpucloud_api::client::parse_endpoint(text).is_ok(),
+        text.parse::<Port>().is_ok(),
+        text.parse::<VolumeMount>().is_ok(),
+        text.parse::<ShareMount>().is_ok(),
+    ];
+    read.contains(&true)
+}
