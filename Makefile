@@ -40,7 +40,7 @@ test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: --skip clients:: $(addprefix --skip ,$(SLOW))
+	$(ISOLATED) cargo test $(EVERYTHING) --no-fail-fast --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: --skip clients:: $(addprefix --skip ,$(SLOW))
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
 	@echo "Not run: Chromium, Terraform and the other clients, Kubernetes, the GPU images, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
