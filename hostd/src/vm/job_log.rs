@@ -29,7 +29,7 @@ pub fn length(path: &Path) -> u64 {
 
 /// 0 for a tail of 0. It allows for base64, and for a line that is cut.
 pub fn start_of_tail(path: &Path, tail_bytes: u32) -> u64 {
-    let span = (tail_bytes > 0).then(|| u64::from(tail_bytes) * 2 + READ_BYTES as u64);
+    let span = (tail_bytes > 0).then(|| u64::from(tail_bytes) * 2 + READ_BYTES as u64 / 2);
     span.map_or(0, |span| line_after(path, length(path).saturating_sub(span)))
 }
 
