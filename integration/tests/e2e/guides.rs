@@ -1,6 +1,6 @@
 //! The commands of docs/guides. Emulated GPUs stand in for cards; `full::packages` has the real `--service`.
 
-use gpucloud_integration::{Cluster, Guide, built_image, eventually};
+use gpucloud_integration::{Cluster, Guide, built_image, run};
 
 use crate::clients::pretend_use;
 
@@ -55,7 +55,8 @@ fn slow_a_team_shares_three_servers_and_a_nas() {
         (3, Some(3))
     );
     assert_eq!(cloud.json("--tenant lab vm get dev")["timeouts"]["idle_timeout_s"], 7200);
-    gpucloud_integration::run(cloud.gcloudctl("--tenant lab vm ssh dev --").arg(pretend_use("0"))).ok();
+    let mut as_ann = cloud.ours("gcloudctl", "vm ssh dev --");
+    run(as_ann.env("HOME", cloud.path("home/laptop")).arg(pretend_use("0"))).ok();
     cloud.ctl("tenant update lab --idle-timeout 15s").ok();
     assert_eq!(cloud.json("--tenant lab vm wait dev --state stopped")["reason"], "stopped because it was idle for 15s");
 
@@ -68,16 +69,16 @@ fn slow_a_team_shares_three_servers_and_a_nas() {
 
 #[test]
 fn slow_a_rig_behind_nat_is_rented_at_night_within_its_circuit() {
-    // A zone in which it is an hour or two past midnight, and one in which it is noon.
-    let zone_at = |hour: i64| {
-        let now = jiff::Timestamp::now().as_second() / 3600 % 24;
-        format!("Etc/GMT{:+}", (now - hour + 12).rem_euclid(24) - 12)
-    };
+    // The rig is where it is past one at night, and its morning comes in five minutes.
+    let minute = jiff::Timestamp::now().as_second() / 60;
+    let zone = format!("Etc/GMT{:+}", (minute / 60 - 1 + 12).rem_euclid(24) - 12);
+    let morning = format!("-{:02}:{:02}'", 1 + (minute % 60 + 5) / 60, (minute + 5) % 60);
     let swaps = [
         ("--gpus all", &*emulated("rtx4090x4")),
         ("--currency USD", "--currency USD --allow-test-offers --spot-notice 10s"),
         ("cloud.example", "server.example"),
-        ("America/Chicago", &zone_at(1)),
+        ("America/Chicago", &zone),
+        ("-07:00'", &morning),
     ];
     let mut guide = Guide::open(Cluster::on_a_lan(), "home-rig", &swaps);
     guide.cluster.put_behind_nat("rig");
@@ -86,9 +87,7 @@ fn slow_a_rig_behind_nat_is_rented_at_night_within_its_circuit() {
     assert_eq!(guide.through("lspci").matches("Display controller").count(), 2);
 
     let cloud = &guide.cluster;
-    let offer = cloud.json("--tenant sam vm get night")["terms"]["offer_id"].take();
-    cloud.ctl(&format!("--tenant home offer update {} --time-zone {}", offer.as_str().unwrap(), zone_at(12))).ok();
-    eventually("morning has stopped it", || cloud.json("--tenant sam vm get night")["state"] == "STOPPED");
+    cloud.ctl("--tenant sam vm wait night --state stopped --timeout 10m").ok();
     let [paid, earned] = [("sam", "spent_micros"), ("home", "earnings_micros")]
         .map(|(tenant, field)| cloud.json(&format!("--tenant {tenant} credit get"))[field].take());
     assert!(paid == earned && paid != "0", "{paid} {earned}");

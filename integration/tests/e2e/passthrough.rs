@@ -11,7 +11,8 @@ pub const FIRST_WORD: &str = "sudo setpci -s 01:00.0 COMMAND=2:2 &&
 
 #[test]
 fn a_tenant_reaches_a_passed_through_device_and_leaves_nothing_on_it() {
-    let rig = Rig::boot(&Rig::cards(2));
+    let boot_display = "-device pcie-root-port,id=port3,chassis=3 -device VGA,bus=port3,romfile=";
+    let rig = Rig::boot(&(Rig::cards(2) + boot_display));
     let doctor = rig.sh("gpucloudd doctor --config cloud.toml -o json").json();
     assert_eq!(json!([doctor["gpus"][1]["usable"], doctor["problems"]]), json!([true, []]));
     assert_eq!(rig.drivers(FUNCTIONS), UNTOUCHED);
@@ -22,11 +23,10 @@ fn a_tenant_reaches_a_passed_through_device_and_leaves_nothing_on_it() {
         json!(["kvm", "routed", "qemu", "cloud-hypervisor is not on the PATH", 1])
     );
 
-    let findings = host["findings"].as_array().unwrap();
-    let of_cards = doctor["gpus"].as_array().unwrap().iter().flat_map(|gpu| gpu["warnings"].as_array().unwrap());
-    assert!(
-        !findings.is_empty() && of_cards.count() == findings.iter().filter(|it| it["gpu"] != "").count(),
-        "{host}\n{doctor}"
+    let [finding] = &host["findings"].as_array().unwrap()[..] else { panic!("{host}") };
+    assert_eq!(
+        json!([finding["gpu"], finding["is_problem"], finding["message"]]),
+        json!(["0000:03:00.0", true, doctor["gpus"][2]["problems"][0]["message"]])
     );
 
     let vm = rig.json("vm create tenant --gpu rigcard --memory 512M --disk 2G");
