@@ -101,14 +101,16 @@ impl Rig {
 
     /// Without the programs. /mnt/N has their packages of version N, for each of `versions`.
     pub fn with_packages(hardware: &str, versions: &[&str]) -> Self {
-        Self::boot_with(hardware, SLOW_CLOCK, "base", |payload| {
+        let rig = Self::boot_with(hardware, SLOW_CLOCK, "base", |payload| {
             for version in versions {
                 let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/build-debs"));
                 build.arg(program("gpucloudd").parent().unwrap()).arg(payload.join(version)).arg(version);
                 // Unpacking xz would take the rig minutes.
                 run(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none")).ok();
             }
-        })
+        });
+        rig.sh("resize2fs /dev/vda").ok();
+        rig
     }
 
     fn boot_with(hardware: &str, clock: &str, for_guests: &str, add: impl FnOnce(&Path)) -> Self {
@@ -130,7 +132,7 @@ impl Rig {
         sandbox.sh("chmod 755 agent; chmod 644 authorized_keys
             tar -cf handover.tar agent ssh_host_key authorized_keys
             mke2fs -q -t ext4 -d payload payload.img 32G; rm -r payload
-            qemu-img create -q -f qcow2 -F raw -b root root.qcow2");
+            qemu-img create -q -f qcow2 -F raw -b root root.qcow2 8G");
 
         let machine = format!(
             "-nodefaults -display none -accel tcg,tb-size=512 -cpu {CPU} -machine q35 -m 4096 -smp 1 \

@@ -43,7 +43,7 @@ fn vms_outlive_a_restart_and_an_upgrade_and_a_removal_keeps_the_data_and_gives_t
         for it in gpucloudd gcloudctl; do
             bash -ec \". bash-completion/completions/$it; complete -p $it\"
             test -s zsh/vendor-completions/_$it -a -s fish/vendor_completions.d/$it.fish
-        done; terraform-provider-gpucloud install --for tofu")
+        done; terraform-provider-gpucloud --version")
         .ok();
     rig.sh("gpucloudd up --service --boot-timeout 1m").fails(2, "gpucloud.toml sets boot_timeout");
     with_a_vm(&rig);

@@ -41,7 +41,7 @@ fn an_apply_gives_a_ready_node_and_a_kubeconfig_that_works() {
     terraform.write("attached.tf", ATTACHED);
     terraform.apply();
     assert!(text(&terraform.state("cluster.again")["version"]).starts_with("1."));
-    cloud.sh("echo '# renewed' >>inside");
+    cloud.write("inside", cloud.read("inside") + "\n# renewed\n");
     assert_eq!(terraform.plan(), "update cluster.again");
     terraform.apply();
 
