@@ -102,7 +102,7 @@ impl Tenant {
             (1, _) => {
                 for job in self.names("job").unwrap_or_default() {
                     self.attempt(&format!("job cancel {job} --no-wait"));
-                    self.attempt(&format!("job delete {job} -y --no-wait"));
+                    self.attempt(&format!("job delete {job} -y"));
                 }
                 self.attempt("job run --detach --gpu a6000 --count 2 --spot true");
             }

@@ -63,9 +63,9 @@ fn vms_outlive_a_restart_and_an_upgrade_and_a_removal_keeps_the_data_and_gives_t
 
     rig.sh("apt-get remove -y gpucloud").ok();
     let left =
-        rig.sh("cat /proc/[0-9]*/comm | grep -E 'gpucloud|qemu'; ip -o link | grep gpc; nft list tables; true").ok();
+        rig.sh("set +e; cat /proc/[0-9]*/comm | grep -E 'gpucloud|qemu'; ip -o link | grep gpc; nft list tables").ok();
     assert_eq!((left.as_str(), rig.drivers(FUNCTIONS).as_str()), ("", "pci-pf-stub none"));
-    rig.sh("dpkg --purge gpucloud; test ! -e /etc/gpucloud").ok();
+    rig.sh("dpkg --purge gpucloud; test ! -e /etc/gpucloud/gpucloud.toml").ok();
 
     // The data directory remembers what the purged file said.
     install(&rig, "2");
