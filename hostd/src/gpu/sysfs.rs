@@ -63,13 +63,13 @@ pub fn scan(root: &Path) -> io::Result<Vec<Function>> {
 
 impl Function {
     pub fn read(dir: &Path) -> Option<Self> {
-        let hex = |name| Some(value(dir, name)?.trim_start_matches("0x").to_ascii_lowercase());
-        let (id, class) = (format!("{}:{}", hex("vendor")?, hex("device")?), hex("class")?);
+        let hex = |name| u32::from_str_radix(value(dir, name)?.trim_start_matches("0x"), 16).ok();
+        let (id, class) = (format!("{:04x}:{:04x}", hex("vendor")?, hex("device")?), hex("class")?);
         let dir = fs::canonicalize(dir).ok()?;
         Some(Self {
             address: dir.file_name()?.to_string_lossy().into_owned(),
             id,
-            class: u16::from_str_radix(class.get(..4)?, 16).ok()?,
+            class: u16::try_from(class >> 8).ok()?,
             driver: link_name(&dir, "driver"),
             group: link_name(&dir, "iommu_group"),
             dir,
