@@ -145,7 +145,8 @@ pub fn page_size(page: &Option<Page>) -> usize {
 /// The name that the user gave, checked, or else `prefix` with some of the new object's id.
 pub fn name_or_made_up(noun: &str, given: &str, prefix: &str, entropy: [u8; 8]) -> Result<String, Status> {
     if given.is_empty() {
-        return Ok(format!("{prefix}-{}", hex::encode(&entropy[..4])));
+        // With four bytes, one tenant in four that has 50,000 VMs would meet a name twice.
+        return Ok(format!("{prefix}-{}", hex::encode(&entropy[..6])));
     }
     gpucloud_api::ids::check_name(noun, given)?;
     Ok(given.to_owned())
