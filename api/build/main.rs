@@ -32,6 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     tonic_prost_build::configure()
         .compile_well_known_types(true)
+        .codec_path("crate::codec::Lean")
         // Some are part of the replicated state, which must encode alike on every controller.
         .btree_map(".gpucloud.host")
         .extern_path(".google.protobuf", "::pbjson_types")

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod blocks;
 pub mod client;
+mod codec;
 pub mod files;
 pub mod gpu;
 pub mod guest;
