@@ -1,5 +1,6 @@
 //! The disk that a guest gets at each boot: the agent, its settings, the VM's SSH host key, and what the VM is to do.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::net::Ipv4Addr;
@@ -22,8 +23,8 @@ use crate::vmm::{HANDOVER, Share};
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const SCRUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scrub"));
 
-/// A name, a mode and the content.
-pub type Item = (String, u32, Vec<u8>);
+/// A name, a mode and the content. Programs are borrowed: glibc would keep a freed copy's megabytes in each of its arenas.
+pub type Item = (String, u32, Cow<'static, [u8]>);
 
 #[derive(Default)]
 pub struct Handover {
@@ -43,15 +44,15 @@ impl Handover {
         let (order, host_key) = (&self.order, fs::read_to_string(dir.file(HOST_KEY_FILE))?);
         let mut items: Vec<Item> = vec![
             (AGENT_FILE.into(), 0o755, AGENT.into()),
-            (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot())?),
-            (HOST_KEY_FILE.into(), 0o600, host_key.clone().into()),
+            (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot())?.into()),
+            (HOST_KEY_FILE.into(), 0o600, host_key.clone().into_bytes().into()),
         ];
         items.extend(self.scrubs.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
         if let Some(job) = &order.job {
-            items.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?));
+            items.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?.into()));
         }
         if let Some(order) = &order.cluster {
-            items.push((cluster::FILE.into(), 0o600, serde_json::to_vec(&membership(order.clone())?)?));
+            items.push((cluster::FILE.into(), 0o600, serde_json::to_vec(&membership(order.clone())?)?.into()));
         }
         let mut disk = File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER))?;
         if self.image.is_imported() {
@@ -150,7 +151,7 @@ fn write_archive(disk: &mut File, items: Vec<Item>) -> io::Result<()> {
         let mut header = tar::Header::new_gnu();
         header.set_mode(mode);
         header.set_size(content.len() as u64);
-        archive.append_data(&mut header, name, content.as_slice())?;
+        archive.append_data(&mut header, name, &*content)?;
     }
     archive.finish()
 }

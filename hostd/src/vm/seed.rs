@@ -18,7 +18,7 @@ const DISK_BYTES: u64 = 8 << 20;
 const START_AGENT: &str = include_str!("seed.sh");
 
 fn item(name: &str, content: impl Into<Vec<u8>>) -> Item {
-    (name.to_owned(), 0o600, content.into())
+    (name.to_owned(), 0o600, content.into().into())
 }
 
 fn with_keys(order: &VmOrder, keys: &[String]) -> [Item; 2] {
