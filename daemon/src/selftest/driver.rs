@@ -37,14 +37,20 @@ pub async fn try_driver_and_time_handover(cloud: &mut Cloud, units: &[Vec<Gpu>],
         stop(guest).await?;
     }
 
+    let is_handover = guests[0].vm.state() == vm::State::Running;
     cloud.take_messages();
     let started = Instant::now();
     stop(&mut guests[0]).await?;
     let mut next = Guest::create(cloud, "first-0", &units[0], Kind::PlainSpot).await?;
     next.until(vm::State::Running).await?;
     next.sh("true").await?;
-    let steps = describe_steps(started, &cloud.take_messages(), Instant::now());
-    report.note("handover", Outcome::Passed, format!("{}: {steps}", next.addresses()));
+    let cards = next.addresses();
+    if is_handover {
+        let steps = describe_steps(started, &cloud.take_messages(), Instant::now());
+        report.note("handover", Outcome::Passed, format!("{cards}: {steps}"));
+    } else {
+        report.note("handover", Outcome::Skipped, format!("{cards}: the VM with their driver did not come up"));
+    }
     Ok(next)
 }
 

@@ -195,3 +195,20 @@ fn a_card_that_lacks_its_scrub_stays_with_its_tenant_until_the_image_arrives() {
         server.ssh("theirs --tenant other", "cat /run/nvidia-smi.log").contains("-mig 1\nmig -cgi 3g.20gb,1g.5gb -C")
     );
 }
+
+#[test]
+fn the_selftest_runs_a_kernel_through_the_driver_and_times_a_handover() {
+    let server = boot(&[A6000], 46);
+    // selftest takes the default image. The rig cannot build that, so the card gets a generation that only the
+    // stand-in image then serves.
+    let model = "s/rigcard/a6000-new/; s/1234:1111/10de:2230/; s/vram_mib = 16/generation = 'Future'/";
+    server.sh(&format!("sed -i \"{model}\" cloud.toml; sed -i s/Ampere/Future/ cache/stand-in.json")).ok();
+
+    let report = server.sh("gpucloudd selftest --config cloud.toml --work-dir . -o json").json();
+    assert_eq!(report["passed"], true, "{report:#}");
+    for (name, detail) in [("driver", "a kernel ran on each, with the image stand-in"), ("handover", ", scrub VM ")] {
+        let check = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
+        assert_eq!(check["outcome"], "passed", "{report:#}");
+        assert!(check["detail"].as_str().unwrap().contains(detail), "{report:#}");
+    }
+}
