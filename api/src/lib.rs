@@ -57,6 +57,8 @@ pub const RETRY_AFTER_HEADER: &str = "retry-after";
 /// In replies: the addresses of all controllers, separated by commas, the leader's first.
 pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 
+/// In a request, it asks for the caller's warnings. In the reply, each such header is one warning, for people.
+pub const WARNING_HEADER: &str = "gpucloud-warning";
 /// Where a browser goes with a link's token, as the query's `code`.
 pub const SIGN_IN_LINK_PATH: &str = "/enter";
 

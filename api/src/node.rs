@@ -10,7 +10,7 @@ use crate::{Invalid, invalid};
 
 /// The versions that this release speaks. See "Upgrades" in docs/cluster.md before changing them.
 ///
-/// Version 2 changes only what controllers bill. Hosts exchange the same messages under both.
+/// Version 2 changes what controllers apply. Its messages to and from hosts only gain fields that a host may ignore.
 pub const PROTOCOLS: Protocols = Protocols { oldest: 1, newest: 2 };
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 

@@ -7,7 +7,7 @@ use crate::v1::webhook::Topic;
 use crate::{Invalid, invalid};
 
 impl Topic {
-    pub const ALL: [Self; 4] = [Self::Preemption, Self::Quarantine, Self::HostLost, Self::LowCredit];
+    pub const ALL: [Self; 5] = [Self::Preemption, Self::Quarantine, Self::HostLost, Self::LowCredit, Self::Deletion];
 
     pub fn name(self) -> String {
         self.as_str_name().to_lowercase().replace('_', "-")

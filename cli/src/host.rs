@@ -29,6 +29,9 @@ pub enum Command {
         label: Vec<String>,
         #[arg(long, value_name = "KEY", value_delimiter = ',')]
         remove_label: Vec<String>,
+        /// The one tenant that a host with --net user serves [default: the tenant named default]
+        #[arg(long, value_name = "TENANT")]
+        only_tenant: Option<String>,
         #[command(flatten)]
         power: power::Flags,
     },
@@ -65,12 +68,13 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::List => output
             .list(&list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?, "There is no host."),
         Command::Get { host } => output.one(&get(session, host).await?),
-        Command::Update { host, label, remove_label, power } => {
+        Command::Update { host, label, remove_label, only_tenant, power } => {
             let change = UpdateHostRequest {
                 host: String::new(),
                 add_labels: label,
                 remove_labels: remove_label,
                 power: power.given(),
+                only_tenant: only_tenant.unwrap_or_default(),
             };
             if change == UpdateHostRequest::default() {
                 return Err(Exit::Usage.because("nothing to change; give --label, --power-limit or another flag"));
@@ -212,6 +216,7 @@ impl Show for Host {
             ("Confinement", self.confinement.clone()),
             ("Accelerator", self.accel.clone()),
             ("Network", self.net.clone()),
+            ("Serves only", self.only_tenant.clone()),
             ("Address", self.address.clone()),
             ("Overlay", self.overlay.clone()),
             ("Images", self.images.join(", ")),

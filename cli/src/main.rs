@@ -29,6 +29,7 @@ mod upload;
 mod user;
 mod vm;
 mod wait;
+mod warning;
 mod webhook;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -134,7 +135,7 @@ enum Command {
     Context(context::Command),
     /// Open the web console, signed in as you
     Console(console::Args),
-    /// Messages to your own server about preemptions, quarantines, lost hosts and low credit
+    /// Messages to your own server about preemptions, quarantines, lost hosts, low credit and timed deletions
     #[command(subcommand)]
     Webhook(webhook::Command),
     /// Who did what, the oldest first

@@ -48,7 +48,7 @@ impl Flags {
 impl Session {
     pub fn open(flags: &Flags, output: Output) -> Result<Self> {
         let (context, config_file) = flags.choices().context()?;
-        let client = Client::new(&context)?;
+        let client = Client::new(&context)?.with_warnings(crate::warning::show);
         // A token has the addresses of the day that it was made, so those learned since are kept beside it.
         let pin = context.endpoint.is_none().then(|| client.dialer.credentials.ca_pin.clone());
         let memory = pin.zip(paths::client_cache().ok()).map(|(pin, cache)| cache.join(hex::encode(&pin[..16])));

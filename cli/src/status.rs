@@ -3,7 +3,7 @@ use std::time::Duration;
 use gpucloud_api::call;
 use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
-use gpucloud_api::v1::{CloudStatus, Controller, GetStatusRequest};
+use gpucloud_api::v1::{CloudStatus, Controller, Deletion, GetStatusRequest};
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};
@@ -29,7 +29,7 @@ impl Show for CloudStatus {
         let controller = |c: &Controller| format!("{}{}", c.address, note(c));
         let duration = |seconds: u32| format_duration(Duration::from_secs(seconds.into()));
         let percent = |basis_points: u32| format!("{}%", f64::from(basis_points) / 100.0);
-        vec![
+        let settings = vec![
             ("Cloud", format!("{}, version {}", self.cloud_id, self.version)),
             (
                 "You",
@@ -49,6 +49,11 @@ impl Show for CloudStatus {
             ("Platform's fee", percent(self.platform_fee_bp)),
             ("Bid margin", percent(self.bid_margin_bp)),
             ("Grace period", duration(self.grace_period_s)),
-        ]
+            ("Jobs are kept for", duration(self.job_retention_s)),
+        ];
+        let deletions = self.deletions.iter().map(|Deletion { kind, name, delete_time, reason, .. }| {
+            ("To be deleted", format!("the {kind} {name} at {}, because {reason}", output::time(*delete_time)))
+        });
+        settings.into_iter().chain(deletions).collect()
     }
 }

@@ -97,6 +97,12 @@ pub async fn whole(visit: &Visit<'_>, page: &Page) -> Result<Markup> {
         }
         div.content {
             div.notices { p #problem role="alert" {} p #stale role="status" {} }
+            @for warning in &status.warnings { p.warning { (parts::sentence(warning)) } }
+            @if !status.deletions.is_empty() && path == "/" {
+                (parts::table(["To be deleted", "When", "Why"], status.deletions.iter().map(|deletion| {
+                    crate::cells![format!("{} {}", deletion.kind, deletion.name), parts::relative(deletion.delete_time), deletion.reason]
+                }), ""))
+            }
             (main(page))
         }
     };

@@ -16,6 +16,7 @@ mod server;
 mod services;
 mod state;
 mod traces;
+mod warnings;
 mod webhook;
 
 use std::sync::Arc;

@@ -8,7 +8,7 @@ use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
 use gpucloud_api::methods::Method;
 use gpucloud_api::web::whole_body;
-use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER};
+use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER, WARNING_HEADER};
 use http::request::Parts;
 use http_body_util::{BodyStream, Full, StreamBody};
 use tokio::sync::watch;
@@ -25,6 +25,7 @@ use crate::identity::authority::Origin;
 use crate::identity::caller::{Caller, Proof};
 use crate::identity::{gate, lease};
 use crate::metrics::Calls;
+use crate::warnings::warnings;
 
 /// On a forwarded call: who made it, as [`Origin::to_header`] has it.
 const ORIGIN_HEADER: &str = "gpucloud-origin";
@@ -187,6 +188,7 @@ impl Router {
         }
         let admitted = gate::admit(leader, origin, method, &proof, &mut head).await;
         let caller = head.extensions.get::<Caller>().cloned();
+        let wants_warnings = head.headers.contains_key(WARNING_HEADER) && admitted.is_ok();
         let mut response = match admitted {
             Ok(lease) => match (self.dispatch(head, body).await, lease) {
                 (response, Some(lease)) if !response.headers().contains_key("grpc-status") => {
@@ -196,6 +198,13 @@ impl Router {
             },
             Err(refusal) => refusal.into_http(),
         };
+        if let Some(caller) = caller.as_ref().filter(|_| wants_warnings) {
+            for warning in
+                leader.read(|state| warnings(state, caller)).into_iter().flat_map(http::HeaderValue::try_from)
+            {
+                response.headers_mut().append(WARNING_HEADER, warning);
+            }
+        }
         caller.map(|caller| response.extensions_mut().insert(caller));
         if !proof.is_given() {
             leader.confirm().await?;

@@ -128,6 +128,16 @@ impl VmDir {
         &self.0
     }
 
+    /// What its files really take, which for a sparse disk is less than its size.
+    pub fn written_mib(&self) -> std::io::Result<u32> {
+        use std::os::unix::fs::MetadataExt;
+        let mut bytes = 0;
+        for entry in fs::read_dir(self.path())? {
+            bytes += entry?.metadata()?.blocks() * 512;
+        }
+        Ok(bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX))
+    }
+
     pub fn file(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }

@@ -17,6 +17,8 @@ pub struct Host {
     /// It has no link just now, though it is expected back. Others that are as cheap come first.
     pub silent: bool,
     pub cordoned: bool,
+    /// It cannot keep tenants apart, and so serves this one alone.
+    pub only_tenant: Option<String>,
     pub images: Vec<String>,
     /// It can boot any image that the cloud shares.
     pub fetches_images: bool,

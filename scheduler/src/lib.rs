@@ -32,6 +32,8 @@ pub struct Request {
     pub disk_mib: Option<u32>,
     /// The most that a default disk may have.
     pub disk_allowance_mib: Option<u32>,
+    /// A lack of room on a host does not shrink a default disk below this. The request waits instead.
+    pub min_default_disk_mib: u32,
     pub spot: bool,
     /// It evicts only spot VMs whose stake is at most this. Without one, an on-demand request evicts any, and a spot
     /// request none.

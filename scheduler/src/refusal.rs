@@ -14,6 +14,8 @@ pub enum Obstacle {
     Cordoned,
     NoSuchModel,
     TooFewGpus,
+    /// It serves another tenant alone.
+    OtherTenant,
     NoImage,
     /// A position in the request's needs.
     Lacks {

@@ -60,6 +60,7 @@ impl<'a> Site<'a> {
         let host = self.host;
         let has_image = host.images.contains(&request.image) || (host.fetches_images && request.image_is_shared);
         match request.needs.iter().position(|need| !host.offers.contains(need)) {
+            _ if host.only_tenant.as_ref().is_some_and(|only| *only != request.tenant) => Err(Obstacle::OtherTenant),
             _ if request.home.is_none() && !has_image => Err(Obstacle::NoImage),
             Some(need) => Err(Obstacle::Lacks { need }),
             None => Ok(()),
@@ -101,18 +102,20 @@ impl<'a> Site<'a> {
         let size = |asked: Option<u32>, free: u32, most: u32, part: fn(&Sizes) -> u32| {
             let share = part(&host.share_per_gpu).saturating_mul(request.gpus);
             let default = if share == 0 { part(&host.base_sizes) } else { share };
-            Some(asked.unwrap_or(default.min(free).min(most).max(part(&FLOOR)))).filter(|size| *size <= free)
+            Some(asked.unwrap_or(default.min(most).max(part(&FLOOR)))).filter(|size| *size <= free)
         };
         let ((vcpus, memory_mib), own_disk_mib) =
             (host.left(&occupants), request.home.as_ref().map_or(0, |(_, mib)| *mib));
         let disk_mib = host
             .free_disk_mib
             .map_or(u32::MAX, |it| it.saturating_add(own_disk_mib).saturating_sub(request.luggage_mib));
+        let largest_default_disk_mib =
+            disk_mib.max(request.min_default_disk_mib).min(request.disk_allowance_mib.unwrap_or(u32::MAX));
         let sizes = Sizes {
-            vcpus: size(request.vcpus, vcpus, u32::MAX, |s| s.vcpus).ok_or(Obstacle::Vcpus { free: vcpus })?,
-            memory_mib: size(request.memory_mib, memory_mib, u32::MAX, |s| s.memory_mib)
+            vcpus: size(request.vcpus, vcpus, vcpus, |s| s.vcpus).ok_or(Obstacle::Vcpus { free: vcpus })?,
+            memory_mib: size(request.memory_mib, memory_mib, memory_mib, |s| s.memory_mib)
                 .ok_or(Obstacle::Memory { free_mib: memory_mib })?,
-            disk_mib: size(request.disk_mib, disk_mib, request.disk_allowance_mib.unwrap_or(u32::MAX), |s| s.disk_mib)
+            disk_mib: size(request.disk_mib, disk_mib, largest_default_disk_mib, |s| s.disk_mib)
                 .ok_or(Obstacle::Disk { free_mib: disk_mib })?,
         };
         let free_watts = self.free_watts(loads);

@@ -23,11 +23,16 @@ use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
 
 use crate::token::Token;
-use crate::{CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, ids};
+use crate::{
+    CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, WARNING_HEADER,
+    ids,
+};
 
 /// Long enough to ride out a restart or an election, short enough that a cloud that is down is reported promptly.
 const RETRY_WINDOW: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+type WarningHandler = fn(&str);
 
 #[derive(Clone)]
 pub struct Client {
@@ -39,6 +44,8 @@ pub struct Client {
     patience: Option<Duration>,
     /// With whether it has been sent before.
     request_id: Option<([u8; 16], bool)>,
+    /// Gets the warnings of the first call that is answered.
+    on_warning: Arc<std::sync::Mutex<Option<WarningHandler>>>,
 }
 
 /// Makes a retried call: `call!(client, VmServiceClient.get_vm, request).await`.
@@ -102,6 +109,11 @@ impl Client {
         Self { patience: Some(patience), ..self }
     }
 
+    /// Asks the cloud once what the user should know, such as data that a timer is going to delete.
+    pub fn with_warnings(self, on_warning: WarningHandler) -> Self {
+        Self { on_warning: Arc::new(Some(on_warning).into()), ..self }
+    }
+
     /// For a single mutation, which another process may have sent already.
     pub fn with_request_id(self, id: [u8; 16], is_retry: bool) -> Self {
         Self { request_id: Some((id, is_retry)), ..self }
@@ -128,6 +140,7 @@ impl Client {
             learns: false,
             patience: None,
             request_id: None,
+            on_warning: Arc::default(),
         }
     }
 
@@ -157,6 +170,9 @@ impl Client {
             request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
             if is_retry || !tried.is_empty() {
                 request.metadata_mut().insert(RETRY_HEADER, MetadataValue::from_static("1"));
+            }
+            if self.on_warning.lock().unwrap().is_some() {
+                request.metadata_mut().insert(WARNING_HEADER, MetadataValue::from_static("1"));
             }
             let (failure, used) = match self.channel().await {
                 Ok(channel) => match send(channel.clone(), request).await {
@@ -194,6 +210,9 @@ impl Client {
         let controllers = response.metadata().get(CONTROLLERS_HEADER).and_then(|list| list.to_str().ok());
         if let Some(list) = controllers.filter(|_| self.learns) {
             self.dialer.learn(list.split(','));
+        }
+        if let Some(on_warning) = self.on_warning.lock().unwrap().take() {
+            response.metadata().get_all(WARNING_HEADER).iter().flat_map(|value| value.to_str()).for_each(on_warning);
         }
         response.into_inner()
     }

@@ -30,7 +30,7 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::Copy, r
         }
         () if must_boot => {
             let for_files = node.terms.is_some() || node.delete_time.is_some();
-            let request = StartVmRequest { vm: node.id.clone(), queue: false, for_files };
+            let request = StartVmRequest { vm: node.id.clone(), for_files, ..Default::default() };
             drop(call!(client, VmServiceClient.start_vm, request).await?)
         }
         () if job.end_time.is_none() && matches!(node.state(), State::Queued | State::Stopping | State::Stopped) => {

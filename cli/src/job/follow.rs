@@ -129,6 +129,7 @@ fn describe(job: &Job) -> String {
 
 async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<Job> {
     let mut shown = String::new();
+    let mut warned = std::collections::HashSet::new();
     while job.end_time.is_none() {
         if job.simulated && needs_a_guest {
             let name = &job.name;
@@ -138,6 +139,9 @@ async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<J
         }
         if std::mem::replace(&mut shown, describe(&job)) != shown {
             eprintln!("{shown}");
+        }
+        for warning in job.warnings.iter().filter(|warning| warned.insert(warning.to_string())) {
+            eprintln!("warning: {}", gpucloud_api::text::printable(warning));
         }
         job = poll(POLL, async || super::get(session, &job.id).await).await?;
     }

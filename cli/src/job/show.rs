@@ -38,6 +38,7 @@ impl Show for Job {
             ("Reason", self.reason.clone()),
             ("Ended", output::time(self.end_time)),
             ("Kept until", output::time(self.expire_time)),
+            ("Warning", self.warnings.join("; ")),
         ];
         self.row().into_iter().filter(|(label, _)| *label != "Command").chain(more).collect()
     }

@@ -82,7 +82,8 @@ pub async fn run(args: Args, session @ Session { client, output, .. }: &Session)
     let job = follow::until_end(session, job, Some(&printer), args.timeout).await?;
     output.json_or(&job, || Ok(()))?;
     let (name, reason) = (&job.name, &job.reason);
-    let files = format!("`gcloudctl job cp {name}:PATH .` fetches its files for seven days");
+    let files =
+        format!("`gcloudctl job cp {name}:PATH .` fetches its files until {}", crate::output::time(job.expire_time));
     match job.state() {
         State::Succeeded => {
             eprintln!("The job {name} has succeeded; {files}.");

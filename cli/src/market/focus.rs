@@ -32,8 +32,8 @@ fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
     let (cost, price) = (decimal(charge.cost_micros), decimal(charge.price_micros));
     let sku = if charge.is_for_disk() { "disk".to_owned() } else { format!("gpu-{}", charge.model) };
     let pricing = if charge.spot { "spot" } else { "standard" };
-    // Each price that a SKU has had gets an id of its own.
-    let sku_price = format!("{sku}/{}/{pricing}/{price}", charge.pool);
+    // FOCUS wants this id to stay the same when the price changes.
+    let sku_price = format!("{sku}/{}/{pricing}", charge.pool);
     vec![
         ("BilledCost", cost.clone()),
         ("BillingAccountId", charge.tenant_id.clone()),

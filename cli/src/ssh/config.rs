@@ -95,8 +95,8 @@ async fn render(session: &Session) -> Result<String> {
     ];
     let vms = vm::all(session).await?;
     let user = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.user;
-    // A teammate could name a VM after one of this user's machines, so only the user's own VMs get a bare name.
-    let own_vms = vms.iter().filter(|vm| vm.owner == user && !vm.simulated);
+    // A teammate could name a VM after one of this user's machines, so only VMs that the user named get a bare name.
+    let own_vms = vms.iter().filter(|vm| vm.owner == user && !vm.was_given && !vm.simulated);
     // Editors list the names that they find on Host lines.
     let names = own_vms.filter(|vm| !taken.contains(&vm.name)).map(|vm| format!("{} ", vm.name));
     let options: String =

@@ -7,6 +7,7 @@ mod streams;
 pub mod wait;
 
 use clap::Subcommand;
+use gpucloud_api::money::parse_money;
 use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
@@ -48,6 +49,12 @@ pub enum Command {
         /// Start a rented VM without GPUs, free of charge and for at most an hour, to fetch its files
         #[arg(long, conflicts_with = "queue")]
         for_files: bool,
+        /// Agree to pay up to this much for each GPU-hour, where that is more than it last paid
+        #[arg(long, value_name = "AMOUNT", value_parser = parse_money)]
+        accept_price: Option<i64>,
+        /// The same for each GiB-month of its disk
+        #[arg(long, value_name = "AMOUNT", value_parser = parse_money)]
+        accept_disk_price: Option<i64>,
     },
     /// Shut a VM down; it keeps its disk and frees its GPUs
     Stop {
@@ -110,8 +117,15 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::List => output.list(&all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any"),
         Command::Get { vm } => output.one(&get(session, &vm).await?),
         Command::Update(update) => output.one(&call!(client, VmServiceClient.update_vm, update.request()?).await?),
-        Command::Start { subject: Subject { vm, waiting }, queue, for_files } => {
-            let vm = call!(client, VmServiceClient.start_vm, StartVmRequest { vm, queue, for_files }).await?;
+        Command::Start { subject: Subject { vm, waiting }, queue, for_files, accept_price, accept_disk_price } => {
+            let request = StartVmRequest {
+                vm,
+                queue,
+                for_files,
+                accept_price_micros: accept_price,
+                accept_disk_price_micros: accept_disk_price,
+            };
+            let vm = call!(client, VmServiceClient.start_vm, request).await?;
             create::tell_price(session, &vm);
             output.one(&waiting.until(session, vm, Goal::Up).await?)
         }

@@ -23,7 +23,9 @@ pub(super) fn tick(state: &State, contacts: &Contacts, clock: Clock, surveys: bo
     let contacts: Vec<_> = hosts.map(|id| Contact { host_id: id.to_string(), heard: contacts.of(id) }).collect();
     // The next leader takes up the clock where the last command left it, and believes in no longer a gap.
     let is_idle = clock.now_ms - state.clock().now_ms >= HOUR_MS;
-    let is_for_all = surveys && state.meters.all().any(|meter| is_idle || meter.is_overdue(clock));
+    let has_deadlines = || state.vms.all().next().is_some() || state.meters.all().next().is_some();
+    let is_for_all =
+        surveys && ((is_idle && has_deadlines()) || state.meters.all().any(|meter| meter.is_overdue(clock)));
     (is_for_all || !contacts.is_empty()).then_some(Action::Tick(Tick { contacts, is_for_all }))
 }
 
@@ -59,6 +61,8 @@ pub(super) fn due(state: &State, now_ms: i64) -> Vec<Action> {
         for meter in state.meters.rented_by(tenant_id) {
             let id = &meter.charge().resource_id;
             if meter.charge().is_for_disk() {
+                let needs_warning = meter.grace.as_ref().is_some_and(|grace| state.disk_needs_warning(grace));
+                actions.extend(needs_warning.then(|| Action::AnnounceDeletion(id.clone())));
                 actions.extend(state.may_forfeit(meter).then(|| Action::Forfeit(id.clone())));
                 continue;
             }

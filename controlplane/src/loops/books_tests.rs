@@ -236,7 +236,9 @@ impl World {
         match step {
             Step::Create { tenant, host, gpus, bid } => self.create(TENANTS[tenant], HOSTS[host].1, gpus, bid),
             Step::Stop(n) => _ = self.apply(Action::StopVm(StopVm { id: pick(n), force: false })),
-            Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: false, for_files: false }),
+            Step::Start(n) => {
+                self.wish(Wish::Start { id: (&pick(n)).into(), queue: false, for_files: false, accepted_prices: None })
+            }
             Step::Delete(n) => _ = self.apply(Action::DeleteVm(pick(n))),
             Step::Report => self.report(),
             Step::Pass(ms) => self.pass(ms),

@@ -1,5 +1,6 @@
-//! Gives VMs their notice, so that each is off when it reaches its maximum duration, and deletes old jobs.
+//! Stops VMs at their maximum duration or when their driver stays broken, and deletes old jobs after a warning.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,14 +10,48 @@ use crate::core::Leader;
 use crate::state::State;
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
-use crate::state::store::{ExpireVm, Job, Vm};
+use crate::state::store::{Clock, ExpireVm, Job, Tick, Vm};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_NOTICE_S: u32 = 300;
-const JOB_RETENTION_MS: i64 = 7 * 86_400_000;
+/// Time for its owner to log in and mend the driver, before a paid VM whose driver has failed is stopped.
+const DRIVER_PATIENCE_MS: i64 = 30 * 60_000;
+/// The reason of a VM that was stopped because its tenant paid for it and could not use it begins with this.
+pub const UNUSABLE: &str = "stopped so that it costs no more";
 
-pub fn expire_time_ms(job: &Job) -> Option<i64> {
-    (job.end_time_ms > 0).then(|| job.end_time_ms.saturating_add(JOB_RETENTION_MS))
+/// The order to stop a paid VM that is of no use. The VM keeps its disk.
+pub fn stop_unusable(state: &State, vm: &Vm, cause: &str) -> Action {
+    let reason = format!("{UNUSABLE}: {cause}");
+    let notice_s = state.spot_notice_s();
+    Action::ExpireVm(ExpireVm { id: vm.id.clone(), claim_time_ms: vm.claim_time_ms, notice_s, reason })
+}
+
+/// For each paid VM whose driver has failed, the leader's uptime when it first saw that.
+#[derive(Default)]
+pub(super) struct DriverFailures(HashMap<String, i64>);
+
+impl DriverFailures {
+    pub(super) fn due(&mut self, state: &State, uptime_ms: i64) -> Vec<Action> {
+        let before = std::mem::take(&mut self.0);
+        let mut actions = Vec::new();
+        for vm in state.vms.all().filter(|vm| !vm.driver_error.is_empty() && vm.pays_for_gpus() && !vm.is_leaving()) {
+            let since_ms = before.get(&vm.id).copied().unwrap_or(uptime_ms);
+            self.0.insert(vm.id.clone(), since_ms);
+            if uptime_ms - since_ms >= DRIVER_PATIENCE_MS {
+                actions.push(stop_unusable(state, vm, &vm.driver_error));
+            }
+        }
+        actions
+    }
+}
+
+/// A job's owner is warned first, and somebody may still be fetching its files.
+fn retirement(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
+    if state.job_needs_warning(job, now_ms) {
+        return Some(Action::AnnounceDeletion(job.id.clone()));
+    }
+    let is_due = job.expire_time_ms()? <= now_ms && state.nodes_of(job).all(|node| node.claim() == Claim::None);
+    is_due.then(|| Action::DeleteJob(job.id.clone()))
 }
 
 /// One whose limit was set or lowered too late still gets its whole notice.
@@ -32,19 +67,25 @@ fn expiry(state: &State, vm: &Vm, now_ms: i64) -> Option<ExpireVm> {
 
 pub(super) fn due(state: &State, now_ms: i64) -> Vec<Action> {
     let running = state.vms.all().filter(|vm| vm.claim() == Claim::Held && !vm.is_leaving());
-    // Somebody may be fetching its files.
-    let is_old = |job: &&Job| {
-        expire_time_ms(job).is_some_and(|time| time <= now_ms)
-            && state.nodes_of(job).all(|it| it.claim() == Claim::None)
-    };
-    let jobs = state.jobs.all().filter(is_old).map(|job| Action::DeleteJob(job.id.clone()));
+    let jobs = state.jobs.all().filter_map(|job| retirement(state, job, now_ms));
     running.filter_map(|vm| expiry(state, vm, now_ms)).map(Action::ExpireVm).chain(jobs).collect()
 }
 
+/// After a jump of the wall clock, a command must move the deadlines before any of them is compared with it.
+pub(super) fn due_at(state: &State, clock: Clock) -> Vec<Action> {
+    match state.clock().jump_until(clock) {
+        Some(_) if state.vms.all().next().is_some() => vec![Action::Tick(Tick::default())],
+        _ => due(state, clock.wall_ms),
+    }
+}
+
 pub async fn run(leader: &Leader) {
+    let mut driver_failures = DriverFailures::default();
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
-        let actions = leader.read(|state| due(state, leader.ambient.now_ms()));
+        let actions = leader.read(|state| {
+            [due_at(state, leader.clock(state)), driver_failures.due(state, leader.uptime_ms())].concat()
+        });
         // What fails comes round again.
         join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
     }

@@ -18,8 +18,10 @@ use crate::state::{CLOUD, Demand, Object, State};
 
 /// The least that a default disk shrinks to.
 const MIN_DISK_MIB: u32 = 2048;
-/// A job's disk stays reserved for days after it, so its default is smaller than a VM's.
-const MAX_DEFAULT_JOB_DISK_MIB: u32 = 50 << 10;
+/// A job can wait for room, so a full host does not shrink its default disk below this.
+const MIN_DEFAULT_JOB_DISK_MIB: u32 = 10 << 10;
+/// Many jobs run side by side, so a job's default disk is smaller than a VM's.
+pub const MAX_DEFAULT_JOB_DISK_MIB: u32 = 50 << 10;
 /// Of the bids that one VM could displace, at most so many are tried one by one.
 const MAX_BID_LEVELS: usize = 32;
 
@@ -138,6 +140,7 @@ impl Fleet {
                 .into_iter()
                 .chain((!vm.job_id.is_empty()).then_some(MAX_DEFAULT_JOB_DISK_MIB))
                 .min(),
+            min_default_disk_mib: if vm.job_id.is_empty() { 0 } else { MIN_DEFAULT_JOB_DISK_MIB },
             spot: spec.spot,
             reach: None,
             takes_back: way.takes_back,
@@ -333,7 +336,7 @@ fn anchor_of<'a>(state: &'a State, vm: &'a Vm, share: Option<&'a Store>) -> Opti
 fn options_for(state: &State, vm: &Vm, share: Option<&Store>, may_move: bool, anywhere: Request) -> Vec<Request> {
     let Some(host) = anchor_of(state, vm, share) else { return vec![anywhere] };
     let there = Request {
-        home: Some((host.clone(), if vm.has_disk() && *host == vm.host_id { vm.sizes().disk_mib } else { 0 })),
+        home: Some((host.clone(), if vm.has_disk() && *host == vm.host_id { state.present_disk_mib(vm) } else { 0 })),
         luggage_mib: state.luggage_mib(vm, Some(host)),
         ..anywhere.clone()
     };

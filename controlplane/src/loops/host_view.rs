@@ -88,6 +88,7 @@ pub fn host_view(state: &State, models: &Models, host: &Host, presence: Presence
         reachable: presence != Presence::Doubted && !host.unreachable,
         silent: presence != Presence::Linked,
         cordoned: host.cordoned,
+        only_tenant: state.only_tenant_of(host).map(String::from),
         fetches_images: !host.is_simulated(),
         offers: state.offers_of(host),
         rack: host.labels.iter().find(|label| key_of(label) == RACK).cloned().unwrap_or_default(),

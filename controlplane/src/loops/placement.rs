@@ -16,7 +16,9 @@ use super::fleet::Fleet;
 use super::queue::Line;
 use crate::core::Leader;
 use crate::state::store::command::Action;
-use crate::state::store::{CreateJob, CreateVm, CreateVms, Job, Placement, RefuseVm, RequestKey, StartVm, Vm};
+use crate::state::store::{
+    CreateJob, CreateVm, CreateVms, Job, Placement, PriceLimit, RefuseVm, RequestKey, StartVm, Vm,
+};
 use crate::state::{Object, State, Topic};
 
 const MAX_BATCH: usize = 256;
@@ -36,6 +38,7 @@ pub enum Wish {
         id: VmId,
         queue: bool,
         for_files: bool,
+        accepted_prices: Option<PriceLimit>,
     },
     /// Starts it only if it still waits for a place: its owner may have stopped it meanwhile.
     Replace(VmId),
@@ -228,7 +231,7 @@ fn creations(state: &State, fleet: &mut Fleet, vms: &[Vm]) -> Result<Vec<CreateV
 }
 
 pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Action, Status> {
-    let (id, queue, for_files, only_if_queued) = match wish {
+    let (id, queue, for_files, only_if_queued, accepted_prices) = match wish {
         Wish::Create(vms) => {
             let mut vms = creations(state, fleet, vms)?;
             return Ok(if vms.len() == 1 {
@@ -241,10 +244,11 @@ pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Ac
             state.jobs.check_name(job)?;
             return Ok(Action::CreateJob(CreateJob { job: Some((**job).clone()), vms: creations(state, fleet, vms)? }));
         }
-        Wish::Start { id, queue, for_files } => (id, *queue, *for_files, false),
-        Wish::Replace(id) => (id, false, false, true),
+        Wish::Start { id, queue, for_files, accepted_prices } => (id, *queue, *for_files, false, *accepted_prices),
+        Wish::Replace(id) => (id, false, false, true, None),
     };
-    let vm = state.vms.require(id.as_str())?;
+    let stored = state.vms.require(id.as_str())?;
+    let vm = &Vm { accepted_prices: accepted_prices.or(stored.accepted_prices), ..stored.clone() };
     // No offer is for a VM without GPUs.
     let is_reader =
         vm.spec().gpu().count == 0 && state.home_of(&vm.id).is_some_and(|it| state.is_foreign(it, &vm.tenant_id));
@@ -258,5 +262,6 @@ pub(super) fn decide(state: &State, fleet: &mut Fleet, wish: &Wish) -> Result<Ac
         queue,
         for_files,
         reason: in_the_queue(&cause),
+        accepted_prices,
     }))
 }

@@ -10,6 +10,9 @@ fn cause(obstacle: Obstacle, vm: &Vm, needs: &[Need]) -> String {
     match obstacle {
         Obstacle::Unreachable => "unreachable".to_owned(),
         Obstacle::Cordoned => "cordoned".to_owned(),
+        Obstacle::OtherTenant => {
+            "with --net user, which serves another tenant alone (see `gcloudctl host update --only-tenant`)".to_owned()
+        }
         Obstacle::NoImage => format!("without the image {}", image_name(&vm.spec().image)),
         Obstacle::Lacks { need } => needs[need].lack.clone(),
         Obstacle::NoSuchModel if !vm.spec().mig.is_empty() => "without such a GPU that has MIG".to_owned(),

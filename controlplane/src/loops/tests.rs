@@ -156,7 +156,9 @@ impl World {
                 self.wish(if job { Wish::Run(run.into(), vms) } else { Wish::Create(vms) });
             }
             Step::Stop(n) => drop(self.apply(Action::StopVm(StopVm { id: pick(n), force: false }))),
-            Step::Start(n) => self.wish(Wish::Start { id: (&pick(n)).into(), queue: true, for_files: false }),
+            Step::Start(n) => {
+                self.wish(Wish::Start { id: (&pick(n)).into(), queue: true, for_files: false, accepted_prices: None })
+            }
             Step::Delete(n) => drop(self.apply(Action::DeleteVm(pick(n)))),
             Step::Report => {
                 for vm in self.state.vms.all().filter(|vm| vm.is_leaving()).cloned().collect::<Vec<_>>() {

@@ -1,9 +1,9 @@
 //! The ways in which a VM could get its place, in the order in which they are tried: a pool, and there an offer or none.
 
-use gpucloud_api::money::format_money;
+use gpucloud_api::money::{decimal, format_money};
 use tonic::Status;
 
-use crate::state::store::{Host, Offer, Pool, Vm};
+use crate::state::store::{Host, Offer, Pool, PriceLimit, Vm};
 use crate::state::{Object, State};
 
 /// The lot of the units that are on no offer.
@@ -40,23 +40,39 @@ pub fn pools_for<'a>(state: &'a State, vm: &'a Vm, anchor: Option<&Host>) -> Res
     }
 }
 
-/// One that starts from the queue pays no more than it last did, unless it has a limit of its own.
-fn price_limit(vm: &Vm) -> Option<(i64, &'static str)> {
-    let last = vm.rental.as_ref().filter(|_| vm.is_waiting()).map(|rental| (rental.price_micros, "what it last paid"));
-    vm.spec().max_price_micros.map(|most| (most, "its --max-price")).or(last)
+/// Ends a sentence about an offer whose prices are above those that the VM's owner has agreed to.
+fn ask_for_consent(state: &State, vm: &Vm, raised: PriceLimit) -> String {
+    let money = |micros| format_money(micros, state.currency());
+    if let Some((price, most)) = raised.price_micros.zip(vm.spec().max_price_micros) {
+        return format!("costs {} for a GPU-hour, which is above its --max-price, {}", money(price), money(most));
+    }
+    let prices = [
+        (raised.price_micros, "GPU-hour", "--accept-price"),
+        (raised.disk_price_micros, "GiB-month", "--accept-disk-price"),
+    ];
+    let (costs, flags): (Vec<_>, Vec<_>) = prices
+        .into_iter()
+        .filter_map(|(price, unit, flag)| {
+            Some((format!("{} for a {unit}", money(price?)), format!("{flag} {}", decimal(price?))))
+        })
+        .unzip();
+    format!(
+        "costs {}, which is above what it last paid; `gcloudctl vm start {} {}` agrees to that",
+        costs.join(" and "),
+        vm.name,
+        flags.join(" ")
+    )
 }
 
 fn by_offer<'a>(state: &State, vm: &Vm, count: u32, way: Way<'a>, offer: &'a Offer, now_ms: i64) -> Way<'a> {
-    let (spot, money) = (vm.spec().spot, |micros| format_money(micros, state.currency()));
+    let spot = vm.spec().spot;
     let (price, opening) = (offer.price_for(spot), offer.close_time_ms(now_ms, state.spot_notice_s()));
     let of_offer = |cause: &str| Some(format!("the offer of {} in the pool {} {cause}", offer.gpu, way.pool.name));
     let is_spot_only = !spot && !offer.schedule.is_empty();
-    let bar = match (&opening, price_limit(vm)) {
+    let bar = match (&opening, vm.prices_without_consent(offer)) {
         _ if is_spot_only => of_offer("has a schedule, and so is only for --spot"),
         (Err(cause), _) => of_offer(cause),
-        (_, Some((most, source))) if price > most => {
-            of_offer(&format!("costs {} for a GPU-hour, which is above {source}, {}", money(price), money(most)))
-        }
+        (_, Some(raised)) => of_offer(&ask_for_consent(state, vm, raised)),
         _ => {
             let hourly = price.saturating_mul((vm.spec().gpu().count * count).into());
             state.check_funds(&vm.tenant_id, hourly, now_ms).err().map(|lack| lack.message().to_owned())

@@ -35,6 +35,7 @@ fn topic_of(event: &Event) -> Option<Topic> {
         "host.gpu-quarantined" | "vm.gpu-quarantined" => Some(Topic::Quarantine),
         "host.unreachable" | "vm.unreachable" => Some(Topic::HostLost),
         "tenant.run-low" | "tenant.run-out" => Some(Topic::LowCredit),
+        action if action.ends_with(".deletion-due") => Some(Topic::Deletion),
         _ => None,
     }
 }

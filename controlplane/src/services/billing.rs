@@ -70,7 +70,7 @@ impl<T> Call<T> {
                 budget_micros: funds.budget_micros,
                 runway_s: funds.runway().map(|(seconds, _)| seconds.try_into().unwrap_or(u32::MAX)),
                 is_exhausted: account.is_exhausted,
-                earnings_micros: account.earnings_micros,
+                earnings_micros: state.unpaid_earnings_micros(self.tenant()),
             })
         })
     }

@@ -11,6 +11,9 @@ use crate::links::Chunks;
 use crate::state::store::record::Object as Stored;
 use crate::state::store::{Happening, HistoryRow, Host, Record};
 use crate::state::{Object, entry_in};
+use crate::warnings;
+
+const MAX_LISTED_DELETIONS: usize = 100;
 
 #[tonic::async_trait]
 impl CloudService for Api {
@@ -71,6 +74,9 @@ impl CloudService for Api {
                 platform_fee_bp: state.settings().platform_fee_bp,
                 bid_margin_bp: state.bid_margin_bp(),
                 grace_period_s: state.grace_period_s(),
+                job_retention_s: state.job_retention_s(),
+                deletions: warnings::deletions(state, &call.caller).into_iter().take(MAX_LISTED_DELETIONS).collect(),
+                warnings: warnings::warnings(state, &call.caller),
                 ca_certificate: self.core.authority.pem(),
             })
         })

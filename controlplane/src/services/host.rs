@@ -57,8 +57,19 @@ impl HostService for Api {
             let (host, add_labels) =
                 (call.own_host(state, &call.message.host)?.id.clone(), normal_labels(&call.message.add_labels)?);
             let remove_labels = call.message.remove_labels.iter().map(|key| key.to_ascii_lowercase()).collect();
+            let only_tenant = match call.message.only_tenant.trim() {
+                "" => String::new(),
+                _ if !call.caller.is_operator() => {
+                    return Err(Status::permission_denied("only an operator can give --only-tenant"));
+                }
+                name => {
+                    state.check_protocol(2, "--only-tenant")?;
+                    state.tenants.find(CLOUD, name)?.id.clone()
+                }
+            };
             Ok(Action::ConfigureHost(UpdateHostRequest {
                 host,
+                only_tenant,
                 add_labels,
                 remove_labels,
                 power: call.message.power.clone(),
@@ -207,6 +218,11 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         confinement: inventory.confinement.clone(),
         accel: inventory.accel.clone(),
         net: inventory.net.clone(),
+        only_tenant: state
+            .only_tenant_of(host)
+            .filter(|id| manages || *id == call.tenant())
+            .map(|id| state.tenant_name(id))
+            .unwrap_or_default(),
         images: inventory.images.iter().chain(shared).cloned().collect::<BTreeSet<_>>().into_iter().collect(),
     }
 }

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 
 use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::{Api, vm_view};
-use crate::loops::expiry::expire_time_ms;
+
 use crate::loops::placement::Wish;
 use crate::state::State;
 use crate::state::store::{self, command::Action};
@@ -48,7 +48,11 @@ fn view(state: &State, job: &store::Job) -> Job {
         owner: state.owner_name(&state.owned_job(job)),
         create_time: Some(timestamp(job.create_time_ms)),
         end_time: gpucloud_api::timestamp_if_set(job.end_time_ms),
-        expire_time: expire_time_ms(job).map(timestamp),
+        expire_time: job.expire_time_ms().map(timestamp),
+        warnings: nodes
+            .iter()
+            .flat_map(|node| node.warnings.iter().map(|text| format!("{}: {text}", node.name)))
+            .collect(),
         simulated: nodes.iter().any(|node| node.simulated),
     }
 }

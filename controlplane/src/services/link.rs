@@ -263,9 +263,21 @@ async fn update(
     mut holdings: Option<Holdings>,
 ) -> Result<(), Status> {
     leader.read(|state| link_input::check_inventory(state, id, &mut inventory, holdings.as_mut()))?;
+    leader.read(|state| state.hosts.get(id).map(|host| keep_confirmed_orders(host, &mut inventory)));
     let update = UpdateHost { id: id.to_string(), inventory: Some(inventory), holdings };
     if leader.read(|state| state.is_news_of_host(&update)) {
         leader.commit(None, Action::UpdateHost(update)).await?;
     }
     Ok(())
+}
+
+/// A host that has forgotten an order for a GPU is about to get it again. Its GPU keeps its recorded condition until
+/// then, so that a quarantine does not seem to end and begin anew.
+fn keep_confirmed_orders(host: &Host, inventory: &mut Inventory) {
+    for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.order_seen == 0) {
+        let Some(recorded) = host.inventory().gpus.iter().find(|recorded| recorded.id == gpu.id) else { continue };
+        if host.gpu_orders.iter().any(|order| order.gpu_id == gpu.id && order.serial == recorded.order_seen) {
+            gpu.clone_from(recorded);
+        }
+    }
 }

@@ -38,6 +38,7 @@ mod vm_create;
 mod vm_driver;
 mod vm_image;
 mod vm_node;
+mod vm_sizes;
 mod vm_spec;
 mod vm_view;
 mod volume;

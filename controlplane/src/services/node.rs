@@ -128,6 +128,7 @@ impl NodeService for Api {
             platform_fee_bp: wanted.platform_fee_bp.unwrap_or(old.platform_fee_bp),
             bid_margin_bp: wanted.bid_margin_bp.or(old.bid_margin_bp),
             grace_period_s: wanted.grace_period_s.or(old.grace_period_s),
+            job_retention_s: wanted.job_retention_s.or(old.job_retention_s),
             models: wanted.models.map_or(old.models.clone(), |given| given.models),
         };
         if new != old {

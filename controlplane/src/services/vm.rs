@@ -1,5 +1,6 @@
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use gpucloud_api::link::{Open, open::Target};
+use gpucloud_api::money;
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
 use prost::Message;
@@ -129,8 +130,13 @@ impl VmService for Api {
         let call = self.call(request)?;
         let id = call.once(async |request| {
             let id = self.core.read(|state| call.own_vm(state, &call.message.vm).map(Object::id))?;
-            let StartVmRequest { queue, for_files, .. } = call.message;
-            call.leader.placer.place(request, Wish::Start { id, queue, for_files }).await
+            let StartVmRequest { queue, for_files, accept_price_micros, accept_disk_price_micros, .. } = call.message;
+            let accepted = store::PriceLimit {
+                price_micros: money::checked("--accept-price", accept_price_micros, money::MAX_PRICE)?,
+                disk_price_micros: money::checked("--accept-disk-price", accept_disk_price_micros, money::MAX_PRICE)?,
+            };
+            let accepted_prices = (accepted != store::PriceLimit::default()).then_some(accepted);
+            call.leader.placer.place(request, Wish::Start { id, queue, for_files, accepted_prices }).await
         });
         call.reply_with_vm(&id.await?)
     }

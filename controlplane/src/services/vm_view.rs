@@ -8,6 +8,7 @@ use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::*;
 
 use super::vm_driver::old_driver_warning;
+use super::vm_sizes::shrunk_size_warnings;
 use super::volume::shown_path;
 use crate::loops::queue::party_of;
 use crate::state::store::{self, vm::Claim};
@@ -88,6 +89,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         .chain(troubles)
         .chain(remarks)
         .chain(old_driver)
+        .chain(host.filter(|_| holds).into_iter().flat_map(|host| shrunk_size_warnings(host, vm)))
         .chain(in_grace);
     Vm {
         warnings: warnings.filter(|warning| !warning.is_empty()).collect(),
@@ -144,6 +146,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         trusts_provider: spec.trusts_provider,
         terms: rental.map(|it| terms(state, it, if it.is_live { vm.gpus.len() } else { 0 }, sizes.disk_mib)),
         is_for_files: vm.shelved.is_some(),
+        was_given: vm.was_given,
         delete_time: grace.map(|grace| timestamp(state.clock().wall_ms.saturating_add_unsigned(grace.left_ms))),
     }
 }

@@ -62,6 +62,12 @@ impl State {
 
     pub(super) fn start_vm(&mut self, start: StartVm) -> Applied {
         let mut vm = self.vms.require(&start.id)?.clone();
+        if start.accepted_prices.is_some() && self.runs_protocol(2) {
+            vm.accepted_prices = start.accepted_prices;
+            if vm.is_in_line() {
+                self.put_vm(vm.clone());
+            }
+        }
         if !(if start.only_if_queued { vm.is_waiting() } else { vm.needs_place()? }) {
             return Ok(start.id);
         }

@@ -150,6 +150,9 @@ impl State {
         let phase = if vm.claim() == Claim::Held { Phase::Attaching } else { Phase::Attached }.into();
         vm.volumes.push(Attachment { volume_id: volume_id.clone(), path, phase, serial: self.cloud.revision });
         self.check_mounts(&vm)?;
+        if let Some(rental) = vm.rental.as_ref().filter(|_| self.meters.get(&volume_id, true).is_none()) {
+            self.check_disk_budget(&vm.tenant_id, volume.footprint_mib(), rental.disk_price_micros)?;
+        }
         if vm.claim() != Claim::None {
             let host = self.hosts.require(&vm.host_id)?;
             self.check_may_bring(&volume, host)?;

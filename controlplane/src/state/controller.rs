@@ -129,14 +129,6 @@ impl State {
         Ok(id.to_owned())
     }
 
-    pub(super) fn raise_protocol(&mut self, version: u32) -> Applied {
-        if version > self.common_protocol() {
-            return Err(Status::aborted("a controller does not speak that version"));
-        }
-        self.cloud.protocol = self.cloud.protocol.max(version);
-        Ok(String::new())
-    }
-
     /// Opens a new epoch with one controller. The hosts have moved on since this state was current, so nothing starts
     /// on one until it has said what it has.
     pub(super) fn restore(&mut self, Restore { controller, token }: Restore) -> Applied {

@@ -209,6 +209,7 @@ impl State {
             | Action::Tick(_)
             | Action::Forewarn(_)
             | Action::NoteDelivery(_)
+            | Action::AnnounceDeletion(_)
             | Action::Refuse(_) => return None,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::money::format_money;
+use gpucloud_api::money::{format_money, scaled};
 use gpucloud_api::period::{date_of, month_of};
 use gpucloud_api::unix_ms;
 use gpucloud_api::v1::Charge;
@@ -38,17 +38,39 @@ pub struct Funds {
     pub spent_micros: i64,
     pub budget_micros: Option<i64>,
     pub hourly_micros: i64,
+    /// The part of `hourly_micros` that is for disks. They cannot be stopped, so the budget keeps their cost in reserve.
+    disks_hourly_micros: i64,
     month_left_s: u64,
 }
 
 impl Funds {
     /// How many seconds they last, and what ends then. `None` while nothing is being paid for.
     pub fn runway(&self) -> Option<(u64, Limit)> {
-        let lasts = |left: i64| (i128::from(left.max(0)) * 3600).checked_div(self.hourly_micros.into());
-        let lasts = |left| lasts(left).map(|seconds| seconds.try_into().unwrap_or(u64::MAX));
-        let budget = self.budget_micros.and_then(|budget| lasts(budget.saturating_sub(self.spent_micros)));
+        let lasts = |left: i64, hourly: i64| {
+            let seconds = (i128::from(left.max(0)) * 3600).checked_div(hourly.into())?;
+            Some(seconds.try_into().unwrap_or(u64::MAX))
+        };
+        let committed_micros = self.committed_micros(0);
+        let gpus_hourly_micros = self.hourly_micros - self.disks_hourly_micros;
+        let budget =
+            self.budget_micros.and_then(|budget| lasts(budget.saturating_sub(committed_micros), gpus_hourly_micros));
         let budget = budget.filter(|seconds| *seconds < self.month_left_s).map(|seconds| (seconds, Limit::Budget));
-        lasts(self.balance_micros).map(|seconds| (seconds, Limit::Credit)).into_iter().chain(budget).min()
+        lasts(self.balance_micros, self.hourly_micros)
+            .map(|seconds| (seconds, Limit::Credit))
+            .into_iter()
+            .chain(budget)
+            .min()
+    }
+
+    /// What this month costs even if all VMs stop now, with further disks of that hourly cost.
+    fn committed_micros(&self, more_disks_hourly_micros: i64) -> i64 {
+        let hourly_micros = self.disks_hourly_micros.saturating_add(more_disks_hourly_micros);
+        self.spent_micros.saturating_add(scaled(hourly_micros, self.month_left_s, 3600))
+    }
+
+    /// What its disks cost in the longest month, with further disks of that hourly cost.
+    fn disks_monthly_micros(&self, more_hourly_micros: i64) -> i64 {
+        self.disks_hourly_micros.saturating_add(more_hourly_micros).saturating_mul(31 * 24)
     }
 
     fn ends_within(&self, seconds: u64) -> Option<Limit> {
@@ -85,6 +107,10 @@ impl State {
             spent_micros: account.spent_micros.get(&month_number(now_ms)).unwrap_or(&0).saturating_add(open),
             budget_micros: account.budget_micros,
             hourly_micros: sum(Meter::hourly_micros),
+            disks_hourly_micros: match self.runs_protocol(2) {
+                true => sum(|meter| if meter.charge().is_for_disk() { meter.hourly_micros() } else { 0 }),
+                false => 0,
+            },
             month_left_s: (month_of(now_ms).end - now_ms).unsigned_abs().div_ceil(1000),
         }
     }
@@ -133,6 +159,27 @@ impl State {
         }))
     }
 
+    /// The price of a GiB-month of a VM's disk or a store, or 0 if that is not rented.
+    pub(super) fn disk_price_of(&self, id: &str) -> i64 {
+        self.meters.get(id, true).map_or(0, |meter| meter.charge().price_micros)
+    }
+
+    /// Refuses more rented disk than the tenant's budget covers, for the rest of this month and for a whole one.
+    pub(super) fn check_disk_budget(&self, tenant_id: &str, disk_mib: u32, price_micros: i64) -> Result<(), Status> {
+        let more_micros = Charge { disk_mib, price_micros, ..Charge::default() }.cost_of(3600);
+        let budget_micros = self.account(tenant_id).budget_micros.filter(|_| more_micros > 0 && self.runs_protocol(2));
+        let Some(budget_micros) = budget_micros else { return Ok(()) };
+        let funds = self.funds(tenant_id, self.now_ms);
+        let needed_micros = funds.committed_micros(more_micros).max(funds.disks_monthly_micros(more_micros));
+        if needed_micros <= budget_micros {
+            return Ok(());
+        }
+        let [needed, budget] = [needed_micros, budget_micros].map(|micros| format_money(micros, self.currency()));
+        Err(Status::resource_exhausted(format!(
+            "over budget: with this disk a month costs at least {needed}, and the budget is {budget}; see `gcloudctl budget set`"
+        )))
+    }
+
     fn paying_vms<'a>(&'a self, tenant_id: &str) -> impl Iterator<Item = &'a Vm> + use<'a> {
         let meters = self.meters.rented_by(tenant_id).filter(|meter| !meter.charge().is_for_disk());
         let vms = meters.filter_map(|meter| self.vms.get(&(&meter.charge().resource_id).into()));
@@ -177,6 +224,13 @@ impl State {
 
     pub(super) fn set_budget(&mut self, SetBudget { tenant_id, budget_micros }: SetBudget) -> Applied {
         self.tenants.require(&tenant_id)?;
+        let disks_micros = self.funds(&tenant_id, self.now_ms).disks_monthly_micros(0);
+        if budget_micros.is_some_and(|budget| budget < disks_micros) {
+            return Err(Status::failed_precondition(format!(
+                "the tenant's rented disks alone cost up to {} a month; give at least that, or delete disks first",
+                format_money(disks_micros, self.currency())
+            )));
+        }
         self.account_mut(&tenant_id).into_iter().for_each(|account| account.budget_micros = budget_micros);
         self.stir_queue();
         Ok(tenant_id)

@@ -1,13 +1,12 @@
 //! A rented disk whose rental cannot go on stays for a grace period, free of charge, and is then deleted.
 
-use std::time::Duration;
-
 use gpucloud_api::ids::is_store_id;
-use gpucloud_api::units::format_duration;
+
 use tonic::Status;
 
+use super::deletion::deletion_warning;
 use super::store::vm::Claim;
-use super::store::{DeleteStore, Grace, Happening, Meter};
+use super::store::{DeleteStore, Grace, Meter};
 use super::{Applied, State};
 
 impl State {
@@ -41,11 +40,12 @@ impl State {
             (Some(cause), Some(grace)) => return cause.clone_into(&mut grace.cause),
             (None, Some(_)) => meter.grace = None,
             (Some(cause), None) => {
-                let period = Duration::from_secs(self.grace_period_s().into());
-                meter.grace = Some(Grace { cause: cause.to_owned(), left_ms: period.as_millis() as u64 });
-                let detail = format!("{cause}, so it is deleted in {}", format_duration(period));
-                let warning = self.possession(&id).map(|owned| Happening::to(&owned, "warn").because(detail));
-                warning.into_iter().for_each(|warning| self.observe(warning));
+                let left_ms = u64::from(self.grace_period_s()) * 1000;
+                meter.grace = Some(Grace { cause: cause.to_owned(), left_ms, is_announced: false });
+                let verb = if self.runs_protocol(2) { "deletion-due" } else { "warn" };
+                if let Ok(owned) = self.possession(&id) {
+                    self.observe(deletion_warning(&owned, verb, cause, left_ms));
+                }
             }
         }
         meter.since_ms = now_ms;
@@ -55,7 +55,7 @@ impl State {
     /// Somebody may be fetching its files.
     pub fn may_forfeit(&self, meter: &Meter) -> bool {
         let id = &meter.charge().resource_id;
-        meter.grace.as_ref().is_some_and(|grace| grace.left_ms == 0)
+        meter.grace.as_ref().is_some_and(|grace| grace.left_ms == 0 && !self.disk_needs_warning(grace))
             && self.grace_cause(meter).is_some()
             && self.vms.using(id).all(|vm| vm.claim() == Claim::None)
             && self.stores.get(id).is_none_or(|store| self.check_no_cluster_needs(store).is_ok())

@@ -70,7 +70,10 @@ impl State {
     /// Takes the host's own word. The operator's orders stay as they are.
     pub(super) fn update_host(&mut self, UpdateHost { id, inventory, holdings }: UpdateHost) -> Applied {
         let old = self.hosts.require(&id)?.clone();
-        let inventory = self.with_usable_name(&old, inventory.unwrap_or_default());
+        let mut inventory = self.with_usable_name(&old, inventory.unwrap_or_default());
+        if !self.runs_protocol(2) {
+            inventory.gpus.iter_mut().for_each(|gpu| gpu.is_lost = false);
+        }
         let orphans = holdings.map_or_else(|| old.orphans.clone(), |holdings| self.reconcile(&old, &holdings));
         let mut host = Host {
             inventory: Some(inventory.clone()),

@@ -15,6 +15,7 @@ use gpucloud_api::v1::vm::State as VmState;
 use tonic::Status;
 
 use super::reader::READER_MEMORY_MIB;
+use super::settings::DEFAULT_JOB_RETENTION_S;
 use super::store::vm::Claim;
 use super::store::{CreateJob, Happening, Job, Vm, VmSpec};
 use super::table::object;
@@ -29,6 +30,15 @@ object!(Job, JobId, "job", "job list", |it| (&it.name, &it.tenant_id));
 impl Job {
     pub fn is_decided(&self) -> bool {
         self.outcome() != JobState::Unspecified
+    }
+
+    /// When it is deleted, once it has ended.
+    pub fn expire_time_ms(&self) -> Option<i64> {
+        match (self.end_time_ms, self.delete_time_ms) {
+            (0, _) => None,
+            (end_ms, 0) => Some(end_ms.saturating_add(i64::from(DEFAULT_JOB_RETENTION_S) * 1000)),
+            (_, delete_ms) => Some(delete_ms),
+        }
     }
 
     fn workdir(&self) -> Option<(String, JobId)> {
@@ -174,6 +184,9 @@ impl State {
         self.observe(Happening::to(&self.owned_job(job), "end").because(outcome));
         self.drop_workdir(job);
         job.end_time_ms = self.now_ms.max(1);
+        if self.runs_protocol(2) {
+            job.delete_time_ms = self.now_ms + i64::from(self.job_retention_s()) * 1000;
+        }
         job.order.iter_mut().for_each(|order| (order.workdir, order.env) = Default::default());
         for mut node in nodes {
             if node.state() == VmState::Queued {
@@ -193,6 +206,7 @@ impl State {
             });
             // Its volumes are free for the next job.
             node.volumes.clear();
+            node.is_job_over = self.runs_protocol(2);
             self.put_vm(node);
         }
     }

@@ -13,7 +13,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use tonic::Status;
 
-use super::store::{Books, Entry, Payment};
+use super::store::{Books, Entry, Meter, Payment};
 use super::{Applied, CLOUD, DEFAULT_POOL, State};
 
 const BY_TIME: &[u8] = b"l";
@@ -90,6 +90,26 @@ impl State {
         self.book(&charge.tenant_id, row);
     }
 
+    /// The meters of what others rent in the tenant's pools.
+    fn meters_earning_for<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = &'a Meter> {
+        let hosts = self.pools.in_scope(tenant_id, "").flat_map(|pool| self.hosts_in(pool));
+        hosts.flat_map(|host| self.meters.rented_on(&host.id))
+    }
+
+    /// What a provider can be paid now, with what running rentals have earned so far.
+    pub fn unpaid_earnings_micros(&self, tenant_id: &str) -> i64 {
+        let open = self.meters_earning_for(tenant_id).filter(|_| self.runs_protocol(2)).map(Meter::unposted_micros);
+        open.map(|(cost, fee)| cost - fee).fold(self.account(tenant_id).earnings_micros, i64::saturating_add)
+    }
+
+    fn post_open_earnings(&mut self, tenant_id: &str) {
+        for mut meter in Vec::from_iter(self.meters_earning_for(tenant_id).cloned()) {
+            let entry = meter.post();
+            self.meters.put(meter);
+            entry.into_iter().for_each(|entry| self.book_charge(entry));
+        }
+    }
+
     pub(super) fn pay(&mut self, payment: Payment) -> Applied {
         let (kind, tenant_id, request) = (payment.kind(), payment.tenant_id, payment.request.unwrap_or_default());
         let (tenant, amount) = (self.tenants.require(&tenant_id)?.name.clone(), request.amount_micros);
@@ -106,12 +126,15 @@ impl State {
                 (Account::Credit(&tenant_id), Account::Outside, balance, "its credit is")
             }
             _ => {
-                let earnings = self.account(&tenant_id).earnings_micros;
+                let earnings = self.unpaid_earnings_micros(&tenant_id);
                 (Account::Earnings(&tenant_id), Account::Outside, earnings, "its unpaid earnings are")
             }
         };
         if !(1..=most).contains(&amount) {
             return Err(Status::failed_precondition(format!("{limit} only {}", format_money(most, self.currency()))));
+        }
+        if kind == Kind::Payout && amount > self.account(&tenant_id).earnings_micros {
+            self.post_open_earnings(&tenant_id);
         }
         let entry = LedgerEntry {
             kind: kind.into(),

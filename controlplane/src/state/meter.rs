@@ -15,21 +15,6 @@ use super::ledger::{Account, postings};
 use super::store::{Clock, Conduct, Entry, Meter, Span};
 
 pub const HOUR_MS: i64 = 3_600_000;
-/// Between two leaders only their wall clocks tell the time. A leader commits something at least hourly.
-const MAX_INTERREGNUM_MS: i64 = HOUR_MS + 300_000;
-
-impl Clock {
-    /// As a command with those readings leaves it.
-    pub fn at(self, reign: u64, uptime_ms: i64, wall_ms: i64) -> Self {
-        let gap_ms = wall_ms.saturating_sub(self.wall_ms).saturating_sub(uptime_ms).clamp(0, MAX_INTERREGNUM_MS);
-        let origin_ms = if reign == self.reign { self.origin_ms } else { self.now_ms + gap_ms };
-        Self { reign, origin_ms, now_ms: self.now_ms.max(origin_ms + uptime_ms), wall_ms }
-    }
-
-    fn wall_at(self, time_ms: i64) -> i64 {
-        self.wall_ms - (self.now_ms - time_ms)
-    }
-}
 
 impl Entry {
     pub fn entry(&self) -> &LedgerEntry {

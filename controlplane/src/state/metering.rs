@@ -9,45 +9,17 @@ use gpucloud_api::v1::{Charge, LedgerEntry};
 
 use super::meter_table::MeterKey;
 use super::store::vm::Claim;
-use super::store::{Clock, Command, Contact, Entry, Host, Meter, Rental, Span, Tick, Vm};
+use super::store::{Contact, Entry, Host, Meter, Rental, Span, Tick, Vm};
 use super::{Applied, Object, Owned, State, Topic};
 
 /// A guest that does not say that it is ready is billed from this long after its VMM started.
 pub const BOOT_ALLOWANCE_MS: i64 = 120_000;
-/// From this version of the protocol on, a VM pays while it writes out its storage, and for its healthy GPUs while
-/// another is quarantined.
-const FULL_BILLING_PROTOCOL: u32 = 2;
+
 /// How long a meter that has ended waits for its host's last word, so as to post once.
 const LAST_WORD_MS: i64 = 3000;
 
-/// How many of the VM's GPUs are neither quarantined nor missing.
-fn healthy_gpus(host: &Host, vm: &Vm) -> usize {
-    vm.gpus
-        .iter()
-        .filter_map(|address| host.gpu(address))
-        .filter(|gpu| gpu.condition() != GpuState::Quarantined)
-        .count()
-}
-
 impl State {
-    pub fn clock(&self) -> Clock {
-        self.cloud.clock.unwrap_or_default()
-    }
-
-    /// At the start of each command. One without a leader's readings, such as a restore, leaves the meters to the next.
-    pub(super) fn wind_clock(&mut self, command: &Command) {
-        self.stirred_meters.clear();
-        if command.reign == 0 {
-            return self.cloud.clock.iter_mut().for_each(|clock| clock.reign = 0);
-        }
-        if self.clock().reign == 0 {
-            self.stir_all_meters();
-            self.stirred_meters.extend(self.vms.all().map(|vm| vm.id.as_str().into()));
-        }
-        self.cloud.clock = Some(self.clock().at(command.reign, command.uptime_ms, command.time_ms));
-    }
-
-    fn stir_all_meters(&mut self) {
+    pub(super) fn stir_all_meters(&mut self) {
         self.stirred_meters.extend(self.meters.all().map(|meter| meter.key().resource_id));
     }
 
@@ -126,6 +98,16 @@ impl State {
         due.into_iter().for_each(|entry| self.book_charge(entry));
     }
 
+    /// How many of the VM's GPUs it pays for. A quarantine does not take a GPU from the VM that holds it.
+    fn usable_gpus(&self, host: &Host, vm: &Vm) -> usize {
+        let present = || vm.gpus.iter().filter_map(|address| host.gpu(address));
+        if self.runs_protocol(2) {
+            return present().filter(|gpu| !gpu.is_lost).count();
+        }
+        let are_all_healthy = present().filter(|gpu| gpu.condition() != GpuState::Quarantined).count() == vm.gpus.len();
+        if are_all_healthy { vm.gpus.len() } else { 0 }
+    }
+
     fn follow_run(&self, meter: &mut Meter, vm: &Vm) {
         let (now_ms, host) = (self.clock().now_ms, self.hosts.get(&(&vm.host_id).into()));
         let earlier = |old: Option<i64>, delay_ms: i64| Some(old.unwrap_or(i64::MAX).min(now_ms + delay_ms));
@@ -134,8 +116,7 @@ impl State {
             Vmm::NotStarted => None,
             _ => earlier(meter.begin_ms, BOOT_ALLOWANCE_MS),
         };
-        let bills_fully = self.cloud.protocol >= FULL_BILLING_PROTOCOL;
-        let may_flush = bills_fully && vm.store_ids().next().is_some();
+        let may_flush = self.runs_protocol(2) && vm.store_ids().next().is_some();
         // A host that does not say that a VM has stopped earns only until it should have killed that VM.
         meter.until_ms = match vm.state() {
             VmState::Stopping if may_flush && vm.force_stop => earlier(meter.until_ms, FLUSH_TIME_MS),
@@ -147,10 +128,7 @@ impl State {
             VmState::Preempting => earlier(meter.until_ms, i64::from(vm.notice_s) * 1000),
             _ => None,
         };
-        let is_faulty = |host: &Host| {
-            let needed = if bills_fully { 1 } else { vm.gpus.len() };
-            (host.unreachable && !meter.is_rented()) || healthy_gpus(host, vm) < needed
-        };
+        let is_faulty = |host: &Host| (host.unreachable && !meter.is_rented()) || self.usable_gpus(host, vm) == 0;
         let is_paused = vm.vmm() == Vmm::Exited || host.is_none_or(is_faulty);
         if std::mem::replace(&mut meter.is_paused, is_paused) {
             meter.since_ms = now_ms;
@@ -184,10 +162,10 @@ impl State {
     fn gpu_meter(&self, id: &str) -> Option<Meter> {
         let vm = self.vms.get(&id.into()).filter(|vm| !vm.gpus.is_empty())?;
         let (host, rental) = (self.hosts.get(&(&vm.host_id).into())?, vm.live_rental());
-        // With no healthy GPU the meter is paused, and keeps its count.
-        let billed_gpus = match healthy_gpus(host, vm) {
-            healthy @ 1.. if self.cloud.protocol >= FULL_BILLING_PROTOCOL => healthy,
-            _ => vm.gpus.len(),
+        // With no usable GPU the meter is paused, and keeps its count.
+        let billed_gpus = match self.usable_gpus(host, vm) {
+            0 => vm.gpus.len(),
+            usable => usable,
         };
         let charge = || Charge {
             model: vm.gpu_model.clone(),
@@ -216,7 +194,8 @@ impl State {
         let is_going = vm.is_some_and(|vm| vm.state() == VmState::Deleting)
             || self.tasks.get(&host.id, id).is_some_and(|task| task.kind() == Kind::Discard);
         let owned = self.possession(id).ok().filter(|_| !is_going)?;
-        let (disk_mib, price_micros) = (self.footprint_mib(id), terms.disk_price_micros);
+        let disk_mib = vm.map_or_else(|| self.footprint_mib(id), Vm::counted_disk_mib);
+        let price_micros = terms.disk_price_micros;
         (price_micros > 0 || self.is_foreign(host, owned.tenant_id))
             .then(|| self.meter(&owned, host, Some(terms), Charge { disk_mib, price_micros, ..Charge::default() }, 0))
     }

@@ -6,8 +6,11 @@
 mod admission;
 mod attachment;
 mod audit;
+mod changes;
+mod clock;
 mod cluster;
 mod controller;
+mod deletion;
 mod describe;
 mod enrolment;
 mod filesystem;
@@ -33,6 +36,8 @@ mod ownership;
 mod pool;
 mod ports;
 mod power;
+mod price_consent;
+mod protocol;
 mod quota;
 mod reader;
 mod receipts;
@@ -278,6 +283,7 @@ impl State {
             Action::CreateWebhook(webhook) => self.create_webhook(webhook),
             Action::DeleteWebhook(id) => self.delete_webhook(&id),
             Action::NoteDelivery(note) => self.note_delivery(note),
+            Action::AnnounceDeletion(id) => self.announce_deletion(&id),
         }
     }
 
@@ -285,7 +291,14 @@ impl State {
         let tenant_id = by.map_or(CLOUD, |request| &request.tenant_id);
         let happening = action.as_ref().and_then(|action| self.describe(action, tenant_id));
         let happening = happening.map(|happening| self.signed(happening, by));
+        let subject = action.as_ref().filter(|_| self.runs_protocol(2)).and_then(changes::Subject::of);
+        let before = subject.as_ref().and_then(|subject| self.settings_of(subject));
         let outcome = self.dispatch(action);
+        let after = subject.as_ref().and_then(|subject| self.settings_of(subject));
+        let happening = match before.zip(after).and_then(|(before, after)| changes::difference(&before, &after)) {
+            Some(difference) => happening.map(|happening| happening.because(difference)),
+            None => happening,
+        };
         self.start_those_stirred();
         while let Some(id) = self.stirred_jobs.pop_first() {
             self.tend_job(&id);
@@ -323,8 +336,10 @@ impl State {
         let outcome = self.dispatch_and_audit(command.action, Some(&request));
         if outcome.is_ok() || refusal.is_some() {
             let object_id = outcome.clone().unwrap_or_default();
-            let request = store::RequestKey { token_id: String::new(), tenant_id: String::new(), ..request };
-            self.receipts.add(store::Receipt { request: Some(request), object_id, refusal, time_ms: self.now_ms });
+            let (tenant_id, clock_ms) =
+                if self.runs_protocol(2) { (request.tenant_id, self.clock().now_ms) } else { Default::default() };
+            let request = Some(store::RequestKey { token_id: String::new(), tenant_id, ..request });
+            self.receipts.add(store::Receipt { request, object_id, refusal, time_ms: self.now_ms, clock_ms });
         }
         outcome
     }
@@ -349,7 +364,7 @@ impl StateMachine for State {
     type Outcome = Outcome;
     type Record = Record;
     type Topic = Topic;
-    const FORMAT: u32 = 6;
+    const FORMAT: u32 = 7;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;
@@ -425,7 +440,7 @@ impl StateMachine for State {
             Some(Stored::Task(task)) => self.put_task(task),
             Some(Stored::Filesystem(filesystem)) => self.filesystems.put(filesystem),
             Some(Stored::Webhook(webhook)) => self.webhooks.put(webhook),
-            Some(Stored::Receipt(receipt)) => self.receipts.add(receipt),
+            Some(Stored::Receipt(receipt)) => self.receipts.insert(receipt),
             Some(Stored::History(row)) => self.journal.add([Row { key: row.key, value: row.value.into() }]),
             // The store's format version keeps out records that this release does not know.
             None => {}

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use gpucloud_api::SIMULATED_VMM;
 
+use super::pool::OPERATORS_TENANT;
 use super::store::{Host, Vm};
-use super::{State, StoreKind};
+use super::{CLOUD, State, StoreKind};
 
 const ROUTED: &str = "routed";
 const SHARES: &str = "shares";
@@ -25,6 +26,11 @@ impl Host {
         self.inventory().vmm == SIMULATED_VMM
     }
 
+    /// With `--net user` its guests reach the host's own network, and through that each other's ports.
+    pub fn isolates_tenants(&self) -> bool {
+        self.inventory().net != "user"
+    }
+
     /// Disks move by themselves only among the hosts that have the same.
     fn realm(&self) -> String {
         format!("{} {}", if self.is_simulated() { "simulated pool" } else { "pool" }, self.pool)
@@ -32,6 +38,18 @@ impl Host {
 }
 
 impl State {
+    /// The id of the one tenant that a host without isolation serves. It is empty if that tenant does not exist.
+    pub fn only_tenant_of<'a>(&'a self, host: &'a Host) -> Option<&'a str> {
+        if host.isolates_tenants() || !self.runs_protocol(2) {
+            return None;
+        }
+        Some(match self.pool_of(host) {
+            pool if !pool.is_operators() => &pool.tenant_id,
+            _ if !host.only_tenant_id.is_empty() => &host.only_tenant_id,
+            _ => self.tenants.find(CLOUD, OPERATORS_TENANT).map_or("", |tenant| &tenant.id),
+        })
+    }
+
     pub fn offers_of(&self, host: &Host) -> BTreeSet<String> {
         let bridges = host.inventory().bridges.iter().map(|name| format!("bridge {name}"));
         let filesystems = self.filesystems.all().filter(|it| host.has_mounted(it)).map(|it| it.id.clone());
@@ -75,6 +93,9 @@ impl State {
     }
 
     pub(super) fn unmet_need(&self, host: &Host, vm: &Vm) -> Option<Need> {
+        if self.only_tenant_of(host).is_some_and(|only| only != vm.tenant_id) {
+            return Some(need(ROUTED, "that serves another tenant alone"));
+        }
         self.needs_of(vm).into_iter().find(|need| !self.offers_of(host).contains(&need.key))
     }
 }

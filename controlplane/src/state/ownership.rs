@@ -91,12 +91,14 @@ impl State {
     }
 
     fn hand_over(&mut self, id: &str, owner_id: String, former_owner: String) {
+        let was_given = self.runs_protocol(2);
         if let Ok(vm) = self.vms.require(id) {
-            self.put_vm(Vm { owner_id, former_owner, ..vm.clone() });
+            self.put_vm(Vm { owner_id, former_owner, was_given, ..vm.clone() });
         } else if let Some(store) = self.stores.get(id) {
             self.put_store(Store { owner_id, former_owner, ..store.clone() });
         } else if let Ok(cluster) = self.clusters.require(id) {
-            self.clusters.put(Cluster { owner_id, former_owner, ..cluster.clone() });
+            let control_plane = cluster.control_plane.clone().map(|vm| Vm { was_given, ..vm });
+            self.clusters.put(Cluster { owner_id, former_owner, control_plane, ..cluster.clone() });
         }
     }
 }

@@ -13,7 +13,7 @@ use super::{Applied, CLOUD, Object, State, not_found};
 /// The name and the id of the operator's.
 pub const DEFAULT_POOL: &str = "default";
 /// The tenant that a cloud is founded with. It pays nothing in the operator's pool.
-const OPERATORS_TENANT: &str = "default";
+pub(super) const OPERATORS_TENANT: &str = "default";
 const MAX_PER_TENANT: usize = 16;
 pub(super) const MAX_HOSTS: usize = 2000;
 

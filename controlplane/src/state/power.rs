@@ -88,6 +88,14 @@ impl State {
 
     pub(super) fn configure_host(&mut self, update: UpdateHostRequest) -> Applied {
         let mut host = self.hosts.require(&update.host)?.clone();
+        if !update.only_tenant.is_empty() {
+            let is_of_another =
+                |vm: &&Vm| vm.tenant_id != update.only_tenant && vm.claim() != super::store::vm::Claim::None;
+            if !host.isolates_tenants() && self.vms.on_host(&host.id).any(|vm| is_of_another(&vm)) {
+                return Err(Status::failed_precondition("VMs of another tenant run on that host; stop them first"));
+            }
+            host.only_tenant_id = update.only_tenant;
+        }
         let is_replaced =
             |old: &String| update.add_labels.iter().chain(&update.remove_labels).any(|it| key_of(it) == key_of(old));
         host.labels.retain(|old| !is_replaced(old));

@@ -1,23 +1,28 @@
 //! Makes a retried request act once.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use gpucloud_api::ids::UserId;
+use gpucloud_api::ids::{TenantId, UserId};
 use tonic::Status;
 
 use super::store::{Receipt, Refusal, RequestKey};
 
 const KEEP_MS: i64 = 3_600_000;
-/// These are kept whatever their age, so that a jump of the clock cannot make a retry act twice.
+/// This many receipts are kept whatever their age.
 const MIN_RECEIPTS: usize = 10_000;
+/// Beyond this, the tenant that has the most receipts loses its oldest, so no tenant can push out another's.
 const MAX_RECEIPTS: usize = 50_000;
 
 #[derive(Default)]
 pub struct Receipts {
-    oldest_first: VecDeque<Receipt>,
-    /// Positions in `oldest_first`, plus `dropped`. It is never iterated, so its order cannot matter.
-    positions: HashMap<(UserId, String), usize>,
-    dropped: usize,
+    /// Each receipt has a number, which rises with each new one.
+    by_number: BTreeMap<u64, Receipt>,
+    /// This index is never iterated, so its order cannot matter.
+    numbers: HashMap<(UserId, String), u64>,
+    /// The numbers of each tenant's receipts, the oldest first.
+    by_tenant: BTreeMap<TenantId, VecDeque<u64>>,
+    /// Each tenant with its count of receipts.
+    counts: BTreeSet<(usize, TenantId)>,
 }
 
 fn key(request: &RequestKey) -> (UserId, String) {
@@ -31,6 +36,16 @@ impl Refusal {
 }
 
 impl Receipt {
+    fn tenant_id(&self) -> TenantId {
+        self.request.as_ref().map_or("", |request| &request.tenant_id).into()
+    }
+
+    /// The cloud's own clock must agree, so that a jump of the wall clock cannot make a retry act twice.
+    fn is_outdated_by(&self, newer: &Self) -> bool {
+        newer.time_ms.saturating_sub(self.time_ms) > KEEP_MS
+            && (self.clock_ms == 0 || newer.clock_ms.saturating_sub(self.clock_ms) > KEEP_MS)
+    }
+
     pub(super) fn outcome(&self) -> Result<String, Status> {
         self.refusal.as_ref().map_or_else(|| Ok(self.object_id.clone()), |refusal| Err(refusal.status()))
     }
@@ -39,8 +54,7 @@ impl Receipt {
 impl Receipts {
     /// The object that this request acted on, if it has been carried out, or its refusal if that is final.
     pub fn find(&self, request: &RequestKey) -> Result<Option<String>, Status> {
-        let position = self.positions.get(&key(request));
-        match position.and_then(|position| self.oldest_first.get(position - self.dropped)) {
+        match self.numbers.get(&key(request)).and_then(|number| self.by_number.get(number)) {
             Some(receipt) if receipt.request.as_ref().is_none_or(|kept| kept.fingerprint != request.fingerprint) => {
                 Err(Status::invalid_argument("this request id was used for a different request; make a new one"))
             }
@@ -48,20 +62,49 @@ impl Receipts {
         }
     }
 
+    /// Adds a new receipt, and drops those that are too old or too many.
     pub(super) fn add(&mut self, receipt: Receipt) {
-        while let Some(oldest) = self.oldest_first.front()
-            && self.oldest_first.len() >= MIN_RECEIPTS
-            && (self.oldest_first.len() >= MAX_RECEIPTS || receipt.time_ms.saturating_sub(oldest.time_ms) > KEEP_MS)
+        while let Some((_, oldest)) = self.by_number.first_key_value()
+            && self.by_number.len() >= MIN_RECEIPTS
+            && oldest.is_outdated_by(&receipt)
         {
-            oldest.request.as_ref().and_then(|request| self.positions.remove(&key(request)));
-            self.oldest_first.pop_front();
-            self.dropped += 1;
+            self.drop_oldest_of(oldest.tenant_id());
         }
-        self.positions.extend(receipt.request.as_ref().map(|r| (key(r), self.dropped + self.oldest_first.len())));
-        self.oldest_first.push_back(receipt);
+        while let Some((_, busiest)) = self.counts.last()
+            && self.by_number.len() >= MAX_RECEIPTS
+        {
+            self.drop_oldest_of(busiest.clone());
+        }
+        self.insert(receipt);
+    }
+
+    /// Adds a receipt and drops none, as the import of a snapshot must.
+    pub(super) fn insert(&mut self, receipt: Receipt) {
+        let number = self.by_number.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.numbers.extend(receipt.request.as_ref().map(|request| (key(request), number)));
+        self.change_tenant(receipt.tenant_id(), |numbers| numbers.push_back(number));
+        self.by_number.insert(number, receipt);
+    }
+
+    fn drop_oldest_of(&mut self, tenant_id: TenantId) {
+        let number = self.change_tenant(tenant_id, VecDeque::pop_front);
+        if let Some(request) = number.and_then(|number| self.by_number.remove(&number)?.request) {
+            self.numbers.remove(&key(&request));
+        }
+    }
+
+    fn change_tenant<T>(&mut self, tenant_id: TenantId, change: impl FnOnce(&mut VecDeque<u64>) -> T) -> T {
+        let mut numbers = self.by_tenant.remove(&tenant_id).unwrap_or_default();
+        self.counts.remove(&(numbers.len(), tenant_id.clone()));
+        let outcome = change(&mut numbers);
+        if !numbers.is_empty() {
+            self.counts.insert((numbers.len(), tenant_id.clone()));
+            self.by_tenant.insert(tenant_id, numbers);
+        }
+        outcome
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Receipt> {
-        self.oldest_first.iter()
+        self.by_number.values()
     }
 }

@@ -11,7 +11,7 @@ use gpucloud_api::v1::vm::State as VmState;
 use tonic::Status;
 
 use super::store::vm::Claim;
-use super::store::{DeleteOrphan, Host, Orphan, Vm};
+use super::store::{DeleteOrphan, Host, Orphan, Rental, Vm};
 use super::{Applied, Object, State, Topic};
 
 impl Orphan {
@@ -128,7 +128,7 @@ impl State {
         if orphans != host.orphans || !vms.is_empty() || !stores.is_empty() {
             self.release_reservations(&host.id, |_, _| true);
         }
-        vms.into_iter().for_each(|vm| self.put_vm(vm));
+        vms.into_iter().for_each(|vm| self.put_adopted(vm, host.unreconciled || !host.is_providers()));
         stores.into_iter().for_each(|store| self.put_store(store));
         if host.unreconciled {
             self.lose_missing_stores(host, holdings);
@@ -141,6 +141,34 @@ impl State {
         orphans
     }
 
+    /// Stores a VM as its host has it. If it runs on GPUs that are for rent, it must not do so for free.
+    ///
+    /// A provider earns by its host's word, so that word starts a rental only right after a restore. Otherwise, and where
+    /// there are no terms to rent on, the VM is stopped.
+    fn put_adopted(&mut self, mut vm: Vm, may_start_rental: bool) {
+        let runs_unpaid = vm.claim() == Claim::Held && !vm.gpus.is_empty() && vm.live_rental().is_none();
+        let host = self.hosts.get(&(&vm.host_id).into()).filter(|_| runs_unpaid && self.runs_protocol(2));
+        let Some(host) = host.filter(|host| !self.owns_pool(&vm.tenant_id, self.pool_of(host))) else {
+            return self.put_vm(vm);
+        };
+        let pool = self.pool_of(host);
+        let offer = vm.gpus.iter().find_map(|address| self.offer_for(host, host.gpu(address)?));
+        if offer.is_none() && pool.is_operators() {
+            return self.put_vm(vm);
+        }
+        let last_terms = vm.rental.as_deref().filter(|rental| rental.pool_id == pool.id).cloned();
+        match last_terms.or_else(|| Some(self.terms_of(offer?, &vm, 0))) {
+            Some(terms) if may_start_rental => {
+                vm.rental = Some(Rental { id: self.next_rental_id(), is_live: true, ..terms }.into());
+                self.put_vm(vm);
+            }
+            _ => {
+                self.put_vm(vm.clone());
+                self.stop_with_notice(vm, "its host runs it without a rental; start it again to rent its GPUs");
+            }
+        }
+    }
+
     /// What that host has lost may have moved to one that linked before it, and be an orphan there.
     fn claim_from_orphans(&mut self, host_id: &str) {
         let orphans = self.hosts.all().flat_map(|host| host.orphans.iter().map(|it| (host.id.clone(), it.clone())));
@@ -148,7 +176,7 @@ impl State {
             let id = &orphan.order().id;
             let may_have = |vm: &Vm| self.hosts.require(&holder).is_ok_and(|host| self.may_have(host, vm));
             if let Some(vm) = self.vms.get(&id.into()).filter(|vm| vm.lost_host_id == host_id && may_have(vm)) {
-                self.put_vm(adopted(vm.clone(), &holder, orphan.order(), orphan.active));
+                self.put_adopted(adopted(vm.clone(), &holder, orphan.order(), orphan.active), true);
             } else if !self.claim_store(host_id, &holder, &orphan) {
                 continue;
             }

@@ -8,8 +8,8 @@ use tonic::Status;
 
 use super::room::stale;
 use super::store::vm::Claim;
-use super::store::{EndRental, Forewarn, Happening, Host, Placement, Pool, Rental, Vm};
-use super::{Applied, State};
+use super::store::{EndRental, Forewarn, Happening, Host, Offer, Placement, Pool, Rental, Vm};
+use super::{Applied, DEFAULT_POOL, State};
 
 impl Rental {
     pub fn hourly_micros(&self, gpus: usize, disk_mib: u32) -> i64 {
@@ -22,6 +22,10 @@ impl Rental {
 impl Vm {
     pub fn live_rental(&self) -> Option<&Rental> {
         self.rental.as_deref().filter(|rental| rental.is_live)
+    }
+
+    pub fn pays_for_gpus(&self) -> bool {
+        self.live_rental().is_some_and(|rental| rental.price_micros > 0)
     }
 
     /// Whether a host that it is on would get what reaches beyond the VM itself.
@@ -66,27 +70,35 @@ impl State {
         let Some(offer) = self.offers.get(&(&placement.offer_id).into()) else {
             return if is_foreign { Err(stale()) } else { Ok(None) };
         };
-        let price_micros = offer.price_for(spec.spot).max(if spec.spot { displaced_bid } else { 0 });
+        let terms = self.terms_of(offer, vm, displaced_bid);
         if !pool.admits(&vm.tenant_id)
             || offer.has_ended(self.now_ms)
             || (!spec.spot && !offer.schedule.is_empty())
-            || spec.max_price_micros.is_some_and(|most| price_micros > most)
+            || spec.max_price_micros.is_some_and(|most| terms.price_micros > most)
+            || (self.runs_protocol(2) && vm.prices_without_consent(offer).is_some())
             || gpus().any(|gpu| self.unfitness(host, gpu).is_some())
         {
             return Err(stale());
         }
         let ends = [offer.end_time_ms, placement.close_time_ms].into_iter().filter(|time| *time != 0);
-        Ok(Some(Rental {
+        Ok(Some(Rental { end_time_ms: ends.min().unwrap_or(0), ..terms }))
+    }
+
+    /// What the offer charges that VM now, without an id.
+    pub(super) fn terms_of(&self, offer: &Offer, vm: &Vm, displaced_bid: i64) -> Rental {
+        let spec = vm.spec();
+        let price_micros = offer.price_for(spec.spot).max(if spec.spot { displaced_bid } else { 0 });
+        Rental {
             id: String::new(),
-            pool_id: pool.id.clone(),
+            pool_id: offer.pool_id.clone(),
             offer_id: offer.id.clone(),
             price_micros,
             bid_micros: spec.max_price_micros.unwrap_or(price_micros),
             disk_price_micros: offer.disk_price_micros,
-            fee_bp: if pool.is_operators() { 0 } else { self.settings().platform_fee_bp },
-            end_time_ms: ends.min().unwrap_or(0),
+            fee_bp: if offer.pool_id == DEFAULT_POOL { 0 } else { self.settings().platform_fee_bp },
+            end_time_ms: offer.end_time_ms,
             is_live: true,
-        }))
+        }
     }
 
     pub(super) fn next_rental_id(&mut self) -> String {

@@ -54,11 +54,20 @@ impl State {
     /// `None` where disk is unlimited.
     pub fn free_disk_mib(&self, host: &Host) -> Option<u32> {
         (!host.inventory().unlimited_disk).then(|| {
-            let disks = self.vms.on_host(&host.id).map(|vm| vm.sizes().disk_mib);
+            let disks = self.vms.on_host(&host.id).map(Vm::counted_disk_mib);
             let stores = self.stores.on_host(&host.id).map(Store::footprint_mib);
             let copies = self.tasks.on_host(&host.id).map(|task| task.reserved_mib);
             disks.chain(stores).chain(copies).fold(host.room().disk_mib, u32::saturating_sub)
         })
+    }
+
+    /// How much of a stopped VM's disk needs no room and no quota when it starts on its own host.
+    ///
+    /// An ended job's files must be reachable on a full host too, so one such VM at a time starts without room.
+    pub fn present_disk_mib(&self, vm: &Vm) -> u32 {
+        let is_fetched_from = |other: &Vm| other.is_job_over && other.claim() != Claim::None;
+        let is_first = vm.is_job_over && vm.has_disk() && !self.vms.on_host(&vm.host_id).any(is_fetched_from);
+        if is_first { vm.sizes().disk_mib } else { vm.counted_disk_mib() }
     }
 
     /// The VM as it is to be. `earlier` are those that the same command places, and `stays` leaves its victims out.
@@ -71,7 +80,7 @@ impl State {
     ) -> Result<Vm, Status> {
         let host = self.hosts.require(&placement.host_id).map_err(|_| stale())?;
         let least_disk_mib = if old.has_disk() { old.sizes().disk_mib } else { 0 };
-        let present_mib = if old.host_id == host.id { least_disk_mib } else { 0 };
+        let present_mib = if old.host_id == host.id && old.has_disk() { self.present_disk_mib(&old) } else { 0 };
         let may_gather = self.check_may_gather(&old, host);
         let (host_id, gpus, sizes) = (host.id.clone(), placement.gpus.clone(), placement.sizes);
         let mut vm = Vm { host_id, gpus, sizes, claim_time_ms: self.now_ms, ..old };
@@ -111,9 +120,10 @@ impl State {
         let (mut placed, mut disk_mib, mut hourly_micros) = (Vec::<Vm>::new(), 0u32, 0i64);
         for (old, placement) in members {
             let (stays, had_mib) =
-                (|other: &Vm| is_staying(other) && !victim_ids.contains(&other.id), old.counted_disk_mib());
+                (|other: &Vm| is_staying(other) && !victim_ids.contains(&other.id), self.present_disk_mib(&old));
             let mut vm = self.check_reservation(old, &placement, stays, &placed)?;
             vm.rental = self.terms_for(&vm, &placement, displaced_bid)?.map(Box::new);
+            vm.accepted_prices = None;
             let costs = vm.rental.as_ref().map_or(0, |rental| rental.hourly_micros(vm.gpus.len(), vm.sizes().disk_mib));
             hourly_micros = hourly_micros.saturating_add(costs);
             disk_mib = disk_mib.saturating_add(vm.sizes().disk_mib.saturating_sub(had_mib));
@@ -126,6 +136,13 @@ impl State {
         self.check_quota(&first.owned(), Demand { spot: first.spec().spot, gpus: &gpus, disk_mib })?;
         if hourly_micros > 0 {
             self.check_funds(&first.tenant_id, hourly_micros, self.now_ms)?;
+            let unmetered = self.stores_of(first).filter(|store| self.meters.get(&store.id, true).is_none());
+            let rented_mib = unmetered.map(Store::footprint_mib).fold(disk_mib, u32::saturating_add);
+            self.check_disk_budget(
+                &first.tenant_id,
+                rented_mib,
+                first.rental.as_ref().map_or(0, |it| it.disk_price_micros),
+            )?;
             self.reprieve(&first.tenant_id);
         }
 

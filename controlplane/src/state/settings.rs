@@ -12,6 +12,7 @@ const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
 const DEFAULT_CURRENCY: &str = "USD";
 const DEFAULT_BID_MARGIN_BP: u32 = 1000;
 const DEFAULT_GRACE_PERIOD_S: u32 = 7 * 86_400;
+pub(super) const DEFAULT_JOB_RETENTION_S: u32 = 7 * 86_400;
 
 impl State {
     pub fn settings(&self) -> &Settings {
@@ -19,7 +20,10 @@ impl State {
         self.cloud.settings.as_ref().unwrap_or(&NONE)
     }
 
-    pub(super) fn configure(&mut self, settings: Settings) -> Applied {
+    pub(super) fn configure(&mut self, mut settings: Settings) -> Applied {
+        if !self.runs_protocol(2) {
+            settings.job_retention_s = None;
+        }
         let has_amounts = || self.offers.all().next().is_some() || self.tenants.all().any(|it| it.account.is_some());
         if settings.currency.as_deref().unwrap_or(DEFAULT_CURRENCY) != self.currency() && has_amounts() {
             return Err(Status::failed_precondition(format!(
@@ -57,6 +61,10 @@ impl State {
 
     pub fn bid_margin_bp(&self) -> u32 {
         self.settings().bid_margin_bp.unwrap_or(DEFAULT_BID_MARGIN_BP)
+    }
+
+    pub fn job_retention_s(&self) -> u32 {
+        self.settings().job_retention_s.unwrap_or(DEFAULT_JOB_RETENTION_S)
     }
 
     pub fn grace_period_s(&self) -> u32 {

@@ -137,6 +137,7 @@ impl State {
             Status::invalid_argument(format!("{} can only grow, and has {}", old.title(), format_mib(old.size_mib)))
         })?;
         self.check_disk_quota(&old.owned(), growth)?;
+        self.check_disk_budget(&old.tenant_id, growth, self.disk_price_of(&id))?;
         let store = Store { size_mib, error: String::new(), ..old.clone() };
         if growth == 0 || !store.has_disk() {
             self.put_store(store);
@@ -172,6 +173,7 @@ impl State {
             _ => volume.find_snapshot(&change.id).map(|_| (0, 0))?,
         };
         self.check_disk_quota(&volume.owned(), taken_mib)?;
+        self.check_disk_budget(&volume.tenant_id, taken_mib, self.disk_price_of(&volume.id))?;
         self.check_room(self.hosts.require(&volume.host_id)?, taken_mib + scratch_mib)?;
         if kind == Kind::Snapshot {
             let (id, create_time) = (change.id.clone(), Some(timestamp(self.now_ms)));

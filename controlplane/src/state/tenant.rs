@@ -42,6 +42,9 @@ impl State {
     pub(super) fn create_tenant(&mut self, tenant: Tenant) -> Applied {
         self.tenants.check_name(&tenant)?;
         let id = tenant.id.clone();
+        if tenant.name == super::pool::OPERATORS_TENANT {
+            self.touched_hosts.get_mut().unwrap().extend(self.hosts.all().map(Object::id));
+        }
         self.tenants.put(tenant);
         if self.tenants.all().take(3).count() == 2 {
             // Hosts now need the images for scrub VMs.

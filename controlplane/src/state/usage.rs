@@ -39,8 +39,15 @@ pub(super) fn payers(owner_id: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Vm {
+    /// What its root disk counts for against its host and its quotas. An ended job's disk grows no more while it is off.
     pub fn counted_disk_mib(&self) -> u32 {
-        if self.host_id.is_empty() { 0 } else { self.sizes().disk_mib }
+        match self.written_disk_mib {
+            _ if self.host_id.is_empty() => 0,
+            Some(written_mib) if self.is_job_over && self.claim() == Claim::None => {
+                written_mib.min(self.sizes().disk_mib)
+            }
+            _ => self.sizes().disk_mib,
+        }
     }
 
     /// All of it that usage depends on.

@@ -200,7 +200,7 @@ impl State {
     }
 
     pub(super) fn update_vm(&mut self, update: UpdateVm) -> Applied {
-        let vm = self.vms.require(&update.id)?.clone();
+        let mut vm = self.vms.require(&update.id)?.clone();
         let mut spec = update.spec.unwrap_or_default();
         let is_at_rest =
             matches!(vm.state(), VmState::Stopped | VmState::Failed) || (vm.is_in_line() && vm.mate_ids.is_empty());
@@ -224,12 +224,16 @@ impl State {
                 Status::invalid_argument(format!("a disk can only grow, and this one has {}", format_mib(old.disk_mib)))
             })?;
             self.check_disk_quota(&vm.owned(), growth)?;
+            self.check_disk_budget(&vm.tenant_id, growth, self.disk_price_of(&vm.id))?;
             if let Some(free) = self.free_disk_mib(self.hosts.require(&vm.host_id)?).filter(|free| growth > *free) {
                 let most = format_mib(old.disk_mib.saturating_add(free));
                 return Err(Status::resource_exhausted(format!("its host has room for a disk of at most {most}")));
             }
         }
         let host = self.hosts.get(&(&vm.host_id).into()).filter(|host| self.unmet_need(host, &vm).is_none());
+        if self.runs_protocol(2) {
+            vm.accept_prices_of(&spec);
+        }
         let vm = Vm { spec: Some(spec), sizes: Some(sizes), ..vm };
         self.check_mounts(&vm)?;
         if let Some(need) = host.and_then(|host| self.unmet_need(host, &vm))

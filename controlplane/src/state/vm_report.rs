@@ -76,6 +76,9 @@ impl State {
         if !old.job_id.is_empty() && old.claim() == Claim::Held {
             vm.exit_code = old.exit_code.or(report.exit_code);
         }
+        if !old.job_id.is_empty() && self.runs_protocol(2) {
+            vm.written_disk_mib = report.written_disk_mib.or(old.written_disk_mib);
+        }
         if old.claim() == Claim::Held && !old.gpus.is_empty() {
             match (report.vmm(), report.phase()) {
                 (Vmm::NotStarted, Phase::Running) => vm.set_vmm(Vmm::Started),
@@ -113,6 +116,7 @@ impl State {
                 vm.released(VmState::Stopped, &both_reasons())
             }
             _ if vm.volumes != old.volumes || vm.exit_code != old.exit_code || vm.vmm != old.vmm => vm,
+            _ if vm.written_disk_mib != old.written_disk_mib => vm,
             _ => return None,
         };
         (new != *old).then(|| Effect::Change(new.into()))

@@ -43,6 +43,7 @@ impl Role {
             | "platform_fee"
             | "bid_margin"
             | "grace_period"
+            | "job_retention"
             | "open_source_only" => self != Self::Host,
             _ => self != Self::Controller,
         }
@@ -128,7 +129,7 @@ pub struct Settings {
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     #[serde(alias = "allow-nested")]
     pub allow_nested: Option<bool>,
-    /// Guests' network: routed needs root; user suits one trusted user [default: auto]
+    /// Guests' network: routed needs root; a host with user serves one trusted tenant [default: auto]
     #[arg(long)]
     pub net: Option<NetChoice>,
     /// What carries tenants' traffic between hosts; vxlan is not encrypted [default: auto, which is wireguard or none]
@@ -173,6 +174,10 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "grace-period")]
     pub grace_period: Option<String>,
+    /// How long an ended job's log and files are kept [default: 7d]
+    #[arg(long, value_name = "DURATION")]
+    #[serde(alias = "job-retention")]
+    pub job_retention: Option<String>,
     /// How long the certificates of controllers and hosts last; they are renewed after a third of it [default: 30d]
     #[arg(long, value_name = "DURATION")]
     #[serde(alias = "certificate-lifetime")]
@@ -322,6 +327,7 @@ impl Settings {
             platform_fee: self.platform_fee.or(lower.platform_fee),
             bid_margin: self.bid_margin.or(lower.bid_margin),
             grace_period: self.grace_period.or(lower.grace_period),
+            job_retention: self.job_retention.or(lower.job_retention),
             spot_notice: self.spot_notice.or(lower.spot_notice),
             boot_timeout: self.boot_timeout.or(lower.boot_timeout),
             image_cache: self.image_cache.or(lower.image_cache),

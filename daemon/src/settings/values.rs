@@ -113,6 +113,7 @@ impl Settings {
             platform_fee_bp: percent("--platform-fee", &self.platform_fee)?,
             bid_margin_bp: percent("--bid-margin", &self.bid_margin)?,
             grace_period_s: seconds("--grace-period", &self.grace_period, 1..=365 * DAY_S)?,
+            job_retention_s: seconds("--job-retention", &self.job_retention, 1..=365 * DAY_S)?,
             spot_notice_s: seconds("--spot-notice", &self.spot_notice, 0..=DAY_S)?,
             spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
             open_source_only: self.open_source_only,

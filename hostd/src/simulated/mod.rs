@@ -65,7 +65,15 @@ impl SimulatedHost {
         }
         let done = |it: &VolumeOrder| VolumeOutcome { id: it.id.clone(), serial: it.serial, error: String::new() };
         let volumes = order.volumes.iter().map(done).collect();
-        self.reports.post(VmReport { id, run: order.run, phase: phase.into(), volumes, ..VmReport::default() });
+        let written_disk_mib = (phase == Phase::Stopped).then_some(0);
+        self.reports.post(VmReport {
+            id,
+            run: order.run,
+            phase: phase.into(),
+            volumes,
+            written_disk_mib,
+            ..VmReport::default()
+        });
     }
 
     fn carry_out(&self, order: &StorageOrder) -> Result<()> {

@@ -1,4 +1,4 @@
-//! A VM whose record cannot be read. It fails alone, and keeps its disk until it is deleted.
+//! A VM whose record cannot be read. It fails alone, and keeps its disk and its cards until it is deleted.
 //!
 //! Only the record says which kernel and base image the disk was made from, so the VM must not start again without it.
 
@@ -11,6 +11,7 @@ use gpucloud_api::link::vm_report::Phase;
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+use super::supervise::PRESS_INTERVAL;
 use super::{Vm, volumes};
 use crate::keeper::cgroup;
 use crate::run::blocking;
@@ -35,19 +36,28 @@ pub fn load_record(dir: &VmDir) -> Result<RecordOrDamage> {
 }
 
 impl Vm {
-    /// Shuts the guest down if it still runs. Only then can its cards be cleaned for another VM. Returns whether it ran.
+    /// Shuts the guest down if it still runs. Returns whether it ran.
     pub(super) async fn stop_damaged(&mut self) -> bool {
         let process = self.adopted.take();
         if let Some(process) = &process {
-            process.signal(Signal::WINCH);
-            if timeout(Duration::from_millis(STOP_GRACE_MS.unsigned_abs()), process.exit()).await.is_err() {
-                process.signal(Signal::TERM);
-                process.exit().await;
+            let press = async {
+                loop {
+                    process.signal(Signal::WINCH);
+                    tokio::time::sleep(PRESS_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                _ = process.exit() => {}
+                _ = timeout(Duration::from_millis(STOP_GRACE_MS.unsigned_abs()), press) => {
+                    process.signal(Signal::TERM);
+                    process.exit().await;
+                }
             }
         }
-        let id = self.id.to_string();
-        self.warn_if_failed("clean up after its VMM", blocking(move || Ok(cgroup::remove(&id)?)).await);
-        self.host.cards.give_back(&self.id).await;
+        // Only the record said which VMM it had, so the host's present one is the best guess.
+        let (id, kind) = (self.id.to_string(), self.host.platform.vmm.kind);
+        let ended = blocking(move || crate::vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
+        self.warn_if_failed("clean up after its VMM", ended);
         self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
         process.is_some()
     }
@@ -55,12 +65,17 @@ impl Vm {
     /// Answers every order but a delete with a failure.
     pub(super) async fn run_damaged(mut self, cause: String) {
         tracing::error!(vm = %self.id, "its record is damaged, so it is shut down, and its disk is kept: {cause}");
+        let kept = format!("it is kept for {}, whose record is damaged, until that VM is deleted", self.id);
+        self.host.cards.keep_for(&self.id, &kept).await;
         self.stop_damaged().await;
-        let reason = "its record on the host is damaged; its disk is kept, and the host's log says more";
+        let reason = "its record on the host is damaged; its disk and its GPUs are kept until it is deleted, and the host's log says more";
         loop {
             let order = self.orders.borrow_and_update().clone();
             match order {
-                Some(order) if order.goal() == Goal::Delete => return self.delete(order.run).await,
+                Some(order) if order.goal() == Goal::Delete => {
+                    self.host.cards.give_back(&self.id).await;
+                    return self.delete(order.run).await;
+                }
                 Some(order) => self.host.reports.post(self.report(order.run, Phase::Failed, reason)),
                 None => {}
             }

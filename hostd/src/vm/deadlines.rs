@@ -11,6 +11,50 @@ use crate::stored::Active;
 /// A notice is never extended, so its flush takes this part of the time between the power button and the kill.
 const FLUSH_PART_OF_SHUTDOWN: i64 = 6;
 
+/// The time by which a run's deadlines count. It starts out as the wall clock, and from the first deadline on it follows
+/// the machine's uptime. A jump of the wall clock therefore neither shortens nor extends a notice.
+#[derive(Clone, Copy)]
+pub struct RunClock {
+    boot_time_ms: i64,
+}
+
+fn uptime() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().expect("an uptime is not negative")
+}
+
+impl RunClock {
+    pub fn of(active: &Active) -> Self {
+        match active.boot_time_ms {
+            0 => Self { boot_time_ms: jiff::Timestamp::now().as_millisecond() - uptime().as_millis() as i64 },
+            boot_time_ms => Self { boot_time_ms },
+        }
+    }
+
+    /// Keeps this clock for the rest of the run, once the run has a deadline.
+    pub fn pin(self, active: &mut Active) {
+        if active.kill_at_ms != 0 {
+            active.boot_time_ms = self.boot_time_ms;
+        }
+    }
+
+    pub fn now_ms(self) -> i64 {
+        self.boot_time_ms + uptime().as_millis() as i64
+    }
+
+    /// The machine's uptime at a deadline, or `None` for 0, which means that there is no deadline.
+    pub fn uptime_at(self, deadline_ms: i64) -> Option<Duration> {
+        (deadline_ms != 0).then(|| Duration::from_millis((deadline_ms - self.boot_time_ms).try_into().unwrap_or(0)))
+    }
+
+    /// Returns when the machine has that uptime.
+    pub async fn until(deadline: Option<Duration>) {
+        match deadline {
+            Some(deadline) => tokio::time::sleep(deadline.saturating_sub(uptime())).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
 /// Sets the deadlines that `order` calls for. They only ever move closer, so a repeated order changes nothing.
 ///
 /// Volumes and shares outlive their VM, so a VM that `has_storage` is shut down before it is deleted.

@@ -189,7 +189,8 @@ impl Vm {
                 }
                 Some(order) => {
                     let ending = self.record.ending.clone().filter(|ending| ending.run == order.run);
-                    self.host.reports.post(ending.unwrap_or_else(|| self.report(order.run, Phase::Stopped, "")));
+                    let ending = ending.unwrap_or_else(|| self.report(order.run, Phase::Stopped, ""));
+                    self.host.reports.post(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..ending });
                 }
                 // It may be an orphan, which never gets an order.
                 None => self.record.ending.clone().into_iter().for_each(|ending| self.host.reports.post(ending)),
@@ -215,7 +216,9 @@ impl Vm {
     /// Shuts the guest down without a controller. Returns whether it was running.
     pub async fn shut_down(mut self, handle: Handle) -> bool {
         if self.damage.is_some() {
-            return self.stop_damaged().await;
+            let was_running = self.stop_damaged().await;
+            self.host.cards.give_back(&self.id).await;
+            return was_running;
         }
         let was_running = self.adopted.is_some();
         if let Some(active) = self.record.active.as_mut().filter(|active| was_running && active.kill_at_ms == 0) {

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::alarm::{Alarm, Idleness};
-use super::deadlines::{flush_window_ms, plan_ending};
+use super::deadlines::{RunClock, flush_window_ms, plan_ending};
 use super::process::{Exit, Process};
 use super::volumes::{self, Progress, Tender};
 use super::{Ending, SHUT_DOWN, Vm, access, agent, boot_deadline};
@@ -21,7 +21,7 @@ use crate::keeper::{VMM_LOG, log};
 use crate::stored::Active;
 
 /// A guest that is still booting does not hear the button.
-const PRESS_INTERVAL: Duration = Duration::from_secs(2);
+pub(super) const PRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// However often a guest reports, it is heard this often.
 const READING_INTERVAL: Duration = Duration::from_secs(2);
 /// What a guest says goes into the controllers' log. After this many changes since its last order, it is heard seldom.
@@ -29,18 +29,6 @@ const FREE_WORDS: u32 = 32;
 const WORD_INTERVAL: Duration = Duration::from_secs(30);
 /// Closing a card resets it, which may take 65 s for each.
 pub(super) const EXIT_PATIENCE: Duration = Duration::from_secs(600);
-
-fn now_ms() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
-}
-
-/// Never returns for 0, which means "not set".
-async fn until(unix_ms: i64) {
-    match unix_ms {
-        0 => std::future::pending().await,
-        _ => sleep(Duration::from_millis((unix_ms - now_ms()).try_into().unwrap_or(0))).await,
-    }
-}
 
 async fn next_word(
     confirmed: &mut watch::Receiver<agent::Confirmed>,
@@ -61,7 +49,7 @@ impl Vm {
     pub(super) async fn supervise(&mut self, process: Process) -> Ending {
         let (dir, confirmed, host) = (self.dir.clone(), self.confirmed.clone(), self.host.clone());
         let (settings, wanted) = watch::channel(None);
-        let (press_at, mut pressing) = watch::channel(0);
+        let (press_at, mut pressing) = watch::channel(None);
         let (may_pull, pulling) = watch::channel(false);
         let (readings, alarms) = (watch::Sender::<agent::Readings>::default(), watch::Sender::<[Alarm; 2]>::default());
         let (orders, mut visits) = (self.orders.clone(), self.visits.subscribe());
@@ -81,7 +69,7 @@ impl Vm {
                     let at = *pressing.borrow_and_update();
                     tokio::select! {
                         _ = pressing.changed() => {}
-                        () = until(at) => {
+                        () = RunClock::until(at) => {
                             process.signal(Signal::WINCH);
                             sleep(PRESS_INTERVAL).await;
                         }
@@ -133,7 +121,7 @@ impl Vm {
         &mut self,
         process: &Process,
         settings: &watch::Sender<Option<Settings>>,
-        press_at: &watch::Sender<i64>,
+        press_at: &watch::Sender<Option<Duration>>,
         may_pull: &watch::Sender<bool>,
         mut alarms: watch::Receiver<[Alarm; 2]>,
         mut volumes: watch::Receiver<Progress>,
@@ -159,15 +147,17 @@ impl Vm {
             active.exit_code = active.exit_code.or(guest.exit_code);
             may_pull.send_if_modified(|may| std::mem::replace(may, active.ready && active.has_job) != *may);
             let has_storage = self.has_storage();
+            let clock = RunClock::of(&active);
             if let Some(order) = &order {
-                plan_ending(&mut active, self.record.run, order, has_storage, now_ms());
+                plan_ending(&mut active, self.record.run, order, has_storage, clock.now_ms());
             }
             let raised = alarms.borrow_and_update().clone();
             if let [Alarm::Stop { reason }, _] | [_, Alarm::Stop { reason }] = &raised {
                 let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
-                plan_ending(&mut active, self.record.run, &stop, has_storage, now_ms());
+                plan_ending(&mut active, self.record.run, &stop, has_storage, clock.now_ms());
                 active.stop_reason = reason.clone();
             }
+            clock.pin(&mut active);
             if self.record.active.as_ref() != Some(&active) {
                 self.record.active = Some(active.clone());
                 self.save().await;
@@ -199,7 +189,7 @@ impl Vm {
                 // An order without sizes is a bare goal, and says nothing about keys.
                 settings.send_replace(Some(wanted).filter(|_| order.sizes.is_some()));
             }
-            press_at.send_if_modified(|at| std::mem::replace(at, active.press_power_at_ms) != *at);
+            press_at.send_if_modified(|at| std::mem::replace(at, clock.uptime_at(active.press_power_at_ms)) != *at);
             let (phase, driver_error) =
                 if active.ready { (Phase::Running, String::new()) } else { (Phase::Starting, guest.driver_error) };
             let reason = if active.ready { "" } else { "booting" };
@@ -243,7 +233,7 @@ impl Vm {
                 Ok(()) = alarms.changed() => continue,
                 Ok(()) = cards.changed() => continue,
                 () = next_word(&mut confirmed, &mut volumes, &mut words) => continue,
-                () = until(if must_flush { flush_at_ms } else { active.kill_at_ms }) => match active.press_power_at_ms < active.kill_at_ms {
+                () = RunClock::until(clock.uptime_at(if must_flush { flush_at_ms } else { active.kill_at_ms })) => match active.press_power_at_ms < active.kill_at_ms {
                     _ if !active.stop_reason.is_empty() => Ending::stopped(&active.stop_reason),
                     true => Ending::stopped("the guest had not shut down by the deadline and was killed"),
                     false => Ending::stopped(""),
@@ -256,7 +246,7 @@ impl Vm {
                 settings.send_replace(Some(agent::revised(Settings { flush: true, ..Settings::default() })));
                 tokio::select! {
                     _ = confirmed.wait_for(|guest| guest.is_flushed) => {}
-                    () = until(flush_by_ms) => tracing::warn!(vm = %self.id, "the guest has not flushed its volumes and shares in time"),
+                    () = RunClock::until(clock.uptime_at(flush_by_ms)) => tracing::warn!(vm = %self.id, "the guest has not flushed its volumes and shares in time"),
                     exit = process.exit() => return self.explain(exit, &active),
                 }
             }

@@ -56,7 +56,7 @@ pub async fn user(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) {
                 call!(
                     client,
                     VmServiceClient.start_vm,
-                    StartVmRequest { vm, queue: chance::one_in(2), for_files: false }
+                    StartVmRequest { vm, queue: chance::one_in(2), ..Default::default() }
                 )
                 .await,
             ),

@@ -63,7 +63,8 @@ pub async fn until_gone(job: &Job<'_>, id: &str) -> Result {
 
 pub async fn start(job: &Job<'_>, id: &str, queue: bool) -> Result {
     until_settled(job, id).await?;
-    call!(job.client, VmServiceClient.start_vm, StartVmRequest { vm: id.to_owned(), queue, for_files: false }).await?;
+    call!(job.client, VmServiceClient.start_vm, StartVmRequest { vm: id.to_owned(), queue, ..Default::default() })
+        .await?;
     until_up(job, id).await
 }
 

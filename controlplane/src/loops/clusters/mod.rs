@@ -6,6 +6,7 @@
 
 mod demand;
 mod drain;
+mod join_deadline;
 mod nodes;
 mod pools;
 mod scale;
@@ -25,7 +26,9 @@ pub use sight::{Sight, Sights};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use super::expiry::stop_unusable;
 use super::placement::Wish;
+use super::supervisor::supervised;
 use crate::core::Leader;
 use crate::kubernetes::client::{Failure, Kube};
 use crate::kubernetes::{members, route};
@@ -49,7 +52,11 @@ pub async fn run(leader: &Arc<Leader>) {
     loop {
         let ids: Vec<_> = leader.read(|state| state.clusters.all().map(Object::id).collect());
         for id in ids.into_iter().filter(|id| known.insert(id.clone())) {
-            tenders.spawn(tend(leader.clone(), id));
+            let leader = leader.clone();
+            tenders.spawn(async move {
+                supervised!("cluster", tend(&leader, &id)).await;
+                id
+            });
         }
         tokio::select! {
             biased;
@@ -60,6 +67,7 @@ pub async fn run(leader: &Arc<Leader>) {
 }
 
 /// A cluster as the state had it at one moment.
+#[derive(Default)]
 struct Roster {
     cluster: Cluster,
     dial: Dial,
@@ -101,21 +109,21 @@ struct Tender {
     attempt: usize,
     retry_at: Option<Instant>,
     nodes: nodes::Memory,
+    join_deadline: join_deadline::Memory,
     pools: pools::Memory,
     scaler: scale::Memory,
 }
 
-async fn tend(leader: Arc<Leader>, id: ClusterId) -> ClusterId {
+async fn tend(leader: &Leader, id: &ClusterId) {
     let mut tender = Tender::default();
-    while let Some(roster) = leader.read(|state| Roster::read(state, &id)) {
+    while let Some(roster) = leader.read(|state| Roster::read(state, id)) {
         let start = Instant::now();
-        tender.round(&leader, &roster).await;
-        leader.sights.publish(&id, Some(tender.sight.clone()));
+        tender.round(leader, &roster).await;
+        leader.sights.publish(id, Some(tender.sight.clone()));
         let is_hurried = roster.workers.iter().any(Vm::is_leaving) || tender.failures > 0;
         sleep(if is_hurried { ROUND_INTERVAL / 2 } else { ROUND_INTERVAL.max(start.elapsed() * REST) }).await;
     }
-    leader.sights.publish(&id, None);
-    id
+    leader.sights.publish(id, None);
 }
 
 /// What fails comes round again.
@@ -167,6 +175,9 @@ impl Tender {
                 Ok(()) => (self.failures, self.retry_at) = (0, None),
                 Err(failure) => self.note(leader, roster, &failure),
             }
+        }
+        for (vm, cause) in self.join_deadline.overdue(roster, &self.sight, Instant::now()) {
+            commit(leader, leader.read(|state| stop_unusable(state, vm, &cause))).await;
         }
         if cluster.deleting {
             self.tear_down(leader, roster).await;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gpucloud_api::ids::MAX_NAME_LENGTH;
 use gpucloud_api::units::format_duration;
+use gpucloud_api::v1::Scaling;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State as VmState;
 use tokio::time::Instant;
@@ -15,6 +16,7 @@ use super::shape::{check_images, node_of};
 use super::{Roster, Sight, commit, create};
 use crate::core::Leader;
 use crate::kubernetes::client::Kube;
+use crate::loops::expiry::UNUSABLE;
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::store::{NodePool, Vm};
@@ -23,6 +25,8 @@ use crate::state::store::{NodePool, Vm};
 const SILENCE: Duration = Duration::from_secs(60);
 const FIRST_BACKOFF: Duration = Duration::from_secs(30);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1800);
+/// After a paid node was of no use. The next one would most likely only cost as much again.
+const PAUSE_AFTER_UNUSABLE_NODE: Duration = Duration::from_secs(86_400);
 const SUFFIX_BYTES: usize = 3;
 
 struct Setback {
@@ -31,6 +35,8 @@ struct Setback {
     pause: Duration,
     /// The pool's other VMs then. Only a newer one shows that nodes come up again.
     witnesses: Vec<String>,
+    /// A change to this ends the pause, so that the pool's owner can ask for another try.
+    scaling: Scaling,
 }
 
 #[derive(Default)]
@@ -44,13 +50,17 @@ pub struct Memory {
 impl Memory {
     fn set_back(&mut self, roster: &Roster, pool: &NodePool, cause: String) {
         let pause = match self.setbacks.get(&pool.id) {
+            _ if cause.contains(UNUSABLE) => PAUSE_AFTER_UNUSABLE_NODE,
             // Nodes that were made together count once.
             Some(last) if last.since.elapsed() < last.pause => return,
             Some(last) => LONGEST_BACKOFF.min(last.pause * 2),
             None => FIRST_BACKOFF,
         };
         let witnesses = roster.staying_in(pool).map(|vm| vm.id.clone()).collect();
-        self.setbacks.insert(pool.id.clone(), Setback { cause, since: Instant::now(), pause, witnesses });
+        self.setbacks.insert(
+            pool.id.clone(),
+            Setback { cause, since: Instant::now(), pause, witnesses, scaling: pool.scaling() },
+        );
     }
 
     /// Whether its host has been silent for so long that the pool needs another node in its place.
@@ -63,7 +73,8 @@ impl Memory {
     /// A node whose host is silent may still be at work, so it is left alone until that host reports again.
     pub async fn prune(&mut self, leader: &Leader, roster: &Roster, sight: &Sight, mut kube: Option<&mut Kube>) {
         self.silent_since.retain(|id, _| roster.silent.contains(id));
-        self.setbacks.retain(|id, _| roster.pools.iter().any(|pool| pool.id == *id));
+        self.setbacks
+            .retain(|id, setback| roster.pools.iter().any(|pool| pool.id == *id && pool.scaling() == setback.scaling));
         for pool in &roster.pools {
             let mut sound = Vec::new();
             for vm in roster.staying_in(pool) {

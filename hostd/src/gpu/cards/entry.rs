@@ -68,22 +68,41 @@ impl Entry {
     }
 
     pub fn let_go(&mut self) {
+        self.record.kept_because.clear();
+        if std::mem::take(&mut self.record.is_on_probation) {
+            self.record.quarantine.clear();
+        }
         if self.record.step() == Step::Assigned {
             self.record.set_step(if self.is_real() { Step::Dirty } else { Step::Free });
         }
     }
 
-    /// The first reason stays.
+    /// The first reason stays, unless that one was only for a probation.
     pub fn quarantine(&mut self, reason: &str) {
-        if !self.is_quarantined() {
+        if std::mem::take(&mut self.record.is_on_probation) || !self.is_quarantined() {
             tracing::warn!(gpu = self.record.address, "quarantined: {reason}");
             self.record.quarantine = reason.to_owned();
+        }
+    }
+
+    /// Quarantines it for errors on its PCIe link. A guest can provoke those, and one tenant must not be able to take
+    /// card after card out of the fleet. So they count for good only on a free card, or under a second tenant.
+    pub fn note_errors(&mut self, reason: &str) {
+        if self.is_quarantined() {
+            return;
+        }
+        self.quarantine(reason);
+        let record = &mut self.record;
+        if record.step() == Step::Assigned {
+            record.is_on_probation = ["", &record.last_tenant_id].contains(&record.suspect_tenant_id.as_str());
+            record.suspect_tenant_id = record.last_tenant_id.clone();
         }
     }
 
     pub fn obey(&mut self, order: &GpuOrder) {
         let record = &mut self.record;
         record.order_seen = order.serial;
+        record.is_on_probation &= order.goal() == Goal::Reclaim;
         match order.goal() {
             Goal::Quarantine => (record.quarantine, record.retest) = (order.reason.clone(), false),
             Goal::Reclaim => (record.reclaimed, record.retest) = (true, false),
@@ -115,6 +134,9 @@ impl Entry {
     /// Why it was not cleaned further, and what it waits for.
     fn cleaning_note(&self) -> String {
         let record = &self.record;
+        if !record.kept_because.is_empty() {
+            return record.kept_because.clone();
+        }
         if record.waits_for.is_empty() || record.step() == Step::Returned {
             return record.note.clone();
         }
@@ -153,7 +175,8 @@ impl Entry {
             kind: record.kind,
             unit: self.unit().to_owned(),
             condition: condition.into(),
-            withheld: quarantine.is_some() || record.reclaimed || record.retest,
+            withheld: quarantine.is_some() || record.reclaimed || record.retest || !record.kept_because.is_empty(),
+            is_lost: self.card.is_none() || (record.is_lost && record.step() == Step::Assigned),
             reason: quarantine.unwrap_or_else(|| if is_clean { self.cleaning_note() } else { String::new() }),
             cleaned: if is_clean { record.cleaned } else { Cleaned::Unspecified.into() },
             only_for_tenant_id: only_for.unwrap_or_default().to_owned(),

@@ -17,6 +17,7 @@ use crate::run::blocking;
 use crate::stored::card_record::Step;
 
 pub const GONE: &str = "it is gone from the PCI bus";
+const OFF_THE_BUS: &str = "it has fallen off the bus; power the machine off and on";
 const INTERVAL: Duration = Duration::from_secs(5);
 /// A guest's own reset of its card blocks reads for a while.
 const READ_DEADLINE: Duration = Duration::from_secs(90);
@@ -85,7 +86,7 @@ impl History {
             return Ok(());
         }
         let (_, last) = std::mem::replace(&mut self.last, (now, sample));
-        ensure!(!(sample.is_silent && last.is_silent), "it has fallen off the bus; power the machine off and on");
+        ensure!(!(sample.is_silent && last.is_silent), OFF_THE_BUS);
         let errors = sample.uncorrected.saturating_sub(last.uncorrected);
         ensure!(errors == 0, "uncorrected PCIe errors: {errors}");
         let corrected = sample.corrected.unwrap_or(0).saturating_sub(self.minute.1.corrected.unwrap_or(0));
@@ -99,9 +100,11 @@ impl History {
 
 impl Cards {
     pub(super) async fn watch_health(self: Arc<Self>) {
-        // A quarantined card is left alone: config reads of a dead one are where hosts lock up.
-        let is_watched = |entry: &Entry| {
-            entry.is_real() && !entry.is_quarantined() && matches!(entry.record.step(), Step::Free | Step::Assigned)
+        // A quarantined card is left alone, because config reads of a dead one are where hosts lock up. A card that a VM
+        // holds is watched all the same, since that VM pays for it for as long as it answers.
+        let is_watched = |entry: &Entry| match entry.record.step() {
+            Step::Free => entry.is_real() && !entry.is_quarantined(),
+            step => entry.is_real() && step == Step::Assigned,
         };
         let (mut histories, mut changes) = (HashMap::new(), self.entries.subscribe());
         loop {
@@ -110,6 +113,7 @@ impl Cards {
             for Entry { record, card } in watched {
                 let Some(card) = card else { continue };
                 let sample = tokio::time::timeout(READ_DEADLINE, blocking(move || Ok(Sample::of(&card)))).await;
+                let answers = matches!(sample, Ok(Ok(Sample { is_gone: false, is_silent: false, .. })));
                 let verdict = sample.unwrap_or_else(|_| Err(anyhow::anyhow!("reading it hangs"))).and_then(|sample| {
                     self.change_health(&record.id, |health| {
                         (health.link_width, health.corrected_errors) = (sample.link_width, sample.corrected);
@@ -122,9 +126,22 @@ impl Cards {
                         .or_insert_with(|| History::new(sample, now))
                         .judge(sample, width, now)
                 });
-                if let Err(fault) = verdict {
-                    let is_it = |entry: &Entry| entry.record.id == record.id && is_watched(entry);
-                    self.change_each(is_it, |entry| entry.quarantine(&fault.to_string())).await;
+                let is_it = |entry: &Entry| entry.record.id == record.id && is_watched(entry);
+                match verdict {
+                    Err(fault) if !answers && !record.is_lost => {
+                        self.change_each(is_it, |entry| {
+                            entry.record.is_lost = true;
+                            entry.note_errors(&fault.to_string());
+                        })
+                        .await;
+                    }
+                    Err(fault) if record.quarantine.is_empty() => {
+                        self.change_each(is_it, |entry| entry.note_errors(&fault.to_string())).await
+                    }
+                    _ if answers && record.is_lost => {
+                        self.change_each(is_it, |entry| entry.record.is_lost = false).await
+                    }
+                    _ => {}
                 }
             }
             // Changes wake it too, so that it sees each cleaning begin.

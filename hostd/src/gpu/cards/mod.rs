@@ -94,6 +94,7 @@ impl Cards {
         });
         let recover = |entries: &mut Vec<Entry>| {
             for entry in entries {
+                entry.record.kept_because.clear();
                 if !holders.contains(&(&entry.record.holder_vm_id).into()) {
                     entry.let_go();
                     entry.record.holder_vm_id.clear();
@@ -217,6 +218,7 @@ impl Cards {
                     .with_context(|| format!("cannot have the GPU {}", card.address))?;
                 let record = &mut all[index].record;
                 record.set_step(Step::Assigned);
+                record.is_lost = false;
                 (record.holder_vm_id, record.last_tenant_id) = (vm.to_string(), tenant_id.to_owned());
             }
             Ok(())
@@ -232,7 +234,7 @@ impl Cards {
         let record = &entry.record;
         let is_held = |entry: &Entry| ![vm.as_str(), ""].contains(&entry.record.holder_vm_id.as_str());
         let is_bridged = |other: &&Entry| !record.nvlink.is_empty() && other.record.nvlink == record.nvlink;
-        if entry.is_quarantined() {
+        if entry.is_quarantined() && !record.is_on_probation {
             bail!("it is quarantined: {}", record.quarantine);
         }
         ensure!(!record.reclaimed && !record.retest, "the operator has reclaimed it, or is testing it");
@@ -255,6 +257,12 @@ impl Cards {
         self.change_each(is_its, Entry::let_go).await;
         self.until_settled(is_its).await;
         self.change_each(is_its, |entry| entry.record.holder_vm_id.clear()).await;
+    }
+
+    /// Keeps the VM's cards as they are, and from other VMs, until [`give_back`](Self::give_back).
+    pub async fn keep_for(&self, vm: &VmId, reason: &str) {
+        let is_its = |entry: &Entry| entry.record.holder_vm_id == vm.as_str();
+        self.change_each(is_its, |entry| entry.record.kept_because = reason.to_owned()).await;
     }
 
     pub async fn quarantine_those_of(&self, vm: &VmId, reason: &str) {
