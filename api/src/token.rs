@@ -32,6 +32,9 @@ pub struct Token {
     pub ca_pin: Vec<u8>,
     #[prost(bytes, tag = "3")]
     pub secret: Vec<u8>,
+    /// The pin of the cloud's first CA, once that has been replaced.
+    #[prost(bytes, tag = "4")]
+    pub first_ca_pin: Vec<u8>,
 }
 
 pub fn sha256(bytes: &[u8]) -> Vec<u8> {
@@ -47,6 +50,11 @@ fn join_prefix(role: Role) -> &'static str {
 }
 
 impl Token {
+    /// What all tokens of one cloud have in common, however often its CA is replaced.
+    pub fn cloud_pin(&self) -> &[u8] {
+        if self.first_ca_pin.is_empty() { &self.ca_pin } else { &self.first_ca_pin }
+    }
+
     /// The string that people paste. It is not `Display`, so that it cannot slip into a log.
     pub fn reveal(&self) -> String {
         self.with_prefix(API)
@@ -106,7 +114,12 @@ mod tests {
 
     #[test]
     fn survives_pasting_but_not_truncation() {
-        let token = Token { endpoints: vec!["cloud.example:7443".into()], ca_pin: vec![1; 32], secret: vec![2; 32] };
+        let token = Token {
+            endpoints: vec!["cloud.example:7443".into()],
+            ca_pin: vec![1; 32],
+            secret: vec![2; 32],
+            ..Token::default()
+        };
         let text = token.reveal();
         assert_eq!(format!("\u{feff} {}\r\n{} \r\n", &text[..40], &text[40..]).parse(), Ok(token));
         for length in 0..text.len() {

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use gpucloud_api::backup::{self, Writer};
-use gpucloud_api::v1::BackupRequest;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
+use gpucloud_api::v1::{BackupRequest, ConfirmRestoreRequest};
 use gpucloud_api::{call, files};
 
 use crate::error::{Exit, Result};
@@ -37,4 +37,9 @@ pub async fn run(Args { file, passphrase_file }: Args, Session { client, output,
         eprintln!("Wrote {}. It holds the cloud's state and keys, and no VM's disk.", file.display());
         Ok(())
     })
+}
+
+pub async fn confirm_restore(Session { client, output, .. }: &Session) -> Result {
+    output.confirm("give the restored SSH keys to running VMs, and let credit stops and timed deletions go on")?;
+    output.json_or(&call!(client, CloudServiceClient.confirm_restore, ConfirmRestoreRequest {}).await?, || Ok(()))
 }

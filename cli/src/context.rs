@@ -83,7 +83,7 @@ pub async fn login(Login { secret, name }: Login, flags: &Flags, output: Output)
         let stem = format!("{}-{}", status.user, status.tenant);
         let is_of_another_cloud = |name: &String| {
             let other = config.contexts.get(name).and_then(|other| other.token.parse::<Token>().ok());
-            other.is_some_and(|other| other.ca_pin != token.ca_pin)
+            other.is_some_and(|other| other.cloud_pin() != token.cloud_pin())
         };
         let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
         names.find(|name| !is_of_another_cloud(name)).unwrap_or_default()

@@ -119,6 +119,8 @@ enum Command {
     JoinToken(join_token::Command),
     /// Save the cloud's state and keys under a passphrase, for `gpucloudd restore`
     Backup(backup::Args),
+    /// Say that the users and the books of a restored cloud are right again
+    ConfirmRestore,
     /// Groups that share hosts and nothing else
     #[command(subcommand)]
     Tenant(tenant::Command),
@@ -183,6 +185,7 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Controller(command) => controller::run(command, &session()?).await,
         Command::JoinToken(command) => join_token::run(command, &session()?).await,
         Command::Backup(args) => backup::run(args, &session()?).await,
+        Command::ConfirmRestore => backup::confirm_restore(&session()?).await,
         Command::Tenant(command) => tenant::run(command, &session()?).await,
         Command::User(command) => user::run(command, &session()?).await,
         Command::Token(command) => token::run(command, &session()?).await,

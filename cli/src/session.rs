@@ -4,7 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use clap::Args;
-use gpucloud_api::client::{Choices, Client, Context};
+use gpucloud_api::client::{CaMemory, Choices, Client, Context};
+use gpucloud_api::token::Token;
 use gpucloud_api::{files, paths};
 
 use crate::error::Result;
@@ -36,6 +37,7 @@ pub struct Session {
     pub config_file: Option<PathBuf>,
     /// The file with the controllers' addresses, and what it held at the start.
     memory: Option<(PathBuf, String)>,
+    _ca: Option<CaMemory>,
 }
 
 impl Flags {
@@ -50,13 +52,15 @@ impl Session {
         let (context, config_file) = flags.choices().context()?;
         let client = Client::new(&context)?.with_warnings(crate::warning::show);
         // A token has the addresses of the day that it was made, so those learned since are kept beside it.
-        let pin = context.endpoint.is_none().then(|| client.dialer.credentials.ca_pin.clone());
+        let token: Token = context.token.parse()?;
+        let pin = context.endpoint.is_none().then(|| token.cloud_pin());
         let memory = pin.zip(paths::client_cache().ok()).map(|(pin, cache)| cache.join(hex::encode(&pin[..16])));
         let remembered = memory.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
         client.dialer.learn(remembered.lines());
         remembered.lines().rev().for_each(|endpoint| client.dialer.prefer(endpoint));
         let memory = memory.map(|path| (path, remembered));
-        Ok(Self { client, output, context, config_file, memory })
+        let ca = CaMemory::recall(&token, &client.dialer.credentials.trust);
+        Ok(Self { client, _ca: ca, output, context, config_file, memory })
     }
 
     /// One that names this tenant, whatever the flags say.

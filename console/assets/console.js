@@ -11,6 +11,36 @@ let refreshedAt = performance.now();
 /** Goes with every form, so that the same form sent twice acts once. It changes after each form that has acted. */
 let nonce = newNonce();
 
+/**
+ * The part of the session's token that is not in its cookie, which other ports of this host get too. Only this origin can
+ * read its own storage.
+ */
+function sessionKey() {
+  return localStorage.getItem("key") ?? "";
+}
+
+/** This page's address with the session's key. */
+function ownAddress() {
+  const address = new URL(location.href);
+  address.searchParams.set("key", sessionKey());
+  return address;
+}
+
+/** Moves the key from the address bar to the storage, or loads a page that came without its key again. */
+function keepKey() {
+  const address = new URL(location.href);
+  const key = address.searchParams.get("key");
+  if (!key) {
+    if (document.querySelector("[data-resume]") && sessionKey()) location.replace(ownAddress());
+    return;
+  }
+  if (!document.getElementById("main")) return;
+  localStorage.setItem("key", key);
+  address.searchParams.delete("key");
+  // A reload of the answer to a form must still be that same form.
+  if (!address.pathname.startsWith("/do/")) history.replaceState(null, "", address);
+}
+
 function newNonce() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
@@ -100,7 +130,7 @@ async function refresh() {
   const own = turn;
   const start = performance.now();
   try {
-    const response = await fetch(location.href, { headers: { "gpucloud-refresh": "1", "if-none-match": tag } });
+    const response = await fetch(ownAddress(), { headers: { "gpucloud-refresh": "1", "if-none-match": tag } });
     if (response.status === 401) return location.reload();
     const page = response.status === 304 ? null : await parse(response);
     if (own !== turn) return;
@@ -201,5 +231,6 @@ addEventListener("pageshow", () => {
 });
 document.addEventListener("visibilitychange", () => schedule(0));
 document.querySelector("nav [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+keepKey();
 followLog();
 schedule(2000);

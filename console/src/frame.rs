@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::pages::Page;
 use crate::visit::Visit;
-use crate::web::url;
+
 use crate::{Result, parts};
 
 const TENANTS_PAGES: [(&str, &str); 9] = [
@@ -83,7 +83,7 @@ pub async fn whole(visit: &Visit<'_>, page: &Page) -> Result<Markup> {
                 summary { b { (status.tenant) } " · " (status.user) ", " (status.role().as_str_name().to_lowercase()) }
                 div.menu {
                     @for tenant in tenants.iter().filter(|it| it.name != status.tenant) {
-                        a href=(url("/", &[("tenant", &tenant.name)])) { "Switch to " (tenant.name) }
+                        a href=(visit.link_in(&tenant.name, "/")) { "Switch to " (tenant.name) }
                     }
                     form method="post" action=(visit.action("sign-out")) data-plain { (visit.proof()) button { "Sign out" } }
                 }

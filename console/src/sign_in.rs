@@ -8,7 +8,7 @@ use http::StatusCode;
 use maud::html;
 use tonic::Code;
 
-use crate::web::{Request, Response, url};
+use crate::web::{KEY_FIELD, Request, Response, split_session, url};
 use crate::{frame, parts};
 
 pub const PATH: &str = "/sign-in";
@@ -24,7 +24,9 @@ pub fn form(request: &Request, problem: &str) -> Response {
         "Sign in",
         problem,
         html! {
-            p { "Run this in a terminal, and it signs you in:" }
+            // The script has the key of a session whose address was typed or reloaded.
+            @let can_resume = request.cookie().is_some() && request.session().is_none() && back == request.path;
+            p data-resume[can_resume] { "Run this in a terminal, and it signs you in:" }
             (parts::command("gcloudctl console"))
             form.stack method="post" action=(PATH) data-plain {
                 input type="hidden" name="back" value=(url(back, &[("tenant", tenant)]));
@@ -41,7 +43,12 @@ async fn enter(channel: Channel, request: &Request, token: &str, back: &str) -> 
         call!(client, TokenServiceClient.create_session, CreateSessionRequest { as_link: false }).await
     };
     match made.await {
-        Ok(session) => Response::redirect(back).with_session(request, Some(&session.token)),
+        Ok(session) => {
+            let (cookie, key) = split_session(&session.token);
+            let separator = if back.contains('?') { '&' } else { '?' };
+            let back = if back.starts_with('/') { back } else { "/" };
+            Response::redirect(&format!("{back}{separator}{KEY_FIELD}={key}")).with_session(request, Some(cookie))
+        }
         Err(refusal) if refusal.code() == Code::Unauthenticated && !request.is_post => {
             form(request, "This link has been used, or is more than five minutes old.").with(StatusCode::UNAUTHORIZED)
         }

@@ -10,7 +10,7 @@ use maud::{Markup, html};
 use tonic::Status;
 
 use crate::Result;
-use crate::web::{Request, url};
+use crate::web::{KEY_FIELD, Request, url};
 
 pub struct Visit<'a> {
     pub request: &'a Request,
@@ -23,7 +23,7 @@ pub struct Visit<'a> {
 
 impl<'a> Visit<'a> {
     pub async fn begin(channel: Channel, request: &'a Request) -> Result<Self> {
-        let client = Client::over(channel, request.session().ok_or_else(|| Status::unauthenticated(""))?)?;
+        let client = Client::over(channel, &request.session().ok_or_else(|| Status::unauthenticated(""))?)?;
         let client = client.in_tenant(request.query.given("tenant"))?;
         let status = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
         Ok(Self {
@@ -65,12 +65,23 @@ impl<'a> Visit<'a> {
     }
 
     pub fn link_with(&self, path: &str, query: &[(&str, &str)]) -> String {
-        url(path, &[query, &[("tenant", self.chosen_tenant)]].concat())
+        url(path, &[query, &[("tenant", self.chosen_tenant), self.key()]].concat())
+    }
+
+    pub fn link_in(&self, tenant: &str, path: &str) -> String {
+        url(path, &[("tenant", tenant), self.key()])
+    }
+
+    fn key(&self) -> (&str, &str) {
+        (KEY_FIELD, self.request.query.get(KEY_FIELD))
     }
 
     /// For a form with the method GET, which drops its action's query.
-    pub fn tenant_field(&self) -> Markup {
-        html! { @if !self.chosen_tenant.is_empty() { input type="hidden" name="tenant" value=(self.chosen_tenant); } }
+    pub fn session_fields(&self) -> Markup {
+        html! {
+            @if !self.chosen_tenant.is_empty() { input type="hidden" name="tenant" value=(self.chosen_tenant); }
+            input type="hidden" name=(KEY_FIELD) value=(self.key().1);
+        }
     }
 
     /// The same in a terminal.

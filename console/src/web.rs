@@ -12,6 +12,12 @@ use tonic::body::Body;
 use crate::{Result, Transport};
 
 const MAX_FORM_BYTES: usize = 64 << 10;
+/// A browser sends a cookie to every port of its host, where a guest may listen through a tunnel or a published port. So
+/// the cookie lacks the end of the session's token. That part, the key, is a field of the console's own links and forms.
+pub const KEY_FIELD: &str = "key";
+/// In base 64, this is 130 bits of the token's secret.
+const KEY_CHARS: usize = 22;
+
 const ALWAYS: [(&str, &str); 6] = [
     (
         "content-security-policy",
@@ -121,14 +127,18 @@ impl Request {
         sha256(format!("{} {:?} {:?}", self.path, self.query.0, self.form.0).as_bytes()).first_chunk().copied()
     }
 
-    /// Its token.
-    pub fn session(&self) -> Option<&str> {
+    /// The session's token, from its cookie and its key.
+    pub fn session(&self) -> Option<String> {
+        Some(format!("{}{}", self.cookie()?, self.query.given(KEY_FIELD)?))
+    }
+
+    pub fn cookie(&self) -> Option<&str> {
         let cookies = self.headers.get_all(header::COOKIE).into_iter().filter_map(|value| value.to_str().ok());
         let mut pairs = cookies.flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
         pairs.find(|(name, _)| *name == self.cookie_name()).map(|(_, token)| token)
     }
 
-    /// What a form of this session must carry. Only who has the cookie can work it out.
+    /// What a form of this session must carry. Only who has its token can work it out.
     pub fn csrf(&self) -> String {
         hex::encode(&sha256(format!("csrf {}", self.session().unwrap_or_default()).as_bytes())[..16])
     }
@@ -199,6 +209,11 @@ impl Response {
 
 pub fn problem(failure: &Status, page: Markup) -> Response {
     Response::html(page).with(translate(failure.code()).0)
+}
+
+/// Splits a session's token into its cookie and its key.
+pub fn split_session(token: &str) -> (&str, &str) {
+    token.split_at(token.len().saturating_sub(KEY_CHARS))
 }
 
 /// With those of `query` that have a value.

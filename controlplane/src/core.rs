@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpucloud_api::ids;
+use gpucloud_api::node::NodeKey;
 use gpucloud_raft::{Replica, Standing, Term};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -12,8 +13,9 @@ use tonic::{Code, Status};
 
 use crate::cluster::peers::Peers;
 use crate::contact::Contacts;
-use crate::identity::Identity;
 use crate::identity::authority::Authority;
+use crate::identity::keys::Keys;
+use crate::identity::new_secrets::NewSecrets;
 use crate::identity::throttle::Throttle;
 use crate::links::Links;
 use crate::loops::clusters::Sights;
@@ -27,6 +29,11 @@ use crate::traces::Traces;
 pub trait Ambient: Send + Sync {
     fn now_ms(&self) -> i64;
     fn entropy(&self) -> [u8; 8];
+
+    /// The certificate and the key of a new CA.
+    fn new_ca(&self, generation: usize) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
+        Authority::generate(generation)
+    }
 }
 
 pub struct System;
@@ -44,8 +51,11 @@ impl Ambient for System {
 pub struct Core {
     pub replica: Replica<State>,
     pub ambient: Arc<dyn Ambient>,
-    pub identity: Identity,
-    pub authority: Authority,
+    pub epoch: u64,
+    /// This controller's own key.
+    pub key: NodeKey,
+    /// The cloud's keys, which follow each rotation in the state.
+    pub keys: watch::Sender<Arc<Keys>>,
     pub peers: Arc<Peers>,
     /// Whether users are let in.
     pub open: watch::Sender<bool>,
@@ -54,6 +64,10 @@ pub struct Core {
 impl Core {
     pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         self.replica.read(read)
+    }
+
+    pub fn keys(&self) -> Arc<Keys> {
+        self.keys.borrow().clone()
     }
 
     pub fn unavailable(&self, cause: impl ToString) -> Status {
@@ -94,6 +108,7 @@ pub struct Leader {
     pub throttle: Throttle,
     pub sights: Sights,
     pub traces: Traces,
+    pub new_secrets: NewSecrets,
     /// Held from the check that a removal leaves a quorum until that removal is done.
     pub removing: tokio::sync::Mutex<()>,
 }

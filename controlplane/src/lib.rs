@@ -1,5 +1,6 @@
 //! The controller: replicated state, the API that changes it, and the loops that act on it.
 
+mod certificate;
 mod cluster;
 mod contact;
 mod core;
@@ -13,17 +14,18 @@ mod metrics;
 mod public_tls;
 mod routing;
 mod server;
+mod server_tls;
 mod services;
 mod state;
+mod strangers;
 mod traces;
 mod warnings;
 mod webhook;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Tls, host_of};
+use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Tls};
 use gpucloud_api::link::Greeting;
 use gpucloud_api::node::{PROTOCOLS, Protocols, RELEASE};
 use gpucloud_raft::Replica;
@@ -41,9 +43,6 @@ use crate::identity::authority::Origin;
 pub use crate::public_tls::PublicCertificate;
 use crate::routing::Router;
 pub use crate::state::{State, store};
-
-/// How often a controller renews its own certificate at the least, which also bounds what a jump of its clock costs.
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Config {
@@ -91,27 +90,25 @@ pub struct Controller {
 impl Controller {
     /// A lone controller keeps users waiting until [`open`](Self::open).
     pub async fn start(config: Config, identity: Identity, store: Store) -> Result<Self> {
-        let (authority, id) = (identity.authority()?, identity.member.id);
-        let peers = Arc::new(Peers::new(&config, &identity, Credentials::new(&authority.pin())));
+        let keys = identity.keys()?;
+        let id = identity.member.id;
+        let peers = Arc::new(Peers::new(&config, &identity, Credentials::new(&keys.authority.pin())));
         let replica = Replica::<State>::start(id, store, peers.clone(), config.min_log_bytes).await?;
         if let Some(in_force) = replica.read(|state| state.is_founded().then_some(state.cloud.protocol)) {
             config.protocols.check("this machine", in_force).context("this release cannot use the data directory")?;
         }
         let open = watch::Sender::new(replica.read(|state| state.controllers.all().count() != 1));
-        let core = Arc::new(Core { replica, ambient: config.ambient, identity, authority, peers, open });
-        core.read(|state| core.peers.follow(state));
-        let mut valid_for = renew_certificate(&core)?;
-        let renewed = core.clone();
-        tokio::spawn(async move {
-            let mut settings = renewed.replica.subscribe(state::Topic::Settings);
-            loop {
-                tokio::time::timeout(RENEWAL_INTERVAL.min(valid_for / 3), settings.changed()).await.ok();
-                match renew_certificate(&renewed) {
-                    Ok(lifetime) => valid_for = lifetime,
-                    Err(error) => tracing::error!("cannot renew the controller's certificate: {error:#}"),
-                }
-            }
+        let core = Arc::new(Core {
+            replica,
+            ambient: config.ambient,
+            epoch: identity.member.epoch,
+            key: identity.key,
+            keys: watch::Sender::new(keys.into()),
+            peers,
+            open,
         });
+        core.read(|state| core.peers.follow(state));
+        certificate::keep_current(core.clone())?;
 
         let (seats, seat) = watch::channel(Seat::Adrift);
         tokio::spawn(loops::run(core.clone(), seats));
@@ -152,8 +149,9 @@ impl Controller {
         Client::for_node(dialer, state::protocols_of(&peers.own))
     }
 
-    pub fn ca_pin(&self) -> Vec<u8> {
-        self.core.authority.pin()
+    /// See [`Token::cloud_pin`](gpucloud_api::token::Token::cloud_pin).
+    pub fn cloud_pin(&self) -> Vec<u8> {
+        self.core.keys().member.cloud_pin()
     }
 
     pub fn standing(&self) -> watch::Receiver<Standing> {
@@ -168,14 +166,4 @@ impl Controller {
     pub fn inspect<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         self.core.read(read)
     }
-}
-
-/// Returns its lifetime.
-fn renew_certificate(core: &Core) -> Result<Duration> {
-    let (lifetime, identity) = (core.read(State::certificate_lifetime), &core.identity);
-    let expire_ms = core.ambient.now_ms() + lifetime.as_millis() as i64;
-    let host = host_of(&core.peers.own.address);
-    let chain = core.authority.controller_chain(identity.key.public(), identity.member.epoch, host, expire_ms)?;
-    core.peers.credentials.certificate.set(chain, &identity.key)?;
-    Ok(lifetime)
 }

@@ -48,6 +48,8 @@ struct Roll {
     /// count from here, so that none is condemned for being late in the queue.
     last_arrival: Instant,
     changed: BTreeSet<HostId>,
+    /// The hosts whose release cannot follow a key rotation, as of their last link.
+    outdated: BTreeSet<HostId>,
 }
 
 pub struct Links {
@@ -59,17 +61,28 @@ pub struct Links {
 impl Links {
     pub fn new(expected: Vec<HostId>) -> Self {
         let absent = expected.into_iter().map(|host| (host, Absence { since: None, is_doubted: false })).collect();
-        let roll = Roll { linked: HashMap::new(), absent, last_arrival: Instant::now(), changed: BTreeSet::new() };
+        let roll = Roll {
+            linked: HashMap::new(),
+            absent,
+            last_arrival: Instant::now(),
+            changed: BTreeSet::new(),
+            outdated: BTreeSet::new(),
+        };
         Self { roll: roll.into(), pending: Mutex::default(), health: Mutex::default() }
     }
 
     /// A newer link of the same host closes the receiver. Drop it, and then call [`disconnect`](Self::disconnect).
-    pub fn connect(&self, host: HostId) -> mpsc::Receiver<Box<Open>> {
+    pub fn connect(&self, host: HostId, is_outdated: bool) -> mpsc::Receiver<Box<Open>> {
         let ((sender, receiver), mut roll) = (mpsc::channel(MAX_QUEUED_OPENS), self.roll.lock().unwrap());
         if roll.absent.remove(&host).is_some_and(|absence| absence.since.is_none()) {
             roll.last_arrival = Instant::now();
         }
         roll.changed.insert(host.clone());
+        if is_outdated {
+            roll.outdated.insert(host.clone());
+        } else {
+            roll.outdated.remove(&host);
+        }
         roll.linked.insert(host, sender);
         receiver
     }
@@ -90,6 +103,14 @@ impl Links {
             Some(Absence { is_doubted: false, .. }) => Presence::Expected,
             _ if roll.linked.contains_key(host) => Presence::Linked,
             _ => Presence::Doubted,
+        }
+    }
+
+    /// Whether the host is up, or may be, and is not known to follow a key rotation.
+    pub fn may_be_outdated(&self, host: &HostId) -> bool {
+        match self.presence(host) {
+            Presence::Linked => self.roll.lock().unwrap().outdated.contains(host),
+            presence => presence == Presence::Expected,
         }
     }
 

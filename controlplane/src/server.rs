@@ -7,26 +7,27 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::FutureExt;
-use gpucloud_api::client::{CONTROLLER_NAME, Certificate, Client, crypto_provider};
+use gpucloud_api::client::{Channel, Client};
 use gpucloud_console::Transport;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::server::{Accepted, Acceptor, ClientHello, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::sign::CertifiedKey;
-use rustls::{RootCertStore, ServerConfig};
+use rustls::server::{Accepted, Acceptor};
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::server::{StartHandshake, TlsStream};
 use tonic::body::Body;
 
 use crate::identity::authority::Origin;
+use crate::identity::caller::has_valid_token;
 use crate::kubernetes::tunnel;
 use crate::public_tls::PublicCertificate;
 use crate::routing::Router;
+use crate::server_tls::ServerTls;
+use crate::strangers::{BYTES_PER_REQUEST, BYTES_PER_SESSION, MeteredSocket, Strangers, Visitor};
 use crate::{gateway, metrics};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -38,29 +39,9 @@ const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 /// The first byte of a connection in TLS.
 const HANDSHAKE_RECORD: u8 = 22;
 
-#[derive(Debug)]
-struct Certificates {
-    own: Arc<Certificate>,
-    public: Option<PublicCertificate>,
-}
-
-impl ResolvesServerCert for Certificates {
-    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let name = hello.server_name().filter(|name| *name != CONTROLLER_NAME);
-        self.public.as_ref().zip(name).and_then(|(public, name)| public.for_name(name)).or_else(|| self.own.get())
-    }
-}
-
 pub fn spawn(listener: TcpListener, router: Arc<Router>, own: Client, public: Option<PublicCertificate>) -> Result<()> {
-    let (provider, mut roots) = (crypto_provider(), RootCertStore::empty());
-    roots.add(router.core.identity.member.ca_certificate.clone().into())?;
-    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
-    let mut config = ServerConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(clients.build()?)
-        .with_cert_resolver(Arc::new(Certificates { own: router.core.peers.credentials.certificate.clone(), public }));
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"h2".to_vec(), b"http/1.1".to_vec()], 0);
-    let config = Arc::new(config);
+    let tls = Arc::new(ServerTls::new(router.core.clone(), public)?);
+    let strangers = Strangers::new();
 
     // After a failover every host shakes hands at once. On a thread of their own they cannot hold up Raft.
     let runtime = Builder::new_current_thread().enable_time().build()?;
@@ -70,40 +51,44 @@ pub fn spawn(listener: TcpListener, router: Arc<Router>, own: Client, public: Op
         loop {
             // It fails when descriptors have run out, until some connection ends.
             let accepted = listener.accept().await.inspect_err(|error| tracing::warn!("cannot accept: {error}"));
-            let Ok((mut tcp, _)) = accepted else {
+            let Ok((tcp, peer)) = accepted else {
                 sleep(Duration::from_secs(1)).await;
                 continue;
             };
             tcp.set_nodelay(true).ok();
-            let (config, router, serving, own) = (config.clone(), router.clone(), serving.clone(), own.clone());
+            let visitor = strangers.admit(peer.ip());
+            let mut socket = MeteredSocket { tcp, visitor: visitor.clone() };
+            let (tls, router, serving, own) = (tls.clone(), router.clone(), serving.clone(), own.clone());
             let handshake = async move {
                 let mut first = [0];
-                if tcp.peek(&mut first).await.is_ok() && first != [HANDSHAKE_RECORD] {
-                    serving.spawn(serve_plain(tcp, router));
+                if socket.tcp.peek(&mut first).await.is_ok() && first != [HANDSHAKE_RECORD] {
+                    serving.spawn(serve_plain(socket, router));
                     return None;
                 }
-                let (hello, bytes) = read_hello(&mut tcp).await?;
+                let (hello, bytes) = read_hello(&mut socket).await?;
                 let name = hello.client_hello().server_name().map(String::from);
-                match name.filter(|name| tunnel::ids_in(&router.core.identity.secrets, name).is_some()) {
-                    Some(name) => drop(serving.spawn(tunnel::relay(own, name, bytes, tcp))),
+                match name.filter(|name| tunnel::ids_in(&router.core.keys().secrets, name).is_some()) {
+                    Some(name) => drop(serving.spawn(tunnel::relay(own, name, bytes, socket.tcp))),
                     None => {
-                        let tls = StartHandshake::from_parts(hello, tcp).into_stream(config).await.ok()?;
-                        serving.spawn(serve(tls, router));
+                        let stream =
+                            StartHandshake::from_parts(hello, socket).into_stream(tls.config().ok()?).await.ok()?;
+                        let origin = tls.origin_of(stream.get_ref().1.peer_certificates().unwrap_or_default());
+                        serving.spawn(serve(stream, origin, router));
                     }
                 }
                 Some(())
             };
-            handshakes.spawn(async { timeout(HANDSHAKE_PATIENCE, handshake).await });
+            handshakes.spawn(async move { timeout(HANDSHAKE_PATIENCE, visitor.unless_evicted(handshake)).await });
         }
     });
     Ok(())
 }
 
 /// With all that has been read. rustls bounds its size.
-async fn read_hello(tcp: &mut TcpStream) -> Option<(Accepted, Vec<u8>)> {
+async fn read_hello(socket: &mut MeteredSocket) -> Option<(Accepted, Vec<u8>)> {
     let (mut acceptor, mut bytes, mut buffer) = (Acceptor::default(), Vec::new(), [0; 2048]);
     loop {
-        let length = tcp.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
+        let length = socket.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
         bytes.extend(&buffer[..length]);
         let mut unread = &buffer[..length];
         while !unread.is_empty() {
@@ -115,13 +100,41 @@ async fn read_hello(tcp: &mut TcpStream) -> Option<(Accepted, Vec<u8>)> {
     }
 }
 
-async fn serve(tls: TlsStream<TcpStream>, router: Arc<Router>) {
-    let certificate = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    let origin = certificate.map_or(Origin::Anonymous, |certificate| Origin::of(certificate));
+/// A connection is no longer a stranger's once one of its requests has a valid token.
+fn look_for_token(router: &Router, visitor: &Visitor, headers: &http::HeaderMap) {
+    let core = &router.core;
+    if visitor.is_stranger() && core.read(|state| has_valid_token(state, headers, core.ambient.now_ms())) {
+        visitor.recognise();
+    }
+}
+
+/// The console's way to the API. Its token shows only in the calls that it makes there.
+fn console_channel(router: &Arc<Router>, visitor: &Arc<Visitor>) -> Channel {
+    let (api, router, visitor) = (router.channel(Origin::Anonymous), router.clone(), visitor.clone());
+    Channel::new(&router.core.peers.own.address.clone(), move |request| {
+        look_for_token(&router, &visitor, request.headers());
+        api.send(request)
+    })
+}
+
+async fn serve(tls: TlsStream<MeteredSocket>, origin: Origin, router: Arc<Router>) {
+    let visitor = tls.get_ref().0.visitor.clone();
+    let is_known = router.core.read(|state| match &origin {
+        Origin::Host { key } => state.knows_host_key(key),
+        Origin::Controller { key, .. } => !state.cloud.removed_controller_keys.contains(key),
+        _ => false,
+    });
+    if is_known {
+        visitor.recognise();
+    }
+    visitor.charge(BYTES_PER_SESSION);
+    let connection = visitor.clone();
     let limit = (!matches!(origin, Origin::Controller { .. })).then_some(MAX_CALLS_PER_CONNECTION);
     let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
     let service = service_fn(move |request: http::Request<Incoming>| {
         let (router, request) = (router.clone(), request.map(Body::new));
+        look_for_token(&router, &visitor, request.headers());
+        visitor.charge(BYTES_PER_REQUEST);
         let is_grpc = request
             .headers()
             .get(http::header::CONTENT_TYPE)
@@ -132,7 +145,7 @@ async fn serve(tls: TlsStream<TcpStream>, router: Arc<Router>) {
             path if path.starts_with("/gpucloud.") || path == "/openapi.json" => {
                 gateway::handle(router.channel(Origin::Anonymous), request).boxed()
             }
-            _ => gpucloud_console::handle(router.channel(Origin::Anonymous), Transport::Tls, request),
+            _ => gpucloud_console::handle(console_channel(&router, &visitor), Transport::Tls, request),
         };
         response.map(Ok::<_, Infallible>)
     });
@@ -140,9 +153,9 @@ async fn serve(tls: TlsStream<TcpStream>, router: Arc<Router>) {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
         builder.max_concurrent_streams(limit).auto_date_header(false);
-        builder.serve_connection(TokioIo::new(tls), service).await.ok();
+        connection.unless_evicted(builder.serve_connection(TokioIo::new(tls), service)).await;
     } else {
-        http1_server().serve_connection(TokioIo::new(tls), service).await.ok();
+        connection.unless_evicted(http1_server().serve_connection(TokioIo::new(tls), service)).await;
     }
 }
 
@@ -152,14 +165,17 @@ fn http1_server() -> http1::Builder {
 }
 
 /// The console alone, which answers only on loopback.
-async fn serve_plain(tcp: TcpStream, router: Arc<Router>) {
-    let is_local = [tcp.peer_addr(), tcp.local_addr()]
+async fn serve_plain(socket: MeteredSocket, router: Arc<Router>) {
+    let visitor = socket.visitor.clone();
+    visitor.charge(BYTES_PER_SESSION);
+    let is_local = [socket.tcp.peer_addr(), socket.tcp.local_addr()]
         .iter()
         .all(|end| end.as_ref().is_ok_and(|it| it.ip().to_canonical().is_loopback()));
     let transport = if is_local { Transport::Loopback } else { Transport::Plain };
-    let service = service_fn(move |request: http::Request<Incoming>| {
-        gpucloud_console::handle(router.channel(Origin::Anonymous), transport, request.map(Body::new))
+    let service = service_fn(|request: http::Request<Incoming>| {
+        visitor.charge(BYTES_PER_REQUEST);
+        gpucloud_console::handle(console_channel(&router, &visitor), transport, request.map(Body::new))
             .map(Ok::<_, Infallible>)
     });
-    http1_server().serve_connection(TokioIo::new(tcp), service).await.ok();
+    visitor.unless_evicted(http1_server().serve_connection(TokioIo::new(socket), service)).await;
 }

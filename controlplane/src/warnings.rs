@@ -6,6 +6,11 @@ use gpucloud_api::v1::Deletion;
 use crate::identity::caller::Caller;
 use crate::state::State;
 
+const RESTORED: &str = "the cloud has been restored; once its users and its books are right again, run `gcloudctl \
+                        confirm-restore`. Until then no VM stops for lack of funds, and no running VM gets a new SSH key";
+pub const ROTATION_WAITS: &str = "the cloud's keys are yet to be rotated; that waits until no controller is leaving, and \
+                                  until the operator's hosts that are up run this release";
+
 /// What a timer is going to delete: the caller's own data, or for an admin all of the tenant's.
 pub fn deletions(state: &State, caller: &Caller) -> Vec<Deletion> {
     let due = state.due_deletions(caller.tenant.as_str()).into_iter();
@@ -22,6 +27,12 @@ pub fn deletions(state: &State, caller: &Caller) -> Vec<Deletion> {
 
 pub fn warnings(state: &State, caller: &Caller) -> Vec<String> {
     let mut warnings = Vec::new();
+    if state.is_restore_unconfirmed() && caller.is_operator() {
+        warnings.push(RESTORED.to_owned());
+    }
+    if state.cloud.due_rotation.is_some() && caller.is_operator() {
+        warnings.push(ROTATION_WAITS.to_owned());
+    }
     if let [first, rest @ ..] = &deletions(state, caller)[..] {
         let others = if rest.is_empty() { String::new() } else { format!(", and so will {} more", rest.len()) };
         let Deletion { kind, name, reason, .. } = first;

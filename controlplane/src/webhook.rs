@@ -64,12 +64,12 @@ impl Url {
     }
 }
 
-fn key(core: &Core, webhook_id: &str) -> Vec<u8> {
-    core.identity.secrets.derive(webhook_id)
+fn key(core: &Core, webhook: &Webhook) -> Vec<u8> {
+    core.keys().secrets.key_of(&webhook.sealed_url).derive(&webhook.id)
 }
 
-pub fn secret(core: &Core, webhook_id: &str) -> String {
-    format!("whsec_{}", BASE64_STANDARD.encode(key(core, webhook_id)))
+pub fn secret(core: &Core, webhook: &Webhook) -> String {
+    format!("whsec_{}", BASE64_STANDARD.encode(key(core, webhook)))
 }
 
 pub struct Message<'a> {
@@ -107,10 +107,9 @@ async fn post(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, requ
 /// Each further `attempt` leaves from another host.
 pub async fn send(leader: &Leader, webhook: &Webhook, message: &Message<'_>, attempt: usize) -> Result<(), Failure> {
     let exchange = async {
-        let url = Url::parse(str::from_utf8(&leader.identity.secrets.open(&webhook.sealed_url)?)?)?;
+        let url = Url::parse(str::from_utf8(&leader.keys().secrets.open(&webhook.sealed_url)?)?)?;
         let body = json!({"type": message.kind, "timestamp": message.event.time, "data": message.event}).to_string();
-        let (now_s, key) =
-            (leader.ambient.now_ms() / 1000, hmac::Key::new(hmac::HMAC_SHA256, &key(leader, &webhook.id)));
+        let (now_s, key) = (leader.ambient.now_ms() / 1000, hmac::Key::new(hmac::HMAC_SHA256, &key(leader, webhook)));
         let signature = hmac::sign(&key, format!("{}.{now_s}.{body}", message.id).as_bytes());
         let request = Request::post(&url.path)
             .header(HOST, &url.authority)

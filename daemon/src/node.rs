@@ -205,7 +205,7 @@ impl Hosts {
     }
 
     async fn join_through(&mut self, controller: &Controller) -> Result<()> {
-        let (client, pin) = (controller.own_client(), controller.ca_pin());
+        let (client, pin) = (controller.own_client(), controller.cloud_pin());
         while let Err(failure) = self.machine.join_through(&client, &pin, self.request.clone()).await? {
             only_if_unavailable(failure)?;
         }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gpucloud_api::client::DEFAULT_PORT;
 use gpucloud_api::{backup, ids, invalid};
 use gpucloud_controlplane::Config;
+use gpucloud_controlplane::genesis::Past;
 
 use crate::data_dir::DataDir;
 
@@ -34,6 +35,9 @@ pub struct Restore {
     /// Replace the controller that is in --data-dir; its files are set aside, not deleted
     #[arg(long)]
     force: bool,
+    /// Let the API tokens in it work again, although some may have been revoked since
+    #[arg(long)]
+    keep_tokens: bool,
 }
 
 pub async fn restore(args: Restore) -> Result<()> {
@@ -42,7 +46,8 @@ pub async fn restore(args: Restore) -> Result<()> {
     args.name.as_deref().map(|name| ids::check_name("controller", name)).transpose()?;
     // Its first start puts its real address in the place of this one.
     let (config, name) = (Config::new(format!("127.0.0.1:{DEFAULT_PORT}")), args.name.unwrap_or_default());
-    match args.file {
+    let past = Past::Outdated { keeps_tokens: args.keep_tokens };
+    let report = match args.file {
         Some(path) => {
             ensure!(args.force || !home.is_occupied(), invalid!("{shown} has a controller; add --force to replace it"));
             let unusable = |cause: &dyn std::fmt::Display| invalid!("cannot restore {}: {cause}", path.display());
@@ -50,14 +55,25 @@ pub async fn restore(args: Restore) -> Result<()> {
             let pieces = backup::read(file, || backup::passphrase(args.passphrase_file.as_deref(), false));
             let pieces = pieces.map_err(|cause| unusable(&cause))?;
             let _lock = dir.lock().await?;
-            home.restore(&config, &name, pieces).await.with_context(|| format!("cannot restore {}", path.display()))?;
+            home.restore(&config, &name, pieces, past)
+                .await
+                .with_context(|| format!("cannot restore {}", path.display()))?
         }
         None => {
             ensure!(home.is_occupied(), invalid!("{shown} has no controller"));
             let _lock = dir.lock().await?;
-            home.restore_own_store(&config, &name).await?;
+            home.restore_own_store(&config, &name, past).await?
         }
-    }
+    };
+    let tokens = match args.keep_tokens {
+        true => "Its API tokens work again, also those that have been revoked since".to_owned(),
+        false => format!("All API tokens are void, except the new one in {}", dir.admin_config().display()),
+    };
+    eprintln!(
+        "{report}\n\n{tokens}. Remove the users, SSH keys and hosts that have left since, and enter the later payments again. \
+         Then run `gcloudctl confirm-restore`. Until then no VM is stopped for lack of funds, no timer deletes anything, and no \
+         running VM gets another SSH key.\n"
+    );
     eprintln!(
         "Restored, as the cloud's only controller. Make sure that the old controllers are off, then start this one:\n  \
          gpucloudd {} --data-dir {shown}\n\

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use gpucloud_api::client::Tls;
 use gpucloud_api::link::ConfigureRequest;
-use gpucloud_api::token::{Token, sha256};
+use gpucloud_api::token::Token;
 use gpucloud_api::v1::join_token::Role as JoinAs;
 use gpucloud_api::{files, ids, invalid, text};
 use gpucloud_controlplane::{Config, PublicCertificate};
@@ -52,7 +52,7 @@ impl Plan {
             .transpose()?;
 
         let machine = Candidate::load(Some(&dir.membership()), Arc::new(Tls))?;
-        token.as_ref().map(|token| machine.check_cloud(&token.ca_pin)).transpose()?;
+        token.as_ref().map(|token| machine.check_cloud(token.cloud_pin())).transpose()?;
         match (role, token.is_some(), machine.has_joined()) {
             (Role::Host, false, false) => Err(invalid!(
                 "this machine is in no cloud yet; give --join a token from `gcloudctl join-token create --role host`"
@@ -107,7 +107,7 @@ impl ControllerPlan {
         );
         if let Some((member, token)) = member.as_ref().zip(token).filter(|_| !rejoins) {
             ensure!(
-                sha256(&member.ca_certificate) == token.ca_pin,
+                member.cloud_pin() == token.cloud_pin(),
                 invalid!("this data directory is that of a controller of another cloud; choose another --data-dir")
             );
         }

@@ -202,7 +202,10 @@ impl<B: Backend> Link<B> {
             Some(controller_message::Body::Open(open)) => {
                 tokio::spawn(streams::attach(self.backend.clone(), self.uplink.clone(), open));
             }
-            Some(controller_message::Body::Surroundings(Surroundings { controllers, filesystems })) => {
+            Some(controller_message::Body::Surroundings(Surroundings { controllers, filesystems, ca_pin })) => {
+                if let Err(error) = self.uplink.membership.trust_ca(ca_pin) {
+                    tracing::warn!("cannot remember the cloud's CA: {error:#}");
+                }
                 self.backend.watch_filesystems(filesystems);
                 self.uplink.membership.learn(controllers);
                 self.backend.locate(self.uplink.membership.dialer.endpoints()).await;

@@ -43,9 +43,9 @@ impl Candidate {
         !self.file.ca_pin.is_empty()
     }
 
-    pub fn check_cloud(&self, ca_pin: &[u8]) -> Result<()> {
+    pub fn check_cloud(&self, cloud_pin: &[u8]) -> Result<()> {
         ensure!(
-            !self.has_joined() || self.file.ca_pin == ca_pin,
+            !self.has_joined() || self.file.ca_pin == cloud_pin,
             invalid!("this data directory is that of a host of another cloud; choose another --data-dir")
         );
         Ok(())
@@ -53,13 +53,13 @@ impl Candidate {
 
     /// A token that this machine has used before is ignored.
     pub async fn join_with(&mut self, token: &Token, request: JoinHostsRequest) -> Result<()> {
-        self.check_cloud(&token.ca_pin)?;
+        self.check_cloud(token.cloud_pin())?;
         if self.file.spent_tokens.contains(&sha256(&token.secret)) {
             return Ok(());
         }
         let dialer = Dialer::new(self.network.clone(), Credentials::new(&token.ca_pin), token.endpoints.clone());
         let request = JoinHostsRequest { secret: token.secret.clone(), ..request };
-        let joined = self.join_through(&Client::for_node(dialer, self.protocols), &token.ca_pin, request).await?;
+        let joined = self.join_through(&Client::for_node(dialer, self.protocols), token.cloud_pin(), request).await?;
         joined.map_err(|refusal| anyhow!("cannot join the cloud: {}", refusal.message()))?;
         let given = &mut self.file.given_endpoints;
         given.retain(|known| !token.endpoints.contains(known));
@@ -73,17 +73,18 @@ impl Candidate {
     pub async fn join_through(
         &mut self,
         client: &Client,
-        ca_pin: &[u8],
+        cloud_pin: &[u8],
         request: JoinHostsRequest,
     ) -> Result<Result<(), Status>> {
-        self.check_cloud(ca_pin)?;
+        self.check_cloud(cloud_pin)?;
         // Before the call, so that a second try can use the token that a first one spent.
         self.save()?;
         let request = JoinHostsRequest { public_key: self.key.public().to_vec(), ..request };
         if let Err(refusal) = call!(client, NodeServiceClient.join_hosts, request).await {
             return Ok(Err(refusal));
         }
-        self.file.ca_pin = ca_pin.to_vec();
+        self.file.ca_pin = cloud_pin.to_vec();
+        self.file.present_ca_pin = client.dialer.credentials.trust.ca_pin();
         self.save().map(Ok)
     }
 
@@ -94,7 +95,9 @@ impl Candidate {
     /// `own_controller` is where a controller in this very process listens.
     pub fn into_member(self, own_controller: Option<String>) -> Arc<Membership> {
         let given = own_controller.into_iter().chain(self.file.given_endpoints.clone()).collect();
-        let dialer = Dialer::new(self.network.clone(), Credentials::new(&self.file.ca_pin), given);
+        let MembershipFile { ca_pin, present_ca_pin, .. } = &self.file;
+        let credentials = Credentials::new(if present_ca_pin.is_empty() { ca_pin } else { present_ca_pin });
+        let dialer = Dialer::new(self.network.clone(), credentials, given);
         dialer.learn(self.file.learned_endpoints.iter().map(String::as_str));
         Arc::new(Membership { dialer, protocols: self.protocols, machine: self.into(), renew_at: Default::default() })
     }
@@ -124,6 +127,15 @@ impl Membership {
         }
     }
 
+    /// From now on it trusts this CA alone. A controller of an older release names none.
+    pub(crate) fn trust_ca(&self, ca_pin: Vec<u8>) -> Result<()> {
+        if ca_pin.is_empty() {
+            return Ok(());
+        }
+        self.dialer.credentials.trust.set_ca_pin(ca_pin.clone());
+        self.change(|file| file.present_ca_pin = ca_pin)
+    }
+
     fn change(&self, change: impl FnOnce(&mut MembershipFile)) -> Result<()> {
         let mut machine = self.machine.lock().unwrap();
         let mut file = machine.file.clone();
@@ -142,8 +154,9 @@ impl Membership {
             return Ok(());
         }
         let (dialer, key) = {
-            let Candidate { network, file, key, .. } = &*self.machine.lock().unwrap();
-            (Dialer::new(network.clone(), Credentials::new(&file.ca_pin), self.dialer.endpoints()), key.clone())
+            let Candidate { network, key, .. } = &*self.machine.lock().unwrap();
+            let anonymous = Credentials::with_trust(self.dialer.credentials.trust.clone());
+            (Dialer::new(network.clone(), anonymous, self.dialer.endpoints()), key.clone())
         };
         let (client, public_key) = (Client::for_node(dialer, self.protocols), key.public().to_vec());
         let issued = call!(client, NodeServiceClient.certify, CertifyRequest { public_key }).await?;

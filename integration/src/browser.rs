@@ -69,6 +69,12 @@ impl Browser {
 
     pub fn open(&self, url: &str) {
         self.ask("/url", json!({"url": url}));
+        // The console loads a page again if it came without its session's key.
+        crate::eventually("the page has its key", || {
+            let script = "return document.readyState == 'complete' && !(document.querySelector('[data-resume]') && localStorage.key('0'))";
+            post(&format!("{}/execute/sync", self.session), json!({"script": script, "args": []}))
+                .is_ok_and(|done| done == true)
+        });
     }
 
     /// The value of a JavaScript expression, or of the promise that it gives.

@@ -6,6 +6,7 @@ mod config;
 mod dialer;
 mod endpoint;
 mod tls;
+mod trust;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
+pub use trust::{CaMemory, Trust};
 
 use crate::token::Token;
 use crate::{

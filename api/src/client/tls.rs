@@ -8,21 +8,19 @@ use futures_util::future::BoxFuture;
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{ResolvesClientCert, Resumption, WebPkiServerVerifier};
+use rustls::client::{ResolvesClientCert, Resumption};
 use rustls::crypto::{self, CryptoProvider};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{PrivateKeyDer, ServerName};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, SignatureScheme};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::{Channel, Network, Purpose};
+use super::{Channel, Network, Purpose, Trust};
 use crate::node::NodeKey;
-use crate::token::sha256;
 
 /// Only controllers' certificates carry this name. Checking it in place of the address lets an address change.
 pub const CONTROLLER_NAME: &str = "controller.gpucloud.internal";
@@ -78,24 +76,29 @@ impl ResolvesServerCert for Certificate {
 /// Which cloud a dialler trusts, and how it proves who it is.
 #[derive(Clone)]
 pub struct Credentials {
-    pub ca_pin: Arc<[u8]>,
+    pub trust: Arc<Trust>,
     pub certificate: Arc<Certificate>,
     connector: TlsConnector,
 }
 
 impl Credentials {
     pub fn new(ca_pin: &[u8]) -> Self {
-        let (provider, certificate) = (crypto_provider(), Arc::<Certificate>::default());
-        let mut config = ClientConfig::builder_with_provider(provider.clone())
+        Self::with_trust(Trust::new(ca_pin).into())
+    }
+
+    /// Without a certificate of its own.
+    pub fn with_trust(trust: Arc<Trust>) -> Self {
+        let certificate = Arc::<Certificate>::default();
+        let mut config = ClientConfig::builder_with_provider(crypto_provider())
             .with_protocol_versions(&[&rustls::version::TLS13])
             .expect("ring has TLS 1.3")
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(PinnedCa { pin: ca_pin.to_vec(), provider }))
+            .with_custom_certificate_verifier(trust.clone())
             .with_client_cert_resolver(certificate.clone());
         config.alpn_protocols = vec![b"h2".to_vec()];
         // A resumed session would show the certificate of the first.
         config.resumption = Resumption::disabled();
-        Self { ca_pin: ca_pin.into(), certificate, connector: Arc::new(config).into() }
+        Self { trust, certificate, connector: Arc::new(config).into() }
     }
 }
 
@@ -162,62 +165,4 @@ fn root_cause(mut error: &dyn Error) -> String {
         error = source;
     }
     error.to_string()
-}
-
-/// Finds the pinned CA in the chain that the server sent, then verifies as usual with it as the only root.
-#[derive(Debug)]
-struct PinnedCa {
-    pin: Vec<u8>,
-    provider: Arc<CryptoProvider>,
-}
-
-impl ServerCertVerifier for PinnedCa {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let ca = chain.iter().find(|ca| sha256(ca) == self.pin).ok_or(CertificateError::UnknownIssuer)?;
-        let mut roots = RootCertStore::empty();
-        roots.add(ca.clone())?;
-        WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone())
-            .build()
-            .map_err(|error| rustls::Error::General(error.to_string()))?
-            .verify_server_cert(leaf, &[], name, ocsp, now)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(
-            message,
-            certificate,
-            signature,
-            &self.provider.signature_verification_algorithms,
-        )
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(
-            message,
-            certificate,
-            signature,
-            &self.provider.signature_verification_algorithms,
-        )
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
-    }
 }

@@ -118,7 +118,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
     let palette = if by_tenant { Palette::by_tenant(gpus()) } else { Palette(Vec::new()) };
     let body = html! {
         form.row data-preview {
-            (visit.tenant_field())
+            (visit.session_fields())
             label { "Filter" input type="search" name="q" value=(filter) placeholder="host, model, tenant, state"; }
             @if visit.is_operator() {
                 label { "Colour by" select name="colour" { option { "state" } option selected[by_tenant] { "tenant" } } }

@@ -65,7 +65,7 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page> {
         }
         div.heading {
             h2 { "Use in " (month) }
-            form.row { (visit.tenant_field()) input type="month" name="month" value=(month) aria-label="Month" placeholder="2030-06"; button { "Show" } }
+            form.row { (visit.session_fields()) input type="month" name="month" value=(month) aria-label="Month" placeholder="2030-06"; button { "Show" } }
         }
         (parts::table(["User", "Model", "GPU-hours", "Cost"], usage.iter().map(row), "No GPU was used. Use appears here once a VM has had one."))
         (parts::command(&visit.command("invoice")))
@@ -86,7 +86,7 @@ pub async fn quotas(visit: &Visit<'_>) -> Result<Page> {
             call!(within, QuotaServiceClient.list_quotas, ListQuotasRequest { page: page(1, "") }).await?.quotas,
         );
     }
-    let whose = |it: &Quota| html! { a href=(crate::web::url("/usage", &[("tenant", &it.tenant)])) { (it.tenant) } };
+    let whose = |it: &Quota| html! { a href=(visit.link_in(&it.tenant, "/usage")) { (it.tenant) } };
     let body = html! {
         (quota_table("Tenant", all.iter().map(|it| (whose(it), it))))
         @if !listed.next_page_token.is_empty() { p { a href=(visit.link_with("/quotas", &[("from", &listed.next_page_token)])) { "More tenants" } } }

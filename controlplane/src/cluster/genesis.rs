@@ -13,8 +13,8 @@ use gpucloud_raft::StateMachine;
 
 use crate::Config;
 use crate::identity::Identity;
-use crate::identity::authority::Authority;
-use crate::identity::secrets::SecretsKey;
+use crate::identity::keys::Keys;
+use crate::identity::secrets::KeyRing;
 use crate::state::State;
 use crate::state::store::command::Action;
 use crate::state::store::{Cloud, Command, Controller, Found, Member, Restore, Settings, Tenant, User};
@@ -32,7 +32,7 @@ pub struct Genesis {
 
 /// With its CA, its operator and the tenant `default`.
 pub fn found(config: &Config, name: &str) -> Result<Genesis> {
-    let ((ca_certificate, ca_key), secrets) = (Authority::generate()?, SecretsKey::generate());
+    let ((ca_certificate, ca_key), secrets) = (config.ambient.new_ca(0)?, KeyRing::generate());
     let tenant = Tenant {
         id: TenantId::from_entropy(config.ambient.entropy()).to_string(),
         name: "default".into(),
@@ -57,11 +57,20 @@ pub fn found(config: &Config, name: &str) -> Result<Genesis> {
     let mut state = State::default();
     let found = Found { cloud: Some(cloud), tenant: Some(tenant), user: Some(user), token: None };
     apply(config, &mut state, Action::Found(found))?;
-    restore(config, name, state, secrets)
+    restore(config, name, state, secrets, Past::Whole)
 }
 
-/// In a new epoch, which shuts out the controllers that the state had. Its API tokens go on working.
-pub fn restore(config: &Config, name: &str, mut state: State, secrets: SecretsKey) -> Result<Genesis> {
+/// How far the state that a cloud starts from can be trusted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    /// Nothing has happened since.
+    Whole,
+    /// Tokens may have been revoked since, users removed, and payments made.
+    Outdated { keeps_tokens: bool },
+}
+
+/// In a new epoch, which shuts out the controllers that the state had.
+pub fn restore(config: &Config, name: &str, mut state: State, secrets: KeyRing, past: Past) -> Result<Genesis> {
     ensure!(state.is_founded(), "it holds no cloud");
     config.protocols.check("this machine", state.cloud.protocol.max(1))?;
     let (key, secret) = (NodeKey::generate(), ids::random::<32>().to_vec());
@@ -71,13 +80,17 @@ pub fn restore(config: &Config, name: &str, mut state: State, secrets: SecretsKe
         greeting: Some(config.greeting(0)),
         ..Controller::default()
     };
-    let token = AddOperatorTokenRequest { secret_sha256: sha256(&secret), replaces_all: false };
-    let id = apply(config, &mut state, Action::Restore(Restore { controller: Some(controller), token: Some(token) }))?;
-    let Cloud { epoch, ca_certificate, sealed_ca_key, .. } = state.cloud.clone();
-    let token = Token { endpoints: vec![config.address.clone()], ca_pin: sha256(&ca_certificate), secret };
-    let member = Member { id: id.parse()?, epoch, ca_certificate, sealed_ca_key, ..Member::default() };
+    let restore = Restore {
+        controller: Some(controller),
+        token: Some(AddOperatorTokenRequest { secret_sha256: sha256(&secret), ..Default::default() }),
+        is_recovery: past != Past::Whole,
+        keeps_tokens: past != Past::Outdated { keeps_tokens: false },
+    };
+    let id = apply(config, &mut state, Action::Restore(restore))?.parse()?;
+    let member = Member { id, epoch: state.cloud.epoch, ..Member::default() }.with_keys_of(&state.cloud);
+    let token = member.token(vec![config.address.clone()], secret);
+    let secrets = Keys::new(member.clone(), &secrets)?.secrets;
     let identity = Identity { member, key, secrets };
-    identity.authority()?;
     Ok(Genesis { identity, state, token })
 }
 
@@ -98,7 +111,7 @@ pub async fn rejoin(config: &Config, old: &Identity) -> Result<Identity> {
     let others = old.member.addresses.iter().filter(|(id, _)| **id != old.member.id);
     let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
     ensure!(!others.is_empty(), "there is no other controller to rejoin; `gpucloudd restore` starts from a backup");
-    let authority = old.authority()?;
+    let authority = old.keys()?.authority;
     let (credentials, expire_ms) =
         (Credentials::new(&authority.pin()), config.ambient.now_ms() + REJOIN_CERTIFICATE_MS);
     let chain = authority.controller_chain(old.key.public(), old.member.epoch, host_of(&config.address), expire_ms)?;
@@ -121,8 +134,9 @@ async fn ask(config: &Config, dialer: Dialer, name: &str, key: NodeKey, secret: 
         epoch: welcome.epoch,
         ca_certificate: welcome.ca_certificate,
         sealed_ca_key: welcome.sealed_ca_key,
+        earlier_keys: welcome.earlier_keys,
         addresses: welcome.addresses.into_iter().collect(),
         ..Member::default()
     };
-    Ok(Identity { member, key, secrets: SecretsKey::new(&welcome.secrets_key)? })
+    Ok(Identity { member, key, secrets: KeyRing::new(&welcome.secrets_key)? })
 }

@@ -17,9 +17,10 @@ use gpucloud_raft::Store;
 use prost::Message;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::genesis::{self, Genesis};
+use super::genesis::{self, Genesis, Past};
+use super::restore_report::restore_report;
 use crate::identity::Identity;
-use crate::identity::secrets::SecretsKey;
+use crate::identity::secrets::KeyRing;
 use crate::state::State;
 use crate::state::store::{Member, Record};
 use crate::{Config, Controller, End};
@@ -29,7 +30,7 @@ const SECRETS: &str = "secrets.key";
 const MEMBER: &str = "member";
 /// An operator's token that the running controller has yet to commit.
 const NEW_TOKEN: &str = "new-token";
-const MEMBER_FORMAT: u32 = 1;
+const MEMBER_FORMAT: u32 = 2;
 const CONTEXT_NAME: &str = "admin";
 const TEND_INTERVAL: Duration = Duration::from_secs(1);
 const LOST_STORE: &str = "If other controllers have a quorum, start this one once with --rejoin, and it copies their \
@@ -53,21 +54,23 @@ impl Home {
         self.settle(genesis::found(config, name)?).await
     }
 
-    /// `pieces` are those of a backup.
-    pub async fn restore(&self, config: &Config, name: &str, pieces: Vec<Vec<u8>>) -> Result<()> {
+    /// `pieces` are those of a backup. Returns a report for the operator on what has come back.
+    pub async fn restore(&self, config: &Config, name: &str, pieces: Vec<Vec<u8>>, past: Past) -> Result<String> {
         let mut pieces = pieces.into_iter();
-        let secrets = SecretsKey::new(&pieces.next().unwrap_or_default())?;
+        let secrets = KeyRing::new(&pieces.next().unwrap_or_default())?;
         pieces.as_slice().iter().try_for_each(|piece| check_all_is_known(piece))?;
         let state = gpucloud_raft::import(&pieces.map(Into::into).collect::<Vec<_>>())?;
-        self.settle(genesis::restore(config, name, state, secrets)?).await
+        let report = restore_report(&state);
+        self.settle(genesis::restore(config, name, state, secrets, past)?).await.map(|()| report)
     }
 
     /// Makes this controller the only one, with all that its own store holds.
-    pub async fn restore_own_store(&self, config: &Config, name: &str) -> Result<()> {
+    pub async fn restore_own_store(&self, config: &Config, name: &str, past: Past) -> Result<String> {
         let state: State = self.open_store()?.salvage().await.with_context(|| self.unusable())?;
         let own = self.identity().ok().and_then(|own| state.controller_with_key(own.key.public()).cloned());
         let name = own.filter(|_| name.is_empty()).map_or(name.to_owned(), |own| own.name);
-        self.settle(genesis::restore(config, &name, state, self.secrets()?)?).await
+        let report = restore_report(&state);
+        self.settle(genesis::restore(config, &name, state, self.secrets()?, past)?).await.map(|()| report)
     }
 
     /// The key is kept from before the call, so that a second try can use the token that a first one spent.
@@ -118,9 +121,9 @@ impl Home {
         Ok(files::if_present(fs::remove_file(self.directory.join("key"))).map(drop)?)
     }
 
-    fn secrets(&self) -> Result<SecretsKey> {
+    fn secrets(&self) -> Result<KeyRing> {
         let path = self.directory.join(SECRETS);
-        let read = || SecretsKey::new(&fs::read(&path)?);
+        let read = || KeyRing::new(&fs::read(&path)?);
         read().with_context(|| format!("cannot read the cloud's secrets key {}", path.display()))
     }
 
@@ -152,7 +155,7 @@ impl Home {
         if !self.directory.join(MEMBER).exists() {
             let state: State = self.open_store()?.salvage().await.with_context(|| self.unusable())?;
             ensure!(state.cloud.protocol == 0, "{} is missing. {LOST_STORE}", self.directory.join(MEMBER).display());
-            self.settle(genesis::restore(&config, "", state, self.secrets()?)?).await?;
+            self.settle(genesis::restore(&config, "", state, self.secrets()?, Past::Whole)?).await?;
         }
         let identity = self.identity()?;
         if !identity.member.locked_out.is_empty() {
@@ -160,8 +163,8 @@ impl Home {
         }
         let controller =
             Controller::start(config, identity, self.open_store()?).await.with_context(|| self.unusable())?;
-        files::write_private(&self.ca_file, controller.core.authority.pem())?;
-        self.note_addresses(&controller)?;
+        files::write_private(&self.ca_file, controller.core.keys().authority.pem())?;
+        self.note_changes(&controller)?;
         Ok(controller)
     }
 
@@ -169,9 +172,15 @@ impl Home {
     pub async fn run(&self, controller: &Controller) -> End {
         let tend = async {
             let mut addresses = controller.core.peers.addresses.subscribe();
+            let mut keys = controller.core.keys.subscribe();
+            let mut is_behind = true;
             loop {
-                let has_changed = tokio::time::timeout(TEND_INTERVAL, addresses.changed()).await.is_ok();
-                let noted = if has_changed { self.note_addresses(controller) } else { Ok(()) };
+                let changed = async {
+                    tokio::select! { _ = addresses.changed() => {} _ = keys.changed() => {} }
+                };
+                is_behind |= tokio::time::timeout(TEND_INTERVAL, changed).await.is_ok();
+                let noted = if is_behind { self.note_changes(controller) } else { Ok(()) };
+                is_behind = noted.is_err();
                 if let Err(error) = noted.and(self.commit_new_token(controller).await) {
                     tracing::warn!("{error:#}");
                 }
@@ -188,20 +197,27 @@ impl Home {
         end
     }
 
-    /// Also in the operator's config, which thereby keeps working as controllers come, go and move.
-    fn note_addresses(&self, controller: &Controller) -> Result<()> {
-        let (peers, member) = (&controller.core.peers, self.identity()?.member);
+    /// Saves the controllers' addresses and the cloud's keys. The operator's config follows both.
+    fn note_changes(&self, controller: &Controller) -> Result<()> {
+        let (peers, keys) = (&controller.core.peers, controller.core.keys());
+        let saved = self.identity()?.member;
+        if saved.earlier_keys != keys.member.earlier_keys {
+            files::write_private(&self.directory.join(SECRETS), keys.secrets.bytes())?;
+            files::write_private(&self.ca_file, keys.authority.pem())?;
+        }
+        let Member { ca_certificate, sealed_ca_key, earlier_keys, .. } = keys.member.clone();
         let addresses = peers.addresses.borrow().clone();
-        if member.addresses != addresses {
-            save_member(&self.directory, Member { addresses, ..member })?;
+        let member = Member { addresses, ca_certificate, sealed_ca_key, earlier_keys, ..saved.clone() };
+        if member != saved {
+            save_member(&self.directory, member.clone())?;
         }
         let Ok(context) = client::Config::load_context(&self.admin_config) else { return Ok(()) };
-        match context.token.parse::<Token>() {
-            Ok(token) if token.ca_pin == controller.ca_pin() && token.endpoints != peers.endpoints() => {
-                self.save_admin_config(&Token { endpoints: peers.endpoints(), ..token }, context)
-            }
-            _ => Ok(()),
+        let Ok(old) = context.token.parse::<Token>() else { return Ok(()) };
+        let new = member.token(peers.endpoints(), old.secret.clone());
+        if old.cloud_pin() == new.cloud_pin() && old != new {
+            self.save_admin_config(&new, context)?;
         }
+        Ok(())
     }
 
     fn save_admin_config(&self, token: &Token, context: Context) -> Result<()> {
@@ -211,12 +227,14 @@ impl Home {
 
     /// Writes a new token to the operator's config. It works once the controller has taken it up.
     pub fn request_operator_token(&self, replaces_all: bool) -> Result<Token> {
-        let (Member { id, addresses, ca_certificate, .. }, secret) = (self.identity()?.member, ids::random::<32>());
-        let mut addresses: Vec<_> = addresses.into_iter().collect();
-        addresses.sort_by_key(|(other, _)| *other != id);
+        let member = self.identity()?.member;
+        let secret = ids::random::<32>();
+        let mut addresses: Vec<_> = member.addresses.clone().into_iter().collect();
+        addresses.sort_by_key(|(other, _)| *other != member.id);
         let endpoints = addresses.into_iter().map(|(_, address)| address).collect();
-        let request = AddOperatorTokenRequest { secret_sha256: sha256(&secret), replaces_all };
-        let token = Token { endpoints, ca_pin: sha256(&ca_certificate), secret: secret.into() };
+        let request =
+            AddOperatorTokenRequest { secret_sha256: sha256(&secret), replaces_all, controller_number: member.id };
+        let token = member.token(endpoints, secret.into());
         self.save_admin_config(&token, Context::default())?;
         files::write_private(&self.directory.join(NEW_TOKEN), request.encode_to_vec())?;
         Ok(token)

@@ -3,3 +3,4 @@
 pub mod genesis;
 pub mod home;
 pub mod peers;
+mod restore_report;

@@ -65,6 +65,9 @@ impl Peers {
 
     /// Takes in what the state knows. Numbers above its last are of controllers that it has yet to hear of.
     pub fn follow(&self, state: &State) {
+        self.credentials
+            .trust
+            .set_controller_keys(state.controllers.all().map(|known| known.public_key.clone()).collect());
         let heard = self.heard.lock().unwrap();
         self.addresses.send_if_modified(|addresses| {
             let mut new = addresses.clone();

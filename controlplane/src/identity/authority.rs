@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpucloud_api::client::CONTROLLER_NAME;
 use gpucloud_api::node::PUBLIC_KEY_BYTES;
 use gpucloud_api::token::sha256;
@@ -16,16 +16,23 @@ use rcgen::{
 const HOST_NAME: &str = "host.gpucloud.internal";
 const EPOCH_SUFFIX: &str = ".epoch.gpucloud.internal";
 
+/// A client whose token is older than this many rotations needs a new token.
+const MAX_ENDORSEMENTS: usize = 16;
+
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: Vec<u8>,
+    /// This CA as each earlier CA has signed it, the latest first, and then those CAs' own certificates.
+    endorsements: Vec<Vec<u8>>,
 }
 
-/// These must never change: certificates name their issuer by them.
-fn ca_params() -> CertificateParams {
+/// The names must never change: certificates name their issuer by them. `generation` counts the rotations before it.
+fn ca_params(generation: usize) -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, "gpucloud CA");
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    let name = if generation == 0 { "gpucloud CA".to_owned() } else { format!("gpucloud CA {}", generation + 1) };
+    params.distinguished_name.push(DnType::CommonName, name);
+    // The one CA below it is its successor.
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(1));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
 }
@@ -34,13 +41,26 @@ impl Authority {
     /// A new CA's certificate and key, both DER.
     ///
     /// P-256, since rcgen's default of P-384 is many times slower to verify.
-    pub fn generate() -> Result<(Vec<u8>, Vec<u8>)> {
+    pub fn generate(generation: usize) -> Result<(Vec<u8>, Vec<u8>)> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        Ok((ca_params().self_signed(&key)?.der().to_vec(), key.serialize_der()))
+        Ok((ca_params(generation).self_signed(&key)?.der().to_vec(), key.serialize_der()))
     }
 
-    pub fn new(certificate: Vec<u8>, key: &[u8]) -> Result<Self> {
-        Ok(Self { issuer: Issuer::new(ca_params(), KeyPair::try_from(key)?), certificate })
+    /// From the certificate and the key of each CA that the cloud has had, the oldest first.
+    pub fn new(mut generations: Vec<(Vec<u8>, Vec<u8>)>) -> Result<Self> {
+        let (certificate, key) = generations.pop().context("the cloud has no CA")?;
+        let key = KeyPair::try_from(key)?;
+        let params = ca_params(generations.len());
+        let mut endorsed = params.clone();
+        endorsed.use_authority_key_identifier_extension = true;
+        let (mut endorsements, mut earlier_certificates) = (Vec::new(), Vec::new());
+        for (generation, (earlier, earlier_key)) in generations.into_iter().enumerate().rev().take(MAX_ENDORSEMENTS) {
+            let issuer = Issuer::new(ca_params(generation), KeyPair::try_from(earlier_key)?);
+            endorsements.push(endorsed.signed_by(&key, &issuer)?.der().to_vec());
+            earlier_certificates.push(earlier);
+        }
+        endorsements.extend(earlier_certificates);
+        Ok(Self { issuer: Issuer::new(params, key), certificate, endorsements })
     }
 
     pub fn pin(&self) -> Vec<u8> {
@@ -68,12 +88,12 @@ impl Authority {
         Ok(params.signed_by(&Point(key), &self.issuer)?.der().to_vec())
     }
 
-    /// It includes the CA, since a client has only its pin. `host` serves clients such as grpcurl, which check the
+    /// It ends with the CA, since a client has only its pin. `host` serves clients such as grpcurl, which check the
     /// address that they dialled.
     pub fn controller_chain(&self, key: &[u8], epoch: u64, host: &str, expire_ms: i64) -> Result<Vec<Vec<u8>>> {
         let names = [CONTROLLER_NAME, &format!("e{epoch}{EPOCH_SUFFIX}"), "localhost", "127.0.0.1", host];
         let own = self.issue(key, names.map(String::from).into(), &[ServerAuth, ClientAuth], expire_ms)?;
-        Ok(vec![own, self.certificate.clone()])
+        Ok([vec![own], self.endorsements.clone(), vec![self.certificate.clone()]].concat())
     }
 
     pub fn host_certificate(&self, key: &[u8], expire_ms: i64) -> Result<Vec<u8>> {

@@ -76,6 +76,10 @@ fn bearer<'a>(state: &'a State, headers: &HeaderMap, now_ms: i64) -> Result<(&'a
     holder(state, state.token_with_secret(&token.secret), now_ms)
 }
 
+pub fn has_valid_token(state: &State, headers: &HeaderMap, now_ms: i64) -> bool {
+    bearer(state, headers, now_ms).is_ok()
+}
+
 pub fn check_may_scrape(state: &State, headers: &HeaderMap, now_ms: i64) -> Result<(), Status> {
     let (token, user) = bearer(state, headers, now_ms)?;
     let is_operators = user.operator && token.tenant_id.is_empty() && token.kind() != Kind::Link;

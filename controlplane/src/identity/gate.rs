@@ -51,6 +51,7 @@ pub async fn admit(
                 return Err(Status::permission_denied(HOST_LOCKED_OUT));
             }
             head.extensions.insert(host);
+            head.extensions.insert(spoken_protocols(head)?);
         }
         (Access::Host, _) => return Err(Status::unauthenticated("this call needs a host's certificate")),
         (Access::Machine, _) | (Access::Controller, Origin::Own) => {
@@ -102,7 +103,7 @@ pub fn check_not_removed(state: &State, key: &[u8]) -> Result<(), Status> {
 }
 
 pub fn check_controller(core: &Core, epoch: u64, key: &[u8]) -> Result<(), Status> {
-    let own_epoch = core.identity.member.epoch;
+    let own_epoch = core.epoch;
     if epoch < own_epoch {
         return Err(Status::permission_denied(format!(
             "the cloud has been restored without this controller. {COME_BACK}"

@@ -3,14 +3,16 @@
 pub mod authority;
 pub mod caller;
 pub mod gate;
+pub mod keys;
 pub mod lease;
+pub mod new_secrets;
 pub mod secrets;
 pub mod throttle;
 
 use anyhow::Result;
-use authority::Authority;
 use gpucloud_api::node::NodeKey;
-use secrets::SecretsKey;
+use keys::Keys;
+use secrets::KeyRing;
 
 use crate::state::store::Member;
 
@@ -19,11 +21,11 @@ use crate::state::store::Member;
 pub struct Identity {
     pub member: Member,
     pub key: NodeKey,
-    pub secrets: SecretsKey,
+    pub secrets: KeyRing,
 }
 
 impl Identity {
-    pub(crate) fn authority(&self) -> Result<Authority> {
-        Authority::new(self.member.ca_certificate.clone(), &self.secrets.open(&self.member.sealed_ca_key)?)
+    pub(crate) fn keys(&self) -> Result<Keys> {
+        Keys::new(self.member.clone(), &self.secrets)
     }
 }

@@ -8,7 +8,7 @@ use rcgen::{
     PKCS_ECDSA_P256_SHA256,
 };
 
-use crate::identity::secrets::SecretsKey;
+use crate::core::Core;
 use crate::state::store::ClusterCredential;
 
 /// Each connection gets a new one, and none lasts nearly as long.
@@ -41,9 +41,18 @@ pub fn admin_credential(ca_key: &str, now_ms: i64) -> Result<ClusterCredential> 
 }
 
 /// Its id and its secret, for one run of a VM. Every leader comes to the same, so it need not be stored.
-pub fn bootstrap_token(secrets: &SecretsKey, vm_id: &str, run: u64) -> (String, String) {
+pub fn bootstrap_token(core: &Core, vm_id: &str, run: u64) -> (String, String) {
     const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
-    let bytes = secrets.derive(&format!("bootstrap token {vm_id} {run}"));
+    let sealed_secret = core.read(|state| {
+        let cluster = state.clusters.get(&(&state.vms.get(&vm_id.into())?.node().cluster_id).into())?;
+        Some(cluster.sealed_secret.clone())
+    });
+    // The cluster's key, so that a rotation does not change the token of a node that is booting.
+    let bytes = core
+        .keys()
+        .secrets
+        .key_of(&sealed_secret.unwrap_or_default())
+        .derive(&format!("bootstrap token {vm_id} {run}"));
     let digits = |bytes: &[u8]| bytes.iter().map(|byte| char::from(DIGITS[usize::from(byte % 32)])).collect();
     (digits(&bytes[..6]), digits(&bytes[6..22]))
 }

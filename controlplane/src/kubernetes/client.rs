@@ -85,7 +85,7 @@ pub fn tls_config(ca: &str, credential: &ClusterCredential) -> anyhow::Result<Cl
 }
 
 fn credential_of(leader: &Leader, cluster: &Cluster) -> anyhow::Result<ClusterCredential> {
-    let secret = leader.identity.secrets.open(&cluster.sealed_secret)?;
+    let secret = leader.keys().secrets.open(&cluster.sealed_secret)?;
     match cluster.is_attached() {
         true => Ok(ClusterCredential::decode(secret.as_slice())?),
         false => authority::admin_credential(str::from_utf8(&secret)?, leader.ambient.now_ms()),

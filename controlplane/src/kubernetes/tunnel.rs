@@ -17,7 +17,7 @@ use tonic::Status;
 use super::route;
 use crate::core::Leader;
 use crate::identity::caller::has_role;
-use crate::identity::secrets::SecretsKey;
+use crate::identity::secrets::KeyRing;
 use crate::links::Chunks;
 use crate::state::TUNNEL_DOMAIN;
 
@@ -25,17 +25,19 @@ use crate::state::TUNNEL_DOMAIN;
 const DIGITS: usize = 16;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub fn server_name(secrets: &SecretsKey, cluster_id: &str, token_id: &str) -> String {
+/// A key rotation ends all names, because whoever has the old key could make any of them.
+pub fn server_name(secrets: &KeyRing, cluster_id: &str, token_id: &str) -> String {
     let ids = [cluster_id, token_id].map(|id| id.rsplit('_').next().unwrap_or_default()).concat();
-    format!("{ids}{}.{TUNNEL_DOMAIN}", hex::encode(&secrets.derive(&format!("tunnel {ids}"))[..12]))
+    format!("{ids}{}.{TUNNEL_DOMAIN}", hex::encode(&secrets.newest().derive(&format!("tunnel {ids}"))[..12]))
 }
 
 /// The ids of the cluster and the token, if the cloud has given out that name.
-pub fn ids_in(secrets: &SecretsKey, name: &str) -> Option<(String, String)> {
+pub fn ids_in(secrets: &KeyRing, name: &str) -> Option<(String, String)> {
     let (cluster, token) =
         (format!("cluster_{}", name.get(..DIGITS)?), format!("token_{}", name.get(DIGITS..2 * DIGITS)?));
     // Compared by their MACs, so that the time taken tells nothing.
-    (secrets.derive(&server_name(secrets, &cluster, &token)) == secrets.derive(name)).then_some((cluster, token))
+    (secrets.newest().derive(&server_name(secrets, &cluster, &token)) == secrets.newest().derive(name))
+        .then_some((cluster, token))
 }
 
 /// On the controller that the user has reached. `hello` has been read from `tcp` already.
@@ -52,8 +54,7 @@ pub async fn relay(leader: Client, name: String, hello: Vec<u8>, tcp: TcpStream)
 pub async fn open(leader: Arc<Leader>, mut from_user: Chunks) -> Result<Chunks, Status> {
     let refusal = || Status::permission_denied("this kubeconfig has ended");
     let name = from_user.try_next().await?.unwrap_or_default().data;
-    let (cluster_id, token_id) =
-        ids_in(&leader.identity.secrets, &String::from_utf8_lossy(&name)).ok_or_else(refusal)?;
+    let (cluster_id, token_id) = ids_in(&leader.keys().secrets, &String::from_utf8_lossy(&name)).ok_or_else(refusal)?;
     let cluster = leader.read(|state| state.clusters.require(&cluster_id).cloned())?;
     let (core, tenant_id) = (leader.core.clone(), cluster.tenant_id.clone());
     let is_allowed = move || core.read(|state| has_role(state, &token_id, &tenant_id, core.ambient.now_ms()));

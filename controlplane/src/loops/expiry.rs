@@ -51,7 +51,7 @@ fn retirement(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
         return Some(Action::AnnounceDeletion(job.id.clone()));
     }
     let is_due = job.expire_time_ms()? <= now_ms && state.nodes_of(job).all(|node| node.claim() == Claim::None);
-    is_due.then(|| Action::DeleteJob(job.id.clone()))
+    (is_due && !state.is_restore_unconfirmed()).then(|| Action::DeleteJob(job.id.clone()))
 }
 
 /// One whose limit was set or lowered too late still gets its whole notice.

@@ -121,7 +121,8 @@ pub fn stock_for(state: &State, host: &Host) -> Stock {
     }
     let (inventory, mut stock) = (host.inventory(), Stock::default());
     for digest in &inventory.blobs {
-        if state.needs_blob(digest) {
+        // An image that was made after the backup is unknown to a restored cloud.
+        if state.needs_blob(digest) || state.is_restore_unconfirmed() {
             stock.keep.push(digest.clone());
         } else if state.cloud.discarded_blobs.contains(digest) {
             stock.discard.push(digest.clone());

@@ -9,6 +9,7 @@ pub mod expiry;
 pub mod fleet;
 mod host_view;
 pub mod images;
+pub mod key_rotation;
 mod liveness;
 mod membership;
 pub mod placement;
@@ -63,10 +64,20 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
     tracing::info!("leading");
     let expected = core.read(|state| state.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, mut asks) = placement::Placer::new();
-    let (links, (contacts, throttle, removing, sights, traces)) = (Links::new(expected), Default::default());
-    let (reign, since) = (u64::from_le_bytes(core.ambient.entropy()).max(1), Instant::now());
-    let leader =
-        Arc::new(Leader { core, term, reign, since, links, contacts, placer, throttle, removing, sights, traces });
+    let leader = Arc::new(Leader {
+        reign: u64::from_le_bytes(core.ambient.entropy()).max(1),
+        core,
+        term,
+        since: Instant::now(),
+        links: Links::new(expected),
+        placer,
+        contacts: Default::default(),
+        throttle: Default::default(),
+        removing: Default::default(),
+        sights: Default::default(),
+        traces: Default::default(),
+        new_secrets: Default::default(),
+    });
     seat.send_replace(Seat::Leading(leader.clone()));
     tokio::join!(
         supervised!("placement", placement::run(&leader, &mut asks)),
@@ -75,6 +86,7 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
         supervised!("reservations", placement::replace_lost_reservations(&leader)),
         supervised!("drain", drain::run(&leader)),
         supervised!("clusters", clusters::run(&leader)),
+        supervised!("key rotation", key_rotation::run(&leader)),
         supervised!("liveness", liveness::run(&leader)),
         supervised!("traces", crate::traces::run(&leader)),
         supervised!("webhooks", webhooks::run(&leader)),

@@ -1,15 +1,18 @@
 use futures_util::{StreamExt, stream};
 use gpucloud_api::v1::cloud_service_server::CloudService;
-use gpucloud_api::v1::{BackupRequest, Chunk, CloudStatus, GetStatusRequest, vm};
+use gpucloud_api::v1::{
+    BackupRequest, Chunk, CloudStatus, ConfirmRestoreRequest, ConfirmRestoreResponse, GetStatusRequest, vm,
+};
 use gpucloud_raft::Row;
 use prost::Message;
-use tonic::{Request, Status};
+use tonic::{Request, Response, Status};
 
 use super::call::Reply;
 use super::{Api, controller};
 use crate::links::Chunks;
+use crate::state::store::command::Action;
 use crate::state::store::record::Object as Stored;
-use crate::state::store::{Happening, HistoryRow, Host, Record};
+use crate::state::store::{ConfirmRestore, Happening, HistoryRow, Host, Record};
 use crate::state::{Object, entry_in};
 use crate::warnings;
 
@@ -39,11 +42,20 @@ impl CloudService for Api {
         };
         call.reply(|state| {
             let chunks = gpucloud_raft::export(state).into_iter().map(Vec::from).filter(|chunk| !chunk.is_empty());
-            let pieces = [self.core.identity.secrets.bytes().to_vec()].into_iter().chain(chunks);
+            let pieces = [self.core.keys().secrets.bytes()].into_iter().chain(chunks);
             Ok(stream::iter(pieces.map(|data| Ok(Chunk { data })))
                 .chain(history(state.books().last_entry_number))
                 .boxed())
         })
+    }
+
+    async fn confirm_restore(&self, request: Request<ConfirmRestoreRequest>) -> Reply<ConfirmRestoreResponse> {
+        let call = self.call(request)?;
+        call.commit(|state| {
+            state.check_protocol(2, "confirm-restore").map(|()| Action::ConfirmRestore(ConfirmRestore {}))
+        })
+        .await?;
+        Ok(Response::new(ConfirmRestoreResponse {}))
     }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<CloudStatus> {
@@ -77,7 +89,7 @@ impl CloudService for Api {
                 job_retention_s: state.job_retention_s(),
                 deletions: warnings::deletions(state, &call.caller).into_iter().take(MAX_LISTED_DELETIONS).collect(),
                 warnings: warnings::warnings(state, &call.caller),
-                ca_certificate: self.core.authority.pem(),
+                ca_certificate: self.core.keys().authority.pem(),
             })
         })
     }

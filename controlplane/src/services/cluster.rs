@@ -176,11 +176,7 @@ impl ClusterService for Api {
         })?;
         call.witness(store::Happening::to(&cluster.owned(), "kubeconfig")).await?;
         Ok(Response::new(Kubeconfig {
-            tls_server_name: tunnel::server_name(
-                &call.leader.identity.secrets,
-                &cluster.id,
-                call.caller.token.as_str(),
-            ),
+            tls_server_name: tunnel::server_name(&call.leader.keys().secrets, &cluster.id, call.caller.token.as_str()),
             certificate_authority: cluster.ca,
             token,
             expire_time: Some(timestamp(call.leader.ambient.now_ms() + i64::from(ttl_s) * 1000)),

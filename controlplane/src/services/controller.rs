@@ -1,12 +1,26 @@
+use std::time::Duration;
+
 use gpucloud_api::v1::controller_service_server::ControllerService;
 use gpucloud_api::v1::*;
+use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::call::{Reply, paginate};
+use super::call::{Call, Reply, paginate};
 use crate::core::Leader;
+use crate::loops::key_rotation::is_exposed;
+use crate::state::store::RequestRotation;
 use crate::state::store::command::Action;
 use crate::state::{CLOUD, Object, State, Topic, controller_id};
+use crate::warnings::ROTATION_WAITS;
+
+/// Longer than a new leader waits for its hosts.
+const ROTATION_PATIENCE: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(50);
+const NOT_ROTATED: &str =
+    "it still has the cloud's keys; upgrade every controller, and run `gcloudctl controller rotate-keys`";
+const NEW_CA: &str = "the cloud has a new CA; give the output of `gcloudctl ca` to programs that have a copy of ca.pem, and \
+                      fetch new kubeconfigs";
 
 #[tonic::async_trait]
 impl ControllerService for Api {
@@ -28,13 +42,26 @@ impl ControllerService for Api {
         let dismissed = call.commit(|state| {
             let id = state.controllers.find(CLOUD, &call.message.controller)?.id().to_string();
             check_quorum_without(leader, state, &id)?;
-            Ok(Action::DismissController(id))
+            Ok(match state.runs_protocol(2) {
+                true => call.request_rotation(state, id, call.message.keep_old_tokens),
+                false => Action::DismissController(id),
+            })
         });
         let id = dismissed.await?;
         while leader.read(|state| state.controllers.require(&id).is_ok()) {
             changes.changed().await;
         }
-        Ok(Response::new(RemoveControllerResponse { id }))
+        Ok(Response::new(RemoveControllerResponse { id, warnings: call.await_rotation().await }))
+    }
+
+    async fn rotate_keys(&self, request: Request<RotateKeysRequest>) -> Reply<RotateKeysResponse> {
+        let call = self.call(request)?;
+        let requested = call.commit(|state| {
+            state.check_protocol(2, "key rotation")?;
+            Ok(call.request_rotation(state, String::new(), call.message.keep_old_tokens))
+        });
+        requested.await?;
+        Ok(Response::new(RotateKeysResponse { warnings: call.await_rotation().await }))
     }
 
     /// The receipt names who led. That one hands over, and the call is then retried at the next, which answers it.
@@ -53,6 +80,43 @@ impl ControllerService for Api {
             return Err(leader.deposed().await);
         }
         call.reply(|state| Ok(views(leader, state, "").into_iter().find(|view| view.leader).unwrap_or_default()))
+    }
+}
+
+impl<T> Call<T> {
+    /// The caller's own token is spared, and so is the token that a console session stems from.
+    fn request_rotation(&self, state: &State, controller_id: String, keeps_old_tokens: bool) -> Action {
+        let root_id =
+            state.tokens.get(&self.caller.token).map(|token| token.root_id.clone()).filter(|id| !id.is_empty());
+        let spared_token_id = root_id.unwrap_or_else(|| self.caller.token.to_string());
+        Action::RequestRotation(RequestRotation { controller_id, spared_token_id, keeps_old_tokens })
+    }
+
+    /// Returns what is left for the operator to do.
+    async fn await_rotation(&self) -> Vec<String> {
+        let leader = &self.leader;
+        if !leader.read(|state| state.runs_protocol(2)) {
+            return vec![NOT_ROTATED.to_owned()];
+        }
+        let is_done = |state: &State| {
+            state.cloud.due_rotation.is_none() && leader.keys().generation() == state.cloud.earlier_keys.len()
+        };
+        let give_up = Instant::now() + ROTATION_PATIENCE;
+        while !leader.read(is_done) {
+            if Instant::now() >= give_up {
+                return vec![ROTATION_WAITS.to_owned()];
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        let own_is_exposed = leader.read(|state| {
+            state.tokens.get(&self.caller.token).is_some_and(|token| is_exposed(&leader.keys(), state, token))
+        });
+        let own_token = format!(
+            "your token is known to a removed controller or to the old keys; make another with `gcloudctl token create`, \
+             and then run `gcloudctl token revoke {}`",
+            self.caller.token
+        );
+        [NEW_CA.to_owned()].into_iter().chain(own_is_exposed.then_some(own_token)).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 use gpucloud_api::client::is_loopback;
 use gpucloud_api::ids::JoinTokenId;
 use gpucloud_api::timestamp;
-use gpucloud_api::token::{Token, sha256};
+
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_server::JoinTokenService;
 use gpucloud_api::v1::*;
@@ -35,11 +35,10 @@ impl JoinTokenService for Api {
                 "only an operator can do this; an admin can add hosts to a --pool of its tenant's",
             ));
         }
-        // From the id, so that a retry at another controller returns the same secret although none is stored.
-        let secret_of = |id: &str| self.core.identity.secrets.derive(id);
+
         let id = JoinTokenId::from_entropy(self.core.ambient.entropy()).to_string();
         let token = store::JoinToken {
-            secret_sha256: sha256(&secret_of(&id)),
+            secret_sha256: call.leader.new_secrets.make(),
             id,
             role: role.into(),
             expire_time_ms: self.core.ambient.now_ms() + i64::from(ttl_s) * 1000,
@@ -62,7 +61,8 @@ impl JoinTokenService for Api {
                 endpoints[0]
             )
         });
-        let token = Token { endpoints, ca_pin: self.core.authority.pin(), secret: secret_of(&id) };
+        let made = self.core.read(|state| state.join_tokens.require(&id).cloned())?;
+        let token = self.core.keys().member.token(endpoints, call.secret_of_new_token(&id, &made.secret_sha256).await?);
         let (token, warnings) = (token.reveal_for_joining(role), warning.into_iter().collect());
         call.reply(|state| Ok(JoinToken { token, warnings, ..view(state, state.join_tokens.require(&id)?) }))
     }

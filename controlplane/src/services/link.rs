@@ -7,6 +7,7 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use gpucloud_api::ids::HostId;
 use gpucloud_api::link::link_service_server::LinkService;
 use gpucloud_api::link::*;
+use gpucloud_api::node::Protocols;
 use gpucloud_api::text::bounded;
 use gpucloud_api::v1::Chunk;
 use prost::Message;
@@ -40,16 +41,17 @@ impl LinkService for Api {
 
     async fn link(&self, request: Request<Streaming<HostMessage>>) -> Reply<Self::LinkStream> {
         let (leader, host) = calling_host(&request)?;
+        let is_outdated = request.extensions().get::<Protocols>().is_some_and(|spoken| spoken.newest < 2);
         let mut inbox = request.into_inner();
         let Some(host_message::Body::Hello(hello)) = inbox.message().await?.and_then(|first| first.body) else {
             return Err(Status::invalid_argument("a link must begin with a hello"));
         };
-        if hello.epoch > leader.identity.member.epoch {
+        if hello.epoch > leader.epoch {
             return Err(leader.unavailable("the cloud has been restored without it, so it should be stopped"));
         }
         let (outbox, messages) = mpsc::channel(4);
         tokio::spawn(async move {
-            let opens = leader.links.connect(host.clone());
+            let opens = leader.links.connect(host.clone(), is_outdated);
             let serve = async {
                 update(&leader, &host, hello.inventory.unwrap_or_default(), hello.holdings).await?;
                 tokio::select! {
@@ -184,12 +186,14 @@ async fn send(
     };
     let mut orders = leader.replica.subscribe(Topic::Orders(id.clone()));
     let mut surroundings = leader.replica.subscribe(Topic::Surroundings);
+    let mut keys = leader.keys.subscribe();
     let (mut sent, mut open, mut is_first, mut has_moved) = (Sent::default(), None, true, true);
     loop {
         if has_moved {
             let now = leader.read(|state| Surroundings {
                 controllers: state.controllers.all().map(|controller| controller.address().to_owned()).collect(),
                 filesystems: state.filesystems.all().filter(|_| !is_providers(state, id)).cloned().collect(),
+                ca_pin: keys.borrow_and_update().authority.pin(),
             });
             post(controller_message::Body::Surroundings(now)).await?;
         }
@@ -207,6 +211,7 @@ async fn send(
         (open, has_moved) = tokio::select! {
             () = orders.changed() => (None, false),
             () = surroundings.changed() => (None, true),
+            Ok(()) = keys.changed() => (None, true),
             open = opens.recv() => (Some(*open.ok_or_else(|| Status::unavailable("this link has been replaced"))?), false),
         };
     }
@@ -214,13 +219,13 @@ async fn send(
 
 fn unseal(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
     if let Some(node) = order.cluster.as_mut().and_then(|cluster| cluster.node.as_mut()) {
-        let (id, secret) = bootstrap_token(&leader.identity.secrets, &order.id, order.run);
+        let (id, secret) = bootstrap_token(leader, &order.id, order.run);
         node.token = format!("{id}.{secret}");
     }
     let (env, ca_key) = (order.job.as_mut().map(|it| &mut it.env), order.cluster.as_mut().map(|it| &mut it.ca_key));
     let secrets = [Some(&mut order.user_data), env, ca_key].into_iter().flatten();
     for secret in secrets.filter(|secret| !secret.is_empty()) {
-        *secret = leader.identity.secrets.open(secret).map_err(|error| Status::internal(error.to_string()))?;
+        *secret = leader.keys().secrets.open(secret).map_err(|error| Status::internal(error.to_string()))?;
     }
     Ok(())
 }

@@ -89,13 +89,15 @@ impl NodeService for Api {
         let controller = store::Controller { name, public_key, greeting: Some(greeting), ..Default::default() };
         let join = Action::JoinController(store::JoinController { token_id, controller: Some(controller) });
         let id = leader.commit(once, join).await?;
-        let member = &leader.identity.member;
+        let keys = leader.keys();
+        let member = &keys.member;
         Ok(Response::new(JoinControllerResponse {
             id: id.parse().map_err(|_| Status::internal("the controller got no number"))?,
             epoch: member.epoch,
             ca_certificate: member.ca_certificate.clone(),
             sealed_ca_key: member.sealed_ca_key.clone(),
-            secrets_key: leader.identity.secrets.bytes().to_vec(),
+            secrets_key: keys.secrets.bytes(),
+            earlier_keys: member.earlier_keys.clone(),
             addresses: leader.peers.addresses.borrow().clone().into_iter().collect(),
         }))
     }
@@ -104,7 +106,7 @@ impl NodeService for Api {
         let (leader, key) = (leader_of(&request)?, request.into_inner().public_key);
         let lifetime = leader.read(|state| state.knows_host_key(&key).then(|| state.certificate_lifetime()));
         let lifetime_ms = lifetime.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?.as_millis() as u64;
-        let certificate = leader.authority.host_certificate(&key, leader.ambient.now_ms() + lifetime_ms as i64);
+        let certificate = leader.keys().authority.host_certificate(&key, leader.ambient.now_ms() + lifetime_ms as i64);
         let certificate = certificate.map_err(|error| Status::internal(error.to_string()))?;
         Ok(Response::new(CertifyResponse { certificate, renew_after_ms: lifetime_ms / 3 }))
     }

@@ -1,7 +1,7 @@
 use gpucloud_api::client::is_loopback;
 use gpucloud_api::ids::TokenId;
 use gpucloud_api::text::{printable, quoted};
-use gpucloud_api::token::{Token, sha256};
+use gpucloud_api::token::Token;
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_server::TokenService;
 use gpucloud_api::v1::*;
@@ -26,8 +26,7 @@ impl TokenService for Api {
         if note.chars().count() > MAX_NOTE_CHARS {
             return Err(Status::invalid_argument(format!("--note can have at most {MAX_NOTE_CHARS} characters")));
         }
-        // From the id, so that a retry at another controller returns the same secret although none is stored.
-        let secret_of = |id: &str| self.core.identity.secrets.derive(id);
+
         let id = call.commit(|state| {
             let (user, id) = (call.recipient(state)?, TokenId::from_entropy(self.core.ambient.entropy()).to_string());
             if call.message.metrics_only && !(user.operator && call.caller.is_operator()) {
@@ -37,7 +36,7 @@ impl TokenService for Api {
             let is_for_another = user.id != call.user() && !call.caller.is_operator();
             let is_confined = call.caller.is_confined || (is_for_another && user.home_tenant_id == CLOUD);
             Ok(Action::CreateToken(store::ApiToken {
-                secret_sha256: sha256(&secret_of(&id)),
+                secret_sha256: call.leader.new_secrets.make(),
                 id,
                 user_id: user.id.clone(),
                 tenant_id: if is_confined { call.tenant() } else { "" }.to_owned(),
@@ -53,18 +52,19 @@ impl TokenService for Api {
         let warning = endpoints.iter().all(|endpoint| is_loopback(endpoint)).then(|| {
             format!("this token carries only the loopback address {}, so elsewhere it needs --endpoint", endpoints[0])
         });
-        let token = Token { endpoints, ca_pin: self.core.authority.pin(), secret: secret_of(&id) }.reveal();
-        let warnings = warning.into_iter().collect();
+        // A receipt is its user's, so another of that user's tokens could replay the request.
+        let made =
+            self.core.read(|state| state.tokens.require(&id).ok().filter(|made| call.may_see(state, made)).cloned());
+        let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
+        let secret = call.secret_of_new_token(&id, &made.secret_sha256).await?;
+        let token = self.core.keys().member.token(endpoints, secret).reveal();
         call.reply(|state| {
-            // A receipt is its user's, so another of that user's tokens could replay the request.
-            let made = state.tokens.require(&id).ok().filter(|made| call.may_see(state, made));
-            let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
-            Ok(ApiToken { token, warnings, ..call.token_view(state, made) })
+            Ok(ApiToken { token, warnings: warning.into_iter().collect(), ..call.token_view(state, &made) })
         })
     }
 
     async fn create_session(&self, request: Request<CreateSessionRequest>) -> Reply<ApiToken> {
-        let (call, secrets) = (self.call(request)?, &self.core.identity.secrets);
+        let call = self.call(request)?;
         let (kind, lifetime_ms) =
             if call.message.as_link { (Kind::Link, LINK_MS) } else { (Kind::Session, SESSION_MS) };
         let root_id = self.core.read(|state| call.root(state).map(|root| root.id.clone()))?;
@@ -75,7 +75,8 @@ impl TokenService for Api {
                 self.core.ambient.now_ms() + lifetime_ms,
             );
             let token = Some(store::ApiToken {
-                secret_sha256: sha256(&secrets.derive(&id)),
+                secret_sha256: call.leader.new_secrets.make(),
+                controller_number: 0,
                 id,
                 expire_time_ms: if root.has_expired(end_ms) { root.expire_time_ms } else { end_ms },
                 note: format!("console, from {root_id}"),
@@ -87,14 +88,14 @@ impl TokenService for Api {
             Ok(Action::CreateSession(store::CreateSession { token, link_id }))
         });
         let id = id.await?;
-        // Without endpoints, since it goes into a URL or a cookie.
-        let token =
-            Token { endpoints: Vec::new(), ca_pin: self.core.authority.pin(), secret: secrets.derive(&id) }.reveal();
-        call.reply(|state| {
-            // A receipt is its user's, so another of that user's tokens could replay the request.
-            let made = state.tokens.require(&id).ok().filter(|made| made.root_id == root_id);
-            Ok(ApiToken { token, ..call.token_view(state, made.ok_or_else(|| not_found::<store::ApiToken>(&id))?) })
-        })
+        // A receipt is its user's, so another of that user's tokens could replay the request.
+        let made =
+            self.core.read(|state| state.tokens.require(&id).ok().filter(|made| made.root_id == root_id).cloned());
+        let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
+        let secret = call.secret_of_new_token(&id, &made.secret_sha256).await?;
+        // It goes into a URL or a cookie, so it is as short as can be, and ends with its secret.
+        let token = Token { ca_pin: self.core.keys().authority.pin(), secret, ..Token::default() }.reveal();
+        call.reply(|state| Ok(ApiToken { token, ..call.token_view(state, &made) }))
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
@@ -169,6 +170,25 @@ impl Call<CreateTokenRequest> {
 }
 
 impl<T: Message> Call<T> {
+    /// Only the leader that made a token knows its secret. A caller who never got that leader's reply gets another secret.
+    pub(super) async fn secret_of_new_token(&self, id: &str, secret_sha256: &[u8]) -> Result<Vec<u8>, Status> {
+        let new_secrets = &self.leader.new_secrets;
+        let mut secret_sha256 = secret_sha256.to_vec();
+        if new_secrets.with_hash(&secret_sha256).is_none()
+            && self.caller.is_retry
+            && self.leader.read(|state| state.runs_protocol(2))
+        {
+            secret_sha256 = new_secrets.make();
+            let replace = store::ReplaceSecret { token_id: id.to_owned(), secret_sha256: secret_sha256.clone() };
+            self.leader.commit(None, Action::ReplaceSecret(replace)).await?;
+        }
+        new_secrets.with_hash(&secret_sha256).ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "this request has made the token {id} already, and it is not shown again"
+            ))
+        })
+    }
+
     /// The token in use, or for a session the one that it stems from.
     fn root<'a>(&self, state: &'a State) -> Result<&'a store::ApiToken, Status> {
         let used = state.tokens.require(self.caller.token.as_str())?;

@@ -128,7 +128,7 @@ impl<T: Send + Sync + 'static> Call<T> {
             let (source, manifest) = (source.into(), Some(manifest));
             let image = Some(Image { root, kernel, initramfs, qcow2_mib, source, manifest, ..Image::default() });
             let ticket = Ticket { tenant_id: self.tenant().to_owned(), time_ms: self.leader.ambient.now_ms(), image };
-            let sealed = self.leader.identity.secrets.seal(&ticket.encode_to_vec());
+            let sealed = self.leader.keys().secrets.seal(&ticket.encode_to_vec());
             Ok(Uploaded { ticket: hex::encode(sealed.map_err(|error| Status::internal(error.to_string()))?) })
         };
         stream::once(ticket).boxed()
@@ -136,7 +136,7 @@ impl<T: Send + Sync + 'static> Call<T> {
 
     /// A working directory has no source.
     pub(super) fn redeem(&self, ticket: &str) -> Result<Image, Status> {
-        let opened = hex::decode(ticket).ok().and_then(|sealed| self.leader.identity.secrets.open(&sealed).ok());
+        let opened = hex::decode(ticket).ok().and_then(|sealed| self.leader.keys().secrets.newest().open(&sealed).ok());
         let is_good = |it: &Ticket| {
             it.tenant_id == self.tenant() && self.leader.ambient.now_ms() - it.time_ms < TICKET_LIFETIME_MS
         };

@@ -50,7 +50,7 @@ impl<T: Message> Call<T> {
 
     /// Nothing stays nothing.
     pub(super) fn seal(&self, secret: &[u8]) -> Result<Vec<u8>, Status> {
-        let sealed = (!secret.is_empty()).then(|| self.leader.identity.secrets.seal(secret)).transpose();
+        let sealed = (!secret.is_empty()).then(|| self.leader.keys().secrets.seal(secret)).transpose();
         sealed.map(Option::unwrap_or_default).map_err(|error| Status::internal(error.to_string()))
     }
 

@@ -36,7 +36,8 @@ impl WebhookService for Api {
         };
         let id = call.commit(|_| Ok(Action::CreateWebhook(new))).await?;
         call.reply(|state| {
-            Ok(Webhook { secret: webhook::secret(&self.core, &id), ..view(call.own_webhook(state, &id)?) })
+            let made = call.own_webhook(state, &id)?;
+            Ok(Webhook { secret: webhook::secret(&self.core, made), ..view(made) })
         })
     }
 

@@ -4,11 +4,11 @@ use gpucloud_api::ids::ControllerId;
 use gpucloud_api::link::Greeting;
 use gpucloud_api::node::Protocols;
 use gpucloud_api::v1::join_token::Role;
-use gpucloud_api::v1::vm::State as VmState;
+
 use tonic::Status;
 
-use super::store::{Controller, Host, JoinController, Restore};
-use super::{Applied, CLOUD, Object, State, Table, Topic};
+use super::store::{Controller, JoinController};
+use super::{Applied, CLOUD, Object, State, Topic};
 
 const MAX_CONTROLLERS: usize = 9;
 
@@ -127,29 +127,5 @@ impl State {
         }
         self.changes.extend([Topic::Controllers, Topic::Surroundings]);
         Ok(id.to_owned())
-    }
-
-    /// Opens a new epoch with one controller. The hosts have moved on since this state was current, so nothing starts
-    /// on one until it has said what it has.
-    pub(super) fn restore(&mut self, Restore { controller, token }: Restore) -> Applied {
-        // By the clock, so that of two restores from one backup the later one wins.
-        self.cloud.epoch = (self.cloud.epoch + 1).max(self.now_ms.try_into().unwrap_or(0));
-        // Past any that the lost cloud reached, since orders for GPUs take their serials from it.
-        self.cloud.revision = self.cloud.revision.max(self.cloud.epoch << 10);
-        (self.controllers, self.join_tokens) = (Table::default(), Table::default());
-        let number = self.number_and_add(controller.unwrap_or_default());
-        self.cloud.protocol = self.cloud.protocol.max(1);
-        if let Some(token) = token {
-            self.add_operator_token(token)?;
-        }
-        for vm in self.vms.all().filter(|vm| vm.state() == VmState::Queued).cloned().collect::<Vec<_>>() {
-            self.put_vm(vm.released(VmState::Stopped, "it was waiting to start when the cloud was restored"));
-        }
-        self.drop_tasks(|_| true, "the cloud was restored meanwhile");
-        for mut host in self.hosts.all().cloned().collect::<Vec<_>>() {
-            host.draining = false;
-            self.put_host(Host { unreachable: true, unreconciled: true, gpu_orders: Vec::new(), ..host });
-        }
-        Ok(number.to_string())
     }
 }

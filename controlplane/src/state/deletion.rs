@@ -33,12 +33,15 @@ pub(super) fn deletion_warning(owned: &Owned, verb: &str, cause: &str, left_ms: 
 impl State {
     pub fn job_needs_warning(&self, job: &Job, now_ms: i64) -> bool {
         let is_near = |time_ms: i64| time_ms - now_ms <= warning_time_ms(self.job_retention_s());
-        self.runs_protocol(2) && !job.is_deletion_announced && job.expire_time_ms().is_some_and(is_near)
+        self.runs_protocol(2)
+            && !self.is_restore_unconfirmed()
+            && !job.is_deletion_announced
+            && job.expire_time_ms().is_some_and(is_near)
     }
 
     pub fn disk_needs_warning(&self, grace: &Grace) -> bool {
         let is_near = grace.left_ms <= warning_time_ms(self.grace_period_s()).unsigned_abs();
-        self.runs_protocol(2) && !grace.is_announced && is_near
+        self.runs_protocol(2) && !self.is_restore_unconfirmed() && !grace.is_announced && is_near
     }
 
     /// A warning that comes late, as after an outage, postpones the deletion.

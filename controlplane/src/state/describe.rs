@@ -154,6 +154,13 @@ impl State {
             Action::DeleteOrphan(delete) => host("delete-orphan", &delete.host_id).because(&delete.vm_id),
             Action::JoinController(join) => happening("controller.join", CLOUD, "", &join.controller.as_ref()?.name),
             Action::DismissController(id) => about(&self.controllers, "controller.remove", CLOUD, id),
+            Action::RequestRotation(request) if !request.controller_id.is_empty() => {
+                about(&self.controllers, "controller.remove", CLOUD, &request.controller_id)
+            }
+            Action::RequestRotation(_) => Happening::of_the_cloud("cloud.request-key-rotation"),
+            Action::RotateKeys(rotate) => Happening::of_the_cloud("cloud.rotate-keys")
+                .because(format!("revoked tokens: {}", rotate.token_ids.len())),
+            Action::ConfirmRestore(_) => Happening::of_the_cloud("cloud.confirm-restore"),
             Action::Note(id) => about(&self.controllers, "controller.step-down", CLOUD, id),
             Action::Configure(_) => Happening::of_the_cloud("cloud.configure"),
             Action::Restore(_) if self.cloud.epoch > 0 => Happening::of_the_cloud("cloud.restore"),
@@ -210,6 +217,7 @@ impl State {
             | Action::Forewarn(_)
             | Action::NoteDelivery(_)
             | Action::AnnounceDeletion(_)
+            | Action::ReplaceSecret(_)
             | Action::Refuse(_) => return None,
         })
     }

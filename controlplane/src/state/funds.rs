@@ -194,7 +194,10 @@ impl State {
             (*limit == Limit::Credit && !self.account(tenant_id).is_exhausted)
                 || self.paying_vms(tenant_id).next().is_some()
         };
-        self.funds(tenant_id, now_ms).ends_within(self.reserve_s()).filter(is_news)
+        self.funds(tenant_id, now_ms)
+            .ends_within(self.reserve_s())
+            .filter(is_news)
+            .filter(|_| !self.is_restore_unconfirmed())
     }
 
     pub(super) fn exhaust(&mut self, tenant_id: &str) -> Applied {

@@ -57,6 +57,7 @@ impl State {
         let id = &meter.charge().resource_id;
         meter.grace.as_ref().is_some_and(|grace| grace.left_ms == 0 && !self.disk_needs_warning(grace))
             && self.grace_cause(meter).is_some()
+            && !self.is_restore_unconfirmed()
             && self.vms.using(id).all(|vm| vm.claim() == Claim::None)
             && self.stores.get(id).is_none_or(|store| self.check_no_cluster_needs(store).is_ok())
     }

@@ -21,6 +21,7 @@ mod host;
 mod image;
 mod job;
 mod join_token;
+mod key_rotation;
 mod ledger;
 mod meter;
 mod meter_table;
@@ -44,6 +45,7 @@ mod receipts;
 mod reconcile;
 mod reconcile_stores;
 mod rental;
+mod restore;
 mod room;
 mod settings;
 mod shelter;
@@ -283,6 +285,10 @@ impl State {
             Action::CreateWebhook(webhook) => self.create_webhook(webhook),
             Action::DeleteWebhook(id) => self.delete_webhook(&id),
             Action::NoteDelivery(note) => self.note_delivery(note),
+            Action::RequestRotation(request) => self.request_rotation(request),
+            Action::RotateKeys(rotate) => self.rotate_keys(rotate),
+            Action::ReplaceSecret(replace) => self.replace_secret(replace),
+            Action::ConfirmRestore(_) => self.confirm_restore(),
             Action::AnnounceDeletion(id) => self.announce_deletion(&id),
         }
     }

@@ -58,6 +58,7 @@ impl State {
             cluster: self.cluster_order(vm).filter(|_| vm.shelved.is_none()),
             ip_address: vm.ip_address,
             ssh_keys: self.keys_for(vm),
+            adds_no_ssh_keys: self.is_restore_unconfirmed(),
             spot: spec.spot,
             on_preempt: match spec.on_preempt() {
                 _ if vm.is_deleted_on_preemption() => OnPreempt::Delete,

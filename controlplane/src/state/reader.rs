@@ -59,7 +59,9 @@ impl State {
         if let Some((task, _)) = self.awaited_by(&vm) {
             return refused(format!("its data is busy ({}); try again after that", self.doing(task)));
         }
-        if self.grace_of(&vm.id).is_some_and(|grace| grace.left_ms == 0 && !self.disk_needs_warning(grace)) {
+        if self.grace_of(&vm.id).is_some_and(|grace| grace.left_ms == 0 && !self.disk_needs_warning(grace))
+            && !self.is_restore_unconfirmed()
+        {
             return refused("its grace period is over".to_owned());
         }
         let readers: Vec<_> = self.vms.on_host(&host.id).filter(|other| other.shelved.is_some()).collect();

@@ -75,7 +75,7 @@ impl State {
         }
     }
 
-    pub(super) fn keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
+    pub fn keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
         let ring = |ring: String| self.ssh_keys.in_scope(&ring, "").map(Object::id).collect::<Vec<_>>();
         let ids = [None, Some(tenant_id)].map(|confined_to| ring(keyring(user_id, confined_to))).concat();
         ids.into_iter().filter_map(|id| Some(&self.ssh_keys.get(&id)?.public_key))

@@ -5,7 +5,7 @@ use gpucloud_api::link::AddOperatorTokenRequest;
 use gpucloud_api::token::sha256;
 use tonic::Status;
 
-use super::store::{ApiToken, CreateSession};
+use super::store::{ApiToken, CreateSession, ReplaceSecret};
 use super::table::object;
 use super::{Applied, CLOUD, Object, State, Topic};
 
@@ -70,8 +70,20 @@ impl State {
         let user_id = operator.ok_or_else(|| Status::failed_precondition("the cloud has no operator"))?.id.clone();
         self.drop_tokens(&user_id, |_| request.replaces_all);
         let token = ApiToken { secret_sha256: request.secret_sha256, user_id: user_id.clone(), ..ApiToken::default() };
-        self.put_token(ApiToken { create_time_ms: self.now_ms, ..token });
+        let controller_number = if self.runs_protocol(2) { request.controller_number } else { 0 };
+        self.put_token(ApiToken { create_time_ms: self.now_ms, controller_number, ..token });
         Ok(user_id)
+    }
+
+    pub(super) fn replace_secret(&mut self, ReplaceSecret { token_id, secret_sha256 }: ReplaceSecret) -> Applied {
+        if let Some(token) = self.join_tokens.get_mut(&(&token_id).into()) {
+            token.secret_sha256 = secret_sha256;
+            return Ok(token_id);
+        }
+        let token = self.tokens.require(&token_id)?.clone();
+        self.token_ids.remove(&token.secret_sha256);
+        self.put_token(ApiToken { secret_sha256, ..token });
+        Ok(token_id)
     }
 
     pub(super) fn put_token(&mut self, mut token: ApiToken) {

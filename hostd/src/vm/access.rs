@@ -60,7 +60,7 @@ impl Handle {
             Target::Ssh => {
                 let run = self.running().await?;
                 // A guest whose agent is broken may still accept the keys that it has.
-                let keys = self.orders.borrow().as_ref().map(|order| order.ssh_keys.clone());
+                let keys = self.orders.borrow().as_ref().map(|order| ssh_keys_for(&run, order));
                 timeout(PATIENCE, self.confirmed.wait_for(|now| run.unmanaged || now.ssh_keys == keys)).await.ok();
                 let connected = connect_ssh(&self.host, &self.dir, &run).await;
                 connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
@@ -128,4 +128,11 @@ pub(super) async fn until_ssh_greets(host: &Facilities, dir: &VmDir, run: &Activ
     while greets().await.is_none() {
         tokio::time::sleep(PROBE_PAUSE).await;
     }
+}
+
+/// The keys that open the guest. After a restore, a guest that is up gains none until the operator has confirmed it.
+pub fn ssh_keys_for(active: &Active, order: &VmOrder) -> Vec<String> {
+    let is_known = |key: &str| active.ssh_key_digests.contains(&gpucloud_api::token::sha256(key.as_bytes()));
+    let may_gain_keys = !(order.adds_no_ssh_keys && active.ready);
+    order.ssh_keys.iter().filter(|key| may_gain_keys || is_known(key)).cloned().collect()
 }

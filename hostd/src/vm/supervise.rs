@@ -6,6 +6,7 @@ use gpucloud_agent::{Notice, Settings};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{VmOrder, VmReport};
+use gpucloud_api::token::sha256;
 use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::vm::OnPreempt;
 use rustix::process::Signal;
@@ -158,6 +159,10 @@ impl Vm {
                 active.stop_reason = reason.clone();
             }
             clock.pin(&mut active);
+            let ssh_keys = order.as_ref().map(|order| access::ssh_keys_for(&active, order)).unwrap_or_default();
+            if order.as_ref().is_some_and(|order| order.sizes.is_some()) {
+                active.ssh_key_digests = ssh_keys.iter().map(|key| sha256(key.as_bytes())).collect();
+            }
             if self.record.active.as_ref() != Some(&active) {
                 self.record.active = Some(active.clone());
                 self.save().await;
@@ -176,8 +181,7 @@ impl Vm {
                         .map(String::from),
                 );
                 let notice = (active.notice_deadline_ms != 0).then_some(notice);
-                let (ssh_keys, volumes, wants_pulse) =
-                    (order.ssh_keys.clone(), progress.for_guest, order.idle_timeout_s > 0);
+                let (volumes, wants_pulse) = (progress.for_guest, order.idle_timeout_s > 0);
                 let wanted = agent::revised(Settings {
                     ssh_keys,
                     notice,

@@ -12,7 +12,7 @@ use gpucloud_api::node::{NodeKey, Protocols};
 use gpucloud_api::token::Token;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_api::v1::{CreateJoinTokenRequest, join_token::Role};
-use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, genesis};
+use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, System, genesis};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::sleep;
@@ -35,6 +35,16 @@ impl Ambient for Clock {
 
     fn entropy(&self) -> [u8; 8] {
         chance::any().to_le_bytes()
+    }
+
+    /// A certificate has one of three lengths, which the seed does not decide. Taking only one keeps the compactions in place.
+    fn new_ca(&self, generation: usize) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
+        loop {
+            let (certificate, key) = System.new_ca(generation)?;
+            if certificate.len().is_multiple_of(3) {
+                return Ok((certificate, key));
+            }
+        }
     }
 }
 
@@ -117,8 +127,7 @@ impl Machine {
     /// Returns the operator's token.
     pub fn found(&mut self) -> Token {
         let genesis::Genesis { identity, mut state, token } = genesis::found(&self.config(), "").unwrap();
-        // Its length varies with its signature, which the seed does not decide, and would shift the compactions.
-        state.cloud.ca_certificate.clear();
+
         state.cloud.settings.as_mut().unwrap().spot_notice_s = 2;
         let disk = self.files.lock().unwrap().disk.clone();
         self.power_on().block_on(async { open(disk).seed(identity.member.id, &state).await }).unwrap();

@@ -130,7 +130,7 @@ pub async fn drain_for_a_while(client: Client, host: String) {
 /// It insists.
 pub async fn remove_controller(client: Client, controller: String) {
     loop {
-        let request = RemoveControllerRequest { controller: controller.clone() };
+        let request = RemoveControllerRequest { controller: controller.clone(), keep_old_tokens: false };
         match call!(client, ControllerServiceClient.remove_controller, request).await {
             Err(refusal) if refusal.code() != Code::NotFound => pause(500).await,
             _ => return,

@@ -138,7 +138,7 @@ impl Memory {
         version: &str,
         valid: &mut Tokens,
     ) -> Outcome<String> {
-        let (id, secret) = bootstrap_token(&leader.identity.secrets, &vm.id, vm.run);
+        let (id, secret) = bootstrap_token(leader, &vm.id, vm.run);
         if let Some(issued) = self.tokens.get(&id).filter(|issued| issued.elapsed() < TOKEN_LIFETIME / 3) {
             valid.insert(id, *issued);
             return Ok(String::new());

@@ -46,7 +46,7 @@ const TABLE: [(&str, &str); 7] = [
     ),
     (
         "operator",
-        "Backup RemoveController StepDown CreateTenant UpdateTenant DeleteTenant GrantShare AddFilesystem RemoveFilesystem
+        "Backup ConfirmRestore RotateKeys RemoveController StepDown CreateTenant UpdateTenant DeleteTenant GrantShare AddFilesystem RemoveFilesystem
          SetTenantQuota SetCircuit ListCircuits DeleteCircuit AddCredit RefundCredit PayOut ListLedger",
     ),
     ("host", "Link Attach FetchBlob FetchDisk"),
