@@ -114,6 +114,9 @@ pub struct Mount {
     pub tag: String,
     pub path: String,
     pub read_only: bool,
+    /// How many files its server on the host can hold open, or 0 if that is unknown.
+    #[serde(default)]
+    pub max_open_files: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,7 @@ mod prepare;
 mod scrub;
 mod scrub_program;
 mod serve;
+mod share_cache;
 mod storage;
 mod telemetry;
 mod tools;

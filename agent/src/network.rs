@@ -7,7 +7,9 @@ use std::thread;
 
 use gpucloud_agent::Boot;
 
-pub const METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+const METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+/// The address of metadata.google.internal. Google's library for Go believes that it runs on GCE if that name has the usual one.
+pub const GOOGLE_METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 250);
 
 /// Brings up eth0 and returns the metadata socket.
 ///
@@ -26,9 +28,10 @@ pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
             ip(&format!(
                 "link add guest up type veth peer name {link} netns 1
                  address add {METADATA_ADDRESS}/32 dev guest
+                address add {GOOGLE_METADATA_ADDRESS}/32 dev guest
                  route add default via {address} dev guest onlink"
             ))?;
-            TcpListener::bind((METADATA_ADDRESS, 80))
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, 80))
         });
         isolated.join().expect("the thread does not panic")
     });
@@ -37,7 +40,8 @@ pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
          address replace {address}/{prefix_length} dev eth0
          route replace default via {gateway}
          link set {link} up
-         route replace {METADATA_ADDRESS}/32 dev {link} src {address}"
+         route replace {METADATA_ADDRESS}/32 dev {link} src {address}
+        route replace {GOOGLE_METADATA_ADDRESS}/32 dev {link} src {address}"
     ))?;
     listener
 }

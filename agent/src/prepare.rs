@@ -4,7 +4,7 @@ use std::{fs, io};
 
 use gpucloud_agent::Boot;
 
-use crate::network::METADATA_ADDRESS;
+use crate::network::GOOGLE_METADATA_ADDRESS;
 use crate::{user_data, warn_if_failed};
 
 const OUR_LINE: &str = " # gpucloud";
@@ -44,5 +44,7 @@ fn update(path: &str, change: impl FnOnce(&str) -> String) -> io::Result<()> {
 fn hosts(old: &str, boot: &Boot) -> String {
     let theirs: String = old.lines().filter(|line| !line.ends_with(OUR_LINE)).flat_map(|line| [line, "\n"]).collect();
     let Boot { address, name, .. } = boot;
-    format!("{theirs}{address} {name}{OUR_LINE}\n{METADATA_ADDRESS} metadata.google.internal metadata{OUR_LINE}\n")
+    format!(
+        "{theirs}{address} {name}{OUR_LINE}\n{GOOGLE_METADATA_ADDRESS} metadata.google.internal metadata{OUR_LINE}\n"
+    )
 }

@@ -16,7 +16,9 @@ use crate::activity::Activity;
 use crate::channel::Channel;
 use crate::telemetry::Telemetry;
 use crate::tools::{SYSTEMD_SOCKET, await_boot, brief, run_tool};
-use crate::{gpus, jobs, keys, kubernetes, lan, network, notice, scrub, storage, user_data, warn_if_failed};
+use crate::{
+    gpus, jobs, keys, kubernetes, lan, network, notice, scrub, share_cache, storage, user_data, warn_if_failed,
+};
 
 const DOCKER_SOCKET: &str = "/run/docker.sock";
 const EARLY_DOCKER: &str = "/etc/systemd/system/sysinit.target.wants/docker.socket";
@@ -51,6 +53,9 @@ impl Reporter {
 
 pub fn run(boot: Boot) -> io::Result<()> {
     let shares = boot.shares.clone();
+    if let Some(limit) = shares.iter().map(|share| share.max_open_files).filter(|limit| *limit > 0).min() {
+        thread::spawn(move || warn_if_failed("bound the cache of the shares", share_cache::keep_below(limit)));
+    }
     let grows_root = !boot.imported && !boot.is_scrub_vm;
     let mounting = thread::spawn(move || {
         if grows_root {

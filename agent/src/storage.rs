@@ -21,7 +21,7 @@ const EXT_MAGIC: (usize, [u8; 2]) = (1080, [0x53, 0xef]);
 
 /// Returns the first error, if any.
 pub fn mount_shares(shares: &[Mount]) -> String {
-    let mount = |Mount { tag, path, read_only }: &Mount| {
+    let mount = |Mount { tag, path, read_only, .. }: &Mount| {
         if fs::read_to_string("/proc/mounts")?.lines().any(|line| line.starts_with(&format!("{tag} "))) {
             return Ok(());
         }

@@ -45,11 +45,14 @@ pub enum Command {
         #[arg(long)]
         packages: bool,
     },
-    /// Make an image of a stopped VM's root disk
+    /// Make an image of a stopped VM's root disk, without the credentials in its users' homes
     Create {
         name: String,
         #[arg(long, value_name = "VM")]
         from_vm: String,
+        /// Copy the disk as it is; whoever may use the image can then read those credentials
+        #[arg(long)]
+        keep_credentials: bool,
         #[command(flatten)]
         audience: Audience,
     },
@@ -98,11 +101,19 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             let lines = String::from_iter(packages.iter().map(|package| format!("{package}\n")));
             output.json_or(&packages, || output::write(gpucloud_api::text::printable(&lines).as_bytes()))
         }
-        Command::Create { name, from_vm: vm, audience } => {
+        Command::Create { name, from_vm: vm, keep_credentials, audience } => {
             let copy = async {
-                let replies = call!(client, ImageServiceClient.capture_vm, CaptureVmRequest { vm }).await?;
+                let replies =
+                    call!(client, ImageServiceClient.capture_vm, CaptureVmRequest { vm, keep_credentials }).await?;
                 eprintln!("Copying its disk.");
-                upload::ticket(replies).await
+                let Uploaded { ticket, left_out } = upload::reply(replies).await?;
+                if !left_out.is_empty() {
+                    eprintln!(
+                        "These files may hold credentials, and are left out of the image (see --keep-credentials):"
+                    );
+                    left_out.iter().for_each(|path| eprintln!("  {path}"));
+                }
+                Ok(ticket)
             };
             create(session, name, audience, copy).await
         }

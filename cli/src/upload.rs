@@ -54,12 +54,12 @@ pub async fn send(session: &Session, kind: Kind, manifest: Option<Manifest>, fil
     let outcome = tokio::select! {
         biased;
         Ok(Err(error)) = reading => Err(Exit::Failed.because(format!("cannot read all of the file: {error}"))),
-        ticket = ticket(replies) => ticket,
+        reply = reply(replies) => reply.map(|uploaded| uploaded.ticket),
     };
     progress.finish_and_clear();
     outcome
 }
 
-pub async fn ticket(mut replies: Streaming<Uploaded>) -> Result<String> {
-    Ok(replies.message().await?.ok_or_else(|| Exit::Failed.because("the copy broke off; try again"))?.ticket)
+pub async fn reply(mut replies: Streaming<Uploaded>) -> Result<Uploaded> {
+    replies.message().await?.ok_or_else(|| Exit::Failed.because("the copy broke off; try again"))
 }

@@ -23,6 +23,8 @@ pub fn description(it: &Attribute) -> String {
     let change = match it.change {
         Change::InPlace => None,
         Change::Restart => Some("A change restarts a running VM."),
+        Change::Replace if it.guards_data => Some("It cannot be changed."),
+        Change::Toggle if it.guards_data => Some("It cannot be added or removed."),
         Change::Replace => Some("A change replaces the resource."),
         Change::Toggle => Some("Adding or removing it replaces the resource."),
     };

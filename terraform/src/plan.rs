@@ -32,6 +32,14 @@ pub fn plan(schema: &Schema, prior: Option<&Object>, config: &Object, is_importe
     };
     let names = |attributes: Vec<&&Attribute>| Vec::from_iter(attributes.iter().map(|it| it.name));
     let replaced_for = names(changed.iter().filter(replaces).filter(|_| prior.is_some()).collect());
+    for attribute in changed.iter().filter(|attribute| attribute.guards_data && replaced_for.contains(&attribute.name))
+    {
+        let name = had.text("name");
+        let refusal = invalid!(
+            "this change would replace {name} and delete its data. To lose the data and start anew, destroy it first"
+        );
+        faults.push((attribute.name, refusal));
+    }
     let restarted_for = names(changed.iter().filter(|it| it.change == Change::Restart).collect());
 
     let mut warnings = Vec::from_iter(adopted.iter().map(|it| {

@@ -21,6 +21,8 @@ pub struct Attribute {
     pub change: Change,
     pub is_sensitive: bool,
     pub only_grows: bool,
+    /// A change that would replace the resource is refused.
+    pub guards_data: bool,
     /// The cloud does not tell it.
     pub is_unreadable: bool,
     /// What the cloud chose for it may change along with these.
@@ -63,6 +65,7 @@ pub fn optional(name: &'static str, kind: Kind, about: &'static str) -> Attribut
         change: Change::InPlace,
         is_sensitive: false,
         only_grows: false,
+        guards_data: false,
         is_unreadable: false,
         follows: &[],
         follows_restarts: false,

@@ -6,6 +6,7 @@ use std::{fs, io};
 use gpucloud_agent::job::{Job, WORKDIR};
 use gpucloud_agent::{Boot, USER};
 
+use super::stop::CONTAINER_SLICE;
 use crate::cdi;
 
 /// PyTorch's usual one.
@@ -60,6 +61,7 @@ fn in_a_container(job: &Job, boot: &Boot) -> io::Result<Command> {
     let mut docker = as_user("docker");
     // Docker's init passes SIGTERM on, which a program that is process 1 would otherwise ignore.
     docker.args(["run", "--rm", "--init", "--env=TINI_KILL_PROCESS_GROUP=1", "--network=host", "--log-driver=none"]);
+    docker.arg(format!("--cgroup-parent={CONTAINER_SLICE}"));
     docker.args(["--ulimit=memlock=-1", &format!("--shm-size={memory_kib}k"), "--workdir", CONTAINER_WORKDIR]);
     docker.args(boot.gpus.driver.and_then(cdi::all_gpus).map(|gpus| format!("--device={gpus}")));
     let mounts = job.mounts.iter().map(|path| (path.as_str(), path.as_str())).chain([(WORKDIR, CONTAINER_WORKDIR)]);

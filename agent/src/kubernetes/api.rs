@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::tools::run_tool;
+use crate::tools::{ask_tool, run_tool};
 use crate::warn_if_failed;
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
@@ -30,6 +30,11 @@ impl Api<'_> {
 
     pub fn host(&self) -> &str {
         self.server.split(':').next().unwrap_or_default()
+    }
+
+    pub fn get(&self, path: &str) -> io::Result<Value> {
+        let url = format!("https://{}{path}", self.server);
+        Ok(serde_json::from_str(&ask_tool("curl", &self.arguments(&url))?)?)
     }
 
     pub fn send(&self, method: &str, path: &str, kind: &str, body: &Value) -> io::Result<()> {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::api::{Api, text};
 
-const ROOT: &str = "/srv/claims";
+pub const ROOT: &str = "/srv/claims";
 const PROVISIONER: &str = "gpucloud/nfs";
 const PROVIDED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const VOLUMES: &str = "/api/v1/persistentvolumes";
@@ -33,8 +33,7 @@ pub fn provide(api: &Api) -> ! {
         fs::create_dir_all(directory(&name))?;
         // A pod may run as any user.
         fs::set_permissions(directory(&name), Permissions::from_mode(0o777))?;
-        // Another class may have this provisioner too, and its policy is not known here.
-        let policy = if spec["storageClassName"] == "standard" { "Delete" } else { "Retain" };
+        let class = api.get(&format!("/apis/storage.k8s.io/v1/storageclasses/{}", text(&spec["storageClassName"])))?;
         let volume = json!({
             "apiVersion": "v1",
             "kind": "PersistentVolume",
@@ -44,7 +43,7 @@ pub fn provide(api: &Api) -> ! {
                 "capacity": {"storage": spec["resources"]["requests"]["storage"]},
                 "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
                 "storageClassName": spec["storageClassName"],
-                "persistentVolumeReclaimPolicy": policy,
+                "persistentVolumeReclaimPolicy": class["reclaimPolicy"],
                 "mountOptions": ["nfsvers=4.2"],
                 "nfs": {"server": api.host(), "path": format!("/{name}")},
             },

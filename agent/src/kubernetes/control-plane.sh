@@ -2,7 +2,7 @@
 # Starts the control plane, or starts it again, with new certificates. kubeadm configures it, but its programs run as
 # services and not as pods, which needs no registry and no kubelet.
 set -Eeuo pipefail
-server=$1 tunnel_name=$2 network=$3 pods=$4 own_pod_address=$5
+server=$1 tunnel_name=$2 pods=$3 own_pod_address=$4
 # Where the cloud mounts its two volumes.
 state=/var/lib/kubernetes claims=/srv/claims
 log=/var/log/gpucloud-control-plane.log
@@ -118,6 +118,13 @@ addressType: IPv4
 endpoints: [{addresses: [$own_pod_address]}]
 ports: [{name: dns, port: 53, protocol: UDP}, {name: dns-tcp, port: 53, protocol: TCP}]
 END
+# Root owns the files of claims that were made without squashing, so a cluster that has such claims stays that way.
+if ! kubectl get configmap gpucloud-claims --namespace kube-system; then
+    squash=true
+    compgen -G "$claims/pvc-*" && [[ ! -e $state/has-claim-settings ]] && squash=false
+    kubectl create configmap gpucloud-claims --namespace kube-system --from-literal={clients=nodes,root-squash=$squash}
+    touch "$state/has-claim-settings"
+fi
 # Only once, so that its users can choose another default.
 if [[ ! -e $state/has-storage-class ]]; then
     kubectl apply --server-side --validate=false --filename - <<END
@@ -145,8 +152,6 @@ END
 serve coredns --property DynamicUser=yes --property AmbientCapabilities=CAP_NET_BIND_SERVICE \
     --property=LoadCredential={Corefile:"$PWD"/Corefile,coredns.conf:"$PWD"/coredns.conf} \
     coredns -conf /run/credentials/coredns.service/Corefile
-echo "$claims $network(rw,no_root_squash,no_subtree_check,fsid=0)" >/etc/exports
-systemctl start nfs-server
 
 sed -n 's/^ *client-.*-data: //p' admin.conf | while read -r part; do base64 --decode <<<"$part"; done >/run/gpucloud/admin.new
 mv /run/gpucloud/admin.{new,pem}

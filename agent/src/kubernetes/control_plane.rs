@@ -9,7 +9,7 @@ use gpucloud_agent::cluster::Membership;
 
 use super::api::Api;
 use super::pod_network::{self, CONTROL_PLANE, PODS};
-use super::{Complain, claims, insist, write_secret};
+use super::{Complain, claims, exports, insist, write_secret};
 use crate::network::ip;
 use crate::tools::run_tool;
 
@@ -31,8 +31,8 @@ pub fn run(
         pod_network::open_tunnel(boot)?;
         ip(&format!("address replace {CONTROL_PLANE}/32 dev tunl0"))?;
         write_secret("/run/gpucloud/ca.crt", ca).and_then(|()| write_secret("/run/gpucloud/ca.key", ca_key))?;
-        let network = format!("{}/{}", boot.gateway, boot.prefix_length);
-        let arguments = [server, tunnel_name, &network, PODS, CONTROL_PLANE];
+
+        let arguments = [server, tunnel_name, PODS, CONTROL_PLANE];
         run_tool("bash", &[&["-c", SCRIPT, "control-plane"][..], &arguments].concat())
     };
     let renew_if_due = || {
@@ -47,6 +47,11 @@ pub fn run(
         scope.spawn(|| pod_network::keep_routes(boot, &api));
         scope.spawn(|| claims::provide(&api));
         scope.spawn(|| claims::reclaim(&api));
+        scope.spawn(|| exports::follow_nodes(boot, &api));
+        scope.spawn(|| {
+            insist("serve its claims", complain, || exports::refresh(boot, &api));
+            exports::follow_settings(boot, &api)
+        });
         loop {
             thread::sleep(CHECK_INTERVAL);
             renew_if_due();

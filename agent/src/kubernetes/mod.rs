@@ -4,6 +4,7 @@ mod api;
 mod claims;
 mod control_plane;
 mod device_plugin;
+mod exports;
 mod grpc;
 mod node;
 mod pod_network;

@@ -37,7 +37,7 @@ fn range_of(node: &Value) -> Option<(Ipv4Addr, u8)> {
     first.parse().ok().zip(length.parse().ok())
 }
 
-fn address_of(node: &Value) -> Option<Ipv4Addr> {
+pub fn address_of(node: &Value) -> Option<Ipv4Addr> {
     let internal = node["status"]["addresses"].as_array()?.iter().find(|it| it["type"] == "InternalIP")?;
     text(&internal["address"]).parse().ok()
 }

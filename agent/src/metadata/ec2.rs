@@ -8,7 +8,6 @@ use super::http::{Request, Response};
 const TTL_HEADER: &str = "X-aws-ec2-metadata-token-ttl-seconds";
 const TOKEN_HEADER: &str = "X-aws-ec2-metadata-token";
 const MAX_TTL_S: i64 = 21_600;
-const REGION: &str = "gpucloud";
 
 pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
     let boot = &metadata.boot;
@@ -45,14 +44,12 @@ fn value(metadata: &Metadata, path: &str) -> Option<String> {
         "meta-data/instance-life-cycle" => if boot.spot { "spot" } else { "on-demand" }.to_owned(),
         "meta-data/hostname" | "meta-data/local-hostname" => boot.name.clone(),
         "meta-data/local-ipv4" => boot.address.to_string(),
-        "meta-data/placement/availability-zone" | "meta-data/placement/region" => REGION.to_owned(),
+        // There is no zone or region, here or in the document, because AWS's tools would send their requests there.
         "dynamic/instance-identity/document" => json!({
-            "accountId": REGION,
+            "accountId": "gpucloud",
             "instanceId": boot.vm_id,
             "instanceType": boot.instance_type,
             "privateIp": boot.address,
-            "availabilityZone": REGION,
-            "region": REGION,
         })
         .to_string(),
         _ => return None,

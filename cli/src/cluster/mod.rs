@@ -11,6 +11,7 @@ use std::time::Duration;
 use clap::Subcommand;
 use gpucloud_api::units::{parse_duration, parse_mib};
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
+use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{call, list, text};
 
@@ -62,7 +63,7 @@ pub enum Command {
     List,
     /// Show a cluster with its pools, and each node's step and why it is stuck
     Get { cluster: String },
-    /// Delete a cluster's VMs, the nodes first, and its volumes; an attached cluster itself stays
+    /// Delete a cluster's VMs, the nodes first, and its volumes; claims that are marked Retain stay, and so does an attached cluster
     #[command(visible_alias = "rm")]
     Delete {
         cluster: String,
@@ -93,7 +94,11 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::Get { cluster } => output.one(&get(session, &cluster).await?),
         Command::Delete { cluster, waiting } => {
             let cluster = get(session, &cluster).await?;
-            let rest = if cluster.attached { "" } else { ", its control plane and the data of all its claims" };
+            let rest = if cluster.attached {
+                ""
+            } else {
+                ", its control plane and the data of all its claims, unless one is marked Retain"
+            };
             output.confirm(&format!(
                 "delete the cluster {} with its {} nodes{rest}",
                 cluster.name,
@@ -105,7 +110,17 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
                 DeleteClusterRequest { cluster: cluster.id.clone() }
             )
             .await?;
+            let claims = GetVolumeRequest { volume: format!("{}-claims", cluster.name) };
+            let may_keep_claims = !cluster.attached && !waiting.no_wait;
             wait::until_gone(session, waiting, cluster).await?;
+            let kept = call!(client, VolumeServiceClient.get_volume, claims).await.ok();
+            if let Some(Volume { name, .. }) =
+                kept.filter(|volume| may_keep_claims && volume.state() != volume::State::Deleting)
+            {
+                eprintln!(
+                    "The volume {name} is kept, because a claim is marked Retain or the cluster could not be asked. `gcloudctl volume delete {name}` deletes it."
+                );
+            }
             output.json_or(&reply, || Ok(()))
         }
     }

@@ -30,6 +30,18 @@ pub enum Command {
         #[arg(long)]
         gid: Option<u32>,
     },
+    /// Set which tenants may create shares on it, and so may fill it; at first that is the tenant that it was added in
+    #[command(group(clap::ArgGroup::new("who").required(true)))]
+    Update {
+        filesystem: String,
+        #[arg(long, group = "who", value_delimiter = ',', value_name = "TENANT,...")]
+        tenants: Vec<String>,
+        #[arg(long, group = "who")]
+        all_tenants: bool,
+        /// Only operators create shares on it
+        #[arg(long, group = "who")]
+        no_tenants: bool,
+    },
     /// List the filesystems, and what keeps a host from using one
     #[command(visible_alias = "ls")]
     List,
@@ -58,8 +70,14 @@ pub async fn run(command: Command, Session { client, output, .. }: &Session) -> 
             }
             output.one(&added)
         }
-        Command::List => output
-            .list(&all().await?, "There is no filesystem. An operator can add one: gcloudctl filesystem add NAME PATH"),
+        Command::Update { filesystem, tenants, all_tenants, no_tenants: _ } => {
+            let request = UpdateFilesystemRequest { filesystem, tenants, all_tenants };
+            output.one(&call!(client, FilesystemServiceClient.update_filesystem, request).await?)
+        }
+        Command::List => output.list(
+            &all().await?,
+            "There is no filesystem for this tenant. An operator can add one: gcloudctl filesystem add NAME PATH",
+        ),
         Command::Remove { filesystem } => {
             let removed =
                 call!(client, FilesystemServiceClient.remove_filesystem, RemoveFilesystemRequest { filesystem })
@@ -79,6 +97,7 @@ impl Show for Filesystem {
         vec![
             ("Name", self.name.clone()),
             ("Path", self.path.clone()),
+            ("Tenants", if self.all_tenants { "all".to_owned() } else { self.tenants.join(", ") }),
             ("Ready hosts", self.ready_hosts.to_string()),
             ("Problems", problems(self).join("; ")),
         ]

@@ -19,6 +19,23 @@ pub struct Subject {
     waiting: Waiting,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Writers {
+    /// Its owner and the tenant's admins
+    Owner,
+    /// Every member of the tenant
+    Tenant,
+}
+
+impl From<Writers> for i32 {
+    fn from(writers: Writers) -> Self {
+        match writers {
+            Writers::Owner => share::Writers::Owner.into(),
+            Writers::Tenant => share::Writers::Tenant.into(),
+        }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Create an empty share; `vm create --share NAME:PATH` mounts it
@@ -33,6 +50,10 @@ pub enum Command {
         /// Put it on a network file system, where the VMs of many hosts can use it
         #[arg(long, value_name = "NAME", conflicts_with_all = ["size", "host"])]
         filesystem: Option<String>,
+        /// Who may mount it writable; all members may mount it with :ro
+        #[arg(long, default_value = "owner")]
+        writers: Writers,
+
         #[command(flatten)]
         waiting: Waiting,
     },
@@ -53,6 +74,10 @@ pub enum Command {
         gid: Option<u32>,
         #[arg(long)]
         read_only: bool,
+        /// Who may mount it writable; all members may mount it with :ro
+        #[arg(long, default_value = "owner")]
+        writers: Writers,
+
         #[command(flatten)]
         waiting: Waiting,
     },
@@ -61,6 +86,12 @@ pub enum Command {
     List,
     /// Show one share
     Get { share: String },
+    /// Change who may mount it writable
+    Update {
+        share: String,
+        #[arg(long)]
+        writers: Writers,
+    },
     /// Make it larger, while none of its VMs runs
     #[command(visible_alias = "resize")]
     Grow {
@@ -84,15 +115,24 @@ pub enum Command {
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create { size: Some(0), .. } => Err(Exit::Usage.because("--size must be at least 16M")),
-        Command::Create { name, size, host, filesystem, waiting } => {
-            let [host, filesystem] = [host, filesystem].map(Option::unwrap_or_default);
-            let request = CreateShareRequest { name, size_mib: size.unwrap_or(0), host, filesystem };
-            show_new(session, call!(client, ShareServiceClient.create_share, request).await?, waiting).await
-        }
-        Command::Grant { name, directory, host, filesystem, uid, gid, read_only, waiting } => {
+        Command::Create { name, size, host, filesystem, writers, waiting } => {
             let [host, filesystem] = [host, filesystem].map(Option::unwrap_or_default);
             let request =
-                GrantShareRequest { name, host, filesystem, directory, uid, gid: gid.unwrap_or(uid), read_only };
+                CreateShareRequest { name, size_mib: size.unwrap_or(0), host, filesystem, writers: writers.into() };
+            show_new(session, call!(client, ShareServiceClient.create_share, request).await?, waiting).await
+        }
+        Command::Grant { name, directory, host, filesystem, uid, gid, read_only, writers, waiting } => {
+            let [host, filesystem] = [host, filesystem].map(Option::unwrap_or_default);
+            let request = GrantShareRequest {
+                name,
+                host,
+                filesystem,
+                directory,
+                uid,
+                gid: gid.unwrap_or(uid),
+                read_only,
+                writers: writers.into(),
+            };
             show_new(session, call!(client, ShareServiceClient.grant_share, request).await?, waiting).await
         }
         Command::List => {
@@ -100,6 +140,10 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             output.list(&shares, "There is no share. Create one: gcloudctl share create NAME --size 100G")
         }
         Command::Get { share } => output.one(&Share::get(session, &share).await?),
+        Command::Update { share, writers } => {
+            let request = UpdateShareRequest { share, writers: writers.into() };
+            output.one(&call!(client, ShareServiceClient.update_share, request).await?)
+        }
         Command::Grow { subject: Subject { share, waiting }, size } => {
             let share =
                 call!(client, ShareServiceClient.grow_share, GrowShareRequest { share, size_mib: size }).await?;
@@ -177,6 +221,7 @@ impl Show for Share {
             ("Granted", yes(self.granted)),
             ("Directory", self.directory.clone()),
             ("Read-only", yes(self.read_only)),
+            ("Writers", self.writers().as_str_name().to_lowercase()),
             ("Reason", self.reason.clone()),
             ("Last error", self.error.clone()),
         ];

@@ -52,7 +52,7 @@ fn name_and_size(example: &str) -> Markup {
 
 fn shares(visit: &Visit, all: &[Share]) -> Markup {
     let row = |it: &Share| {
-        let name = html! { (it.name) (parts::tag(it.granted, "granted")) (parts::tag(it.read_only, "read-only")) };
+        let name = html! { (it.name) (parts::tag(it.granted, "granted")) (parts::tag(it.read_only, "read-only")) (parts::tag(!it.read_only && it.writers() == share::Writers::Tenant, "all members write")) };
         let size = if it.size_mib > 0 { format_mib(it.size_mib) } else { String::new() };
         let users = html! { @for vm in &it.vms { (vms::link(visit, vm)) " " } };
         let button = html! { @if it.vms.is_empty() && !it.granted && visit.may_change(&it.owner) { (delete(visit, "delete-share", &it.id, &it.name)) } };

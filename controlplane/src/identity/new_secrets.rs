@@ -15,9 +15,9 @@ const KEEP: Duration = Duration::from_secs(3600);
 const MAX_KEPT: usize = 10_000;
 
 struct NewSecret {
-secret: Vec<u8>,
-hash: Vec<u8>,
-made: Instant,
+    secret: Vec<u8>,
+    hash: Vec<u8>,
+    made: Instant,
 }
 
 /// The oldest secret comes first.

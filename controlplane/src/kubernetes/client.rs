@@ -33,7 +33,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 /// An empty object takes two bytes there and hundreds here, so these two bound the memory. A pod has some 500 values.
 const MAX_VALUES: usize = 1 << 20;
-const MAX_ITEMS: usize = 1000;
+pub const MAX_ITEMS: usize = 1000;
 const MAX_MESSAGE_CHARS: usize = 300;
 
 #[derive(Debug)]

@@ -63,6 +63,9 @@ objects! {
 
     DaemonSet { spec: DaemonSetSpec }
     DaemonSetSpec { template: Pod }
+    PersistentVolume { spec: PersistentVolumeSpec }
+    PersistentVolumeSpec { persistent_volume_reclaim_policy: String, nfs: Nfs }
+    Nfs { server: String }
     TokenRequest { status: TokenStatus }
     TokenStatus { token: String }
 }

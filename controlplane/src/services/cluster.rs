@@ -15,8 +15,8 @@ use super::{Api, cluster_view, vm_image};
 use crate::kubernetes::client::Kube;
 use crate::kubernetes::{authority, kubeconfig, members, tunnel};
 use crate::loops::placement::place_new;
-use crate::state::State;
 use crate::state::store::{self, command::Action};
+use crate::state::{CLAIMS_PATH, State};
 
 const CONTROL_PLANE: &str = "-control";
 const MIN_MEMORY_MIB: u32 = GIB;
@@ -87,7 +87,7 @@ impl Call<CreateClusterRequest> {
 
         // The agent knows these paths.
         for (suffix, size_mib, path) in
-            [("state", STATE_MIB, "/var/lib/kubernetes"), ("claims", storage_mib, "/srv/claims")]
+            [("state", STATE_MIB, "/var/lib/kubernetes"), ("claims", storage_mib, CLAIMS_PATH)]
         {
             let volume_id = VolumeId::from_entropy(self.leader.ambient.entropy()).to_string();
             volumes.push(store::Store {

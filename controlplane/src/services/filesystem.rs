@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use gpucloud_api::ids::{self, FilesystemId};
 use gpucloud_api::link;
 use gpucloud_api::mounts::absolute_path;
@@ -26,8 +28,27 @@ impl FilesystemService for Api {
             uid: checked_id(uid.unwrap_or(NOBODY))?,
             gid: checked_id(gid.or(*uid).unwrap_or(NOBODY))?,
             fingerprint: String::new(),
+            tenant_ids: vec![call.tenant().to_owned()],
+            is_for_all_tenants: false,
         };
         let id = call.commit(|_| Ok(Action::AddFilesystem(new))).await?;
+        call.reply(|state| Ok(view(state, state.filesystems.require(&id)?, true)))
+    }
+
+    async fn update_filesystem(&self, request: Request<UpdateFilesystemRequest>) -> Reply<Filesystem> {
+        let call = self.call(request)?;
+        let id = call.commit(|state| {
+            state.check_protocol(2, "filesystem update")?;
+            let filesystem = state.filesystems.find(CLOUD, &call.message.filesystem)?.id.clone();
+            let tenant_ids = call.message.tenants.iter().map(|name| Ok(state.tenants.find(CLOUD, name)?.id.clone()));
+            let tenants = tenant_ids.collect::<Result<BTreeSet<_>, Status>>()?.into_iter().collect();
+            Ok(Action::UpdateFilesystem(UpdateFilesystemRequest {
+                filesystem,
+                tenants,
+                all_tenants: call.message.all_tenants,
+            }))
+        });
+        let id = id.await?;
         call.reply(|state| Ok(view(state, state.filesystems.require(&id)?, true)))
     }
 
@@ -35,7 +56,13 @@ impl FilesystemService for Api {
         let call = self.call(request)?;
         call.reply(|state| {
             let in_full = call.caller.is_operator();
-            let from = |first: &str| state.filesystems.in_scope(CLOUD, first).map(|it| view(state, it, in_full));
+            let from = |first: &str| {
+                state
+                    .filesystems
+                    .in_scope(CLOUD, first)
+                    .filter(|filesystem| in_full || state.may_fill(filesystem, call.tenant()))
+                    .map(|it| view(state, it, in_full))
+            };
             let (filesystems, next_page_token) = paginate(&call.message.page, from, |it| it.name.clone());
             Ok(ListFilesystemsResponse { filesystems, next_page_token })
         })
@@ -73,7 +100,17 @@ fn view(state: &State, filesystem: &link::Filesystem, in_full: bool) -> Filesyst
         .in_scope(CLOUD, "")
         .filter(|host| !host.is_providers() && host.inventory().serves_shares && !host.is_simulated());
     match in_full {
-        true => Filesystem { id, name, ready_hosts, path, uid, gid, mounts: hosts.map(mount).collect() },
+        true => Filesystem {
+            id,
+            name,
+            ready_hosts,
+            path,
+            uid,
+            gid,
+            mounts: hosts.map(mount).collect(),
+            tenants: state.tenants_of(filesystem),
+            all_tenants: filesystem.is_for_all_tenants,
+        },
         false => Filesystem { id, name, ready_hosts, ..Filesystem::default() },
     }
 }

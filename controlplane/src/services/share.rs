@@ -4,7 +4,7 @@ use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::mounts::{absolute_path, path_below};
 use gpucloud_api::timestamp;
 use gpucloud_api::units::GIB;
-use gpucloud_api::v1::share::State as ShareState;
+use gpucloud_api::v1::share::{State as ShareState, Writers};
 use gpucloud_api::v1::share_service_server::ShareService;
 use gpucloud_api::v1::*;
 use prost::Message;
@@ -25,14 +25,19 @@ const MAX_LISTED_VMS: usize = 100;
 impl ShareService for Api {
     async fn create_share(&self, request: Request<CreateShareRequest>) -> Reply<Share> {
         let call = self.call(request)?;
-        let CreateShareRequest { name, size_mib, host, filesystem } = &call.message;
+        let CreateShareRequest { name, size_mib, host, filesystem, .. } = &call.message;
         let share = call.new_store(ShareId::from_entropy(self.core.ambient.entropy()).to_string(), name)?;
+        let share = Store { only_owner_writes: call.message.writers() != Writers::Tenant, ..share };
         let id = call.commit(|state| match (filesystem.as_str(), *size_mib, host.as_str()) {
             ("", 0, _) => call.create_with_disk(state, share, DEFAULT_SIZE_MIB, host),
             ("", ..) => call.create_with_disk(state, share, *size_mib, host),
             (_, 0, "") => {
                 let (on, path) = (state.filesystems.find(CLOUD, filesystem)?, format!("{MANAGED_SHARES}/{}", share.id));
-                let directory = Some(Directory { path, uid: on.uid, gid: on.gid, ..Directory::default() });
+                if !call.caller.is_operator() && !state.may_fill(on, call.tenant()) {
+return Err(Status::permission_denied(format!(
+"this tenant may not create shares on {}; an operator can allow that with `gcloudctl filesystem update`", on.name)));
+}
+let directory = Some(Directory { path, uid: on.uid, gid: on.gid, ..Directory::default() });
                 let host_id = state.host_with(on)?.id.clone();
                 Ok(Action::CreateStore(Store { directory, filesystem_id: on.id.clone(), host_id, ..share }))
             }
@@ -45,6 +50,7 @@ impl ShareService for Api {
         let call = self.call(request)?;
         let grant = &call.message;
         let share = call.new_store(ShareId::from_entropy(self.core.ambient.entropy()).to_string(), &grant.name)?;
+        let share = Store { only_owner_writes: grant.writers() != Writers::Tenant, ..share };
         let (uid, gid) = (checked_id(grant.uid)?, checked_id(grant.gid)?);
         let id = call.commit(|state| {
             let (filesystem_id, host, path) = match (grant.filesystem.as_str(), grant.host.as_str()) {
@@ -83,6 +89,19 @@ impl ShareService for Api {
                 next_page_token,
             })
         })
+    }
+
+    async fn update_share(&self, request: Request<UpdateShareRequest>) -> Reply<Share> {
+        let call = self.call(request)?;
+        let id = call.commit(|state| {
+            let share = call.own_store(state, SHARE, &call.message.share)?.id.clone();
+            state.check_protocol(2, "--writers")?;
+            match call.message.writers() {
+                Writers::Unspecified => Err(Status::invalid_argument("writers must be OWNER or TENANT")),
+                writers => Ok(Action::UpdateShare(UpdateShareRequest { share, writers: writers.into() })),
+            }
+        });
+        call.reply_with_share(&id.await?)
     }
 
     async fn grow_share(&self, request: Request<GrowShareRequest>) -> Reply<Share> {
@@ -149,6 +168,7 @@ impl<T: Message> Call<T> {
             granted: granted.is_some(),
             directory: granted.filter(|_| self.caller.is_operator()).map(full_path).unwrap_or_default(),
             read_only: share.read_only,
+            writers: share.writers().into(),
             vms: state.vms.using(&share.id).take(MAX_LISTED_VMS).map(|vm| vm.name.clone()).collect(),
             tenant: state.tenant_name(&share.tenant_id),
             owner: state.owner_name(&share.owned()),

@@ -23,6 +23,8 @@ const TICKET_LIFETIME_MS: i64 = 3_600_000;
 /// Its ticket must fit in a request, in hex.
 const MAX_MANIFEST_BYTES: usize = 48 << 10;
 
+const MAX_LISTED_FILES: usize = 200;
+
 pub type Tickets = BoxStream<'static, Result<Uploaded, Status>>;
 
 /// What neither its disks nor tenants' images have taken.
@@ -53,7 +55,7 @@ impl Call<()> {
         let open = Open { target: Target::Upload.into(), upload: Some(header), ..Open::default() };
         let bytes = stream::iter([Ok(first)]).chain(messages).map_ok(|message| Chunk { data: message.data });
         let answer = self.leader.links.open(host, open, bytes.boxed()).await?;
-        Ok(self.tickets(answer, move |found| match kind {
+        Ok(self.tickets(answer, false, move |found| match kind {
             Kind::Disk if given.has_firmware() => (Source::Imported, Manifest { firmware: given.firmware, ..found }),
             Kind::Disk => (Source::Imported, found),
             Kind::Parts => (Source::Pushed, Manifest { firmware: 0, ..given }),
@@ -92,11 +94,17 @@ impl Call<CaptureVmRequest> {
             }
             self.check_allowance(state, vm.sizes().disk_mib.min(MAX_IMAGE_MIB)).map(|()| vm.clone())
         })?;
-        self.witness(Happening::to(&vm.owned(), "capture")).await?;
-        let open = Open { target: Target::Capture.into(), vm_id: vm.id.clone(), ..Open::default() };
+        let keeps_credentials = self.message.keep_credentials;
+        self.witness(Happening::to(&vm.owned(), "capture").because(if keeps_credentials {
+            "with its credentials"
+        } else {
+            ""
+        }))
+        .await?;
+        let open = Open { target: Target::Capture.into(), vm_id: vm.id.clone(), keeps_credentials, ..Open::default() };
         let answer = self.leader.links.open((&vm.host_id).into(), open, stream::pending().boxed()).await?;
         let manifest = vm.manifest().cloned().unwrap_or_default();
-        Ok(self.tickets(answer, |_| (Source::Captured, manifest)))
+        Ok(self.tickets(answer, !keeps_credentials, |_| (Source::Captured, manifest)))
     }
 }
 
@@ -114,22 +122,30 @@ impl<T: Send + Sync + 'static> Call<T> {
     fn tickets(
         self,
         mut answer: Chunks,
+        must_be_cleaned: bool,
         describe: impl FnOnce(Manifest) -> (Source, Manifest) + Send + 'static,
     ) -> Tickets {
         let ticket = async move {
             let chunk = answer.try_next().await.ok().flatten();
             let intake = chunk.and_then(|chunk| Intake::decode(chunk.data.as_slice()).ok());
-            let Intake { image, error, is_invalid } =
+            let Intake { image, error, is_invalid, left_out } =
                 intake.ok_or_else(|| Status::aborted("its host broke off; try again"))?;
             let code = if is_invalid { Code::InvalidArgument } else { Code::FailedPrecondition };
             let Image { root, kernel, initramfs, manifest, qcow2_mib, .. } =
                 image.ok_or_else(|| Status::new(code, bounded(&error, MAX_REASON_CHARS)))?;
+            if must_be_cleaned && left_out.is_none() {
+                return Err(Status::failed_precondition(
+                    "its host's release cannot leave out credentials; upgrade that host, or add --keep-credentials",
+                ));
+            }
+            let left_out = left_out.unwrap_or_default().values;
+            let left_out = left_out.iter().take(MAX_LISTED_FILES).map(|path| bounded(path, MAX_REASON_CHARS)).collect();
             let (source, manifest) = describe(manifest.unwrap_or_default());
             let (source, manifest) = (source.into(), Some(manifest));
             let image = Some(Image { root, kernel, initramfs, qcow2_mib, source, manifest, ..Image::default() });
             let ticket = Ticket { tenant_id: self.tenant().to_owned(), time_ms: self.leader.ambient.now_ms(), image };
             let sealed = self.leader.keys().secrets.seal(&ticket.encode_to_vec());
-            Ok(Uploaded { ticket: hex::encode(sealed.map_err(|error| Status::internal(error.to_string()))?) })
+            Ok(Uploaded { left_out, ticket: hex::encode(sealed.map_err(|error| Status::internal(error.to_string()))?) })
         };
         stream::once(ticket).boxed()
     }

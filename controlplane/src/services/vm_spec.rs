@@ -135,6 +135,16 @@ pub fn checked_timeouts(timeouts: Option<Timeouts>) -> Result<Option<Timeouts>, 
 fn shares(state: &State, caller: &Caller, wanted: &[ShareMount]) -> Result<Vec<ShareMount>, Status> {
     let resolve = |mount: &ShareMount| {
         let share = state.stores.find(StoreKind::Share, caller.tenant.as_str(), &mount.share)?;
+        if share.only_owner_writes
+            && !mount.read_only
+            && !share.read_only
+            && caller.check_owns(state, &share.owned()).is_err()
+        {
+            let (name, owner) = (&share.name, state.owner_name(&share.owned()));
+            return Err(Status::permission_denied(format!(
+                "only {owner} and admins may write to the share {name}; mount it with :ro, or ask for `gcloudctl share update {name} --writers tenant`"
+            )));
+        }
         Ok(ShareMount {
             share: share.id.clone(),
             path: mount_path(&mount.path, &share.name)?,

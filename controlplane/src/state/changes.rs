@@ -21,6 +21,7 @@ pub(super) enum Subject {
     Role { tenant_id: String, user_id: String },
     Vm(String),
     Store(String),
+    Filesystem(String),
     Owner(String),
     Host(String),
     Circuit(String),
@@ -40,6 +41,8 @@ impl Subject {
             Action::SetRole(set) => Self::Role { tenant_id: set.tenant_id.clone(), user_id: set.user_id.clone() },
             Action::UpdateVm(update) => Self::Vm(update.id.clone()),
             Action::GrowStore(grow) => Self::Store(grow.id.clone()),
+            Action::UpdateShare(update) => Self::Store(update.share.clone()),
+            Action::UpdateFilesystem(update) => Self::Filesystem(update.filesystem.clone()),
             Action::SetOwner(set) => Self::Owner(set.id.clone()),
             Action::ConfigureHost(update) => Self::Host(update.host.clone()),
             Action::SetCircuit(set) => Self::Circuit(set.name.clone()),
@@ -164,7 +167,16 @@ impl State {
                 values.set_limits(spec.limits);
                 values.set_timeouts("", spec.timeouts);
             }
-            Subject::Store(id) => values.set("size", format_mib(self.stores.get(id)?.size_mib)),
+            Subject::Store(id) => {
+                let store = self.stores.get(id)?;
+                values.set("size", format_mib(store.size_mib));
+                values.set("writers", store.writers().as_str_name().to_lowercase());
+            }
+            Subject::Filesystem(id) => {
+                let filesystem = self.filesystems.get(&id.into())?;
+                values.set("tenants", list(self.tenants_of(filesystem)));
+                values.set("all tenants", filesystem.is_for_all_tenants);
+            }
             Subject::Owner(id) => values.set("owner", self.owner_name(&self.possession(id).ok()?)),
             Subject::Host(id) => {
                 let host = self.hosts.get(&id.into())?;

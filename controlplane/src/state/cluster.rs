@@ -5,12 +5,14 @@ use std::net::Ipv4Addr;
 use gpucloud_api::ids::ClusterId;
 use tonic::Status;
 
-use super::store::{Cluster, CreateCluster, DeleteStore, Store, Vm};
+use super::store::{Cluster, CreateCluster, DeleteStore, Happening, Store, Vm};
 use super::table::object;
 use super::{Applied, Object, Owned, State, Topic};
 
 const MAX_PER_TENANT: usize = 16;
 const API_PORT: u16 = 6443;
+/// Where the control plane mounts its volume for claims. The agent knows this path.
+pub const CLAIMS_PATH: &str = "/srv/claims";
 
 object!(Cluster, ClusterId, "cluster", "cluster list", |it| (&it.name, &it.tenant_id));
 
@@ -26,6 +28,11 @@ impl Cluster {
 
     fn volume_ids(&self) -> impl Iterator<Item = &str> {
         self.control_plane.iter().flat_map(Vm::store_ids)
+    }
+
+    fn claims_volume_id(&self) -> Option<&str> {
+        let mut attachments = self.control_plane.iter().flat_map(|vm| &vm.volumes);
+        attachments.find(|attachment| attachment.path == CLAIMS_PATH).map(|attachment| attachment.volume_id.as_str())
     }
 
     pub fn check_stays(&self) -> Result<(), Status> {
@@ -84,7 +91,11 @@ impl State {
     }
 
     pub(super) fn delete_cluster(&mut self, id: &str) -> Applied {
-        let cluster = Cluster { deleting: true, ..self.clusters.require(id)?.clone() };
+        let mut cluster = self.clusters.require(id)?.clone();
+        if !cluster.deleting {
+            cluster.deleting = true;
+            cluster.keeps_claims = self.runs_protocol(2) && self.may_have_claims(&cluster);
+        }
         for pool in self.node_pools.in_scope(id, "").map(Object::id).collect::<Vec<_>>() {
             self.node_pools.remove(&pool);
         }
@@ -95,10 +106,28 @@ impl State {
         Ok(id.to_owned())
     }
 
-    /// Once its control plane has gone. A volume that another VM has taken since stays.
+    /// Whether a real control plane has had its volume for claims.
+    fn may_have_claims(&self, cluster: &Cluster) -> bool {
+        let volume = cluster.claims_volume_id().and_then(|id| self.stores.get(id));
+        volume.and_then(|volume| self.hosts.get(&(&volume.host_id).into())).is_some_and(|host| !host.is_simulated())
+    }
+
+    pub(super) fn release_claims(&mut self, id: &str) -> Applied {
+        self.clusters.put(Cluster { keeps_claims: false, ..self.clusters.require(id)?.clone() });
+        Ok(id.to_owned())
+    }
+
+    /// Removes a cluster whose control plane has gone, and its volumes. A volume that another VM has taken since stays.
     pub(super) fn forget_cluster(&mut self, id: &str) -> Applied {
-        for volume in self.clusters.remove(&id.into()).iter().flat_map(Cluster::volume_ids) {
-            self.delete_store(DeleteStore { id: volume.to_owned(), host_id: String::new() }).ok();
+        let Some(cluster) = self.clusters.remove(&id.into()) else { return Ok(id.to_owned()) };
+        for volume_id in cluster.volume_ids() {
+            if !cluster.keeps_claims || cluster.claims_volume_id() != Some(volume_id) {
+                self.delete_store(DeleteStore { id: volume_id.to_owned(), host_id: String::new() }).ok();
+            } else if let Ok(volume) = self.possession(volume_id) {
+                let cause =
+                    format!("the cluster {} had a claim that is marked Retain, or could not be asked", cluster.name);
+                self.observe(Happening::to(&volume, "keep").because(cause));
+            }
         }
         Ok(id.to_owned())
     }

@@ -114,6 +114,10 @@ impl State {
             Action::Move(wish) => owned("move", &wish.id)?.because(format!("to {}", self.host_name(&wish.host_id))),
             Action::CancelMove(id) => owned("cancel-move", id)?,
             Action::AddFilesystem(new) => happening("filesystem.add", CLOUD, &new.id, &new.name).because(&new.path),
+            Action::UpdateShare(update) => owned("update", &update.share)?,
+            Action::UpdateFilesystem(update) => {
+                about(&self.filesystems, "filesystem.update", CLOUD, &update.filesystem)
+            }
             Action::RemoveFilesystem(id) => about(&self.filesystems, "filesystem.remove", CLOUD, id),
             Action::SetOwner(set) => owned("give", &set.id)?.because(format!("to {}", user_name(&set.user_id))),
             Action::CreateTenant(tenant) => happening("tenant.create", &tenant.id, &tenant.id, &tenant.name),
@@ -208,6 +212,7 @@ impl State {
             | Action::StartVms(_)
             | Action::ExpireVm(_)
             | Action::ForgetCluster(_)
+            | Action::ReleaseClaims(_)
             | Action::ReleaseNode(_)
             | Action::UpdateController(_)
             | Action::ForgetController(_)

@@ -3,6 +3,7 @@
 
 use gpucloud_api::ids::FilesystemId;
 use gpucloud_api::link::{Filesystem, Sighting};
+use gpucloud_api::v1::UpdateFilesystemRequest;
 use tonic::Status;
 
 use super::store::{Host, Store};
@@ -44,9 +45,31 @@ impl State {
         })
     }
 
+    pub fn may_fill(&self, filesystem: &Filesystem, tenant_id: &str) -> bool {
+        filesystem.is_for_all_tenants
+            || filesystem.tenant_ids.iter().any(|id| id == tenant_id)
+            || !self.runs_protocol(2)
+    }
+
+    /// The names of the tenants that it is opened to one by one.
+    pub fn tenants_of(&self, filesystem: &Filesystem) -> Vec<String> {
+        filesystem.tenant_ids.iter().filter_map(|id| Some(self.tenants.get(&id.into())?.name.clone())).collect()
+    }
+
+    pub(super) fn update_filesystem(&mut self, update: UpdateFilesystemRequest) -> Applied {
+        let old = self.filesystems.require(&update.filesystem)?.clone();
+        self.filesystems.put(Filesystem { tenant_ids: update.tenants, is_for_all_tenants: update.all_tenants, ..old });
+        Ok(update.filesystem)
+    }
+
     pub(super) fn add_filesystem(&mut self, mut new: Filesystem) -> Applied {
+        if !self.runs_protocol(2) {
+            new.tenant_ids.clear();
+        }
         match self.filesystems.all().find(|old| old.path == new.path) {
-            Some(old) if old.name == new.name => new.id = old.id.clone(),
+            Some(old) if old.name == new.name => {
+                new = Filesystem { uid: new.uid, gid: new.gid, fingerprint: String::new(), ..old.clone() };
+            }
             Some(old) => return Err(Status::already_exists(format!("the filesystem {} has that path", old.name))),
             None if self.filesystems.all().count() >= MAX_FILESYSTEMS => {
                 return Err(Status::resource_exhausted(format!("a cloud has at most {MAX_FILESYSTEMS} filesystems")));

@@ -48,6 +48,7 @@ mod rental;
 mod restore;
 mod room;
 mod settings;
+mod share_writers;
 mod shelter;
 mod ssh_key;
 mod stock;
@@ -74,6 +75,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 pub use audit::events_prefix;
+pub use cluster::CLAIMS_PATH;
 pub use controller::{controller_id, protocols_of};
 pub use filesystem::MANAGED_SHARES;
 pub use funds::{Limit, TICK_S};
@@ -289,6 +291,9 @@ impl State {
             Action::RotateKeys(rotate) => self.rotate_keys(rotate),
             Action::ReplaceSecret(replace) => self.replace_secret(replace),
             Action::ConfirmRestore(_) => self.confirm_restore(),
+            Action::UpdateShare(update) => self.update_share(update),
+            Action::UpdateFilesystem(update) => self.update_filesystem(update),
+            Action::ReleaseClaims(id) => self.release_claims(&id),
             Action::AnnounceDeletion(id) => self.announce_deletion(&id),
         }
     }

@@ -3,10 +3,13 @@
 //! Controllers of two releases apply the same log during an upgrade, and must come to the same state. A rule that a
 //! version adds therefore asks [`State::runs_protocol`] first.
 
+use std::collections::BTreeSet;
+
 use tonic::Status;
 
+use super::pool::OPERATORS_TENANT;
 use super::store::Vm;
-use super::{Applied, Object, State};
+use super::{Applied, CLOUD, Object, State};
 
 impl State {
     /// Whether this version of the protocol, or a later one, is in force.
@@ -38,6 +41,18 @@ impl State {
         let ended_jobs = self.jobs.all().filter(|job| job.end_time_ms > 0);
         for node in Vec::from_iter(ended_jobs.flat_map(|job| self.nodes_of(job)).cloned()) {
             self.put_vm(Vm { is_job_over: true, ..node });
+        }
+
+        // A filesystem stays open to the tenants that have created shares on it, and to the operator's own.
+        let operators = self.tenants.find(CLOUD, OPERATORS_TENANT).ok().map(|tenant| tenant.id.clone());
+        for mut filesystem in Vec::from_iter(self.filesystems.all().cloned()) {
+            let shares = self
+                .stores
+                .all()
+                .filter(|share| share.filesystem_id == filesystem.id && share.has_files_on_a_filesystem());
+            let tenant_ids = BTreeSet::from_iter(shares.map(|share| share.tenant_id.clone()).chain(operators.clone()));
+            filesystem.tenant_ids = tenant_ids.into_iter().collect();
+            self.filesystems.put(filesystem);
         }
 
         // A host without isolation stays with the tenant that has been using it, if there is only one.

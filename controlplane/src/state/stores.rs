@@ -113,7 +113,8 @@ impl State {
         }
         self.check_place_on_filesystem(&store)?;
         self.check_disk_quota(&store.owned(), store.size_mib)?;
-        let store = Store { create_time_ms: self.now_ms, ..store };
+        let only_owner_writes = store.only_owner_writes && self.runs_protocol(2);
+        let store = Store { create_time_ms: self.now_ms, only_owner_writes, ..store };
         if store.host_id.is_empty() {
             self.put_store(store);
             return Ok(id);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::link::{Blob, Image, Intake};
 use gpucloud_api::v1::upload_header::Kind;
-use gpucloud_api::v1::{Manifest, UploadHeader};
+use gpucloud_api::v1::{Manifest, Strings, UploadHeader};
 use gpucloud_api::{Invalid, invalid};
 use prost::Message;
 use tempfile::TempDir;
@@ -18,7 +18,8 @@ use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::convert::Converter;
+use super::convert::{Converter, RAW};
+use super::credentials;
 use super::inspect::{self, HEAD_BYTES};
 use super::stock::UNCLAIMED;
 use crate::keeper::jail;
@@ -45,26 +46,29 @@ pub fn clean_up(storage: &Storage) -> Result<()> {
 pub fn upload(host: Arc<Facilities>, header: UploadHeader) -> Duplex {
     let ((writer, mut bytes), (outbox, messages)) = (tokio::io::duplex(PIECE_BYTES), mpsc::channel(1));
     tokio::spawn(async move {
-        answer(outbox, receive(&host, &header, &mut bytes)).await;
+        let received =
+            async { Ok(Intake { image: Some(receive(&host, &header, &mut bytes).await?), ..Intake::default() }) };
+        answer(outbox, received).await;
         // A write that failed would end the stream before an early refusal had gone out.
         tokio::io::copy(&mut bytes, &mut tokio::io::sink()).await.ok();
     });
     Duplex::answering(writer, messages)
 }
 
-pub fn capture(host: Arc<Facilities>, vm_id: String) -> Duplex {
+pub fn capture(host: Arc<Facilities>, vm_id: String, keeps_credentials: bool) -> Duplex {
     let (outbox, messages) = mpsc::channel(1);
-    tokio::spawn(async move { answer(outbox, copy_disk(&host, &vm_id)).await });
+    tokio::spawn(async move { answer(outbox, copy_disk(&host, &vm_id, keeps_credentials)).await });
     Duplex::of_messages(messages)
 }
 
-async fn answer(outbox: mpsc::Sender<Vec<u8>>, work: impl Future<Output = Result<Image>>) {
+async fn answer(outbox: mpsc::Sender<Vec<u8>>, work: impl Future<Output = Result<Intake>>) {
     let intake = tokio::select! {
         () = outbox.closed() => return,
-        outcome = work => match outcome {
-            Ok(image) => Intake { image: Some(image), ..Intake::default() },
-            Err(error) => Intake { error: format!("{error:#}"), is_invalid: error.is::<Invalid>(), image: None },
-        },
+        outcome = work => outcome.unwrap_or_else(|error| Intake {
+            error: format!("{error:#}"),
+            is_invalid: error.is::<Invalid>(),
+            ..Intake::default()
+        }),
     };
     outbox.send(intake.encode_to_vec()).await.ok();
 }
@@ -75,7 +79,7 @@ fn workplace(storage: &Storage) -> Result<TempDir> {
     open_up(directory.path()).map(|()| directory)
 }
 
-fn open_up(path: &Path) -> Result<()> {
+pub(super) fn open_up(path: &Path) -> Result<()> {
     Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
 }
 
@@ -138,7 +142,7 @@ fn qcow2_mib(path: &Path) -> Result<Option<u32>> {
     Ok(inspect::qcow2_mib(&head)?)
 }
 
-async fn copy_disk(host: &Facilities, vm_id: &str) -> Result<Image> {
+async fn copy_disk(host: &Facilities, vm_id: &str, keeps_credentials: bool) -> Result<Intake> {
     let (storage, dir) = (&host.storage, host.storage.vm_dir(&vm_id.into()));
     let (record, disk) = (Record::load(&dir)?, dir.file(DISK));
     let pinned = record.image.filter(|_| disk.exists()).context("the VM has never booted")?;
@@ -156,7 +160,18 @@ async fn copy_disk(host: &Facilities, vm_id: &str) -> Result<Image> {
     // Its last VMM's user has it, unless it has come from another host since.
     let user = host.platform.has_jails.then_some(if before.uid() == 0 { CONVERTER } else { before.uid() });
     std::os::unix::fs::chown(&disk, user.filter(|user| *user == CONVERTER), None)?;
-    let flat = Converter { directory: &home, user, free_bytes: storage.free_bytes()? }.flatten(DISK, "qcow2").await?;
+    let converter = || anyhow::Ok(Converter { directory: &home, user, free_bytes: storage.free_bytes()? });
+    let (flat, left_out) = if keeps_credentials {
+        (converter()?.flatten(DISK, "qcow2").await?, None)
+    } else {
+        let written_bytes = (before.blocks() + dir.file(&base).metadata()?.blocks()) * 512;
+        ensure!(written_bytes < storage.free_bytes()?, FULL);
+        converter()?.unpack(DISK).await?;
+        let values = credentials::remove_from(&converter()?)
+            .await
+            .context("cannot leave out credentials, and --keep-credentials was not given")?;
+        (converter()?.flatten(RAW, "raw").await?, Some(Strings { values }))
+    };
     let is_untouched = disk.metadata()?.modified()? == before.modified()? && Record::load(&dir)?.run == record.run;
     ensure!(is_untouched, "the VM was started meanwhile");
 
@@ -164,13 +179,14 @@ async fn copy_disk(host: &Facilities, vm_id: &str) -> Result<Image> {
         let length = storage.image(digest).metadata().ok().filter(|_| !digest.is_empty())?.len();
         Some(Blob { digest: digest.clone(), bytes: length })
     };
-    Ok(Image {
+    let image = Image {
         qcow2_mib: qcow2_mib(&flat)?.context("qemu-img wrote no qcow2 file")?,
         root: Some(shelve(storage, flat).await?),
         kernel: part(&pinned.kernel),
         initramfs: part(&pinned.initramfs),
         ..Image::default()
-    })
+    };
+    Ok(Intake { image: Some(image), left_out, ..Intake::default() })
 }
 
 async fn shelve(storage: &Storage, path: PathBuf) -> Result<Blob> {

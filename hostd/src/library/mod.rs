@@ -1,6 +1,8 @@
 //! A host's images: those that its machine has built, and the parts that it fetches from other hosts by digest.
 
 mod convert;
+mod credentials;
+mod ext4;
 pub mod inspect;
 pub mod intake;
 mod scrub_images;

@@ -16,6 +16,11 @@ use seccompiler::{
 
 /// virtiofsd holds one for each file that its guest has looked up.
 const MAX_OPEN_FILES: u64 = 1 << 20;
+/// How many files a virtiofsd can count on holding. It gets more only if the daemon may raise its own limit.
+pub fn max_open_files() -> u64 {
+    process::getrlimit(Resource::Nofile).maximum.map_or(MAX_OPEN_FILES, |limit| limit.min(MAX_OPEN_FILES))
+}
+
 /// Each with the position of its mode.
 const CALLS_WITH_A_MODE: [(i64, u8); 9] = [
     (libc::SYS_chmod, 1),

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
+pub use confine::max_open_files;
 use gpucloud_api::blocks::STORE_DISK;
 use gpucloud_api::files::if_present;
 use gpucloud_api::link::{Directory, Filesystem, ShareOrder};

@@ -84,7 +84,7 @@ impl Handle {
                 let offset = open.offset.max(job_log::start_of_tail(&path, open.tail_bytes));
                 Ok(job_log::read(path, offset, move || follow && self.may_write_more()))
             }
-            Target::Capture => Ok(intake::capture(self.host, open.vm_id.clone())),
+            Target::Capture => Ok(intake::capture(self.host, open.vm_id.clone(), open.keeps_credentials)),
             _ => bail!("this host does not know that kind of stream"),
         }
     }

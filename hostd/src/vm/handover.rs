@@ -76,13 +76,19 @@ impl Handover {
 
     fn boot(&self) -> Boot {
         let order = &self.order;
+        let max_open_files = crate::share::max_open_files();
         let of_host = self.shares.iter().map(|it| Mount {
+            max_open_files,
             tag: it.name.clone(),
             path: format!("/mnt/{}", it.name),
             read_only: true,
         });
-        let of_tenant =
-            order.shares.iter().map(|it| Mount { tag: it.id.clone(), path: it.path.clone(), read_only: it.read_only });
+        let of_tenant = order.shares.iter().map(|it| Mount {
+            tag: it.id.clone(),
+            path: it.path.clone(),
+            read_only: it.read_only,
+            max_open_files,
+        });
         let driver = match self.image.driver() {
             manifest::Driver::NoDriver => None,
             manifest::Driver::Nvidia => Some(Driver::Nvidia),

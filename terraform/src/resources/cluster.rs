@@ -37,9 +37,8 @@ pub fn declared() -> Declared {
         output("server", TEXT, "As its nodes reach it.").follows(&["kubeconfig", "context"]),
         output("version", TEXT, "Of Kubernetes.").follows(&["kubeconfig", "context"]),
     ];
-    let about =
-        "A Kubernetes cluster. To destroy it deletes its nodes and its claims, but not an attached cluster itself.";
-    declare(("cluster", EXAMPLE), about, attributes, Kubernetes)
+    let about = "A Kubernetes cluster. Destroying it deletes its nodes, and its claims unless one is marked `Retain`. An attached cluster itself stays.";
+    declare(("cluster", EXAMPLE), about, attributes, Kubernetes).holding_data()
 }
 
 pub async fn get(job: &Job<'_>, name: &str) -> Result<Cluster> {

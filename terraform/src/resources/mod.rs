@@ -28,6 +28,14 @@ pub struct Declared {
     pub calls: Box<dyn Calls>,
 }
 
+impl Declared {
+    /// A plan refuses each change that would replace such a resource, because its data would be lost.
+    fn holding_data(mut self) -> Self {
+        self.schema.attributes.iter_mut().for_each(|attribute| attribute.guards_data = true);
+        self
+    }
+}
+
 pub struct Update<'a> {
     pub new: &'a Object,
     pub changed: Vec<&'a Attribute>,

@@ -11,7 +11,7 @@ use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
 use tonic::Status;
 
-use super::{Calls, Declared, Update, declare, gone};
+use super::{Calls, Declared, Update, declare, gone, shouted};
 use crate::job::{Job, Result};
 use crate::kind::{Kind, NAME, TEXT};
 use crate::object;
@@ -32,7 +32,7 @@ fn store(size: Attribute) -> Vec<Attribute> {
 
 pub fn volume() -> Declared {
     let size = required("size", Kind::Size(STORE_MIB), "Such as `500G`.");
-    declare(("volume", EXAMPLE), "A disk that outlives VMs.", store(size), Disk)
+    declare(("volume", EXAMPLE), "A disk that outlives VMs.", store(size), Disk).holding_data()
 }
 
 pub fn attachment() -> Declared {
@@ -57,7 +57,9 @@ pub fn share() -> Declared {
     attributes.push(
         optional("filesystem", Kind::Reference, "A network file system to hold it.").excludes("initial_host").fixed(),
     );
-    declare(("share", EXAMPLE), "Files that many VMs mount at once.", attributes, Files)
+    let about_writers = "Who may mount it writable. A new share has `owner`, which includes the tenant's admins.";
+    attributes.push(chosen("writers", Kind::Choice(&["owner", "tenant"]), about_writers));
+    declare(("share", EXAMPLE), "Files that many VMs mount at once.", attributes, Files).holding_data()
 }
 
 pub async fn get_volume(job: &Job<'_>, name: &str) -> Result<Volume> {
@@ -173,13 +175,23 @@ impl Calls for Attachment {
     }
 }
 
+fn writers(share: &Object) -> i32 {
+    share::Writers::from_str_name(&shouted(share, "writers")).unwrap_or_default().into()
+}
+
 struct Files;
 
 #[tonic::async_trait(?Send)]
 impl Calls for Files {
     async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
         let [name, host, filesystem] = ["name", "initial_host", "filesystem"].map(|it| wanted.text(it));
-        let request = CreateShareRequest { name, size_mib: wanted["size"].int().unwrap_or(0), host, filesystem };
+        let request = CreateShareRequest {
+            name,
+            size_mib: wanted["size"].int().unwrap_or(0),
+            host,
+            filesystem,
+            writers: writers(wanted),
+        };
         Ok(object! { "id": call!(job.client, ShareServiceClient.create_share, request).await?.id })
     }
 
@@ -192,10 +204,17 @@ impl Calls for Files {
             .filter(|it| it.state() != ShareState::Deleting)
             .ok_or_else(gone)?;
         let size = Some(it.size_mib).filter(|mib| *mib > 0);
-        Ok(object! { "id": it.id, "name": it.name, "size": size, "host": it.host, "filesystem": it.filesystem })
+        let writers = it.writers().as_str_name().to_lowercase();
+        Ok(
+            object! { "id": it.id, "name": it.name, "size": size, "host": it.host, "filesystem": it.filesystem, "writers": writers },
+        )
     }
 
     async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
+        if update.has(&["writers"]) {
+            let request = UpdateShareRequest { share: update.new.text("id"), writers: writers(update.new) };
+            call!(job.client, ShareServiceClient.update_share, request).await?;
+        }
         let Some(size_mib) = update.new["size"].int().filter(|_| update.has(&["size"])) else { return Ok(()) };
         call!(job.client, ShareServiceClient.grow_share, GrowShareRequest { share: update.new.text("id"), size_mib })
             .await?;

@@ -4,6 +4,7 @@
 //! cluster, and only a round that got all its answers makes a node. Hosts keep the deadlines, so no cluster can hold up a
 //! preemption.
 
+mod claims;
 mod demand;
 mod drain;
 mod join_deadline;
@@ -228,8 +229,21 @@ impl Tender {
         Ok(())
     }
 
+    /// Lets the volume for claims go if no claim is to be retained. Returns false if the cluster is to be asked again.
+    async fn settle_claims(&mut self, leader: &Leader, cluster: &Cluster) -> bool {
+        if !cluster.keeps_claims {
+            return true;
+        }
+        let Some((kube, _)) = &mut self.connection else { return self.failures > 1 };
+        match claims::any_is_retained(kube, cluster).await {
+            Ok(false) => leader.commit(None, Action::ReleaseClaims(cluster.id.clone())).await.is_ok(),
+            // Claims are kept when in doubt.
+            Ok(true) | Err(_) => true,
+        }
+    }
+
     /// A node whose host is silent stays as a tombstone, and does not keep its cluster.
-    async fn tear_down(&self, leader: &Leader, roster: &Roster) {
+    async fn tear_down(&mut self, leader: &Leader, roster: &Roster) {
         for vm in &roster.workers {
             if !vm.is_deleted() {
                 commit(leader, Action::DeleteVm(vm.id.clone())).await;
@@ -240,7 +254,11 @@ impl Tender {
         match &roster.control_plane {
             _ if roster.workers.len() > roster.silent.len() || roster.workers.iter().any(|vm| !vm.is_deleted()) => {}
             Some(vm) if vm.is_deleted() => {}
-            Some(vm) => commit(leader, Action::DeleteVm(vm.id.clone())).await,
+            Some(vm) => {
+                if self.settle_claims(leader, &roster.cluster).await {
+                    commit(leader, Action::DeleteVm(vm.id.clone())).await;
+                }
+            }
             None => commit(leader, Action::ForgetCluster(roster.cluster.id.clone())).await,
         }
     }

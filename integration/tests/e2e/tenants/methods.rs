@@ -34,7 +34,7 @@ const TABLE: [(&str, &str); 7] = [
         "member",
         "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
          DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
-         CreateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
+         CreateShare UpdateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
          CreateJob CancelJob DeleteJob CreateCluster AttachCluster DeleteCluster CreateNodePool UpdateNodePool DeleteNodePool",
     ),
     (
@@ -47,7 +47,7 @@ const TABLE: [(&str, &str); 7] = [
     (
         "operator",
         "Backup ConfirmRestore RotateKeys RemoveController StepDown CreateTenant UpdateTenant DeleteTenant GrantShare AddFilesystem RemoveFilesystem
-         SetTenantQuota SetCircuit ListCircuits DeleteCircuit AddCredit RefundCredit PayOut ListLedger",
+         UpdateFilesystem SetTenantQuota SetCircuit ListCircuits DeleteCircuit AddCredit RefundCredit PayOut ListLedger",
     ),
     ("host", "Link Attach FetchBlob FetchDisk"),
     ("controller", "AddOperatorToken Configure Tunnel Raft Greet"),
