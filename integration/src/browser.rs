@@ -77,12 +77,12 @@ impl Browser {
         });
     }
 
-    /// The value of a JavaScript expression, or of the promise that it gives.
     /// A page that answered a form sends that form again.
     pub fn reload(&self) {
         self.ask("/refresh", json!({}));
     }
 
+    /// The value of a JavaScript expression, or of the promise that it gives.
     #[track_caller]
     pub fn eval(&self, expression: &str) -> Value {
         self.ask("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))

@@ -114,15 +114,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_price_of_a_sku_has_its_own_id() {
+    fn each_way_to_buy_a_sku_has_an_id_that_outlasts_its_price() {
         let ids = |charge: Charge| {
             let cells = row(&Charge { pool: "lab".into(), price_micros: 500_000, ..charge }, &CloudStatus::default());
             Vec::from_iter(cells.into_iter().filter(|(name, _)| name.starts_with("Sku")).map(|(_, cell)| cell))
         };
-        let price = decimal(500_000);
+        
         let gpu = Charge { model: "t4".into(), gpus: 1, ..Charge::default() };
-        assert_eq!(ids(gpu.clone()), ["gpu-t4".to_owned(), format!("gpu-t4/lab/standard/{price}")]);
-        assert_eq!(ids(Charge { spot: true, ..gpu })[1], format!("gpu-t4/lab/spot/{price}"));
+        assert_eq!(ids(gpu.clone()), ["gpu-t4", "gpu-t4/lab/standard"]);
+        assert_eq!(ids(Charge { spot: true, ..gpu })[1], "gpu-t4/lab/spot");
         assert_eq!(ids(Charge { disk_mib: 1024, ..Charge::default() })[0], "disk");
     }
 

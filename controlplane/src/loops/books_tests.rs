@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::link::VmReport;
 use gpucloud_api::link::vm_report::{Phase, Vmm};
+use gpucloud_api::link::{Holding, Holdings, VmOrder, VmReport};
 use gpucloud_api::node::PROTOCOLS;
 use gpucloud_api::period::DAY_MS;
 use gpucloud_api::unix_ms;
@@ -11,14 +11,14 @@ use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::ledger_entry::Kind;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{Charge, GpuRequest, LedgerEntry, PaymentRequest, ShareMount};
-use gpucloud_raft::{Journal, StateMachine};
+use gpucloud_raft::StateMachine;
 use proptest::prelude::*;
 use tonic::Code;
 
-use super::billing;
 use super::fleet::Fleet;
 use super::placement::{Wish, decide};
-use super::tests::host;
+use super::tests::{apply_beside_a_snapshot, host};
+use super::{billing, expiry};
 use crate::contact::Contacts;
 use crate::links::Presence;
 use crate::state::store::command::Action;
@@ -63,7 +63,14 @@ enum Step {
     /// A tick, a report or a payment is committed once more.
     Retry(usize),
     Pay(usize, Kind, i64),
-    Snapshot,
+    /// The first few GPUs of a host are quarantined, and the first few of those have left the PCI bus.
+    Quarantine {
+        host: usize,
+        gpus: usize,
+        lost: usize,
+    },
+    /// The cloud is restored, and a host turns out to run that VM, if the backup has it stopped.
+    Restore(usize),
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
@@ -72,7 +79,7 @@ fn any_step() -> impl Strategy<Value = Step> {
     let kind = proptest::sample::select(&[Kind::Credit, Kind::Refund, Kind::Payout]);
     prop_oneof![
         5 => create.prop_map(|(tenant, host, gpus, bid)| Step::Create { tenant, host, gpus, bid }),
-        1 => (0..6usize).prop_map(Step::Stop),
+        2 => (0..6usize).prop_map(Step::Stop),
         2 => (0..6usize).prop_map(Step::Start),
         1 => (0..6usize).prop_map(Step::Delete),
         6 => Just(Step::Report),
@@ -82,16 +89,25 @@ fn any_step() -> impl Strategy<Value = Step> {
         2 => jump().prop_map(Step::Jump),
         3 => (0..20usize).prop_map(Step::Retry),
         2 => (0..3usize, kind, 1..2_000_000i64).prop_map(|(tenant, kind, amount)| Step::Pay(tenant, kind, amount)),
-        1 => Just(Step::Snapshot),
+        2 => (0..2usize, 0..5usize, 0..3usize).prop_map(|(host, gpus, lost)| Step::Quarantine { host, gpus, lost }),
+        2 => (0..6usize).prop_map(Step::Restore),
     ]
 }
 
-/// Of one rental, while its host was heard.
+/// The time for which one rental could use each of its GPUs, added up, while its host was heard.
 #[derive(Debug, Default)]
 struct Stopwatch {
     running_ms: i64,
     /// From its order to stop until it did.
     leaving_ms: i64,
+    gpus: i64,
+    /// How often the number of its usable GPUs has changed. Each change may round off a second.
+    changes: i64,
+}
+
+fn usable_gpus(state: &State, vm: &Vm) -> i64 {
+    let host = state.hosts.require(&vm.host_id).unwrap();
+    vm.gpus.iter().filter(|address| !host.gpu(address).unwrap().is_lost).count() as i64
 }
 
 #[derive(Default)]
@@ -151,9 +167,9 @@ impl World {
     fn apply(&mut self, action: Action) -> Code {
         let Self { reign, uptime_ms, wall_ms: time_ms, .. } = *self;
         let is_payment = matches!(action, Action::Pay(_));
-        let code =
-            self.state.apply(Command { time_ms, reign, uptime_ms, action: Some(action), request: None }).code.into();
-        for entry in Journal::take(self.state.journal()).iter().filter_map(entry_in).filter_map(|row| row.entry) {
+        let command = Command { time_ms, reign, uptime_ms, action: Some(action), request: None };
+        let (code, rows) = apply_beside_a_snapshot(&mut self.state, command);
+        for entry in rows.iter().filter_map(entry_in).filter_map(|row| row.entry) {
             assert_eq!(*self.ledger.entry(entry.number).or_insert(entry.clone()), entry, "an entry has changed");
         }
         assert!(!is_payment || code != Code::Ok || self.payments() <= self.payments_made, "a payment was made twice");
@@ -195,9 +211,17 @@ impl World {
     fn pass(&mut self, mut ms: i64) {
         for vm in self.state.vms.all() {
             *self.disks_ms.entry(vm.id.clone()).or_default() += ms;
-            let Some(rental) = vm.live_rental().filter(|_| vm.vmm() == Vmm::Started) else { continue };
+            if vm.claim() != Claim::Held || vm.vmm() != Vmm::Started {
+                continue;
+            }
+            let Some(rental) = vm.live_rental() else {
+                assert!(vm.tenant_id == PROVIDER || vm.is_leaving(), "it runs for free: {vm:?}");
+                continue;
+            };
+            let gpu_ms = ms * usable_gpus(&self.state, vm);
             let watch = self.stopwatches.entry(rental.id.clone()).or_default();
-            *(if vm.is_leaving() { &mut watch.leaving_ms } else { &mut watch.running_ms }) += ms;
+            watch.gpus = vm.gpus.len() as i64;
+            *(if vm.is_leaving() { &mut watch.leaving_ms } else { &mut watch.running_ms }) += gpu_ms;
         }
         self.pulse();
         while ms > 0 {
@@ -229,6 +253,54 @@ impl World {
         let (id, tenant_id) = (format!("vm-{}", self.created), tenant.to_owned());
         let vm = Vm { name: id.clone(), id, tenant_id, owner_id: "u".into(), spec: Some(spec), ..Vm::default() };
         self.wish(Wish::Create(vec![vm]));
+    }
+
+    fn quarantine(&mut self, (id, model): (&str, &str), gpus: usize, lost: usize) {
+        let mut inventory = host(id, model).inventory.unwrap();
+        for (position, gpu) in inventory.gpus[..gpus].iter_mut().enumerate() {
+            gpu.set_condition(GpuState::Quarantined);
+            (gpu.withheld, gpu.is_lost) = (true, position < lost);
+        }
+        let rented = |state: &State| {
+            let running = state.vms.on_host(id).filter(|vm| vm.claim() == Claim::Held);
+            BTreeSet::from_iter(running.filter_map(|vm| Some((vm.live_rental()?.id.clone(), usable_gpus(state, vm)))))
+        };
+        let before = rented(&self.state);
+        self.apply(Action::UpdateHost(UpdateHost { id: id.into(), inventory: Some(inventory), holdings: None }));
+        for (rental_id, _) in before.difference(&rented(&self.state)) {
+            self.stopwatches.entry(rental_id.clone()).or_default().changes += 1;
+        }
+    }
+
+    fn restore(&mut self, started_id: &str) {
+        let before: Vec<_> = self.state.vms.all().filter(|vm| vm.has_disk()).cloned().collect();
+        let restore = Restore { controller: Some(Controller::default()), is_recovery: true, ..Restore::default() };
+        assert_eq!(self.apply(Action::Restore(restore)), Code::Ok);
+        self.take(Step::Failover { gap_ms: 0, skew_ms: 0 });
+        for (id, _) in HOSTS {
+            let here = || before.iter().filter(|vm| vm.host_id == id);
+            let taken = Vec::from_iter(here().filter(|vm| vm.claim() == Claim::Held).flat_map(|vm| vm.gpus.clone()));
+            let holding = |vm: &Vm| {
+                let free = (0..4).map(|number: u32| number.to_string()).filter(|address| !taken.contains(address));
+                let free = Vec::from_iter(free.take(vm.spec().gpu().count as usize));
+                let has_started = vm.id == started_id
+                    && vm.state() == VmState::Stopped
+                    && free.len() == vm.spec().gpu().count as usize;
+                let order = VmOrder {
+                    id: vm.id.clone(),
+                    run: vm.run + u64::from(has_started),
+                    gpu_addresses: if has_started { free } else { vm.gpus.clone() },
+                    sizes: vm.sizes,
+                    spot: vm.spec().spot,
+                    ..VmOrder::default()
+                };
+                Holding { order: Some(order), active: has_started || vm.claim() == Claim::Held }
+            };
+            let holdings = Some(Holdings { vms: here().map(holding).collect(), ..Holdings::default() });
+            let inventory = self.state.hosts.require(id).unwrap().inventory.clone();
+            self.apply(Action::UpdateHost(UpdateHost { id: id.into(), inventory, holdings }));
+        }
+        self.apply(Action::ConfirmRestore(ConfirmRestore {}));
     }
 
     fn take(&mut self, step: Step) {
@@ -265,12 +337,8 @@ impl World {
                     _ => self.payments_made -= 1,
                 }
             }
-            Step::Snapshot => {
-                let mut copy = State::default();
-                self.state.export().for_each(|record| copy.import(record));
-                assert!(copy.export().eq(self.state.export()));
-                (self.state, self.fleet) = (copy, Fleet::default());
-            }
+            Step::Quarantine { host, gpus, lost } => self.quarantine(HOSTS[host], gpus, lost),
+            Step::Restore(n) => self.restore(&pick(n)),
         }
     }
 
@@ -314,11 +382,14 @@ impl World {
         assert!(disks.iter().all(|(id, seconds)| seconds * 1000 <= self.disks_ms[id]), "{disks:?} {:?}", self.disks_ms);
         for (id, watch) in &self.stopwatches {
             let charges = rentals.remove(id).unwrap_or_default();
-            let seconds: i64 = charges.iter().map(|charge| i64::from(charge.seconds)).sum();
-            let fair = watch.running_ms / 1000..=(watch.running_ms + watch.leaving_ms) / 1000;
-            assert!(fair.contains(&seconds), "{seconds} s are billed for {watch:?}: {charges:?}");
-            let hourly = charges.first().map_or(0, |charge| charge.price_micros * i64::from(charge.gpus));
-            assert_eq!(charges.iter().map(|charge| charge.cost_micros).sum::<i64>(), hourly * seconds / 3600);
+            let gpu_seconds = |charge: &Charge| i64::from(charge.seconds) * i64::from(charge.gpus);
+            let billed: i64 = charges.iter().map(gpu_seconds).sum();
+            let rounding_ms = 999 * watch.gpus * (watch.changes + 1);
+            let fair_ms = watch.running_ms - rounding_ms..=watch.running_ms + watch.leaving_ms;
+            assert!(fair_ms.contains(&(billed * 1000)), "{billed} GPU-seconds are billed for {watch:?}: {charges:?}");
+            let exact = charges.first().map_or(0, |charge| charge.price_micros) * billed / 3600;
+            let cost: i64 = charges.iter().map(|charge| charge.cost_micros).sum();
+            assert!((exact - watch.changes..=exact).contains(&cost), "{cost} is billed, and not {exact}");
         }
         assert_eq!(rentals, BTreeMap::new(), "these never ran");
     }
@@ -390,18 +461,53 @@ fn the_time_after_a_vmm_has_exited_is_free() {
 }
 
 #[test]
-fn a_vm_pays_for_its_healthy_gpus_while_others_are_quarantined() {
+fn a_vm_pays_for_a_quarantined_gpu_that_it_can_use_and_not_for_a_lost_one() {
     let mut world = World::new("2027-06-01T10:00:00Z");
     world.create("ann", "t4", 4, None);
     world.report();
-    for quarantined in [0, 1, 4, 0] {
-        let mut inventory = host("a", "t4").inventory.unwrap();
-        inventory.gpus[..quarantined].iter_mut().for_each(|gpu| gpu.set_condition(GpuState::Quarantined));
-        world.apply(Action::UpdateHost(UpdateHost { id: "a".into(), inventory: Some(inventory), holdings: None }));
+    for (quarantined, lost) in [(0, 0), (4, 0), (1, 1), (4, 4), (0, 0)] {
+        world.quarantine(HOSTS[0], quarantined, lost);
         world.pass(10_000);
     }
     let charges = world.charges().into_iter().filter(|charge| !charge.is_for_disk());
-    assert_eq!(Vec::from_iter(charges.map(|charge| (charge.gpus, charge.seconds))), [(4, 10), (3, 10), (4, 10)]);
+    assert_eq!(Vec::from_iter(charges.map(|charge| (charge.gpus, charge.seconds))), [(4, 20), (3, 10), (4, 10)]);
+}
+
+#[test]
+fn a_paid_vm_whose_driver_has_failed_is_stopped_after_half_an_hour() {
+    let mut world = renting("2027-06-01T10:00:00Z");
+    let Vm { id, run, host_id, .. } = world.state.vms.all().next().unwrap().clone();
+    let report = VmReport { id, run, phase: Phase::Starting.into(), vmm: Vmm::Started.into(), driver_error: "no GPU".into(), ..VmReport::default() };
+    world.apply(Action::ReportVms(ReportVms { host_id, reports: vec![report], heard: Vec::new() }));
+    let mut failures = expiry::DriverFailures::default();
+    assert_eq!([0, 1_799_000].map(|uptime_ms| failures.due(&world.state, uptime_ms).len()), [0, 0]);
+
+    failures.due(&world.state, 1_800_000).into_iter().for_each(|stop| _ = world.apply(stop));
+    world.report();
+    let vm = world.state.vms.all().next().unwrap();
+    assert!(vm.state() == VmState::Stopped && vm.has_disk() && vm.reason.contains("costs no more: no GPU"), "{vm:?}");
+}
+
+#[test]
+fn a_jump_of_the_clock_neither_ends_a_vm_early_nor_changes_its_bill() {
+    for jump_ms in [40 * DAY_MS, -40 * DAY_MS] {
+        let mut world = renting("2027-06-01T10:00:00Z");
+        let timeouts = Some(gpucloud_api::v1::Timeouts { max_duration_s: Some(3600), ..Default::default() });
+        world.apply(Action::SetTimeouts(SetTimeouts { tenant_id: "ann".into(), timeouts, by_operator: true }));
+        world.report();
+        let mut is_leaving_after = |step| {
+            world.take(step);
+            // The first round moves the deadlines, and the second compares them.
+            for _ in 0..2 {
+                let clock = world.state.clock().at(world.reign, world.uptime_ms, world.wall_ms);
+                expiry::due_at(&world.state, clock).into_iter().for_each(|action| _ = world.apply(action));
+            }
+            world.state.vms.all().all(Vm::is_leaving)
+        };
+        let steps = [Step::Pass(600_000), Step::Jump(jump_ms), Step::Pass(2_600_000), Step::Pass(200_000)];
+        assert_eq!(steps.map(&mut is_leaving_after), [false, false, false, true]);
+        assert_eq!(gpu_seconds(&world).iter().sum::<u32>(), 3400);
+    }
 }
 
 #[test]

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{HostGpu, Inventory, JobOrder, StorageReport, VmReport};
+use gpucloud_api::node::PROTOCOLS;
+use gpucloud_api::period::DAY_MS;
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{
     Amounts, GpuModel, GpuRequest, PowerSettings, QuotaChange, SetCircuitRequest, Sizes, UpdateHostRequest,
 };
-use gpucloud_raft::StateMachine;
+use gpucloud_raft::{Journal, Row, StateMachine};
 use proptest::prelude::*;
 use tonic::Code;
 
@@ -56,6 +58,20 @@ fn any_step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// Applies a command, and returns its code and its rows of history. A state that was loaded from a snapshot just before must
+/// come to the very same as this one, which has replayed all commands.
+pub(super) fn apply_beside_a_snapshot(state: &mut State, command: Command) -> (Code, Vec<Row>) {
+    let mut loaded = State::default();
+    state.export().for_each(|record| loaded.import(record));
+    let outcome = state.apply(command.clone());
+    assert_eq!(loaded.apply(command), outcome);
+    assert_eq!(Vec::from_iter(loaded.export()), Vec::from_iter(state.export()));
+    let rows = Journal::take(state.journal());
+    let content = |rows: &[Row]| Vec::from_iter(rows.iter().map(|row| (row.key.clone(), row.value.clone())));
+    assert_eq!(content(&Journal::take(loaded.journal())), content(&rows));
+    (outcome.code.into(), rows)
+}
+
 /// With four GPUs.
 pub(super) fn host(id: &str, model: &str) -> Host {
     let gpu =
@@ -87,7 +103,12 @@ impl World {
             |id: &str| Tenant { id: id.into(), name: id.into(), ..Tenant::default() },
             User { id: "u".into(), operator: true, ..User::default() },
         );
-        world.apply(Action::Found(Found { tenant: Some(tenant("x")), user: Some(user), ..Found::default() }));
+        world.apply(Action::Found(Found {
+            cloud: Some(Cloud { protocol: PROTOCOLS.newest, ..Cloud::default() }),
+            tenant: Some(tenant("x")),
+            user: Some(user),
+            token: None,
+        }));
         world.apply(Action::CreateTenant(tenant("y")));
         world.apply(Action::SetCircuit(SetCircuitRequest { name: "one".into(), limit_watts: CIRCUIT_WATTS }));
         for (id, model) in HOSTS {
@@ -114,7 +135,9 @@ impl World {
 
     fn apply(&mut self, action: Action) -> Code {
         self.now_ms += 1000;
-        self.state.apply(Command { time_ms: self.now_ms, action: Some(action), ..Command::default() }).code.into()
+        let request = Some(RequestKey { id: self.now_ms.to_string(), tenant_id: "x".into(), ..RequestKey::default() });
+        let command = Command { time_ms: self.now_ms, request, action: Some(action), ..Command::default() };
+        apply_beside_a_snapshot(&mut self.state, command).0
     }
 
     fn refresh(&mut self) {
@@ -264,8 +287,16 @@ fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() 
     world.take(Step::Report);
     let week_later = job(&world).end_time_ms + 7 * 86_400_000;
     assert!(nodes(&world).iter().all(|vm| vm.has_disk() && vm.gpus.is_empty() && vm.spec().gpu().count == 0));
-    assert_eq!(expiry::due(&world.state, week_later - 1), []);
-    expiry::due(&world.state, week_later).into_iter().for_each(|action| assert_eq!(world.apply(action), Code::Ok));
+    assert_eq!(expiry::due(&world.state, week_later - DAY_MS - 1), []);
+    // The warning comes a day late, as after an outage, and postpones the deletion.
+    world.now_ms = week_later;
+    let warning = Action::AnnounceDeletion(job(&world).id);
+    assert_eq!(expiry::due(&world.state, week_later), std::slice::from_ref(&warning));
+    world.apply(warning);
+    assert_eq!(expiry::due(&world.state, world.now_ms + DAY_MS - 1), []);
+    expiry::due(&world.state, world.now_ms + DAY_MS)
+        .into_iter()
+        .for_each(|action| assert_eq!(world.apply(action), Code::Ok));
     world.take(Step::Report);
     assert_eq!((world.state.jobs.all().count(), world.state.vms.all().count()), (0, 0));
 }

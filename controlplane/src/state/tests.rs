@@ -151,3 +151,24 @@ fn a_snapshot_keeps_claims_and_receipts() {
     (3..=10_001).for_each(|id| drop(copy.apply(keyed(&id.to_string(), 3_600_001, Action::Note(String::new())))));
     assert_eq!(copy.receipts.all().next().unwrap().time_ms, 3_600_001);
 }
+
+#[test]
+fn one_tenant_cannot_push_out_the_receipts_of_another() {
+    let mut state = State::default();
+    state.cloud.protocol = 2;
+    let mut send = |tenant: &str, id: u32, text: &str| {
+        let request = RequestKey {
+            id: id.to_string(),
+            user_id: tenant.into(),
+            tenant_id: tenant.into(),
+            ..RequestKey::default()
+        };
+        state
+            .apply(Command { request: Some(request), action: Some(Action::Note(text.into())), ..Command::default() })
+            .object_id
+    };
+    send("quiet", 0, "first");
+    (0..60_000).for_each(|id| drop(send("busy", id, "")));
+    assert_eq!(send("quiet", 0, "again"), "first");
+    assert_eq!(state.receipts.all().count(), 50_000);
+}

@@ -86,7 +86,7 @@ impl<'a> FileSystem<'a> {
         ensure!(status.code().is_some_and(|code| code <= highest_good_code), "{program} failed on the disk: {cause}");
         // debugfs ends with 0 although a command has failed.
         ensure!(program != "debugfs" || cause.is_empty(), "debugfs failed on the disk: {cause}");
-        
+
         Ok(String::from_utf8_lossy(&stdout).into_owned())
     }
 
@@ -98,8 +98,8 @@ impl<'a> FileSystem<'a> {
             );
             let answer = self.run("debugfs", &["-R", &request], 0).await?;
             self.answers.insert(request.clone(), answer);
-let all_bytes: usize = self.answers.values().map(String::len).sum();
-ensure!(all_bytes < MAX_OUTPUT_BYTES as usize, "its homes have too many files to search");
+            let all_bytes: usize = self.answers.values().map(String::len).sum();
+            ensure!(all_bytes < MAX_OUTPUT_BYTES as usize, "its homes have too many files to search");
         }
         Ok(&self.answers[&request])
     }

@@ -22,6 +22,11 @@ fn curl(sandbox: &Sandbox, arguments: &[&str]) -> String {
     run(sandbox.command("curl").args(["-sSi", "-b", "jar", "-c", "jar"]).args(arguments)).ok()
 }
 
+/// The query with the part of a session that its cookie lacks, from the response that began the session.
+fn key_in(response: &str) -> String {
+    format!("key={}", response.split("key=").nth(1).unwrap().lines().next().unwrap())
+}
+
 #[track_caller]
 fn expect(response: &str, status: u16, texts: &[&str]) {
     let is_right =
@@ -47,9 +52,17 @@ fn a_link_works_once_and_a_session_ends_with_its_token() {
     assert!(!cloud.read("jar").contains(&ann[ann.len() - 30..]));
     expect(&curl(&cloud, &[&link]), 401, &["This link has been used"]);
 
+    // A browser sends the cookie to any port of this address, where a guest may listen.
+    expect(&curl(&cloud, &[HOME]), 401, &["gcloudctl console"]);
+    let cookie = cloud.sh("awk '/gpucloud/ { print $NF }' jar");
+    assert!(!cloud.ctl_as(&cookie, "vm list --endpoint 127.0.0.1").succeeded());
+    let key = key_in(&entry);
+    let home = format!("{HOME}/?{key}");
+    expect(&curl(&cloud, &[&home]), 200, &["ann, member"]);
+
     let csrf = format!("csrf={}", &entry.split("name=\"csrf\" value=\"").nth(1).unwrap()[..32]);
     let launch =
-        |more: &[&str]| curl(&cloud, &[&[&format!("{HOME}/do/launch"), "-d", "card=none&name=a"], more].concat());
+        |more: &[&str]| curl(&cloud, &[&[&format!("{HOME}/do/launch?{key}"), "-d", "card=none&name=a"], more].concat());
     expect(&launch(&[]), 403, &["not of your present session"]);
     expect(&launch(&["-d", &csrf, "-H", "origin: http://127.0.0.1:8000"]), 403, &["Another site"]);
     expect(&launch(&["-d", &csrf, "-H", "sec-fetch-site: same-site"]), 403, &["Another site"]);
@@ -57,13 +70,14 @@ fn a_link_works_once_and_a_session_ends_with_its_token() {
     assert_eq!(cloud.json("vm list --tenant acme"), json!([]));
     expect(&launch(&["-d", &csrf, "-H", &format!("origin: {HOME}")]), 303, &["location: /vms/a"]);
     let unnamed =
-        |nonce: &str| curl(&cloud, &[&format!("{HOME}/do/launch"), "-d", &csrf, "-d", "card=none", "-d", nonce]);
+        |nonce: &str| curl(&cloud, &[&format!("{HOME}/do/launch?{key}"), "-d", &csrf, "-d", "card=none", "-d", nonce]);
     for (nonce, vms) in [("nonce=1", 2), ("nonce=1", 2), ("nonce=2", 3)] {
         expect(&unnamed(nonce), 303, &["location: /vms/"]);
         assert_eq!(cloud.json("vm list --tenant acme").as_array().unwrap().len(), vms, "a form acts once");
     }
-    let stop = curl(&cloud, &[&format!("{HOME}/do/stop-vm"), "-d", &csrf, "-d", "target=a&back=//elsewhere.example"]);
-    expect(&stop, 303, &["location: /\r"]);
+    let stop =
+        curl(&cloud, &[&format!("{HOME}/do/stop-vm?{key}"), "-d", &csrf, "-d", "target=a&back=//elsewhere.example"]);
+    expect(&stop, 303, &[&format!("location: /?{key}\r")]);
     expect(&curl(&cloud, &[HOME, "-H", "host: rebound.example:7443"]), 403, &["use https://"]);
     expect(
         &curl(&cloud, &[&format!("{HOME}/gpucloud.v1.VmService/ListVms"), "--oauth2-bearer", &ann]),
@@ -74,7 +88,7 @@ fn a_link_works_once_and_a_session_ends_with_its_token() {
     let tokens = cloud.ctl_as(&ann, "token list -o json").json();
     let own = tokens.as_array().unwrap().iter().find(|token| token["current"] == true).unwrap();
     cloud.ctl(&format!("token revoke {} -y", own["id"].as_str().unwrap())).ok();
-    expect(&curl(&cloud, &[HOME]), 401, &["Your session has ended"]);
+    expect(&curl(&cloud, &[&home]), 401, &["Your session has ended"]);
 
     cloud.sh("mkdir bin; printf '#!/bin/sh\necho \"$1\" >opened' >bin/xdg-open; chmod +x bin/xdg-open; touch opened");
     let printed = cloud.ctl("console --tenant other").ok();

@@ -43,6 +43,49 @@ fn a_volume_keeps_the_last_write_of_a_vm_that_is_killed_or_deleted() {
 }
 
 #[test]
+fn a_deleted_job_flushes_its_volume_and_its_share() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--no-egress --spot-notice 1s");
+    cloud.ctl("volume create data --size 64M").ok();
+    cloud.ctl("share create team --size 64M").ok();
+    // What is written through a mapping stays in the guest's cache, even on a share.
+    let script = format!(
+"{NO_WRITEBACK}; trap '' TERM; echo on the volume >/data/last; echo stale >/team/last
+        python3 -c \"import mmap, time; file = open('/team/last', 'r+b'); m = mmap.mmap(file.fileno(), 0); m[:5] = b'fresh'; print('written'); time.sleep(999)\""
+);
+    let mut start = cloud.gcloudctl(&format!(
+        "job run -d --name it --image base {SMALL} --volume data:/data --share team:/team -- sh -c"
+    ));
+    run(start.arg(script)).ok();
+    eventually("it has written", || cloud.ctl("job logs it").stdout.contains("written"));
+
+    cloud.ctl("job delete it -y").ok();
+    eventually("it has gone", || cloud.list("vm").is_empty());
+    assert_eq!(read_from_volume(&cloud, "last"), "on the volume");
+    assert_eq!(cloud.sh("grep -c fresh data/host/stores/share_*/disk"), "1");
+}
+
+#[test]
+fn a_restore_gives_a_running_vm_no_key_that_was_removed() {
+    let mut cloud = Cloud::emulated(Sandbox::enter(), "--no-egress");
+    cloud.sh("ssh-keygen -q -t ed25519 -N '' -C lost -f lost");
+    cloud.ctl("ssh-key add lost lost.pub").ok();
+    cloud.ctl(&format!("vm create box {SMALL}")).ok();
+    let key = cloud.sh("cut -d' ' -f2 lost.pub");
+    let has_key = |cloud: &Cloud| cloud.ssh("box", "cat /run/gpucloud/authorized_keys").ok().contains(&key);
+    back_up(&cloud);
+    cloud.ctl("ssh-key delete lost -y").ok();
+    assert!(!has_key(&cloud));
+
+    cloud.kill();
+    run(&mut cloud.gpucloudd(RESTORE)).ok();
+    cloud.start("");
+    cloud.ctl("vm wait box").ok();
+    assert!(!has_key(&cloud));
+    cloud.ctl("confirm-restore -y").ok();
+    assert!(has_key(&cloud));
+}
+
+#[test]
 fn an_orphaned_volume_cannot_be_deleted_under_a_running_vm() {
     let mut cloud = Cloud::emulated(Sandbox::enter(), "--name h --emulate-gpus t4 --no-egress");
     back_up(&cloud);
@@ -68,7 +111,7 @@ fn an_orphaned_volume_cannot_be_deleted_under_a_running_vm() {
 }
 
 /// It prints while it saves, so it dies of SIGPIPE if its reader has gone.
-const TRAIN: &str = r#"#!/bin/bash
+pub const TRAIN: &str = r#"#!/bin/bash
 if [ -e checkpoint ]; then cat checkpoint; exit; fi
 trap 'sleep 2; echo saving; sleep 1; echo saved; echo checkpoint >checkpoint; exit' TERM
 echo training
@@ -129,7 +172,11 @@ fn a_vm_whose_record_is_damaged_fails_alone_and_keeps_its_disk() {
     cloud.start("");
 
     eventually("it has failed", || cloud.state("garbled") == "FAILED");
-    assert_eq!((cloud.vmms().len(), cloud.free_gpus()), (1, 2));
+    assert_eq!(cloud.vmms().len(), 1);
+    let kept =
+        cloud.list("gpu").into_iter().filter(|gpu| gpu["reason"].to_string().contains("whose record is damaged"));
+    assert_eq!(kept.count(), 1);
+    cloud.ctl("vm create both --gpu t4x2 --dry-run").fails(5, "no capacity");
     assert_eq!(cloud.ssh("sound", "hostname").ok(), "sound");
     cloud.ctl("vm start emptied").fails(1, "its record on the host is damaged");
     cloud.ctl("vm delete emptied -y").ok();

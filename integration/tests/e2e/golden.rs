@@ -7,6 +7,7 @@ use gpucloud_integration::{Cloud, Sandbox, eventually, program, run};
 use serde_json::{Value, json};
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
+pub const BEFORE_KEY_ROTATION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden/cloud-2026-12-29.tar.gz");
 /// Fields that change with time alone.
 const PASSING: [&str; 2] = ["recent_gpu_hours", "health"];
 const API: &str = r#"api() {

@@ -117,3 +117,34 @@ fn an_upload_is_untrusted_and_private_and_goes_once_it_is_deleted() {
     cloud.ctl_as(&owner, "image delete my-disk -y").ok();
     eventually("it has been collected", || !cloud.path(&stored).exists());
 }
+
+#[test]
+fn an_image_lacks_the_credentials_of_its_vm() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--no-egress");
+    let small = "--vcpus 1 --memory 512M --disk 2G";
+    cloud.ctl(&format!("vm create mine {small}")).ok();
+    // The secret is put together in the guest, so that no command has it whole.
+    let save = "secret=$(echo hush)-hush; mkdir -p .aws .ssh 'dot files'; ln -s 'dot files/git' .git-credentials
+        for file in .netrc .aws/credentials .ssh/work 'dot files/git' deleted; do echo $secret >\"$file\"; done
+        echo $secret | sudo tee /root/.netrc; echo kept | tee .ssh/config .aws/config notes; sync; rm deleted; sync";
+    cloud.ssh("mine", save).ok();
+    cloud.ctl("vm stop mine --force").ok();
+    let has_secret = |image: &str| {
+        let digest = cloud.json(&format!("image get {image}"))["digest"].take();
+        run(cloud.command("grep").args(["-q", "hush-hush", &format!("data/host/images/{}", digest.as_str().unwrap())]))
+            .code
+            != Some(1)
+    };
+
+    let created = cloud.ctl("image create clean --from-vm mine");
+    assert!(created.succeeded() && !has_secret("clean"), "{created:?}");
+    let listed = Vec::from_iter(created.stderr.lines().filter_map(|line| line.strip_prefix("  ")));
+    let in_home =
+        [".aws/credentials", ".git-credentials", ".netrc", ".ssh/work"].map(|file| format!("/home/cloud/{file}"));
+    assert_eq!(listed, [&in_home[..], &["/root/.netrc".to_owned()]].concat());
+    cloud.ctl(&format!("vm create theirs --image clean {small}")).ok();
+    assert_eq!(cloud.ssh("theirs", "cat .ssh/config .aws/config notes; ls -A .aws").ok(), "kept\nkept\nkept\nconfig");
+
+    cloud.ctl("image create whole --from-vm mine --keep-credentials").ok();
+    assert!(has_secret("whole"));
+}

@@ -114,3 +114,26 @@ fn jobs_queue_and_are_cancelled_and_bad_ones_are_refused() {
     run(cloud.gcloudctl("job run -d x").arg("y".repeat(130_000)).arg("y".repeat(9000))).fails(2, "at most 128 KiB");
     assert_eq!(cloud.list("job").len(), 1);
 }
+
+#[test]
+fn an_ended_job_holds_only_what_it_wrote_and_its_owner_is_warned_before_it_goes() {
+    let cloud = Cloud::simulated("a,t4,1,16,65536", "--spot-notice 1s --job-retention 30s");
+    cloud.ctl("quota set --disk 24G").ok();
+    let disks = ["one", "two", "three", "four"].map(|name| {
+        cloud.ctl(&format!("job run -d --name {name} -- true")).ok();
+        await_job(&cloud, name, "RUNNING");
+        let disk_mib = cloud.json(&format!("vm get {name}"))["disk_mib"].take();
+        cloud.ctl(&format!("job cancel {name}")).ok();
+        disk_mib
+    });
+    assert_eq!(disks, [10 << 10; 4]);
+
+    cloud.ctl("volume create filler --size 20G --host a").ok();
+    let shrunk = cloud.ctl("vm create small");
+    assert!(shrunk.stderr.contains("and not the default of"), "{shrunk:?}");
+
+    eventually("the next command warns", || cloud.ctl("ssh-key list").stderr.contains("the job one will be deleted"));
+    assert_eq!(cloud.json("status")["deletions"][0]["name"], "one");
+    eventually("it has gone", || !cloud.ctl("job get one").succeeded());
+    assert!(cloud.ctl("events").ok().contains("job.deletion-due"));
+}

@@ -214,3 +214,22 @@ pub fn recognise(entries: &mut [Entry], present: &[Card]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_quarantine_a_card_for_good_only_under_a_second_tenant() {
+        let mut entry = Entry { record: CardRecord::default(), card: None };
+        let stays_quarantined_after = |tenant: &str| {
+            entry.record.set_step(Step::Assigned);
+            entry.record.last_tenant_id = tenant.to_owned();
+            entry.note_errors("uncorrected PCIe errors: 1");
+            assert!(entry.is_quarantined());
+            entry.let_go();
+            entry.is_quarantined()
+        };
+        assert_eq!(["first", "first", "second"].map(stays_quarantined_after), [false, false, true]);
+    }
+}

@@ -45,10 +45,9 @@ pub async fn run() -> bool {
     let status = await_status(&clients[0], |status| status.running_vms as usize == VMS).await;
     println!("The fleet page, with {} GPUs on {} hosts and {VMS} VMs", status.gpus, status.hosts);
 
-    fetch(&cluster, &[&cluster.ctl("console --print-url").ok().replace("http:", "https:")]);
-    let samples = Vec::from_iter(
-        (0..SAMPLES).map(|_| [fetch(&cluster, &["https://127.0.0.1:7443/fleet"]), all_hosts_as_json(&cluster)]),
-    );
+    fetch(&cluster, &["-D", "headers", &cluster.ctl("console --print-url").ok().replace("http:", "https:")]);
+    let page_url = format!("https://127.0.0.1:7443/fleet?{}", cluster.sh("grep -o 'key=[[:graph:]]*' headers"));
+    let samples = Vec::from_iter((0..SAMPLES).map(|_| [fetch(&cluster, &[&page_url]), all_hosts_as_json(&cluster)]));
     let [page, json] = [0, 1].map(|which| percentile(&Vec::from_iter(samples.iter().map(|it| it[which].0)), 50));
     let [page_kib, json_kib] = samples[0].map(|(_, bytes)| bytes >> 10);
     println!("  {page_kib} KiB, {:.2} of the JSON's {json_kib}", page_kib as f64 / json_kib as f64);

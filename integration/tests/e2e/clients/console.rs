@@ -28,7 +28,7 @@ fn force(browser: &Browser, action: &str, target: &str) -> u64 {
         "new URLSearchParams({{csrf: document.querySelector('[name=csrf]').value, target: {target:?}, card: 'none'}})"
     );
     browser
-        .eval(&format!("fetch('/do/{action}', {{method: 'POST', body: {body}}}).then(it => it.status)"))
+        .eval(&format!("fetch('/do/{action}?key=' + localStorage.getItem('key'), {{method: 'POST', body: {body}}}).then(it => it.status)"))
         .as_u64()
         .unwrap()
 }

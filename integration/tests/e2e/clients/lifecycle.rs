@@ -32,6 +32,7 @@ fn every_resource(tool: &str) {
     applies(&cloud, &terraform);
     another_spelling_changes_nothing(&terraform);
     updates(&cloud, &terraform);
+    refuses_to_lose_data(&terraform);
     mends_drift(&cloud, &terraform);
     imports(&cloud, &terraform);
     makes_again_what_was_deleted(&cloud, &terraform);
@@ -68,6 +69,16 @@ fn applies(cloud: &Cloud, terraform: &Terraform) {
     let choices = terraform.run("output -json choices").json();
     assert_eq!(choices["free_gpus"], json!({"a6000": 12}));
     assert!(choices["nvidia_images"].as_array().unwrap().contains(&json!("nvidia")), "{choices}");
+    for host in ["a", "b"] {
+        cloud.ctl(&format!("host cordon {host}")).ok();
+    }
+    terraform.apply();
+    let free = terraform.run("output -json choices").json()["free_gpus"].take();
+    assert!(free["a6000"].as_u64().unwrap_or(0) == 0, "a cordoned host's GPUs are not free: {free}");
+    for host in ["a", "b"] {
+        cloud.ctl(&format!("host uncordon {host}")).ok();
+    }
+    terraform.apply();
 }
 
 fn another_spelling_changes_nothing(terraform: &Terraform) {
@@ -142,6 +153,19 @@ fn updates(cloud: &Cloud, terraform: &Terraform) {
         (cloud.json("share get datasets")["size_mib"].take(), cloud.state("prepare")),
         (json!(21 << 10), json!("RUNNING"))
     );
+}
+
+fn refuses_to_lose_data(terraform: &Terraform) {
+    for (file, old, new) in
+        [("cluster.tf", r#""2G""#, r#""3G""#), ("storage.tf", r#"= "checkpoints""#, r#"= "renamed""#)]
+    {
+        terraform.edit(file, &[(old, new)]);
+        terraform.refuses("apply -auto-approve", "and delete its data");
+        terraform.edit(file, &[(new, old)]);
+    }
+    terraform.edit("storage.tf", &[(r#""21G""#, "\"21G\"\n writers = \"tenant\"")]);
+    assert_eq!(terraform.plan(), "update share.datasets");
+    terraform.apply();
 }
 
 fn mends_drift(cloud: &Cloud, terraform: &Terraform) {

@@ -35,8 +35,9 @@ fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_
     run(cloud.command(program("ruff")).args(["check", "receiver.py"])).ok();
     let (_receiver, mut lines) = Background::reading(cloud.command(program("python3")).arg("receiver.py"));
     assert_eq!(lines.next().as_deref(), Some("ready"));
-    let mut cloud =
-        cloud.with_controllers("--allow-test-offers --spot-notice 1s").with_simulated_hosts("sim,l4,4,16,65536\n");
+    let mut cloud = cloud
+        .with_controllers("--allow-test-offers --spot-notice 1s --job-retention 10s")
+        .with_simulated_hosts("sim,l4,4,16,65536\n");
     cloud.ctl("tenant create acme").ok();
     let ann = cloud.add_user("ann", "acme", "admin");
     let add = |cloud: &Cluster, token: &str, name: &str, origin: &str, flags: &str| {
@@ -101,6 +102,11 @@ fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_
         received(&cloud, "all").starts_with("quarantine host.gpu-quarantined sim")
             && received(&cloud, "barred").is_empty()
     );
+    cloud.start("fleet", "host");
+    cloud.ctl_as(&ann, "job run -d --name old -- true").ok();
+    cloud.ctl_as(&ann, "job cancel old").ok();
+    await_last(&cloud, "own", "deletion job.deletion-due old");
+
     // A new leader does not know of a pause, so the busy server hears from each leader once.
     assert_eq!(cloud.read("busy.attempts"), "tenant.run-low\n".repeat(2));
     assert_eq!(cloud.read("gone.attempts"), "tenant.run-low\n");

@@ -5,9 +5,11 @@ mod disks;
 mod fleet;
 mod history;
 mod joining;
+mod keys;
 mod machines;
 mod recovery;
 mod simulation;
+mod strangers;
 mod upgrades;
 
 use gpucloud_integration::{Cluster, Sandbox, eventually};

@@ -39,7 +39,7 @@ fn a_backup_restores_on_a_blank_machine_and_what_came_since_is_kept() {
     }
     assert!(!cluster.path("blank").exists());
     run(&mut cluster.gpucloudd("c2", RESTORE)).fails(2, "add --force");
-    run(&mut cluster.gpucloudd("blank", RESTORE)).ok();
+    run(&mut cluster.gpucloudd("blank", &format!("{RESTORE} --keep-tokens"))).ok();
     let listen = cluster.endpoint("c1");
     cluster.start("blank", &format!("controller --listen {listen}"));
     cluster.use_config_of("blank");
@@ -79,6 +79,7 @@ fn the_last_controller_carries_on_from_its_own_store() {
     run(&mut cluster.gpucloudd("c3", "restore --from-own-store")).fails(1, "in use by another gpucloudd");
     cluster.kill("c3");
     run(&mut cluster.gpucloudd("c3", "restore --from-own-store")).ok();
+cluster.use_config_of("c3");
     cluster.start("c3", "controller");
     await_ready_hosts(&cluster, 2);
     cluster.ctl("vm wait kept --state running").ok();

@@ -73,6 +73,14 @@ fn an_imported_image_comes_up_with_its_key_and_the_agent() {
     assert_eq!(cloud.ssh("box", "wc -l <.ssh/authorized_keys").ok(), "1");
     assert_eq!(cloud.json("vm reboot box")["unmanaged"], false);
     assert_eq!(cloud.ssh("box", "systemctl is-active gpucloud-agent").ok(), "active");
+
+    cloud.ssh("box", "echo $(echo hush)-hush >.netrc").ok();
+    cloud.ctl("vm stop box").ok();
+    let copy = cloud.ctl("image create copy --from-vm box -o json");
+    assert!(copy.stderr.contains("/home/cloud/.netrc") && copy.stderr.contains("user-data.txt"), "{copy:?}");
+    cloud.sh(&format!("! grep -q hush-hush data/host/images/{}", copy.json()["digest"].as_str().unwrap()));
+    cloud.ctl("vm create second --image copy").ok();
+    assert_eq!(cloud.ssh("second", "hostname; ls .netrc 2>/dev/null || true").ok(), "second");
 }
 
 #[test]

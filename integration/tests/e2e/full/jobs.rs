@@ -43,3 +43,26 @@ fn nodes_find_each_other_and_a_job_outlives_the_daemon_until_it_is_cancelled() {
     cloud.ctl("job cp long:last .").ok();
     assert_eq!(cloud.read("last"), "ended\n");
 }
+
+#[test]
+fn a_pipeline_in_a_container_saves_its_checkpoint() {
+    gpucloud_integration::built_image("containers");
+    let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4 --no-egress --spot-notice 10m");
+    cloud.sh("mkdir project");
+    cloud.write("project/train", crate::data_safety::TRAIN);
+    let import = "mkdir -p /tiny/bin; /usr/bin/busybox --install /tiny/bin; tar -cC /tiny . | docker import - tiny";
+    cloud.write("import.sh", format!("#!/bin/sh\n{import}\n"));
+    let flags = "--gpu t4 --spot --image containers --user-data import.sh --workdir project --container tiny";
+    run(cloud
+        .gcloudctl(&format!("job run -d --name train {flags} -- sh -c"))
+        .arg("sh train | tee log; echo next step"))
+    .ok();
+    eventually("it has begun", || cloud.ctl("job logs train").stdout.contains("training"));
+
+    cloud.ctl("vm preempt train --no-wait").ok();
+    eventually("it has begun again", || {
+        let log = cloud.ctl("job logs train").stdout;
+        log.contains("next step") || log.matches("training").count() > 1
+    });
+    assert_eq!(cloud.ctl("job logs train").ok(), "training\nsaving\nsaved\ncheckpoint\nnext step");
+}

@@ -5,6 +5,7 @@ mod conformance;
 mod drivers;
 mod images;
 mod jobs;
+mod metadata;
 mod networks;
 mod packages;
 mod storage;

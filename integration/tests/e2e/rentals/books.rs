@@ -33,8 +33,12 @@ fn credit_that_runs_out_warns_stops_and_after_the_grace_period_deletes() {
         assert!((1..=20_000_000).contains(&number(&market.get(tenant, "credit get")["spent_micros"])));
     }
     market.by("bob", "vm start vm").fails(5, "over budget");
+    let next_command = market.by("ann", "ssh-key list");
+    assert!(next_command.stderr.contains("the vm vm will be deleted"), "{next_command:?}");
     eventually("ann's disk is deleted", || market.get("ann", "vm list")[0].is_null());
-    assert!(market.by("ann", "events").ok().contains("its grace period is over"));
+    let events = market.by("ann", "events").ok();
+    let [warned, deleted] = ["vm.deletion-due", "its grace period is over"].map(|text| events.find(text).expect(text));
+    assert!(warned < deleted, "{events}");
     market.by("bob", "budget set none").ok();
     market.by("bob", "vm start vm").ok();
 }

@@ -1,9 +1,11 @@
 //! Pools, offers and the books, through the command line.
 
 mod books;
+mod consent;
 mod offers;
 mod pools;
 mod real;
+mod restores;
 
 use std::ops::{Deref, DerefMut};
 

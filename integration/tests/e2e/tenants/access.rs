@@ -179,3 +179,29 @@ async fn a_tenant_over_its_limits_is_refused_and_the_others_are_not() {
     cloud.ctl("vm list --tenant acme").ok();
     eventually("it is served again", || cloud.ctl_as(&loud, "vm list").succeeded());
 }
+
+#[test]
+fn the_audit_trail_has_old_and_new_values() {
+    let cloud = two_tenants();
+    cloud.add_user("ann", "acme", "member");
+    for (command, change) in [
+        ("user update ann --role admin", "role from member to admin"),
+        ("quota set --gpus 4", "GPU limit from none to 4"),
+        ("quota set --gpus 8", "GPU limit from 4 to 8"),
+    ] {
+        cloud.ctl(&format!("--tenant acme {command}")).ok();
+        assert_eq!(cloud.json("events -n 1")[0]["detail"], change);
+    }
+}
+
+#[test]
+fn a_host_without_isolation_serves_one_tenant() {
+    let cloud = gpucloud_integration::Cloud::emulated_without_root("--name h --emulate-gpus t4 --no-egress");
+    cloud.ctl("tenant create other").ok();
+    let place = |tenant: &str| cloud.ctl(&format!("--tenant {tenant} vm create --gpu t4 --dry-run"));
+    place("default").ok();
+    place("other").fails(5, "serves another tenant alone");
+    cloud.ctl("host update h --only-tenant other").ok();
+    place("other").ok();
+    place("default").fails(5, "serves another tenant alone");
+}

@@ -1,6 +1,6 @@
 //! Shares, with real VMs on two hosts. A bind mount stands in for the NAS; `full` has a real one.
 
-use gpucloud_integration::{Cluster, eventually, run};
+use gpucloud_integration::{Cloud, Cluster, Sandbox, eventually, run};
 use serde_json::json;
 
 use super::{SMALL, two_machines};
@@ -21,6 +21,7 @@ fn on(cluster: &Cluster, host: &str, script: &str) -> String {
 fn a_share_is_one_copy_that_no_guest_can_leave() {
     let cluster = two_machines(|_| {}, "--overlay vxlan --no-egress");
     a_filesystem_must_be_the_same_everywhere(&cluster);
+    only_chosen_tenants_fill_a_filesystem(&cluster);
     cluster.ctl("share create team --filesystem nas").ok();
     cluster.ctl("share create datasets --size 40M").ok();
     cluster.ctl("share grant lab nowhere --filesystem nas --uid 1234").fails(1, "cannot open its directory");
@@ -78,6 +79,20 @@ fn a_filesystem_must_be_the_same_everywhere(cluster: &Cluster) {
     eventually("both have it", || cluster.json("filesystem list")[0]["ready_hosts"] == 2);
 }
 
+fn only_chosen_tenants_fill_a_filesystem(cluster: &Cluster) {
+    let stranger = cluster.add_user("oscar", "other", "admin");
+    let create = || cluster.ctl_as(&stranger, "share create theirs --filesystem nas");
+    create().fails(4, "may not create shares on nas");
+    assert_eq!(cluster.ctl_as(&stranger, "filesystem list -o json").json(), json!([]));
+    for who in ["--tenants default,other", "--all-tenants"] {
+        cluster.ctl(&format!("filesystem update nas {who}")).ok();
+        create().ok();
+        cluster.ctl_as(&stranger, "share delete theirs -y").ok();
+    }
+    cluster.ctl("filesystem update nas --no-tenants").ok();
+    create().fails(4, "may not create shares on nas");
+}
+
 fn a_guest_acts_as_the_granted_user_and_stays_inside(cluster: &Cluster) {
     let attempts = "cd /lab; echo more >>results; sudo touch by-root; sudo cp /bin/true program; sudo chown 0:0 program
         ln -s ../outside relative; ln -s /run/netns/real/outside absolute
@@ -105,4 +120,18 @@ fn it_moves_and_its_vms_follow(cluster: &Cluster) {
     cluster.ctl("vm update reader --share datasets:/data --share team:/team").ok();
     assert_eq!(cluster.json("vm start reader")["host"], "h1");
     assert_eq!(cluster.ssh("reader", "cat /data/file /team/file; fallocate -l 500M /data/more").ok(), "local\nby root");
+}
+
+#[test]
+fn a_share_can_have_more_files_than_its_server_has_descriptors() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--name h --no-egress");
+    cloud.sh(&format!("prlimit --nofile=8192 --pid {}", cloud.daemon_pid()));
+    cloud.ctl("share create data --size 1G").ok();
+    cloud.ctl(&format!("vm create box {SMALL} --share data:/data")).ok();
+    // A daemon that may do so raises the limit of the servers that it starts.
+    let servers = format!("$(pgrep -P {0} virtiofsd | xargs -I% sh -c 'echo %; pgrep -P %')", cloud.vmms()[0]);
+    assert_ne!(cloud.sh(&format!("for pid in {servers}; do prlimit --nofile=8192 --pid $pid; echo $pid; done")), "");
+
+    let script = "cd /data; seq 10000 | xargs touch && seq 10000 | xargs stat -c %s | wc -l";
+    assert_eq!(cloud.ssh("box", script).ok(), "10000");
 }

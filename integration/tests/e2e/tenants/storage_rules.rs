@@ -72,7 +72,7 @@ fn bad_requests_name_their_cause_and_members_change_only_their_own() {
     for command in ["vm create x --volume spare", "volume export data stolen", "share delete there -y"] {
         cloud.ctl_as(&bob, command).fails(4, "is ann's");
     }
-    assert_eq!(cloud.ctl_as(&bob, "vm create x --share there -o json").json()["host"], "b");
+    assert_eq!(cloud.ctl_as(&bob, "vm create x --share there:ro -o json").json()["host"], "b");
     cloud.ctl("--tenant acme user remove ann -y").ok();
     let left = columns(&cloud.json("--tenant acme user leftovers"), &["kind", "name"]);
     assert_eq!(left, "share here, share there, vm box, volume data, volume spare");
@@ -112,4 +112,30 @@ fn a_restore_finds_what_has_moved_since_and_deletes_nothing() {
     assert_eq!(json!([orphans[0]["id"], orphans[0]["disk_mib"], orphans[1]]), json!([since, 3072, null]));
     assert_eq!(cluster.json(&format!("host delete-orphan a {} -y", since.as_str().unwrap()))["orphans"], json!([]));
     cluster.ctl("vm start east").ok();
+}
+
+#[test]
+fn only_its_owner_writes_to_a_share_until_the_owner_opens_it() {
+    let cloud = two_tenants();
+    let [ann, bob] = ["ann", "bob"].map(|name| cloud.add_user(name, "acme", "member"));
+    cloud.ctl_as(&ann, "share create data").ok();
+    cloud.ctl_as(&bob, "cluster create ml").ok();
+    cloud.ctl_as(&bob, "vm create reader --share data:/data:ro").ok();
+    cloud.ctl_as(&bob, "vm stop reader").ok();
+    for command in [
+        "vm create --share data",
+        "vm update reader --share data",
+        "job run -d --share data true",
+        "node-pool create gpu --cluster ml --share data",
+    ] {
+        cloud.ctl_as(&bob, command).fails(4, "only ann and admins may write");
+    }
+    cloud.ctl_as(&bob, "share update data --writers tenant").fails(4, "is ann's");
+    cloud.ctl("--tenant acme vm create by-admin --share data").ok();
+
+    cloud.ctl_as(&ann, "share update data --writers tenant").ok();
+    cloud.ctl_as(&bob, "vm create writer --share data").ok();
+    cloud.ctl_as(&ann, "share update data --writers owner").fails(1, "the VM writer");
+    cloud.ctl_as(&bob, "vm delete writer -y").ok();
+    assert_eq!(cloud.ctl_as(&ann, "share update data --writers owner -o json").json()["writers"], "OWNER");
 }

@@ -26,13 +26,14 @@ fn a_managed_cluster_has_a_network_storage_and_users_and_outlives_its_control_pl
 
     let pods = three_pods_share_two_nodes(&cloud);
     they_reach_each_other_and_their_service(&cloud, &pods);
+    only_nodes_mount_claims_and_root_is_squashed(&cloud);
     a_kubeconfig_ends_with_its_users_membership(&cloud);
     cloud.write("inside", cloud.ssh("ml-control", "sudo cat /etc/kubernetes/admin.conf").ok());
     assert_eq!(cloud.json("cluster attach in-a-vm --kubeconfig inside")["state"], "READY");
     cloud.ctl("cluster delete in-a-vm -y").ok();
     cloud.ctl("controller step-down").ok();
     until(&cloud, "the next leader has looked", || steps(&cloud) == "READY READY");
-    assert_eq!((vms_made(&cloud), cloud.objects("nodes").len()), (3, 2));
+    assert_eq!((vms_made(&cloud), cloud.objects("nodes").len()), (4, 2));
     let busier = |node: &&Value| pods.iter().filter(|pod| pod["spec"]["nodeName"] == node["name"]).count() == 2;
     let kept = nodes(&cloud).iter().find(busier).cloned();
     cloud.ctl("node-pool update gpu --size 1 --timeout 10m").ok();
@@ -79,6 +80,25 @@ fn they_reach_each_other_and_their_service(cloud: &Sandbox, pods: &[Value]) {
     assert!(answer.contains("HTTP request to an HTTPS server"), "{answer}");
 }
 
+fn only_nodes_mount_claims_and_root_is_squashed(cloud: &Sandbox) {
+    let owner_of_new_file =
+        || cloud.in_pod("deploy/web", "touch /data/.new; stat -c %u /data/.new; rm /data/.new").stdout;
+    assert_eq!(owner_of_new_file(), "65534\n");
+    cloud.ctl(&format!("vm create outsider --image kubernetes {SMALL}")).ok();
+    let server = text(&cloud.json("vm get ml-control")["ip_address"]);
+    let mount = || cloud.ssh("outsider", &format!("sudo mount -t nfs4 {server}:/ /mnt"));
+    assert!(!mount().succeeded());
+
+    cloud
+        .kubectl(
+            r#"patch configmap gpucloud-claims -n kube-system -p {"data":{"clients":"tenant","root-squash":"false"}}"#,
+        )
+        .ok();
+    until(cloud, "the admin's choice holds", || owner_of_new_file() == "0\n");
+    mount().ok();
+    cloud.ctl("vm delete outsider -y").ok();
+}
+
 fn a_kubeconfig_ends_with_its_users_membership(cloud: &Sandbox) {
     let may =
         |user: &str, doing: &str| cloud.kubectl(&format!("--kubeconfig {user} auth can-i {doing}")).stdout == "yes\n";
@@ -117,4 +137,28 @@ fn certificates_renew_and_state_outlives_the_vm(cloud: &Sandbox) {
     cloud.kubectl("delete deployment/web persistentvolumeclaim/data").ok();
     until(cloud, "the claim's volume has gone", || cloud.objects("persistentvolumes").is_empty());
     assert_eq!(cloud.ssh("ml-control", "ls /srv/claims").ok(), "lost+found");
+}
+
+#[test]
+fn a_claim_that_is_marked_retain_outlives_its_cluster() {
+    let mut cloud = Cluster::on_a_lan();
+    built_image("kubernetes");
+    let listen = cloud.endpoint("h1");
+    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --no-egress"));
+    cloud.ctl("cluster create ml --storage 64M --timeout 20m").ok();
+    cloud.write("kubeconfig", cloud.ctl("cluster kubeconfig ml").ok());
+    until(&cloud, "it has its StorageClass", || cloud.kubectl("delete storageclass standard").succeeded());
+    let claim = json!({"storageClassName": "standard", "accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Mi"}}});
+    cloud.apply(json!([
+{"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "standard"}, "provisioner": "gpucloud/nfs", "reclaimPolicy": "Retain"},
+{"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim},
+]));
+    until(&cloud, "the claim has a volume", || !cloud.objects("persistentvolumes").is_empty());
+    assert_eq!(cloud.objects("persistentvolumes")[0]["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    cloud.ssh("ml-control", "cd /srv/claims/pvc-*; echo $(echo kept)-for-good >file").ok();
+
+    let deleted = cloud.ctl("cluster delete ml -y --timeout 10m");
+    assert!(deleted.stderr.contains("The volume ml-claims is kept"), "{deleted:?}");
+    cloud.ctl("volume export ml-claims claims.img").ok();
+    cloud.sh("grep -q kept-for-good claims.img");
 }
