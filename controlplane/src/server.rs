@@ -41,7 +41,7 @@ const HANDSHAKE_RECORD: u8 = 22;
 
 pub fn spawn(listener: TcpListener, router: Arc<Router>, own: Client, public: Option<PublicCertificate>) -> Result<()> {
     let tls = Arc::new(ServerTls::new(router.core.clone(), public)?);
-    let strangers = Strangers::new();
+    let strangers = Arc::<Strangers>::default();
 
     // After a failover every host shakes hands at once. On a thread of their own they cannot hold up Raft.
     let runtime = Builder::new_current_thread().enable_time().build()?;

@@ -39,6 +39,8 @@ struct Costs {
     by_cost: BTreeSet<(usize, IpAddr)>,
     total_cost: usize,
     connections: usize,
+    /// Half of the process's descriptors. The rest stays for controllers, hosts, users and files.
+    max_connections: usize,
 }
 
 impl Costs {
@@ -57,19 +59,13 @@ impl Costs {
     }
 }
 
+#[derive(Default)]
 pub struct Strangers {
     costs: Mutex<Costs>,
     last_number: AtomicU64,
-    /// Half of the process's descriptors. The rest stays for controllers, hosts, users and files.
-    max_connections: usize,
 }
 
 impl Strangers {
-    pub fn new() -> Arc<Self> {
-        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-        Arc::new(Self { costs: Mutex::default(), last_number: AtomicU64::new(0), max_connections: descriptors / 2 })
-    }
-
     pub fn admit(self: &Arc<Self>, ip: IpAddr) -> Arc<Visitor> {
         // One IPv6 machine commonly has a whole /64.
         let ip = match ip.to_canonical() {
@@ -79,7 +75,11 @@ impl Strangers {
         let number = self.last_number.fetch_add(1, Ordering::Relaxed);
         let visitor = Visitor { strangers: self.clone(), ip, number, eviction: Arc::default(), is_known: false.into() };
         let connection = (0, visitor.eviction.clone());
-        self.costs.lock().unwrap().change(ip, |address| drop(address.connections.insert(number, connection)));
+        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+        let mut costs = self.costs.lock().unwrap();
+        costs.max_connections = descriptors / 2;
+        costs.change(ip, |address| drop(address.connections.insert(number, connection)));
+        drop(costs);
         visitor.charge(BYTES_PER_CONNECTION);
         visitor.into()
     }
@@ -88,7 +88,7 @@ impl Strangers {
         while let Some(&(cost, ip)) = costs.by_cost.last()
             && (cost > MAX_BYTES_PER_ADDRESS
                 || costs.total_cost > MAX_BYTES_IN_ALL
-                || costs.connections > self.max_connections)
+                || costs.connections > costs.max_connections)
         {
             costs.change(ip, |address| {
                 if let Some((_, (cost, eviction))) = address.connections.pop_first() {

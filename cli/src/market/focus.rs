@@ -119,7 +119,7 @@ mod tests {
             let cells = row(&Charge { pool: "lab".into(), price_micros: 500_000, ..charge }, &CloudStatus::default());
             Vec::from_iter(cells.into_iter().filter(|(name, _)| name.starts_with("Sku")).map(|(_, cell)| cell))
         };
-        
+
         let gpu = Charge { model: "t4".into(), gpus: 1, ..Charge::default() };
         assert_eq!(ids(gpu.clone()), ["gpu-t4", "gpu-t4/lab/standard"]);
         assert_eq!(ids(Charge { spot: true, ..gpu })[1], "gpu-t4/lab/spot");

@@ -8,7 +8,10 @@ use crate::state::{CLOUD, Object, State};
 pub fn restore_report(state: &State) -> String {
     let as_of = Timestamp::from_millisecond(state.clock().wall_ms).ok().filter(|_| state.clock().wall_ms != 0);
     let as_of = as_of.map(|time| format!(", as of {time:.0}")).unwrap_or_default();
-    let names = |names: Vec<&str>| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    let names = |mut names: Vec<&str>| {
+        names.sort();
+        if names.is_empty() { "none".to_owned() } else { names.join(", ") }
+    };
     let mut lines = vec![
         format!("This is what comes back{as_of}."),
         format!("Operators: {}", names(state.users.all().filter(|user| user.operator).map(Object::name).collect())),

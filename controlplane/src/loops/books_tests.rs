@@ -477,7 +477,14 @@ fn a_vm_pays_for_a_quarantined_gpu_that_it_can_use_and_not_for_a_lost_one() {
 fn a_paid_vm_whose_driver_has_failed_is_stopped_after_half_an_hour() {
     let mut world = renting("2027-06-01T10:00:00Z");
     let Vm { id, run, host_id, .. } = world.state.vms.all().next().unwrap().clone();
-    let report = VmReport { id, run, phase: Phase::Starting.into(), vmm: Vmm::Started.into(), driver_error: "no GPU".into(), ..VmReport::default() };
+    let report = VmReport {
+        id,
+        run,
+        phase: Phase::Starting.into(),
+        vmm: Vmm::Started.into(),
+        driver_error: "no GPU".into(),
+        ..VmReport::default()
+    };
     world.apply(Action::ReportVms(ReportVms { host_id, reports: vec![report], heard: Vec::new() }));
     let mut failures = expiry::DriverFailures::default();
     assert_eq!([0, 1_799_000].map(|uptime_ms| failures.due(&world.state, uptime_ms).len()), [0, 0]);

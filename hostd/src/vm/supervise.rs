@@ -160,7 +160,7 @@ impl Vm {
             }
             clock.pin(&mut active);
             let ssh_keys = order.as_ref().map(|order| access::ssh_keys_for(&active, order)).unwrap_or_default();
-            if order.as_ref().is_some_and(|order| order.sizes.is_some()) {
+            if order.as_ref().is_some_and(|order| order.sizes.is_some() && !(order.adds_no_ssh_keys && active.ready)) {
                 active.ssh_key_digests = ssh_keys.iter().map(|key| sha256(key.as_bytes())).collect();
             }
             if self.record.active.as_ref() != Some(&active) {

@@ -77,10 +77,10 @@ fn a_link_works_once_and_a_session_ends_with_its_token() {
     }
     let stop =
         curl(&cloud, &[&format!("{HOME}/do/stop-vm?{key}"), "-d", &csrf, "-d", "target=a&back=//elsewhere.example"]);
-    expect(&stop, 303, &[&format!("location: /?{key}\r")]);
+    expect(&stop, 303, &["location: /\r"]);
     expect(&curl(&cloud, &[HOME, "-H", "host: rebound.example:7443"]), 403, &["use https://"]);
     expect(
-        &curl(&cloud, &[&format!("{HOME}/gpucloud.v1.VmService/ListVms"), "--oauth2-bearer", &ann]),
+        &curl(&cloud, &[&format!("{HOME}/gpucloud.v1.VmService/ListVms?{key}"), "--oauth2-bearer", &ann]),
         404,
         &["no such page"],
     );

@@ -130,7 +130,7 @@ fn an_ended_job_holds_only_what_it_wrote_and_its_owner_is_warned_before_it_goes(
 
     cloud.ctl("volume create filler --size 20G --host a").ok();
     let shrunk = cloud.ctl("vm create small");
-    assert!(shrunk.stderr.contains("and not the default of"), "{shrunk:?}");
+    assert!(shrunk.stdout.contains("and not the default of"), "{shrunk:?}");
 
     eventually("the next command warns", || cloud.ctl("ssh-key list").stderr.contains("the job one will be deleted"));
     assert_eq!(cloud.json("status")["deletions"][0]["name"], "one");

@@ -36,7 +36,9 @@ fn a_removed_controllers_disk_opens_nothing_and_cannot_pose_as_the_cloud() {
     let endpoint = cluster.endpoint("stolen");
     run(&mut cluster.gpucloudd("stolen", "restore --from-own-store --keep-tokens")).ok();
     cluster.start("stolen", &format!("controller --listen {endpoint} --advertise {endpoint}"));
-    cluster.ctl_as(&member, &format!("--endpoint {endpoint} vm list")).fails(7, "");
+    cluster
+        .ctl_as(&member, &format!("--endpoint {endpoint} vm list"))
+        .fails(4, "is not the cloud that this token is for");
     assert_eq!(count_events(&cluster, "cloud.rotate-keys"), 1, "the real cloud still answers");
 }
 

@@ -79,7 +79,7 @@ fn the_last_controller_carries_on_from_its_own_store() {
     run(&mut cluster.gpucloudd("c3", "restore --from-own-store")).fails(1, "in use by another gpucloudd");
     cluster.kill("c3");
     run(&mut cluster.gpucloudd("c3", "restore --from-own-store")).ok();
-cluster.use_config_of("c3");
+    cluster.use_config_of("c3");
     cluster.start("c3", "controller");
     await_ready_hosts(&cluster, 2);
     cluster.ctl("vm wait kept --state running").ok();

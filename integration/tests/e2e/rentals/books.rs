@@ -33,6 +33,8 @@ fn credit_that_runs_out_warns_stops_and_after_the_grace_period_deletes() {
         assert!((1..=20_000_000).contains(&number(&market.get(tenant, "credit get")["spent_micros"])));
     }
     market.by("bob", "vm start vm").fails(5, "over budget");
+    // The same warning is shown once an hour, and the commands above have had it.
+    market.sh("rm -f ./*/.cache/gcloudctl/warnings");
     let next_command = market.by("ann", "ssh-key list");
     assert!(next_command.stderr.contains("the vm vm will be deleted"), "{next_command:?}");
     eventually("ann's disk is deleted", || market.get("ann", "vm list")[0].is_null());

@@ -36,7 +36,7 @@ fn a_restore_voids_tokens_says_who_comes_back_and_bills_a_vm_that_has_started_si
     for part in ["Operators: admin, former", "Tenant ann: credit", "ann-admin: admin", "confirm-restore"] {
         assert!(report.contains(part), "{report}");
     }
-    assert!(market.ctl("vm list").stderr.contains("the cloud has been restored"));
+    assert!(market.json("status")["warnings"].to_string().contains("the cloud has been restored"));
 
     market.ctl("--tenant ann vm wait it").ok();
     let spent = || number(&market.json("--tenant ann credit get")["spent_micros"]);

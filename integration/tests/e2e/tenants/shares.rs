@@ -130,7 +130,8 @@ fn a_share_can_have_more_files_than_its_server_has_descriptors() {
     cloud.ctl(&format!("vm create box {SMALL} --share data:/data")).ok();
     // A daemon that may do so raises the limit of the servers that it starts.
     let servers = format!("$(pgrep -P {0} virtiofsd | xargs -I% sh -c 'echo %; pgrep -P %')", cloud.vmms()[0]);
-    assert_ne!(cloud.sh(&format!("for pid in {servers}; do prlimit --nofile=8192 --pid $pid; echo $pid; done")), "");
+    let lower = "grep -q 'open files *8192 ' /proc/$pid/limits || prlimit --nofile=8192 --pid $pid";
+    assert_ne!(cloud.sh(&format!("for pid in {servers}; do {lower}; echo $pid; done")), "");
 
     let script = "cd /data; seq 10000 | xargs touch && seq 10000 | xargs stat -c %s | wc -l";
     assert_eq!(cloud.ssh("box", script).ok(), "10000");
