@@ -29,12 +29,11 @@ fn idle_connections_lock_nobody_out() {
     assert!(!cloud.read("daemon.log").contains("Too many open files"));
 }
 
-/// Sends all but the end of a large request. Returns the call once it has ended or its bytes are out.
+/// Sends all but the end of a JSON request of 1 MiB. Returns the call once it has ended or its bytes are out.
 async fn begin_request(client: &Client) -> Option<tokio::task::JoinHandle<()>> {
-    const PIECE: &[u8] = &[0; 16 << 10];
+    const PIECE: &[u8] = &[b' '; 16 << 10];
     let (done, is_done) = oneshot::channel::<()>();
-    let header = Bytes::from([&[0][..], &(4u32 << 20).to_be_bytes()].concat());
-    let pieces = stream::iter([header]).chain(stream::repeat(Bytes::from_static(PIECE)).take(250));
+    let pieces = stream::repeat(Bytes::from_static(PIECE)).take(63);
     let never = stream::once(async move {
         drop(done);
         std::future::pending().await
@@ -42,9 +41,8 @@ async fn begin_request(client: &Client) -> Option<tokio::task::JoinHandle<()>> {
     let frames = pieces.chain(never).map(|piece| Ok::<_, Infallible>(http_body::Frame::data(piece)));
     let mut request = http::Request::new(tonic::body::Body::new(http_body_util::StreamBody::new(frames)));
     *request.method_mut() = http::Method::POST;
-    *request.uri_mut() = "/gpucloud.host.v1.NodeService/JoinHosts".parse().unwrap();
-    *request.headers_mut() = client.request(()).into_parts().0.into_headers();
-    request.headers_mut().insert("content-type", "application/grpc".parse().unwrap());
+    *request.uri_mut() = "/gpucloud.v1.VmService/CreateVm".parse().unwrap();
+    
 
     let channel = client.channel().await.ok()?;
     let call = tokio::spawn(async move { drop(channel.send(request).await) });
@@ -65,7 +63,7 @@ async fn unfinished_requests_cannot_fill_its_memory() {
     };
 
     let strangers = [(); 4].map(|()| stranger());
-    let calls = join_all(strangers.iter().flat_map(|client| (0..64).map(|_| begin_request(client)))).await;
+    let calls = join_all(strangers.iter().flat_map(|client| (0..200).map(|_| begin_request(client)))).await;
     assert!(calls.iter().flatten().count() >= 4);
     cloud.ctl("vm create it --gpu t4").ok();
 }
