@@ -30,7 +30,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out_dir.join("json.rs"), table(&methods, json_row))?;
     fs::write(out_dir.join("openapi.json"), format!("{:#}\n", openapi::document(&methods)))?;
 
+    let has_grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
     tonic_prost_build::configure()
+        .build_client(has_grpc)
+        .build_server(has_grpc)
         .compile_well_known_types(true)
         .codec_path("crate::codec::Lean")
         // Some are part of the replicated state, which must encode alike on every controller.

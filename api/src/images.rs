@@ -4,20 +4,19 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use gpucloud_common::hash::is_sha256_hex;
+use gpucloud_common::units::{GIB, format_mib};
+use gpucloud_common::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Blob, Image};
-use crate::token::is_sha256_hex;
-use crate::units::{GIB, format_mib};
 use crate::v1::manifest::{Driver, Firmware};
 use crate::v1::upload_header::Kind;
 use crate::v1::{GpuModel, Manifest, UploadHeader};
-use crate::{Invalid, invalid};
 
 /// Of a file that is uploaded, and of an image as a host keeps it.
 pub const MAX_IMAGE_MIB: u32 = 64 * GIB;
 pub const MAX_WORKDIR_MIB: u32 = 2 * GIB;
-pub const MAX_USER_DATA_BYTES: usize = 64 << 10;
 const MAX_KERNEL_MIB: u32 = 512;
 /// The family of the models that are slices of a card, made by NVIDIA's vGPU software.
 const VGPU_FAMILY: &str = "vgpu";

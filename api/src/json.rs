@@ -1,13 +1,14 @@
 //! The JSON form of each public method's messages.
 
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
 use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
 
-use crate::text::quoted;
-use crate::{Invalid, invalid, v1};
+use crate::v1;
 
 pub const OPENAPI: &str = include_str!(concat!(env!("OUT_DIR"), "/openapi.json"));
 
@@ -38,7 +39,7 @@ fn reply<R: Message + Default + Serialize>(protobuf: &[u8]) -> Result<String, St
 
 /// Nothing at all is an empty one.
 fn object(json: &[u8]) -> Result<Value, Invalid> {
-    let decoded = matches!(json, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]).then(|| crate::text::decode(json));
+    let decoded = matches!(json, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]).then(|| gpucloud_common::text::decode(json));
     let json = decoded.as_ref().map_or(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json), String::as_bytes);
     let json = if json.trim_ascii().is_empty() { b"{}" } else { json };
     match serde_json::from_slice(json).map_err(|error| invalid!("the request is not JSON: {error}"))? {

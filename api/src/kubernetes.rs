@@ -1,11 +1,11 @@
 //! What a user may ask of a cluster's node, and the file with which kubectl reaches the cluster.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, ids, invalid};
 use serde_json::json;
 
-use crate::text::quoted;
 use crate::v1::{Kubeconfig, NodeSettings};
-use crate::{Invalid, ids, invalid};
 
 /// By it the cloud finds its own nodes.
 pub const CLUSTER_LABEL: &str = "gpucloud/cluster-id";

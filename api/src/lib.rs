@@ -1,42 +1,31 @@
-//! gpucloud's API: the generated types, a client, and the rules for input that clients and daemons share.
+//! gpucloud's API: the code that is generated from the .proto files, and the methods of those messages.
+//!
+//! The gRPC clients and servers need the feature `grpc`, so that a crate can use the messages without tonic.
 
-pub mod backup;
+mod billing_period;
 pub mod blocks;
-pub mod client;
+mod charge;
+#[cfg(feature = "grpc")]
 mod codec;
-pub mod files;
 pub mod gpu;
-pub mod guest;
-pub mod ids;
 pub mod images;
+#[cfg(feature = "grpc")]
 pub mod json;
 pub mod kubernetes;
-pub mod labels;
 pub mod methods;
-pub mod money;
 pub mod mounts;
 pub mod net;
-pub mod node;
-pub mod openssh;
-pub mod paths;
-pub mod period;
-pub mod schedule;
-pub mod spec;
-pub mod text;
-pub mod token;
-pub mod units;
-pub mod web;
 mod webhook;
 
 #[allow(clippy::all, reason = "generated")]
 mod generated {
     pub mod v1 {
-        tonic::include_proto!("gpucloud.v1");
+        include!(concat!(env!("OUT_DIR"), "/gpucloud.v1.rs"));
         include!(concat!(env!("OUT_DIR"), "/gpucloud.v1.serde.rs"));
     }
     pub mod host {
         pub mod v1 {
-            tonic::include_proto!("gpucloud.host.v1");
+            include!(concat!(env!("OUT_DIR"), "/gpucloud.host.v1.rs"));
         }
     }
 }
@@ -76,21 +65,4 @@ pub fn unix_ms(time: Timestamp) -> i64 {
 /// `None` for 0, which stands for no time in what is stored.
 pub fn timestamp_if_set(unix_ms: i64) -> Option<Timestamp> {
     (unix_ms != 0).then(|| timestamp(unix_ms))
-}
-
-/// Input that a person must correct. The message names the cause and the fix.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub String);
-
-impl From<Invalid> for tonic::Status {
-    fn from(invalid: Invalid) -> Self {
-        Self::invalid_argument(invalid.0)
-    }
-}
-
-/// Formats an [`Invalid`].
-#[macro_export]
-macro_rules! invalid {
-    ($($format:tt)*) => { $crate::Invalid(format!($($format)*)) };
 }

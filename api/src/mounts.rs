@@ -2,9 +2,10 @@
 
 use std::str::FromStr;
 
-use crate::text::quoted;
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
+
 use crate::v1::{ShareMount, VolumeMount};
-use crate::{Invalid, invalid};
 
 /// Of each kind, for one VM.
 pub const MAX_MOUNTS: usize = 8;

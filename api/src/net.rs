@@ -5,10 +5,11 @@ use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::text::quoted;
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
+
 use crate::v1::Port;
 use crate::v1::port::Protocol;
-use crate::{Invalid, invalid};
 
 /// An IPv4 network.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

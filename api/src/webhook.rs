@@ -2,9 +2,10 @@
 
 use std::str::FromStr;
 
-use crate::text::quoted;
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
+
 use crate::v1::webhook::Topic;
-use crate::{Invalid, invalid};
 
 impl Topic {
     pub const ALL: [Self; 5] = [Self::Preemption, Self::Quarantine, Self::HostLost, Self::LowCredit, Self::Deletion];

@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
-use gpucloud_api::backup::{self, Writer};
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::{BackupRequest, ConfirmRestoreRequest};
-use gpucloud_api::{call, files};
+use gpucloud_client::call;
+use gpucloud_common::backup::{self, Writer};
+use gpucloud_common::files;
 
 use crate::error::{Exit, Result};
 use crate::session::Session;

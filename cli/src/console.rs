@@ -2,10 +2,10 @@
 
 use std::process::{Command, Stdio};
 
-use gpucloud_api::client::{Client, Context, Purpose, is_loopback};
+use gpucloud_api::SIGN_IN_LINK_PATH;
 use gpucloud_api::v1::CreateSessionRequest;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
-use gpucloud_api::{SIGN_IN_LINK_PATH, call};
+use gpucloud_client::{Client, Context, Purpose, call, is_loopback};
 use serde_json::json;
 
 use crate::error::Result;
@@ -40,7 +40,7 @@ pub async fn run(Args { print_url }: Args, session: &Session) -> Result {
         return Ok(());
     }
     let usual = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
-    let browser = gpucloud_api::client::variable("BROWSER").unwrap_or(usual.to_owned());
+    let browser = gpucloud_client::variable("BROWSER").unwrap_or(usual.to_owned());
     if Command::new(&browser).arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).spawn().is_err() {
         eprintln!("There is no {browser} to open it with. The link works once, within five minutes.");
     }

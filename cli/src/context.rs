@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use clap::Subcommand;
-use gpucloud_api::client::{Client, Config, Context, TOKEN_VARIABLE, variable};
-use gpucloud_api::text::{self, quoted};
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::GetStatusRequest;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
-use gpucloud_api::{call, files, ids};
+use gpucloud_client::token::Token;
+use gpucloud_client::{Client, Config, Context, TOKEN_VARIABLE, call, variable};
+use gpucloud_common::text::{self, quoted};
+use gpucloud_common::{files, ids};
 use serde::Serialize;
 
 use crate::error::{Exit, Result};

@@ -3,7 +3,7 @@ use gpucloud_api::v1::controller_service_client::ControllerServiceClient;
 use gpucloud_api::v1::{
     Controller, ListControllersRequest, RemoveControllerRequest, RotateKeysRequest, StepDownRequest,
 };
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use crate::error::Result;
 use crate::output::{Fields, Show};

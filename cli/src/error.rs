@@ -2,9 +2,9 @@
 
 use std::io;
 
-use gpucloud_api::Invalid;
-use gpucloud_api::client::classify;
-use gpucloud_api::text::printable;
+use gpucloud_client::classify;
+use gpucloud_common::Invalid;
+use gpucloud_common::text::printable;
 use tonic::{Code, Status};
 
 pub const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage or invalid input, 3 not found, 4 not signed \

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpucloud_api::call;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::event_service_client::EventServiceClient;
 use gpucloud_api::v1::{Event, ListEventsRequest, Page};
+use gpucloud_client::call;
+use gpucloud_common::units::parse_duration;
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

@@ -1,10 +1,11 @@
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
-use gpucloud_api::units::format_mib;
+use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{SIMULATED_VMM, call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::format_mib;
 
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};

@@ -5,15 +5,16 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 use gpucloud_api::images::BuiltImage;
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::manifest::{Driver, Firmware};
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, ids, invalid, list, paths};
+use gpucloud_client::{call, list};
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::format_mib;
+use gpucloud_common::{ids, invalid, paths};
 
 use crate::error::{Exit, Result};
 use crate::output::{self, Fields, Show};
@@ -99,7 +100,7 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::Get { image, packages: true } => {
             let packages = get(session, &image).await?.manifest.unwrap_or_default().packages;
             let lines = String::from_iter(packages.iter().map(|package| format!("{package}\n")));
-            output.json_or(&packages, || output::write(gpucloud_api::text::printable(&lines).as_bytes()))
+            output.json_or(&packages, || output::write(gpucloud_common::text::printable(&lines).as_bytes()))
         }
         Command::Create { name, from_vm: vm, keep_credentials, audience } => {
             let copy = async {

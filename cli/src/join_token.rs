@@ -1,11 +1,11 @@
 use std::time::Duration;
 
 use clap::{Subcommand, ValueEnum};
-use gpucloud_api::text::printable;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_api::v1::{CreateJoinTokenRequest, DeleteJoinTokenRequest, JoinToken, ListJoinTokensRequest, join_token};
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::text::printable;
+use gpucloud_common::units::parse_duration;
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

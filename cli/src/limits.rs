@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use clap::Args;
-use gpucloud_api::units::{format_duration, format_mib, parse_duration, parse_mbit, parse_mib};
 use gpucloud_api::v1::{self, IoLimits};
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::units::{format_duration, format_mib, parse_duration, parse_mbit, parse_mib};
+use gpucloud_common::{Invalid, invalid};
 
 #[derive(Args)]
 pub struct Limits {

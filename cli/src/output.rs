@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use comfy_table::{Table, presets};
 use gpucloud_api::Timestamp;
-use gpucloud_api::text::printable;
-use gpucloud_api::units::format_duration;
+use gpucloud_common::text::printable;
+use gpucloud_common::units::format_duration;
 use serde::Serialize;
 
 use crate::error::{Exit, Result};

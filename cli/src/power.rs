@@ -1,10 +1,10 @@
 //! `gcloudctl circuit`, and the flags of a host's power.
 
 use clap::Subcommand;
-use gpucloud_api::units::parse_watts;
 use gpucloud_api::v1::circuit_service_client::CircuitServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::parse_watts;
 
 use crate::error::Result;
 use crate::limits::or_none;
@@ -32,11 +32,11 @@ pub struct Flags {
 }
 
 /// The API takes 0 for none, which nobody who types it means.
-fn limit(text: &str) -> std::result::Result<u32, gpucloud_api::Invalid> {
+fn limit(text: &str) -> std::result::Result<u32, gpucloud_common::Invalid> {
     or_none(text, |text| {
         Some(parse_watts(text)?)
             .filter(|watts| *watts > 0)
-            .ok_or_else(|| gpucloud_api::invalid!("give at least 1W, or none"))
+            .ok_or_else(|| gpucloud_common::invalid!("give at least 1W, or none"))
     })
 }
 

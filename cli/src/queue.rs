@@ -1,7 +1,7 @@
 use clap::Subcommand;
-use gpucloud_api::list;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{ListQueueRequest, QueueEntry};
+use gpucloud_client::list;
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

@@ -1,9 +1,10 @@
 use clap::Subcommand;
-use gpucloud_api::units::{format_mib, parse_mib};
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::quota_service_client::QuotaServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, call, invalid, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::{format_mib, parse_mib};
+use gpucloud_common::{Invalid, invalid};
 
 use crate::error::{Exit, Result};
 use crate::limits::parse_count;

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use clap::Args;
-use gpucloud_api::client::{CaMemory, Choices, Client, Context};
-use gpucloud_api::token::Token;
-use gpucloud_api::{files, paths};
+use gpucloud_client::token::Token;
+use gpucloud_client::{CaMemory, Choices, Client, Context};
+use gpucloud_common::{files, paths};
 
 use crate::error::Result;
 use crate::output::Output;

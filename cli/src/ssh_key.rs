@@ -1,10 +1,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
 use gpucloud_api::v1::{AddSshKeyRequest, DeleteSshKeyRequest, ListSshKeysRequest, SshKey};
-use gpucloud_api::{call, invalid, list, text};
+use gpucloud_client::{call, list};
+use gpucloud_common::openssh::parse_public_keys;
+use gpucloud_common::{invalid, text};
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use gpucloud_api::call;
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::{CloudStatus, Controller, Deletion, GetStatusRequest};
+use gpucloud_client::call;
+use gpucloud_common::units::format_duration;
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

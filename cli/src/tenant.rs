@@ -1,7 +1,7 @@
 use clap::Subcommand;
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use crate::error::{Exit, Result};
 use crate::limits::{self, Limits};

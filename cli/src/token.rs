@@ -1,10 +1,11 @@
 use clap::Subcommand;
-use gpucloud_api::text::printable;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
 use gpucloud_api::v1::{ApiToken, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
-use gpucloud_api::{Invalid, call, invalid, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::text::printable;
+use gpucloud_common::units::parse_duration;
+use gpucloud_common::{Invalid, invalid};
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use gpucloud_api::client::Purpose;
-use gpucloud_api::invalid;
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::{Manifest, UploadHeader, UploadRequest, Uploaded};
+use gpucloud_client::Purpose;
+use gpucloud_common::invalid;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;

@@ -1,7 +1,7 @@
 use clap::{Subcommand, ValueEnum};
 use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use crate::error::Result;
 use crate::output::{Fields, Show};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_api::units::{format_duration, parse_duration};
+use gpucloud_common::units::{format_duration, parse_duration};
 
 use crate::error::{Exit, Result};
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use gpucloud_api::{files, paths};
+use gpucloud_common::{files, paths};
 
 const QUIET_TIME: Duration = Duration::from_secs(3600);
 

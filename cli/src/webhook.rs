@@ -2,7 +2,7 @@ use clap::Subcommand;
 use gpucloud_api::v1::webhook::Topic;
 use gpucloud_api::v1::webhook_service_client::WebhookServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use crate::error::Result;
 use crate::output::{self, Fields, Show};

@@ -1,8 +1,5 @@
 //! What forms do. Each is one call of the API.
 
-use gpucloud_api::client::Client;
-use gpucloud_api::money::parse_money;
-use gpucloud_api::units::parse_mib;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
@@ -16,7 +13,10 @@ use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::webhook_service_client::WebhookServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, call, invalid, list};
+use gpucloud_client::{Client, call, list};
+use gpucloud_common::money::parse_money;
+use gpucloud_common::units::parse_mib;
+use gpucloud_common::{Invalid, invalid};
 use maud::html;
 use tonic::Status;
 

@@ -1,14 +1,13 @@
 //! What surrounds every page.
 
-use gpucloud_api::list;
 use gpucloud_api::v1::ListTenantsRequest;
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
+use gpucloud_client::list;
 use maud::{DOCTYPE, Markup, html};
 use tonic::Status;
 
 use crate::pages::Page;
 use crate::visit::Visit;
-
 use crate::{Result, parts};
 
 const TENANTS_PAGES: [(&str, &str); 9] = [

@@ -11,7 +11,7 @@ mod web;
 use std::pin::Pin;
 
 use gpucloud_api::SIGN_IN_LINK_PATH;
-use gpucloud_api::client::Channel;
+use gpucloud_client::Channel;
 use http::StatusCode;
 use tonic::body::Body;
 use tonic::{Code, Status};

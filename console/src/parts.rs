@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpucloud_api::text::printable;
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::{Timestamp, unix_ms};
+use gpucloud_common::text::printable;
+use gpucloud_common::units::format_duration;
 use maud::{Markup, Render, html};
 
 const MAX_ROWS: usize = 500;

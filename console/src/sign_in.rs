@@ -1,9 +1,8 @@
 //! Trades a link or a token for a session, so that the cookie never holds anything that lasts.
 
-use gpucloud_api::call;
-use gpucloud_api::client::{Channel, Client};
 use gpucloud_api::v1::CreateSessionRequest;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
+use gpucloud_client::{Channel, Client, call};
 use http::StatusCode;
 use maud::html;
 use tonic::Code;

@@ -1,11 +1,11 @@
 //! One request of a user who has signed in. What it offers follows the user's role, but only the API enforces that.
 
-use gpucloud_api::client::{Channel, Client};
-use gpucloud_api::money::format_money;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::{CloudStatus, GetStatusRequest};
-use gpucloud_api::{call, ids};
+use gpucloud_client::{Channel, Client, call};
+use gpucloud_common::ids;
+use gpucloud_common::money::format_money;
 use maud::{Markup, html};
 use tonic::Status;
 

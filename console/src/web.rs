@@ -1,8 +1,8 @@
 //! HTTP: what a request says, and what every response carries.
 
-use gpucloud_api::client::is_loopback;
-use gpucloud_api::token::sha256;
-use gpucloud_api::web::{translate, whole_body};
+use gpucloud_client::is_loopback;
+use gpucloud_client::web::{translate, whole_body};
+use gpucloud_common::hash::sha256;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
 use maud::Markup;

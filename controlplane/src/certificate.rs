@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::client::host_of;
+use gpucloud_client::host_of;
 
 use crate::core::Core;
 use crate::identity::keys::Keys;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use gpucloud_api::ids::HostId;
+use gpucloud_common::ids::HostId;
 
 use crate::state::store::Span;
 

@@ -4,8 +4,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpucloud_api::ids;
-use gpucloud_api::node::NodeKey;
+use gpucloud_common::ids;
+use gpucloud_common::node::NodeKey;
 use gpucloud_raft::{Replica, Standing, Term};
 use tokio::sync::watch;
 use tokio::time::Instant;

@@ -1,11 +1,11 @@
 //! The JSON API. Each request becomes the gRPC call of the same path, so that the two cannot differ in what they allow.
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::json::{FORMS, Form, OPENAPI};
 use gpucloud_api::methods::Method;
-use gpucloud_api::web::{translate, whole_body};
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER};
+use gpucloud_client::web::{translate, whole_body};
+use gpucloud_client::{Channel, classify};
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Frame;

@@ -25,9 +25,9 @@ mod webhook;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Tls};
 use gpucloud_api::link::Greeting;
-use gpucloud_api::node::{PROTOCOLS, Protocols, RELEASE};
+use gpucloud_client::{Channel, Client, Credentials, Dialer, Network, Tls};
+use gpucloud_common::node::{PROTOCOLS, Protocols, RELEASE};
 use gpucloud_raft::Replica;
 pub use gpucloud_raft::{Standing, Store};
 use tokio::net::TcpListener;
@@ -149,7 +149,7 @@ impl Controller {
         Client::for_node(dialer, state::protocols_of(&peers.own))
     }
 
-    /// See [`Token::cloud_pin`](gpucloud_api::token::Token::cloud_pin).
+    /// See [`Token::cloud_pin`](gpucloud_client::token::Token::cloud_pin).
     pub fn cloud_pin(&self) -> Vec<u8> {
         self.core.keys().member.cloud_pin()
     }

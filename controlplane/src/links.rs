@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::stream::BoxStream;
-use gpucloud_api::ids::{self, HostId};
 use gpucloud_api::link::{HealthReport, Open, Vitals};
 use gpucloud_api::v1::{Chunk, GpuHealth};
+use gpucloud_common::ids::{self, HostId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tonic::Status;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gpucloud_api::client::crypto_provider;
-use gpucloud_api::{Invalid, invalid, text};
+use gpucloud_client::crypto_provider;
+use gpucloud_common::{Invalid, invalid, text};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gpucloud_api::client::{Channel, classify};
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
 use gpucloud_api::methods::Method;
-use gpucloud_api::web::whole_body;
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER, WARNING_HEADER};
+use gpucloud_client::web::whole_body;
+use gpucloud_client::{Channel, classify};
 use http::request::Parts;
 use http_body_util::{BodyStream, Full, StreamBody};
 use tokio::sync::watch;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::FutureExt;
-use gpucloud_api::client::{Channel, Client};
+use gpucloud_client::{Channel, Client};
 use gpucloud_console::Transport;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use gpucloud_api::client::{CONTROLLER_NAME, Certificate, crypto_provider};
+use gpucloud_client::{CONTROLLER_NAME, Certificate, crypto_provider};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};

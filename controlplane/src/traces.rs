@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use gpucloud_api::ids::{HostId, VmId};
+use gpucloud_common::ids::{HostId, VmId};
 
 use crate::core::Leader;
 use crate::state::Object;

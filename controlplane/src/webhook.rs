@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpucloud_api::client::crypto_provider;
 use gpucloud_api::v1::Event;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_client::crypto_provider;
+use gpucloud_common::{Invalid, invalid};
 use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER, USER_AGENT};
 use http::response::Parts;
 use http::{Request, StatusCode, Uri};

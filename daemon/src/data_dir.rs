@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use gpucloud_api::{files, paths};
+use gpucloud_common::{files, paths};
 use gpucloud_controlplane::Home;
 
 /// A killed daemon takes a moment to die, and a restart may follow at once.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use gpucloud_api::text::printable;
+use gpucloud_common::text::printable;
 use gpucloud_hostd::{Diagnosis, Finding, diagnose, write_bundle};
 
 use crate::output::Format;

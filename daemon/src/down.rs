@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use gpucloud_api::paths::SERVICE_DATA_DIR;
+use gpucloud_common::paths::SERVICE_DATA_DIR;
 use gpucloud_hostd::LocalHost;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};

@@ -4,7 +4,7 @@ use anyhow::Result;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::link::overlay;
 use gpucloud_api::v1::gpu::Cleaned;
-use gpucloud_api::{ids, invalid};
+use gpucloud_common::{ids, invalid};
 use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetConfig, NetMode, Platform, Rules, VmmKind};
 
 use crate::data_dir::DataDir;

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Subcommand;
-use gpucloud_api::guest::DEFAULT_IMAGE;
-use gpucloud_api::text::quoted;
-use gpucloud_api::{invalid, paths};
+use gpucloud_common::guest::DEFAULT_IMAGE;
+use gpucloud_common::text::quoted;
+use gpucloud_common::{invalid, paths};
 use gpucloud_images::{Cache, Prompting, Recipe};
 
 #[derive(clap::Args)]

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use gpucloud_api::Invalid;
+use gpucloud_common::Invalid;
 use settings::Role;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use gpucloud_api::call;
+use gpucloud_api::link::join_hosts_request::Applicant;
 use gpucloud_api::link::node_service_client::NodeServiceClient;
-use gpucloud_api::link::{ConfigureRequest, JoinHostsRequest, join_hosts_request::Applicant};
-use gpucloud_api::token::Token;
+use gpucloud_api::link::{ConfigureRequest, JoinHostsRequest};
+use gpucloud_client::call;
+use gpucloud_client::token::Token;
 use gpucloud_controlplane::{Controller, End, Home};
 use gpucloud_hostd::{Backend, Candidate, LocalHost, Membership, SimulatedHost};
 use tokio::signal::unix::{SignalKind, signal};

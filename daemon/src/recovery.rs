@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::client::DEFAULT_PORT;
-use gpucloud_api::{backup, ids, invalid};
+use gpucloud_client::DEFAULT_PORT;
+use gpucloud_common::{backup, ids, invalid};
 use gpucloud_controlplane::Config;
 use gpucloud_controlplane::genesis::Past;
 

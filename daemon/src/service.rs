@@ -10,8 +10,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::paths::SERVICE_DATA_DIR;
-use gpucloud_api::{files, invalid};
+use gpucloud_common::paths::SERVICE_DATA_DIR;
+use gpucloud_common::{files, invalid};
 
 use crate::data_dir::DataDir;
 use crate::settings::{Role, Settings};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use gpucloud_api::client::Tls;
 use gpucloud_api::link::ConfigureRequest;
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::join_token::Role as JoinAs;
-use gpucloud_api::{files, ids, invalid, text};
+use gpucloud_client::Tls;
+use gpucloud_client::token::Token;
+use gpucloud_common::{files, ids, invalid, text};
 use gpucloud_controlplane::{Config, PublicCertificate};
 use gpucloud_hostd::{Candidate, LocalConfig, SimulatedHost, parse_fleet};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -1,6 +1,6 @@
 //! A file that is given to `gpucloudd doctor --sysfs` as a bundle.
 
-use gpucloud_api::ids::check_name;
+use gpucloud_common::ids::check_name;
 use gpucloud_hostd::{Leeway, diagnose};
 
 use crate::typed::CATALOGUE;

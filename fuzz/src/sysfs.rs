@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::check_name;
+use gpucloud_common::ids::check_name;
 use gpucloud_hostd::{Leeway, diagnose};
 use tempfile::TempDir;
 

@@ -3,14 +3,15 @@
 use std::sync::LazyLock;
 
 use gpucloud_api::gpu::{Catalogue, MAX_GPUS_PER_VM, parse_counted, parse_request};
-use gpucloud_api::money::{decimal, parse_money, parse_percent};
-use gpucloud_api::schedule::{Schedule, parse_end};
-use gpucloud_api::text::{decode, printable};
-use gpucloud_api::token::Token;
-use gpucloud_api::units::*;
+use gpucloud_api::net;
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::{Port, ShareMount, VolumeMount};
-use gpucloud_api::{ids, net, openssh, period};
+use gpucloud_client::token::Token;
+use gpucloud_common::money::{decimal, parse_money, parse_percent};
+use gpucloud_common::schedule::{Schedule, parse_end};
+use gpucloud_common::text::{decode, printable};
+use gpucloud_common::units::*;
+use gpucloud_common::{ids, openssh, period};
 use gpucloud_hostd::{Backend, parse_fleet};
 use jiff::tz::TimeZone;
 
@@ -60,7 +61,7 @@ pub fn values(input: &[u8]) -> bool {
         parse_end(text, &zone, now.as_millisecond()).is_ok(),
         period::parse_month(text).is_ok(),
         openssh::parse_public_keys(text).is_ok(),
-        gpucloud_api::client::parse_endpoint(text).is_ok(),
+        gpucloud_client::parse_endpoint(text).is_ok(),
         text.parse::<Port>().is_ok(),
         text.parse::<VolumeMount>().is_ok(),
         text.parse::<ShareMount>().is_ok(),

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpucloud_api::link::{HealthReport, Inventory, Vitals};
-use gpucloud_api::units::GIB;
 use gpucloud_api::v1::Sizes;
+use gpucloud_common::units::GIB;
 use tokio::sync::watch;
 
 pub const BASE_SIZES: Sizes = Sizes { vcpus: 2, memory_mib: 2 * GIB, disk_mib: 10 * GIB };

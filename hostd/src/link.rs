@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use gpucloud_api::client::{Purpose, classify};
-use gpucloud_api::ids::{HostId, JobId, SnapshotId, VmId, is_store_id};
 use gpucloud_api::link::*;
+use gpucloud_client::{Purpose, classify};
+use gpucloud_common::ids::{HostId, JobId, SnapshotId, VmId, is_store_id};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
 use tokio_stream::StreamExt;

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
-use gpucloud_api::files;
-use gpucloud_api::ids::{self, HostId, VmId};
 use gpucloud_api::link::*;
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
+use gpucloud_common::files;
+use gpucloud_common::ids::{self, HostId, VmId};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
 
@@ -109,7 +109,7 @@ impl LocalHost {
             net: platform.net.name().to_owned(),
             serves_shares: platform.has_jails && crate::find_virtiofsd().is_ok(),
             firmware: platform.firmware().map(Into::into).collect(),
-            release: gpucloud_api::node::RELEASE.to_owned(),
+            release: gpucloud_common::node::RELEASE.to_owned(),
             ..Inventory::default()
         };
         let is_emulated = inventory.gpus.iter().any(|gpu| gpu.kind() == Kind::Emulated);

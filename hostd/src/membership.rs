@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use gpucloud_api::client::{Channel, Client, Credentials, Dialer, Network, Purpose};
-use gpucloud_api::ids::HostId;
 use gpucloud_api::link::link_service_client::LinkServiceClient;
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_api::link::{CertifyRequest, JoinHostsRequest};
-use gpucloud_api::node::{HOST_HEADER, NodeKey, PROTOCOL_HEADER, PROTOCOLS, Protocols};
-use gpucloud_api::token::{Token, sha256};
-use gpucloud_api::{call, invalid};
+use gpucloud_client::token::Token;
+use gpucloud_client::{Channel, Client, Credentials, Dialer, Network, Purpose, call};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::HostId;
+use gpucloud_common::invalid;
+use gpucloud_common::node::{HOST_HEADER, NodeKey, PROTOCOL_HEADER, PROTOCOLS, Protocols};
 use tokio::time::Instant;
 use tonic::Status;
 

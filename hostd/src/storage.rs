@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::files;
-use gpucloud_api::ids::{VmId, is_store_id};
 use gpucloud_api::images::whole_mib;
-use gpucloud_api::token::is_sha256_hex;
-use gpucloud_api::units::format_mib;
+use gpucloud_common::files;
+use gpucloud_common::hash::is_sha256_hex;
+use gpucloud_common::ids::{VmId, is_store_id};
+use gpucloud_common::units::format_mib;
 use gpucloud_images::require_program;
 use tokio::net::UnixStream;
 

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::files;
 use gpucloud_api::link::{Blob, Image};
 use gpucloud_api::v1::Manifest;
 use gpucloud_api::v1::manifest::Firmware;
+use gpucloud_common::files;
 use prost::Message;
 
 use crate::run::blocking;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use gpucloud_api::client::Purpose;
 use gpucloud_api::link::{AttachRequest, Open};
+use gpucloud_client::Purpose;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpucloud_api::text;
 use gpucloud_api::v1::Manifest;
+use gpucloud_common::text;
 use rustix::process::{getegid, geteuid};
 
 use crate::{Recipe, require_program};
@@ -39,7 +39,7 @@ pub(crate) fn build(
     let (as_root, owner) = way_to_root(prompting)?;
 
     let layers = work.join("layers");
-    gpucloud_api::files::if_present(fs::remove_dir_all(&layers))?;
+    gpucloud_common::files::if_present(fs::remove_dir_all(&layers))?;
     for (script, tree) in recipe.write_layers(&layers)? {
         progress("fetching programs");
         let mut fetch = Command::new("env");

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
-use gpucloud_api::files;
 use gpucloud_api::images::BuiltImage as Image;
+use gpucloud_common::files;
 
 use crate::builder::{self, Prompting};
 use crate::{Recipe, incoming};

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
-use gpucloud_api::text::{self, quoted};
 use gpucloud_api::v1::Manifest;
 use gpucloud_api::v1::manifest::Driver;
-use gpucloud_api::{Invalid, files, ids, invalid};
+use gpucloud_common::text::{self, quoted};
+use gpucloud_common::{Invalid, files, ids, invalid};
 use include_dir::{Dir, DirEntry, include_dir};
 use ring::digest;
 use serde::Deserialize;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use gpucloud_api::client::{Client, Context};
+use gpucloud_client::{Client, Context};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Background, Run, Sandbox, eventually, program, run};

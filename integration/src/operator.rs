@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use gpucloud_api::client::{Client, Config, Context};
+use gpucloud_client::{Client, Config, Context};
 use serde_json::Value;
 
 use crate::{Run, Sandbox, run};

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, thread};
 
-use gpucloud_api::{files, openssh};
+use gpucloud_common::{files, openssh};
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde_json::Value;
 

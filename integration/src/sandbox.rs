@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use gpucloud_api::images::BuiltImage;
-use gpucloud_api::paths;
+use gpucloud_common::paths;
 use gpucloud_images::{Cache, Recipe};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{UnshareFlags, unshare_unsafe};

@@ -3,14 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use futures_util::future::LocalBoxFuture;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{Client, call, list};
 
 use crate::job::Result;
 use crate::kind::{COUNT, Kind, PRICE, SIZE, TEXT};

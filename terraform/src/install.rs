@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::paths;
+use gpucloud_common::paths;
 
 const CONFIGURATION: &str = include_str!("../examples/provider.tf");
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use gpucloud_api::client::Client;
-use gpucloud_api::units::format_duration;
+use gpucloud_client::Client;
+use gpucloud_common::units::format_duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tonic::{Code, Status};

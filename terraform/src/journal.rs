@@ -5,13 +5,13 @@
 //! holds the type, the tenant and the id.
 
 use std::cell::RefCell;
+use std::env;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, io};
 
-use gpucloud_api::token::sha256;
-use gpucloud_api::{files, ids};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::{files, ids};
 
 pub struct Journal {
     directory: PathBuf,

@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::money::{self, decimal, parse_money};
 use gpucloud_api::mounts::mount_path;
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::{GIB, format_duration, parse_duration, parse_mbit, parse_mib};
 use gpucloud_api::v1::{Port, ShareMount};
-use gpucloud_api::{Invalid, ids, invalid};
+use gpucloud_common::money::{self, decimal, parse_money};
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::{GIB, format_duration, parse_duration, parse_mbit, parse_mib};
+use gpucloud_common::{Invalid, ids, invalid};
 use serde_json::json;
 
 use crate::schema::Attribute;

@@ -1,8 +1,8 @@
 //! What a whole configuration or state means, with its defaults, and what is wrong with it.
 
 use gpucloud_api::gpu::parse_request;
-use gpucloud_api::schedule::{parse_end, time_zone};
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::schedule::{parse_end, time_zone};
+use gpucloud_common::{Invalid, invalid};
 
 use crate::kind::{Kind, Lexicon};
 use crate::schema::{Attribute, Presence, Schema};

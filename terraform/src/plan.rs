@@ -1,6 +1,6 @@
 //! From a prior state and a configuration to the state that an apply is to reach.
 
-use gpucloud_api::invalid;
+use gpucloud_common::invalid;
 
 use crate::kind::Lexicon;
 use crate::meaning::Fault;

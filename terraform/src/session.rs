@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use gpucloud_api::client::{Choices, Client};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
@@ -18,7 +17,7 @@ use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{Choices, Client, call, list};
 use tonic::Status;
 
 use crate::job::{Result, if_found};
@@ -41,7 +40,7 @@ pub struct Session {
 }
 
 pub fn schema() -> Schema {
-    let token = Kind::Text(|text| text.parse::<gpucloud_api::token::Token>().map(|token| token.reveal()));
+    let token = Kind::Text(|text| text.parse::<gpucloud_client::token::Token>().map(|token| token.reveal()));
     Schema {
         name: "",
         about: "Manages a gpucloud's VMs, storage, Kubernetes clusters, tenants and offers. With no argument it signs in as \

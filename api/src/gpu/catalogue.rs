@@ -5,14 +5,14 @@
 
 use std::collections::BTreeSet;
 
+use gpucloud_common::text::{bounded, quoted};
+use gpucloud_common::units::GIB;
+use gpucloud_common::{Invalid, ids, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::pci_id::{self, PciIdentity};
 use super::product::{essential_words, is_size, products, run_together, words};
-use crate::text::{bounded, quoted};
-use crate::units::GIB;
 use crate::v1::GpuModel;
-use crate::{Invalid, ids, invalid};
 
 /// People add or leave out these: `rtx-a6000` is `a6000`, and `4090` is `rtx4090`.
 const SERIES: [&str; 7] = ["rtx", "gtx", "rx", "pro", "quadro", "arc", "aipro"];

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::format_mib;
+use gpucloud_common::{Invalid, invalid};
+
 use super::Catalogue;
 use super::catalogue::MAX_REQUEST_BYTES;
-use crate::text::quoted;
-use crate::units::format_mib;
 use crate::v1::{GpuModel, GpuRequest};
-use crate::{Invalid, invalid};
 
 pub const MAX_GPUS_PER_VM: u32 = 16;
 

@@ -1,8 +1,8 @@
 //! `gcloudctl cluster kubeconfig`.
 
-use gpucloud_api::call;
 use gpucloud_api::v1::CreateKubeconfigRequest;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
+use gpucloud_client::call;
 
 use crate::error::Result;
 use crate::output;

@@ -9,11 +9,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Subcommand;
-use gpucloud_api::units::{parse_duration, parse_mib};
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list, text};
+use gpucloud_client::{call, list};
+use gpucloud_common::text;
+use gpucloud_common::units::{parse_duration, parse_mib};
 
 use crate::error::Result;
 use crate::session::Session;

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::node_pool_service_client::NodePoolServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::parse_duration;
 
 use super::{seconds, wait};
 use crate::error::{Exit, Result};

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::{Cluster, ClusterNode, NodePool};
+use gpucloud_common::units::format_duration;
 
 use crate::output::{self, Fields, Show};
 

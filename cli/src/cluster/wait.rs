@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpucloud_api::text::printable;
 use gpucloud_api::v1::cluster::State;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::{Cluster, NodePool, Vm};
+use gpucloud_common::text::printable;
 
 use super::show::{self, with_reason};
 use crate::error::{Exit, Result};

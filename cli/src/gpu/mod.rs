@@ -8,7 +8,7 @@ use clap::Subcommand;
 use gpucloud_api::v1::gpu::State;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 pub use show::{kind_name, summary};
 
 use crate::error::{Exit, Result};
@@ -91,7 +91,7 @@ async fn get(session: &Session, gpu: String) -> Result<Gpu> {
 async fn until(session: &Session, mut gpu: Gpu, waiting: Waiting, ends: &[State]) -> Result<Gpu> {
     let (started, mut shown) = (Instant::now(), None);
     while !waiting.no_wait && (gpu.order_pending || !ends.contains(&gpu.state())) {
-        let now = gpucloud_api::text::describe(&gpu.address, gpu.state().as_str_name(), &gpu.reason);
+        let now = gpucloud_common::text::describe(&gpu.address, gpu.state().as_str_name(), &gpu.reason);
         if gpu.state() == State::Unknown {
             return Err(Exit::Failed.because(format!("{now}, as its host is unreachable. The order stands")));
         }

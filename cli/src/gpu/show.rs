@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
 
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
 use gpucloud_api::v1::{Gpu, GpuModel};
+use gpucloud_common::units::format_mib;
 
 use crate::output::{Fields, Show};
 

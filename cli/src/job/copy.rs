@@ -3,7 +3,8 @@
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{StartVmRequest, StopVmRequest};
-use gpucloud_api::{call, invalid};
+use gpucloud_client::call;
+use gpucloud_common::invalid;
 
 use crate::error::{Exit, Result};
 use crate::session::Session;

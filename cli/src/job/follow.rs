@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::{Job, JobOutput, ReadJobLogRequest};
-use gpucloud_api::{call, invalid};
+use gpucloud_client::call;
+use gpucloud_common::invalid;
+use gpucloud_common::units::format_duration;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -124,7 +125,7 @@ impl Printer {
 }
 
 fn describe(job: &Job) -> String {
-    gpucloud_api::text::describe(&job.name, job.state().as_str_name(), &job.reason)
+    gpucloud_common::text::describe(&job.name, job.state().as_str_name(), &job.reason)
 }
 
 async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<Job> {
@@ -141,7 +142,7 @@ async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<J
             eprintln!("{shown}");
         }
         for warning in job.warnings.iter().filter(|warning| warned.insert(warning.to_string())) {
-            eprintln!("warning: {}", gpucloud_api::text::printable(warning));
+            eprintln!("warning: {}", gpucloud_common::text::printable(warning));
         }
         job = poll(POLL, async || super::get(session, &job.id).await).await?;
     }

@@ -10,7 +10,7 @@ use clap::Subcommand;
 use follow::Printer;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::{CancelJobRequest, DeleteJobRequest, GetJobRequest, Job, ListJobsRequest};
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use crate::error::Result;
 use crate::session::Session;

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::job::State;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateJobRequest, CreateVmRequest, CreateVmsRequest};
-use gpucloud_api::{call, invalid};
+use gpucloud_client::call;
+use gpucloud_common::invalid;
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::parse_duration;
 
 use super::follow::{self, Printer, To};
 use super::workdir;

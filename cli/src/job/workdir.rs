@@ -6,9 +6,9 @@ use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use gpucloud_api::images::{MAX_WORKDIR_MIB, whole_mib};
-use gpucloud_api::text::printable;
-use gpucloud_api::units::format_mib;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::text::printable;
+use gpucloud_common::units::format_mib;
+use gpucloud_common::{Invalid, invalid};
 use ignore::WalkBuilder;
 
 use crate::error::Result;

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use gpucloud_api::money::{format_money, parse_money};
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::{Credit, GetCreditRequest, PaymentRequest, SetBudgetRequest};
-use gpucloud_api::{Invalid, call};
+use gpucloud_client::call;
+use gpucloud_common::Invalid;
+use gpucloud_common::money::{format_money, parse_money};
+use gpucloud_common::units::format_duration;
 
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};

@@ -2,13 +2,14 @@
 
 use std::io;
 
-use gpucloud_api::client::Client;
-use gpucloud_api::money::decimal;
-use gpucloud_api::period::month_of;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::{Charge, CloudStatus, GetStatusRequest, ListChargesRequest, Page, Period};
-use gpucloud_api::{call, ids, invalid, timestamp, unix_ms};
+use gpucloud_api::{timestamp, unix_ms};
+use gpucloud_client::{Client, call};
+use gpucloud_common::money::decimal;
+use gpucloud_common::period::month_of;
+use gpucloud_common::{ids, invalid};
 
 use super::statement::subject;
 use crate::error::Result;

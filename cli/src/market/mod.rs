@@ -7,8 +7,8 @@ pub mod pool;
 pub mod statement;
 
 use clap::Args;
-use gpucloud_api::money::{decimal, format_money};
 use gpucloud_api::v1::{self, Terms};
+use gpucloud_common::money::{decimal, format_money};
 
 #[derive(Args)]
 pub struct Period {

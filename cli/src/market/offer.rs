@@ -1,11 +1,12 @@
 use clap::{Args, Subcommand, ValueEnum};
-use gpucloud_api::money::{ALL_BP, format_money, parse_money, parse_percent};
-use gpucloud_api::units::{format_mib, parse_mib};
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_api::v1::list_offers_request::Order;
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::Invalid;
+use gpucloud_common::money::{ALL_BP, format_money, parse_money, parse_percent};
+use gpucloud_common::units::{format_mib, parse_mib};
 use jiff::tz::TimeZone;
 
 use super::{percent, yes_or_no};

@@ -1,9 +1,10 @@
 use clap::{Args, Subcommand};
-use gpucloud_api::money::{decimal, format_money, parse_money};
 use gpucloud_api::v1::earnings::Source;
 use gpucloud_api::v1::pool_service_client::PoolServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, call, invalid, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::money::{decimal, format_money, parse_money};
+use gpucloud_common::{Invalid, invalid};
 
 use super::{clock_time, percent, yes_or_no};
 use crate::error::{Exit, Result};
@@ -93,7 +94,7 @@ pub enum Command {
 }
 
 fn parse_kwh(text: &str) -> std::result::Result<f64, Invalid> {
-    Ok(parse_money(text.to_lowercase().trim_end_matches("kwh"))? as f64 / gpucloud_api::money::UNIT as f64)
+    Ok(parse_money(text.to_lowercase().trim_end_matches("kwh"))? as f64 / gpucloud_common::money::UNIT as f64)
 }
 
 async fn all(Session { client, .. }: &Session) -> Result<Vec<Pool>> {

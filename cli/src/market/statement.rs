@@ -1,12 +1,13 @@
 //! `gcloudctl usage`, `invoice` and `ledger`.
 
 use clap::{Args, ValueEnum};
-use gpucloud_api::money::{decimal, format_money};
-use gpucloud_api::period::date_of;
-use gpucloud_api::units::format_mib;
+use gpucloud_api::unix_ms;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list, unix_ms};
+use gpucloud_client::{call, list};
+use gpucloud_common::money::{decimal, format_money};
+use gpucloud_common::period::date_of;
+use gpucloud_common::units::format_mib;
 
 use super::{clock_time, focus};
 use crate::error::Result;

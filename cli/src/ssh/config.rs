@@ -6,12 +6,12 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use gpucloud_api::client::Config;
-use gpucloud_api::guest::SSH_USER;
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::GetStatusRequest;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
-use gpucloud_api::{call, files, paths, text};
+use gpucloud_client::{Config, call};
+use gpucloud_common::guest::SSH_USER;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::{files, paths, text};
 
 use super::{command_line, common_options, config_path, own_path};
 use crate::error::{Exit, Result};

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::process::{Command, Stdio};
 
 use clap::Args;
-use gpucloud_api::guest::SSH_USER;
+use gpucloud_common::guest::SSH_USER;
 use serde_json::json;
 
 use super::{cannot_run, client, config, forward, local_address, reachable, register_own_key};

@@ -11,12 +11,12 @@ use std::process::Command;
 use std::{env, fs};
 
 use clap::Args;
-use gpucloud_api::client::{ENDPOINT_VARIABLE, TOKEN_VARIABLE};
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Vm;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::vm::State;
-use gpucloud_api::{files, invalid, openssh, paths, text};
+use gpucloud_client::{ENDPOINT_VARIABLE, TOKEN_VARIABLE};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::{files, invalid, openssh, paths, text};
 
 use crate::error::{Error, Exit, Result};
 use crate::session::Session;

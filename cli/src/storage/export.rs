@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use gpucloud_api::blocks::Digest;
-use gpucloud_api::call;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::{Block, ExportVolumeRequest};
+use gpucloud_client::call;
 
 use crate::error::{Exit, Result};
 use crate::session::Session;

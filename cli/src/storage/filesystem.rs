@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use clap::Subcommand;
 use gpucloud_api::v1::filesystem_service_client::FilesystemServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 
 use super::POLL;
 use crate::error::{Exit, Result};

@@ -8,7 +8,7 @@ pub mod volume;
 use std::time::Duration;
 
 use clap::Args;
-use gpucloud_api::text::printable;
+use gpucloud_common::text::printable;
 
 use crate::error::{Exit, Result};
 use crate::output::Show;

@@ -1,9 +1,9 @@
 use clap::Subcommand;
-use gpucloud_api::units::{format_mib, parse_mib};
 use gpucloud_api::v1::share::State;
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::{format_mib, parse_mib};
 
 use super::{Destination, Store, await_deletion, doing, show_settled};
 use crate::error::{Exit, Result};

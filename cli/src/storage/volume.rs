@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use gpucloud_api::units::{format_mib, parse_mib};
 use gpucloud_api::v1::volume::State;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::{format_mib, parse_mib};
 
 use super::{Destination, Store, await_deletion, doing, show_settled};
 use crate::error::Result;

@@ -1,10 +1,10 @@
 use std::time::Instant;
 
-use gpucloud_api::call;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmsRequest, Preview, Vm, preview};
+use gpucloud_client::call;
+use gpucloud_common::units::format_mib;
 
 use super::spec::Create;
 use super::wait::Goal;

@@ -7,11 +7,11 @@ mod streams;
 pub mod wait;
 
 use clap::Subcommand;
-use gpucloud_api::money::parse_money;
 use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::money::parse_money;
 use wait::Goal;
 
 use crate::error::Result;

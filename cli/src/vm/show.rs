@@ -1,6 +1,6 @@
-use gpucloud_api::money::decimal;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::{Port, Vm};
+use gpucloud_common::money::decimal;
+use gpucloud_common::units::format_mib;
 
 use crate::output::{self, Fields, Show};
 use crate::{gpu, limits, market};

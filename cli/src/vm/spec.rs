@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
-use gpucloud_api::images::MAX_USER_DATA_BYTES;
-use gpucloud_api::units::parse_mib;
 use gpucloud_api::v1::{CreateVmRequest, NodeSettings, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
-use gpucloud_api::{Invalid, invalid, text};
+use gpucloud_common::spec::MAX_USER_DATA_BYTES;
+use gpucloud_common::units::parse_mib;
+use gpucloud_common::{Invalid, invalid, text};
 
 use crate::error::{Exit, Result};
 use crate::limits::{Limits, Timeouts};

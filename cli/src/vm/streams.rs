@@ -4,12 +4,11 @@ use std::io::{self, IsTerminal, Read};
 use std::thread;
 use std::time::Duration;
 
-use gpucloud_api::call;
-use gpucloud_api::client::Purpose;
-use gpucloud_api::text::printable;
 use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{Chunk, ConnectVmRequest, ReadVmLogRequest};
+use gpucloud_client::{Purpose, call};
+use gpucloud_common::text::printable;
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;

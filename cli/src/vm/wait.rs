@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_api::call;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{Vm, WatchVmRequest};
+use gpucloud_client::call;
+use gpucloud_common::units::parse_duration;
 use indicatif::ProgressBar;
 
 use crate::error::{Exit, Result};
@@ -80,7 +80,7 @@ impl Goal {
 }
 
 fn describe(vm: &Vm) -> String {
-    gpucloud_api::text::describe(&vm.name, vm.state().as_str_name(), &vm.reason)
+    gpucloud_common::text::describe(&vm.name, vm.state().as_str_name(), &vm.reason)
 }
 
 fn dead_end(vm: &Vm) -> crate::error::Error {

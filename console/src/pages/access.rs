@@ -1,6 +1,5 @@
 //! Keys, tokens, members and webhooks.
 
-use gpucloud_api::list;
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
@@ -8,6 +7,7 @@ use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::webhook::Topic;
 use gpucloud_api::v1::webhook_service_client::WebhookServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
 use maud::{Markup, html};
 
 use super::Page;

@@ -1,9 +1,8 @@
 //! The audit trail: a tenant's, or the whole cloud's.
 
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::event_service_client::EventServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::{Client, call};
 use maud::{Markup, html};
 
 use super::Page;

@@ -1,6 +1,6 @@
-use gpucloud_api::list;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
 use maud::{Markup, html};
 
 use super::{Page, vms};

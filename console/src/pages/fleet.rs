@@ -1,11 +1,12 @@
 //! The map: one tile for each GPU, by host and NUMA node.
 
-use gpucloud_api::list;
+use std::collections::BTreeMap;
+
 use gpucloud_api::v1::gpu::{Kind, State};
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
 use maud::{Markup, html};
-use std::collections::BTreeMap;
 
 use super::Page;
 use crate::visit::Visit;

@@ -1,9 +1,9 @@
 //! What needs an operator's attention, and power against its budgets.
 
-use gpucloud_api::list;
-use gpucloud_api::units::parse_duration;
 use gpucloud_api::v1::circuit_service_client::CircuitServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
+use gpucloud_common::units::parse_duration;
 use maud::{Markup, html};
 
 use super::host::{gpu_button, link, readings};

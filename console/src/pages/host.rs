@@ -1,11 +1,11 @@
 //! One host, and its GPUs.
 
-use gpucloud_api::call;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::gpu::State;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::pool_service_client::PoolServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::units::format_mib;
 use maud::{Markup, html};
 
 use super::{Page, fleet, health};

@@ -1,7 +1,7 @@
-use gpucloud_api::list;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
 use maud::{Markup, html};
 
 use super::{Page, vms};

@@ -1,7 +1,7 @@
 //! The form for a new VM. The script asks for this page again as it is filled in, which brings the command and the preview.
 
-use gpucloud_api::money::{decimal, parse_money};
-use gpucloud_api::units::{format_mib, parse_mib};
+use std::collections::BTreeMap;
+
 use gpucloud_api::v1::gpu::{Kind, State};
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
@@ -9,9 +9,10 @@ use gpucloud_api::v1::pool_service_client::PoolServiceClient;
 use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::money::{decimal, parse_money};
+use gpucloud_common::units::{format_mib, parse_mib};
 use maud::{Markup, html};
-use std::collections::BTreeMap;
 use tonic::Status;
 
 use super::{Page, fleet};

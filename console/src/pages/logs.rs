@@ -1,12 +1,13 @@
 //! What a guest has written: a VM's console, and a job's output.
 
-use gpucloud_api::call;
-use gpucloud_api::text::printable;
+use std::time::Duration;
+
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::text::printable;
 use maud::{Markup, html};
-use std::time::Duration;
 use tonic::{Status, Streaming};
 
 use super::{Page, jobs, vms};

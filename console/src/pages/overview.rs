@@ -1,6 +1,6 @@
-use gpucloud_api::call;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
 use maud::html;
 
 use super::{Page, activity, usage, vms};

@@ -4,7 +4,7 @@ use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
 use gpucloud_api::v1::pool_service_client::PoolServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 use maud::{Markup, html};
 
 use super::Page;

@@ -1,8 +1,8 @@
-use gpucloud_api::list;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::list;
+use gpucloud_common::units::format_mib;
 use maud::{Markup, html};
 
 use super::{Page, vms};

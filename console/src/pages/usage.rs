@@ -1,11 +1,11 @@
 //! Credit, use and quotas.
 
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::quota_service_client::QuotaServiceClient;
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::units::format_mib;
 use maud::{Markup, html};
 
 use super::Page;

@@ -1,11 +1,11 @@
 //! One VM, with how to reach it and charts of its GPUs.
 
-use gpucloud_api::call;
-use gpucloud_api::text::printable;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::text::printable;
+use gpucloud_common::units::format_mib;
 use maud::{Markup, html};
 
 use super::{Page, vms};

@@ -1,14 +1,14 @@
 //! The three ways to become a controller: found a cloud, restore one, or join one. None of them touches a file.
 
 use anyhow::{Result, anyhow, ensure};
-use gpucloud_api::call;
-use gpucloud_api::client::{Client, Credentials, Dialer, host_of};
-use gpucloud_api::ids::{self, CloudId, TenantId, UserId};
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_api::link::{AddOperatorTokenRequest, JoinControllerRequest};
-use gpucloud_api::node::NodeKey;
-use gpucloud_api::token::{Token, sha256};
 use gpucloud_api::v1::user::Role;
+use gpucloud_client::token::Token;
+use gpucloud_client::{Client, Credentials, Dialer, call, host_of};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::{self, CloudId, TenantId, UserId};
+use gpucloud_common::node::NodeKey;
 use gpucloud_raft::StateMachine;
 
 use crate::Config;

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use gpucloud_api::client::{self, Context};
 use gpucloud_api::link::AddOperatorTokenRequest;
 use gpucloud_api::link::node_service_client::NodeServiceClient;
-use gpucloud_api::node::NodeKey;
-use gpucloud_api::token::{Token, sha256};
-use gpucloud_api::{call, files, ids, invalid};
+use gpucloud_client::token::Token;
+use gpucloud_client::{Context, call};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::node::NodeKey;
+use gpucloud_common::{files, ids, invalid};
 use gpucloud_raft::Store;
 use prost::Message;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -211,7 +212,7 @@ impl Home {
         if member != saved {
             save_member(&self.directory, member.clone())?;
         }
-        let Ok(context) = client::Config::load_context(&self.admin_config) else { return Ok(()) };
+        let Ok(context) = gpucloud_client::Config::load_context(&self.admin_config) else { return Ok(()) };
         let Ok(old) = context.token.parse::<Token>() else { return Ok(()) };
         let new = member.token(peers.endpoints(), old.secret.clone());
         if old.cloud_pin() == new.cloud_pin() && old != new {
@@ -221,7 +222,7 @@ impl Home {
     }
 
     fn save_admin_config(&self, token: &Token, context: Context) -> Result<()> {
-        Ok(client::Config::single(CONTEXT_NAME, Context { token: token.reveal(), ..context })
+        Ok(gpucloud_client::Config::single(CONTEXT_NAME, Context { token: token.reveal(), ..context })
             .save(&self.admin_config)?)
     }
 

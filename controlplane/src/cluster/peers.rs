@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
-use gpucloud_api::client::{Channel, Credentials, Network, Purpose};
 use gpucloud_api::link::Greeting;
 use gpucloud_api::link::peer_service_client::PeerServiceClient;
-use gpucloud_api::node::PROTOCOL_HEADER;
 use gpucloud_api::v1::Chunk;
+use gpucloud_client::{Channel, Credentials, Network, Purpose};
+use gpucloud_common::node::PROTOCOL_HEADER;
 use gpucloud_raft::{Line, Transport};
 use prost::bytes::Bytes;
 use tokio::sync::{mpsc, watch};

@@ -1,6 +1,6 @@
 //! What a restore brings back, for the operator to check against what has happened since.
 
-use gpucloud_api::money::format_money;
+use gpucloud_common::money::format_money;
 use jiff::Timestamp;
 
 use crate::state::{CLOUD, Object, State};

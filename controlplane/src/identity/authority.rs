@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpucloud_api::client::CONTROLLER_NAME;
-use gpucloud_api::node::PUBLIC_KEY_BYTES;
-use gpucloud_api::token::sha256;
+use gpucloud_client::CONTROLLER_NAME;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::node::PUBLIC_KEY_BYTES;
 use http::HeaderValue;
 use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::{
@@ -83,7 +83,7 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, names[0].as_str());
         params.extended_key_usages = usages.to_vec();
         params.use_authority_key_identifier_extension = true;
-        params.serial_number = Some(gpucloud_api::ids::random::<16>().to_vec().into());
+        params.serial_number = Some(gpucloud_common::ids::random::<16>().to_vec().into());
         params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(expire_ms.try_into()?);
         Ok(params.signed_by(&Point(key), &self.issuer)?.der().to_vec())
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpucloud_api::ids::{TenantId, TokenId, UserId};
 use gpucloud_api::methods::Method;
-use gpucloud_api::text::quoted;
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::Access;
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER};
+use gpucloud_client::token::Token;
+use gpucloud_common::ids::{TenantId, TokenId, UserId};
+use gpucloud_common::text::quoted;
 use http::HeaderMap;
 use tonic::Status;
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use gpucloud_api::ids::HostId;
 use gpucloud_api::methods::Method;
-use gpucloud_api::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
 use gpucloud_api::v1::Access;
+use gpucloud_common::ids::HostId;
+use gpucloud_common::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
 use gpucloud_raft::Standing;
 use http::request::Parts;
 use tonic::Status;

@@ -1,7 +1,8 @@
 //! The cloud's CA and its secrets keys, as of one rotation.
 
 use anyhow::Result;
-use gpucloud_api::token::{Token, sha256};
+use gpucloud_client::token::Token;
+use gpucloud_common::hash::sha256;
 
 use super::authority::Authority;
 use super::secrets::KeyRing;

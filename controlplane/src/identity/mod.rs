@@ -10,7 +10,7 @@ pub mod secrets;
 pub mod throttle;
 
 use anyhow::Result;
-use gpucloud_api::node::NodeKey;
+use gpucloud_common::node::NodeKey;
 use keys::Keys;
 use secrets::KeyRing;
 

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use gpucloud_api::ids;
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids;
 use tokio::time::Instant;
 
 const KEEP: Duration = Duration::from_secs(3600);

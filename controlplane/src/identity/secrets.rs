@@ -1,7 +1,7 @@
 //! Encrypts the secrets in replicated state, with keys that stay outside it.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpucloud_api::ids;
+use gpucloud_common::ids;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use gpucloud_api::RETRY_AFTER_HEADER;
-use gpucloud_api::ids::TenantId;
+use gpucloud_common::ids::TenantId;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use tonic::{Code, Status};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use gpucloud_api::client::{crypto_provider, host_of};
-use gpucloud_api::text::printable;
+use gpucloud_client::{crypto_provider, host_of};
+use gpucloud_common::text::printable;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpucloud_api::client::{host_of, is_loopback, parse_endpoint_or};
-use gpucloud_api::text::{self, quoted};
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_client::{host_of, is_loopback, parse_endpoint_or};
+use gpucloud_common::text::{self, quoted};
+use gpucloud_common::{Invalid, invalid};
 use serde::Deserialize;
 use serde_json::Value;
 

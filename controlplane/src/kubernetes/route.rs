@@ -4,11 +4,12 @@
 use std::net::Ipv4Addr;
 
 use futures_util::stream::{self, Stream, StreamExt};
-use gpucloud_api::client::host_of;
-use gpucloud_api::guest::is_private;
-use gpucloud_api::ids::HostId;
-use gpucloud_api::link::{Dial, Open, open::Target};
+use gpucloud_api::link::open::Target;
+use gpucloud_api::link::{Dial, Open};
 use gpucloud_api::v1::Chunk;
+use gpucloud_client::host_of;
+use gpucloud_common::guest::is_private;
+use gpucloud_common::ids::HostId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tonic::Status;
 

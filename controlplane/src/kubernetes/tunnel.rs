@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use gpucloud_api::client::{Client, Purpose};
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_api::v1::Chunk;
+use gpucloud_client::{Client, Purpose};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tonic::Status;

@@ -1,6 +1,6 @@
 //! Which kubelets a cluster takes.
 
-use gpucloud_api::text::quoted;
+use gpucloud_common::text::quoted;
 
 use crate::state::image_name;
 use crate::state::store::ImageChoice;

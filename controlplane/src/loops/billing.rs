@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gpucloud_api::period::DAY_MS;
+use gpucloud_common::period::DAY_MS;
 use jiff::Timestamp;
 
 use crate::contact::Contacts;

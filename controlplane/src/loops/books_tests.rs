@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{Holding, Holdings, VmOrder, VmReport};
-use gpucloud_api::node::PROTOCOLS;
-use gpucloud_api::period::DAY_MS;
 use gpucloud_api::unix_ms;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::ledger_entry::Kind;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{Charge, GpuRequest, LedgerEntry, PaymentRequest, ShareMount};
+use gpucloud_common::node::PROTOCOLS;
+use gpucloud_common::period::DAY_MS;
 use gpucloud_raft::StateMachine;
 use proptest::prelude::*;
 use tonic::Code;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gpucloud_api::units::format_duration;
+use gpucloud_common::units::format_duration;
 
 use crate::core::Leader;
 use crate::state::State;

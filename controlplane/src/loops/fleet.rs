@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::guest::DEFAULT_IMAGE;
-use gpucloud_api::ids::HostId;
 use gpucloud_api::v1;
+use gpucloud_common::guest::DEFAULT_IMAGE;
+use gpucloud_common::ids::HostId;
 use gpucloud_scheduler::{self as scheduler, Obstacle, Request};
 use tonic::Status;
 

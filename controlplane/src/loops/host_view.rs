@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpucloud_api::labels::{RACK, key_of};
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
+use gpucloud_common::labels::{RACK, key_of};
 use gpucloud_scheduler::{self as scheduler, Access, Circuit, Occupant, Power, Standing, Unit};
 
 use super::ways::FREE_LOT;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::link::{HostGpu, Image, Stock};
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::v1::{GpuModel, Manifest};
+use gpucloud_common::guest::DEFAULT_IMAGE;
 use gpucloud_images::built_in_manifests;
 
 use crate::state::store::vm::Claim;

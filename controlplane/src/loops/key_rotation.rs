@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
 
 use crate::core::Leader;
 use crate::identity::keys::Keys;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gpucloud_api::ids::HostId;
+use gpucloud_common::ids::HostId;
 use tokio::time::sleep;
 
 use crate::core::Leader;

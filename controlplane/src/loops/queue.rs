@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use gpucloud_api::ids::VmId;
+use gpucloud_common::ids::VmId;
 use gpucloud_scheduler::queue::{self, Shares, Waiter};
 use prost::Message;
 

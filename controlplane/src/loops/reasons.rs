@@ -1,6 +1,6 @@
 //! Why a VM has no place, for its owner. It gives counts of hosts and nothing of other tenants.
 
-use gpucloud_api::units::format_mib;
+use gpucloud_common::units::format_mib;
 use gpucloud_scheduler::{Obstacle, Refusal};
 
 use crate::state::store::{Pool, Vm};

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{HostGpu, Inventory, JobOrder, StorageReport, VmReport};
-use gpucloud_api::node::PROTOCOLS;
-use gpucloud_api::period::DAY_MS;
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{
     Amounts, GpuModel, GpuRequest, PowerSettings, QuotaChange, SetCircuitRequest, Sizes, UpdateHostRequest,
 };
+use gpucloud_common::node::PROTOCOLS;
+use gpucloud_common::period::DAY_MS;
 use gpucloud_raft::{Journal, Row, StateMachine};
 use proptest::prelude::*;
 use tonic::Code;

@@ -1,6 +1,6 @@
 //! The ways in which a VM could get its place, in the order in which they are tried: a pool, and there an offer or none.
 
-use gpucloud_api::money::{decimal, format_money};
+use gpucloud_common::money::{decimal, format_money};
 use tonic::Status;
 
 use crate::state::store::{Host, Offer, Pool, PriceLimit, Vm};

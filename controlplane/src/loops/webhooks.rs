@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use gpucloud_api::ids::WebhookId;
-use gpucloud_api::token::sha256;
 use gpucloud_api::unix_ms;
 use gpucloud_api::v1::Event;
 use gpucloud_api::v1::webhook::Topic;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::WebhookId;
 use prost::Message as _;
 use tokio::time::sleep;
 

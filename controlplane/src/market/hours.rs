@@ -1,6 +1,6 @@
 //! When an offer is open.
 
-use gpucloud_api::schedule::{Schedule, time_zone};
+use gpucloud_common::schedule::{Schedule, time_zone};
 use jiff::Timestamp;
 
 use crate::state::store::Offer;

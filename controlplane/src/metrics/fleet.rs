@@ -1,7 +1,7 @@
 //! What the leader knows of hosts, GPUs, VMs and tenants. Hosts send their readings on their links.
 
-use gpucloud_api::money::UNIT;
 use gpucloud_api::v1::GpuHealth;
+use gpucloud_common::money::UNIT;
 
 use super::Sheet;
 use crate::core::Leader;

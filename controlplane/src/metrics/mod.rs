@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use gpucloud_api::methods::Method;
-use gpucloud_api::node::RELEASE;
+use gpucloud_common::node::RELEASE;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use prometheus_client::metrics::counter::Counter;

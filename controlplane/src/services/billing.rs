@@ -1,13 +1,14 @@
-use gpucloud_api::money::{MAX_AMOUNT, checked};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::billing_service_server::BillingService;
 use gpucloud_api::v1::ledger_entry::Kind;
 use gpucloud_api::v1::*;
+use gpucloud_common::money::{MAX_AMOUNT, checked};
+use gpucloud_common::text::quoted;
 use tonic::{Code, Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, short_text};
-use crate::state::store::{self, Payment, RequestKey, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{self, Payment, RequestKey};
 use crate::state::{entry_in, payment_key};
 
 /// A payment is tried again whenever another of its tenant's has slipped in.

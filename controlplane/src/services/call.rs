@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
-use gpucloud_api::text::printable;
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::Page;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::text::printable;
 use prost::Message;
 use tonic::{Code, Request, Response, Status};
 
@@ -148,7 +148,7 @@ pub fn name_or_made_up(noun: &str, given: &str, prefix: &str, entropy: [u8; 8]) 
         // With four bytes, one tenant in four that has 50,000 VMs would meet a name twice.
         return Ok(format!("{prefix}-{}", hex::encode(&entropy[..6])));
     }
-    gpucloud_api::ids::check_name(noun, given)?;
+    gpucloud_common::ids::check_name(noun, given)?;
     Ok(given.to_owned())
 }
 

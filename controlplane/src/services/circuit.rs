@@ -1,7 +1,7 @@
-use gpucloud_api::ids;
-use gpucloud_api::units::MAX_WATTS;
 use gpucloud_api::v1::circuit_service_server::CircuitService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids;
+use gpucloud_common::units::MAX_WATTS;
 use tonic::{Request, Response, Status};
 
 use super::Api;

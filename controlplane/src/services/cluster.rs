@@ -1,11 +1,12 @@
 use std::ops::RangeInclusive;
 
-use gpucloud_api::ids::{self, ClusterId, MAX_NAME_LENGTH, VolumeId};
-use gpucloud_api::units::{GIB, format_mib};
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::cluster::State as ClusterState;
 use gpucloud_api::v1::cluster_service_server::ClusterService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{invalid, timestamp};
+use gpucloud_common::ids::{self, ClusterId, MAX_NAME_LENGTH, VolumeId};
+use gpucloud_common::invalid;
+use gpucloud_common::units::{GIB, format_mib};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -15,8 +16,8 @@ use super::{Api, cluster_view, vm_image};
 use crate::kubernetes::client::Kube;
 use crate::kubernetes::{authority, kubeconfig, members, tunnel};
 use crate::loops::placement::place_new;
-use crate::state::store::{self, command::Action};
-use crate::state::{CLAIMS_PATH, State};
+use crate::state::store::command::Action;
+use crate::state::{CLAIMS_PATH, State, store};
 
 const CONTROL_PLANE: &str = "-control";
 const MIN_MEMORY_MIB: u32 = GIB;

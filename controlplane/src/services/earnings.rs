@@ -1,9 +1,9 @@
 //! What a pool has earned, and what that took.
 
-use gpucloud_api::period::DAY_MS;
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::earnings::Source;
 use gpucloud_api::v1::{Earnings, GetEarningsRequest};
+use gpucloud_common::period::DAY_MS;
 use tonic::Status;
 
 use super::call::Call;

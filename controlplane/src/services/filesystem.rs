@@ -1,16 +1,16 @@
 use std::collections::BTreeSet;
 
-use gpucloud_api::ids::{self, FilesystemId};
 use gpucloud_api::link;
 use gpucloud_api::mounts::absolute_path;
 use gpucloud_api::v1::filesystem_service_server::FilesystemService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::{self, FilesystemId};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Reply, paginate};
-use crate::state::store::{self, command::Action};
-use crate::state::{CLOUD, Object, State};
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, Object, State, store};
 
 /// What root becomes on an NFS server that squashes it.
 const NOBODY: u32 = 65_534;

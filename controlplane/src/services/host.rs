@@ -1,11 +1,11 @@
 use std::collections::BTreeSet;
 
-use gpucloud_api::labels::normal_labels;
 use gpucloud_api::link::overlay;
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::MAX_WATTS;
 use gpucloud_api::v1::host_service_server::HostService;
 use gpucloud_api::v1::*;
+use gpucloud_common::labels::normal_labels;
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::MAX_WATTS;
 use prost::Message;
 use tonic::{Request, Response, Status};
 

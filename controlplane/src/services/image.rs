@@ -1,11 +1,12 @@
 use std::collections::BTreeSet;
 
-use gpucloud_api::ids::{self, ImageId};
-use gpucloud_api::text::quoted;
+use gpucloud_api::link;
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::image_service_server::ImageService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{invalid, link};
+use gpucloud_common::ids::{self, ImageId};
+use gpucloud_common::invalid;
+use gpucloud_common::text::quoted;
 use gpucloud_images::built_in_manifests;
 use tonic::{Request, Response, Status, Streaming};
 

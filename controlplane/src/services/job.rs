@@ -1,22 +1,23 @@
 use futures_util::stream::{self, BoxStream, StreamExt};
-use gpucloud_api::ids::JobId;
-use gpucloud_api::link::{JobOrder, Open, open::Target};
-use gpucloud_api::text::quoted;
+use gpucloud_api::link::open::Target;
+use gpucloud_api::link::{JobOrder, Open};
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::job_service_server::JobService;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, invalid, timestamp};
+use gpucloud_common::ids::JobId;
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::{Api, vm_view};
-
 use crate::loops::placement::Wish;
-use crate::state::State;
-use crate::state::store::{self, command::Action};
+use crate::state::store::command::Action;
+use crate::state::{State, store};
 
 fn view(state: &State, job: &store::Job) -> Job {
     let nodes: Vec<_> = state.nodes_of(job).map(|node| vm_view::view(state, node)).collect();

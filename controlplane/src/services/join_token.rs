@@ -1,16 +1,15 @@
-use gpucloud_api::client::is_loopback;
-use gpucloud_api::ids::JoinTokenId;
 use gpucloud_api::timestamp;
-
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_server::JoinTokenService;
 use gpucloud_api::v1::*;
+use gpucloud_client::is_loopback;
+use gpucloud_common::ids::JoinTokenId;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::{self, command::Action};
-use crate::state::{CLOUD, DEFAULT_POOL, State, not_found};
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, DEFAULT_POOL, State, not_found, store};
 
 const DEFAULT_TTL_S: u32 = 3600;
 const MAX_TTL_S: u32 = 365 * 86_400;

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::ids::HostId;
 use gpucloud_api::link::link_service_server::LinkService;
 use gpucloud_api::link::*;
-use gpucloud_api::node::Protocols;
-use gpucloud_api::text::bounded;
 use gpucloud_api::v1::Chunk;
+use gpucloud_common::ids::HostId;
+use gpucloud_common::node::Protocols;
+use gpucloud_common::text::bounded;
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -23,7 +23,8 @@ use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::kubernetes::authority::bootstrap_token;
 use crate::links::Chunks;
 use crate::loops::images::stock_for;
-use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost};
 use crate::state::{Object, State, Topic};
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;

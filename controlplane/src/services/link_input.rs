@@ -2,11 +2,11 @@
 
 use std::net::Ipv4Addr;
 
-use gpucloud_api::ids::{self, HostId, SnapshotId, VmId};
 use gpucloud_api::link::*;
-use gpucloud_api::openssh::parse_public_keys;
-use gpucloud_api::text::bounded;
-use gpucloud_api::token::is_sha256_hex;
+use gpucloud_common::hash::is_sha256_hex;
+use gpucloud_common::ids::{self, HostId, SnapshotId, VmId};
+use gpucloud_common::openssh::parse_public_keys;
+use gpucloud_common::text::bounded;
 use prost::Message;
 use tonic::Status;
 

@@ -1,14 +1,14 @@
 //! Machines joining, and what a controller asks of the leader for its own machine.
 
 use gpucloud_api::REQUEST_ID_HEADER;
-use gpucloud_api::client::{is_loopback, parse_endpoint};
-use gpucloud_api::ids::{self, HostId};
 use gpucloud_api::link::node_service_server::NodeService;
 use gpucloud_api::link::*;
-use gpucloud_api::node::PUBLIC_KEY_BYTES;
-use gpucloud_api::text::printable;
 use gpucloud_api::v1::Chunk;
 use gpucloud_api::v1::join_token::Role;
+use gpucloud_client::{is_loopback, parse_endpoint};
+use gpucloud_common::ids::{self, HostId};
+use gpucloud_common::node::PUBLIC_KEY_BYTES;
+use gpucloud_common::text::printable;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
@@ -18,7 +18,8 @@ use crate::identity::authority::Origin;
 use crate::identity::gate::HOST_LOCKED_OUT;
 use crate::kubernetes::tunnel;
 use crate::links::Chunks;
-use crate::state::store::{self, RequestKey, Settings, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{self, RequestKey, Settings};
 
 fn origin_of<T>(request: &Request<T>) -> &Origin {
     request.extensions().get().unwrap_or(&Origin::Anonymous)
@@ -70,8 +71,10 @@ impl NodeService for Api {
         let leader = leader_of(&request)?;
         let is_known =
             matches!(origin_of(&request), Origin::Controller { key, .. } if *key == request.get_ref().public_key);
-        let request_id =
-            request.metadata().get(REQUEST_ID_HEADER).map(|id| hex::encode(gpucloud_api::token::sha256(id.as_bytes())));
+        let request_id = request
+            .metadata()
+            .get(REQUEST_ID_HEADER)
+            .map(|id| hex::encode(gpucloud_common::hash::sha256(id.as_bytes())));
         let JoinControllerRequest { secret, public_key, name, greeting } = request.into_inner();
         let token_id = entitlement(&leader, is_known, &secret, Role::Controller, &public_key)?;
         let greeting = sanitised(greeting.unwrap_or_default())?;

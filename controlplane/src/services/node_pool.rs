@@ -1,16 +1,16 @@
-use gpucloud_api::ids::{self, NodePoolId};
-use gpucloud_api::invalid;
 use gpucloud_api::v1::node_pool_service_server::NodePoolService;
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::{self, NodePoolId};
+use gpucloud_common::invalid;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::call::{Call, Reply, paginate};
 use super::{Api, cluster_view};
 use crate::loops::placement::place_new;
-use crate::state::store::{self, command::Action};
-use crate::state::{State, not_found};
+use crate::state::store::command::Action;
+use crate::state::{State, not_found, store};
 
 impl<T: Message> Call<T> {
     fn pools<'a>(&'a self, state: &'a State) -> impl Iterator<Item = (&'a store::Cluster, &'a store::NodePool)> {

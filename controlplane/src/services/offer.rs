@@ -1,16 +1,17 @@
-use gpucloud_api::ids::OfferId;
-use gpucloud_api::invalid;
-use gpucloud_api::money::{MAX_PRICE, checked};
-use gpucloud_api::schedule::{Schedule, parse_end, time_zone};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::v1::offer_service_server::OfferService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::OfferId;
+use gpucloud_common::invalid;
+use gpucloud_common::money::{MAX_PRICE, checked};
+use gpucloud_common::schedule::{Schedule, parse_end, time_zone};
+use gpucloud_common::text::quoted;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply};
-use crate::state::store::{self, PutOffer, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{self, PutOffer};
 use crate::state::{Object, State, not_found};
 
 const MAX_ONLY: usize = 256;

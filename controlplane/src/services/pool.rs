@@ -1,16 +1,18 @@
-use gpucloud_api::ids::{self, PoolId};
-use gpucloud_api::money::{MAX_AMOUNT, MAX_PRICE, checked};
-use gpucloud_api::text::quoted;
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::pool::Visibility;
 use gpucloud_api::v1::pool_service_server::PoolService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{invalid, timestamp};
+use gpucloud_common::ids::{self, PoolId};
+use gpucloud_common::invalid;
+use gpucloud_common::money::{MAX_AMOUNT, MAX_PRICE, checked};
+use gpucloud_common::text::quoted;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate, short_text};
 use crate::market::listing::survey;
-use crate::state::store::{self, EndRental, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{self, EndRental};
 use crate::state::{CLOUD, Object, State};
 
 const MAX_SHARED_WITH: usize = 100;

@@ -1,13 +1,14 @@
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::quota_service_server::QuotaService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::{Invalid, invalid};
 use prost::Message;
 use tonic::{Request, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::{SetQuota, command::Action};
+use crate::state::store::SetQuota;
+use crate::state::store::command::Action;
 use crate::state::{State, WHOLE_TENANT, covers};
 
 #[tonic::async_trait]

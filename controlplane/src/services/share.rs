@@ -1,12 +1,12 @@
-use gpucloud_api::ids::ShareId;
 use gpucloud_api::link::Directory;
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::mounts::{absolute_path, path_below};
 use gpucloud_api::timestamp;
-use gpucloud_api::units::GIB;
 use gpucloud_api::v1::share::{State as ShareState, Writers};
 use gpucloud_api::v1::share_service_server::ShareService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::ShareId;
+use gpucloud_common::units::GIB;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -14,7 +14,8 @@ use super::Api;
 use super::call::{Call, Reply, paginate};
 use super::filesystem::checked_id;
 use super::storage::work_on;
-use crate::state::store::{Store, command::Action};
+use crate::state::store::Store;
+use crate::state::store::command::Action;
 use crate::state::{CLOUD, MANAGED_SHARES, State, StoreKind};
 
 const SHARE: StoreKind = StoreKind::Share;

@@ -1,16 +1,16 @@
-use gpucloud_api::ids::SshKeyId;
-use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyService;
 use gpucloud_api::v1::{
     AddSshKeyRequest, DeleteSshKeyRequest, DeleteSshKeyResponse, ListSshKeysRequest, ListSshKeysResponse, SshKey,
 };
+use gpucloud_common::ids::SshKeyId;
+use gpucloud_common::openssh::parse_public_keys;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, name_or_made_up, paginate};
-use crate::state::keyring;
-use crate::state::store::{self, command::Action};
+use crate::state::store::command::Action;
+use crate::state::{keyring, store};
 
 #[tonic::async_trait]
 impl SshKeyService for Api {

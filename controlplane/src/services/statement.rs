@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use gpucloud_api::period::{month_of, parse_month};
 use gpucloud_api::v1::*;
 use gpucloud_api::{timestamp, unix_ms};
+use gpucloud_common::period::{month_of, parse_month};
 use tonic::Status;
 
 use super::call::{Call, page_size, paginate_by_position};

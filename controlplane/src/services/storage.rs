@@ -1,13 +1,14 @@
 //! What the handlers of volumes, shares and moves have in common.
 
 use gpucloud_api::link::storage_order::Kind;
-use gpucloud_api::spec::STORE_MIB;
-use gpucloud_api::units::format_mib;
+use gpucloud_common::spec::STORE_MIB;
+use gpucloud_common::units::format_mib;
 use prost::Message;
 use tonic::Status;
 
 use super::call::Call;
-use crate::state::store::{DeleteStore, GrowStore, Move, Store, Task, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{DeleteStore, GrowStore, Move, Store, Task};
 use crate::state::{State, StoreKind};
 
 pub fn checked_size(mib: u32) -> Result<u32, Status> {
@@ -32,7 +33,7 @@ impl<T: Message> Call<T> {
     pub(super) fn new_store(&self, id: String, name: &str) -> Result<Store, Status> {
         let (tenant_id, owner_id) = (self.tenant().to_owned(), self.user().to_owned());
         let store = Store { id, name: name.to_owned(), tenant_id, owner_id, ..Store::default() };
-        gpucloud_api::ids::check_name(store.kind().noun(), name)?;
+        gpucloud_common::ids::check_name(store.kind().noun(), name)?;
         match name {
             "none" => Err(Status::invalid_argument("\"none\" takes all shares off a VM; choose another name")),
             _ => Ok(store),

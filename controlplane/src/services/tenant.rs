@@ -1,13 +1,13 @@
-use gpucloud_api::ids::{self, TenantId};
 use gpucloud_api::net::{check_interface_name, normal_ranges};
 use gpucloud_api::v1::tenant_service_server::TenantService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::{self, TenantId};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::{self, command::Action};
-use crate::state::{CLOUD, State, not_found};
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, State, not_found, store};
 
 const MAX_REQUESTS_PER_SECOND: u32 = 100_000;
 const MAX_WEIGHT: u32 = 1000;

@@ -1,17 +1,17 @@
-use gpucloud_api::client::is_loopback;
-use gpucloud_api::ids::TokenId;
-use gpucloud_api::text::{printable, quoted};
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::api_token::Kind;
 use gpucloud_api::v1::token_service_server::TokenService;
 use gpucloud_api::v1::*;
+use gpucloud_client::is_loopback;
+use gpucloud_client::token::Token;
+use gpucloud_common::ids::TokenId;
+use gpucloud_common::text::{printable, quoted};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::{self, command::Action};
-use crate::state::{CLOUD, State, not_found};
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, State, not_found, store};
 
 const DEFAULT_TTL_S: u32 = 90 * 86_400;
 const SESSION_MS: i64 = 12 * 3_600_000;

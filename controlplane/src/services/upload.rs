@@ -1,15 +1,16 @@
 //! Takes a tenant's bytes to a host, and gives a ticket for them that only this cloud can read or make.
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::ids::HostId;
 use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
-use gpucloud_api::link::{Image, Intake, Open, open::Target};
-use gpucloud_api::text::bounded;
-use gpucloud_api::units::format_mib;
+use gpucloud_api::link::open::Target;
+use gpucloud_api::link::{Image, Intake, Open};
 use gpucloud_api::v1::image::Source;
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{CaptureVmRequest, Chunk, Manifest, UploadRequest, Uploaded};
+use gpucloud_common::ids::HostId;
+use gpucloud_common::text::bounded;
+use gpucloud_common::units::format_mib;
 use prost::Message;
 use tonic::{Code, Status, Streaming};
 

@@ -1,14 +1,14 @@
-use gpucloud_api::ids::{self, UserId};
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::user_service_server::UserService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::{self, UserId};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::{self, command::Action};
-use crate::state::{CLOUD, Owned, State};
+use crate::state::store::command::Action;
+use crate::state::{CLOUD, Owned, State, store};
 
 #[tonic::async_trait]
 impl UserService for Api {

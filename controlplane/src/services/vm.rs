@@ -1,8 +1,9 @@
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::link::{Open, open::Target};
-use gpucloud_api::money;
+use gpucloud_api::link::Open;
+use gpucloud_api::link::open::Target;
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
+use gpucloud_common::money;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -12,9 +13,9 @@ use super::{Api, vm_image, vm_spec};
 use crate::core::Leader;
 use crate::links::Chunks;
 use crate::loops::placement::Wish;
+use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
-use crate::state::store::{self, command::Action};
-use crate::state::{Object, State, Topic};
+use crate::state::{Object, State, Topic, store};
 use crate::traces;
 
 #[tonic::async_trait]

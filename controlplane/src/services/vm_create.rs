@@ -1,9 +1,9 @@
 //! From a request to the VMs that it asks for, and to what would become of them.
 
-use gpucloud_api::ids::{self, VmId};
-use gpucloud_api::spec;
 use gpucloud_api::v1::vm::HeldGpu;
 use gpucloud_api::v1::{CreateVmRequest, CreateVmsRequest, Preview, VolumeMount, preview};
+use gpucloud_common::ids::{self, VmId};
+use gpucloud_common::spec;
 use prost::Message;
 use tonic::Status;
 

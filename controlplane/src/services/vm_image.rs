@@ -1,9 +1,9 @@
 //! Checks what a user asks of a VM's image.
 
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::{GIB, format_mib};
 use gpucloud_api::v1::manifest::Driver;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::{GIB, format_mib};
+use gpucloud_common::{Invalid, invalid};
 
 use super::image;
 use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};

@@ -1,8 +1,8 @@
 //! Checks what a user asks of a VM that is to join a cluster.
 
-use gpucloud_api::invalid;
 use gpucloud_api::kubernetes::checked_settings;
 use gpucloud_api::v1::{CreateVmRequest, NodeSettings};
+use gpucloud_common::invalid;
 use prost::Message;
 use tonic::Status;
 

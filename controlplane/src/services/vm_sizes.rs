@@ -1,7 +1,7 @@
 //! Tells a VM's owner when a size that was left to the cloud came out smaller than its host's default.
 
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::Sizes;
+use gpucloud_common::units::format_mib;
 
 use crate::loops::fleet::MAX_DEFAULT_JOB_DISK_MIB;
 use crate::state::store::{Host, Vm};

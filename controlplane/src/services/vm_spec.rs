@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
-use gpucloud_api::labels::normal_labels;
 use gpucloud_api::mounts::mount_path;
 use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
-use gpucloud_api::openssh::parse_public_keys;
-use gpucloud_api::spec::{DISK_MIB, MEMORY_MIB, MIN_IDLE_TIMEOUT_S, VCPUS, mig};
-use gpucloud_api::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::{CreateVmRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
-use gpucloud_api::{Invalid, invalid, money};
+use gpucloud_common::labels::normal_labels;
+use gpucloud_common::openssh::parse_public_keys;
+use gpucloud_common::spec::{DISK_MIB, MEMORY_MIB, MIN_IDLE_TIMEOUT_S, VCPUS, mig};
+use gpucloud_common::units::{GIB, MAX_MBIT, format_mib};
+use gpucloud_common::{Invalid, invalid, money};
 use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
 use tonic::Status;
 

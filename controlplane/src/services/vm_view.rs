@@ -2,17 +2,17 @@
 
 use std::net::Ipv4Addr;
 
-use gpucloud_api::guest::SSH_USER;
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::*;
+use gpucloud_common::guest::SSH_USER;
 
 use super::vm_driver::old_driver_warning;
 use super::vm_sizes::shrunk_size_warnings;
 use super::volume::shown_path;
 use crate::loops::queue::party_of;
-use crate::state::store::{self, vm::Claim};
-use crate::state::{State, image_name};
+use crate::state::store::vm::Claim;
+use crate::state::{State, image_name, store};
 
 pub fn terms(state: &State, rental: &store::Rental, gpus: usize, disk_mib: u32) -> Terms {
     Terms {

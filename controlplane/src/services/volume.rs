@@ -1,14 +1,16 @@
 use futures_util::stream::{self, BoxStream, StreamExt};
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::ids::{SnapshotId, VolumeId};
+use gpucloud_api::link::open::Target;
 use gpucloud_api::link::storage_order::Kind;
-use gpucloud_api::link::{DiskRange, Open, Piece, open::Target};
+use gpucloud_api::link::{DiskRange, Open, Piece};
 use gpucloud_api::mounts::{UNMOUNTED, mount_path};
-use gpucloud_api::text::printable;
+use gpucloud_api::timestamp;
 use gpucloud_api::v1::volume::State as VolumeState;
 use gpucloud_api::v1::volume_service_server::VolumeService;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, timestamp};
+use gpucloud_common::Invalid;
+use gpucloud_common::ids::{SnapshotId, VolumeId};
+use gpucloud_common::text::printable;
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -16,7 +18,8 @@ use super::Api;
 use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::storage::work_on;
 use crate::state::store::attachment::Phase;
-use crate::state::store::{self, Store, command::Action};
+use crate::state::store::command::Action;
+use crate::state::store::{self, Store};
 use crate::state::{Object, State, StoreKind};
 
 const VOLUME: StoreKind = StoreKind::Volume;

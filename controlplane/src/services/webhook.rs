@@ -1,14 +1,14 @@
-use gpucloud_api::ids::{self, WebhookId};
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::webhook::Topic;
 use gpucloud_api::v1::webhook_service_server::WebhookService;
 use gpucloud_api::v1::*;
+use gpucloud_common::ids::{self, WebhookId};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::State;
-use crate::state::store::{self, command::Action};
+use crate::state::store::command::Action;
+use crate::state::{State, store};
 use crate::webhook::{self, Message, Url};
 
 #[tonic::async_trait]

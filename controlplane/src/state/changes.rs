@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
-use gpucloud_api::money::format_money;
-use gpucloud_api::units::{format_duration, format_mib};
 use gpucloud_api::v1::{IoLimits, Port, ShareMount, Timeouts};
+use gpucloud_common::money::format_money;
+use gpucloud_common::units::{format_duration, format_mib};
 
 use super::State;
 use super::store::command::Action;

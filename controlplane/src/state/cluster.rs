@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use gpucloud_api::ids::ClusterId;
+use gpucloud_common::ids::ClusterId;
 use tonic::Status;
 
 use super::store::{Cluster, CreateCluster, DeleteStore, Happening, Store, Vm};

@@ -1,10 +1,9 @@
 //! The controllers that the cloud should have. `loops/membership` makes Raft's members match them.
 
-use gpucloud_api::ids::ControllerId;
 use gpucloud_api::link::Greeting;
-use gpucloud_api::node::Protocols;
 use gpucloud_api::v1::join_token::Role;
-
+use gpucloud_common::ids::ControllerId;
+use gpucloud_common::node::Protocols;
 use tonic::Status;
 
 use super::store::{Controller, JoinController};

@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use gpucloud_api::period::DAY_MS;
-use gpucloud_api::units::format_duration;
+use gpucloud_common::period::DAY_MS;
+use gpucloud_common::units::format_duration;
 use tonic::Status;
 
 use super::store::{Grace, Happening, Job};

@@ -2,11 +2,11 @@
 
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::storage_order::Kind;
-use gpucloud_api::money::format_money;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::UpdateTenantRequest;
 use gpucloud_api::v1::api_token::Kind as TokenKind;
 use gpucloud_api::v1::user::Role;
+use gpucloud_common::money::format_money;
+use gpucloud_common::units::format_mib;
 
 use super::audit::{about, happening};
 use super::store::command::Action;

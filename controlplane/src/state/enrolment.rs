@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use gpucloud_api::link::Inventory;
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::join_token::Role;
+use gpucloud_common::text::quoted;
 use tonic::Status;
 
 use super::pool::MAX_HOSTS;

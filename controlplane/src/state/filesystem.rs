@@ -1,9 +1,9 @@
 //! Network file systems. Each host reports the marker file that it finds at the path, and the first report is the one
 //! that the others must match.
 
-use gpucloud_api::ids::FilesystemId;
 use gpucloud_api::link::{Filesystem, Sighting};
 use gpucloud_api::v1::UpdateFilesystemRequest;
+use gpucloud_common::ids::FilesystemId;
 use tonic::Status;
 
 use super::store::{Host, Store};

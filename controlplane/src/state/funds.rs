@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::money::{format_money, scaled};
-use gpucloud_api::period::{date_of, month_of};
 use gpucloud_api::unix_ms;
 use gpucloud_api::v1::Charge;
+use gpucloud_common::money::{format_money, scaled};
+use gpucloud_common::period::{date_of, month_of};
 use tonic::Status;
 
 use super::store::{Account, Meter, SetBudget, Vm};

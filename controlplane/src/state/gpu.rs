@@ -2,8 +2,8 @@
 
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::{GpuOrder, HostGpu};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::State as GpuState;
+use gpucloud_common::text::quoted;
 use tonic::Status;
 
 use super::store::vm::Claim;

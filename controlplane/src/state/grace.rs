@@ -1,7 +1,6 @@
 //! A rented disk whose rental cannot go on stays for a grace period, free of charge, and is then deleted.
 
-use gpucloud_api::ids::is_store_id;
-
+use gpucloud_common::ids::is_store_id;
 use tonic::Status;
 
 use super::deletion::deletion_warning;

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::{HostId, TenantId};
 use gpucloud_api::link::{HostGpu, Inventory};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::{HostId, TenantId};
 
 use super::store::vm::Claim;
 use super::store::{Happening, Host, UpdateHost, Vm};

@@ -7,11 +7,11 @@
 //! a node is preempted, or its host goes down ─► the others get notice ─► all join the queue together
 //! ```
 
-use gpucloud_api::ids::JobId;
 use gpucloud_api::link::JobOrder;
 use gpucloud_api::v1::Timeouts;
 use gpucloud_api::v1::job::State as JobState;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::JobId;
 use tonic::Status;
 
 use super::reader::READER_MEMORY_MIB;

@@ -1,8 +1,8 @@
 //! The tokens with which machines join.
 
-use gpucloud_api::ids::JoinTokenId;
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::join_token::Role;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::JoinTokenId;
 use tonic::Status;
 
 use super::store::JoinToken;

@@ -3,11 +3,11 @@
 //! An entry is filed by its time and number under the whole cloud, under its tenant, and under a provider's pool. A
 //! payment is filed under its key too.
 
-use gpucloud_api::money::{MAX_AMOUNT, format_money};
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::LedgerEntry;
 use gpucloud_api::v1::ledger_entry::{Kind, Posting};
 use gpucloud_api::{timestamp, unix_ms};
+use gpucloud_common::hash::sha256;
+use gpucloud_common::money::{MAX_AMOUNT, format_money};
 use gpucloud_raft::Row;
 use prost::Message;
 use prost::bytes::Bytes;

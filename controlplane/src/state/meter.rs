@@ -5,11 +5,11 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::money::{ALL_BP, scaled};
-use gpucloud_api::period::DAY_MS;
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::ledger_entry::Kind;
 use gpucloud_api::v1::{Charge, LedgerEntry};
+use gpucloud_common::money::{ALL_BP, scaled};
+use gpucloud_common::period::DAY_MS;
 
 use super::ledger::{Account, postings};
 use super::store::{Clock, Conduct, Entry, Meter, Span};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::ids::{HostId, TenantId};
+use gpucloud_common::ids::{HostId, TenantId};
 use smol_str::SmolStr;
 
 use super::store::Meter;

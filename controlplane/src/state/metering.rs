@@ -1,11 +1,11 @@
 //! Which meters there are and when they run. They follow the VMs and stores that a command has changed, at its end.
 
-use gpucloud_api::guest::{FLUSH_TIME_MS, STOP_GRACE_MS};
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::vm_report::Vmm;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{Charge, LedgerEntry};
+use gpucloud_common::guest::{FLUSH_TIME_MS, STOP_GRACE_MS};
 
 use super::meter_table::MeterKey;
 use super::store::vm::Claim;

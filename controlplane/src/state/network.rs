@@ -4,11 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::ids::TenantId;
 use gpucloud_api::link::Network;
 use gpucloud_api::link::network::{Guest, Peer};
 use gpucloud_api::v1::IoLimits;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::TenantId;
 
 use super::store::vm::Claim;
 use super::store::{Host, Tenant, Vm};

@@ -1,7 +1,7 @@
 //! Node pools: what their VMs are made from, and how many there are to be.
 
-use gpucloud_api::ids::NodePoolId;
 use gpucloud_api::v1::{Scaling, UpdateNodePoolRequest};
+use gpucloud_common::ids::NodePoolId;
 use tonic::Status;
 
 use super::store::{NodePool, ScalePool};

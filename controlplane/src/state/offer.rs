@@ -1,8 +1,8 @@
 //! Offers, and which of them a GPU is on.
 
-use gpucloud_api::ids::OfferId;
 use gpucloud_api::link::HostGpu;
 use gpucloud_api::v1::gpu::Kind;
+use gpucloud_common::ids::OfferId;
 use tonic::Status;
 
 use super::store::{Host, Offer, PutOffer};

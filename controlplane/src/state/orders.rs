@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use gpucloud_api::ids::{HostId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::{Image, VmOrder};
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
+use gpucloud_common::ids::{HostId, is_store_id};
 
 use super::network::network_id;
 use super::store::vm::Claim;

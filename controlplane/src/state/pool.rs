@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::PoolId;
 use gpucloud_api::link::Inventory;
+use gpucloud_common::ids::PoolId;
 use tonic::Status;
 
 use super::store::{Host, Pool, UpdatePool, Vm};

@@ -1,10 +1,10 @@
 //! What hosts could draw at the most, and the operator's limits on that. Nothing here is measured.
 
-use gpucloud_api::labels::{MAX_LABELS, key_of};
 use gpucloud_api::link::HostGpu;
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::{PowerSettings, SetCircuitRequest, UpdateHostRequest};
+use gpucloud_common::labels::{MAX_LABELS, key_of};
+use gpucloud_common::text::quoted;
 use tonic::Status;
 
 use super::store::{Host, Vm};

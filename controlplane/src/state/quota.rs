@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::{Amounts, GpuModel};
+use gpucloud_common::units::format_mib;
 use tonic::Status;
 
 use super::store::SetQuota;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use gpucloud_api::ids::{TenantId, UserId};
+use gpucloud_common::ids::{TenantId, UserId};
 use tonic::Status;
 
 use super::store::{Receipt, Refusal, RequestKey};

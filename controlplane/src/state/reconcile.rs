@@ -3,11 +3,11 @@
 //! The host is right about what runs. Nothing here starts or deletes anything, and a VM that the state does not know
 //! becomes an orphan, which keeps what it has until an operator deletes it.
 
-use gpucloud_api::ids::is_store_id;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{Holding, Holdings, HostGpu, VmOrder, VmReport};
 use gpucloud_api::v1::Sizes;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::is_store_id;
 use tonic::Status;
 
 use super::store::vm::Claim;

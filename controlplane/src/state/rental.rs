@@ -1,9 +1,9 @@
 //! Rentals: the terms that a VM gets with its place, who may displace whom, and how a rental ends.
 
-use gpucloud_api::ids::RentalId;
-use gpucloud_api::money::{ALL_BP, scaled};
 use gpucloud_api::v1::Charge;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::RentalId;
+use gpucloud_common::money::{ALL_BP, scaled};
 use tonic::Status;
 
 use super::room::stale;

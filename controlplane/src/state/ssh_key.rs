@@ -1,7 +1,7 @@
 //! Users' SSH keys.
 
-use gpucloud_api::ids::SshKeyId;
 use gpucloud_api::v1::user::Role;
+use gpucloud_common::ids::SshKeyId;
 use tonic::Status;
 
 use super::store::{SshKey, Vm};

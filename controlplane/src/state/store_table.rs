@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_api::ids::HostId;
-use gpucloud_api::text::quoted;
+use gpucloud_common::ids::HostId;
+use gpucloud_common::text::quoted;
 use smol_str::SmolStr;
 use tonic::Status;
 

@@ -2,10 +2,10 @@
 
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{Directory, StorageOrder};
-use gpucloud_api::text::quoted;
 use gpucloud_api::timestamp;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::volume::Snapshot;
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::format_mib;
 use tonic::Status;
 
 use super::store::vm::Claim;

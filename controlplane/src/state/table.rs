@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use gpucloud_api::ids::MAX_NAME_LENGTH;
-use gpucloud_api::text::quoted;
+use gpucloud_common::ids::MAX_NAME_LENGTH;
+use gpucloud_common::text::quoted;
 use smol_str::SmolStr;
 use tonic::Status;
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use gpucloud_api::ids::HostId;
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StorageReport};
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::HostId;
 use smol_str::SmolStr;
 
 use super::store::vm::Claim;

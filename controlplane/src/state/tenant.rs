@@ -1,7 +1,7 @@
 //! Tenants.
 
-use gpucloud_api::ids::TenantId;
 use gpucloud_api::v1::{IoLimits, UpdateTenantRequest};
+use gpucloud_common::ids::TenantId;
 use tonic::Status;
 
 use super::store::Tenant;

@@ -1,8 +1,8 @@
 //! API tokens. Only their secrets' hashes are stored.
 
-use gpucloud_api::ids::TokenId;
 use gpucloud_api::link::AddOperatorTokenRequest;
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::TokenId;
 use tonic::Status;
 
 use super::store::{ApiToken, CreateSession, ReplaceSecret};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpucloud_api::ids::{TenantId, UserId};
+use gpucloud_common::ids::{TenantId, UserId};
 use gpucloud_scheduler::queue::TURN_S;
 
 use super::State;

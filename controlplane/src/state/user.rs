@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
-use gpucloud_api::ids::{TenantId, UserId};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::user::Role;
+use gpucloud_common::ids::{TenantId, UserId};
+use gpucloud_common::text::quoted;
 use tonic::Status;
 
 use super::store::{Enrol, Membership, User};

@@ -14,9 +14,9 @@
 
 use std::sync::LazyLock;
 
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{GpuRequest, Sizes};
+use gpucloud_common::units::format_mib;
 use tonic::Status;
 
 use super::store::vm::Claim;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
-use gpucloud_api::guest::{FIRST_ADDRESS, LAST_ADDRESS};
-use gpucloud_api::ids::{HostId, TenantId, VmId};
+use gpucloud_common::guest::{FIRST_ADDRESS, LAST_ADDRESS};
+use gpucloud_common::ids::{HostId, TenantId, VmId};
 use tonic::Status;
 
 use super::store::vm::Claim;

@@ -1,6 +1,6 @@
 //! Webhooks, and how far each has got in the audit trail.
 
-use gpucloud_api::ids::WebhookId;
+use gpucloud_common::ids::WebhookId;
 use tonic::Status;
 
 use super::store::{NoteDelivery, Webhook};

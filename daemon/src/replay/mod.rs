@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::{Invalid, invalid, text};
+use gpucloud_common::{Invalid, invalid, text};
 use gpucloud_hostd::read_hosts;
 use gpucloud_scheduler::replay::{Replay, plain_host};
 use report::Report;
@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
     /// As the controller's flag
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = gpucloud_api::units::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = gpucloud_common::units::parse_duration)]
     spot_min_runtime: std::time::Duration,
     #[arg(short = 'o', long = "output", default_value = "table")]
     format: Format,

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use gpucloud_api::Invalid;
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::GpuModel;
+use gpucloud_common::Invalid;
+use gpucloud_common::text::quoted;
 use gpucloud_hostd::{HostRow, Row, Sheet};
 use gpucloud_scheduler::Request;
 use gpucloud_scheduler::replay::Job;

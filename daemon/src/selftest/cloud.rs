@@ -7,8 +7,8 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
-use gpucloud_api::client::{Client, Config, Context};
-use gpucloud_api::files;
+use gpucloud_client::{Client, Config, Context};
+use gpucloud_common::files;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;

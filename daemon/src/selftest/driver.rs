@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::v1::{Gpu, vm};
+use gpucloud_common::guest::DEFAULT_IMAGE;
 
 use super::cloud::Cloud;
 use super::guest::{Guest, Kind};

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpucloud_api::client::Client;
-use gpucloud_api::guest::DEFAULT_IMAGE;
 use gpucloud_api::v1::connect_vm_request::Target;
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, files, openssh};
+use gpucloud_client::{Client, call};
+use gpucloud_common::guest::DEFAULT_IMAGE;
+use gpucloud_common::{files, openssh};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -110,7 +110,7 @@ impl Guest {
         call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?;
         let (outbox, messages) = mpsc::channel(4);
         outbox.send(ConnectVmRequest { vm: self.vm.id.clone(), target: target.into(), data: Vec::new() }).await?;
-        let mut service = VmServiceClient::new(self.client.dialer.connect(gpucloud_api::client::Purpose::Bulk).await?);
+        let mut service = VmServiceClient::new(self.client.dialer.connect(gpucloud_client::Purpose::Bulk).await?);
         Ok((outbox, service.connect_vm(self.client.request(ReceiverStream::new(messages))).await?.into_inner()))
     }
 

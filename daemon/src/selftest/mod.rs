@@ -10,7 +10,7 @@ mod script;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::files;
+use gpucloud_common::files;
 use gpucloud_hostd::{GpuWish, Gpus, diagnose, find_virtiofsd};
 use gpucloud_images::require_program;
 use serde::Serialize;
@@ -81,7 +81,7 @@ impl Check {
 
 impl Report {
     fn note(&mut self, name: &'static str, outcome: Outcome, detail: impl Into<String>) {
-        let check = Check { name, outcome, detail: gpucloud_api::text::printable(&detail.into()) };
+        let check = Check { name, outcome, detail: gpucloud_common::text::printable(&detail.into()) };
         tracing::info!("{}", check.line());
         self.checks.push(check);
     }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::{Gpu, ListGpusRequest, ListHostsRequest, gpu, vm};
-use gpucloud_api::{ids, list};
+use gpucloud_client::list;
+use gpucloud_common::ids;
 
 use super::cloud::Cloud;
 use super::guest::{Guest, Kind};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, ValueEnum};
 use gpucloud_api::gpu::ModelEntry;
-use gpucloud_api::{Invalid, text};
+use gpucloud_common::{Invalid, text};
 use serde::{Deserialize, Serialize};
 pub use values::given;
 

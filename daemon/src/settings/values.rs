@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpucloud_api::gpu::{Catalogue, ModelEntry};
-use gpucloud_api::link::{ConfigureRequest, configure_request::Models};
-use gpucloud_api::money::parse_percent;
-use gpucloud_api::text::quoted;
-use gpucloud_api::units::{format_duration, parse_duration};
+use gpucloud_api::link::ConfigureRequest;
+use gpucloud_api::link::configure_request::Models;
 use gpucloud_api::v1::GpuModel;
-use gpucloud_api::{Invalid, ids, invalid};
+use gpucloud_common::money::parse_percent;
+use gpucloud_common::text::quoted;
+use gpucloud_common::units::{format_duration, parse_duration};
+use gpucloud_common::{Invalid, ids, invalid};
 use gpucloud_hostd::{Leeway, Share};
 
 use super::{NONE, Settings};

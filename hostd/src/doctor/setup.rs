@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use gpucloud_api::units::format_mib;
+use gpucloud_common::units::format_mib;
 use gpucloud_images::find_program;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::invalid;
+use gpucloud_common::invalid;
 use tempfile::TempDir;
 
 use super::bundle::{self, Manifest};

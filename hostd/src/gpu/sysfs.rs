@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use gpucloud_api::files::if_present;
 use gpucloud_api::gpu::PciIdentity;
+use gpucloud_common::files::if_present;
 
 pub const ROOT: &str = "/sys";
 pub const VFIO_DRIVER: &str = "vfio-pci";

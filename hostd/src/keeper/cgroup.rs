@@ -1,10 +1,9 @@
 //! Memory, CPU and thread limits for a VM, in a cgroup of its own. They need the unified hierarchy.
 
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
-use gpucloud_api::files::if_present;
+use gpucloud_common::files::if_present;
 
 use crate::gpu::sysfs::value;
 use crate::vmm::Machine;

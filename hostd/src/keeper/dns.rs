@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use gpucloud_api::guest::RESOLVER;
+use gpucloud_common::guest::RESOLVER;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 use simple_dns::rdata::RData;

@@ -5,8 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use gpucloud_api::files::if_present;
-use gpucloud_api::text::printable;
+use gpucloud_common::files::if_present;
+use gpucloud_common::text::printable;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
-use gpucloud_api::invalid;
-use gpucloud_api::text::printable;
-use gpucloud_api::units::{format_duration, format_mib};
+use gpucloud_common::invalid;
+use gpucloud_common::text::printable;
+use gpucloud_common::units::{format_duration, format_mib};
 use gpucloud_images::require_program;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Output;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::text::printable;
+use gpucloud_common::text::printable;
 use gpucloud_images::require_program;
 
 use super::convert::{Converter, MAX_OUTPUT_BYTES, RAW};

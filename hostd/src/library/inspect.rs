@@ -1,9 +1,9 @@
 //! What the first bytes of an uploaded disk say of it. They are a tenant's, and no other program has seen them yet.
 
 use gpucloud_api::images::whole_mib;
-use gpucloud_api::units::{GIB, format_mib};
 use gpucloud_api::v1::manifest::Firmware;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::units::{GIB, format_mib};
+use gpucloud_common::{Invalid, invalid};
 
 use crate::storage::EXTERNAL_DATA_FILE;
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use gpucloud_api::link::{Blob, Image, Intake};
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::{Manifest, Strings, UploadHeader};
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::{Invalid, invalid};
 use prost::Message;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, DuplexStream};
@@ -94,7 +94,7 @@ async fn receive(host: &Facilities, header: &UploadHeader, bytes: &mut DuplexStr
     }
     if header.kind() == Kind::Workdir {
         // After the archive's end. No two jobs then share a blob, which the first to end would discard.
-        File::options().append(true).open(&files[0])?.write_all(&gpucloud_api::ids::random::<512>())?;
+        File::options().append(true).open(&files[0])?.write_all(&gpucloud_common::ids::random::<512>())?;
     }
     let mut image = Image::default();
     if header.kind() == Kind::Disk {

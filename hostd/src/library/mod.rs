@@ -14,9 +14,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpucloud_api::client::Purpose;
 use gpucloud_api::link::{Blob, BlobRange, Image, Stock};
-use gpucloud_api::token::is_sha256_hex;
+use gpucloud_client::Purpose;
+use gpucloud_common::hash::is_sha256_hex;
 use gpucloud_images::{Cache, Incoming};
 use tokio::io::AsyncSeekExt;
 use tokio::sync::{RwLock, watch};

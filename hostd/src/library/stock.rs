@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::files::{self, if_present};
 use gpucloud_api::link::Stock;
+use gpucloud_common::files::{self, if_present};
 use prost::Message;
 use tokio::time::{sleep, timeout};
 

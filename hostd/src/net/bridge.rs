@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use gpucloud_api::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER};
-use gpucloud_api::ids::VmId;
+use gpucloud_common::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER};
+use gpucloud_common::ids::VmId;
 
 use super::overlay::DEVICE as OVERLAY;
 use super::tools::{Namespace, ip};

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::files;
-use gpucloud_api::ids::TenantId;
 use gpucloud_api::link::Dial;
 use gpucloud_api::net::Range;
+use gpucloud_common::files;
+use gpucloud_common::ids::TenantId;
 use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 

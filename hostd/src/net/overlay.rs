@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
-use gpucloud_api::files;
-use gpucloud_api::guest::MTU;
-use gpucloud_api::ids::HostId;
 use gpucloud_api::link::network::Peer;
 use gpucloud_api::link::overlay::Kind;
 use gpucloud_api::link::{Network, Overlay};
 use gpucloud_api::net::OVERLAY_PORT;
+use gpucloud_common::files;
+use gpucloud_common::guest::MTU;
+use gpucloud_common::ids::HostId;
 use serde_json::Value;
 
 use super::bridge::{BRIDGE, mac_of};

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gpucloud_api::ids::VmId;
 use gpucloud_api::link::Network;
+use gpucloud_common::ids::VmId;
 
 use super::bridge::{self, Guest};
 use super::lan;

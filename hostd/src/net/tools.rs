@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::Result;
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
 use gpucloud_images::require_program;
 
 use super::namespace;

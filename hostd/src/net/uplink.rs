@@ -8,10 +8,10 @@ use std::fs;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
-use gpucloud_api::guest::MTU;
-use gpucloud_api::ids::HostId;
 use gpucloud_api::net::{OVERLAY_PORT, Range};
 use gpucloud_api::v1::Port;
+use gpucloud_common::guest::MTU;
+use gpucloud_common::ids::HostId;
 
 use super::firewall::Firewall;
 use super::namespace;

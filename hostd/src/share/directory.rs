@@ -8,9 +8,9 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpucloud_api::ids;
 use gpucloud_api::link::{Directory, Filesystem};
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 

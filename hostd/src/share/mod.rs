@@ -15,8 +15,8 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 pub use confine::max_open_files;
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::files::if_present;
 use gpucloud_api::link::{Directory, Filesystem, ShareOrder};
+use gpucloud_common::files::if_present;
 use gpucloud_images::require_program;
 use prost::Message;
 

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use gpucloud_api::SIMULATED_VMM;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::link::Inventory;
-use gpucloud_api::text::quoted;
-use gpucloud_api::v1::{GpuModel, Sizes, gpu::Kind};
-use gpucloud_api::{Invalid, SIMULATED_VMM, ids, invalid};
+use gpucloud_api::v1::gpu::Kind;
+use gpucloud_api::v1::{GpuModel, Sizes};
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, ids, invalid};
 
 use super::SimulatedHost;
 use super::sheet::{Row, Sheet};
@@ -93,7 +95,7 @@ fn inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) 
         base_sizes: Some(BASE_SIZES),
         unlimited_disk: true,
         vmm: SIMULATED_VMM.to_owned(),
-        release: gpucloud_api::node::RELEASE.to_owned(),
+        release: gpucloud_common::node::RELEASE.to_owned(),
         images: gpucloud_images::Recipe::built_in_names().collect(),
         ..Inventory::default()
     })

@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 pub use fleet_file::{HostRow, parse_fleet, read_hosts};
-use gpucloud_api::guest::shutdown_time;
-use gpucloud_api::ids::{HostId, is_store_id};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::*;
-use gpucloud_api::token::sha256;
 use gpucloud_api::v1::gpu;
+use gpucloud_common::guest::shutdown_time;
+use gpucloud_common::hash::sha256;
+use gpucloud_common::ids::{HostId, is_store_id};
 pub use sheet::{Row, Sheet};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;

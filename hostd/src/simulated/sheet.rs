@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use csv::{ReaderBuilder, StringRecord, Trim};
-use gpucloud_api::text::quoted;
-use gpucloud_api::{Invalid, invalid};
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
 
 const MAX_LINE_BYTES: usize = 64 << 10;
 const MAX_TITLE_ROWS: usize = 1000;

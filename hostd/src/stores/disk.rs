@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::files::{self, if_present};
-use gpucloud_api::ids::{ShareId, SnapshotId};
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StoreHolding};
+use gpucloud_common::files::{self, if_present};
+use gpucloud_common::ids::{ShareId, SnapshotId};
 use gpucloud_images::require_program;
 use rustix::thread::{CapabilitySet, capabilities};
 

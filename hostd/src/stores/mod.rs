@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::files::if_present;
-use gpucloud_api::ids::{VmId, is_store_id};
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StorageReport};
+use gpucloud_common::files::if_present;
+use gpucloud_common::ids::{VmId, is_store_id};
 pub use send::send;
 use tokio::sync::watch;
 

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use gpucloud_agent::HOST_KEY_FILE;
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::client::Purpose;
-use gpucloud_api::files::{self, if_present};
-use gpucloud_api::ids::is_store_id;
 use gpucloud_api::link::{DiskRange, Piece, StorageOrder, StorageReport};
-use gpucloud_api::token::is_sha256_hex;
 use gpucloud_api::v1::Block;
+use gpucloud_client::Purpose;
+use gpucloud_common::files::{self, if_present};
+use gpucloud_common::hash::is_sha256_hex;
+use gpucloud_common::ids::is_store_id;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 

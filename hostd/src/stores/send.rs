@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::files::if_present;
-use gpucloud_api::ids::{SnapshotId, VmId, is_store_id};
 use gpucloud_api::link::{DiskRange, Piece};
 use gpucloud_api::v1::Block;
+use gpucloud_common::files::if_present;
+use gpucloud_common::ids::{SnapshotId, VmId, is_store_id};
 use prost::Message;
 use tokio::sync::mpsc;
 

@@ -132,7 +132,7 @@ pub(super) async fn until_ssh_greets(host: &Facilities, dir: &VmDir, run: &Activ
 
 /// The keys that open the guest. After a restore, a guest that is up gains none until the operator has confirmed it.
 pub fn ssh_keys_for(active: &Active, order: &VmOrder) -> Vec<String> {
-    let is_known = |key: &str| active.ssh_key_digests.contains(&gpucloud_api::token::sha256(key.as_bytes()));
+    let is_known = |key: &str| active.ssh_key_digests.contains(&gpucloud_common::hash::sha256(key.as_bytes()));
     let may_gain_keys = !(order.adds_no_ssh_keys && active.ready);
     order.ssh_keys.iter().filter(|key| may_gain_keys || is_known(key)).cloned().collect()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gpucloud_agent::job::{Piece, Pull};
 use gpucloud_agent::{Outcome, Pulse, Reading, Scrub, Settings, Status};
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;

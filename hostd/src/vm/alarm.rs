@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpucloud_agent::{Pulse, Reading};
-use gpucloud_api::units::format_duration;
+use gpucloud_common::units::format_duration;
 
 /// From a warning to the stop.
 const GRACE: Duration = Duration::from_secs(60);

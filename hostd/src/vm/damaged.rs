@@ -5,9 +5,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use gpucloud_api::guest::STOP_GRACE_MS;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
+use gpucloud_common::guest::STOP_GRACE_MS;
 use rustix::process::Signal;
 use tokio::time::timeout;
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpucloud_api::guest::{FLUSH_TIME_MS, STOP_GRACE_MS, shutdown_time};
 use gpucloud_api::link::VmOrder;
 use gpucloud_api::link::vm_order::Goal;
+use gpucloud_common::guest::{FLUSH_TIME_MS, STOP_GRACE_MS, shutdown_time};
 
 use crate::stored::Active;
 

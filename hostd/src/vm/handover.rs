@@ -12,7 +12,7 @@ use gpucloud_agent::job::{self, Job, WORKDIR_OFFSET};
 use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, Card, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR};
 use gpucloud_api::link::{ClusterOrder, JobOrder, VmOrder, node_order};
 use gpucloud_api::v1::manifest;
-use gpucloud_api::{files, guest, openssh};
+use gpucloud_common::{files, guest, openssh};
 
 use super::job_log::{self, JOB_LOG};
 use super::seed;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpucloud_agent::job::parse_log_line;
-use gpucloud_api::files::if_present;
 use gpucloud_api::v1::JobOutput;
+use gpucloud_common::files::if_present;
 use prost::Message;
 use tokio::sync::mpsc;
 

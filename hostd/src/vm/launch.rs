@@ -6,11 +6,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use gpucloud_api::files;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{Image, VmOrder};
-use gpucloud_api::token::sha256;
+use gpucloud_common::files;
+use gpucloud_common::hash::sha256;
 use tokio::sync::watch;
 
 use super::handover::Handover;

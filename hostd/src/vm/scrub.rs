@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpucloud_agent::{Scrub, Settings};
-use gpucloud_api::files::{self, if_present};
-use gpucloud_api::guest::FIRST_ADDRESS;
 use gpucloud_api::link::{Image, VmOrder};
-use gpucloud_api::units::{GIB, format_duration};
 use gpucloud_api::v1::GpuModel;
+use gpucloud_common::files::{self, if_present};
+use gpucloud_common::guest::FIRST_ADDRESS;
+use gpucloud_common::units::{GIB, format_duration};
 use rustix::process::Signal;
 use tokio::sync::{Semaphore, watch};
 

@@ -7,9 +7,9 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
 use gpucloud_agent::KEY_MARK;
-use gpucloud_api::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER, SSH_USER};
 use gpucloud_api::link::VmOrder;
-use gpucloud_api::openssh;
+use gpucloud_common::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER, SSH_USER};
+use gpucloud_common::openssh;
 use serde_json::{Value, json};
 
 use super::handover::Item;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::blocks::STORE_DISK;
-use gpucloud_api::files::if_present;
 use gpucloud_api::link::{VmOrder, VolumeOrder, VolumeOutcome};
+use gpucloud_common::files::if_present;
 use tokio::sync::watch;
 
 use super::agent::Confirmed;

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anyhow::Context;
 use gpucloud_agent::PORT_NAME;
-use gpucloud_api::guest::{GATEWAY, NETWORK, PREFIX_LENGTH, RESOLVER};
 use gpucloud_api::v1::manifest::Firmware;
+use gpucloud_common::guest::{GATEWAY, NETWORK, PREFIX_LENGTH, RESOLVER};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde_json::json;

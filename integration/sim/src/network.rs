@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream;
-use gpucloud_api::client::{Channel, Credentials, Network, Purpose};
+use gpucloud_client::{Channel, Credentials, Network, Purpose};
 use gpucloud_controlplane::Controller;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
@@ -162,7 +162,7 @@ impl Connection {
         (Body::new(StreamBody::new(Box::pin(received))), pump)
     }
 
-    fn call(self: &Arc<Self>, server: &(Handle, Channel), request: http::Request<Body>) -> gpucloud_api::client::Reply {
+    fn call(self: &Arc<Self>, server: &(Handle, Channel), request: http::Request<Body>) -> gpucloud_client::Reply {
         let ((head, body), (runtime, service), connection) = (request.into_parts(), server.clone(), self.clone());
         let ((body, pump), (answer, answered)) = (self.carry(CLIENT, body), oneshot::channel());
         let serve = async move {

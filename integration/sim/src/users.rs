@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::controller_service_client::ControllerServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::{Client, call};
 use tokio::time::sleep;
 use tonic::Code;
 

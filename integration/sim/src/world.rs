@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use gpucloud_api::client::{Client, Context};
-use gpucloud_api::token::Token;
+use gpucloud_client::token::Token;
+use gpucloud_client::{Client, Context};
 use gpucloud_controlplane::{Controller, Standing};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;

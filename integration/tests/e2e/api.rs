@@ -1,16 +1,18 @@
 //! What programs that call the API directly can rely on.
 
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER};
+use gpucloud_client::token::Token;
 use gpucloud_integration::{Cloud, run};
 use tonic::Code;
+use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
-use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic_health::pb::health_client::HealthClient;
+use tonic_reflection::pb::v1::ServerReflectionRequest;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
+use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
-use tonic_reflection::pb::v1::{ServerReflectionRequest, server_reflection_request::MessageRequest};
 
 const HOST: &str = "big,a6000,8,64,524288";
 
@@ -85,7 +87,7 @@ async fn pages_neither_skip_nor_repeat_when_the_list_changes() {
     let client = cloud.client();
     let page = async |token| {
         let request = ListVmsRequest { page: Some(Page { size: 2, token }) };
-        let reply = gpucloud_api::call!(client, VmServiceClient.list_vms, request).await.unwrap();
+        let reply = gpucloud_client::call!(client, VmServiceClient.list_vms, request).await.unwrap();
         (reply.vms.into_iter().map(|vm| vm.name).collect::<String>(), reply.next_page_token)
     };
     let (names, token) = page(String::new()).await;

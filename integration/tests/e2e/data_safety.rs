@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use gpucloud_api::backup;
+use gpucloud_common::backup;
 use gpucloud_integration::{Cloud, Sandbox, eventually, run};
 
 const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";

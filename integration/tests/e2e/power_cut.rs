@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::thread;
 
-use gpucloud_api::client::{Client, Context};
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListVmsRequest};
-use gpucloud_api::{call, list};
+use gpucloud_client::{Client, Context, call, list};
 use gpucloud_integration::{Rig, eventually};
 
 #[test]

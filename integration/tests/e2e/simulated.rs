@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::thread;
 
-use gpucloud_api::openssh;
+use gpucloud_common::openssh;
 use gpucloud_integration::{Cloud, eventually, run};
 use serde_json::json;
 

@@ -260,7 +260,10 @@ impl Service {
             let state = self.run(resource, report)?.read(&resource.calls.locate(id.trim())).await?;
             let form = resource.calls.import_form();
             state.ok_or_else(|| {
-                Status::not_found(format!("there is no {}; an import's id is {form}", gpucloud_api::text::quoted(&id)))
+                Status::not_found(format!(
+                    "there is no {}; an import's id is {form}",
+                    gpucloud_common::text::quoted(&id)
+                ))
             })
         };
         let instance = report.check("import", &type_name, found.await).map(|state| Instance {

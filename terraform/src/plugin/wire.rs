@@ -1,6 +1,6 @@
 //! From schemas, values and failures to the protocol's messages.
 
-use gpucloud_api::text::printable;
+use gpucloud_common::text::printable;
 use tonic::{Code, Status};
 
 use super::messages::{self, Block, Diagnostic, DynamicValue, Name, NestedBlock, Path};

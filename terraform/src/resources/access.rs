@@ -1,11 +1,12 @@
 //! Users, and their SSH keys.
 
-use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
 use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, invalid, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::invalid;
+use gpucloud_common::openssh::parse_public_keys;
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, gone, shouted, tenant, vm};

@@ -1,10 +1,10 @@
-use gpucloud_api::call;
-use gpucloud_api::spec::{MEMORY_MIB, STORE_MIB};
-use gpucloud_api::text::describe;
-use gpucloud_api::units::GIB;
 use gpucloud_api::v1::cluster::State;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::spec::{MEMORY_MIB, STORE_MIB};
+use gpucloud_common::text::describe;
+use gpucloud_common::units::GIB;
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, gone, machine, storage};

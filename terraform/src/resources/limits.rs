@@ -1,8 +1,8 @@
 //! The limits on a VM's traffic, disks and time, which a tenant has too.
 
-use gpucloud_api::spec::MIN_IDLE_TIMEOUT_S;
-use gpucloud_api::units::GIB;
 use gpucloud_api::v1::{IoLimits, Timeouts};
+use gpucloud_common::spec::MIN_IDLE_TIMEOUT_S;
+use gpucloud_common::units::GIB;
 
 use crate::kind::Kind;
 use crate::object;

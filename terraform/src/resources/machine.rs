@@ -2,12 +2,13 @@
 
 use gpucloud_api::gpu::MAX_GPUS_PER_VM;
 use gpucloud_api::kubernetes::{MAX_REPLICAS, checked_settings, label, taint};
-use gpucloud_api::labels::normal_labels;
-use gpucloud_api::spec::{self, DISK_MIB, MEMORY_MIB, VCPUS};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListImagesRequest, NodeSettings};
-use gpucloud_api::{invalid, list};
+use gpucloud_client::list;
+use gpucloud_common::invalid;
+use gpucloud_common::labels::normal_labels;
+use gpucloud_common::spec::{self, DISK_MIB, MEMORY_MIB, VCPUS};
+use gpucloud_common::text::quoted;
 
 use super::limits;
 use crate::job::{Job, Result};

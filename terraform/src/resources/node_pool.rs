@@ -1,6 +1,7 @@
 use gpucloud_api::v1::node_pool_service_client::NodePoolServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, invalid};
+use gpucloud_client::call;
+use gpucloud_common::invalid;
 
 use super::{Calls, Declared, Update, cluster, declare, machine, vm_power};
 use crate::job::{Job, Result};

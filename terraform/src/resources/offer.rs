@@ -1,7 +1,8 @@
-use gpucloud_api::schedule::{Schedule, parse_end, time_zone};
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, invalid};
+use gpucloud_client::call;
+use gpucloud_common::invalid;
+use gpucloud_common::schedule::{Schedule, parse_end, time_zone};
 use jiff::tz::TimeZone;
 
 use super::{Calls, Declared, Update, declare, pool};

@@ -1,8 +1,8 @@
-use gpucloud_api::call;
-use gpucloud_api::money::MAX_AMOUNT;
 use gpucloud_api::v1::pool::Visibility;
 use gpucloud_api::v1::pool_service_client::PoolServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::money::MAX_AMOUNT;
 
 use super::{Calls, Declared, Update, declare};
 use crate::job::{Job, Result};

@@ -1,7 +1,7 @@
 use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::quota_service_client::QuotaServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, tenant};

@@ -1,14 +1,14 @@
 //! Volumes, their attachments, and shares.
 
-use gpucloud_api::call;
 use gpucloud_api::mounts::{UNMOUNTED, mount_path};
-use gpucloud_api::spec::STORE_MIB;
-use gpucloud_api::text::describe;
 use gpucloud_api::v1::share::State as ShareState;
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::volume::State as VolumeState;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
+use gpucloud_common::spec::STORE_MIB;
+use gpucloud_common::text::describe;
 use tonic::Status;
 
 use super::{Calls, Declared, Update, declare, gone, shouted};

@@ -1,7 +1,7 @@
-use gpucloud_api::call;
 use gpucloud_api::net::{check_interface_name, normal_ranges};
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::call;
 
 use super::{Calls, Declared, Update, declare, limits};
 use crate::job::{Job, Result};

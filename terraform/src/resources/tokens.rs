@@ -1,11 +1,11 @@
 //! API tokens and join tokens. Only the reply to their creation has their secrets.
 
-use gpucloud_api::text::printable;
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_api::v1::token_service_client::TokenServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{call, list};
+use gpucloud_client::{call, list};
+use gpucloud_common::text::printable;
 
 use super::{Calls, Declared, declare, gone, pool, shouted, tenant};
 use crate::job::{Job, Result};

@@ -1,8 +1,9 @@
-use gpucloud_api::openssh::parse_public_keys;
 use gpucloud_api::v1::vm::{OnPreempt, State};
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_api::{Invalid, call};
+use gpucloud_client::call;
+use gpucloud_common::Invalid;
+use gpucloud_common::openssh::parse_public_keys;
 use tonic::Code;
 
 use super::vm_power::{self, get, is_up};

@@ -1,11 +1,11 @@
 //! Starting and stopping a VM, and waiting for it.
 
-use gpucloud_api::call;
-use gpucloud_api::text::describe;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{GetVmRequest, StartVmRequest, StopVmRequest, Vm};
+use gpucloud_client::call;
+use gpucloud_common::text::describe;
 use tonic::Status;
 
 use super::cluster;

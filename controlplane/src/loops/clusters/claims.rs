@@ -1,6 +1,6 @@
 //! Finds out whether a cluster that is being deleted has claims to keep.
 
-use gpucloud_api::client::host_of;
+use gpucloud_client::host_of;
 
 use crate::kubernetes::client::{Kube, MAX_ITEMS, Outcome};
 use crate::kubernetes::objects::PersistentVolume;

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use gpucloud_api::guest::shutdown_time;
+use gpucloud_common::guest::shutdown_time;
 use serde::de::IgnoredAny;
 use serde_json::json;
 

@@ -19,9 +19,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpucloud_api::ids::{ClusterId, VmId};
 use gpucloud_api::link::Dial;
 use gpucloud_api::v1::cluster::State as ClusterState;
+use gpucloud_common::ids::{ClusterId, VmId};
 pub use shape::{check_images, joining};
 pub use sight::{Sight, Sights};
 use tokio::task::JoinSet;

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gpucloud_api::ids::MAX_NAME_LENGTH;
-use gpucloud_api::units::format_duration;
 use gpucloud_api::v1::Scaling;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_common::ids::MAX_NAME_LENGTH;
+use gpucloud_common::units::format_duration;
 use tokio::time::Instant;
 
 use super::drain::pods_on;

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use gpucloud_api::ids::ClusterId;
 use gpucloud_api::link::Dial;
 use gpucloud_api::v1::cluster::State as ClusterState;
 use gpucloud_api::v1::cluster_node::Step;
+use gpucloud_common::ids::ClusterId;
 use http::StatusCode;
 use tonic::Status;
 

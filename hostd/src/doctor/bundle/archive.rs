@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
-use gpucloud_api::text::quoted;
+use gpucloud_common::text::quoted;
 use tar::{EntryType, Header};
 
 /// A server with 2,000 PCI functions has about 45,000 members, in 50 MiB.

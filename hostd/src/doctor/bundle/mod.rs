@@ -13,10 +13,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use archive::Member;
 pub use archive::unpack;
-use gpucloud_api::files::if_present;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
-use gpucloud_api::{ids, text};
+use gpucloud_common::files::if_present;
+use gpucloud_common::{ids, text};
 use serde::{Deserialize, Serialize};
 
 use super::setup::Setup;
@@ -78,7 +78,7 @@ pub fn write(subject: &Subject, file: &Path) -> Result<()> {
     };
     let manifest = Manifest {
         format: FORMAT,
-        release: gpucloud_api::node::RELEASE.to_owned(),
+        release: gpucloud_common::node::RELEASE.to_owned(),
         host: machine.facts.clone().map(HostFacts::anonymous),
         setup: subject.setup.clone(),
         titles: Some(machine.titles_of(&devices)),

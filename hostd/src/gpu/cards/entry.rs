@@ -18,7 +18,7 @@ pub struct Entry {
 impl Entry {
     /// A real card that this host has not had before.
     pub fn new(card: &Card) -> Self {
-        let id = format!("gpu_{}", hex::encode(gpucloud_api::ids::random::<8>()));
+        let id = format!("gpu_{}", hex::encode(gpucloud_common::ids::random::<8>()));
         let mut record = CardRecord { id, ..CardRecord::default() };
         record.set_kind(Kind::Real);
         record.set_step(Step::Returned);

@@ -25,10 +25,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use entry::Entry;
-use gpucloud_api::ids::VmId;
 use gpucloud_api::link::{GpuOrder, HealthReport, HostGpu};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::gpu::Cleaned;
+use gpucloud_common::ids::VmId;
 pub use selection::{GpuWish, Gpus};
 use tokio::sync::{Mutex, watch};
 

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use gpucloud_agent::CardScrub;
-use gpucloud_api::units::format_mib;
 use gpucloud_api::v1::gpu::Cleaned;
+use gpucloud_common::units::format_mib;
 
 use super::entry::Entry;
 use super::tend::{Unit, devices_of};

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::gpu::{Catalogue, parse_counted};
-use gpucloud_api::text::quoted;
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::v1::host;
-use gpucloud_api::{Invalid, files, invalid};
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, files, invalid};
 
 use super::entry::{Entry, recognise};
 use crate::gpu::survey::{Card, Leeway, Machine, Survey};

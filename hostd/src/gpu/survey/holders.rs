@@ -102,7 +102,7 @@ fn holders(nodes: &[PathBuf]) -> String {
         let process = Path::new("/proc").join(pid);
         let mut open = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
         if open.any(|descriptor| fs::read_link(descriptor.path()).is_ok_and(|target| nodes.contains(&target))) {
-            let name = gpucloud_api::text::printable(&value(&process, "comm").unwrap_or_default());
+            let name = gpucloud_common::text::printable(&value(&process, "comm").unwrap_or_default());
             found.insert(format!("{name} (process {pid})"));
         }
     }

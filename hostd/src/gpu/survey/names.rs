@@ -39,7 +39,7 @@ const GENERATIONS: [(&str, &str); 25] = [
 /// Reads the titles that this machine's `pci.ids` gives to the devices with these ids.
 pub fn installed_titles(ids: &[&str]) -> BTreeMap<String, String> {
     let database = DATABASES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
-    titles(&gpucloud_api::text::decode(&database), |id| ids.contains(&id))
+    titles(&gpucloud_common::text::decode(&database), |id| ids.contains(&id))
 }
 
 /// In `pci.ids`, a vendor's line starts with its id. Its devices follow after one tab, and their subsystems after two.
@@ -132,7 +132,7 @@ mod tests {
     fn every_gpu_in_the_installed_database_can_be_asked_for_by_each_of_its_products() {
         let database = DATABASES.iter().find_map(|path| fs::read(path).ok()).expect("install the package pci.ids");
         let is_from_a_gpu_maker = |id: &str| ["10de:", "1002:", "8086:"].iter().any(|vendor| id.starts_with(vendor));
-        let titles = titles(&gpucloud_api::text::decode(&database), is_from_a_gpu_maker);
+        let titles = titles(&gpucloud_common::text::decode(&database), is_from_a_gpu_maker);
         let built_in = Catalogue::builtin();
         let mut tried = 0;
         let mut failures = Vec::new();

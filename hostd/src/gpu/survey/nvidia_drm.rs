@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use gpucloud_api::files;
+use gpucloud_common::files;
 use gpucloud_images::require_program;
 
 use super::facts::major_and_minor;

@@ -5,8 +5,8 @@
 use std::path::Path;
 
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::ids::nearest_name;
 use gpucloud_api::v1::GpuModel;
+use gpucloud_common::ids::nearest_name;
 
 use super::{Card, Form};
 use crate::gpu::sysfs::{self, Function, link_name, number, value};

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use gpucloud_api::units::format_mib;
+use gpucloud_common::units::format_mib;
 use serde::{Deserialize, Serialize};
 
 use super::access::{Mapping, OpenCard};
@@ -94,7 +94,7 @@ trait Memory: Sync {
 /// How many MiB from the start are distinct memory. It goes no further than the first that is not.
 fn reach(memory: &impl Memory) -> usize {
     // It is new each time, so that nothing that a tenant left can pass for a mark.
-    let seed = u64::from_le_bytes(gpucloud_api::ids::random()) | 1 << 63;
+    let seed = u64::from_le_bytes(gpucloud_common::ids::random()) | 1 << 63;
     let mark = |mib: usize| memory.write(mib * MIB, seed ^ mib as u64);
     let holds = |mib: usize| memory.read(mib * MIB) == seed ^ mib as u64;
     let is_new_memory = |mib: &usize| {

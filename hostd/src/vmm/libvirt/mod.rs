@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use gpucloud_api::token::sha256;
+use gpucloud_common::hash::sha256;
 use rustix::process::{Pid, Signal};
 use tokio::sync::watch;
 use virt::connect::Connect;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use gpucloud_api::text;
+use gpucloud_common::text;
 use gpucloud_integration::{Background, Cloud, Sandbox, built_image, eventually, image_cache};
 
 use crate::{percentile, timed, verdict};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpucloud_api::client::Client;
+use gpucloud_client::Client;
 use gpucloud_integration::{Browser, Cluster, run as run_program};
 
 use crate::fleet::{self, await_status, share_out};

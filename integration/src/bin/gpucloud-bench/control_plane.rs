@@ -5,10 +5,9 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, WatchVmRequest, vm};
+use gpucloud_client::{Client, call};
 use gpucloud_integration::{Background, Cloud};
 use rustix::process::{Pid, Signal, kill_process};
 

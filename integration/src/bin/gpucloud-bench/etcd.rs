@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use gpucloud_api::client::{CONTROLLER_NAME, Channel, Credentials, Dialer, Purpose, Tls};
-use gpucloud_api::token::sha256;
+use gpucloud_client::{CONTROLLER_NAME, Channel, Credentials, Dialer, Purpose, Tls};
+use gpucloud_common::hash::sha256;
 use gpucloud_integration::{Background, Sandbox, program};
 use prost::Message;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
@@ -51,7 +51,7 @@ async fn call<R: Message + Default + 'static>(
 }
 
 pub async fn put(channel: Channel, value_bytes: usize) -> Result<(), Status> {
-    let key = hex::encode(gpucloud_api::ids::random::<8>()).into_bytes();
+    let key = hex::encode(gpucloud_common::ids::random::<8>()).into_bytes();
     call(channel, "/etcdserverpb.KV/Put", Put { key, value: vec![b'v'; value_bytes] }).await
 }
 

@@ -4,11 +4,10 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use gpucloud_api::call;
-use gpucloud_api::client::{Channel, Client};
 use gpucloud_api::v1::controller_service_client::ControllerServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, StepDownRequest};
+use gpucloud_client::{Channel, Client, call};
 use gpucloud_integration::Cluster;
 use tokio::time::sleep;
 use tonic::Status;

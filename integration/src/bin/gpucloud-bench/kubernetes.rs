@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use gpucloud_api::client::{CONTROLLER_NAME, Channel};
+use gpucloud_client::{CONTROLLER_NAME, Channel};
 use gpucloud_integration::{Background, Sandbox, program};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};

@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_api::call;
-use gpucloud_api::client::{Client, Context};
-use gpucloud_api::money::UNIT;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
+use gpucloud_client::{Client, Context, call};
+use gpucloud_common::money::UNIT;
 use gpucloud_integration::Cluster;
 
 use crate::fleet::{CLIENTS, share_out};

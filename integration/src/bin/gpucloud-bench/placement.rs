@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join, join_all};
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::CreateVmRequest;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
+use gpucloud_client::{Client, call};
 use gpucloud_integration::{Cluster, Sandbox};
 use tonic::Code;
 

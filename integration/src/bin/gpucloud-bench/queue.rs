@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
+use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
-use gpucloud_api::v1::{CreateVmRequest, DeleteVmRequest, Vm, vm::State};
+use gpucloud_api::v1::{CreateVmRequest, DeleteVmRequest, Vm};
+use gpucloud_client::{Client, call};
 use gpucloud_integration::Cluster;
 
 use crate::fleet::{self, share_out};

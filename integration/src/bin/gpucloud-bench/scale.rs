@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_api::client::Client;
+use gpucloud_client::Client;
 use gpucloud_integration::Cluster;
 
 use crate::fleet::{self, await_status, share_out};

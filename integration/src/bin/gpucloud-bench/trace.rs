@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpucloud_api::Invalid;
+use gpucloud_common::Invalid;
 use gpucloud_hostd::{Row, Sheet};
 
 pub const FILL_LISTS: [&str; 3] = ["fill-default", "fill-multigpu50", "fill-gpuspec33"];
@@ -45,7 +45,7 @@ fn read<T>(name: &str, convert: impl Fn(Row, Amounts) -> Result<T, Invalid>) -> 
         let number = |column| row.number(column, 0..=u32::MAX);
         Ok([number("gpus")?, number("vcpus")?, number("memory_mib")?])
     };
-    let all = gpucloud_api::text::read_file(&path(name)).and_then(|text| {
+    let all = gpucloud_common::text::read_file(&path(name)).and_then(|text| {
         Sheet::parse(&text, &["name", "gpus"], 1_000_000)?.rows().map(|row| convert(row, size(row)?)).collect()
     });
     all.unwrap_or_else(|cause| panic!("{name}.csv: {cause}"))

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use gpucloud_api::client::{Channel, Client};
+use gpucloud_client::{Channel, Client};
 use gpucloud_integration::Cluster;
 
 use crate::etcd::{self, Etcd};

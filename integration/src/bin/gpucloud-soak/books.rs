@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use gpucloud_api::call;
 use gpucloud_api::v1::SetBudgetRequest;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
+use gpucloud_client::call;
 use gpucloud_integration::Cluster;
 use serde_json::Value;
 

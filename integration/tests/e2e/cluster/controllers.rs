@@ -2,7 +2,8 @@
 
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, DeleteVmRequest};
-use gpucloud_api::{call, openssh};
+use gpucloud_client::call;
+use gpucloud_common::openssh;
 use gpucloud_integration::{Cluster, eventually, run};
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 

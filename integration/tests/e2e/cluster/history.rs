@@ -1,14 +1,14 @@
 //! Concurrent clients, while controllers are killed, frozen and cut off.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use gpucloud_api::call;
-use gpucloud_api::client::Client;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, GetVmRequest, UpdateVmRequest};
+use gpucloud_client::{Client, call};
 use gpucloud_integration::history::{Access, Operation, is_linearizable};
 use gpucloud_integration::{Cluster, eventually};
 use rustix::process::Signal;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use futures_util::stream::{self, StreamExt};
-use gpucloud_api::client::{Client, Credentials, Dialer, Tls};
-use gpucloud_api::node::PROTOCOLS;
-use gpucloud_api::token::Token;
+use gpucloud_client::token::Token;
+use gpucloud_client::{Client, Credentials, Dialer, Tls};
+use gpucloud_common::node::PROTOCOLS;
 use gpucloud_integration::Cloud;
 use prost::bytes::Bytes;
 use tokio::sync::oneshot;
@@ -42,7 +42,6 @@ async fn begin_request(client: &Client) -> Option<tokio::task::JoinHandle<()>> {
     let mut request = http::Request::new(tonic::body::Body::new(http_body_util::StreamBody::new(frames)));
     *request.method_mut() = http::Method::POST;
     *request.uri_mut() = "/gpucloud.v1.VmService/CreateVm".parse().unwrap();
-    
 
     let channel = client.channel().await.ok()?;
     let call = tokio::spawn(async move { drop(channel.send(request).await) });

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use gpucloud_api::node::{NodeKey, PROTOCOLS, Protocols};
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::join_token::Role;
+use gpucloud_client::token::Token;
+use gpucloud_common::node::{NodeKey, PROTOCOLS, Protocols};
 use gpucloud_controlplane::{Config, Home, genesis};
 use gpucloud_integration::{Cluster, run};
 use prost::Message;

@@ -72,7 +72,7 @@ fn payments_act_once_and_the_statements_agree() {
     let export = market.by("ann", "invoice --csv").ok();
     let rows: Vec<BTreeMap<String, String>> =
         csv::Reader::from_reader(export.as_bytes()).deserialize().map(Result::unwrap).collect();
-    let billed = rows.iter().map(|row| gpucloud_api::money::parse_money(&row["BilledCost"]).unwrap());
+    let billed = rows.iter().map(|row| gpucloud_common::money::parse_money(&row["BilledCost"]).unwrap());
     assert_eq!(billed.sum::<i64>(), total);
     assert!(rows.iter().all(|row| row["ResourceName"] == "'1e5" && row["ChargePeriodStart"] < row["ChargePeriodEnd"]));
     assert_eq!(market.ctl("usage --csv").ok(), export);

@@ -1,9 +1,8 @@
 //! Users, tokens, owners, the audit trail and limits, through gcloudctl.
 
-use gpucloud_api::call;
-use gpucloud_api::client::{Client, Context};
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListVmsRequest, WatchVmRequest};
+use gpucloud_client::{Client, Context, call};
 use gpucloud_integration::{eventually, run};
 use tonic::Code;
 

@@ -1,13 +1,14 @@
 //! Every RPC, by every kind of caller.
 
-use gpucloud_api::client::{Client, Context, Credentials, Dialer, Tls};
+use gpucloud_api::DESCRIPTORS;
+use gpucloud_api::link::join_hosts_request::Applicant;
 use gpucloud_api::link::node_service_client::NodeServiceClient;
-use gpucloud_api::link::{CertifyRequest, JoinHostsRequest, join_hosts_request::Applicant};
+use gpucloud_api::link::{CertifyRequest, JoinHostsRequest};
 use gpucloud_api::methods::{METHODS, Method, STANDARD_METHODS};
-use gpucloud_api::node::{HOST_HEADER, NodeKey, PROTOCOLS};
-use gpucloud_api::token::Token;
 use gpucloud_api::v1::join_token::Role;
-use gpucloud_api::{DESCRIPTORS, call};
+use gpucloud_client::token::Token;
+use gpucloud_client::{Client, Context, Credentials, Dialer, Tls, call};
+use gpucloud_common::node::{HOST_HEADER, NodeKey, PROTOCOLS};
 use gpucloud_integration::Cloud;
 use http_body_util::{BodyExt, Full};
 use prost::Message;

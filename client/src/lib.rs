@@ -6,29 +6,31 @@ mod config;
 mod dialer;
 mod endpoint;
 mod tls;
+pub mod token;
 mod trust;
+pub mod web;
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use channel::{Channel, Network, Purpose, Reply};
-pub use choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
-pub use config::{Config, Context};
-pub use dialer::Dialer;
-pub use endpoint::{DEFAULT_PORT, host_of, is_loopback, parse_endpoint, parse_endpoint_or};
-pub use tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
+use gpucloud_api::{
+    CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, WARNING_HEADER,
+};
+use gpucloud_common::{Invalid, ids};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
-pub use trust::{CaMemory, Trust};
 
+pub use crate::channel::{Channel, Network, Purpose, Reply};
+pub use crate::choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
+pub use crate::config::{Config, Context};
+pub use crate::dialer::Dialer;
+pub use crate::endpoint::{DEFAULT_PORT, host_of, is_loopback, parse_endpoint, parse_endpoint_or};
+pub use crate::tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use crate::token::Token;
-use crate::{
-    CONTROLLERS_HEADER, Invalid, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER, WARNING_HEADER,
-    ids,
-};
+pub use crate::trust::{CaMemory, Trust};
 
 /// Long enough to ride out a restart or an election, short enough that a cloud that is down is reported promptly.
 const RETRY_WINDOW: Duration = Duration::from_secs(3);
@@ -66,7 +68,7 @@ macro_rules! list {
         async {
             let (mut all, mut token) = (Vec::new(), String::new());
             loop {
-                let request = $request { page: Some($crate::v1::Page { size: 0, token }) $(, ..$filter.clone())? };
+                let request = $request { page: Some(gpucloud_api::v1::Page { size: 0, token }) $(, ..$filter.clone())? };
                 let reply = $crate::call!($client, $service.$method, request).await?;
                 all.extend(reply.$items);
                 token = reply.next_page_token;
@@ -128,9 +130,11 @@ impl Client {
     }
 
     /// For a machine, which has no API token.
-    pub fn for_node(dialer: Dialer, protocols: crate::node::Protocols) -> Self {
+    pub fn for_node(dialer: Dialer, protocols: gpucloud_common::node::Protocols) -> Self {
         let mut client = Self::anonymous(dialer);
-        client.headers.insert(crate::node::PROTOCOL_HEADER, protocols.to_string().parse().expect("it is ASCII"));
+        client
+            .headers
+            .insert(gpucloud_common::node::PROTOCOL_HEADER, protocols.to_string().parse().expect("it is ASCII"));
         client
     }
 

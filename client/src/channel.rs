@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::Credentials;
+use crate::Credentials;
 
 pub type Reply = BoxFuture<'static, Result<http::Response<Body>, Status>>;
 
@@ -78,7 +78,7 @@ pub enum Purpose {
     Bulk,
 }
 
-/// [`Tls`](super::Tls), or a simulation.
+/// [`Tls`](crate::Tls), or a simulation.
 pub trait Network: Send + Sync {
     /// Fails with `Unauthenticated` if the server is of another cloud, and else with `Unavailable`.
     fn connect(

@@ -1,7 +1,7 @@
 //! Money as people type and read it, and what use costs. An amount is a whole number of millionths.
 
 use crate::text::quoted;
-use crate::v1::Charge;
+
 use crate::{Invalid, invalid};
 
 pub const UNIT: i64 = 1_000_000;
@@ -79,22 +79,6 @@ pub fn format_money(micros: i64, currency: &str) -> String {
 /// `micros` times a fraction, rounded down.
 pub fn scaled(micros: i64, numerator: u64, denominator: u64) -> i64 {
     (i128::from(micros) * i128::from(numerator) / i128::from(denominator)).try_into().unwrap_or(i64::MAX)
-}
-
-impl Charge {
-    pub fn is_for_disk(&self) -> bool {
-        self.gpus == 0
-    }
-
-    /// What it has so many of, and how many of those for a second its price buys.
-    pub fn quantity(&self) -> (u64, u64) {
-        if self.is_for_disk() { (self.disk_mib.into(), 1024 * DISK_MONTH_S) } else { (self.gpus.into(), 3600) }
-    }
-
-    pub fn cost_of(&self, seconds: u64) -> i64 {
-        let (count, for_the_price) = self.quantity();
-        scaled(self.price_micros, count.saturating_mul(seconds), for_the_price)
-    }
 }
 
 #[cfg(test)]

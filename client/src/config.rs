@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
+use gpucloud_common::text::{self, quoted};
+use gpucloud_common::{Invalid, files, invalid};
 use serde::{Deserialize, Serialize};
-
-use crate::text::{self, quoted};
-use crate::{Invalid, files, invalid};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -3,10 +3,10 @@
 use std::env;
 use std::path::PathBuf;
 
+use gpucloud_common::{Invalid, paths};
 use tonic::Status;
 
-use super::{Config, Context};
-use crate::{Invalid, paths};
+use crate::{Config, Context};
 
 pub const TOKEN_VARIABLE: &str = "GCLOUDCTL_TOKEN";
 pub const ENDPOINT_VARIABLE: &str = "GCLOUDCTL_ENDPOINT";

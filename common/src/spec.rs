@@ -2,11 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use crate::images::MAX_USER_DATA_BYTES;
 use crate::text::{self, quoted};
 use crate::units::GIB;
 use crate::{Invalid, invalid};
 
+pub const MAX_USER_DATA_BYTES: usize = 64 << 10;
 pub const VCPUS: RangeInclusive<u32> = 1..=255;
 pub const MEMORY_MIB: RangeInclusive<u32> = 256..=8 * GIB * GIB;
 pub const DISK_MIB: RangeInclusive<u32> = 2 * GIB..=16 * GIB * GIB;

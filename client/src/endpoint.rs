@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::text::quoted;
-use crate::{Invalid, invalid};
+use gpucloud_common::text::quoted;
+use gpucloud_common::{Invalid, invalid};
 
 pub const DEFAULT_PORT: u16 = 7443;
 

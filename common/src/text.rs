@@ -38,14 +38,7 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, into text with plain spaces, `\n` line ends and no mark.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.replace(['\u{feff}', '\u{200b}'], "").replace('\u{a0}', " ").replace("\r\n", "\n").replace('\r', "\n")
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, RwLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use gpucloud_common::node::NodeKey;
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -19,8 +20,7 @@ use tokio_rustls::TlsConnector;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::{Channel, Network, Purpose, Trust};
-use crate::node::NodeKey;
+use crate::{Channel, Network, Purpose, Trust};
 
 /// Only controllers' certificates carry this name. Checking it in place of the address lets an address change.
 pub const CONTROLLER_NAME: &str = "controller.gpucloud.internal";

@@ -7,7 +7,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
-use super::{Channel, Credentials, Network, Purpose};
+use crate::{Channel, Credentials, Network, Purpose};
 
 /// Clones share what they learn.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ impl Dialer {
         let mut endpoints = self.endpoints.lock().unwrap();
         endpoints.retain(|known| self.given.contains(known) || current.clone().any(|address| address == known));
         for address in current {
-            if !endpoints.iter().any(|known| known == address) && super::parse_endpoint(address).is_ok() {
+            if !endpoints.iter().any(|known| known == address) && crate::parse_endpoint(address).is_ok() {
                 endpoints.push(address.to_owned());
             }
         }

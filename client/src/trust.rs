@@ -7,16 +7,16 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
 
+use gpucloud_common::hash::sha256;
+use gpucloud_common::{files, paths};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme, crypto};
 
-use super::crypto_provider;
-use crate::token::{Token, sha256};
-use crate::{files, paths};
+use crate::crypto_provider;
+use crate::token::Token;
 
 #[derive(Debug)]
 pub struct Trust {

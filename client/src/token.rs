@@ -5,11 +5,9 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use gpucloud_api::v1::join_token::Role;
+use gpucloud_common::{Invalid, invalid};
 use prost::Message;
-use ring::digest;
-
-use crate::v1::join_token::Role;
-use crate::{Invalid, invalid};
 
 const API: &str = "gpc1_";
 const JOIN_AS_CONTROLLER: &str = "gpcc1_";
@@ -35,14 +33,6 @@ pub struct Token {
     /// The pin of the cloud's first CA, once that has been replaced.
     #[prost(bytes, tag = "4")]
     pub first_ca_pin: Vec<u8>,
-}
-
-pub fn sha256(bytes: &[u8]) -> Vec<u8> {
-    digest::digest(&digest::SHA256, bytes).as_ref().to_vec()
-}
-
-pub fn is_sha256_hex(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn join_prefix(role: Role) -> &'static str {
@@ -84,7 +74,7 @@ impl Token {
             return Ok(token);
         }
         // Mail and chat wrap long strings, and editors add marks.
-        let text: String = crate::text::decode(text.as_bytes()).split_whitespace().collect();
+        let text: String = gpucloud_common::text::decode(text.as_bytes()).split_whitespace().collect();
         let text = text.trim_matches(['"', '\'']);
         decode(text).ok_or_else(|| match KINDS.iter().find(|(kind, _)| text.starts_with(kind)) {
             Some((kind, _)) if *kind == prefix => invalid!("the token is damaged or cut short; copy all of it again"),
