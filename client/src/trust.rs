@@ -55,8 +55,8 @@ pub struct CaMemory {
 impl CaMemory {
     /// Moves `trust` on to the remembered CA. What it learns is saved when this is dropped.
     pub fn recall(token: &Token, trust: &Arc<Trust>) -> Option<Self> {
-        let path =
-            paths::client_cache().ok()?.join(format!("ca-{}", hex::encode(&sha256(&sha256(&token.secret))[..16])));
+        let digest = sha256(&[&token.ca_pin[..], &token.secret].concat());
+        let path = paths::client_cache().ok()?.join(format!("ca-{}", hex::encode(&digest[..16])));
         if let Ok(pin) = fs::read(&path) {
             trust.set_ca_pin(pin);
         }

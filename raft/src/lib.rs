@@ -42,6 +42,8 @@ pub trait StateMachine: Default + Send + Sync + 'static {
 
     /// The version of the three messages above. A store written with a newer one is refused.
     const FORMAT: u32;
+    /// The oldest version that was ever released. A store written with an older one is refused too.
+    const OLDEST_FORMAT: u32;
 
     /// Must be deterministic and must not panic: every replica runs it, and runs it again at each restart.
     fn apply(&mut self, command: Self::Command) -> Self::Outcome;

@@ -15,7 +15,7 @@ use crate::{History, Journal, StateMachine, Store, Types, codec};
 impl Store {
     /// Makes an empty store that of a cluster whose only member is `id`, and whose state is `state`, with its journal.
     pub async fn seed<S: StateMachine>(&self, id: u64, state: &S) -> io::Result<()> {
-        self.prepare(S::FORMAT).await?;
+        self.prepare::<S>().await?;
         History::new(self.clone()).write(Journal::take(state.journal())).await?;
         let leader_id = LeaderIdOf::<Types> { term: 1, node_id: id };
         let last = LogIdOf::<Types>::new(leader_id, 1);
@@ -34,7 +34,7 @@ impl Store {
     /// The state after the whole log. That includes entries not known to be committed, since they may have been.
     /// All of its history is in its journal.
     pub async fn salvage<S: StateMachine>(&self) -> io::Result<S> {
-        self.prepare(S::FORMAT).await?;
+        self.prepare::<S>().await?;
         let mut machine = Machine::<S>::load(self.clone(), usize::MAX)?;
         let next = machine.applied.last_log_id.map_or(0, |id| id.index + 1);
         for (index, entry) in (next..).zip(Log::new(self.clone())?.entries(next..u64::MAX, usize::MAX)?) {

@@ -61,7 +61,7 @@ impl<S: StateMachine> Replica<S> {
         transport: Arc<dyn Transport>,
         min_log_bytes: usize,
     ) -> Result<Self, Error> {
-        store.prepare(S::FORMAT).await.map_err(failed)?;
+        store.prepare::<S>().await.map_err(failed)?;
         let machine = Machine::<S>::load(store.clone(), min_log_bytes).map_err(failed)?;
         let (state, watchers, due) = (machine.state.clone(), machine.watchers.clone(), machine.compaction_due.clone());
         let (config, log) = (config().validate().map_err(failed)?, Log::new(store.clone()).map_err(failed)?);

@@ -97,17 +97,11 @@ impl Shelf {
     pub fn get(&self) -> io::Result<Option<Snapshot>> {
         self.store.read(|transaction| {
             let Some(meta) = get_meta::<codec::SnapshotMeta>(transaction, META)? else { return Ok(None) };
-            let rows = get_meta::<Rows>(transaction, ROWS)?;
+            let rows = get_meta::<Rows>(transaction, ROWS)?.ok_or("the store is corrupt: its snapshot has no rows")?;
             let mut chunks = Vec::new();
-            for row in transaction.open_table(SNAPSHOT)?.range(rows.map_or(0..u64::MAX, |rows| rows.start..rows.end))? {
+            for row in transaction.open_table(SNAPSHOT)?.range(rows.start..rows.end)? {
                 let (_, value) = row?;
-                let mut chunk = Vec::new();
-                // Format 1 has a bare record in each row.
-                if rows.is_none() {
-                    prost::encode_length_delimiter(value.value().len(), &mut chunk)?;
-                }
-                chunk.extend_from_slice(value.value());
-                chunks.push(chunk.into());
+                chunks.push(Bytes::copy_from_slice(value.value()));
             }
             Ok(Some(Snapshot { meta: meta.try_into()?, snapshot: chunks }))
         })

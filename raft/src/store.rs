@@ -13,6 +13,8 @@ use redb::{
 };
 use tokio::sync::{mpsc, oneshot};
 
+use crate::StateMachine;
+
 pub(crate) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 pub(crate) const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("snapshot");
 pub(crate) const HISTORY: TableDefinition<&[u8], &[u8]> = TableDefinition::new("history");
@@ -95,13 +97,20 @@ impl Store {
         Self { jobs, disk, _writer: None }
     }
 
-    /// Creates the tables, and refuses a store that a newer release wrote.
-    pub(crate) async fn prepare(&self, format: u32) -> io::Result<()> {
+    /// Creates the tables, and refuses a store in a format that this release cannot read.
+    pub(crate) async fn prepare<S: StateMachine>(&self) -> io::Result<()> {
+        let format = S::FORMAT;
         self.write(move |transaction| {
             let stored: Option<u32> = decode_meta(&transaction.open_table(META)?, "format")?;
             if let Some(stored) = stored.filter(|stored| *stored > format) {
                 return Err(format!(
                     "it has format {stored} and this release reads up to {format}; run the newer release that wrote it"
+                )
+                .into());
+            }
+            if let Some(stored) = stored.filter(|stored| *stored < S::OLDEST_FORMAT) {
+                return Err(format!(
+                    "it has format {stored}, which no release ever wrote; start a new cloud in another --data-dir"
                 )
                 .into());
             }

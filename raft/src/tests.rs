@@ -24,6 +24,7 @@ impl<const FORMAT: u32> StateMachine for Numbers<FORMAT> {
     type Record = u64;
     type Topic = u64;
     const FORMAT: u32 = FORMAT;
+    const OLDEST_FORMAT: u32 = FORMAT;
 
     fn apply(&mut self, number: u64) -> u64 {
         self.all.push(number);
@@ -73,7 +74,7 @@ async fn passes_openrafts_storage_suite() {
         async fn build(&self) -> Result<(TempDir, Log, Machine<Numbers>), StorageError<Types>> {
             let directory = TempDir::new().unwrap();
             let store = Store::create(&directory.path().join("raft.redb")).unwrap();
-            store.prepare(1).await.unwrap();
+            store.prepare::<Numbers>().await.unwrap();
             Ok((directory, Log::new(store.clone()).unwrap(), Machine::load(store, usize::MAX).unwrap()))
         }
     }
@@ -110,11 +111,13 @@ fn proposals_made_together_share_entries_and_keep_their_order() {
 }
 
 #[test]
-fn a_newer_format_is_refused() {
+fn a_newer_format_and_an_unreleased_one_are_refused() {
     let directory = TempDir::new().unwrap();
     live(directory.path(), async |_: Replica<Numbers<2>>, _| ()).unwrap();
     let refusal = live(directory.path(), async |_: Replica<Numbers<1>>, _| ()).unwrap_err();
     assert!(refusal.to_string().contains("it has format 2"));
+    let refusal = live(directory.path(), async |_: Replica<Numbers<3>>, _| ()).unwrap_err();
+    assert!(refusal.to_string().contains("it has format 2, which no release ever wrote"));
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub fn found(config: &Config, name: &str) -> Result<Genesis> {
         ..Cloud::default()
     };
     let mut state = State::default();
-    let found = Found { cloud: Some(cloud), tenant: Some(tenant), user: Some(user), token: None };
+    let found = Found { cloud: Some(cloud), tenant: Some(tenant), user: Some(user) };
     apply(config, &mut state, Action::Found(found))?;
     restore(config, name, state, secrets, Past::Whole)
 }
@@ -72,7 +72,7 @@ pub enum Past {
 /// In a new epoch, which shuts out the controllers that the state had.
 pub fn restore(config: &Config, name: &str, mut state: State, secrets: KeyRing, past: Past) -> Result<Genesis> {
     ensure!(state.is_founded(), "it holds no cloud");
-    config.protocols.check("this machine", state.cloud.protocol.max(1))?;
+    config.protocols.check("this machine", state.cloud.protocol)?;
     let (key, secret) = (NodeKey::generate(), ids::random::<32>().to_vec());
     let controller = Controller {
         name: name.to_owned(),

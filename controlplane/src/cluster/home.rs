@@ -152,11 +152,11 @@ impl Home {
     }
 
     pub async fn start(&self, config: Config) -> Result<Controller> {
-        // A store of format 1 is that of a lone controller, which had no identity of its own.
-        if !self.directory.join(MEMBER).exists() {
-            let state: State = self.open_store()?.salvage().await.with_context(|| self.unusable())?;
-            ensure!(state.cloud.protocol == 0, "{} is missing. {LOST_STORE}", self.directory.join(MEMBER).display());
-            self.settle(genesis::restore(&config, "", state, self.secrets()?, Past::Whole)?).await?;
+        let member_file = self.directory.join(MEMBER);
+        if !member_file.exists() {
+            // This refuses a store of an unreleased format, which had no such file, with that cause.
+            self.open_store()?.salvage::<State>().await.with_context(|| self.unusable())?;
+            bail!("{} is missing. {LOST_STORE}", member_file.display());
         }
         let identity = self.identity()?;
         if !identity.member.locked_out.is_empty() {

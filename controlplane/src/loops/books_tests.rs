@@ -139,7 +139,7 @@ impl World {
         let pool =
             Pool { id: "p".into(), name: "p".into(), tenant_id: PROVIDER.into(), public: true, ..Pool::default() };
         let cloud = Some(Cloud { protocol: PROTOCOLS.newest, ..Cloud::default() });
-        let mut actions = vec![Action::Found(Found { cloud, tenant: Some(tenant("default")), user, token: None })];
+        let mut actions = vec![Action::Found(Found { cloud, tenant: Some(tenant("default")), user })];
         actions.extend(TENANTS.map(|id| Action::CreateTenant(tenant(id))));
         actions.extend([Action::Configure(settings), Action::CreatePool(pool)]);
         for ((id, model), schedule) in HOSTS.into_iter().zip(["", "22:00-02:30"]) {
@@ -154,10 +154,15 @@ impl World {
                 time_zone: "Europe/Berlin".into(),
                 ..Offer::default()
             };
-            actions.push(Action::RegisterHost(Host { pool: "p".into(), ..host(id, model) }));
+
             actions.push(Action::PutOffer(PutOffer { old: None, offer: Some(offer) }));
         }
         actions.into_iter().for_each(|action| assert_eq!(world.apply(action), Code::Ok));
+        for (id, model) in HOSTS {
+            world
+                .state
+                .import(Record { object: Some(record::Object::Host(Host { pool: "p".into(), ..host(id, model) })) });
+        }
         world.take(Step::Pay(0, Kind::Credit, 1_000_000_000));
         // This one runs out.
         world.take(Step::Pay(1, Kind::Credit, 2_000_000));

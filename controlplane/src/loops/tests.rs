@@ -21,10 +21,10 @@ use super::fleet::Fleet;
 use super::placement::{Wish, decide};
 use super::queue::Line;
 use crate::links::Presence;
-use crate::state::State;
 use crate::state::store::command::Action;
 use crate::state::store::vm::Claim;
 use crate::state::store::*;
+use crate::state::{DEFAULT_POOL, State};
 
 const HOSTS: [(&str, &str); 3] = [("a", "t4"), ("b", "t4"), ("c", "l4")];
 const CIRCUIT_WATTS: u32 = 500;
@@ -84,7 +84,7 @@ pub(super) fn host(id: &str, model: &str) -> Host {
         images: vec!["base".into()],
         ..Inventory::default()
     };
-    Host { id: id.into(), inventory: Some(inventory), ..Host::default() }
+    Host { id: id.into(), pool: DEFAULT_POOL.into(), inventory: Some(inventory), ..Host::default() }
 }
 
 #[derive(Default)]
@@ -107,12 +107,11 @@ impl World {
             cloud: Some(Cloud { protocol: PROTOCOLS.newest, ..Cloud::default() }),
             tenant: Some(tenant("x")),
             user: Some(user),
-            token: None,
         }));
         world.apply(Action::CreateTenant(tenant("y")));
         world.apply(Action::SetCircuit(SetCircuitRequest { name: "one".into(), limit_watts: CIRCUIT_WATTS }));
         for (id, model) in HOSTS {
-            world.apply(Action::RegisterHost(host(id, model)));
+            world.state.import(Record { object: Some(record::Object::Host(host(id, model))) });
             let circuit = (model == "t4").then(|| "one".to_owned());
             let power = Some(PowerSettings {
                 base_watts: Some(0),

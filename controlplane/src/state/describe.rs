@@ -204,7 +204,6 @@ impl State {
             Action::Witness(happening) => happening.clone(),
             Action::Found(_)
             | Action::Restore(_)
-            | Action::RegisterHost(_)
             | Action::UpdateHost(_)
             | Action::ReportVms(_)
             | Action::ReportStorage(_)

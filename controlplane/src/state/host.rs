@@ -106,14 +106,6 @@ impl State {
         Ok(id)
     }
 
-    pub(super) fn register_host(&mut self, host: Host) -> Applied {
-        self.hosts.check_name(&host)?;
-        if self.hosts.get(&host.id()).is_none() {
-            self.put_host(host.clone());
-        }
-        self.update_host(UpdateHost { id: host.id, inventory: host.inventory, holdings: None })
-    }
-
     /// Silence frees nothing that a VM holds. Only those that still wait to start are placed again.
     pub(super) fn lose_host(&mut self, id: &str) -> Applied {
         let host = self.hosts.require(id)?.clone();

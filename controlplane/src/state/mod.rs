@@ -201,7 +201,7 @@ impl State {
             Action::Configure(settings) => self.configure(settings),
             Action::AddSshKey(key) => self.add_ssh_key(key),
             Action::DeleteSshKey(id) => self.delete_ssh_key(&id),
-            Action::RegisterHost(host) => self.register_host(host),
+
             Action::LoseHost(id) => self.lose_host(&id),
             Action::ReportVms(reports) => self.report_vms(reports),
             Action::CreateVm(create) => self.create_vms(vec![create]),
@@ -332,7 +332,7 @@ impl State {
         self.cloud = found.cloud.unwrap_or_default();
         self.tenants.put(found.tenant.unwrap_or_default());
         self.users.put(found.user.unwrap_or_default());
-        found.token.into_iter().for_each(|token| self.put_token(token));
+
         self.rebuild_catalogue();
         Ok(self.cloud.id.clone())
     }
@@ -376,6 +376,7 @@ impl StateMachine for State {
     type Record = Record;
     type Topic = Topic;
     const FORMAT: u32 = 7;
+    const OLDEST_FORMAT: u32 = 6;
 
     fn apply(&mut self, command: Command) -> Outcome {
         self.now_ms = command.time_ms;

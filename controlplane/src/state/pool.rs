@@ -49,7 +49,7 @@ impl Pool {
 impl Host {
     /// The cloud takes such a host's word for nothing that concerns other hosts or pools.
     pub fn is_providers(&self) -> bool {
-        !["", DEFAULT_POOL].contains(&self.pool.as_str())
+        self.pool != DEFAULT_POOL
     }
 }
 

@@ -24,7 +24,7 @@ fn cloud() -> State {
     let mut state = State::default();
     state.tenants.put(Tenant::default());
     state.users.put(User { operator: true, ..User::default() });
-    apply(&mut state, Action::RegisterHost(Host { id: "h".into(), inventory: Some(inventory), ..Host::default() }));
+    state.put_host(Host { id: "h".into(), pool: DEFAULT_POOL.into(), inventory: Some(inventory), ..Host::default() });
     state
 }
 

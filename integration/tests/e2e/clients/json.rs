@@ -1,5 +1,6 @@
 //! The JSON API.
 
+use gpucloud_client::token::Token;
 use gpucloud_integration::{Cloud, Cluster, Sandbox, program, run};
 use serde_json::{Value, json};
 
@@ -139,7 +140,10 @@ fn schemathesis_finds_no_server_error() {
     let report = fuzz(&format!("--exclude-operation-id-regex {endless}"));
     let public = gpucloud_api::json::FORMS.len();
     assert!(report.contains(&format!("Tested: {}", public - 2)), "{report}");
-    // It has got past the gate and the lookups, and has not locked itself out.
+    // It has got past the gate and the lookups, and has not locked itself out. It has rotated the keys more often than
+    // a client that was away can follow, so its secret needs the present CA's pin.
+    let secret = token.parse::<Token>().unwrap().secret;
+    let token = Token { secret, ..cloud.context().token.parse().unwrap() }.reveal();
     assert!(
         cloud.ctl_as(&token, "events -o json").json().as_array().unwrap().iter().any(|it| it["action"] == "vm.stop")
     );

@@ -74,13 +74,15 @@ fn a_newer_cloud_and_a_newer_data_directory_are_refused() {
 
     let start = "controller --listen 127.0.0.1:0";
     run(&mut cluster.gpucloudd("copy", start)).fails(2, too_old);
-    let store = redb::Database::open(cluster.path("copy/controller/raft.redb")).unwrap();
-    let write = store.begin_write().unwrap();
-    let meta = TableDefinition::<&str, &[u8]>::new("meta");
-    write.open_table(meta).unwrap().insert("format", 99u32.encode_to_vec().as_slice()).unwrap();
-    write.commit().unwrap();
-    drop(store);
-    run(&mut cluster.gpucloudd("copy", start)).fails(1, "it has format 99 and this release reads up to");
+    for (format, cause) in [(99u32, "it has format 99 and this release reads up to"), (5, "no release ever wrote")] {
+        let store = redb::Database::open(cluster.path("copy/controller/raft.redb")).unwrap();
+        let write = store.begin_write().unwrap();
+        let meta = TableDefinition::<&str, &[u8]>::new("meta");
+        write.open_table(meta).unwrap().insert("format", format.encode_to_vec().as_slice()).unwrap();
+        write.commit().unwrap();
+        drop(store);
+        run(&mut cluster.gpucloudd("copy", start)).fails(1, cause);
+    }
 }
 
 #[test]
@@ -99,24 +101,4 @@ fn a_host_of_the_release_before_works_while_the_cloud_runs_a_newer_version() {
 
     let join = format!("controller --join {}", cluster.join_token("controller"));
     run(&mut cluster.gpucloudd("c2", &join)).fails(1, "upgrade gpucloudd on this machine");
-}
-
-/// The archive has the data directory of an `up --simulate` that wrote format 1, and its `vm list -o json`.
-#[test]
-fn a_store_of_format_1_opens_whole_and_can_grow() {
-    let mut cluster = Cluster::on_loopback();
-    cluster.write("old.tar.gz", include_bytes!("../../../golden/format-1.tar.gz"));
-    cluster.sh("tar xzf old.tar.gz; mv data c1; cp c1/admin.toml old.toml");
-    cluster.start("c1", "up");
-    cluster.add_controller("c2");
-    cluster.ctl("controller step-down").ok();
-    let before: Vec<serde_json::Map<_, _>> = serde_json::from_str(&cluster.read("vms.json")).unwrap();
-    let after = cluster.json("--config old.toml vm list");
-    assert_eq!(names(&after), ["running", "spot", "stopped"]);
-    for (position, vm) in before.iter().enumerate() {
-        vm.iter().for_each(|(field, value)| assert_eq!(after[position][field], *value, "{field}"));
-    }
-    assert_eq!(names(&cluster.json("--tenant lab vm list")), ["other"]);
-    assert_eq!(cluster.json("status")["spot_notice_s"], 7);
-    cluster.ctl("vm start stopped").ok();
 }
