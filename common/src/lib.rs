@@ -19,4 +19,4 @@ pub mod spec;
 pub mod text;
 pub mod units;
 
-pub use error::Invalid;
+pub use error::{Invalid, Rejection, RejectionKind};

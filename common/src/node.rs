@@ -81,3 +81,8 @@ impl NodeKey {
         &self.public
     }
 }
+
+/// The name or address in `HOST:PORT`.
+pub fn host_of(endpoint: &str) -> &str {
+    endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
+}

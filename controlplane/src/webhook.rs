@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use gpucloud_api::v1::Event;
 use gpucloud_client::crypto_provider;
 use gpucloud_common::{Invalid, invalid};
+use gpucloud_state::store::Webhook;
 use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER, USER_AGENT};
 use http::response::Parts;
 use http::{Request, StatusCode, Uri};
@@ -19,10 +20,9 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
-use crate::core::{Core, Leader};
 use crate::kubernetes::client::brief;
 use crate::kubernetes::route;
-use crate::state::store::Webhook;
+use crate::leader::{Core, Leader};
 
 const MAX_URL_BYTES: usize = 2000;
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use gpucloud_state::store::ClusterCredential;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
     PKCS_ECDSA_P256_SHA256,
 };
 
-use crate::core::Core;
-use crate::state::store::ClusterCredential;
+use crate::leader::Core;
 
 /// Each connection gets a new one, and none lasts nearly as long.
 const LIFETIME_MS: i64 = 86_400_000;
@@ -44,7 +44,8 @@ pub fn admin_credential(ca_key: &str, now_ms: i64) -> Result<ClusterCredential> 
 pub fn bootstrap_token(core: &Core, vm_id: &str, run: u64) -> (String, String) {
     const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
     let sealed_secret = core.read(|state| {
-        let cluster = state.clusters.get(&(&state.vms.get(&vm_id.into())?.node().cluster_id).into())?;
+        let cluster =
+            state.kubernetes.clusters.get(&(&state.compute.vms.get(&vm_id.into())?.node().cluster_id).into())?;
         Some(cluster.sealed_secret.clone())
     });
     // The cluster's key, so that a rotation does not change the token of a node that is booting.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use anyhow::Context;
 use gpucloud_client::{crypto_provider, host_of};
 use gpucloud_common::text::printable;
+use gpucloud_planner::kubernetes::objects::Status;
+use gpucloud_state::store::{Cluster, ClusterCredential};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -24,10 +26,8 @@ use serde_json::value::RawValue;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::objects::Status;
 use super::{authority, route};
-use crate::core::Leader;
-use crate::state::store::{Cluster, ClusterCredential};
+use crate::leader::Leader;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_REPLY_BYTES: usize = 16 << 20;

@@ -6,11 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use gpucloud_client::{host_of, is_loopback, parse_endpoint_or};
 use gpucloud_common::text::{self, quoted};
 use gpucloud_common::{Invalid, invalid};
+use gpucloud_state::store::ClusterCredential;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::client::tls_config;
-use crate::state::store::ClusterCredential;
 
 const FLATTEN: &str = "names a file; `kubectl config view --minify --flatten` puts the content in its place";
 const USE_A_TOKEN: &str = "is not supported; give a client certificate, or a service account's token";

@@ -4,12 +4,12 @@
 //! namespace gives it its rights.
 
 use gpucloud_api::v1::user::Role;
+use gpucloud_planner::kubernetes::objects::{Named, TokenRequest};
+use gpucloud_state::store::{Cluster, User};
 use serde_json::json;
 
 use super::client::{Kube, Outcome};
-use super::objects::{Named, TokenRequest};
-use crate::core::Leader;
-use crate::state::store::{Cluster, User};
+use crate::leader::Leader;
 
 const USER_LABEL: &str = "gpucloud/user-id";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -81,8 +81,12 @@ pub async fn dismiss_former(leader: &Leader, kube: &mut Kube, cluster: &Cluster)
     let query = format!("labelSelector={USER_LABEL}&fieldSelector=metadata.namespace!%3Ddefault");
     for Named { metadata } in kube.list(&format!("/api/v1/serviceaccounts?{query}")).await? {
         let user_id = metadata.labels.get(USER_LABEL).map_or("", String::as_str);
-        let due = leader
-            .read(|state| namespace_of(state.clusters.require(&cluster.id).ok()?, state.users.require(user_id).ok()?));
+        let due = leader.read(|state| {
+            namespace_of(
+                state.kubernetes.clusters.require(&cluster.id).ok()?,
+                state.access.users.require(user_id).ok()?,
+            )
+        });
         if due != Some(&metadata.namespace) {
             kube.delete(&format!("/api/v1/namespaces/{}/serviceaccounts/{}", metadata.namespace, metadata.name))
                 .await?;

@@ -4,7 +4,5 @@ pub mod authority;
 pub mod client;
 pub mod kubeconfig;
 pub mod members;
-pub mod objects;
 pub mod route;
 pub mod tunnel;
-pub mod version;

@@ -7,17 +7,16 @@ use futures_util::stream::{self, Stream, StreamExt};
 use gpucloud_api::link::open::Target;
 use gpucloud_api::link::{Dial, Open};
 use gpucloud_api::v1::Chunk;
-use gpucloud_client::host_of;
-use gpucloud_common::guest::is_private;
 use gpucloud_common::ids::HostId;
+use gpucloud_planner::kubernetes::address::{dial, dial_to, serving_vm, vm_at};
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::store::{Cluster, Host, Vm};
+use gpucloud_state::{Object, State};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tonic::Status;
 
-use crate::core::Leader;
-use crate::links::Chunks;
-use crate::state::store::vm::Claim;
-use crate::state::store::{Cluster, Host, Vm};
-use crate::state::{Object, State};
+use crate::hosts::links::Chunks;
+use crate::leader::Leader;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -35,36 +34,6 @@ pub async fn pour(mut chunks: Chunks, mut writer: impl AsyncWrite + Unpin) {
     writer.shutdown().await.ok();
 }
 
-/// `None` if `server` is outside the tenant's private network, and else the VM at that address, if there is one.
-fn vm_at<'a>(state: &'a State, tenant_id: &'a str, server: &str) -> Option<Option<&'a Vm>> {
-    let host = host_of(server);
-    match host.parse::<Ipv4Addr>() {
-        Ok(address) => {
-            is_private(address).then(|| state.vms.in_scope(tenant_id, "").find(|vm| vm.ip_address == address.to_bits()))
-        }
-        Err(_) => state.vms.find(tenant_id, host.trim_end_matches(".internal")).ok().map(Some),
-    }
-}
-
-/// Likewise.
-pub fn serving_vm<'a>(state: &'a State, cluster: &'a Cluster) -> Option<Option<&'a Vm>> {
-    if cluster.is_attached() {
-        vm_at(state, &cluster.tenant_id, &cluster.server)
-    } else {
-        Some(state.control_plane_of(cluster))
-    }
-}
-
-pub fn dial(state: &State, cluster: &Cluster) -> Dial {
-    dial_to(state, &cluster.tenant_id, &cluster.server)
-}
-
-fn dial_to(state: &State, tenant_id: &str, server: &str) -> Dial {
-    let tenant = state.tenants.get(&tenant_id.into());
-    let (allowed_ranges, bridge) = tenant.map(|it| (it.allowed_ranges.clone(), it.bridge.clone())).unwrap_or_default();
-    Dial { tenant_id: tenant_id.to_owned(), server: server.to_owned(), allowed_ranges, bridge, only_source: false }
-}
-
 fn dialling(dial: Dial) -> Open {
     Open { target: Target::Dial.into(), dial: Some(dial), ..Open::default() }
 }
@@ -72,6 +41,7 @@ fn dialling(dial: Dial) -> Open {
 fn able_hosts<'a>(leader: &Leader, state: &'a State, dial: &Dial) -> Vec<&'a Host> {
     let has_bridge = |host: &Host| dial.bridge.is_empty() || host.inventory().bridges.contains(&dial.bridge);
     state
+        .fleet
         .hosts
         .all()
         .filter(|host| {

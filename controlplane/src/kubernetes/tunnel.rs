@@ -10,16 +10,16 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_api::v1::Chunk;
 use gpucloud_client::{Client, Purpose};
+use gpucloud_state::TUNNEL_DOMAIN;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tonic::Status;
 
 use super::route;
-use crate::core::Leader;
-use crate::identity::caller::has_role;
-use crate::identity::secrets::KeyRing;
-use crate::links::Chunks;
-use crate::state::TUNNEL_DOMAIN;
+use crate::hosts::links::Chunks;
+use crate::leader::Leader;
+use crate::leader::caller::has_role;
+use crate::secrets::key_ring::KeyRing;
 
 /// Of an id, without its prefix.
 const DIGITS: usize = 16;
@@ -55,7 +55,7 @@ pub async fn open(leader: Arc<Leader>, mut from_user: Chunks) -> Result<Chunks, 
     let refusal = || Status::permission_denied("this kubeconfig has ended");
     let name = from_user.try_next().await?.unwrap_or_default().data;
     let (cluster_id, token_id) = ids_in(&leader.keys().secrets, &String::from_utf8_lossy(&name)).ok_or_else(refusal)?;
-    let cluster = leader.read(|state| state.clusters.require(&cluster_id).cloned())?;
+    let cluster = leader.read(|state| state.kubernetes.clusters.require(&cluster_id).cloned())?;
     let (core, tenant_id) = (leader.core.clone(), cluster.tenant_id.clone());
     let is_allowed = move || core.read(|state| has_role(state, &token_id, &tenant_id, core.ambient.now_ms()));
     if !is_allowed() {

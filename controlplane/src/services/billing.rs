@@ -3,13 +3,13 @@ use gpucloud_api::v1::ledger_entry::Kind;
 use gpucloud_api::v1::*;
 use gpucloud_common::money::{MAX_AMOUNT, checked};
 use gpucloud_common::text::quoted;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{self, Payment, RequestKey};
+use gpucloud_state::{entry_in, payment_key};
 use tonic::{Code, Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, short_text};
-use crate::state::store::command::Action;
-use crate::state::store::{self, Payment, RequestKey};
-use crate::state::{entry_in, payment_key};
 
 /// A payment is tried again whenever another of its tenant's has slipped in.
 const MAX_ATTEMPTS: usize = 256;
@@ -109,7 +109,7 @@ impl Call<PaymentRequest> {
         let key = payment_key(self.tenant(), &wanted.key);
         let rows =
             self.leader.replica.history.forwards(&key, &key, 1).map_err(|cause| self.leader.unavailable(cause))?;
-        let Some(earlier) = rows.first().and_then(entry_in) else {
+        let Some(earlier) = rows.first().and_then(|row| entry_in(&row.key, &row.value)) else {
             let (tenant_id, kind) = (self.tenant().to_owned(), kind.into());
             let payment = Payment { tenant_id, kind, request: Some(wanted.clone()), earlier_payments };
             return self.leader.commit(request, Action::Pay(payment)).await;

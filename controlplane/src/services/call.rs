@@ -6,15 +6,15 @@ use futures_util::stream::{self, BoxStream};
 use gpucloud_api::v1::Page;
 use gpucloud_common::hash::sha256;
 use gpucloud_common::text::printable;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{Happening, Refusal, RequestKey};
+use gpucloud_state::{State, Topic};
 use prost::Message;
 use tonic::{Code, Request, Response, Status};
 
 use super::Api;
-use crate::core::Leader;
-use crate::identity::caller::Caller;
-use crate::state::store::command::Action;
-use crate::state::store::{Happening, Refusal, RequestKey};
-use crate::state::{State, Topic};
+use crate::leader::Leader;
+use crate::leader::caller::Caller;
 
 const DEFAULT_PAGE_SIZE: usize = 500;
 const MAX_PAGE_SIZE: usize = 1000;
@@ -111,7 +111,7 @@ impl<T: Message> Call<T> {
     {
         let Some(id) = self.caller.request_id.clone() else { return work(None).await };
         let request = self.key(id, &self.message.encode_to_vec());
-        let earlier = || self.leader.read(|state| state.receipts.find(&request));
+        let earlier = || self.leader.read(|state| state.access.receipts.find(&request));
         if let Some(object_id) = earlier()? {
             return Ok(object_id);
         }

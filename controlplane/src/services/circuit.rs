@@ -2,12 +2,12 @@ use gpucloud_api::v1::circuit_service_server::CircuitService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids;
 use gpucloud_common::units::MAX_WATTS;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{Object, State};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{Object, State};
 
 #[tonic::async_trait]
 impl CircuitService for Api {

@@ -4,17 +4,17 @@ use gpucloud_api::v1::{
     BackupRequest, Chunk, CloudStatus, ConfirmRestoreRequest, ConfirmRestoreResponse, GetStatusRequest, vm,
 };
 use gpucloud_raft::Row;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::record::Object as Stored;
+use gpucloud_state::store::{ConfirmRestore, Happening, HistoryRow, Host, Record};
+use gpucloud_state::{Object, entry_in};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::call::Reply;
 use super::{Api, controller};
-use crate::links::Chunks;
-use crate::state::store::command::Action;
-use crate::state::store::record::Object as Stored;
-use crate::state::store::{ConfirmRestore, Happening, HistoryRow, Host, Record};
-use crate::state::{Object, entry_in};
-use crate::warnings;
+use crate::hosts::links::Chunks;
+use crate::leader::warnings;
 
 const MAX_LISTED_DELETIONS: usize = 100;
 
@@ -30,29 +30,28 @@ impl CloudService for Api {
             stream::try_unfold(start, move |(history, sent)| async move {
                 let rows = history.page_after(&sent).map_err(|cause| Status::internal(cause.to_string()))?;
                 let Some(last) = rows.last().map(|row| row.key.clone()) else { return Ok(None) };
-                let record = |Row { key, value }| Record {
-                    object: Some(Stored::History(HistoryRow { key, value: value.into() })),
-                };
+                let record = |Row { key, value }| Record { object: Some(Stored::History(HistoryRow { key, value })) };
                 // The balances in the state know nothing of later entries.
-                let rows =
-                    rows.into_iter().filter(|row| entry_in(row).is_none_or(|it| it.entry().number <= last_number));
+                let rows = rows
+                    .into_iter()
+                    .filter(|row| entry_in(&row.key, &row.value).is_none_or(|it| it.entry().number <= last_number));
                 let data = rows.flat_map(|row| record(row).encode_length_delimited_to_vec()).collect();
                 Ok(Some((Chunk { data }, (history, last))))
             })
         };
-        call.reply(|state| {
-            let chunks = gpucloud_raft::export(state).into_iter().map(Vec::from).filter(|chunk| !chunk.is_empty());
+        let (chunks, last_number) =
+            self.core.replica.read(|state| (gpucloud_raft::export(state), state.books().last_entry_number));
+        call.reply(|_| {
+            let chunks = chunks.into_iter().map(Vec::from).filter(|chunk| !chunk.is_empty());
             let pieces = [self.core.keys().secrets.bytes()].into_iter().chain(chunks);
-            Ok(stream::iter(pieces.map(|data| Ok(Chunk { data })))
-                .chain(history(state.books().last_entry_number))
-                .boxed())
+            Ok(stream::iter(pieces.map(|data| Ok(Chunk { data }))).chain(history(last_number)).boxed())
         })
     }
 
     async fn confirm_restore(&self, request: Request<ConfirmRestoreRequest>) -> Reply<ConfirmRestoreResponse> {
         let call = self.call(request)?;
         call.commit(|state| {
-            state.check_protocol(2, "confirm-restore").map(|()| Action::ConfirmRestore(ConfirmRestore {}))
+            Ok(state.check_protocol(2, "confirm-restore").map(|()| Action::ConfirmRestore(ConfirmRestore {}))?)
         })
         .await?;
         Ok(Response::new(ConfirmRestoreResponse {}))
@@ -62,13 +61,13 @@ impl CloudService for Api {
         let call = self.call(request)?;
         call.reply(|state| {
             let is_ready = |host: &&Host| !host.unreachable && call.leader.links.is_connected(&host.id());
-            let hosts = || state.hosts.all().filter(|host| call.sees(state, host));
-            let vms = || state.vms.in_scope(call.tenant(), "");
+            let hosts = || state.fleet.hosts.all().filter(|host| call.sees(state, host));
+            let vms = || state.compute.vms.in_scope(call.tenant(), "");
             Ok(CloudStatus {
                 cloud_id: state.cloud.id.clone(),
                 version: env!("CARGO_PKG_VERSION").to_owned(),
-                user: state.users.require(call.user())?.name.clone(),
-                tenant: state.tenants.require(call.tenant())?.name.clone(),
+                user: state.access.users.require(call.user())?.name.clone(),
+                tenant: state.access.tenants.require(call.tenant())?.name.clone(),
                 controllers: controller::views(&call.leader, state, ""),
                 role: call.caller.role.into(),
                 protocol: state.cloud.protocol,

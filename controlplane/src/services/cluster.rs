@@ -7,6 +7,9 @@ use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, ClusterId, MAX_NAME_LENGTH, VolumeId};
 use gpucloud_common::invalid;
 use gpucloud_common::units::{GIB, format_mib};
+use gpucloud_planner::placement::place_new;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLAIMS_PATH, State, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -15,9 +18,6 @@ use super::storage::checked_size;
 use super::{Api, cluster_view, vm_image};
 use crate::kubernetes::client::Kube;
 use crate::kubernetes::{authority, kubeconfig, members, tunnel};
-use crate::loops::placement::place_new;
-use crate::state::store::command::Action;
-use crate::state::{CLAIMS_PATH, State, store};
 
 const CONTROL_PLANE: &str = "-control";
 const MIN_MEMORY_MIB: u32 = GIB;
@@ -45,7 +45,7 @@ impl<T: Message> Call<T> {
     }
 
     fn reply_with_cluster(&self, name: &str) -> Reply<Cluster> {
-        self.reply(|state| Ok(self.view(state, state.clusters.find(self.tenant(), name)?)))
+        self.reply(|state| Ok(self.view(state, state.kubernetes.clusters.find(self.tenant(), name)?)))
     }
 }
 
@@ -73,7 +73,7 @@ impl Call<CreateClusterRequest> {
 
     async fn plan(&self) -> Result<Action, Status> {
         let cluster = self.new_cluster(&self.message.name)?;
-        self.leader.read(|state| state.clusters.check_name(&cluster))?;
+        self.leader.read(|state| state.kubernetes.clusters.check_name(&cluster))?;
         let (mut vm, mut volumes) = (self.control_plane(&cluster)?, Vec::new());
         let storage_mib = checked_size(self.message.storage_mib.unwrap_or(DEFAULT_STORAGE_MIB))?;
 
@@ -82,8 +82,11 @@ impl Call<CreateClusterRequest> {
         trial.spec.get_or_insert_default().disk_mib = Some(storage_mib.saturating_add(2 * STATE_MIB));
         let look = self.leader.placer.look(move |state, fleet, _| place_new(state, fleet, &[trial]).map(drop));
         look.await?.map_err(|refusal| {
-            let cause = refusal.message().trim_end_matches(", or add --queue");
-            Status::new(refusal.code(), format!("for its control plane and that one's volumes: {cause}"))
+            let cause = refusal.message.trim_end_matches(", or add --queue");
+            gpucloud_common::Rejection::new(
+                refusal.kind,
+                format!("for its control plane and that one's volumes: {cause}"),
+            )
         })?;
 
         // The agent knows these paths.
@@ -119,9 +122,9 @@ impl ClusterService for Api {
         let (new, access) = (call.new_cluster(name)?, kubeconfig::parse(kubeconfig, context)?);
         let sealed_secret = call.seal(&access.credential.encode_to_vec())?;
         let new = store::Cluster { server: access.server, ca: access.ca, sealed_secret, ..new };
-        let id = call.commit(|state| match state.clusters.find(call.tenant(), name) {
+        let id = call.commit(|state| match state.kubernetes.clusters.find(call.tenant(), name) {
             Ok(old) if old.is_attached() => {
-                call.caller.check_owns(state, &old.owned()).and_then(|()| old.check_stays())?;
+                call.caller.check_owns(state, &old.owned()).and_then(|()| Ok(old.check_stays()?))?;
                 Ok(Action::ReattachCluster(store::Cluster { id: old.id.clone(), ..new }))
             }
             _ => Ok(Action::CreateCluster(store::CreateCluster { cluster: Some(new), volumes: Vec::new() })),
@@ -137,7 +140,8 @@ impl ClusterService for Api {
     async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Reply<ListClustersResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.clusters.in_scope(call.tenant(), first).map(|it| call.view(state, it));
+            let from =
+                |first: &str| state.kubernetes.clusters.in_scope(call.tenant(), first).map(|it| call.view(state, it));
             let (clusters, next_page_token) = paginate(&call.message.page, from, |cluster| cluster.name.clone());
             Ok(ListClustersResponse { clusters, next_page_token })
         })
@@ -153,8 +157,12 @@ impl ClusterService for Api {
     async fn create_kubeconfig(&self, request: Request<CreateKubeconfigRequest>) -> Reply<Kubeconfig> {
         let call = self.call(request)?;
         let (cluster, shown, user) = self.core.read(|state| {
-            let cluster = state.clusters.find(call.tenant(), &call.message.cluster)?;
-            Ok::<_, Status>((cluster.clone(), call.view(state, cluster), state.users.require(call.user())?.clone()))
+            let cluster = state.kubernetes.clusters.find(call.tenant(), &call.message.cluster)?;
+            Ok::<_, Status>((
+                cluster.clone(),
+                call.view(state, cluster),
+                state.access.users.require(call.user())?.clone(),
+            ))
         })?;
         let (name, ttl_s) = (&cluster.name, call.message.ttl_s.unwrap_or(DEFAULT_TTL_S));
         if !TTL_S.contains(&ttl_s) {

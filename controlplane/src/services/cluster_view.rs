@@ -5,10 +5,10 @@ use gpucloud_api::v1::cluster::State as ClusterState;
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{Cluster, ClusterNode, NodePool};
+use gpucloud_state::{State, store};
 
 use super::vm_view;
-use crate::loops::clusters::Sight;
-use crate::state::{State, store};
+use crate::leader::sight::Sight;
 
 fn node(state: &State, sight: &Sight, vm: &store::Vm) -> ClusterNode {
     let (shown, seen) = (vm_view::view(state, vm), sight.nodes.get(&vm.id).cloned());
@@ -83,7 +83,12 @@ pub fn cluster(state: &State, sight: &Sight, cluster: &store::Cluster) -> Cluste
         server: cluster.server.clone(),
         version: sight.version.clone(),
         nodes,
-        node_pools: state.node_pools.in_scope(&cluster.id, "").map(|it| pool(state, sight, cluster, it)).collect(),
+        node_pools: state
+            .kubernetes
+            .node_pools
+            .in_scope(&cluster.id, "")
+            .map(|it| pool(state, sight, cluster, it))
+            .collect(),
         tenant: state.tenant_name(&cluster.tenant_id),
         owner: state.owner_name(&cluster.owned()),
         create_time: Some(timestamp(cluster.create_time_ms)),

@@ -2,17 +2,17 @@ use std::time::Duration;
 
 use gpucloud_api::v1::controller_service_server::ControllerService;
 use gpucloud_api::v1::*;
+use gpucloud_state::store::RequestRotation;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, Object, State, Topic, controller_id};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::core::Leader;
-use crate::loops::key_rotation::is_exposed;
-use crate::state::store::RequestRotation;
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, Object, State, Topic, controller_id};
-use crate::warnings::ROTATION_WAITS;
+use crate::leader::Leader;
+use crate::leader::warnings::ROTATION_WAITS;
+use crate::secrets::keys::is_exposed;
 
 /// Longer than a new leader waits for its hosts.
 const ROTATION_PATIENCE: Duration = Duration::from_secs(15);
@@ -40,7 +40,7 @@ impl ControllerService for Api {
         // So that who answers is known as of now.
         leader.confirm().await?;
         let dismissed = call.commit(|state| {
-            let id = state.controllers.find(CLOUD, &call.message.controller)?.id().to_string();
+            let id = state.fleet.controllers.find(CLOUD, &call.message.controller)?.id().to_string();
             check_quorum_without(leader, state, &id)?;
             Ok(match state.runs_protocol(2) {
                 true => call.request_rotation(state, id, call.message.keep_old_tokens),
@@ -48,7 +48,7 @@ impl ControllerService for Api {
             })
         });
         let id = dismissed.await?;
-        while leader.read(|state| state.controllers.require(&id).is_ok()) {
+        while leader.read(|state| state.fleet.controllers.require(&id).is_ok()) {
             changes.changed().await;
         }
         Ok(Response::new(RemoveControllerResponse { id, warnings: call.await_rotation().await }))
@@ -87,7 +87,7 @@ impl<T> Call<T> {
     /// The caller's own token is spared, and so is the token that a console session stems from.
     fn request_rotation(&self, state: &State, controller_id: String, keeps_old_tokens: bool) -> Action {
         let root_id =
-            state.tokens.get(&self.caller.token).map(|token| token.root_id.clone()).filter(|id| !id.is_empty());
+            state.access.tokens.get(&self.caller.token).map(|token| token.root_id.clone()).filter(|id| !id.is_empty());
         let spared_token_id = root_id.unwrap_or_else(|| self.caller.token.to_string());
         Action::RequestRotation(RequestRotation { controller_id, spared_token_id, keeps_old_tokens })
     }
@@ -109,7 +109,7 @@ impl<T> Call<T> {
             tokio::time::sleep(POLL).await;
         }
         let own_is_exposed = leader.read(|state| {
-            state.tokens.get(&self.caller.token).is_some_and(|token| is_exposed(&leader.keys(), state, token))
+            state.access.tokens.get(&self.caller.token).is_some_and(|token| is_exposed(&leader.keys(), state, token))
         });
         let own_token = format!(
             "your token is known to a removed controller or to the old keys; make another with `gcloudctl token create`, \
@@ -123,7 +123,7 @@ impl<T> Call<T> {
 /// `None` if the one asked for leads already.
 fn choose_heir(leader: &Leader, wanted: &str) -> Result<Option<u64>, Status> {
     let named = leader.read(|state| {
-        (!wanted.is_empty()).then(|| state.controllers.find(CLOUD, wanted).map(|found| found.number)).transpose()
+        (!wanted.is_empty()).then(|| state.fleet.controllers.find(CLOUD, wanted).map(|found| found.number)).transpose()
     })?;
     if named == Some(leader.replica.id()) {
         return Ok(None);
@@ -136,7 +136,8 @@ fn choose_heir(leader: &Leader, wanted: &str) -> Result<Option<u64>, Status> {
 }
 
 fn check_quorum_without(leader: &Leader, state: &State, id: &str) -> Result<(), Status> {
-    let stays = |view: &Controller| view.id != id && state.controllers.require(&view.id).is_ok_and(|it| !it.leaving);
+    let stays =
+        |view: &Controller| view.id != id && state.fleet.controllers.require(&view.id).is_ok_and(|it| !it.leaving);
     let voters: Vec<_> = views(leader, state, "").into_iter().filter(|view| view.voter && stays(view)).collect();
     let silent: Vec<_> = voters.iter().filter(|view| !view.reachable).map(|view| view.name.as_str()).collect();
     match silent.len() {
@@ -156,7 +157,7 @@ fn check_quorum_without(leader: &Leader, state: &State, id: &str) -> Result<(), 
 /// By name, from `first`.
 pub(super) fn views(leader: &Leader, state: &State, first: &str) -> Vec<Controller> {
     let members = leader.replica.members();
-    let view = |stored: &crate::state::store::Controller| {
+    let view = |stored: &gpucloud_state::store::Controller| {
         let member = members.iter().find(|member| member.id == stored.number);
         let said = leader.peers.heard(stored.number).or(stored.greeting.clone()).unwrap_or_default();
         Controller {
@@ -169,5 +170,5 @@ pub(super) fn views(leader: &Leader, state: &State, first: &str) -> Vec<Controll
             version: said.release,
         }
     };
-    state.controllers.in_scope(CLOUD, first).map(view).collect()
+    state.fleet.controllers.in_scope(CLOUD, first).map(view).collect()
 }

@@ -4,11 +4,11 @@ use gpucloud_api::timestamp;
 use gpucloud_api::v1::earnings::Source;
 use gpucloud_api::v1::{Earnings, GetEarningsRequest};
 use gpucloud_common::period::DAY_MS;
+use gpucloud_state::HOUR_MS;
 use tonic::Status;
 
 use super::call::Call;
-use crate::market::journal::Reading;
-use crate::state::HOUR_MS;
+use crate::leader::journal::Reading;
 
 const MAX_KWH: f64 = 1e9;
 

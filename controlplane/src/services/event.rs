@@ -1,11 +1,11 @@
 use gpucloud_api::v1::event_service_server::EventService;
 use gpucloud_api::v1::{Event, ListEventsRequest, ListEventsResponse};
+use gpucloud_state::{CLOUD, events_prefix};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Reply, page_size};
-use crate::state::{CLOUD, events_prefix};
 
 #[tonic::async_trait]
 impl EventService for Api {

@@ -5,12 +5,12 @@ use gpucloud_api::mounts::absolute_path;
 use gpucloud_api::v1::filesystem_service_server::FilesystemService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, FilesystemId};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, Object, State, store};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, Object, State, store};
 
 /// What root becomes on an NFS server that squashes it.
 const NOBODY: u32 = 65_534;
@@ -32,15 +32,16 @@ impl FilesystemService for Api {
             is_for_all_tenants: false,
         };
         let id = call.commit(|_| Ok(Action::AddFilesystem(new))).await?;
-        call.reply(|state| Ok(view(state, state.filesystems.require(&id)?, true)))
+        call.reply(|state| Ok(view(state, state.storage.filesystems.require(&id)?, true)))
     }
 
     async fn update_filesystem(&self, request: Request<UpdateFilesystemRequest>) -> Reply<Filesystem> {
         let call = self.call(request)?;
         let id = call.commit(|state| {
             state.check_protocol(2, "filesystem update")?;
-            let filesystem = state.filesystems.find(CLOUD, &call.message.filesystem)?.id.clone();
-            let tenant_ids = call.message.tenants.iter().map(|name| Ok(state.tenants.find(CLOUD, name)?.id.clone()));
+            let filesystem = state.storage.filesystems.find(CLOUD, &call.message.filesystem)?.id.clone();
+            let tenant_ids =
+                call.message.tenants.iter().map(|name| Ok(state.access.tenants.find(CLOUD, name)?.id.clone()));
             let tenants = tenant_ids.collect::<Result<BTreeSet<_>, Status>>()?.into_iter().collect();
             Ok(Action::UpdateFilesystem(UpdateFilesystemRequest {
                 filesystem,
@@ -49,7 +50,7 @@ impl FilesystemService for Api {
             }))
         });
         let id = id.await?;
-        call.reply(|state| Ok(view(state, state.filesystems.require(&id)?, true)))
+        call.reply(|state| Ok(view(state, state.storage.filesystems.require(&id)?, true)))
     }
 
     async fn list_filesystems(&self, request: Request<ListFilesystemsRequest>) -> Reply<ListFilesystemsResponse> {
@@ -58,6 +59,7 @@ impl FilesystemService for Api {
             let in_full = call.caller.is_operator();
             let from = |first: &str| {
                 state
+                    .storage
                     .filesystems
                     .in_scope(CLOUD, first)
                     .filter(|filesystem| in_full || state.may_fill(filesystem, call.tenant()))
@@ -71,7 +73,8 @@ impl FilesystemService for Api {
     async fn remove_filesystem(&self, request: Request<RemoveFilesystemRequest>) -> Reply<RemoveFilesystemResponse> {
         let call = self.call(request)?;
         let name = &call.message.filesystem;
-        let id = call.commit(|state| Ok(Action::RemoveFilesystem(state.filesystems.find(CLOUD, name)?.id.clone())));
+        let id =
+            call.commit(|state| Ok(Action::RemoveFilesystem(state.storage.filesystems.find(CLOUD, name)?.id.clone())));
         Ok(Response::new(RemoveFilesystemResponse { id: id.await? }))
     }
 }
@@ -83,7 +86,7 @@ pub(super) fn checked_id(id: u32) -> Result<u32, Status> {
 }
 
 fn view(state: &State, filesystem: &link::Filesystem, in_full: bool) -> Filesystem {
-    let ready_hosts = state.hosts.all().filter(|host| host.has_mounted(filesystem)).count() as u32;
+    let ready_hosts = state.fleet.hosts.all().filter(|host| host.has_mounted(filesystem)).count() as u32;
     let link::Filesystem { id, name, path, uid, gid, .. } = filesystem.clone();
     let mount = |host: &store::Host| {
         let problem = match host.sighting(filesystem) {
@@ -96,6 +99,7 @@ fn view(state: &State, filesystem: &link::Filesystem, in_full: bool) -> Filesyst
         filesystem::Mount { host: host.name().to_owned(), problem: problem.to_owned(), pending }
     };
     let hosts = state
+        .fleet
         .hosts
         .in_scope(CLOUD, "")
         .filter(|host| !host.is_providers() && host.inventory().serves_shares && !host.is_simulated());

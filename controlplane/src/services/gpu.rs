@@ -2,15 +2,16 @@ use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::{GpuOrder, HostGpu};
 use gpucloud_api::v1::gpu_service_server::GpuService;
 use gpucloud_api::v1::*;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::store::{Host, OrderGpu, Vm};
+use gpucloud_state::{CLOUD, Object, State};
 use prost::Message;
 use tonic::{Request, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate, short_text};
-use crate::state::store::vm::Claim;
-use crate::state::store::{Host, OrderGpu, Vm, command::Action};
-use crate::state::{CLOUD, Object, State};
-use crate::traces::Trace;
+use crate::hosts::traces::Trace;
 
 #[tonic::async_trait]
 impl GpuService for Api {
@@ -21,6 +22,7 @@ impl GpuService for Api {
                 let (host, address) = token.split_once('/').unwrap_or_default();
                 let first = (host.to_owned(), address.to_owned());
                 let gpus = state
+                    .fleet
                     .hosts
                     .in_scope(CLOUD, host)
                     .filter(|host| call.sees(state, host))
@@ -37,7 +39,7 @@ impl GpuService for Api {
         let call = self.call(request)?;
         call.reply(|state| {
             let from = |first: &str| {
-                let mut models = state.catalogue.models().to_vec();
+                let mut models = state.fleet.catalogue.models().to_vec();
                 models.retain(|model| model.name.as_str() >= first);
                 models.sort_by(|a, b| a.name.cmp(&b.name));
                 models.into_iter()
@@ -94,7 +96,9 @@ impl<T: Message> Call<T> {
 
     fn reply_with_gpu(&self, name: &str) -> Reply<Gpu> {
         self.reply(|state| {
-            state.find_gpu(name, |host| self.sees(state, host)).map(|(host, gpu)| self.gpu_view(state, host, gpu))
+            Ok(state
+                .find_gpu(name, |host| self.sees(state, host))
+                .map(|(host, gpu)| self.gpu_view(state, host, gpu))?)
         })
     }
 

@@ -6,14 +6,14 @@ use gpucloud_api::v1::*;
 use gpucloud_common::labels::normal_labels;
 use gpucloud_common::text::quoted;
 use gpucloud_common::units::MAX_WATTS;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::{CLOUD, State, StoreKind, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::store::vm::Claim;
-use crate::state::{CLOUD, State, StoreKind, store};
 
 pub(super) const MAX_PART_WATTS: u32 = 20_000;
 
@@ -24,6 +24,7 @@ impl HostService for Api {
         call.reply(|state| {
             let from = |first: &str| {
                 state
+                    .fleet
                     .hosts
                     .in_scope(CLOUD, first)
                     .filter(|host| call.sees(state, host))
@@ -64,7 +65,7 @@ impl HostService for Api {
                 }
                 name => {
                     state.check_protocol(2, "--only-tenant")?;
-                    state.tenants.find(CLOUD, name)?.id.clone()
+                    state.access.tenants.find(CLOUD, name)?.id.clone()
                 }
             };
             Ok(Action::ConfigureHost(UpdateHostRequest {
@@ -98,7 +99,7 @@ impl HostService for Api {
         let RemoveHostRequest { host, force } = &call.message;
         let id = call.commit(|state| {
             let host = call.own_host(state, host)?;
-            if !call.caller.is_operator() && !host.unreachable && state.meters.rented_on(&host.id).next().is_some() {
+            if !call.caller.is_operator() && !host.unreachable && state.market.meters.rented_on(&host.id).next().is_some() {
                 return Err(Status::failed_precondition(
                     "renters have VMs or disks on it; drain it or delete its offers, and wait for their grace period to end",
                 ));
@@ -154,10 +155,10 @@ fn check_no_orphan_uses(host: &store::Host, store_id: &str) -> Result<(), Status
 
 fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
     let (inventory, manages) = (host.inventory(), call.manages(state.pool_of(host)));
-    let visible = || state.vms.on_host(&host.id).filter(|vm| manages || vm.tenant_id == call.tenant());
+    let visible = || state.compute.vms.on_host(&host.id).filter(|vm| manages || vm.tenant_id == call.tenant());
     let count = |counts: fn(&store::Vm) -> bool| visible().filter(|vm| counts(vm)).count() as u32;
     let stores = |kind| {
-        let own = state.stores.on_host(&host.id).filter(|it| manages || it.tenant_id == call.tenant());
+        let own = state.storage.stores.on_host(&host.id).filter(|it| manages || it.tenant_id == call.tenant());
         own.filter(|store| store.kind() == kind).count() as u32
     };
     let orphan = |orphan: &store::Orphan| host::Orphan {
@@ -178,7 +179,7 @@ fn view(state: &State, host: &store::Host, call: &Call<impl Message>) -> Host {
         kind => kind.as_str_name().to_lowercase(),
     });
     let mut free = Sizes { disk_mib: state.free_disk_mib(host).unwrap_or(0), ..host.room() };
-    for vm in state.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None) {
+    for vm in state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None) {
         free.vcpus = free.vcpus.saturating_sub(vm.sizes().vcpus);
         free.memory_mib = free.memory_mib.saturating_sub(vm.sizes().memory_mib);
     }

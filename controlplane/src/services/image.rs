@@ -8,14 +8,14 @@ use gpucloud_common::ids::{self, ImageId};
 use gpucloud_common::invalid;
 use gpucloud_common::text::quoted;
 use gpucloud_images::built_in_manifests;
+use gpucloud_planner::images::{is_forbidden, manifest_of};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, State, image_key, image_name};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
 use super::upload::Tickets;
-use crate::loops::images::{is_forbidden, manifest_of};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, State, image_key, image_name};
 
 /// By a name or an id: the tenant's own, or else a public one, or else a recipe.
 pub(super) fn find_key(state: &State, tenant_id: &str, wanted: &str) -> Option<String> {
@@ -47,7 +47,7 @@ fn view(state: &State, key: &str, with_packages: bool) -> Image {
         manifest: manifest.map(if with_packages { Manifest::clone } else { Manifest::without_packages }),
         ..Image::default()
     };
-    let Some(image) = state.images.get(key) else { return recipe };
+    let Some(image) = state.compute.images.get(key) else { return recipe };
     let public = image.tenant_id == CLOUD;
     Image {
         id: image.id.clone(),
@@ -129,7 +129,7 @@ impl ImageService for Api {
         let call = self.call(request)?;
         let id = call.commit(|state| {
             let key = require_key(state, call.tenant(), &call.message.image)?;
-            match state.images.get(&key) {
+            match state.compute.images.get(&key) {
                 None => Err(Status::failed_precondition(format!("{key} is a recipe that has not been built"))),
                 Some(image) if image.tenant_id == CLOUD && !call.caller.is_operator() => Err(operators_only("delete")),
                 Some(image) => call.caller.check_owns(state, &image.into()).map(|()| Action::DeleteImage(key)),

@@ -10,14 +10,14 @@ use gpucloud_api::v1::*;
 use gpucloud_common::ids::JobId;
 use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, invalid};
+use gpucloud_planner::placement::Wish;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{State, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::{Api, vm_view};
-use crate::loops::placement::Wish;
-use crate::state::store::command::Action;
-use crate::state::{State, store};
 
 fn view(state: &State, job: &store::Job) -> Job {
     let nodes: Vec<_> = state.nodes_of(job).map(|node| vm_view::view(state, node)).collect();
@@ -114,14 +114,14 @@ impl Call<CreateJobRequest> {
 impl<T: Message> Call<T> {
     async fn act_on_job(&self, name: &str, action: impl FnOnce(String) -> Action) -> Result<String, Status> {
         self.commit(|state| {
-            let job = state.jobs.find(self.tenant(), name)?;
+            let job = state.compute.jobs.find(self.tenant(), name)?;
             self.caller.check_owns(state, &state.owned_job(job)).map(|()| action(job.id.clone()))
         })
         .await
     }
 
     fn reply_with_job(&self, name: &str) -> Reply<Job> {
-        self.reply(|state| Ok(view(state, state.jobs.find(self.tenant(), name)?)))
+        self.reply(|state| Ok(view(state, state.compute.jobs.find(self.tenant(), name)?)))
     }
 }
 
@@ -142,7 +142,7 @@ impl JobService for Api {
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.jobs.in_scope(call.tenant(), first).map(|job| view(state, job));
+            let from = |first: &str| state.compute.jobs.in_scope(call.tenant(), first).map(|job| view(state, job));
             let (jobs, next_page_token) = paginate(&call.message.page, from, |job| job.name.clone());
             Ok(ListJobsResponse { jobs, next_page_token })
         })
@@ -162,10 +162,10 @@ impl JobService for Api {
         let call = self.call(request)?;
         let ReadJobLogRequest { job, node, offset, follow, tail_bytes } = &call.message;
         let (vm, is_over) = self.core.read(|state| {
-            let job = state.jobs.find(call.tenant(), job)?;
+            let job = state.compute.jobs.find(call.tenant(), job)?;
             let last = job.vm_ids.len().saturating_sub(1);
             let id = job.vm_ids.get(*node as usize).ok_or_else(|| invalid!("its nodes' ranks are from 0 to {last}"))?;
-            let vm = state.vms.require(id)?;
+            let vm = state.compute.vms.require(id)?;
             match state.arrival_of(id) {
                 Some(_) => Err(Status::failed_precondition("its log is moving to another host; try again shortly")),
                 None => Ok((vm.clone(), job.end_time_ms > 0)),

@@ -4,12 +4,12 @@ use gpucloud_api::v1::join_token_service_server::JoinTokenService;
 use gpucloud_api::v1::*;
 use gpucloud_client::is_loopback;
 use gpucloud_common::ids::JoinTokenId;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, DEFAULT_POOL, State, not_found, store};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, DEFAULT_POOL, State, not_found, store};
 
 const DEFAULT_TTL_S: u32 = 3600;
 const MAX_TTL_S: u32 = 365 * 86_400;
@@ -60,17 +60,22 @@ impl JoinTokenService for Api {
                 endpoints[0]
             )
         });
-        let made = self.core.read(|state| state.join_tokens.require(&id).cloned())?;
-        let token = self.core.keys().member.token(endpoints, call.secret_of_new_token(&id, &made.secret_sha256).await?);
+        let made = self.core.read(|state| state.fleet.join_tokens.require(&id).cloned())?;
+        let token = crate::secrets::keys::token_for(
+            &self.core.keys().member,
+            endpoints,
+            call.secret_of_new_token(&id, &made.secret_sha256).await?,
+        );
         let (token, warnings) = (token.reveal_for_joining(role), warning.into_iter().collect());
-        call.reply(|state| Ok(JoinToken { token, warnings, ..view(state, state.join_tokens.require(&id)?) }))
+        call.reply(|state| Ok(JoinToken { token, warnings, ..view(state, state.fleet.join_tokens.require(&id)?) }))
     }
 
     async fn list_join_tokens(&self, request: Request<ListJoinTokensRequest>) -> Reply<ListJoinTokensResponse> {
         let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
         call.reply(|state| {
             let from = |first: &str| {
-                let tokens = state.join_tokens.in_scope(CLOUD, first).filter(|token| token.expire_time_ms > now_ms);
+                let tokens =
+                    state.fleet.join_tokens.in_scope(CLOUD, first).filter(|token| token.expire_time_ms > now_ms);
                 tokens.filter(|token| call.has_issued(state, token)).map(|token| view(state, token))
             };
             let (join_tokens, next_page_token) = paginate(&call.message.page, from, |token| token.id.clone());
@@ -82,7 +87,7 @@ impl JoinTokenService for Api {
         let call = self.call(request)?;
         let wanted = &call.message.join_token;
         let id = call.commit(|state| {
-            let own = Some(state.join_tokens.find(CLOUD, wanted)?).filter(|token| call.has_issued(state, token));
+            let own = Some(state.fleet.join_tokens.find(CLOUD, wanted)?).filter(|token| call.has_issued(state, token));
             Ok(Action::DeleteJoinToken(own.ok_or_else(|| not_found::<store::JoinToken>(wanted.trim()))?.id.clone()))
         });
         Ok(Response::new(DeleteJoinTokenResponse { id: id.await? }))

@@ -10,6 +10,10 @@ use gpucloud_api::v1::Chunk;
 use gpucloud_common::ids::HostId;
 use gpucloud_common::node::Protocols;
 use gpucloud_common::text::bounded;
+use gpucloud_planner::images::stock_for;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{Host, ReportStorage, ReportVms, UpdateHost};
+use gpucloud_state::{Object, State, Topic};
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,15 +21,11 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
 use super::call::{Reply, leader_of};
+use super::gate::HOST_LOCKED_OUT;
 use super::link_input::{self, MAX_REASON_CHARS, bounded_error, is_providers};
-use crate::core::Leader;
-use crate::identity::gate::HOST_LOCKED_OUT;
+use crate::hosts::links::Chunks;
 use crate::kubernetes::authority::bootstrap_token;
-use crate::links::Chunks;
-use crate::loops::images::stock_for;
-use crate::state::store::command::Action;
-use crate::state::store::{Host, ReportStorage, ReportVms, UpdateHost};
-use crate::state::{Object, State, Topic};
+use crate::leader::Leader;
 
 const MAX_REPORTS_PER_COMMAND: usize = 128;
 const MAX_REPORT_BYTES_PER_COMMAND: usize = 1 << 20;
@@ -77,10 +77,10 @@ impl LinkService for Api {
     async fn fetch_blob(&self, request: Request<BlobRange>) -> Reply<Chunks> {
         let ((leader, asker), range) = (calling_host(&request)?, request.into_inner());
         let holders: Vec<_> = leader.read(|state| {
-            if !state.may_fetch(state.hosts.require(asker.as_str())?, &range.digest) {
+            if !state.may_fetch(state.fleet.hosts.require(asker.as_str())?, &range.digest) {
                 return Err(Status::not_found("it is not part of a public image, or of what this host's VMs need"));
             }
-            let holders = state.hosts.all().filter(|host| host.inventory().blobs.contains(&range.digest));
+            let holders = state.fleet.hosts.all().filter(|host| host.inventory().blobs.contains(&range.digest));
             let holders = holders.filter(|host| host.id() != asker && leader.links.is_connected(&host.id()));
             let (providers, operators): (Vec<_>, Vec<_>) = holders.partition(|host| host.is_providers());
             Ok(if operators.is_empty() { providers } else { operators }.into_iter().map(Object::id).collect())
@@ -156,7 +156,7 @@ async fn receive(leader: &Leader, host: &HostId, inbox: Streaming<HostMessage>) 
 
 async fn report_vms(leader: &Leader, host: &HostId, reports: Vec<VmReport>) -> Result<(), Status> {
     if leader.read(|state| reports.iter().any(|report| state.is_news(host.as_str(), report))) {
-        let is_rented = leader.read(|state| state.meters.rented_on(host.as_str()).next().is_some());
+        let is_rented = leader.read(|state| state.market.meters.rented_on(host.as_str()).next().is_some());
         let heard = if is_rented { leader.contacts.of(host) } else { Vec::new() };
         leader.commit(None, Action::ReportVms(ReportVms { host_id: host.to_string(), reports, heard })).await?;
     }
@@ -192,14 +192,14 @@ async fn send(
     loop {
         if has_moved {
             let now = leader.read(|state| Surroundings {
-                controllers: state.controllers.all().map(|controller| controller.address().to_owned()).collect(),
-                filesystems: state.filesystems.all().filter(|_| !is_providers(state, id)).cloned().collect(),
+                controllers: state.fleet.controllers.all().map(|controller| controller.address().to_owned()).collect(),
+                filesystems: state.storage.filesystems.all().filter(|_| !is_providers(state, id)).cloned().collect(),
                 ca_pin: keys.borrow_and_update().authority.pin(),
             });
             post(controller_message::Body::Surroundings(now)).await?;
         }
         // Orders go before an open, so that a key added just now works for this very connection.
-        let desired = leader.read(|state| state.hosts.get(id).map(|host| delta(state, host, &mut sent)));
+        let desired = leader.read(|state| state.fleet.hosts.get(id).map(|host| delta(state, host, &mut sent)));
         let mut desired = desired.ok_or_else(|| Status::permission_denied(HOST_LOCKED_OUT))?;
         desired.orders.iter_mut().try_for_each(|order| unseal(leader, order))?;
         let no_news = Desired { epoch: desired.epoch, counter: desired.counter, ..Desired::default() };
@@ -250,12 +250,12 @@ fn delta(state: &State, host: &Host, sent: &mut Sent) -> Desired {
     let left = sent.networks.iter().filter(|old| all.iter().all(|network| network.tenant_id != old.tenant_id));
     let emptied = left.map(|old| Network { tenant_id: old.tenant_id.clone(), ..Network::default() });
     let networks = all.iter().filter(|network| !sent.networks.contains(network)).cloned().chain(emptied).collect();
-    let tasks = state.tasks.on_host(&host.id).filter(|task| task.kind() != storage_order::Kind::Keep);
+    let tasks = state.storage.tasks.on_host(&host.id).filter(|task| task.kind() != storage_order::Kind::Keep);
     let storage: Vec<_> = tasks.map(|task| task.order().clone()).collect();
     let storage_orders = storage.iter().filter(|order| !sent.storage.contains(order)).cloned().collect();
-    let now = Some(Stock { has_one_tenant: state.tenants.all().nth(1).is_none(), ..stock_for(state, host) });
+    let now = Some(Stock { has_one_tenant: state.access.tenants.all().nth(1).is_none(), ..stock_for(state, host) });
     let stock = now.clone().filter(|_| now != sent.stock);
-    let is_rented = state.meters.rented_on(&host.id).next().is_some();
+    let is_rented = state.market.meters.rented_on(&host.id).next().is_some();
     let wants_pulse = Some(is_rented).filter(|_| is_rented != sent.wants_pulse);
     *sent = Sent { stock: now, vms, gpus: host.gpu_orders.clone(), networks: all, storage, wants_pulse: is_rented };
     let (epoch, counter) = (state.cloud.epoch, state.cloud.revision);
@@ -269,7 +269,7 @@ async fn update(
     mut holdings: Option<Holdings>,
 ) -> Result<(), Status> {
     leader.read(|state| link_input::check_inventory(state, id, &mut inventory, holdings.as_mut()))?;
-    leader.read(|state| state.hosts.get(id).map(|host| keep_confirmed_orders(host, &mut inventory)));
+    leader.read(|state| state.fleet.hosts.get(id).map(|host| keep_confirmed_orders(host, &mut inventory)));
     let update = UpdateHost { id: id.to_string(), inventory: Some(inventory), holdings };
     if leader.read(|state| state.is_news_of_host(&update)) {
         leader.commit(None, Action::UpdateHost(update)).await?;

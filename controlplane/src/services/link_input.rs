@@ -7,11 +7,10 @@ use gpucloud_common::hash::is_sha256_hex;
 use gpucloud_common::ids::{self, HostId, SnapshotId, VmId};
 use gpucloud_common::openssh::parse_public_keys;
 use gpucloud_common::text::bounded;
+use gpucloud_state::State;
+use gpucloud_state::store::Host;
 use prost::Message;
 use tonic::Status;
-
-use crate::state::State;
-use crate::state::store::Host;
 
 pub(super) const MAX_REASON_CHARS: usize = 1000;
 const MAX_PROVIDERS_GPUS: usize = 256;
@@ -27,7 +26,7 @@ const MAX_HEALTH_KIB: usize = 256;
 const MAX_RUN: u64 = 1 << 48;
 
 pub fn is_providers(state: &State, id: &HostId) -> bool {
-    state.hosts.get(id).is_some_and(Host::is_providers)
+    state.fleet.hosts.get(id).is_some_and(Host::is_providers)
 }
 
 fn check_size(what: &str, message: &impl Message, most_kib: usize) -> Result<(), Status> {
@@ -93,7 +92,7 @@ fn confine_holdings(state: &State, holdings: &mut Holdings) -> Result<(), Status
     for order in holdings.vms.iter_mut().flat_map(|held| &mut held.order) {
         // A tenant could fill the message with these, and only an order to a host needs them.
         (order.user_data, order.ssh_keys) = Default::default();
-        let rented = state.vms.require(&order.id).ok().filter(|vm| vm.rental.is_some());
+        let rented = state.compute.vms.require(&order.id).ok().filter(|vm| vm.rental.is_some());
         if let Some((sizes, vm)) = order.sizes.as_mut().zip(rented) {
             sizes.disk_mib = sizes.disk_mib.min(vm.sizes().disk_mib);
         }
@@ -140,7 +139,7 @@ mod tests {
     use gpucloud_api::v1::Sizes;
 
     use super::*;
-    use crate::state::store::{Rental, Vm};
+    use gpucloud_state::store::{Rental, Vm};
 
     #[test]
     fn a_report_that_could_choke_the_log_is_refused() {
@@ -154,7 +153,8 @@ mod tests {
     fn a_providers_host_cannot_enlarge_a_rented_disk_or_claim_any_number() {
         let sized = |disk_mib| Some(Sizes { disk_mib, ..Sizes::default() });
         let mut state = State::default();
-        state.put_vm(Vm { id: "vm".into(), sizes: sized(10), rental: Some(Rental::default().into()), ..Vm::default() });
+        let vm = Vm { id: "vm".into(), sizes: sized(10), rental: Some(Rental::default().into()), ..Vm::default() };
+        state.import(gpucloud_state::store::Record { object: Some(gpucloud_state::store::record::Object::Vm(vm)) });
         let order = Some(VmOrder { id: "vm".into(), sizes: sized(9999), ..VmOrder::default() });
         let mut holdings = Holdings { vms: vec![Holding { order, active: false }], stores: Vec::new() };
         confine_holdings(&state, &mut holdings).unwrap();

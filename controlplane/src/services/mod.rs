@@ -10,11 +10,13 @@ mod controller;
 mod earnings;
 mod event;
 mod filesystem;
+pub mod gate;
 mod gpu;
 mod host;
 mod image;
 mod job;
 mod join_token;
+pub mod lease;
 mod link;
 mod link_input;
 mod node;
@@ -75,7 +77,7 @@ use gpucloud_api::v1::volume_service_server::VolumeServiceServer;
 use gpucloud_api::v1::webhook_service_server::WebhookServiceServer;
 use tonic::service::Routes;
 
-use crate::core::Core;
+use crate::leader::Core;
 
 /// Well above a full message with the largest command at its end.
 const MAX_RAFT_MESSAGE_BYTES: usize = 16 << 20;

@@ -9,17 +9,17 @@ use gpucloud_client::{is_loopback, parse_endpoint};
 use gpucloud_common::ids::{self, HostId};
 use gpucloud_common::node::PUBLIC_KEY_BYTES;
 use gpucloud_common::text::printable;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{self, RequestKey, Settings};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Api;
 use super::call::{Reply, leader_of};
-use crate::core::Leader;
-use crate::identity::authority::Origin;
-use crate::identity::gate::HOST_LOCKED_OUT;
+use super::gate::HOST_LOCKED_OUT;
+use crate::hosts::links::Chunks;
 use crate::kubernetes::tunnel;
-use crate::links::Chunks;
-use crate::state::store::command::Action;
-use crate::state::store::{self, RequestKey, Settings};
+use crate::leader::Leader;
+use crate::secrets::authority::Origin;
 
 fn origin_of<T>(request: &Request<T>) -> &Origin {
     request.extensions().get().unwrap_or(&Origin::Anonymous)
@@ -47,7 +47,7 @@ impl NodeService for Api {
         let mut request = request.into_inner();
         let secret = std::mem::take(&mut request.secret);
         let is_known = |id: &str| {
-            leader.read(|state| state.hosts.require(id).is_ok_and(|host| host.public_key == request.public_key))
+            leader.read(|state| state.fleet.hosts.require(id).is_ok_and(|host| host.public_key == request.public_key))
         };
         let hosts: Vec<_> = request.hosts.iter().filter(|host| !is_known(&host.id)).cloned().collect();
         // A host that is in already may be given a token only for its addresses.

@@ -3,20 +3,21 @@ use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, NodePoolId};
 use gpucloud_common::invalid;
+use gpucloud_planner::placement::place_new;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{State, not_found, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::call::{Call, Reply, paginate};
 use super::{Api, cluster_view};
-use crate::loops::placement::place_new;
-use crate::state::store::command::Action;
-use crate::state::{State, not_found, store};
 
 impl<T: Message> Call<T> {
     fn pools<'a>(&'a self, state: &'a State) -> impl Iterator<Item = (&'a store::Cluster, &'a store::NodePool)> {
-        let pools =
-            |cluster: &'a store::Cluster| state.node_pools.in_scope(&cluster.id, "").map(move |it| (cluster, it));
-        state.clusters.in_scope(self.tenant(), "").flat_map(pools)
+        let pools = |cluster: &'a store::Cluster| {
+            state.kubernetes.node_pools.in_scope(&cluster.id, "").map(move |it| (cluster, it))
+        };
+        state.kubernetes.clusters.in_scope(self.tenant(), "").flat_map(pools)
     }
 
     fn find_pool<'a>(
@@ -25,13 +26,14 @@ impl<T: Message> Call<T> {
         name: &str,
         cluster: &str,
     ) -> Result<(&'a store::Cluster, &'a store::NodePool), Status> {
-        let within = (!cluster.is_empty()).then(|| state.clusters.find(self.tenant(), cluster)).transpose()?;
+        let within =
+            (!cluster.is_empty()).then(|| state.kubernetes.clusters.find(self.tenant(), cluster)).transpose()?;
         let mut found = self.pools(state).filter(|(cluster, pool)| {
             [&pool.name, &pool.id].iter().any(|it| *it == name.trim()) && within.is_none_or(|it| it.id == cluster.id)
         });
         match (found.next(), found.next()) {
             (Some(_), Some(_)) => Err(invalid!("several clusters have a node pool {name}; give --cluster").into()),
-            (only, _) => only.ok_or_else(|| not_found::<store::NodePool>(name)),
+            (only, _) => Ok(only.ok_or_else(|| not_found::<store::NodePool>(name))?),
         }
     }
 

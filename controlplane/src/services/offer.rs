@@ -6,13 +6,13 @@ use gpucloud_common::invalid;
 use gpucloud_common::money::{MAX_PRICE, checked};
 use gpucloud_common::schedule::{Schedule, parse_end, time_zone};
 use gpucloud_common::text::quoted;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{self, PutOffer};
+use gpucloud_state::{Object, State, not_found};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply};
-use crate::state::store::command::Action;
-use crate::state::store::{self, PutOffer};
-use crate::state::{Object, State, not_found};
 
 const MAX_ONLY: usize = 256;
 
@@ -28,7 +28,7 @@ impl OfferService for Api {
             let new = store::Offer {
                 id: OfferId::from_entropy(self.core.ambient.entropy()).to_string(),
                 pool_id: call.own_pool(state, pool)?.id.clone(),
-                gpu: state.catalogue.selector(gpu).ok_or_else(|| state.catalogue.unknown(gpu))?,
+                gpu: state.fleet.catalogue.selector(gpu).ok_or_else(|| state.fleet.catalogue.unknown(gpu))?,
                 time_zone: "UTC".to_owned(),
                 ..store::Offer::default()
             };
@@ -83,9 +83,9 @@ fn check_has_real_gpus(state: &State, offer: &store::Offer) -> Result<(), Status
 
 impl<T> Call<T> {
     fn seen_offer<'a>(&self, state: &'a State, id: &str) -> Result<(&'a store::Offer, &'a store::Pool), Status> {
-        let found = state.offers.get(&id.trim().into());
+        let found = state.market.offers.get(&id.trim().into());
         let seen = found.and_then(|offer| Some((offer, self.seen_pool(state, &offer.pool_id).ok()?)));
-        seen.ok_or_else(|| not_found::<store::Offer>(id.trim()))
+        Ok(seen.ok_or_else(|| not_found::<store::Offer>(id.trim()))?)
     }
 
     fn own_offer<'a>(&self, state: &'a State, id: &str) -> Result<&'a store::Offer, Status> {

@@ -4,18 +4,18 @@ use gpucloud_api::gpu::parse_request;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::list_offers_request::Order;
 use gpucloud_api::v1::{ListOffersRequest, ListOffersResponse, Offer};
+use gpucloud_planner::listing::{Listing, Survey, reliability, survey};
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::{Object, State, store};
 use tonic::Status;
 
 use super::call::{Call, paginate_by_position};
-use crate::market::listing::{Listing, Survey, reliability, survey};
-use crate::state::store::vm::Claim;
-use crate::state::{Object, State, store};
 
 impl<T> Call<T> {
     fn terms(&self, state: &State, pool: &store::Pool, offer: &store::Offer) -> Offer {
         let shown = |entry: &String| {
             let (host_id, gpu_id) = entry.split_once('/').unwrap_or((entry, ""));
-            let host = state.hosts.get(&host_id.into())?;
+            let host = state.fleet.hosts.get(&host_id.into())?;
             let gpu = host.inventory().gpus.iter().find(|gpu| gpu.id == gpu_id && !gpu_id.is_empty());
             Some(gpu.map_or(entry.replace(host_id, host.name()), |gpu| format!("{}/{}", host.name(), gpu.address)))
         };
@@ -31,7 +31,8 @@ impl<T> Call<T> {
             schedule: offer.schedule.clone(),
             time_zone: offer.time_zone.clone(),
             end_time: gpucloud_api::timestamp_if_set(offer.end_time_ms),
-            is_open: offer.close_time_ms(self.leader.ambient.now_ms(), state.spot_notice_s()).is_ok(),
+            is_open: gpucloud_planner::hours::close_time_ms(offer, self.leader.ambient.now_ms(), state.spot_notice_s())
+                .is_ok(),
             ..Offer::default()
         }
     }
@@ -97,8 +98,9 @@ impl Call<ListOffersRequest> {
         if !(0.0..=1.0).contains(&wanted.min_reliability()) {
             return Err(Status::invalid_argument("a reliability is from 0 to 1"));
         }
-        let gpu =
-            (!wanted.gpu.is_empty()).then(|| parse_request(&state.catalogue, &wanted.gpu, None, None)).transpose()?;
+        let gpu = (!wanted.gpu.is_empty())
+            .then(|| parse_request(&state.fleet.catalogue, &wanted.gpu, None, None))
+            .transpose()?;
         let suits = |Listing { host, gpus, .. }: &&Listing| {
             let model = host.model_of(gpus[0]);
             gpu.as_ref().is_none_or(|gpu| gpus.len() >= gpu.count as usize && model.is_some_and(|it| gpu.accepts(it)))
@@ -108,11 +110,11 @@ impl Call<ListOffersRequest> {
             name => vec![self.seen_pool(state, name)?],
         };
         let mut offers = Vec::new();
-        for pool in pools.into_iter().filter(|pool| state.offers.in_scope(&pool.id, "").next().is_some()) {
+        for pool in pools.into_iter().filter(|pool| state.market.offers.in_scope(&pool.id, "").next().is_some()) {
             let survey = survey(state, pool);
             let listings = survey.listings.iter().filter(|it| self.manages(pool) || !it.offer.has_ended(now_ms));
             offers.extend(listings.filter(suits).map(|listing| self.listed(state, pool, listing)));
-            let own = state.offers.in_scope(&pool.id, "").filter(|_| self.manages(pool) && gpu.is_none());
+            let own = state.market.offers.in_scope(&pool.id, "").filter(|_| self.manages(pool) && gpu.is_none());
             let idle = own.filter(|offer| survey.listings.iter().all(|listing| listing.offer.id != offer.id));
             offers.extend(idle.map(|offer| self.unlisted(state, pool, offer, &survey)));
         }

@@ -7,11 +7,10 @@ use gpucloud_api::v1::Chunk;
 use gpucloud_raft::Inbound;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Api;
 use super::call::Reply;
-use crate::identity::authority::Origin;
-use crate::identity::gate;
-use crate::links::Chunks;
+use super::{Api, gate};
+use crate::hosts::links::Chunks;
+use crate::secrets::authority::Origin;
 
 #[tonic::async_trait]
 impl PeerService for Api {

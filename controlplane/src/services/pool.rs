@@ -6,14 +6,14 @@ use gpucloud_common::ids::{self, PoolId};
 use gpucloud_common::invalid;
 use gpucloud_common::money::{MAX_AMOUNT, MAX_PRICE, checked};
 use gpucloud_common::text::quoted;
+use gpucloud_planner::listing::survey;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{self, EndRental};
+use gpucloud_state::{CLOUD, Object, State};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate, short_text};
-use crate::market::listing::survey;
-use crate::state::store::command::Action;
-use crate::state::store::{self, EndRental};
-use crate::state::{CLOUD, Object, State};
 
 const MAX_SHARED_WITH: usize = 100;
 const MAX_PROBLEMS: usize = 100;
@@ -117,7 +117,7 @@ fn changed(state: &State, mut pool: store::Pool, settings: &Option<PoolSettings>
         if names.len() > MAX_SHARED_WITH {
             Err(invalid!("a pool can be shared with at most {MAX_SHARED_WITH} tenants; make it --public"))?;
         }
-        let id_of = |name: &String| state.tenants.find(CLOUD, name).map(|tenant| tenant.id.clone());
+        let id_of = |name: &String| state.access.tenants.find(CLOUD, name).map(|tenant| tenant.id.clone());
         let missing = |name| Status::not_found(format!("there is no tenant {}", quoted(name)));
         pool.shared_tenant_ids = names.iter().map(|it| id_of(it).map_err(|_| missing(it))).collect::<Result<_, _>>()?;
         pool.shared_tenant_ids.sort();
@@ -142,7 +142,7 @@ fn rentals<'a>(state: &'a State, pool: &'a store::Pool) -> impl Iterator<Item = 
             gpus: vm.gpus.clone(),
             spot: vm.spec().spot,
             price_micros: rental.price_micros,
-            seconds: state.meters.get(&vm.id, false).map_or(0, |meter| (meter.counted_ms / 1000) as u32),
+            seconds: state.market.meters.get(&vm.id, false).map_or(0, |meter| (meter.counted_ms / 1000) as u32),
             end_time: gpucloud_api::timestamp_if_set(rental.end_time_ms),
             is_ending: vm.is_leaving(),
             currency: state.currency().to_owned(),
@@ -178,7 +178,7 @@ impl<T> Call<T> {
         let mut shared_with: Vec<_> = pool
             .shared_tenant_ids
             .iter()
-            .filter_map(|id| Some(state.tenants.get(&id.into())?.name().to_owned()))
+            .filter_map(|id| Some(state.access.tenants.get(&id.into())?.name().to_owned()))
             .collect();
         shared_with.sort();
         let mut problems: Vec<_> = survey(state, pool).problems.into_iter().map(|(_, problem)| problem).collect();

@@ -2,14 +2,14 @@ use gpucloud_api::v1::amounts::OfModel;
 use gpucloud_api::v1::quota_service_server::QuotaService;
 use gpucloud_api::v1::*;
 use gpucloud_common::{Invalid, invalid};
+use gpucloud_state::store::SetQuota;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{State, WHOLE_TENANT, covers};
 use prost::Message;
 use tonic::{Request, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::SetQuota;
-use crate::state::store::command::Action;
-use crate::state::{State, WHOLE_TENANT, covers};
 
 #[tonic::async_trait]
 impl QuotaService for Api {
@@ -27,7 +27,7 @@ impl QuotaService for Api {
         let call = self.call(request)?;
         call.reply(|state| {
             let from = |first: &str| {
-                let users = state.users.members(call.tenant(), first).map(|user| user.id.as_str());
+                let users = state.access.users.members(call.tenant(), first).map(|user| user.id.as_str());
                 first.is_empty().then_some(WHOLE_TENANT).into_iter().chain(users).map(|id| call.quota_view(state, id))
             };
             let (quotas, next_page_token) = paginate(&call.message.page, from, |quota| quota.user.clone());
@@ -37,8 +37,8 @@ impl QuotaService for Api {
 }
 
 fn selector(state: &State, given: &str) -> Result<String, Invalid> {
-    let selector = state.catalogue.selector(given).ok_or_else(|| state.catalogue.unknown(given))?;
-    match state.catalogue.models().iter().any(|model| covers(&selector, &model.name)) {
+    let selector = state.fleet.catalogue.selector(given).ok_or_else(|| state.fleet.catalogue.unknown(given))?;
+    match state.fleet.catalogue.models().iter().any(|model| covers(&selector, &model.name)) {
         true => Ok(selector),
         false => Err(invalid!(
             "a quota goes by the words of a model's name, and none has those of {selector}; see `gcloudctl gpu models`"
@@ -65,6 +65,7 @@ impl<T: Message> Call<T> {
 
     fn quota_view(&self, state: &State, user_id: &str) -> Quota {
         let limits = state
+            .access
             .tenants
             .get(&self.caller.tenant)
             .and_then(|tenant| tenant.quotas.get(user_id))
@@ -84,7 +85,7 @@ impl<T: Message> Call<T> {
         };
         Quota {
             tenant: state.tenant_name(self.tenant()),
-            user: state.users.get(&user_id.into()).map(|user| user.name.clone()).unwrap_or_default(),
+            user: state.access.users.get(&user_id.into()).map(|user| user.name.clone()).unwrap_or_default(),
             limits: Some(limits),
             used: Some(used),
             recent_gpu_hours: state.recent_gpu_ms(self.tenant(), user_id, self.leader.ambient.now_ms()) as f64 / 3.6e6,

@@ -7,6 +7,9 @@ use gpucloud_api::v1::share_service_server::ShareService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::ShareId;
 use gpucloud_common::units::GIB;
+use gpucloud_state::store::Store;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, MANAGED_SHARES, State, StoreKind};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
@@ -14,9 +17,6 @@ use super::Api;
 use super::call::{Call, Reply, paginate};
 use super::filesystem::checked_id;
 use super::storage::work_on;
-use crate::state::store::Store;
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, MANAGED_SHARES, State, StoreKind};
 
 const SHARE: StoreKind = StoreKind::Share;
 const DEFAULT_SIZE_MIB: u32 = 10 * GIB;
@@ -33,7 +33,7 @@ impl ShareService for Api {
             ("", 0, _) => call.create_with_disk(state, share, DEFAULT_SIZE_MIB, host),
             ("", ..) => call.create_with_disk(state, share, *size_mib, host),
             (_, 0, "") => {
-                let (on, path) = (state.filesystems.find(CLOUD, filesystem)?, format!("{MANAGED_SHARES}/{}", share.id));
+                let (on, path) = (state.storage.filesystems.find(CLOUD, filesystem)?, format!("{MANAGED_SHARES}/{}", share.id));
                 if !call.caller.is_operator() && !state.may_fill(on, call.tenant()) {
 return Err(Status::permission_denied(format!(
 "this tenant may not create shares on {}; an operator can allow that with `gcloudctl filesystem update`", on.name)));
@@ -59,7 +59,7 @@ let directory = Some(Directory { path, uid: on.uid, gid: on.gid, ..Directory::de
                     (String::new(), call.host_for_data(state, name)?, absolute_path(&grant.directory)?)
                 }
                 (name, "") if !name.is_empty() => {
-                    let on = state.filesystems.find(CLOUD, name)?;
+                    let on = state.storage.filesystems.find(CLOUD, name)?;
                     (on.id.clone(), state.host_with(on)?, path_within(&on.path, &grant.directory)?)
                 }
                 _ => {
@@ -83,7 +83,7 @@ let directory = Some(Directory { path, uid: on.uid, gid: on.gid, ..Directory::de
     async fn list_shares(&self, request: Request<ListSharesRequest>) -> Reply<ListSharesResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.stores.of_kind(SHARE).in_scope(call.tenant(), first);
+            let from = |first: &str| state.storage.stores.of_kind(SHARE).in_scope(call.tenant(), first);
             let (shares, next_page_token) = paginate(&call.message.page, from, |share| share.name.clone());
             Ok(ListSharesResponse {
                 shares: shares.iter().map(|it| call.share_view(state, it)).collect(),
@@ -139,12 +139,12 @@ fn path_within(root: &str, given: &str) -> Result<String, Status> {
 
 impl<T: Message> Call<T> {
     fn reply_with_share(&self, name: &str) -> Reply<Share> {
-        self.reply(|state| Ok(self.share_view(state, state.stores.find(SHARE, self.tenant(), name)?)))
+        self.reply(|state| Ok(self.share_view(state, state.storage.stores.find(SHARE, self.tenant(), name)?)))
     }
 
     fn share_view(&self, state: &State, share: &Store) -> Share {
         let ((work, reason), filesystem) =
-            (work_on(state, share), state.filesystems.get(&(&share.filesystem_id).into()));
+            (work_on(state, share), state.storage.filesystems.get(&(&share.filesystem_id).into()));
         let granted = share.directory.as_ref().filter(|directory| directory.granted);
         let full_path = |directory: &Directory| match filesystem {
             Some(on) => format!("{}/{}", on.path, directory.path),
@@ -170,7 +170,7 @@ impl<T: Message> Call<T> {
             directory: granted.filter(|_| self.caller.is_operator()).map(full_path).unwrap_or_default(),
             read_only: share.read_only,
             writers: share.writers().into(),
-            vms: state.vms.using(&share.id).take(MAX_LISTED_VMS).map(|vm| vm.name.clone()).collect(),
+            vms: state.compute.vms.using(&share.id).take(MAX_LISTED_VMS).map(|vm| vm.name.clone()).collect(),
             tenant: state.tenant_name(&share.tenant_id),
             owner: state.owner_name(&share.owned()),
             create_time: Some(timestamp(share.create_time_ms)),

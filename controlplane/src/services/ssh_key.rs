@@ -5,12 +5,12 @@ use gpucloud_api::v1::{
 };
 use gpucloud_common::ids::SshKeyId;
 use gpucloud_common::openssh::parse_public_keys;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{keyring, store};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, name_or_made_up, paginate};
-use crate::state::store::command::Action;
-use crate::state::{keyring, store};
 
 #[tonic::async_trait]
 impl SshKeyService for Api {
@@ -32,14 +32,14 @@ impl SshKeyService for Api {
             ..store::SshKey::default()
         };
         let id = call.commit(|_| Ok(Action::AddSshKey(key))).await?;
-        call.reply(|state| state.ssh_keys.require(&id).map(view))
+        call.reply(|state| Ok(state.access.ssh_keys.require(&id).map(view)?))
     }
 
     async fn list_ssh_keys(&self, request: Request<ListSshKeysRequest>) -> Reply<ListSshKeysResponse> {
         let call = self.call(request)?;
         let keyring = call.keyring();
         call.reply(|state| {
-            let from = |first: &str| state.ssh_keys.in_scope(&keyring, first).map(view);
+            let from = |first: &str| state.access.ssh_keys.in_scope(&keyring, first).map(view);
             let (ssh_keys, next_page_token) = paginate(&call.message.page, from, |key| key.name.clone());
             Ok(ListSshKeysResponse { ssh_keys, next_page_token })
         })
@@ -48,8 +48,8 @@ impl SshKeyService for Api {
     async fn delete_ssh_key(&self, request: Request<DeleteSshKeyRequest>) -> Reply<DeleteSshKeyResponse> {
         let call = self.call(request)?;
         let wanted = &call.message.ssh_key;
-        let id =
-            call.commit(|state| Ok(Action::DeleteSshKey(state.ssh_keys.find(&call.keyring(), wanted)?.id.clone())));
+        let id = call
+            .commit(|state| Ok(Action::DeleteSshKey(state.access.ssh_keys.find(&call.keyring(), wanted)?.id.clone())));
         Ok(Response::new(DeleteSshKeyResponse { id: id.await? }))
     }
 }

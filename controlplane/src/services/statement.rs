@@ -6,12 +6,12 @@ use std::ops::ControlFlow;
 use gpucloud_api::v1::*;
 use gpucloud_api::{timestamp, unix_ms};
 use gpucloud_common::period::{month_of, parse_month};
+use gpucloud_state::CLOUD;
+use gpucloud_state::store::Entry;
 use tonic::Status;
 
 use super::call::{Call, page_size, paginate_by_position};
-use crate::market::journal::Reading;
-use crate::state::CLOUD;
-use crate::state::store::Entry;
+use crate::leader::journal::Reading;
 
 impl<T> Call<T> {
     fn reading(&self, period: &Option<Period>, token: &str) -> Result<Reading<'_>, Status> {

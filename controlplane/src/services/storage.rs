@@ -3,13 +3,13 @@
 use gpucloud_api::link::storage_order::Kind;
 use gpucloud_common::spec::STORE_MIB;
 use gpucloud_common::units::format_mib;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{DeleteStore, GrowStore, Move, Store, Task};
+use gpucloud_state::{State, StoreKind};
 use prost::Message;
 use tonic::Status;
 
 use super::call::Call;
-use crate::state::store::command::Action;
-use crate::state::store::{DeleteStore, GrowStore, Move, Store, Task};
-use crate::state::{State, StoreKind};
 
 pub fn checked_size(mib: u32) -> Result<u32, Status> {
     let [least, most] = [STORE_MIB.start(), STORE_MIB.end()].map(|mib| format_mib(*mib));
@@ -20,13 +20,13 @@ pub fn checked_size(mib: u32) -> Result<u32, Status> {
 
 /// The kind of its task, and that in words.
 pub fn work_on(state: &State, store: &Store) -> (Option<Kind>, String) {
-    let task = state.tasks.get(&store.host_id, &store.id);
+    let task = state.storage.tasks.get(&store.host_id, &store.id);
     (task.map(Task::kind), task.map(|task| state.doing(task)).unwrap_or_default())
 }
 
 impl<T: Message> Call<T> {
     pub(super) fn own_store<'a>(&self, state: &'a State, kind: StoreKind, name: &str) -> Result<&'a Store, Status> {
-        let store = state.stores.find(kind, self.tenant(), name)?;
+        let store = state.storage.stores.find(kind, self.tenant(), name)?;
         self.caller.check_owns(state, &store.owned()).map(|()| store)
     }
 
@@ -47,6 +47,7 @@ impl<T: Message> Call<T> {
             name => self.host_for_data(state, name)?.id.clone(),
         };
         let most = state
+            .fleet
             .hosts
             .all()
             .filter(|host| self.sees(state, host))
@@ -68,7 +69,7 @@ impl<T: Message> Call<T> {
         let id = self.commit(|state| {
             let store = self.own_store(state, kind, name)?;
             let host_id = match store.has_files_on_a_filesystem() {
-                true => state.host_with(state.filesystems.require(&store.filesystem_id)?)?.id.clone(),
+                true => state.host_with(state.storage.filesystems.require(&store.filesystem_id)?)?.id.clone(),
                 false => String::new(),
             };
             Ok(Action::DeleteStore(DeleteStore { id: store.id.clone(), host_id }))

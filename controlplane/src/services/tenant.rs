@@ -2,12 +2,12 @@ use gpucloud_api::net::{check_interface_name, normal_ranges};
 use gpucloud_api::v1::tenant_service_server::TenantService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, TenantId};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, State, not_found, store};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, State, not_found, store};
 
 const MAX_REQUESTS_PER_SECOND: u32 = 100_000;
 const MAX_WEIGHT: u32 = 1000;
@@ -26,7 +26,8 @@ impl TenantService for Api {
     async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> Reply<ListTenantsResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.tenants.in_scope(CLOUD, first).filter_map(|it| call.tenant_view(state, it));
+            let from =
+                |first: &str| state.access.tenants.in_scope(CLOUD, first).filter_map(|it| call.tenant_view(state, it));
             let (tenants, next_page_token) = paginate(&call.message.page, from, |tenant| tenant.name.clone());
             Ok(ListTenantsResponse { tenants, next_page_token })
         })
@@ -53,7 +54,7 @@ impl TenantService for Api {
         super::vm_spec::checked_limits(update.vm_limits)?;
         update.bridge.iter().filter(|name| !name.is_empty()).try_for_each(|name| check_interface_name(name))?;
         let id = call.commit(|state| {
-            let tenant = state.tenants.find(CLOUD, &update.tenant)?.id.clone();
+            let tenant = state.access.tenants.find(CLOUD, &update.tenant)?.id.clone();
             Ok(Action::UpdateTenant(UpdateTenantRequest { tenant, ..update }))
         });
         let id = id.await?;
@@ -70,8 +71,9 @@ impl TenantService for Api {
 
     async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
         let call = self.call(request)?;
-        let id =
-            call.commit(|state| Ok(Action::DeleteTenant(state.tenants.find(CLOUD, &call.message.tenant)?.id.clone())));
+        let id = call.commit(|state| {
+            Ok(Action::DeleteTenant(state.access.tenants.find(CLOUD, &call.message.tenant)?.id.clone()))
+        });
         Ok(Response::new(DeleteTenantResponse { id: id.await? }))
     }
 }
@@ -79,8 +81,8 @@ impl TenantService for Api {
 impl<T> Call<T> {
     fn reply_with_tenant(&self, name: &str) -> Reply<Tenant> {
         self.reply(|state| {
-            let own = state.tenants.find(CLOUD, name).ok().and_then(|tenant| self.tenant_view(state, tenant));
-            own.ok_or_else(|| not_found::<store::Tenant>(name))
+            let own = state.access.tenants.find(CLOUD, name).ok().and_then(|tenant| self.tenant_view(state, tenant));
+            Ok(own.ok_or_else(|| not_found::<store::Tenant>(name))?)
         })
     }
 

@@ -5,13 +5,13 @@ use gpucloud_client::is_loopback;
 use gpucloud_client::token::Token;
 use gpucloud_common::ids::TokenId;
 use gpucloud_common::text::{printable, quoted};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, State, not_found, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, State, not_found, store};
 
 const DEFAULT_TTL_S: u32 = 90 * 86_400;
 const SESSION_MS: i64 = 12 * 3_600_000;
@@ -53,11 +53,12 @@ impl TokenService for Api {
             format!("this token carries only the loopback address {}, so elsewhere it needs --endpoint", endpoints[0])
         });
         // A receipt is its user's, so another of that user's tokens could replay the request.
-        let made =
-            self.core.read(|state| state.tokens.require(&id).ok().filter(|made| call.may_see(state, made)).cloned());
+        let made = self
+            .core
+            .read(|state| state.access.tokens.require(&id).ok().filter(|made| call.may_see(state, made)).cloned());
         let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
         let secret = call.secret_of_new_token(&id, &made.secret_sha256).await?;
-        let token = self.core.keys().member.token(endpoints, secret).reveal();
+        let token = crate::secrets::keys::token_for(&self.core.keys().member, endpoints, secret).reveal();
         call.reply(|state| {
             Ok(ApiToken { token, warnings: warning.into_iter().collect(), ..call.token_view(state, &made) })
         })
@@ -69,7 +70,8 @@ impl TokenService for Api {
             if call.message.as_link { (Kind::Link, LINK_MS) } else { (Kind::Session, SESSION_MS) };
         let root_id = self.core.read(|state| call.root(state).map(|root| root.id.clone()))?;
         let id = call.commit(|state| {
-            let (used, root) = (state.tokens.require(call.caller.token.as_str())?, state.tokens.require(&root_id)?);
+            let (used, root) =
+                (state.access.tokens.require(call.caller.token.as_str())?, state.access.tokens.require(&root_id)?);
             let (id, end_ms) = (
                 TokenId::from_entropy(self.core.ambient.entropy()).to_string(),
                 self.core.ambient.now_ms() + lifetime_ms,
@@ -89,8 +91,9 @@ impl TokenService for Api {
         });
         let id = id.await?;
         // A receipt is its user's, so another of that user's tokens could replay the request.
-        let made =
-            self.core.read(|state| state.tokens.require(&id).ok().filter(|made| made.root_id == root_id).cloned());
+        let made = self
+            .core
+            .read(|state| state.access.tokens.require(&id).ok().filter(|made| made.root_id == root_id).cloned());
         let made = made.ok_or_else(|| not_found::<store::ApiToken>(&id))?;
         let secret = call.secret_of_new_token(&id, &made.secret_sha256).await?;
         // It goes into a URL or a cookie, so it is as short as can be, and ends with its secret.
@@ -102,10 +105,11 @@ impl TokenService for Api {
         let (call, now_ms) = (self.call(request)?, self.core.ambient.now_ms());
         call.reply(|state| {
             let users: Vec<_> = match call.caller.sees_whole_cloud() {
-                true => state.users.all().collect(),
-                false => state.users.members(call.tenant(), "").collect(),
+                true => state.access.users.all().collect(),
+                false => state.access.users.members(call.tenant(), "").collect(),
             };
-            let mut all: Vec<_> = users.into_iter().flat_map(|user| state.tokens.in_scope(&user.id, "")).collect();
+            let mut all: Vec<_> =
+                users.into_iter().flat_map(|user| state.access.tokens.in_scope(&user.id, "")).collect();
             all.retain(|token| !token.has_expired(now_ms) && call.may_see(state, token));
             all.sort_by_key(|token| &token.id);
             let from = |first: &str| all[all.partition_point(|token| token.id.as_str() < first)..].iter();
@@ -122,7 +126,7 @@ impl TokenService for Api {
             return Err(Status::invalid_argument("give the token's id, which `gcloudctl token list` shows"));
         }
         let id = call.commit(|state| {
-            let token = state.tokens.get(&wanted.into()).filter(|token| call.may_see(state, token));
+            let token = state.access.tokens.get(&wanted.into()).filter(|token| call.may_see(state, token));
             Ok(Action::RevokeToken(token.ok_or_else(|| not_found::<store::ApiToken>(wanted))?.id.clone()))
         });
         Ok(Response::new(RevokeTokenResponse { id: id.await? }))
@@ -131,14 +135,14 @@ impl TokenService for Api {
 
 impl Call<CreateTokenRequest> {
     fn recipient<'a>(&self, state: &'a State) -> Result<&'a store::User, Status> {
-        let (own, name) = (state.users.require(self.user())?, self.message.user.trim());
+        let (own, name) = (state.access.users.require(self.user())?, self.message.user.trim());
         if ["", &own.id].contains(&name) || (name == own.name && self.find_user(state, name).is_err()) {
             return Ok(own);
         }
         let user = self.find_user(state, name).or_else(|missing| {
             // An operator need not name the tenant.
             let may_look = self.caller.sees_whole_cloud();
-            let namesakes = state.users.all().filter(|user| may_look && (user.name == name || user.id == name));
+            let namesakes = state.access.users.all().filter(|user| may_look && (user.name == name || user.id == name));
             match namesakes.collect::<Vec<_>>()[..] {
                 [] => Err(missing),
                 [one] => Ok(one),
@@ -191,13 +195,14 @@ impl<T: Message> Call<T> {
 
     /// The token in use, or for a session the one that it stems from.
     fn root<'a>(&self, state: &'a State) -> Result<&'a store::ApiToken, Status> {
-        let used = state.tokens.require(self.caller.token.as_str())?;
-        if used.root_id.is_empty() { Ok(used) } else { state.tokens.require(&used.root_id) }
+        let used = state.access.tokens.require(self.caller.token.as_str())?;
+        if used.root_id.is_empty() { Ok(used) } else { Ok(state.access.tokens.require(&used.root_id)?) }
     }
 
     /// An admin sees the tokens that work in its tenant alone.
     fn may_see(&self, state: &State, token: &store::ApiToken) -> bool {
-        let home = state.users.require(&token.user_id).ok().filter(|user| !user.operator).map(|user| &user.tenant_ids);
+        let home =
+            state.access.users.require(&token.user_id).ok().filter(|user| !user.operator).map(|user| &user.tenant_ids);
         let is_only_here = match token.tenant_id.as_str() {
             "" => home.is_some_and(|tenants| tenants == &[self.tenant()]),
             only => only == self.tenant(),
@@ -212,7 +217,7 @@ impl<T: Message> Call<T> {
         let time = gpucloud_api::timestamp_if_set;
         ApiToken {
             id: token.id.clone(),
-            user: state.users.require(&token.user_id).map(|user| user.name.clone()).unwrap_or_default(),
+            user: state.access.users.require(&token.user_id).map(|user| user.name.clone()).unwrap_or_default(),
             note: token.note.clone(),
             create_time: time(token.create_time_ms),
             expire_time: time(token.expire_time_ms),

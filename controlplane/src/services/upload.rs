@@ -11,14 +11,14 @@ use gpucloud_api::v1::{CaptureVmRequest, Chunk, Manifest, UploadRequest, Uploade
 use gpucloud_common::ids::HostId;
 use gpucloud_common::text::bounded;
 use gpucloud_common::units::format_mib;
+use gpucloud_state::store::{Happening, Host, Ticket};
+use gpucloud_state::{CLOUD, Object, Owned, State};
 use prost::Message;
 use tonic::{Code, Status, Streaming};
 
 use super::call::Call;
 use super::link_input::MAX_REASON_CHARS;
-use crate::links::Chunks;
-use crate::state::store::{Happening, Host, Ticket};
-use crate::state::{CLOUD, Object, Owned, State};
+use crate::hosts::links::Chunks;
 
 const TICKET_LIFETIME_MS: i64 = 3_600_000;
 /// Its ticket must fit in a request, in hex.
@@ -30,7 +30,7 @@ pub type Tickets = BoxStream<'static, Result<Uploaded, Status>>;
 
 /// What neither its disks nor tenants' images have taken.
 fn room_mib(state: &State, host: &Host) -> u32 {
-    let private = state.images.values().filter(|image| image.tenant_id != CLOUD);
+    let private = state.compute.images.values().filter(|image| image.tenant_id != CLOUD);
     let here = private.filter(|image| image.root.iter().any(|root| host.inventory().blobs.contains(&root.digest)));
     here.map(Image::size_mib).fold(state.free_disk_mib(host).unwrap_or(u32::MAX), u32::saturating_sub)
 }
@@ -65,7 +65,7 @@ impl Call<()> {
     }
 
     fn host_for(&self, state: &State, mib: u32) -> Result<HostId, Status> {
-        let real = state.hosts.all().filter(|host| !host.is_simulated() && !host.unreachable);
+        let real = state.fleet.hosts.all().filter(|host| !host.is_simulated() && !host.unreachable);
         let rooms: Vec<_> = real
             .filter(|host| !state.is_foreign(host, self.tenant()))
             .map(|host| (room_mib(state, host), host))
@@ -82,16 +82,20 @@ impl Call<()> {
 
 impl Call<CaptureVmRequest> {
     pub(super) async fn capture(self) -> Result<Tickets, Status> {
-        let vm = self.leader.read(|state| {
+        let vm = self.leader.read(|state| -> Result<_, Status> {
             let vm = self.own_vm(state, &self.message.vm)?;
             if !matches!(vm.state(), VmState::Stopped | VmState::Failed) {
-                return Err(vm.wrong_state("copied", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
+                return Err(vm
+                    .wrong_state("copied", &format!("stop it first with `gcloudctl vm stop {}`", vm.name))
+                    .into());
             }
             if !vm.has_disk() || state.arrival_of(&vm.id).is_some() {
-                return Err(vm.wrong_state("copied", "it has no disk yet, or its disk is moving"));
+                return Err(vm.wrong_state("copied", "it has no disk yet, or its disk is moving").into());
             }
             if state.home_of(&vm.id).is_some_and(|host| state.is_foreign(host, &vm.tenant_id)) {
-                return Err(vm.wrong_state("copied", "its disk is on another party's host, which keeps no images"));
+                return Err(vm
+                    .wrong_state("copied", "its disk is on another party's host, which keeps no images")
+                    .into());
             }
             self.check_allowance(state, vm.sizes().disk_mib.min(MAX_IMAGE_MIB)).map(|()| vm.clone())
         })?;
@@ -116,7 +120,7 @@ impl<T: Send + Sync + 'static> Call<T> {
         let all_mib = state.images_of(self.tenant()).map(Image::size_mib).fold(mib, u32::saturating_add);
         let nobodys =
             Image { tenant_id: self.tenant().to_owned(), owner_id: self.user().to_owned(), ..Image::default() };
-        state.check_disk_quota(&Owned::from(&nobodys), all_mib)
+        Ok(state.check_disk_quota(&Owned::from(&nobodys), all_mib)?)
     }
 
     /// `describe` gets the manifest that the host has found.

@@ -2,13 +2,13 @@ use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::user_service_server::UserService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, UserId};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{CLOUD, Owned, State, store};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{CLOUD, Owned, State, store};
 
 #[tonic::async_trait]
 impl UserService for Api {
@@ -28,7 +28,8 @@ impl UserService for Api {
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.users.members(call.tenant(), first).map(|user| call.user_view(state, user));
+            let from =
+                |first: &str| state.access.users.members(call.tenant(), first).map(|user| call.user_view(state, user));
             let (users, next_page_token) = paginate(&call.message.page, from, |user| user.name.clone());
             Ok(ListUsersResponse { users, next_page_token })
         })
@@ -84,8 +85,9 @@ impl<T: Message> Call<T> {
 
     /// A member of the tenant. Operators are in every tenant, so they find each other too.
     pub(super) fn find_user<'a>(&self, state: &'a State, name: &str) -> Result<&'a store::User, Status> {
-        let operator = || state.users.find(CLOUD, name).ok().filter(|user| user.operator && self.caller.is_operator());
-        state.users.member(self.tenant(), name).or_else(|missing| operator().ok_or(missing))
+        let operator =
+            || state.access.users.find(CLOUD, name).ok().filter(|user| user.operator && self.caller.is_operator());
+        Ok(state.access.users.member(self.tenant(), name).or_else(|missing| operator().ok_or(missing))?)
     }
 
     pub(super) fn check_may_manage(&self, user: &store::User) -> Result<(), Status> {
@@ -106,7 +108,7 @@ impl<T: Message> Call<T> {
     }
 
     fn reply_with_user(&self, id: &str) -> Reply<User> {
-        self.reply(|state| Ok(self.user_view(state, state.users.require(id)?)))
+        self.reply(|state| Ok(self.user_view(state, state.access.users.require(id)?)))
     }
 
     fn user_view(&self, state: &State, user: &store::User) -> User {

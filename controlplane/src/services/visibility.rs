@@ -1,10 +1,10 @@
 //! Which pools and hosts a caller sees, and which it manages.
 
+use gpucloud_state::store::{Host, Pool};
+use gpucloud_state::{CLOUD, State, not_found};
 use tonic::Status;
 
 use super::call::Call;
-use crate::state::store::{Host, Pool};
-use crate::state::{CLOUD, State, not_found};
 
 impl<T> Call<T> {
     /// It is the operator, or in the pool's provider. The gate has checked its role there.
@@ -18,16 +18,16 @@ impl<T> Call<T> {
 
     pub(super) fn sees(&self, state: &State, host: &Host) -> bool {
         self.sees_pool(state.pool_of(host))
-            || state.meters.rented_on(&host.id).any(|meter| meter.charge().tenant_id == self.tenant())
+            || state.market.meters.rented_on(&host.id).any(|meter| meter.charge().tenant_id == self.tenant())
     }
 
     pub(super) fn seen_pool<'a>(&self, state: &'a State, name: &str) -> Result<&'a Pool, Status> {
-        Some(state.pool(name)?).filter(|pool| self.sees_pool(pool)).ok_or_else(|| not_found::<Pool>(name.trim()))
+        Ok(Some(state.pool(name)?).filter(|pool| self.sees_pool(pool)).ok_or_else(|| not_found::<Pool>(name.trim()))?)
     }
 
     pub(super) fn seen_host<'a>(&self, state: &'a State, name: &str) -> Result<&'a Host, Status> {
-        let host = state.hosts.find(CLOUD, name)?;
-        self.sees(state, host).then_some(host).ok_or_else(|| not_found::<Host>(name.trim()))
+        let host = state.fleet.hosts.find(CLOUD, name)?;
+        Ok(self.sees(state, host).then_some(host).ok_or_else(|| not_found::<Host>(name.trim()))?)
     }
 
     pub(super) fn check_manages(&self, pool: &Pool) -> Result<(), Status> {

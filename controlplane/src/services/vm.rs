@@ -4,19 +4,19 @@ use gpucloud_api::link::open::Target;
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
 use gpucloud_common::money;
+use gpucloud_planner::placement::Wish;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::{Object, State, Topic, store};
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Reply, paginate};
 use super::vm_view::{as_asked, queue_entry, view};
 use super::{Api, vm_image, vm_spec};
-use crate::core::Leader;
-use crate::links::Chunks;
-use crate::loops::placement::Wish;
-use crate::state::store::command::Action;
-use crate::state::store::vm::Claim;
-use crate::state::{Object, State, Topic, store};
-use crate::traces;
+use crate::hosts::links::Chunks;
+use crate::hosts::traces;
+use crate::leader::Leader;
 
 #[tonic::async_trait]
 impl VmService for Api {
@@ -36,7 +36,7 @@ impl VmService for Api {
         let call = self.call(request)?;
         let ids =
             call.once(async |request| call.leader.placer.place(request, Wish::Create(call.new_vms()?)).await).await?;
-        let one = |state: &State, id| state.vms.require(id).map(|vm| view(state, vm));
+        let one = |state: &State, id| state.compute.vms.require(id).map(|vm| view(state, vm));
         call.reply(|state| {
             Ok(CreateVmsResponse { vms: ids.split(',').map(|id| one(state, id)).collect::<Result<_, _>>()? })
         })
@@ -52,7 +52,8 @@ impl VmService for Api {
         let look = leader.placer.look(move |state, _, line| {
             let from = |first: &str| {
                 let waiting = (1..).zip(&line.waiting).skip(first.parse::<usize>().unwrap_or(0).saturating_sub(1));
-                let found = waiting.filter_map(|(position, (id, cause))| Some((position, state.vms.get(id)?, cause)));
+                let found =
+                    waiting.filter_map(|(position, (id, cause))| Some((position, state.compute.vms.get(id)?, cause)));
                 found.filter(|(_, vm, _)| {
                     vm.is_in_line() && only.as_ref().is_none_or(|tenant| tenant.as_str() == vm.tenant_id)
                 })
@@ -74,7 +75,7 @@ impl VmService for Api {
     async fn get_vm_spec(&self, request: Request<GetVmSpecRequest>) -> Reply<CreateVmRequest> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let vm = state.vms.find(call.tenant(), &call.message.vm)?;
+            let vm = state.compute.vms.find(call.tenant(), &call.message.vm)?;
             let spec = vm.shelved.as_ref().and_then(|it| it.spec.as_ref()).unwrap_or(vm.spec());
             Ok(CreateVmRequest { name: vm.name.clone(), ..as_asked(state, spec, vm.node()) })
         })
@@ -83,8 +84,8 @@ impl VmService for Api {
     async fn get_gpu_use(&self, request: Request<GetGpuUseRequest>) -> Reply<GpuUse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let vm = state.vms.find(call.tenant(), &call.message.vm)?;
-            let host = state.hosts.get(&(&vm.host_id).into()).filter(|_| vm.claim() == Claim::Held);
+            let vm = state.compute.vms.find(call.tenant(), &call.message.vm)?;
+            let host = state.fleet.hosts.get(&(&vm.host_id).into()).filter(|_| vm.claim() == Claim::Held);
             let trace = |address: &String| {
                 let percents = call
                     .leader
@@ -104,7 +105,7 @@ impl VmService for Api {
     async fn list_vms(&self, request: Request<ListVmsRequest>) -> Reply<ListVmsResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.vms.in_scope(call.tenant(), first).map(|vm| view(state, vm));
+            let from = |first: &str| state.compute.vms.in_scope(call.tenant(), first).map(|vm| view(state, vm));
             let (vms, next_page_token) = paginate(&call.message.page, from, |vm| vm.name.clone());
             Ok(ListVmsResponse { vms, next_page_token })
         })
@@ -112,8 +113,10 @@ impl VmService for Api {
 
     async fn watch_vm(&self, request: Request<WatchVmRequest>) -> Reply<Self::WatchVmStream> {
         let call = self.call(request)?;
-        let id = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
-        Ok(Response::new(call.watch(Topic::Vm(id.clone()), move |state| Some(view(state, state.vms.get(&id)?)))))
+        let id = self.core.read(|state| state.compute.vms.find(call.tenant(), &call.message.vm).map(Object::id))?;
+        Ok(Response::new(
+            call.watch(Topic::Vm(id.clone()), move |state| Some(view(state, state.compute.vms.get(&id)?))),
+        ))
     }
 
     async fn update_vm(&self, request: Request<UpdateVmRequest>) -> Reply<Vm> {
@@ -170,7 +173,7 @@ impl VmService for Api {
         let call = self.call(request)?;
         let id = call.commit(|state| {
             let vm = call.own_vm(state, &call.message.vm)?;
-            if let Some(job) = state.jobs.get(&(&vm.job_id).into()) {
+            if let Some(job) = state.compute.jobs.get(&(&vm.job_id).into()) {
                 return Err(Status::failed_precondition(format!(
                     "the VM {} holds the log and the files of a job; `gcloudctl job delete {}` deletes both",
                     vm.name, job.name
@@ -193,7 +196,7 @@ impl VmService for Api {
         // sshd decides who logs in, but the console asks for no password.
         let vm = self.core.read(|state| match target {
             Target::Console => call.own_vm(state, &first.vm).cloned(),
-            _ => state.vms.find(call.tenant(), &first.vm).cloned(),
+            _ => Ok(state.compute.vms.find(call.tenant(), &first.vm)?.clone()),
         })?;
         call.witness(store::Happening::to(&vm.owned(), &target.as_str_name().to_lowercase())).await?;
         let to_guest = stream::iter([Ok(first)]).chain(messages).map_ok(|message| Chunk { data: message.data });
@@ -203,7 +206,7 @@ impl VmService for Api {
     async fn read_vm_log(&self, request: Request<ReadVmLogRequest>) -> Reply<Chunks> {
         let call = self.call(request)?;
         let target = if call.message.follow { Target::FollowLog } else { Target::Log };
-        let vm = self.core.read(|state| state.vms.find(call.tenant(), &call.message.vm).cloned())?;
+        let vm = self.core.read(|state| state.compute.vms.find(call.tenant(), &call.message.vm).cloned())?;
         call.leader.open_vm(vm, target, stream::pending().boxed()).await
     }
 }
@@ -215,7 +218,7 @@ impl Leader {
             return Ok(Response::new(stream::empty().boxed()));
         }
         if !reads_log && vm.claim() != Claim::Held {
-            return Err(vm.wrong_state("reached", &format!("start it with `gcloudctl vm start {}`", vm.name)));
+            return Err(vm.wrong_state("reached", &format!("start it with `gcloudctl vm start {}`", vm.name)).into());
         }
         let open = Open { vm_id: vm.id, target: target.into(), ..Open::default() };
         self.links.open((&vm.host_id).into(), open, to_guest).await.map(Response::new)
@@ -224,7 +227,7 @@ impl Leader {
 
 impl<T: Message> Call<T> {
     pub(super) fn own_vm<'a>(&self, state: &'a State, name: &str) -> Result<&'a store::Vm, Status> {
-        let vm = state.vms.find(self.tenant(), name)?;
+        let vm = state.compute.vms.find(self.tenant(), name)?;
         self.caller.check_owns(state, &vm.owned()).map(|()| vm)
     }
 
@@ -233,6 +236,6 @@ impl<T: Message> Call<T> {
     }
 
     fn reply_with_vm(&self, name: &str) -> Reply<Vm> {
-        self.reply(|state| Ok(view(state, state.vms.find(self.tenant(), name)?)))
+        self.reply(|state| Ok(view(state, state.compute.vms.find(self.tenant(), name)?)))
     }
 }

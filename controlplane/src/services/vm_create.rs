@@ -4,6 +4,9 @@ use gpucloud_api::v1::vm::HeldGpu;
 use gpucloud_api::v1::{CreateVmRequest, CreateVmsRequest, Preview, VolumeMount, preview};
 use gpucloud_common::ids::{self, VmId};
 use gpucloud_common::spec;
+use gpucloud_planner::placement::place_new;
+use gpucloud_state::store::{Attachment, Placement, Vm, VmSpec};
+use gpucloud_state::{State, StoreKind, image_name};
 use prost::Message;
 use tonic::Status;
 
@@ -11,9 +14,6 @@ use super::call::{Call, name_or_made_up};
 use super::vm_view::terms;
 use super::volume::volume_path;
 use super::{vm_image, vm_spec};
-use crate::loops::placement::place_new;
-use crate::state::store::{Attachment, Placement, Vm, VmSpec};
-use crate::state::{State, StoreKind, image_name};
 
 const MAX_COUNT: u32 = 64;
 
@@ -57,7 +57,8 @@ impl<T: Message> Call<T> {
     /// 0 means 1.
     pub(super) fn multiplied(&self, model: Vm, count: u32) -> Result<Vec<Vm>, Status> {
         let is_unplaced = |id: &str| {
-            self.leader.read(|state| state.stores.get(id).is_some_and(|it| it.directory.is_none() && !it.has_disk()))
+            self.leader
+                .read(|state| state.storage.stores.get(id).is_some_and(|it| it.directory.is_none() && !it.has_disk()))
         };
         let obstacle = match model.spec() {
             _ if count <= 1 => return Ok(vec![model]),
@@ -109,7 +110,7 @@ impl Call<CreateVmsRequest> {
 
 fn place(state: &State, vm: &Vm, placement: Placement, displaced_bid: i64) -> preview::Place {
     let rental = state.terms_for(vm, &placement, displaced_bid).ok().flatten();
-    let host = state.hosts.get(&(&placement.host_id).into());
+    let host = state.fleet.hosts.get(&(&placement.host_id).into());
     let gpus = placement.gpus.iter().filter_map(|address| host?.gpu(address));
     preview::Place {
         name: vm.name.clone(),

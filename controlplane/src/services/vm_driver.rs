@@ -2,10 +2,9 @@
 
 use gpucloud_api::v1::Manifest;
 use gpucloud_api::v1::manifest::Driver;
-
-use crate::loops::images::manifest_of;
-use crate::state::State;
-use crate::state::store::Vm;
+use gpucloud_planner::images::manifest_of;
+use gpucloud_state::State;
+use gpucloud_state::store::Vm;
 
 /// The `torch` on PyPI is built for this major version of CUDA, and needs a driver that supports it.
 const TORCH_CUDA_MAJOR: u32 = 13;
@@ -36,7 +35,7 @@ mod tests {
     use gpucloud_api::link::Image;
 
     use super::*;
-    use crate::loops::images::choice;
+    use gpucloud_planner::images::choice;
 
     fn manifest(cuda_version: &str) -> Manifest {
         Manifest { driver: Driver::Nvidia.into(), cuda_version: cuda_version.into(), ..Manifest::default() }
@@ -53,7 +52,7 @@ mod tests {
     fn a_vm_that_chose_its_image_before_the_build_is_warned_too() {
         let mut state = State::default();
         let vm = Vm { image: Some(choice(&state, "nvidia")), ..Vm::default() };
-        state.images.insert("nvidia".into(), Image { manifest: Some(manifest("12.4")), ..Image::default() });
+        state.compute.images.insert("nvidia".into(), Image { manifest: Some(manifest("12.4")), ..Image::default() });
         assert!(old_driver_warning(&state, &vm).is_some());
     }
 }

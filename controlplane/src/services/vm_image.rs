@@ -4,11 +4,11 @@ use gpucloud_api::v1::manifest::Driver;
 use gpucloud_common::text::quoted;
 use gpucloud_common::units::{GIB, format_mib};
 use gpucloud_common::{Invalid, invalid};
+use gpucloud_planner::images::{self, has_mig, is_forbidden, manifest_of};
+use gpucloud_state::store::Vm;
+use gpucloud_state::{State, image_name};
 
 use super::image;
-use crate::loops::images::{self, has_mig, is_forbidden, manifest_of};
-use crate::state::store::Vm;
-use crate::state::{State, image_name};
 
 /// No host's default disk is smaller while it has room.
 const USUAL_DISK_MIB: u32 = 10 * GIB;
@@ -33,7 +33,7 @@ pub fn with_image(state: &State, mut vm: Vm) -> Result<Vm, Invalid> {
     if !vm.takes_any_image() {
         vm.image = Some(images::choice(state, &vm.spec().image));
     }
-    let least_mib = state.images.get(vm.image_key()).map_or(0, |image| image.min_disk_mib());
+    let least_mib = state.compute.images.get(vm.image_key()).map_or(0, |image| image.min_disk_mib());
     match vm.spec().disk_mib {
         Some(mib) if mib < least_mib => {
             let name = image_name(vm.image_key());
@@ -48,7 +48,8 @@ pub fn with_image(state: &State, mut vm: Vm) -> Result<Vm, Invalid> {
 /// Fails if no model that the VM accepts goes with its image and its MIG profiles.
 pub fn check_suits(state: &State, vm: &Vm) -> Result<(), Invalid> {
     let (spec, name) = (vm.spec(), image_name(vm.image_key()));
-    let accepted = || state.catalogue.models().iter().filter(|model| spec.gpu().count > 0 && spec.gpu().accepts(model));
+    let accepted =
+        || state.fleet.catalogue.models().iter().filter(|model| spec.gpu().count > 0 && spec.gpu().accepts(model));
     if !spec.mig.is_empty() && !accepted().any(has_mig) {
         return Err(invalid!("--mig needs a GPU that has MIG, such as an a100 or an h100"));
     }

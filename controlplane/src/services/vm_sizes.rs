@@ -2,9 +2,8 @@
 
 use gpucloud_api::v1::Sizes;
 use gpucloud_common::units::format_mib;
-
-use crate::loops::fleet::MAX_DEFAULT_JOB_DISK_MIB;
-use crate::state::store::{Host, Vm};
+use gpucloud_planner::placement::fleet::MAX_DEFAULT_JOB_DISK_MIB;
+use gpucloud_state::store::{Host, Vm};
 
 /// A host's defaults change a little from one start of its daemon to the next, so a size within a tenth is not short.
 fn is_short(given: u32, usual: u32) -> bool {

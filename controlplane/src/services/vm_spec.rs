@@ -14,19 +14,19 @@ use gpucloud_common::spec::{DISK_MIB, MEMORY_MIB, MIN_IDLE_TIMEOUT_S, VCPUS, mig
 use gpucloud_common::units::{GIB, MAX_MBIT, format_mib};
 use gpucloud_common::{Invalid, invalid, money};
 use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
+use gpucloud_state::store::{Pool, VmSpec};
+use gpucloud_state::{State, StoreKind, changed_limits, changed_timeouts, not_found};
 use tonic::Status;
 
 use super::vm_image;
-use crate::identity::caller::Caller;
-use crate::state::store::{Pool, VmSpec};
-use crate::state::{State, StoreKind, changed_limits, changed_timeouts, not_found};
+use crate::leader::caller::Caller;
 
 const PRIORITIES: RangeInclusive<i32> = -MAX_TENANT_PRIORITY..=1000;
 const MAX_SSH_KEYS: usize = 32;
 const MAX_PORTS: usize = 16;
 
 pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<VmSpec, Status> {
-    let gpu = parse_request(&state.catalogue, &request.gpu, request.gpu_count, request.min_vram_mib)?;
+    let gpu = parse_request(&state.fleet.catalogue, &request.gpu, request.gpu_count, request.min_vram_mib)?;
     let mut ssh_keys = Vec::new();
     for text in &request.ssh_keys {
         ssh_keys.extend(parse_public_keys(text)?.into_iter().map(|key| key.line));
@@ -59,15 +59,15 @@ pub fn created(state: &State, caller: &Caller, request: &CreateVmRequest) -> Res
 
 pub fn updated(state: &State, caller: &Caller, old: &VmSpec, request: &UpdateVmRequest) -> Result<VmSpec, Status> {
     let gpu = match (&request.gpu, request.gpu_count, request.min_vram_mib) {
-        (Some(text), count, min_vram_mib) => parse_request(&state.catalogue, text, count, min_vram_mib)?,
+        (Some(text), count, min_vram_mib) => parse_request(&state.fleet.catalogue, text, count, min_vram_mib)?,
         (None, None, None) => old.gpu().clone(),
         (None, count, min_vram_mib) if old.gpu().count == 0 => {
-            parse_request(&state.catalogue, "", count, min_vram_mib)?
+            parse_request(&state.fleet.catalogue, "", count, min_vram_mib)?
         }
         (None, count, min_vram_mib) => {
             let (count, min_vram_mib) =
                 (count.or(Some(old.gpu().count)), min_vram_mib.or(Some(old.gpu().min_vram_mib)));
-            parse_request(&state.catalogue, &old.gpu().alternatives(), count, min_vram_mib)?
+            parse_request(&state.fleet.catalogue, &old.gpu().alternatives(), count, min_vram_mib)?
         }
     };
     let spot = request.spot.unwrap_or(old.spot);
@@ -98,7 +98,7 @@ fn pool_id(state: &State, caller: &Caller, request: &CreateVmRequest) -> Result<
         name => {
             let pool =
                 Some(state.pool(name)?).filter(|it| caller.is_operator() || it.is_shown_to(caller.tenant.as_str()));
-            pool.map(|pool| pool.id.clone()).ok_or_else(|| not_found::<Pool>(name))
+            Ok(pool.map(|pool| pool.id.clone()).ok_or_else(|| not_found::<Pool>(name))?)
         }
     }
 }
@@ -134,7 +134,7 @@ pub fn checked_timeouts(timeouts: Option<Timeouts>) -> Result<Option<Timeouts>, 
 
 fn shares(state: &State, caller: &Caller, wanted: &[ShareMount]) -> Result<Vec<ShareMount>, Status> {
     let resolve = |mount: &ShareMount| {
-        let share = state.stores.find(StoreKind::Share, caller.tenant.as_str(), &mount.share)?;
+        let share = state.storage.stores.find(StoreKind::Share, caller.tenant.as_str(), &mount.share)?;
         if share.only_owner_writes
             && !mount.read_only
             && !share.read_only

@@ -6,13 +6,13 @@ use gpucloud_api::timestamp;
 use gpucloud_api::v1::vm::{HeldGpu, State as VmState};
 use gpucloud_api::v1::*;
 use gpucloud_common::guest::SSH_USER;
+use gpucloud_planner::placement::queue::party_of;
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::{State, image_name, store};
 
 use super::vm_driver::old_driver_warning;
 use super::vm_sizes::shrunk_size_warnings;
 use super::volume::shown_path;
-use crate::loops::queue::party_of;
-use crate::state::store::vm::Claim;
-use crate::state::{State, image_name, store};
 
 pub fn terms(state: &State, rental: &store::Rental, gpus: usize, disk_mib: u32) -> Terms {
     Terms {
@@ -26,18 +26,18 @@ pub fn terms(state: &State, rental: &store::Rental, gpus: usize, disk_mib: u32) 
 }
 
 fn store_name(state: &State, id: &str) -> String {
-    state.stores.get(id).map(|store| store.name.clone()).unwrap_or_default()
+    state.storage.stores.get(id).map(|store| store.name.clone()).unwrap_or_default()
 }
 
 fn cluster_name(state: &State, node: &store::Node) -> String {
-    state.clusters.get(&(&node.cluster_id).into()).map(|cluster| cluster.name.clone()).unwrap_or_default()
+    state.kubernetes.clusters.get(&(&node.cluster_id).into()).map(|cluster| cluster.name.clone()).unwrap_or_default()
 }
 
 pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let spec = vm.spec();
     let sizes =
         vm.sizes.unwrap_or(Sizes { vcpus: spec.vcpus(), memory_mib: spec.memory_mib(), disk_mib: spec.disk_mib() });
-    let host = state.hosts.get(&(&vm.host_id).into());
+    let host = state.fleet.hosts.get(&(&vm.host_id).into());
     let holds = vm.claim() == Claim::Held;
     let (vm_state, reason) = match (host, state.awaited_by(vm).filter(|_| !holds)) {
         (Some(host), _) if holds && host.unreachable => (VmState::Unknown, "its host is unreachable".to_owned()),
@@ -50,7 +50,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
     let share = |mount: &ShareMount| ShareMount {
         share: store_name(state, &mount.share),
         path: mount.path.clone(),
-        read_only: mount.read_only || state.stores.get(&mount.share).is_some_and(|share| share.read_only),
+        read_only: mount.read_only || state.storage.stores.get(&mount.share).is_some_and(|share| share.read_only),
     };
     let held_gpu = |address: &String| {
         let gpu = host.and_then(|host| host.gpu(address)).cloned().unwrap_or_default();
@@ -79,8 +79,10 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         )
     });
     let pool = host.map(|host| state.pool_of(host)).or_else(|| state.pool(&spec.pool_id).ok());
-    let rental =
-        vm.rental.as_deref().filter(|it| it.is_live || (grace.is_none() && state.meters.get(&vm.id, true).is_some()));
+    let rental = vm
+        .rental
+        .as_deref()
+        .filter(|it| it.is_live || (grace.is_none() && state.market.meters.get(&vm.id, true).is_some()));
     let warnings = vm
         .gpus
         .iter()
@@ -108,7 +110,7 @@ pub fn view(state: &State, vm: &store::Vm) -> Vm {
         driver_error: if vm_state == VmState::Starting { vm.driver_error.clone() } else { String::new() },
         unmanaged: vm.unmanaged,
         mig: spec.mig.clone(),
-        job: state.jobs.get(&(&vm.job_id).into()).map(|job| job.name.clone()).unwrap_or_default(),
+        job: state.compute.jobs.get(&(&vm.job_id).into()).map(|job| job.name.clone()).unwrap_or_default(),
         cluster: cluster_name(state, vm.node()),
         image_digest: vm.image_digest.clone(),
         on_preempt: spec.on_preempt,

@@ -11,16 +11,16 @@ use gpucloud_api::v1::*;
 use gpucloud_common::Invalid;
 use gpucloud_common::ids::{SnapshotId, VolumeId};
 use gpucloud_common::text::printable;
+use gpucloud_state::store::attachment::Phase;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{self, Store};
+use gpucloud_state::{Object, State, StoreKind};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, name_or_made_up, paginate};
 use super::storage::work_on;
-use crate::state::store::attachment::Phase;
-use crate::state::store::command::Action;
-use crate::state::store::{self, Store};
-use crate::state::{Object, State, StoreKind};
 
 const VOLUME: StoreKind = StoreKind::Volume;
 
@@ -43,8 +43,9 @@ impl VolumeService for Api {
     async fn list_volumes(&self, request: Request<ListVolumesRequest>) -> Reply<ListVolumesResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from =
-                |first: &str| state.stores.of_kind(VOLUME).in_scope(call.tenant(), first).map(|it| view(state, it));
+            let from = |first: &str| {
+                state.storage.stores.of_kind(VOLUME).in_scope(call.tenant(), first).map(|it| view(state, it))
+            };
             let (volumes, next_page_token) = paginate(&call.message.page, from, |volume| volume.name.clone());
             Ok(ListVolumesResponse { volumes, next_page_token })
         })
@@ -151,18 +152,18 @@ impl<T: Message> Call<T> {
 
     async fn act_on_snapshot(&self, volume: &str, snapshot: &str, kind: Kind) -> Reply<Volume> {
         self.change_volume(volume, |_, volume| {
-            volume.find_snapshot(snapshot).map(|it| use_snapshot(volume, kind, it.id.clone(), it.name.clone()))
+            Ok(volume.find_snapshot(snapshot).map(|it| use_snapshot(volume, kind, it.id.clone(), it.name.clone()))?)
         })
         .await
     }
 
     fn reply_with_volume(&self, name: &str) -> Reply<Volume> {
-        self.reply(|state| Ok(view(state, state.stores.find(VOLUME, self.tenant(), name)?)))
+        self.reply(|state| Ok(view(state, state.storage.stores.find(VOLUME, self.tenant(), name)?)))
     }
 }
 
 fn view(state: &State, volume: &Store) -> Volume {
-    let ((work, reason), vm) = (work_on(state, volume), state.vms.using(&volume.id).next());
+    let ((work, reason), vm) = (work_on(state, volume), state.compute.vms.using(&volume.id).next());
     let attachment = vm.and_then(|vm| vm.attachment(&volume.id));
     let volume_state = match (work, attachment.map(store::Attachment::phase)) {
         _ if !volume.lost_host_id.is_empty() => VolumeState::Failed,

@@ -3,12 +3,12 @@ use gpucloud_api::v1::webhook::Topic;
 use gpucloud_api::v1::webhook_service_server::WebhookService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, WebhookId};
+use gpucloud_state::store::command::Action;
+use gpucloud_state::{State, store};
 use tonic::{Request, Response, Status};
 
 use super::Api;
 use super::call::{Call, Reply, paginate};
-use crate::state::store::command::Action;
-use crate::state::{State, store};
 use crate::webhook::{self, Message, Url};
 
 #[tonic::async_trait]
@@ -44,7 +44,7 @@ impl WebhookService for Api {
     async fn list_webhooks(&self, request: Request<ListWebhooksRequest>) -> Reply<ListWebhooksResponse> {
         let call = self.call(request)?;
         call.reply(|state| {
-            let from = |first: &str| state.webhooks.in_scope(call.tenant(), first).map(view);
+            let from = |first: &str| state.audit.webhooks.in_scope(call.tenant(), first).map(view);
             let (webhooks, next_page_token) = paginate(&call.message.page, from, |webhook| webhook.name.clone());
             Ok(ListWebhooksResponse { webhooks, next_page_token })
         })
@@ -76,7 +76,7 @@ impl WebhookService for Api {
 
 impl<T> Call<T> {
     fn own_webhook<'a>(&self, state: &'a State, name: &str) -> Result<&'a store::Webhook, Status> {
-        match state.webhooks.find(self.tenant(), name)? {
+        match state.audit.webhooks.find(self.tenant(), name)? {
             found if found.whole_cloud && !self.caller.is_operator() => {
                 Err(Status::permission_denied("it is an operator's"))
             }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_controlplane::store::vm::Claim;
-use gpucloud_controlplane::{Controller, State};
+use gpucloud_controlplane::Controller;
 use gpucloud_hostd::{Backend, SimulatedHost};
+use gpucloud_state::State;
+use gpucloud_state::store::vm::Claim;
+use prost::Message;
 
 use crate::machine::Machine;
 use crate::users::Ledger;
@@ -62,16 +64,21 @@ impl Checks {
 
     fn check_state(&mut self, state: &State, ledger: &Ledger) {
         let (revision, mut digest) = (state.cloud.revision, DefaultHasher::new());
-        gpucloud_raft::export(state).hash(&mut digest);
+        state.export().for_each(|record| record.encode_to_vec().hash(&mut digest));
         let first = *self.digests.entry(revision).or_insert(digest.finish());
         assert_eq!(first, digest.finish(), "two controllers had different states at revision {revision}");
 
-        let gpus_of = |has: fn(&gpucloud_controlplane::store::Vm) -> bool| {
-            state.vms.all().filter(move |vm| has(vm)).flat_map(|vm| vm.gpus.iter().map(|gpu| (&vm.host_id, gpu)))
+        let gpus_of = |has: fn(&gpucloud_state::store::Vm) -> bool| {
+            state
+                .compute
+                .vms
+                .all()
+                .filter(move |vm| has(vm))
+                .flat_map(|vm| vm.gpus.iter().map(|gpu| (&vm.host_id, gpu)))
         };
         assert_distinct(gpus_of(|vm| vm.claim() == Claim::Held), "a GPU has two owners");
         assert_distinct(gpus_of(|vm| vm.claim() != Claim::None && !vm.is_leaving()), "a GPU is promised twice");
-        let tags = state.vms.all().filter_map(|vm| vm.spec().disk_mib);
+        let tags = state.compute.vms.all().filter_map(|vm| vm.spec().disk_mib);
         assert_distinct(
             tags.chain(ledger.refused.iter().copied()),
             "a create made two VMs, or was refused and made one",
@@ -82,7 +89,7 @@ impl Checks {
         );
 
         for (id, promise) in ledger.vms.iter().filter(|(_, promise)| promise.as_of.is_some_and(|at| at <= revision)) {
-            match state.vms.require(id) {
+            match state.compute.vms.require(id) {
                 Ok(vm) => {
                     assert!(!promise.is_deleted || vm.state() == VmState::Deleting, "the deletion of {id} is lost")
                 }
@@ -105,19 +112,20 @@ pub fn converged(world: &World) -> Result<(), String> {
     let members = leader.members();
     require(members.len() == world.controllers.len() && members.iter().all(|it| it.voter), &format!("{members:?}"))?;
     leader.inspect(|state| {
-        require(state.controllers.all().count() == members.len(), "a controller is still on its way in or out")?;
+        require(state.fleet.controllers.all().count() == members.len(), "a controller is still on its way in or out")?;
         let spoken = world.controllers.iter().map(|machine| world.machines[*machine].newest_protocol).min();
         require(Some(state.cloud.protocol) == spoken, "the newest common version is not in force")?;
-        for vm in state.vms.all() {
+        for vm in state.compute.vms.all() {
             let is_settled =
                 matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed) || vm.is_in_line();
             require(is_settled, &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason))?;
         }
         for host in world.machines.iter().flat_map(|machine| &machine.hosts) {
             let (id, running) = (host.id().as_str(), running_on(host));
-            let known = state.hosts.require(id).map_err(|_| "a host has not joined")?;
+            let known = state.fleet.hosts.require(id).map_err(|_| "a host has not joined")?;
             require(!known.unreachable && known.orphans.is_empty(), &format!("{known:?}"))?;
-            let holding = state.vms.on_host(id).filter(|vm| vm.claim() == Claim::Held).map(|vm| (&vm.id, &vm.gpus));
+            let holding =
+                state.compute.vms.on_host(id).filter(|vm| vm.claim() == Claim::Held).map(|vm| (&vm.id, &vm.gpus));
             require(
                 holding.eq(running.iter().map(|vm| (&vm.id, &vm.gpu_addresses))),
                 &format!("{id} runs {running:?}"),

@@ -15,6 +15,8 @@ use gpucloud_client::{Client, call};
 use gpucloud_common::node::{NodeKey, Protocols};
 use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, System, genesis};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
+use gpucloud_raft::StateMachine;
+use gpucloud_state::store::{Record, record};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::sleep;
 
@@ -128,8 +130,9 @@ impl Machine {
     /// Returns the operator's token.
     pub fn found(&mut self) -> Token {
         let genesis::Genesis { identity, mut state, token } = genesis::found(&self.config(), "").unwrap();
-
-        state.cloud.settings.as_mut().unwrap().spot_notice_s = 2;
+        let mut cloud = state.cloud.clone();
+        cloud.settings.as_mut().unwrap().spot_notice_s = 2;
+        state.import(Record { object: Some(record::Object::Cloud(cloud)) });
         let disk = self.files.lock().unwrap().disk.clone();
         self.power_on().block_on(async { open(disk).seed(identity.member.id, &state).await }).unwrap();
         self.files.lock().unwrap().identity = Some(identity);

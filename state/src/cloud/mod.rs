@@ -1,0 +1,8 @@
+//! The cloud's own record: its settings, its protocol version, its clock and its restores.
+
+pub(crate) mod clock;
+pub(crate) mod commands;
+pub(crate) mod founding;
+pub(crate) mod protocol;
+pub(crate) mod restore;
+pub(crate) mod settings;
