@@ -9,8 +9,9 @@ SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh age
 	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh packaging/debian/*.prerm
 # What only `make test-full` runs: the module `full`, and tests that each boot several VMs or wait out timeouts.
 SLOW := full:: real_servers:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm a_share_can_have_more_files
+SLOW_KUBERNETES := $(addprefix with_kubernetes::,bridged:: faults:: gpu_image:: guide:: managed:: terraform::)
 
-.PHONY: deb soak fuzz golden demo demo-down test e2e test-clients test-kubernetes test-cloud-hypervisor test-full sim lint bench test-tools
+.PHONY: ci lint-clients deb soak fuzz golden demo demo-down test e2e test-clients test-kubernetes test-cloud-hypervisor test-full sim lint bench test-tools
 .NOTPARALLEL:
 
 demo:
@@ -31,17 +32,29 @@ test-tools:
 
 lint: test-tools
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
+	@# Only the host's code differs without libvirt, and the daemon uses all of that.
+	cargo clippy --locked --workspace --bin gpucloudd -- -D warnings
 	shellcheck $(SHELL_SOURCES)
 
-# Images are built first, because tests have no route to Debian's mirrors. The rigs run last: see docs/testing.md.
+lint-clients:
+	PATH="$(TARGET)/debug:$$PATH" scripts/check-protos
+	cd console && export PATH="$(TARGET)/debug:$$PATH" && biome ci --error-on-warnings && CONDA_PREFIX="$(TARGET)/debug/clients" tsc
+	cd monitoring && "$(TARGET)/debug/promtool" check rules alerts.yml && "$(TARGET)/debug/promtool" test rules alerts.test.yml
+
+# All that `test`, `test-clients` and `test-kubernetes` check, in one run. A cold build has nothing to reuse, and is
+# faster without incremental compilation.
+ci: export CARGO_INCREMENTAL = 0
+ci: test-tools
+	scripts/prepare-ci "$(TARGET)"
+	scripts/run-tests $(addprefix --skip ,$(SLOW) $(SLOW_KUBERNETES))
+
+# Images are built first, because tests have no route to Debian's mirrors.
 test: lint
 	cargo build $(EVERYTHING)
 	"$(TARGET)/debug/gpucloudd" image build base
 	"$(TARGET)/debug/gpucloudd" image build integration/recipes/rig
-	$(ISOLATED) cargo test $(EVERYTHING) --no-fail-fast --tests -- --skip passthrough:: --skip power_cut:: --skip with_kubernetes:: --skip clients:: $(addprefix --skip ,$(SLOW))
-	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- passthrough:: power_cut::
+	scripts/run-tests $(addprefix --skip ,with_kubernetes:: clients:: $(SLOW))
 	@echo "Not run: Chromium, Terraform and the other clients, Kubernetes, the GPU images, the stand-in servers, and the conformance suite of the three VMMs, cloud-hypervisor among them. \`make test-full\` runs them."
 
 e2e:
@@ -52,11 +65,9 @@ test-clients: test-tools
 	cargo build $(EVERYTHING)
 	@scripts/unpack-clients "$(TARGET)/debug"
 	@scripts/install-packages browser
-	PATH="$(TARGET)/debug:$$PATH" scripts/check-protos
-	cd console && export PATH="$(TARGET)/debug:$$PATH" && biome ci --error-on-warnings && CONDA_PREFIX="$(TARGET)/debug/clients" tsc
-	cd monitoring && "$(TARGET)/debug/promtool" check rules alerts.yml && "$(TARGET)/debug/promtool" test rules alerts.test.yml
+	$(MAKE) lint-clients
 	"$(TARGET)/debug/gpucloudd" image build base
-	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- clients::$(ONLY)
+	scripts/run-tests clients::$(ONLY)
 
 test-kubernetes: test-tools
 	cargo build $(EVERYTHING)
@@ -67,7 +78,7 @@ test-kubernetes: test-tools
 	"$(TARGET)/debug/gpucloudd" image build kubernetes
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- with_kubernetes::$(or $(ONLY),spot)
 
-test-full: test test-clients test-kubernetes
+test-full: ci
 	@scripts/install-packages deb
 	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/cloud-tools integration/recipes/stand-in integration/recipes/server; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done

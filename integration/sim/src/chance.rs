@@ -1,9 +1,9 @@
 //! The one source of randomness, and a count of what happened.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_long, c_uint, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 static STATE: AtomicU64 = AtomicU64::new(0);
 /// Apart, so that what a library asks for, as when logging is on, does not change the run.
@@ -59,4 +59,29 @@ unsafe extern "C" fn getrandom(buffer: *mut c_void, length: usize, _flags: c_uin
         unsafe { buffer.cast::<u8>().add(offset).write(draw(&LIBRARIES_STATE) as u8) };
     }
     length as isize
+}
+
+/// Takes the place of libc's too, because ring asks the kernel for its randomness through this function. Keys are then
+/// seeded, and so are the lengths of signatures, which decide when the log is compacted. All other calls go to libc.
+///
+/// # Safety
+///
+/// The arguments must be valid for that system call. On x86-64 a variadic caller passes integers as a plain one does.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+    if number == libc::SYS_getrandom {
+        // SAFETY: these are the buffer and the length of that call.
+        return unsafe { getrandom(a as *mut c_void, b, 0) } as c_long;
+    }
+    // No lock may guard this, since a lock waits through this very function.
+    static LIBCS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    if LIBCS.load(Ordering::Relaxed).is_null() {
+        // SAFETY: the name is a C string.
+        LIBCS.store(unsafe { libc::dlsym(libc::RTLD_NEXT, c"syscall".as_ptr()) }, Ordering::Relaxed);
+    }
+    // SAFETY: libc's `syscall` has this type, and the caller vouches for the arguments.
+    unsafe {
+        let original: unsafe extern "C" fn(c_long, ...) -> c_long = std::mem::transmute(LIBCS.load(Ordering::Relaxed));
+        original(number, a, b, c, d, e, f)
+    }
 }

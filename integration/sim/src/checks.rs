@@ -1,38 +1,50 @@
 //! What must hold after every step, and once all faults have healed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::fmt::Debug;
+use std::hash::{DefaultHasher, Hash};
 
+use gpucloud_api::link::{Holdings, VmOrder};
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_controlplane::Controller;
-use gpucloud_hostd::{Backend, SimulatedHost};
 use gpucloud_state::State;
+use gpucloud_state::store::Vm;
 use gpucloud_state::store::vm::Claim;
-use prost::Message;
 
 use crate::machine::Machine;
+use crate::snapshot::Snapshot;
 use crate::users::Ledger;
+use crate::workloads::{clusters, jobs, rentals, volumes};
 use crate::world::World;
 
 #[derive(Default)]
 pub struct Checks {
-    /// Of every state that any controller has ever had, by revision.
+    /// The digest of every state that any controller has ever had, by revision.
     digests: BTreeMap<u64, u64>,
-    /// By machine.
+    /// The revision that each controller had at the last step, by its machine.
     revisions: BTreeMap<usize, u64>,
-    /// Of when each controller reached each revision. Two runs of a seed must agree on it.
+    /// The state with the highest revision so far.
+    newest: Snapshot,
+    volume_copies: volumes::Copies,
+    pub stopwatch: rentals::Stopwatch,
+    /// A hash of when each controller reached each revision. Two runs of a seed must agree on it.
     pub trace: DefaultHasher,
 }
 
-/// The VMs that run on it, by the host's own account.
-fn running_on(host: &SimulatedHost) -> Vec<gpucloud_api::link::VmOrder> {
-    let holdings = host.holdings().unwrap().unwrap_or_default();
-    holdings.vms.into_iter().filter(|held| held.active).filter_map(|held| held.order).collect()
+/// What each host has by its own account, by the host's id.
+fn holdings_of(machines: &[Machine]) -> BTreeMap<String, Holdings> {
+    machines.iter().flat_map(Machine::holdings).collect()
 }
 
-fn assert_distinct<T: Ord + std::fmt::Debug>(items: impl Iterator<Item = T>, fault: &str) {
+fn running_vms(holdings: &Holdings) -> impl Iterator<Item = &VmOrder> {
+    holdings.vms.iter().filter(|vm| vm.active).filter_map(|vm| vm.order.as_ref())
+}
+
+fn assert_distinct<T: Ord + Debug>(items: impl Iterator<Item = T>, fault: &str) {
     let mut seen = BTreeSet::new();
-    items.for_each(|item| assert!(seen.replace(item).is_none(), "{fault}: {seen:?}"));
+    for item in items {
+        assert!(seen.replace(item).is_none(), "{fault}: {seen:?}");
+    }
 }
 
 impl Checks {
@@ -54,83 +66,111 @@ impl Checks {
                 }
             });
         }
-        let newest = self.digests.keys().next_back().copied();
-        ledger.vms.values_mut().for_each(|promise| promise.as_of = promise.as_of.or(newest));
+        for promise in ledger.vms.values_mut().chain(ledger.objects.values_mut()) {
+            promise.as_of.get_or_insert(self.newest.cloud.revision);
+        }
+        self.stopwatch.count_step(&self.newest);
+
         // A host acts on an order in one step, and its report is committed in a later one.
-        for host in machines.iter().flat_map(|machine| &machine.hosts).filter(|_| has_changed) {
-            assert_distinct(running_on(host).into_iter().flat_map(|vm| vm.gpu_addresses), "two VMs run on one GPU");
+        if has_changed {
+            let hosts = holdings_of(machines);
+            for holdings in hosts.values() {
+                assert_distinct(running_vms(holdings).flat_map(|vm| &vm.gpu_addresses), "two VMs run on one GPU");
+            }
+            self.volume_copies.check(&hosts, ledger);
         }
     }
 
     fn check_state(&mut self, state: &State, ledger: &Ledger) {
-        let (revision, mut digest) = (state.cloud.revision, DefaultHasher::new());
-        state.export().for_each(|record| record.encode_to_vec().hash(&mut digest));
-        let first = *self.digests.entry(revision).or_insert(digest.finish());
-        assert_eq!(first, digest.finish(), "two controllers had different states at revision {revision}");
+        let snapshot = Snapshot::of(state);
+        let revision = snapshot.cloud.revision;
+        let first = *self.digests.entry(revision).or_insert(snapshot.digest);
+        assert_eq!(first, snapshot.digest, "two controllers had different states at revision {revision}");
+        let is_too_soon = state.is_founded() && snapshot.cloud.protocol > state.common_protocol();
+        assert!(!is_too_soon, "a protocol version is in force before all controllers speak it");
 
-        let gpus_of = |has: fn(&gpucloud_state::store::Vm) -> bool| {
-            state
-                .compute
-                .vms
-                .all()
-                .filter(move |vm| has(vm))
-                .flat_map(|vm| vm.gpus.iter().map(|gpu| (&vm.host_id, gpu)))
-        };
-        assert_distinct(gpus_of(|vm| vm.claim() == Claim::Held), "a GPU has two owners");
-        assert_distinct(gpus_of(|vm| vm.claim() != Claim::None && !vm.is_leaving()), "a GPU is promised twice");
-        let tags = state.compute.vms.all().filter_map(|vm| vm.spec().disk_mib);
-        assert_distinct(
-            tags.chain(ledger.refused.iter().copied()),
-            "a create made two VMs, or was refused and made one",
-        );
-        assert!(
-            state.cloud.protocol <= state.common_protocol() || !state.is_founded(),
-            "a version is in force too soon"
-        );
-
-        for (id, promise) in ledger.vms.iter().filter(|(_, promise)| promise.as_of.is_some_and(|at| at <= revision)) {
-            match state.compute.vms.require(id) {
-                Ok(vm) => {
-                    assert!(!promise.is_deleted || vm.state() == VmState::Deleting, "the deletion of {id} is lost")
-                }
-                Err(_) => assert!(promise.is_being_deleted, "the acknowledged VM {id} is lost"),
-            }
+        check_gpus(&snapshot);
+        check_promises(&snapshot, ledger);
+        jobs::check(&snapshot);
+        volumes::check(&snapshot);
+        rentals::check(&snapshot, ledger);
+        clusters::check(&snapshot);
+        if revision > self.newest.cloud.revision {
+            self.newest = snapshot;
         }
     }
 }
 
+fn check_gpus(snapshot: &Snapshot) {
+    fn gpus(vm: &Vm) -> impl Iterator<Item = (&String, &String)> {
+        vm.gpus.iter().map(|gpu| (&vm.host_id, gpu))
+    }
+    let holding = snapshot.vms.iter().filter(|vm| vm.claim() == Claim::Held);
+    assert_distinct(holding.flat_map(gpus), "a GPU has two owners");
+    let is_leaving = |vm: &Vm| matches!(vm.state(), VmState::Stopping | VmState::Preempting | VmState::Deleting);
+    let staying = snapshot.vms.iter().filter(|vm| vm.claim() != Claim::None && !is_leaving(vm));
+    assert_distinct(staying.flat_map(gpus), "a GPU is promised twice");
+}
+
+/// What the cloud has acknowledged must be in every later state, and what it has refused in none.
+fn check_promises(snapshot: &Snapshot, ledger: &Ledger) {
+    let tags = snapshot.vms.iter().filter_map(|vm| vm.spec.as_ref()?.disk_mib);
+    assert_distinct(tags.chain(ledger.refused.iter().copied()), "a create made two VMs, or was refused and made one");
+    for (id, promise) in ledger.vms.iter().chain(&ledger.objects) {
+        if promise.as_of.is_none_or(|revision| revision > snapshot.cloud.revision) {
+            continue;
+        }
+        assert!(promise.is_being_deleted || snapshot.has(id), "{id} was acknowledged, and is lost");
+        let is_alive = snapshot.vms.iter().any(|vm| vm.id == *id && vm.state() != VmState::Deleting);
+        assert!(!(promise.is_deleted && is_alive), "the deletion of {id} is lost");
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise.to_owned()) }
+}
+
+/// Returns what is still not as it must be in a cloud without faults.
 pub fn converged(world: &World) -> Result<(), String> {
-    let require = |holds: bool, what: &str| holds.then_some(()).ok_or_else(|| what.to_owned());
-    require(world.ledger.lock().unwrap().users == 0, "a user still waits for an answer")?;
+    let ledger = world.ledger.lock().unwrap();
+    require(ledger.users == 0, "a user still waits for an answer")?;
+    controllers_agree(world)?;
+
+    let newest = &world.checks.newest;
+    for vm in &newest.vms {
+        let is_in_queue = vm.state() == VmState::Queued && vm.claim() == Claim::None && vm.queue_time_ms != 0;
+        let is_at_rest = matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed);
+        require(is_at_rest || is_in_queue, &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason))?;
+    }
+    let hosts = holdings_of(&world.machines);
+    for (id, holdings) in &hosts {
+        let known = newest.hosts.iter().find(|host| host.id == *id).ok_or("a host has not joined")?;
+        require(known.inventory.as_ref().is_some_and(|inventory| !inventory.gpus.is_empty()), "a host has not linked")?;
+        require(!known.unreachable && known.orphans.is_empty(), &format!("{known:?}"))?;
+        let recorded = newest.vms.iter().filter(|vm| vm.host_id == *id && vm.claim() == Claim::Held);
+        let running = running_vms(holdings).map(|vm| (&vm.id, &vm.gpu_addresses));
+        require(running.eq(recorded.map(|vm| (&vm.id, &vm.gpus))), &format!("{id} has {:?}", holdings.vms))?;
+    }
+    jobs::settled(newest)?;
+    volumes::settled(newest, &hosts)?;
+    rentals::settled(newest, &ledger)?;
+    clusters::settled(newest)
+}
+
+fn controllers_agree(world: &World) -> Result<(), String> {
     let (_, leader) = world.leader().ok_or("there is no leader")?;
-    let (running, newest) = (world.running_controllers(), world.checks.digests.keys().next_back().copied());
+    let cloud = &world.checks.newest.cloud;
+    let running = world.running_controllers();
     for machine in &world.controllers {
-        let controller =
+        let (_, controller) =
             running.iter().find(|(number, _)| number == machine).ok_or(format!("m{machine} is not running"))?;
-        require(Some(controller.1.inspect(|state| state.cloud.revision)) == newest, &format!("m{machine} is behind"))?;
+        require(controller.inspect(|state| state.cloud.revision) == cloud.revision, &format!("m{machine} is behind"))?;
     }
     let members = leader.members();
-    require(members.len() == world.controllers.len() && members.iter().all(|it| it.voter), &format!("{members:?}"))?;
-    leader.inspect(|state| {
-        require(state.fleet.controllers.all().count() == members.len(), "a controller is still on its way in or out")?;
-        let spoken = world.controllers.iter().map(|machine| world.machines[*machine].newest_protocol).min();
-        require(Some(state.cloud.protocol) == spoken, "the newest common version is not in force")?;
-        for vm in state.compute.vms.all() {
-            let is_settled =
-                matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed) || vm.is_in_line();
-            require(is_settled, &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason))?;
-        }
-        for host in world.machines.iter().flat_map(|machine| &machine.hosts) {
-            let (id, running) = (host.id().as_str(), running_on(host));
-            let known = state.fleet.hosts.require(id).map_err(|_| "a host has not joined")?;
-            require(!known.unreachable && known.orphans.is_empty(), &format!("{known:?}"))?;
-            let holding =
-                state.compute.vms.on_host(id).filter(|vm| vm.claim() == Claim::Held).map(|vm| (&vm.id, &vm.gpus));
-            require(
-                holding.eq(running.iter().map(|vm| (&vm.id, &vm.gpu_addresses))),
-                &format!("{id} runs {running:?}"),
-            )?;
-        }
-        Ok(())
-    })
+    let all_vote = members.len() == world.controllers.len() && members.iter().all(|member| member.voter);
+    require(all_vote, &format!("{members:?}"))?;
+    let recorded = leader.inspect(|state| state.fleet.controllers.all().count());
+    require(recorded == members.len(), "a controller is still on its way in or out")?;
+    let spoken = world.controllers.iter().map(|machine| world.machines[*machine].newest_protocol).min();
+    require(Some(cloud.protocol) == spoken, "the newest common version is not in force")
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 
 use crate::checks::converged;
 use crate::network::endpoint;
-use crate::world::{FIRST_CONTROLLER, HOSTS, USERS, World};
+use crate::workloads::{User, clusters, jobs, rentals, volumes};
+use crate::world::{FIRST_CONTROLLER, HOSTS, PROVIDERS_HOSTS, USERS, World};
 use crate::{chance, users};
 
 const DAY_MS: i64 = 86_400_000;
@@ -17,6 +18,11 @@ pub fn run() -> String {
     world.controllers.extend((1..if chance::one_in(5) { 5 } else { 3 }).map(|nth| FIRST_CONTROLLER + nth));
     world.controllers.clone().into_iter().chain(HOSTS).for_each(|machine| world.start(machine));
     world.run_until(converged);
+    let has_rentals = chance::one_in(2);
+    if has_rentals {
+        open_market(&mut world);
+    }
+    start_workloads(&world, has_rentals);
 
     let clients = || world.controllers.iter().map(|controller| world.client(USERS, *controller)).collect::<Vec<_>>();
     for _ in 0..3 {
@@ -41,7 +47,41 @@ pub fn run() -> String {
     (0..100).for_each(|_| world.step());
     world.ledger.lock().unwrap().is_closing = true;
     world.run_until(converged);
+    if has_rentals {
+        let renter = world.client_in(Some(rentals::RENTER), USERS, world.controllers[0]);
+        let charges = world.finish(rentals::read_charges(renter));
+        world.checks.stopwatch.check(&charges);
+    }
     format!("trace {:016x} {}", world.checks.trace.finish(), chance::tally())
+}
+
+/// Adds a provider, its hosts and its offer.
+fn open_market(world: &mut World) {
+    let provider = world.client_in(Some(rentals::PROVIDER), USERS, FIRST_CONTROLLER);
+    world.finish(rentals::open_pool(world.client(USERS, FIRST_CONTROLLER), provider.clone()));
+    world.hosts.push(PROVIDERS_HOSTS);
+    world.start(PROVIDERS_HOSTS);
+    world.run_until(converged);
+    world.finish(rentals::make_offer(provider));
+}
+
+fn start_workloads(world: &World, has_rentals: bool) {
+    let user = |tenant| {
+        let clients = world.controllers.iter().map(|controller| world.client_in(tenant, USERS, *controller));
+        User::new(clients.collect(), world.ledger.clone())
+    };
+    if has_rentals {
+        world.spawn(rentals::work(user(Some(rentals::RENTER))));
+    }
+    if chance::one_in(2) {
+        world.spawn(jobs::work(user(None)));
+    }
+    if chance::one_in(2) {
+        world.spawn(volumes::work(user(None)));
+    }
+    if chance::one_in(2) {
+        world.spawn(clusters::work(user(None)));
+    }
 }
 
 struct Storm {
@@ -55,7 +95,7 @@ impl Storm {
         let any = *chance::among(&world.controllers).unwrap();
         let leader = world.leader().map(|(machine, _)| machine).filter(|machine| world.controllers.contains(machine));
         let victim = leader.filter(|_| chance::one_in(2)).unwrap_or(any);
-        let (host, everyone) = (*chance::among(&HOSTS).unwrap(), 0..world.machines.len());
+        let (host, everyone) = (*chance::among(&world.hosts).unwrap(), 0..world.machines.len());
         let (net, operator) = (world.net.clone(), world.client(USERS, any));
         let cut = |ways: &mut dyn Iterator<Item = (usize, usize)>| net.0.lock().unwrap().cut.extend(ways);
         let mut others = everyone.clone().filter(|other| *other != victim && *other != USERS);
@@ -109,7 +149,7 @@ impl Storm {
             let files = world.machines[machine].files.lock().unwrap();
             let was_in = files.identity.is_some() && !files.is_locked_out;
             drop(files);
-            let is_wanted = was_in || HOSTS.contains(&machine) || world.controllers.contains(&machine);
+            let is_wanted = was_in || world.hosts.contains(&machine) || world.controllers.contains(&machine);
             if is_wanted && world.machines[machine].runtime.is_none() {
                 world.start(machine);
             }

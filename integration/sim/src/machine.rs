@@ -1,19 +1,20 @@
 //! A machine: a runtime with a clock of its own, and the controller or the hosts that run on it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpucloud_api::gpu::Catalogue;
-use gpucloud_api::link::JoinHostsRequest;
 use gpucloud_api::link::join_hosts_request::Applicant;
+use gpucloud_api::link::{Holdings, JoinHostsRequest, StorageOrder, StoreHolding, storage_order};
 use gpucloud_api::v1::CreateJoinTokenRequest;
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, call};
 use gpucloud_common::node::{NodeKey, Protocols};
-use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, System, genesis};
+use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, genesis};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
 use gpucloud_raft::StateMachine;
 use gpucloud_state::store::{Record, record};
@@ -39,16 +40,6 @@ impl Ambient for Clock {
     fn entropy(&self) -> [u8; 8] {
         chance::any().to_le_bytes()
     }
-
-    /// A certificate has one of three lengths, which the seed does not decide. Taking only one keeps the compactions in place.
-    fn new_ca(&self, generation: usize) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
-        loop {
-            let (certificate, key) = System.new_ca(generation)?;
-            if certificate.len().is_multiple_of(3) {
-                return Ok((certificate, key));
-            }
-        }
-    }
 }
 
 /// What a controller's machine keeps through a crash.
@@ -68,9 +59,11 @@ pub struct Machine {
     pub files: Arc<Mutex<Files>>,
     pub newest_protocol: u32,
     pub membership: Arc<Mutex<Option<Arc<Membership>>>>,
-    pub hosts: Vec<Arc<SimulatedHost>>,
+    /// While the machine is off, these stand for what is on its disks.
+    hosts: Vec<Arc<SimulatedHost>>,
     /// The time that it has missed while frozen.
     missed: Duration,
+    volumes_at_start: BTreeMap<String, Vec<StoreHolding>>,
     key: NodeKey,
     net: Net,
 }
@@ -86,6 +79,7 @@ impl Machine {
             membership: Arc::default(),
             hosts: Vec::new(),
             missed: Duration::ZERO,
+            volumes_at_start: BTreeMap::new(),
             key: NodeKey::generate(),
             net: net.clone(),
         }
@@ -98,7 +92,7 @@ impl Machine {
     pub fn power_off(&mut self) {
         let disk = self.files.lock().unwrap().disk.after_power_cut();
         self.net.crash(self.number);
-        (self.runtime, self.hosts) = (None, Vec::new());
+        self.runtime = None;
         self.files.lock().unwrap().disk = disk;
     }
 
@@ -131,7 +125,10 @@ impl Machine {
     pub fn found(&mut self) -> Token {
         let genesis::Genesis { identity, mut state, token } = genesis::found(&self.config(), "").unwrap();
         let mut cloud = state.cloud.clone();
-        cloud.settings.as_mut().unwrap().spot_notice_s = 2;
+        let settings = cloud.settings.as_mut().unwrap();
+        settings.spot_notice_s = 2;
+        settings.allow_test_offers = true;
+        settings.platform_fee_bp = 1234;
         state.import(Record { object: Some(record::Object::Cloud(cloud)) });
         let disk = self.files.lock().unwrap().disk.clone();
         self.power_on().block_on(async { open(disk).seed(identity.member.id, &state).await }).unwrap();
@@ -151,7 +148,8 @@ impl Machine {
                     Some(identity) if !is_lost => break identity,
                     Some(old) => genesis::rejoin(&config, &old).await,
                     None => {
-                        genesis::join(&config, "", key.clone(), &join_token(&operator, Role::Controller).await).await
+                        genesis::join(&config, "", key.clone(), &join_token(&operator, Role::Controller, "").await)
+                            .await
                     }
                 };
                 match joined {
@@ -172,9 +170,37 @@ impl Machine {
         });
     }
 
-    pub fn start_hosts(&mut self, operator: Client) {
+    /// What each of its hosts has, by the host's id.
+    pub fn holdings(&self) -> impl Iterator<Item = (String, Holdings)> {
+        self.hosts.iter().map(|host| {
+            // A host that has had no orders since its start reports nothing yet, but its disk still has the volumes.
+            let unreported = || Holdings { stores: self.volumes_at_start[host.id().as_str()].clone(), vms: Vec::new() };
+            (host.id().to_string(), host.holdings().unwrap().unwrap_or_else(unreported))
+        })
+    }
+
+    /// A simulated host keeps nothing through a restart, so this gives the new hosts the volumes of the old ones.
+    fn replace_hosts(&mut self, hosts: Vec<SimulatedHost>) {
+        let mut before: BTreeMap<_, _> = self.holdings().collect();
+        self.hosts = hosts.into_iter().map(Arc::new).collect();
+        for host in &self.hosts {
+            let volumes = before.remove(host.id().as_str()).unwrap_or_default().stores;
+            let make = |volume: &StoreHolding| StorageOrder {
+                id: volume.id.clone(),
+                kind: storage_order::Kind::Make.into(),
+                size_mib: volume.size_mib,
+                snapshot_ids: volume.snapshots.keys().cloned().collect(),
+                ..StorageOrder::default()
+            };
+            host.ensure_storage(volumes.iter().map(make).collect(), false);
+            self.volumes_at_start.insert(host.id().to_string(), volumes);
+        }
+    }
+
+    /// The hosts join `pool`, or the operator's pool if that is empty.
+    pub fn start_hosts(&mut self, operator: Client, pool: &'static str) {
         let rows = format!("name,gpu_model,gpus,vcpus,memory_mib\nh{0}a,t4,4,16,8192\nh{0}b,t4,2,8,4096", self.number);
-        self.hosts = parse_fleet(&rows, &Catalogue::builtin()).unwrap().into_iter().map(Arc::new).collect();
+        self.replace_hosts(parse_fleet(&rows, &Catalogue::builtin()).unwrap());
         let (hosts, kept, network) = (self.hosts.clone(), self.membership.clone(), self.net.port(self.number));
         self.power_on().spawn(async move {
             let applicants =
@@ -183,7 +209,11 @@ impl Machine {
             if kept.lock().unwrap().is_none() {
                 let mut candidate = Candidate::load(None, network).unwrap();
                 candidate.protocols.newest = 2;
-                while candidate.join_with(&join_token(&operator, Role::Host).await, request.clone()).await.is_err() {}
+                while candidate
+                    .join_with(&join_token(&operator, Role::Host, pool).await, request.clone())
+                    .await
+                    .is_err()
+                {}
                 *kept.lock().unwrap() = Some(candidate.into_member(None));
             }
             let membership = kept.lock().unwrap().clone().unwrap();
@@ -201,9 +231,9 @@ fn open(disk: Disk) -> Store {
     })
 }
 
-async fn join_token(operator: &Client, role: Role) -> Token {
+async fn join_token(operator: &Client, role: Role, pool: &str) -> Token {
     loop {
-        let request = CreateJoinTokenRequest { role: role.into(), ..Default::default() };
+        let request = CreateJoinTokenRequest { role: role.into(), pool: pool.into(), ..Default::default() };
         match call!(operator, JoinTokenServiceClient.create_join_token, request).await {
             Ok(created) => return Token::parse_for_joining(&created.token, role).unwrap(),
             Err(_) => sleep(PAUSE).await,

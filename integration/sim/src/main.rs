@@ -12,7 +12,9 @@ mod disk;
 mod faults;
 mod machine;
 mod network;
+mod snapshot;
 mod users;
+mod workloads;
 mod world;
 
 use std::process::{Command, ExitCode};

@@ -23,6 +23,10 @@ pub struct Ledger {
     pub vms: BTreeMap<String, Promise>,
     /// The disk sizes of creates that were refused.
     pub refused: Vec<u32>,
+    /// The jobs, volumes, clusters and rented VMs whose creation was acknowledged, by id.
+    pub objects: BTreeMap<String, Promise>,
+    /// The sum of the payments that have been sent, each counted once.
+    pub paid_micros: i64,
     pub is_closing: bool,
     pub users: usize,
     creates: u32,
@@ -36,7 +40,7 @@ pub struct Promise {
     pub as_of: Option<u64>,
 }
 
-fn pause(up_to_ms: usize) -> tokio::time::Sleep {
+pub fn pause(up_to_ms: usize) -> tokio::time::Sleep {
     sleep(Duration::from_millis(chance::below(up_to_ms) as u64))
 }
 

@@ -15,10 +15,14 @@ use crate::checks::Checks;
 use crate::machine::Machine;
 use crate::network::{Net, endpoint};
 use crate::users::Ledger;
+use crate::workloads::rentals;
 
 pub const USERS: usize = 0;
+/// The machines that run the operator's hosts.
 pub const HOSTS: [usize; 2] = [1, 2];
-pub const FIRST_CONTROLLER: usize = 3;
+/// The machine that runs a provider's hosts, in the runs that have rentals.
+pub const PROVIDERS_HOSTS: usize = 3;
+pub const FIRST_CONTROLLER: usize = 4;
 const MACHINES: usize = FIRST_CONTROLLER + 6;
 /// Two minutes.
 const PATIENCE_STEPS: usize = 12_000;
@@ -47,6 +51,8 @@ pub struct World {
     pub machines: Vec<Machine>,
     /// The machines that are meant to be controllers.
     pub controllers: Vec<usize>,
+    /// The machines that are meant to run hosts.
+    pub hosts: Vec<usize>,
     pub ledger: Arc<Mutex<Ledger>>,
     pub checks: Checks,
     token: Token,
@@ -68,6 +74,7 @@ impl World {
             net,
             machines,
             controllers: vec![FIRST_CONTROLLER],
+            hosts: HOSTS.into(),
             ledger: Arc::default(),
             checks: Checks::default(),
             token,
@@ -76,8 +83,17 @@ impl World {
 
     /// The operator, on that machine. It tries the controller `first` first.
     pub fn client(&self, machine: usize, first: usize) -> Client {
+        self.client_in(None, machine, first)
+    }
+
+    /// The operator, acting in that tenant.
+    pub fn client_in(&self, tenant: Option<&str>, machine: usize, first: usize) -> Client {
         let endpoints = self.controllers.iter().copied().map(endpoint).collect();
-        let context = Context { token: Token { endpoints, ..self.token.clone() }.reveal(), ..Context::default() };
+        let context = Context {
+            token: Token { endpoints, ..self.token.clone() }.reveal(),
+            tenant: tenant.map(String::from),
+            endpoint: None,
+        };
         let client = Client::on(self.net.port(machine), &context).unwrap();
         client.dialer.prefer(&endpoint(first));
         client
@@ -85,14 +101,31 @@ impl World {
 
     pub fn start(&mut self, machine: usize) {
         let operator = self.client(machine, FIRST_CONTROLLER);
-        match HOSTS.contains(&machine) {
-            true => self.machines[machine].start_hosts(operator),
-            false => self.machines[machine].start_controller(operator),
+        if machine == PROVIDERS_HOSTS {
+            let provider = self.client_in(Some(rentals::PROVIDER), machine, FIRST_CONTROLLER);
+            self.machines[machine].start_hosts(provider, rentals::POOL);
+        } else if HOSTS.contains(&machine) {
+            self.machines[machine].start_hosts(operator, "");
+        } else {
+            self.machines[machine].start_controller(operator);
         }
     }
 
     pub fn spawn(&self, user: impl Future<Output = ()> + Send + 'static) {
         self.machines[USERS].runtime.as_ref().unwrap().spawn(user);
+    }
+
+    /// Runs the world until a user's task has ended, and returns its result.
+    pub fn finish<T: Send + 'static>(&mut self, task: impl Future<Output = T> + Send + 'static) -> T {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        self.spawn(async move { sender.send(task.await).unwrap() });
+        for _ in 0..PATIENCE_STEPS {
+            if let Ok(result) = receiver.try_recv() {
+                return result;
+            }
+            self.step();
+        }
+        panic!("a call gets no answer although there is no fault");
     }
 
     /// By machine.
