@@ -1,15 +1,15 @@
-//! A VM's part in a Kubernetes cluster, as its host hands it over.
+//! A VM's role in a Kubernetes cluster. The host writes it into the handover archive, and the agent acts on it.
 
 use serde::{Deserialize, Serialize};
 
-/// In the handover, for root alone.
+/// The file in the handover archive that holds a [`Membership`]. Only root can read it.
 pub const FILE: &str = "cluster.json";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Membership {
     /// `HOST:PORT` of the API server.
     pub server: String,
-    /// PEM.
+    /// The cluster's CA certificate, in PEM.
     pub ca: String,
     pub role: Role,
 }
@@ -17,7 +17,7 @@ pub struct Membership {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Role {
     ControlPlane {
-        /// PEM.
+        /// The private key of the cluster's CA, in PEM.
         ca_key: String,
         /// A further name for the API server's certificate.
         tunnel_name: String,
@@ -29,14 +29,15 @@ pub enum Role {
 pub struct Node {
     pub token: String,
     pub provider_id: String,
-    /// As the kubelet's flags take them.
+    /// The labels and taints have the syntax of the kubelet's flags.
     pub labels: Vec<String>,
     pub taints: Vec<String>,
-    /// As "nvidia.com/gpu". Empty to leave its GPUs to another device plugin.
+    /// The GPUs' resource name, such as "nvidia.com/gpu". If it is empty, the GPUs are left to another device plugin.
     pub resource: String,
+    /// How many pods can share each GPU.
     pub replicas: u32,
     pub pod_network: PodNetwork,
-    /// It goes by its address on the LAN.
+    /// Whether the node registers with its address on the LAN.
     pub is_on_lan: bool,
     /// Unless it is 0, the API server reaches the kubelet at this port of the host, whose address the controller gives.
     pub published_port: u16,
@@ -44,10 +45,10 @@ pub struct Node {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PodNetwork {
-    /// Ours, across nodes and with Services.
+    /// The agent's own pod network, which spans the nodes and supports Services.
     Routed,
-    /// The cluster's own add-on brings it.
+    /// An add-on of the cluster provides the pod network.
     AddOn,
-    /// Ours, on this node alone.
+    /// The agent's own pod network, on this node alone.
     Local,
 }

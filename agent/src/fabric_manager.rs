@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use crate::nvidia_smi::{query, smi};
 use crate::pci;
-use crate::tools::{SYSTEMD_SOCKET, ask_tool, output_within};
+use crate::tools::{SYSTEMD_SOCKET, output_within, tool_output};
 
 const PROGRAM: &str = "/usr/bin/nv-fabricmanager";
 const UNIT: &str = "nvidia-fabricmanager";
@@ -27,7 +27,7 @@ pub fn start_if_needed() -> io::Result<()> {
     }
     let driver_version = query(&smi, "driver_version")?.into_iter().next().unwrap_or_default();
     // If the program will not tell its version, starting it shows whether it works.
-    compare_versions(&ask_tool(PROGRAM, &["--version"]).unwrap_or_default(), &driver_version)?;
+    compare_versions(&tool_output(PROGRAM, &["--version"]).unwrap_or_default(), &driver_version)?;
     start().map_err(|error| io::Error::other(format!("cannot start Fabric Manager: {error}")))
 }
 
@@ -53,9 +53,9 @@ fn start() -> io::Result<()> {
     if output.status.success() {
         return Ok(());
     }
-    // systemctl says only that the unit failed. Fabric Manager's own words are in the journal.
+    // systemctl says only that the unit failed. Fabric Manager's own messages are in the journal.
     let own_messages = format!("_SYSTEMD_UNIT={UNIT}.service");
-    let logged = ask_tool("journalctl", &["--boot", "--quiet", "--lines=2", "--output=cat", &own_messages]);
+    let logged = tool_output("journalctl", &["--boot", "--quiet", "--lines=2", "--output=cat", &own_messages]);
     let cause = match logged {
         Ok(lines) if !lines.trim().is_empty() => lines,
         _ => String::from_utf8_lossy(&output.stderr).into_owned(),

@@ -6,7 +6,7 @@ use std::{fs, io};
 use gpucloud_agent::{Driver, Gpus, RUN_DIR};
 
 use crate::nvidia_smi::{query, smi};
-use crate::tools::{ask_tool, run_tool};
+use crate::tools::{run_tool, tool_output};
 use crate::{cdi, fabric_manager, mig, nccl, pci, scrub_program, warn_if_failed};
 
 pub const AMD_DEVICES: &str = "/sys/bus/pci/drivers/amdgpu";
@@ -46,7 +46,7 @@ pub fn load_driver(driver: Driver, needed: usize, count: usize) -> io::Result<()
     if found >= needed {
         return Ok(());
     }
-    let log = ask_tool("dmesg", &["--notime", "--level=emerg,alert,crit,err,warn"]).unwrap_or_default();
+    let log = tool_output("dmesg", &["--notime", "--level=emerg,alert,crit,err,warn"]).unwrap_or_default();
     let logged = log.lines().rfind(|line| line.contains(log_prefix)).map(String::from);
     let failure = loaded.err().map(|error| error.to_string());
     let causes: String = logged.into_iter().chain(failure).map(|cause| format!(": {}", cause.trim())).collect();

@@ -1,5 +1,7 @@
-//! Starts sshd and the agent beside systemd, which spends its first seconds loading, and later hands them to their
-//! units. From then on they are ordinary services.
+//! Starts sshd and the agent without waiting for systemd, which spends its first seconds loading.
+//!
+//! `agent head-start` starts the processes. `agent adopt` later hands each process to its systemd unit, and from then
+//! on they are ordinary services.
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixDatagram;
@@ -13,11 +15,11 @@ use gpucloud_agent::RUN_DIR;
 
 use crate::warn_if_failed;
 
-/// Each unit, and the command that it has in the image.
+/// The units that start early, each with the command that it has in the image.
 const SERVICES: [(&str, &str); 2] =
     [("gpucloud-agent.service", "/run/gpucloud/agent serve"), ("ssh.service", "/usr/sbin/sshd -D")];
 const ENABLED_UNITS: &str = "/etc/systemd/system/sysinit.target.wants";
-/// What systemd gives a service. Logins inherit it.
+/// The limit that systemd gives a service. Logins inherit it from sshd.
 const OPEN_FILES: libc::rlimit = libc::rlimit { rlim_cur: 1024, rlim_max: 524_288 };
 
 fn pid_file(unit: &str) -> PathBuf {
@@ -38,13 +40,17 @@ pub fn start() -> io::Result<()> {
     Ok(())
 }
 
-/// What systemd is about to do, but while no other CPU is busy. It makes the kernel patch its allocator's code, and
-/// QEMU's software emulation can go on running the half-patched code on another CPU, which ends in "Oops: int3".
+/// Does what systemd is about to do, but while no other CPU is busy.
+///
+/// Enabling memory cgroups makes the kernel patch its allocator's code. QEMU's software emulation can go on running the
+/// half-patched code on another CPU, which ends in "Oops: int3".
 fn enable_memory_cgroups() -> io::Result<()> {
     let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
-    let (kind, place, options) = (c"cgroup2", c"/sys/fs/cgroup", c"nsdelegate,memory_recursiveprot");
+    let kind = c"cgroup2";
+    let mount_point = c"/sys/fs/cgroup";
+    let options = c"nsdelegate,memory_recursiveprot";
     // SAFETY: all four pointers are to C strings.
-    if unsafe { libc::mount(kind.as_ptr(), place.as_ptr(), kind.as_ptr(), flags, options.as_ptr().cast()) } != 0 {
+    if unsafe { libc::mount(kind.as_ptr(), mount_point.as_ptr(), kind.as_ptr(), flags, options.as_ptr().cast()) } != 0 {
         return Err(io::Error::last_os_error());
     }
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory")?;
@@ -65,16 +71,18 @@ fn spawn(unit: &str, command: &str) -> io::Result<()> {
     fs::write(pid_file(unit), child.id().to_string())
 }
 
-/// Runs as a unit's main process. It puts the early process in its own place, or else becomes `command`.
+/// Runs as a unit's main process, and makes the process that started early the main process instead.
+///
+/// If there is no such process, or it cannot be used, this process executes `command`.
 pub fn adopt(command: &[String]) -> io::Result<()> {
     let [program, arguments @ ..] = command else { return Err(io::Error::other("adopt needs a command")) };
-    let own = fs::read_to_string("/proc/self/cgroup")?;
-    let cgroup = own.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
+    let own_cgroups = fs::read_to_string("/proc/self/cgroup")?;
+    let cgroup = own_cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
     let unit = cgroup.rsplit('/').next().unwrap_or_default();
     if let Some(pid) = fs::read_to_string(pid_file(unit)).ok().and_then(|pid| pid.parse().ok()) {
         fs::remove_file(pid_file(unit))?;
         // The tenant may have given the unit other options.
-        if SERVICES.contains(&(unit, &command.join(" "))) && take_over(cgroup, pid).is_ok() {
+        if SERVICES.contains(&(unit, &command.join(" "))) && move_into_unit(cgroup, pid).is_ok() {
             return Ok(());
         }
         // SAFETY: the call takes no pointers.
@@ -85,15 +93,15 @@ pub fn adopt(command: &[String]) -> io::Result<()> {
     Err(Command::new(program).args(arguments).exec())
 }
 
-fn take_over(cgroup: &str, pid: i32) -> io::Result<()> {
+fn move_into_unit(cgroup: &str, pid: i32) -> io::Result<()> {
     fs::write(format!("/sys/fs/cgroup{cgroup}/cgroup.procs"), pid.to_string())?;
-    fs::write(format!("/proc/{pid}/oom_score_adj"), lower_oom_score(pid)?.to_string())?;
-    let systemd = env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
-    UnixDatagram::unbound()?.send_to(format!("MAINPID={pid}\nREADY=1").as_bytes(), systemd).map(drop)
+    fs::write(format!("/proc/{pid}/oom_score_adj"), lowest_oom_score(pid)?.to_string())?;
+    let notify_socket = env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
+    UnixDatagram::unbound()?.send_to(format!("MAINPID={pid}\nREADY=1").as_bytes(), notify_socket).map(drop)
 }
 
-/// The unit's or the process's own: sshd lowers its own.
-fn lower_oom_score(pid: i32) -> io::Result<i32> {
+/// Returns the unit's OOM score adjustment or the process's, whichever is lower. sshd lowers its own.
+fn lowest_oom_score(pid: i32) -> io::Result<i32> {
     let read = |process: &str| -> io::Result<i32> {
         fs::read_to_string(format!("/proc/{process}/oom_score_adj"))?.trim().parse().map_err(io::Error::other)
     };

@@ -1,14 +1,17 @@
-//! A job, as its host and the agent speak of it.
+//! The messages about a job that pass between a host and the agent.
 //!
-//! Its log is the same file in the guest and on the host, which pulls it piece by piece. Each line is `o` or `e`, for
-//! stdout or stderr, and base64. So a reader can begin anywhere, and a line that a power cut has torn costs no other.
+//! The agent runs the job and the host pulls its log, so the job goes on without a client, a controller or the host's
+//! daemon.
+//!
+//! The log is the same file in the guest and on the host. Each line is `o` or `e`, for stdout or stderr, followed by
+//! base64. A reader can therefore begin anywhere, and a line that a power cut has torn damages no other line.
 
 use std::net::Ipv4Addr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-/// In the handover, for root alone.
+/// The file in the handover archive that holds a [`Job`]. Only root can read it.
 pub const FILE: &str = "job.json";
 pub const WORKDIR: &str = "/home/cloud/work";
 pub const MAX_PIECE_BYTES: usize = 30_000;
@@ -18,43 +21,48 @@ pub struct Job {
     pub id: String,
     pub name: String,
     pub command: Vec<String>,
-    /// Each as NAME=VALUE.
+    /// Each variable is written as NAME=VALUE.
     pub env: Vec<String>,
-    /// Empty for none.
+    /// The container image to run the command in. If it is empty, the command runs directly on the VM.
     pub container: String,
-    /// Those of its shares and volumes.
+    /// The mount points of the VM's shares and volumes.
     pub mounts: Vec<String>,
     /// Whether a tar archive of the working directory follows the handover on its disk, from [`WORKDIR_OFFSET`].
     pub has_workdir: bool,
+    /// Which run of the job this is, counted from 1.
     pub run: u32,
+    /// This VM's index among the job's nodes.
     pub rank: u32,
     pub nodes: u32,
+    /// The address of the node with rank 0.
     pub first_address: Ipv4Addr,
-    /// Of the host's copy, when the VM started.
+    /// The length of the host's copy of the log when the VM started.
     pub log_length: u64,
 }
 
 pub const WORKDIR_OFFSET: u64 = 16 << 20;
 
-/// Asks for the next [`Piece`]. The first one starts the job.
+/// The host's request for the next [`Piece`] of the log. The first request starts the job.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Pull {
     pub log_from: u64,
 }
 
+/// The agent's answer to a [`Pull`]: the part of the log that starts at the byte `log_from`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Piece {
     pub log_from: u64,
     pub text: String,
-    /// With the last one.
+    /// Only the last piece has an exit code.
     pub exit_code: Option<i32>,
 }
 
+/// Encodes output as one line of the log.
 pub fn log_line(stderr: bool, data: &[u8]) -> String {
     format!("{}{}\n", if stderr { 'e' } else { 'o' }, BASE64_STANDARD.encode(data))
 }
 
-/// Takes it without its newline. Returns whether it is stderr's, and the data.
+/// Decodes a line of the log, given without its newline. Returns whether the data came from stderr, and the data.
 pub fn parse_log_line(line: &[u8]) -> Option<(bool, Vec<u8>)> {
     let (kind, data) = line.split_first().filter(|(kind, _)| b"oe".contains(kind))?;
     Some((*kind == b'e', BASE64_STANDARD.decode(data).ok()?))

@@ -1,4 +1,4 @@
-//! The second interface of a guest whose tenant is on a host's bridge.
+//! Runs DHCP on the second interface of a guest whose tenant is on a host's bridge.
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use gpucloud_agent::{AGENT_FILE, Boot, RUN_DIR};
 use crate::network::ip;
 
 const INTERFACE: &str = "eth1";
-/// For answers to those beyond the LAN's router. All else leaves by the private network's gateway.
+/// This table routes replies to clients beyond the LAN's router. All other traffic uses the private network's gateway.
 const ROUTING_TABLE: u32 = 200;
 const POLL: Duration = Duration::from_secs(1);
 
@@ -23,9 +23,9 @@ pub fn address() -> Option<Ipv4Addr> {
     fs::read_to_string(lease_file()).ok()?.parse().ok()
 }
 
-/// Keeps a lease, and calls `changed` with each new address.
-pub fn join(boot: &Boot, changed: impl Fn(Ipv4Addr)) -> io::Result<()> {
-    // An earlier agent of this boot may have started it.
+/// Keeps a DHCP lease, and calls `on_change` with each new address.
+pub fn join(boot: &Boot, on_change: impl Fn(Ipv4Addr)) -> io::Result<()> {
+    // An earlier agent of this boot may have started udhcpc already.
     let pid_file = Path::new(RUN_DIR).join("udhcpc.pid");
     let mut client = None;
     if !pid_file.exists() {
@@ -35,27 +35,35 @@ pub fn join(boot: &Boot, changed: impl Fn(Ipv4Addr)) -> io::Result<()> {
         client = Some(udhcpc.arg("-s").arg(Path::new(RUN_DIR).join(AGENT_FILE)).stdout(Stdio::null()).spawn()?);
     }
     let mut known = None;
-    while client.as_mut().map_or(Ok(None), |client| client.try_wait())?.is_none() {
+    loop {
+        if let Some(client) = &mut client
+            && client.try_wait()?.is_some()
+        {
+            return Err(io::Error::other("udhcpc has exited"));
+        }
         let leased = address();
-        if let Some(address) = leased.filter(|_| leased != known) {
-            changed(address);
+        if leased != known
+            && let Some(address) = leased
+        {
+            on_change(address);
             known = leased;
         }
         thread::sleep(POLL);
     }
-    Err(io::Error::other("udhcpc has exited"))
 }
 
-pub fn take_lease() -> io::Result<()> {
-    let first_of = |name| env::var(name).ok()?.split(' ').next()?.parse::<Ipv4Addr>().ok();
-    let address = first_of("ip").ok_or_else(|| io::Error::other("the lease has no address"))?;
+/// Configures the interface from a lease. udhcpc runs the agent as its script, with the lease in the environment.
+pub fn apply_lease() -> io::Result<()> {
+    let first_address_in = |name| env::var(name).ok()?.split(' ').next()?.parse::<Ipv4Addr>().ok();
+    let address = first_address_in("ip").ok_or_else(|| io::Error::other("the lease has no address"))?;
     if fs::read_to_string(lease_file()).is_ok_and(|known| known == address.to_string()) {
         return Ok(());
     }
-    let mask = first_of("subnet").unwrap_or(Ipv4Addr::new(255, 255, 255, 0));
-    let (network, prefix_length) = (address & mask, mask.to_bits().leading_ones());
+    let mask = first_address_in("subnet").unwrap_or(Ipv4Addr::new(255, 255, 255, 0));
+    let network = address & mask;
+    let prefix_length = mask.to_bits().leading_ones();
     let mut commands = format!("address flush dev {INTERFACE}\naddress add {address}/{prefix_length} dev {INTERFACE}");
-    if let Some(router) = first_of("router") {
+    if let Some(router) = first_address_in("router") {
         commands += &format!(
             "\nroute replace default via {router} dev {INTERFACE} table {ROUTING_TABLE}
              route replace throw {network}/{prefix_length} table {ROUTING_TABLE}

@@ -1,9 +1,15 @@
-//! What a host and the agent in its guest say to each other.
+//! The protocol between a host and the agent in its guest.
 //!
-//! At each boot the host attaches a tar archive as the second disk. The image's loader unpacks it into [`RUN_DIR`]
-//! and runs `agent prepare` and `agent head-start`. That starts `agent serve`, which exchanges lines of JSON with the host over the
-//! virtio-serial port [`PORT_NAME`] or on [`VSOCK_PORT`]. A running guest keeps its agent across an upgrade of its host, so new fields
-//! need defaults. An imported image has no loader: its second disk is a seed for cloud-init, which starts `agent serve`.
+//! At each boot the host attaches a tar archive, the *handover*, as the second disk. The agent arrives in that archive,
+//! so it always matches the daemon, and any VMM can attach a disk. `hostd/build.rs` compiles and embeds the agent.
+//!
+//! The image's loader unpacks the handover into [`RUN_DIR`], and runs `agent prepare` and `agent head-start`. The
+//! latter starts `agent serve`, which exchanges lines of JSON with the host over the virtio-serial port [`PORT_NAME`]
+//! or on [`VSOCK_PORT`]. The host sends [`Settings`], and the agent sends [`Status`].
+//!
+//! An imported image has no loader. Its second disk is a seed for cloud-init, which starts `agent serve`.
+//!
+//! A running guest keeps its agent across an upgrade of its host, so new fields need defaults.
 
 pub mod cluster;
 pub mod job;
@@ -16,21 +22,23 @@ use serde::{Deserialize, Serialize};
 pub const RUN_DIR: &str = "/run/gpucloud";
 pub const AGENT_FILE: &str = "agent";
 pub const BOOT_FILE: &str = "boot.json";
+/// The VM's SSH host key. The host makes it, so the key never depends on what the guest says, and is never on the
+/// guest's disk.
 pub const HOST_KEY_FILE: &str = "ssh_host_key";
 /// The program that checks and scrubs GPUs. Every guest that has real GPUs and a driver gets it.
 pub const SCRUB_FILE: &str = "scrub";
-/// Where cloud-init finds the user data, in our own images.
+/// In our own images, cloud-init finds the user data in this directory.
 pub const SEED_DIR: &str = "seed";
 /// The comment of the keys that we put into an imported image's `authorized_keys`.
 pub const KEY_MARK: &str = "gpucloud-managed";
 pub const USER: &str = "cloud";
 pub const PORT_NAME: &str = "gpucloud.agent";
-/// Of the image's login user, and of its group.
+/// The user id and the group id of the image's login user.
 pub const USER_ID: u32 = 1000;
-/// Below 1024, so that only root in the guest can listen there.
+/// The port is below 1024, so that only root in the guest can listen there.
 pub const VSOCK_PORT: u32 = 700;
 
-/// What stays the same for one run of a VM.
+/// The settings that stay the same for one run of a VM. They are in the handover, as [`BOOT_FILE`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Boot {
     pub vm_id: String,
@@ -42,10 +50,12 @@ pub struct Boot {
     pub gateway: Ipv4Addr,
     pub resolver: Ipv4Addr,
     pub mtu: u32,
-    /// It has a second interface, on a LAN that gives it an address by DHCP.
+    /// Whether the VM has a second interface, on a LAN that gives it an address by DHCP.
     pub lan: bool,
+    /// Whether the host connects over vsock instead of virtio-serial.
     pub vsock: bool,
     pub shares: Vec<Mount>,
+    /// Whether the VM boots an imported image, which has no loader.
     pub imported: bool,
     pub gpus: Gpus,
     /// The host started this VM only to scrub its GPUs, and nobody logs in to it.
@@ -55,10 +65,11 @@ pub struct Boot {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Gpus {
-    /// That of the image.
+    /// The GPU driver that the image has.
     pub driver: Option<Driver>,
-    /// Without emulated ones.
+    /// The number of real GPUs. Emulated GPUs do not count.
     pub count: usize,
+    /// The MIG profiles into which each card is split.
     pub mig: Vec<String>,
     /// One entry for each real GPU, in the order of the guest's PCI addresses.
     pub cards: Vec<Card>,
@@ -69,7 +80,7 @@ pub struct Gpus {
 pub struct Card {
     /// Cards with the same number are under the same PCIe switch of the host.
     pub switch: Option<u8>,
-    /// The fastest that its link on the host can go, as sysfs writes it: `16.0 GT/s PCIe`. Empty if unknown.
+    /// The top speed of the card's link on the host, as sysfs writes it: `16.0 GT/s PCIe`. It is empty if unknown.
     pub link_speed: String,
     pub link_width: Option<u32>,
     /// For a scrub VM only: the ECC mode that the card must have after its next reset.
@@ -108,35 +119,37 @@ pub enum CardScrub {
     Impossible(String),
 }
 
-/// Of a virtio-fs device.
+/// A share to mount from a virtio-fs device.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mount {
     pub tag: String,
     pub path: String,
     pub read_only: bool,
-    /// How many files its server on the host can hold open, or 0 if that is unknown.
+    /// How many files the share's server on the host can hold open, or 0 if that is unknown.
     #[serde(default)]
     pub max_open_files: u64,
 }
 
+/// What the host wants the guest to do with a volume.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
-    /// Its disk's serial number.
+    /// The volume's id, which is also the serial number of its disk.
     pub id: String,
-    /// Empty to leave it unmounted.
+    /// The mount point. If it is empty, the volume stays unmounted.
     pub path: String,
     pub size_mib: u32,
+    /// The number of the host's request, which the [`Outcome`] repeats.
     pub serial: u64,
     pub detach: bool,
 }
 
-/// Of the [`Volume`] that has these first three.
+/// The result of acting on the [`Volume`] that has the same `id`, `serial` and `detach`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
     pub id: String,
     pub serial: u64,
     pub detach: bool,
-    /// Empty for success.
+    /// The error is empty after a success.
     pub error: String,
 }
 
@@ -147,19 +160,21 @@ pub struct Settings {
     pub revision: u64,
     pub ssh_keys: Vec<String>,
     pub notice: Option<Notice>,
-    /// Each is shown once, on every terminal.
+    /// Each warning is shown once, on every terminal.
     pub warnings: Vec<String>,
     pub volumes: Vec<Volume>,
+    /// Whether the agent must send a [`Pulse`] with each round of GPU readings.
     pub wants_pulse: bool,
     /// The VM is about to be killed, so the guest must write out its volumes and shares. No other field then counts.
     pub flush: bool,
 }
 
+/// A spot notice: the warning that a VM gets before it is evicted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
     /// When the VM is killed, in seconds since 1970.
     pub deadline_unix_s: i64,
-    /// Whether its disk goes with it.
+    /// Whether the VM's disk is deleted too.
     pub deletes: bool,
 }
 
@@ -174,22 +189,23 @@ impl Notice {
     }
 }
 
+/// Everything that the agent reports. The agent sends all of it at each change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
-    /// That of the settings in force. 0 asks for them.
+    /// The revision of the settings in force. 0 asks the host to send its settings.
     pub revision: u64,
     /// SSH listens, systemd takes commands, the metadata is served, the disk has its size, and each GPU has run a
     /// kernel. A scrub VM is ready as soon as its driver is.
     pub ready: bool,
-    /// In the order of the guest's PCI addresses.
+    /// The readings are in the order of the guest's PCI addresses.
     pub gpus: Vec<Reading>,
     pub lan_address: Option<Ipv4Addr>,
     pub volumes: Vec<Outcome>,
     pub share_error: String,
-    /// It comes with `gpus`, if the host wants it and the guest can tell.
+    /// A pulse comes with `gpus`, if the host wants one and the guest can measure it.
     pub pulse: Option<Pulse>,
-    /// All else is ready.
+    /// Why the GPUs do not work. The agent reports this only once everything else is ready.
     pub driver_error: String,
     pub user_data_error: String,
     pub cluster_error: String,
@@ -198,23 +214,28 @@ pub struct Status {
     pub is_flushed: bool,
 }
 
+/// A sample of the guest's activity, from which the host judges whether the VM is idle.
+///
+/// The host judges this itself, so that readings stay out of the Raft log and a timeout holds while the controllers are
+/// away.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulse {
-    /// It differs from the last one's.
+    /// The count differs from the previous pulse's, so the host can tell a new pulse from a repeated one.
     pub count: u64,
-    /// Since the last one.
+    /// Whether somebody has used SSH or a terminal since the previous pulse.
     pub has_ssh_activity: bool,
-    /// Since the last one, the guest has kept its CPUs, its disks or its network busy.
+    /// Whether the guest has kept its CPUs, its disks or its network busy since the previous pulse.
     #[serde(default)]
     pub has_workload: bool,
 }
 
+/// What the guest's driver reports about one GPU.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reading {
     pub temperature_c: Option<u32>,
     pub power_watts: Option<u32>,
     pub utilization_percent: Option<u32>,
-    /// The latest first.
+    /// The Xid error codes that NVIDIA's driver has logged, latest first.
     pub xids: Vec<u32>,
 }

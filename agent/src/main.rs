@@ -1,4 +1,4 @@
-//! The program inside each guest. The crate's library describes how it gets there.
+//! The agent: gpucloud's program inside each guest. `lib.rs` describes how it gets there and how it talks to the host.
 
 mod activity;
 mod cdi;
@@ -43,8 +43,8 @@ fn main() -> ExitCode {
         Some("cdi") => read_boot().and_then(|boot| boot.gpus.driver.map_or(Ok(()), cdi::write)),
         Some("job") => read_boot().and_then(|boot| jobs::run(&boot)),
         Some("job-stop") => jobs::stop(),
-        // As udhcpc calls its script.
-        Some("bound" | "renew") => lan::take_lease(),
+        // udhcpc calls its script with these arguments.
+        Some("bound" | "renew") => lan::apply_lease(),
         Some("deconfig" | "leasefail" | "nak") => Ok(()),
         _ => {
             eprintln!("usage: agent prepare | head-start | adopt COMMAND... | serve | cdi | job | job-stop");
@@ -65,8 +65,8 @@ fn read_boot() -> io::Result<Boot> {
 }
 
 /// Logs a failure that should not keep the owner out of the VM.
-fn warn_if_failed(doing: &str, result: io::Result<()>) {
+fn warn_if_failed(action: &str, result: io::Result<()>) {
     if let Err(error) = result {
-        eprintln!("gpucloud agent: cannot {doing}: {error}");
+        eprintln!("gpucloud agent: cannot {action}: {error}");
     }
 }

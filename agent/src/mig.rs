@@ -4,27 +4,33 @@ use std::io;
 
 use crate::nvidia_smi::{Smi, query};
 
-/// Splits each card into these instances. Without profiles it turns MIG off, since an A100 remembers the mode from its last user.
+/// Splits each card into instances with these profiles.
+///
+/// Without profiles, this turns MIG off, because an A100 remembers the mode from its last user.
 pub fn partition(profiles: &[String], smi: Smi) -> io::Result<()> {
-    let (wanted, flag) = if profiles.is_empty() { ("Disabled", "0") } else { ("Enabled", "1") };
-    let is_right = || {
+    let wanted = if profiles.is_empty() { "Disabled" } else { "Enabled" };
+    let flag = if profiles.is_empty() { "0" } else { "1" };
+    let has_wanted_mode = || {
         let modes = query(smi, "mig.mode.current")?;
         io::Result::Ok(modes.iter().all(|mode| mode == wanted || (profiles.is_empty() && mode != "Enabled")))
     };
-    if !is_right()? {
+    if !has_wanted_mode()? {
         let switched = smi(&["-mig", flag]);
         // Ampere changes its mode only with a reset, which a VM may not be allowed.
-        let has_switched = is_right()? || (smi(&["--gpu-reset"]).is_ok() && is_right()?);
+        let has_switched = has_wanted_mode()? || (smi(&["--gpu-reset"]).is_ok() && has_wanted_mode()?);
         if !has_switched {
             switched?;
             return Err(io::Error::other("the new mode needs a reset; run `gcloudctl vm reboot`"));
         }
     }
-    if !profiles.is_empty() && !smi(&["-L"])?.contains("MIG-") {
-        smi(&["mig", "-cgi", &profiles.join(","), "-C"]).inspect_err(|_| {
-            // Some may have been made, and the next attempt would take those for all.
-            ["-dci", "-dgi"].iter().for_each(|undo| drop(smi(&["mig", undo])));
-        })?;
+    if profiles.is_empty() || smi(&["-L"])?.contains("MIG-") {
+        return Ok(());
+    }
+    if let Err(error) = smi(&["mig", "-cgi", &profiles.join(","), "-C"]) {
+        // Some instances may have been made, and the next attempt would mistake them for the full set.
+        smi(&["mig", "-dci"]).ok();
+        smi(&["mig", "-dgi"]).ok();
+        return Err(error);
     }
     Ok(())
 }
@@ -41,9 +47,11 @@ mod tests {
 
     use super::*;
 
-    /// The commands that change a card, whose mode is each of `modes` in turn, and the error.
-    fn story(profiles: &[&str], modes: &[&str]) -> (String, Option<String>) {
-        let (changes, modes) = (RefCell::new(Vec::new()), RefCell::new(modes.iter()));
+    /// Partitions a fake card that reports each of `modes` in turn. Returns the commands that changed it, and the
+    /// error.
+    fn run_partition(profiles: &[&str], modes: &[&str]) -> (String, Option<String>) {
+        let changes = RefCell::new(Vec::new());
+        let modes = RefCell::new(modes.iter());
         let smi = |arguments: &[&str]| match arguments {
             ["--query-gpu=mig.mode.current", _] => Ok(format!("{}\n", modes.borrow_mut().next().unwrap())),
             ["-L"] => Ok("GPU 0: A100 (UUID: GPU-1)".to_owned()),
@@ -52,19 +60,19 @@ mod tests {
                 if arguments.contains(&"9g.1gb") { Err(io::Error::other("no such profile")) } else { Ok(String::new()) }
             }
         };
-        let outcome = partition(&Vec::from_iter(profiles.iter().map(|it| it.to_string())), &smi);
+        let outcome = partition(&Vec::from_iter(profiles.iter().map(|profile| profile.to_string())), &smi);
         (changes.into_inner().join("; "), outcome.err().map(|error| error.to_string()))
     }
 
     #[test]
     fn a_card_ends_in_the_mode_that_was_asked_for_or_says_why_not() {
-        assert_eq!(story(&[], &["[N/A]"]), (String::new(), None));
-        assert_eq!(story(&[], &["Enabled", "Disabled"]), ("-mig 0".into(), None));
-        let two = story(&["3g.40gb", "1g.10gb"], &["Disabled", "Disabled", "Enabled"]);
+        assert_eq!(run_partition(&[], &["[N/A]"]), (String::new(), None));
+        assert_eq!(run_partition(&[], &["Enabled", "Disabled"]), ("-mig 0".into(), None));
+        let two = run_partition(&["3g.40gb", "1g.10gb"], &["Disabled", "Disabled", "Enabled"]);
         assert_eq!(two, ("-mig 1; --gpu-reset; mig -cgi 3g.40gb,1g.10gb -C".into(), None));
-        assert!(story(&["3g.40gb"], &["Disabled"; 3]).1.unwrap().contains("vm reboot"));
+        assert!(run_partition(&["3g.40gb"], &["Disabled"; 3]).1.unwrap().contains("vm reboot"));
         let undone = ("mig -cgi 9g.1gb -C; mig -dci; mig -dgi".into(), Some("no such profile".into()));
-        assert_eq!(story(&["9g.1gb"], &["Enabled"]), undone);
+        assert_eq!(run_partition(&["9g.1gb"], &["Enabled"]), undone);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::tools::replace_file;
 /// NCCL reads this file unless `NCCL_TOPO_FILE` names another.
 pub const TOPOLOGY_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 const BRIDGE_CLASS: &str = "0x060400";
-/// Linux gives a device this node if the guest has only one.
+/// Linux gives a device this NUMA node if the guest has only one node.
 const NO_NODE: i32 = -1;
 
 /// A card and its place in the guest.
@@ -74,7 +74,7 @@ fn describe(gpus: &[Gpu], cpu_info: &str, cpu_mask: impl Fn(i32) -> Option<Strin
     lines.join("\n")
 }
 
-/// NCCL needs these on every node, and fills them in only on the node of the process's own card.
+/// NCCL needs these attributes on every NUMA node, and fills them in only on the node of the process's own card.
 fn cpu_attributes(cpu_info: &str) -> String {
     let field = |name: &str| {
         let mut fields = cpu_info.lines().filter_map(|line| line.split_once(':'));

@@ -1,4 +1,4 @@
-//! The guest's address, and the place from which metadata is served.
+//! Configures the guest's network interface, and the namespace from which metadata is served.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
@@ -8,7 +8,8 @@ use std::thread;
 use gpucloud_agent::Boot;
 
 const METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
-/// The address of metadata.google.internal. Google's library for Go believes that it runs on GCE if that name has the usual one.
+/// The address of metadata.google.internal. If that name had the usual address, Google's library for Go would believe
+/// that it runs on GCE.
 pub const GOOGLE_METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 250);
 
 /// Brings up eth0 and returns the metadata socket.
@@ -46,6 +47,7 @@ pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
     listener
 }
 
+/// Runs `ip` commands, given one to a line.
 pub fn ip(commands: &str) -> io::Result<()> {
     let mut child = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
     writeln!(child.stdin.take().expect("stdin is piped"), "{commands}")?;

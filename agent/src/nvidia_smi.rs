@@ -1,14 +1,14 @@
-//! Runs nvidia-smi.
+//! Runs nvidia-smi for the modules that set up and scrub NVIDIA cards.
 
 use std::io;
 
-use crate::tools::ask_tool;
+use crate::tools::tool_output;
 
 /// [`smi`], or a test's replacement for it.
 pub type Smi<'a> = &'a dyn Fn(&[&str]) -> io::Result<String>;
 
 pub fn smi(arguments: &[&str]) -> io::Result<String> {
-    ask_tool("nvidia-smi", arguments)
+    tool_output("nvidia-smi", arguments)
 }
 
 /// Returns a row for each GPU, with commas between the fields.

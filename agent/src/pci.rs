@@ -18,8 +18,8 @@ pub fn attribute(address: &str, name: &str) -> String {
 }
 
 fn all_addresses() -> io::Result<Vec<String>> {
-    let entries = fs::read_dir(DEVICES)?.flatten();
-    let mut addresses: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let devices = fs::read_dir(DEVICES)?.flatten();
+    let mut addresses: Vec<_> = devices.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     addresses.sort();
     Ok(addresses)
 }

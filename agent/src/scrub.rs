@@ -1,5 +1,6 @@
-//! A scrub VM's one task: clean its cards, and undo the settings that a tenant may have left on them.
-//! The cards earn nothing meanwhile, so this skips all that only a tenant needs.
+//! Does a scrub VM's only task: cleans its cards, and undoes the settings that a tenant may have left on them.
+//!
+//! The cards earn nothing meanwhile, so a scrub VM skips everything that only a tenant needs.
 
 use std::time::Duration;
 use std::{io, thread};
@@ -7,7 +8,7 @@ use std::{io, thread};
 use gpucloud_agent::{CardScrub, Driver, Gpus, Scrub};
 
 use crate::nvidia_smi::{Smi, query, smi};
-use crate::tools::{brief, run_tool};
+use crate::tools::{run_tool, to_error_line};
 use crate::{fabric_manager, gpus, mig, pci, scrub_program, warn_if_failed};
 
 /// udev may be loading the driver at the same time, which can fail a first attempt.
@@ -25,7 +26,7 @@ struct EccModes {
 pub fn run(gpus: &Gpus, report_ready: impl FnOnce()) -> Scrub {
     match scrub_cards(gpus, report_ready) {
         Ok(results) => Scrub::Finished(results),
-        Err(error) => Scrub::Impossible(brief(&error.to_string())),
+        Err(error) => Scrub::Impossible(to_error_line(&error.to_string())),
     }
 }
 
@@ -52,7 +53,7 @@ fn scrub_cards(gpus: &Gpus, report_ready: impl FnOnce()) -> io::Result<Vec<CardS
         *ecc = ecc_modes[index].current;
         let wanted = gpus.cards.get(index).and_then(|card| card.ecc);
         if let Err(error) = restore_ecc(&addresses[index], ecc_modes[index], wanted, &smi) {
-            *result = CardScrub::Impossible(brief(&format!("cannot restore its ECC mode: {error}")));
+            *result = CardScrub::Impossible(to_error_line(&format!("cannot restore its ECC mode: {error}")));
         }
     }
     Ok(results)

@@ -9,7 +9,7 @@ use std::{io, thread};
 use gpucloud_agent::{CardScrub, Driver, RUN_DIR, SCRUB_FILE};
 
 use crate::pci;
-use crate::tools::{brief, output_within};
+use crate::tools::{output_within, to_error_line};
 
 /// The scrub program ends with this status when CUDA answers 802.
 const EXIT_FABRIC_NOT_READY: i32 = 4;
@@ -68,9 +68,9 @@ fn run(driver: Driver, task: &str, cards: usize, mig_instance: Option<&str>) -> 
 
 fn read_output(output: &Output) -> Result<String, String> {
     let report = String::from_utf8_lossy(&output.stdout);
-    let complaints = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     // The program's own message is the last line, and matters most. Earlier lines are the driver's.
-    let causes = complaints.lines().rev().collect::<Vec<_>>().join("; ");
+    let causes = stderr.lines().rev().collect::<Vec<_>>().join("; ");
     if output.status.code().is_none() {
         return Err(format!("the program that drives the GPUs ended with {}: {causes}", output.status));
     }
@@ -101,14 +101,14 @@ fn read_scrub(report: &str, address: &str) -> CardScrub {
         return CardScrub::Impossible("the driver does not show this GPU".to_owned());
     }
     if let Some((_, cause)) = lines.iter().find(|(word, _)| *word == "faulty") {
-        return CardScrub::Faulty(brief(cause));
+        return CardScrub::Faulty(to_error_line(cause));
     }
     let mut mib = 0;
     let mut total_mib = 0;
     for (word, rest) in lines {
         let sizes: Result<Vec<u32>, _> = rest.split(' ').map(str::parse).collect();
         let ("covered", Ok([part_mib, part_total_mib])) = (word, sizes.as_deref()) else {
-            return CardScrub::Impossible(brief(rest));
+            return CardScrub::Impossible(to_error_line(rest));
         };
         mib += part_mib;
         total_mib += part_total_mib;

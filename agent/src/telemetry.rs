@@ -1,4 +1,5 @@
-//! What the guest's drivers say of its GPUs. The host cannot ask a card itself while VFIO owns it.
+//! Reads the GPUs' temperature, power, load and errors from the guest's drivers. The host cannot ask a card itself
+//! while VFIO owns it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,18 +15,21 @@ use crate::pci::{DEVICES, gpu_addresses, slot};
 const MAX_XIDS: usize = 8;
 
 pub struct Telemetry {
-    /// By address, which is the order that the host knows them in.
+    /// The GPUs' PCI addresses, sorted. The host knows the GPUs in the same order.
     gpus: Vec<String>,
     kernel_log: File,
     xids: BTreeMap<String, Vec<u32>>,
 }
 
 impl Telemetry {
-    /// `None` without a GPU.
+    /// Returns `None` if the VM has no GPU.
     pub fn open() -> io::Result<Option<Self>> {
         let gpus = gpu_addresses()?;
         let kernel_log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
-        Ok((!gpus.is_empty()).then(|| Self { gpus, kernel_log, xids: BTreeMap::new() }))
+        if gpus.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self { gpus, kernel_log, xids: BTreeMap::new() }))
     }
 
     pub fn read(&mut self) -> Vec<Reading> {
@@ -42,13 +46,13 @@ impl Telemetry {
         self.gpus.iter().map(reading).collect()
     }
 
-    /// Each read gives one message.
+    /// Collects the Xids of new kernel messages. Each read of /dev/kmsg gives one message.
     fn read_kernel_log(&mut self) {
         let mut buffer = [0; 8192];
         loop {
             let message = match self.kernel_log.read(&mut buffer) {
                 Ok(length @ 1..) => String::from_utf8_lossy(&buffer[..length]),
-                // Some were overwritten before they were read.
+                // Some messages were overwritten before they were read.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => continue,
                 _ => return,
             };
@@ -62,7 +66,7 @@ impl Telemetry {
     }
 }
 
-/// A value that a card lacks reads `[N/A]`.
+/// Parses a row of nvidia-smi's table. A value that a card lacks reads `[N/A]`.
 fn parse_row(row: &str) -> Option<(String, Reading)> {
     let mut cells = row.split(',');
     let slot = slot(cells.next()?)?;
@@ -78,7 +82,7 @@ fn parse_xid(message: &str) -> Option<(String, u32)> {
     Some((slot(address.trim_start_matches("PCI:"))?, rest.split(',').next()?.trim().parse().ok()?))
 }
 
-/// As amdgpu has them: thousandths of a degree, and millionths of a watt.
+/// Reads amdgpu's sensors, which count in thousandths of a degree and in millionths of a watt.
 fn read_hwmon(device: &Path) -> Reading {
     let number =
         |path: &Path, unit: u64| Some((fs::read_to_string(path).ok()?.trim().parse::<u64>().ok()? / unit) as u32);

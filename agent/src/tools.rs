@@ -1,4 +1,4 @@
-//! The guest's programs and files.
+//! Helpers for running the guest's programs and for handling its files.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -6,26 +6,28 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-/// Once this exists, `systemctl` works.
+/// Once this socket exists, `systemctl` works.
 pub const SYSTEMD_SOCKET: &str = "/run/systemd/private";
 const MAX_ERROR_CHARS: usize = 300;
 
-/// Returns what it printed.
-pub fn ask_tool(program: &str, arguments: &[&str]) -> io::Result<String> {
+/// Runs a program and returns its stdout. If the program fails, the error holds its own message.
+pub fn tool_output(program: &str, arguments: &[&str]) -> io::Result<String> {
     let output = Command::new(program).args(arguments).output();
     let output = output.map_err(|error| io::Error::other(format!("cannot run {program}: {error}")))?;
-    let [printed, said] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    // resize2fs begins with its version, and nvidia-smi complains on stdout.
-    let named = said.lines().find(|line| line.starts_with(&format!("{program}:")));
-    let cause = named.into_iter().chain([said.trim(), printed.trim()]).find(|text| !text.is_empty());
-    match output.status.success() {
-        true => Ok(printed.into_owned()),
-        false => Err(io::Error::other(cause.map_or_else(|| format!("{program}: {}", output.status), String::from))),
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    if output.status.success() {
+        return Ok(stdout.into_owned());
     }
+    // resize2fs begins its stderr with its version, and nvidia-smi prints its errors on stdout.
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let own_line = stderr.lines().find(|line| line.starts_with(&format!("{program}:")));
+    let cause = own_line.into_iter().chain([stderr.trim(), stdout.trim()]).find(|text| !text.is_empty());
+    Err(io::Error::other(cause.map_or_else(|| format!("{program}: {}", output.status), String::from)))
 }
 
+/// Like [`tool_output`], for a program whose output is not needed.
 pub fn run_tool(program: &str, arguments: &[&str]) -> io::Result<()> {
-    ask_tool(program, arguments).map(drop)
+    tool_output(program, arguments).map(drop)
 }
 
 /// Runs a command that may hang. At the deadline it is killed, and the error has the kind `TimedOut`.
@@ -42,25 +44,26 @@ pub fn output_within(command: &mut Command, deadline: Duration) -> io::Result<Ou
     })
 }
 
-/// Returns systemd's word for the state that the system has come to.
+/// Waits for the end of the boot, and returns systemd's word for the system's state, such as "running" or "stopping".
 pub fn await_boot() -> String {
     let answer = Command::new("systemctl").args(["is-system-running", "--wait"]).output();
     answer.map(|answer| String::from_utf8_lossy(&answer.stdout).trim().to_owned()).unwrap_or_default()
 }
 
-/// For the host, on one line.
-pub fn brief(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_ERROR_CHARS).collect()
+/// Makes an error fit to send to the host: one line, of bounded length.
+pub fn to_error_line(text: &str) -> String {
+    text.chars().map(|character| if character.is_control() { ' ' } else { character }).take(MAX_ERROR_CHARS).collect()
 }
 
-/// A reader finds the old content or the new.
+/// Replaces a file atomically, so that a reader finds either the old content or the new.
 pub fn replace_file(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> io::Result<()> {
     let staged = path.as_ref().with_extension("new");
     fs::write(&staged, content).and_then(|()| fs::rename(staged, path))
 }
 
-pub fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path()).collect();
+/// Lists a directory's paths in order. A directory that cannot be read counts as empty.
+pub fn list_directory(directory: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }

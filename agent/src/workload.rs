@@ -9,13 +9,13 @@ const BUSY_NETWORK_BYTES_PER_S: f64 = 100_000.0;
 
 pub struct Counters {
     time: Instant,
-    /// What all CPUs have spent in programs, in the kernel and waiting for disks, in hundredths of a second.
+    /// The time that all CPUs have spent in programs, in the kernel and waiting for disks, in hundredths of a second.
     cpu_ticks: u64,
-    /// Received and sent, on all interfaces but loopback.
+    /// The bytes received and sent on all interfaces but loopback.
     network_bytes: u64,
 }
 
-/// The sum of some columns, counted from 0, of a line of numbers.
+/// Adds up some columns of a line of numbers. Columns are counted from 0.
 fn sum_of_columns(line: &str, columns: &[usize]) -> u64 {
     columns.iter().filter_map(|column| line.split_whitespace().nth(*column)?.parse::<u64>().ok()).sum()
 }

@@ -181,7 +181,7 @@ impl Driver {
     }
 }
 
-/// One card, ready for work. The drivers keep the current card for each thread, so this stays on its thread.
+/// One card, ready for work. The drivers keep the current card for each thread, so a context must stay on its thread.
 pub struct Context<'a> {
     driver: &'a Driver,
     fill: Handle,

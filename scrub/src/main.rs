@@ -1,8 +1,8 @@
 //! Checks or scrubs a guest's GPUs through their driver. It is a program apart from the agent, because the agent is
 //! linked statically and so cannot load the driver's library.
 //!
-//! It works on all cards at once, and prints a line for each card that the driver shows, in the order of their PCI
-//! addresses. The agent reads these lines:
+//! The program works on all cards at once, and prints a line for each card that the driver shows, in the order of their
+//! PCI addresses. The agent reads these lines:
 //!
 //! | Line | Meaning |
 //! |---|---|

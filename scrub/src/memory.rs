@@ -1,4 +1,5 @@
-//! What the check and the scrub need from one card's memory. The driver provides it, and so does the tests' fake card.
+//! The operations on one card's memory that the check and the scrub need. The driver implements them, and so does the
+//! tests' fake card.
 
 use crate::failure::Failure;
 

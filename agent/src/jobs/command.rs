@@ -1,4 +1,4 @@
-//! The process that a job's command becomes, on the VM itself or in a container.
+//! Builds the process that runs a job's command, directly on the VM or in a container.
 
 use std::process::{Command, Stdio};
 use std::{fs, io};
@@ -9,10 +9,11 @@ use gpucloud_agent::{Boot, USER};
 use super::stop::CONTAINER_SLICE;
 use crate::cdi;
 
-/// PyTorch's usual one.
+/// PyTorch's usual port for the rendezvous.
 const MASTER_PORT: u16 = 29_500;
 const CONTAINER_WORKDIR: &str = "/workspace";
 
+/// Returns a command that runs `program` as the login user, in a clean environment.
 pub fn as_user(program: &str) -> Command {
     let mut command = Command::new("/usr/bin/setpriv");
     command.args(["--reuid", USER, "--regid", USER, "--init-groups", "--", program]).env_clear().stdin(Stdio::null());
@@ -22,8 +23,8 @@ pub fn as_user(program: &str) -> Command {
     command
 }
 
-/// The job's own come last, and win.
-fn variables(job: &Job) -> Vec<String> {
+/// Returns the job's environment. The job's own variables come last, so they override the others.
+fn environment(job: &Job) -> Vec<String> {
     let Job { name, run, rank, nodes, first_address, .. } = job;
     // torchrun takes each of its options from a variable with the prefix PET_.
     let for_torchrun = [
@@ -44,18 +45,19 @@ fn variables(job: &Job) -> Vec<String> {
 }
 
 pub fn build(job: &Job, boot: &Boot) -> io::Result<Command> {
-    let mut command = if job.container.is_empty() { on_the_vm(job) } else { in_a_container(job, boot)? };
+    let mut command = if job.container.is_empty() { build_direct(job) } else { build_in_container(job, boot)? };
     command.current_dir(WORKDIR);
     Ok(command)
 }
 
-fn on_the_vm(job: &Job) -> Command {
+fn build_direct(job: &Job) -> Command {
     let mut command = as_user(job.command.first().map_or("", String::as_str));
-    command.args(job.command.iter().skip(1)).envs(variables(job).iter().filter_map(|it| it.split_once('=')));
+    command.args(job.command.iter().skip(1));
+    command.envs(environment(job).iter().filter_map(|variable| variable.split_once('=')));
     command
 }
 
-fn in_a_container(job: &Job, boot: &Boot) -> io::Result<Command> {
+fn build_in_container(job: &Job, boot: &Boot) -> io::Result<Command> {
     let memory = fs::read_to_string("/proc/meminfo")?;
     let memory_kib = memory.split_whitespace().nth(1).unwrap_or_default();
     let mut docker = as_user("docker");
@@ -66,7 +68,7 @@ fn in_a_container(job: &Job, boot: &Boot) -> io::Result<Command> {
     docker.args(boot.gpus.driver.and_then(cdi::all_gpus).map(|gpus| format!("--device={gpus}")));
     let mounts = job.mounts.iter().map(|path| (path.as_str(), path.as_str())).chain([(WORKDIR, CONTAINER_WORKDIR)]);
     docker.args(mounts.map(|(from, to)| format!("--volume={from}:{to}")));
-    docker.args(variables(job).iter().map(|variable| format!("--env={variable}")));
+    docker.args(environment(job).iter().map(|variable| format!("--env={variable}")));
     docker.args(["--", &job.container]).args(&job.command);
     Ok(docker)
 }

@@ -1,4 +1,4 @@
-//! The agent's part in a job: start its runner, hand its log to the host, and end it on a notice.
+//! Runs a job in the guest: starts its runner, hands its log to the host, and stops it on a spot notice.
 
 mod command;
 mod runner;
@@ -24,20 +24,22 @@ use crate::{notice, warn_if_failed};
 
 const UNIT: &str = "gpucloud-job.service";
 const POLL: Duration = Duration::from_millis(100);
-/// Of what the host has pulled, in case a power cut costs it the last part.
+/// The guest keeps this much of the log that the host has already pulled, in case the host loses its end in a power
+/// cut.
 const KEEP_BYTES: u64 = 256 << 20;
-/// As Docker has it, for a failure before the command could start.
+/// The exit code for a failure before the command could start. Docker uses the same code.
 const EXIT_NOT_RUN: i32 = 125;
 
-/// The command has been ended by a notice, or never begun because of one.
-static IS_CUT_SHORT: AtomicBool = AtomicBool::new(false);
+/// Whether a spot notice has stopped the command, or has kept it from starting.
+static IS_PREEMPTED: AtomicBool = AtomicBool::new(false);
 
+/// Returns the VM's job, if it has one.
 pub fn read() -> Option<Job> {
     serde_json::from_slice(&fs::read(Path::new(RUN_DIR).join(job::FILE)).ok()?).ok()
 }
 
-/// By the job's id, since this disk may become an image.
-fn file(job: &Job, name: &str) -> PathBuf {
+/// The path contains the job's id, because this disk may become an image on which other jobs run.
+fn job_file(job: &Job, name: &str) -> PathBuf {
     Path::new("/var/lib/gpucloud").join(&job.id).join(name)
 }
 
@@ -46,61 +48,69 @@ fn exit_file() -> PathBuf {
 }
 
 fn open_log(job: &Job) -> io::Result<File> {
-    fs::create_dir_all(file(job, ""))?;
-    File::options().read(true).append(true).create(true).open(file(job, "log"))
+    fs::create_dir_all(job_file(job, ""))?;
+    File::options().read(true).append(true).create(true).open(job_file(job, "log"))
 }
 
-fn remark(mut log: &File, text: &str) -> io::Result<()> {
+/// Adds a message from gpucloud to the job's stderr.
+fn log_message(mut log: &File, text: &str) -> io::Result<()> {
     log.write_all(log_line(true, format!("gpucloud: {text}\n").as_bytes()).as_bytes())
 }
 
-/// Returns once the command has ended. `obstacle` is why it must not run, if anything is.
-pub fn see_through(job: &Job, obstacle: &str) {
-    let attempt = || {
-        if File::create_new(Path::new(RUN_DIR).join("job.begun")).is_ok() && !notice::is_given() {
-            begin(job, obstacle)?;
-        }
-        let mut has_been_told = false;
-        while is_running() {
-            if notice::is_given() && !std::mem::replace(&mut has_been_told, true) {
-                run_tool("systemctl", &["stop", "--no-block", UNIT])?;
-            }
-            thread::sleep(POLL);
-        }
-        match exit_file().exists() || notice::is_given() || await_boot() == "stopping" {
-            true => Ok(()),
-            false => Err(io::Error::other("the job's runner was stopped or killed")),
-        }
-    };
-    if let Err(error) = attempt() {
-        warn_if_failed("write the job's log", open_log(job).and_then(|log| remark(&log, &error.to_string())));
+/// Starts the job, and returns once its command has ended.
+///
+/// If `setup_error` is not empty, the job fails with that message instead of running.
+pub fn supervise(job: &Job, setup_error: &str) {
+    if let Err(error) = start_and_wait(job, setup_error) {
+        warn_if_failed("write the job's log", open_log(job).and_then(|log| log_message(&log, &error.to_string())));
         warn_if_failed("end the job", fs::write(exit_file(), EXIT_NOT_RUN.to_string()));
     }
-    IS_CUT_SHORT.store(notice::is_given() && !exit_file().exists(), Ordering::SeqCst);
+    IS_PREEMPTED.store(notice::is_given() && !exit_file().exists(), Ordering::SeqCst);
+}
+
+fn start_and_wait(job: &Job, setup_error: &str) -> io::Result<()> {
+    // The file keeps a restarted agent from starting the job a second time.
+    let is_first_attempt = File::create_new(Path::new(RUN_DIR).join("job.begun")).is_ok();
+    if is_first_attempt && !notice::is_given() {
+        start_runner(job, setup_error)?;
+    }
+    let mut is_stopping = false;
+    while is_running() {
+        if notice::is_given() && !is_stopping {
+            is_stopping = true;
+            run_tool("systemctl", &["stop", "--no-block", UNIT])?;
+        }
+        thread::sleep(POLL);
+    }
+    if exit_file().exists() || notice::is_given() || await_boot() == "stopping" {
+        Ok(())
+    } else {
+        Err(io::Error::other("the job's runner was stopped or killed"))
+    }
 }
 
 fn is_running() -> bool {
     Path::new("/run/systemd/transient").join(UNIT).exists()
 }
 
-fn begin(job: &Job, obstacle: &str) -> io::Result<()> {
+fn start_runner(job: &Job, setup_error: &str) -> io::Result<()> {
     let mut log = open_log(job)?;
-    // A power cut may have cost the guest what the host has, and may have torn the last line.
+    // After a power cut, the guest's log may be shorter than the host's copy, and its last line may be torn.
     log.set_len(log.metadata()?.len().max(job.log_length))?;
     log.write_all(b"\n")?;
     if job.run > 1 {
-        remark(&log, &format!("run {} of the job {} begins", job.run, job.name))?;
+        log_message(&log, &format!("run {} of the job {} begins", job.run, job.name))?;
     }
-    if !obstacle.is_empty() {
-        return Err(io::Error::other(obstacle));
+    if !setup_error.is_empty() {
+        return Err(io::Error::other(setup_error));
     }
     let agent = format!("{RUN_DIR}/{AGENT_FILE}");
     let stop_command = format!("ExecStop={agent} job-stop");
     let properties = [
         stop_command.as_str(),
-        // At a shutdown it ends first.
+        // At a shutdown, the job must stop before the agent and Docker do.
         "After=gpucloud-agent.service docker.service",
-        // The host has the deadline.
+        // The host enforces the deadline.
         "TimeoutStopSec=infinity",
         "OOMPolicy=continue",
         "LimitMEMLOCK=infinity",
@@ -112,30 +122,40 @@ fn begin(job: &Job, obstacle: &str) -> io::Result<()> {
     run_tool("systemd-run", &arguments)
 }
 
-/// Answers each pull once there is something to say.
+/// Answers each of the host's pulls, as soon as there is new output or an exit code.
 pub fn serve_log(job: &Job, mut pull: Pull, pulls: &Receiver<Pull>, send: impl Fn(&Piece)) {
     loop {
-        // Read before the log, so that nothing can follow what is sent with them.
+        // These two are read before the log, so that no output can follow the piece that carries the exit code.
         let exit_code = fs::read_to_string(exit_file()).ok().and_then(|code| code.parse().ok());
-        let is_cut_short = IS_CUT_SHORT.load(Ordering::SeqCst);
+        let is_preempted = IS_PREEMPTED.load(Ordering::SeqCst);
         let mut bytes = vec![0; MAX_PIECE_BYTES];
-        let length = File::open(file(job, "log")).and_then(|log| log.read_at(&mut bytes, pull.log_from)).unwrap_or(0);
+        let length =
+            File::open(job_file(job, "log")).and_then(|log| log.read_at(&mut bytes, pull.log_from)).unwrap_or(0);
         if length == 0 && exit_code.is_none() {
-            if is_cut_short {
+            if is_preempted {
                 return warn_if_failed("power off", run_tool("systemctl", &["poweroff"]));
             }
             pull = pulls.recv_timeout(POLL).unwrap_or(pull);
             continue;
         }
-        // Zeros that a power cut has left must keep their length.
+        // A power cut can leave zeros in the log. Each becomes a newline, so that the offsets stay the same.
         let text = bytes[..length].iter().map(|byte| if byte.is_ascii_graphic() { char::from(*byte) } else { '\n' });
-        send(&Piece { log_from: pull.log_from, text: text.collect(), exit_code: exit_code.filter(|_| length == 0) });
-        if let excess @ 1.. = pull.log_from.saturating_sub(KEEP_BYTES) {
-            let hole = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-            // SAFETY: the descriptor is open for the whole call, which touches no memory.
-            open_log(job).map(|log| unsafe { libc::fallocate(log.as_raw_fd(), hole, 0, excess as i64) }).ok();
-        }
+        let exit_code = if length == 0 { exit_code } else { None };
+        send(&Piece { log_from: pull.log_from, text: text.collect(), exit_code });
+        free_pulled_log(job, pull.log_from);
         let Ok(next) = pulls.recv() else { return };
         pull = next;
+    }
+}
+
+/// Frees the disk space of the log that the host has pulled, except for the last [`KEEP_BYTES`]. Offsets do not change.
+fn free_pulled_log(job: &Job, pulled_bytes: u64) {
+    let excess = pulled_bytes.saturating_sub(KEEP_BYTES);
+    if excess > 0
+        && let Ok(log) = open_log(job)
+    {
+        let hole = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the descriptor is open for the whole call, which touches no memory.
+        unsafe { libc::fallocate(log.as_raw_fd(), hole, 0, excess as i64) };
     }
 }

@@ -1,4 +1,5 @@
-//! `agent job`: runs the command in a unit of its own, so that it does not depend on the agent or on the host.
+//! `agent job`: runs a job's command in a systemd unit of its own, so that it depends on neither the agent nor the
+//! host.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -12,14 +13,14 @@ use std::time::{Duration, Instant};
 use gpucloud_agent::Boot;
 use gpucloud_agent::job::{Job, WORKDIR, WORKDIR_OFFSET, log_line};
 
-use super::{EXIT_NOT_RUN, command, exit_file, file, open_log, remark};
+use super::{EXIT_NOT_RUN, command, exit_file, job_file, log_message, open_log};
 use crate::tools::{replace_file, sync};
 
 const HANDOVER_DISK: &str = "/dev/vdb";
-/// What the command has left in the background may go on writing for this long.
+/// After the command has exited, its background processes may go on writing to the log for this long.
 const LINGER: Duration = Duration::from_secs(2);
-/// At a shutdown the agent is next, and has the end of the log to hand over.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// At a shutdown the agent stops right after the runner. This pause lets the agent hand over the end of the log.
+const LOG_HANDOVER_PAUSE: Duration = Duration::from_secs(1);
 
 static IS_TERMINATED: AtomicBool = AtomicBool::new(false);
 
@@ -27,31 +28,34 @@ extern "C" fn note_termination(_: libc::c_int) {
     IS_TERMINATED.store(true, Ordering::SeqCst);
 }
 
-/// A command that SIGTERM has reached has no exit code: many save a checkpoint then, and exit with 0.
+/// Runs the job and records its exit code.
+///
+/// After SIGTERM no exit code is recorded, because many commands save a checkpoint then and exit with 0.
 pub fn run(boot: &Boot) -> io::Result<()> {
     // SAFETY: the handler only stores to an atomic.
     unsafe { libc::signal(libc::SIGTERM, note_termination as *const () as libc::sighandler_t) };
     let job = super::read().ok_or_else(|| io::Error::other("this VM has no job"))?;
     let log = open_log(&job)?;
-    let outcome = unpack(&job).and_then(|()| execute(&job, boot, &log));
+    let outcome = unpack_workdir(&job).and_then(|()| execute(&job, boot, &log));
     if IS_TERMINATED.load(Ordering::SeqCst) {
-        thread::sleep(LAST_WORDS);
+        thread::sleep(LOG_HANDOVER_PAUSE);
         return Ok(());
     }
-    let code = outcome.or_else(|error| remark(&log, &error.to_string()).map(|()| EXIT_NOT_RUN));
+    let code = outcome.or_else(|error| log_message(&log, &error.to_string()).map(|()| EXIT_NOT_RUN));
     replace_file(exit_file(), code.unwrap_or(EXIT_NOT_RUN).to_string())
 }
 
-/// Once, so that a later run finds what an earlier one has left.
-fn unpack(job: &Job) -> io::Result<()> {
-    let done = file(job, "unpacked");
-    if done.exists() {
+/// Unpacks the working directory on the first run only, so that a later run finds what an earlier run has left.
+fn unpack_workdir(job: &Job) -> io::Result<()> {
+    let marker = job_file(job, "unpacked");
+    if marker.exists() {
         return Ok(());
     }
     let mut steps = vec![command::as_user("mkdir")];
     steps[0].args(["-p", WORKDIR]);
     if job.has_workdir {
-        let (mut tar, mut archive) = (command::as_user("tar"), File::open(HANDOVER_DISK)?);
+        let mut tar = command::as_user("tar");
+        let mut archive = File::open(HANDOVER_DISK)?;
         archive.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
         tar.args(["-xp", "--warning=no-timestamp", "-f", "-", "-C", WORKDIR]).stdin(archive);
         steps.push(tar);
@@ -59,24 +63,27 @@ fn unpack(job: &Job) -> io::Result<()> {
     for mut step in steps {
         let output = step.output()?;
         if !output.status.success() {
-            let said = String::from_utf8_lossy(&output.stderr);
-            return Err(io::Error::other(format!("cannot unpack the working directory: {}", said.trim())));
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            return Err(io::Error::other(format!("cannot unpack the working directory: {}", stderr.trim())));
         }
     }
     sync();
-    File::create(done)?.sync_all()
+    File::create(marker)?.sync_all()
 }
 
+/// Runs the command, copies its output to the log, and returns its exit code.
 fn execute(job: &Job, boot: &Boot, mut log: &File) -> io::Result<i32> {
     if IS_TERMINATED.load(Ordering::SeqCst) {
         return Err(io::ErrorKind::Interrupted.into());
     }
     let mut child = command::build(job, boot)?.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (mut stdout, mut stderr) =
-        (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
+    let mut stdout = child.stdout.take().expect("stdout is piped");
+    let mut stderr = child.stderr.take().expect("stderr is piped");
     let mut watched =
         [stdout.as_raw_fd(), stderr.as_raw_fd()].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-    let (pipes, mut buffer, mut ended) = ([&mut stdout as &mut dyn Read, &mut stderr], [0; 16 << 10], None);
+    let pipes = [&mut stdout as &mut dyn Read, &mut stderr];
+    let mut buffer = [0; 16 << 10];
+    let mut exited_at = None;
     while watched.iter().any(|pipe| pipe.fd >= 0) {
         watched.iter_mut().for_each(|pipe| pipe.revents = 0);
         // SAFETY: the pointer is to as many entries as are given.
@@ -84,13 +91,13 @@ fn execute(job: &Job, boot: &Boot, mut log: &File) -> io::Result<i32> {
         for (index, pipe) in watched.iter_mut().enumerate().filter(|(_, pipe)| pipe.revents != 0) {
             match pipes[index].read(&mut buffer)? {
                 0 => pipe.fd = -1,
-                // A full disk costs output, and not the job.
+                // If the disk is full, the output is lost but the job goes on.
                 length => drop(log.write_all(log_line(index == 1, &buffer[..length]).as_bytes())),
             }
         }
         // After SIGTERM a shell is gone at once, while its children still save their work.
         let has_exited = child.try_wait()?.is_some() && !IS_TERMINATED.load(Ordering::SeqCst);
-        if has_exited && ended.get_or_insert_with(Instant::now).elapsed() > LINGER {
+        if has_exited && exited_at.get_or_insert_with(Instant::now).elapsed() > LINGER {
             break;
         }
     }

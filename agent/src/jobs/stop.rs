@@ -2,16 +2,16 @@
 //!
 //! systemd sends SIGTERM to all of a job's processes at once. In `python train.py | tee log`, tee would die first, and
 //! the script's next print would kill it in the middle of its checkpoint. systemd therefore runs this program first.
-//! It signals all processes but such readers, which end by themselves when their input does.
+//! This program signals all processes except such readers, which end by themselves when their input does.
 //!
-//! A container ends with its first process, which is often a shell that SIGTERM kills at once. That process is paused until
-//! the others have saved their work.
+//! A container ends with its first process, which is often a shell that SIGTERM kills at once. That process is paused
+//! until the others have saved their work.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process, thread};
 
 use super::{POLL, UNIT};
-use crate::tools::entries;
+use crate::tools::list_directory;
 
 /// The systemd slice that holds a job's container, and nothing else.
 pub const CONTAINER_SLICE: &str = "job.slice";
@@ -20,9 +20,9 @@ struct Process {
     pid: libc::pid_t,
     parent: libc::pid_t,
     handles_sigterm: bool,
-    /// The pipe that is its stdin.
+    /// The pipe that is the process's stdin.
     input: Option<PathBuf>,
-    /// The pipes that are its stdout and stderr.
+    /// The pipes that are the process's stdout and stderr.
     outputs: Vec<PathBuf>,
 }
 
@@ -34,7 +34,7 @@ impl Process {
         let handles_sigterm = u64::from_str_radix(field("SigCgt:")?, 16).ok()? & (1 << (libc::SIGTERM - 1)) != 0;
         let pipe = |descriptor: u8| {
             let target = fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok()?;
-            target.to_str()?.starts_with("pipe:").then_some(target)
+            if target.to_str()?.starts_with("pipe:") { Some(target) } else { None }
         };
         Some(Self {
             pid,
@@ -51,13 +51,13 @@ fn pids_in(cgroup: &Path) -> Vec<libc::pid_t> {
     listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid != process::id() as libc::pid_t).collect()
 }
 
-/// The processes in the job's unit, without this one.
+/// Lists the processes in the job's unit, except this process.
 fn unit_pids() -> Vec<libc::pid_t> {
     pids_in(&Path::new("/sys/fs/cgroup/system.slice").join(UNIT))
 }
 
 fn container_pids() -> Vec<libc::pid_t> {
-    entries(Path::new("/sys/fs/cgroup").join(CONTAINER_SLICE)).iter().flat_map(|scope| pids_in(scope)).collect()
+    list_directory(Path::new("/sys/fs/cgroup").join(CONTAINER_SLICE)).iter().flat_map(|scope| pids_in(scope)).collect()
 }
 
 fn signal(pid: libc::pid_t, signal: libc::c_int) {
@@ -65,7 +65,7 @@ fn signal(pid: libc::pid_t, signal: libc::c_int) {
     unsafe { libc::kill(pid, signal) };
 }
 
-/// The processes that SIGTERM would kill, and that read, directly or not, from one that handles it.
+/// Lists the processes that SIGTERM would kill, and that read, directly or not, from a process that handles SIGTERM.
 fn readers_to_spare(processes: &[Process]) -> Vec<libc::pid_t> {
     let mut spared = Vec::new();
     let mut writers: Vec<_> = processes.iter().filter(|process| process.handles_sigterm).collect();
@@ -82,13 +82,13 @@ fn readers_to_spare(processes: &[Process]) -> Vec<libc::pid_t> {
 }
 
 pub fn stop() -> io::Result<()> {
-    // systemd names the runner only while that lives. Otherwise the command has ended by itself.
+    // systemd sets MAINPID only while the runner lives. Without the variable, the command has ended by itself.
     let Some(runner) = env::var("MAINPID").ok().and_then(|pid| pid.parse::<libc::pid_t>().ok()) else { return Ok(()) };
     let in_container = container_pids();
     let list_pids = if in_container.is_empty() { unit_pids } else { container_pids };
     let mut processes: Vec<_> =
         list_pids().into_iter().filter(|pid| *pid != runner).filter_map(Process::read).collect();
-    // Docker's init would pass a signal on to all of the container.
+    // Docker's init is left out, because it would pass a signal on to the whole container.
     let init =
         processes.iter().find(|process| in_container.contains(&process.pid) && !in_container.contains(&process.parent));
     let init = init.map(|process| process.pid);
@@ -103,7 +103,7 @@ pub fn stop() -> io::Result<()> {
         return Ok(());
     }
 
-    // The runner comes first, so that it does not take the command's end for its result.
+    // The runner is signalled first, so that it does not record the command's exit code as the job's result.
     signal(runner, libc::SIGTERM);
     paused.iter().for_each(|pid| signal(*pid, libc::SIGSTOP));
     let others =

@@ -1,5 +1,7 @@
-//! The default StorageClass. Each claim is a directory on a volume of the control plane, which serves it over NFS, so it
-//! outlives a spot node and can be used from several at once.
+//! Implements the default StorageClass. Each claim is a directory on a volume of the control plane, served over NFS.
+//!
+//! A node's own disk is lost with a preemption, and a volume follows only one VM. A claim on NFS outlives a spot node,
+//! and several nodes can use it at once.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -15,14 +17,16 @@ const PROVISIONER: &str = "gpucloud/nfs";
 const PROVIDED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const VOLUMES: &str = "/api/v1/persistentvolumes";
 
-/// Of a PersistentVolume. Kubernetes lets no name hold a slash or be `..`.
+/// Returns the directory of a PersistentVolume. Kubernetes allows no name that holds a slash or is `..`.
 fn directory(name: &str) -> PathBuf {
     Path::new(ROOT).join(name)
 }
 
-pub fn provide(api: &Api) -> ! {
-    let provide = |claim: &Value, is_gone: bool| {
-        let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
+/// Creates a directory and a PersistentVolume for each new claim.
+pub fn provision_volumes(api: &Api) -> ! {
+    let provision = |claim: &Value, is_gone: bool| {
+        let metadata = &claim["metadata"];
+        let spec = &claim["spec"];
         let is_ours = metadata["annotations"]["volume.kubernetes.io/storage-provisioner"] == PROVISIONER;
         // A claim that asks for a block device, a copy or a certain volume is left pending.
         let is_plain = spec["volumeMode"] == "Filesystem" && spec["dataSource"].is_null() && spec["selector"].is_null();
@@ -50,12 +54,14 @@ pub fn provide(api: &Api) -> ! {
         });
         api.send("PATCH", &format!("{VOLUMES}/{name}?fieldManager=gpucloud"), "apply-patch+yaml", &volume)
     };
-    api.watch("/api/v1/persistentvolumeclaims?", provide)
+    api.watch("/api/v1/persistentvolumeclaims?", provision)
 }
 
-pub fn reclaim(api: &Api) -> ! {
+/// Deletes the directory and the PersistentVolume of each deleted claim, if the reclaim policy says so.
+pub fn reclaim_volumes(api: &Api) -> ! {
     let reclaim = |volume: &Value, is_gone: bool| {
-        let (metadata, name) = (&volume["metadata"], text(&volume["metadata"]["name"]));
+        let metadata = &volume["metadata"];
+        let name = text(&metadata["name"]);
         let is_released =
             volume["status"]["phase"] == "Released" && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete";
         if is_gone || !is_released || metadata["annotations"][PROVIDED_BY] != PROVISIONER || name.is_empty() {

@@ -3,7 +3,7 @@
 # services and not as pods, which needs no registry and no kubelet.
 set -Eeuo pipefail
 server=$1 tunnel_name=$2 pods=$3 own_pod_address=$4
-# Where the cloud mounts its two volumes.
+# The cloud mounts the control plane's two volumes at these paths.
 state=/var/lib/kubernetes claims=/srv/claims
 log=/var/log/gpucloud-control-plane.log
 exec 3>&2 &>"$log"
@@ -85,7 +85,7 @@ await "the API server is not ready; see \`journalctl -u kube-apiserver\`" \
 serve_as_in_manifest kube-controller-manager
 serve_as_in_manifest kube-scheduler
 
-# Before 1.34 its last step fails, for want of a node on this machine.
+# Before Kubernetes 1.34, kubeadm's last step here fails, because this machine is not a node.
 phase upload-config all || kubectl get configmap kubelet-config --namespace kube-system
 phase bootstrap-token
 kubectl apply --server-side --force-conflicts --validate=false --filename - <<END
@@ -125,7 +125,7 @@ if ! kubectl get configmap gpucloud-claims --namespace kube-system; then
     kubectl create configmap gpucloud-claims --namespace kube-system --from-literal={clients=nodes,root-squash=$squash}
     touch "$state/has-claim-settings"
 fi
-# Only once, so that its users can choose another default.
+# This is done only once, so that the cluster's users can choose another default.
 if [[ ! -e $state/has-storage-class ]]; then
     kubectl apply --server-side --validate=false --filename - <<END
 apiVersion: storage.k8s.io/v1

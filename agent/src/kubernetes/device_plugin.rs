@@ -1,4 +1,7 @@
-//! Offers the GPUs to the kubelet, and hands each to containerd by its name in CDI.
+//! Offers the GPUs to the kubelet, and hands each GPU to containerd by its CDI name.
+//!
+//! The agent is the device plugin, so a node needs no image pulled before it is ready, and an attached cluster needs no
+//! DaemonSet.
 //!
 //! The messages are those of Kubernetes's deviceplugin/v1beta1.
 
@@ -41,7 +44,7 @@ struct Options {
     has_preferences: bool,
 }
 
-/// Each request and reply that has only a list: of devices, or of one item for each container.
+/// Stands for every request and reply whose only field is a list: of devices, or of one item for each container.
 #[derive(Message)]
 struct List<T: Message + Default + Debug> {
     #[prost(message, repeated, tag = "1")]
@@ -56,9 +59,11 @@ struct Device {
     health: String,
 }
 
-/// Those that a container gets. In a request for a preference they are the free ones, and the other fields are set.
+/// The ids of the devices that a container gets.
+///
+/// In a `GetPreferredAllocation` request, `ids` lists the free devices instead, and the other fields are set.
 #[derive(Message)]
-struct Ids {
+struct DeviceIds {
     #[prost(string, repeated, tag = "1")]
     ids: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -79,75 +84,83 @@ struct CdiDevice {
     name: String,
 }
 
-/// A device's id is its card's number, and that of its replica.
+/// Returns the card's number from a device id, which has the form `CARD-REPLICA`.
 fn card_of(id: &str) -> &str {
     id.split('-').next().unwrap_or_default()
 }
 
-/// Different cards while there are any, and of those the least shared.
-fn prefer(Ids { ids: mut free, required: mut chosen, wanted }: Ids) -> Ids {
+/// Chooses devices on different cards for as long as there are any, and among those the least shared card.
+fn choose_devices(DeviceIds { ids: mut free, required: mut chosen, wanted }: DeviceIds) -> DeviceIds {
     free.retain(|id| !chosen.contains(id));
     free.sort();
     while chosen.len() < wanted.try_into().unwrap_or(0) && !free.is_empty() {
         let on_card = |ids: &[String], id: &str| ids.iter().filter(|other| card_of(other) == card_of(id)).count();
-        let rank = |at: &usize| (on_card(&chosen, &free[*at]), Reverse(on_card(&free, &free[*at])));
+        let rank = |index: &usize| (on_card(&chosen, &free[*index]), Reverse(on_card(&free, &free[*index])));
         chosen.push(free.remove((0..free.len()).min_by_key(rank).unwrap_or(0)));
     }
-    Ids { ids: chosen, ..Ids::default() }
+    DeviceIds { ids: chosen, ..DeviceIds::default() }
 }
 
-fn for_each_container<T: Message + Default + Debug>(request: &[u8], answer: impl Fn(Ids) -> T) -> Answer {
-    let containers = List::<Ids>::decode(request).unwrap_or_default().items;
-    Answer::Once(List { items: containers.into_iter().map(answer).collect() }.encode_to_vec())
+fn for_each_container<T: Message + Default + Debug>(request: &[u8], answer: impl Fn(DeviceIds) -> T) -> Answer {
+    let containers = List::<DeviceIds>::decode(request).unwrap_or_default().items;
+    Answer::Unary(List { items: containers.into_iter().map(answer).collect() }.encode_to_vec())
 }
 
-/// Calls `registered` each time that a kubelet has taken it up.
-pub fn serve(gpus: &Gpus, node: &Node, registered: &dyn Fn()) -> io::Result<()> {
+/// Serves the device plugin API, and calls `on_registered` each time that a kubelet accepts the registration.
+pub fn serve(gpus: &Gpus, node: &Node, on_registered: &dyn Fn()) -> io::Result<()> {
     let (kind, cards) = match gpus.driver {
-        _ if gpus.count == 0 => (cdi::EMULATED.to_owned(), cdi::write_emulated()?),
+        _ if gpus.count == 0 => (cdi::EMULATED_KIND.to_owned(), cdi::write_emulated()?),
         Some(driver) => (cdi::kind(driver), gpus.count),
-        None => return Err(io::Error::other("its image has no driver; with a GPU Operator, give --no-device-plugin")),
+        None => {
+            return Err(io::Error::other(
+                "its image has no driver for them; use an image that has one, or create the node with \
+                 --no-device-plugin if a GPU Operator installs the driver",
+            ));
+        }
     };
     let replicas = node.replicas;
     let handler = move |method: &str, request: &[u8]| match method {
-        "GetDevicePluginOptions" => Answer::Once(Options { has_preferences: true }.encode_to_vec()),
+        "GetDevicePluginOptions" => Answer::Unary(Options { has_preferences: true }.encode_to_vec()),
         "ListAndWatch" => {
             let ids = (0..cards).flat_map(|card| (0..replicas).map(move |replica| format!("{card}-{replica}")));
-            Answer::Lasting(
+            Answer::Stream(
                 List { items: ids.map(|id| Device { id, health: "Healthy".into() }).collect() }.encode_to_vec(),
             )
         }
-        "GetPreferredAllocation" => for_each_container(request, prefer),
-        "Allocate" => for_each_container(request, |given| {
-            let cards = BTreeSet::from_iter(given.ids.iter().map(|id| card_of(id)));
+        "GetPreferredAllocation" => for_each_container(request, choose_devices),
+        "Allocate" => for_each_container(request, |request| {
+            let cards = BTreeSet::from_iter(request.ids.iter().map(|id| card_of(id)));
             Allocation { cdi_devices: cards.iter().map(|card| CdiDevice { name: format!("{kind}={card}") }).collect() }
         }),
         _ => Answer::Unimplemented,
     };
-    let (runtime, handler) = (Builder::new_current_thread().enable_all().build()?, Rc::new(handler));
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handler = Rc::new(handler);
     loop {
-        LocalSet::new().block_on(&runtime, serve_one_kubelet(&node.resource, handler.clone(), registered))?;
+        LocalSet::new().block_on(&runtime, serve_one_kubelet(&node.resource, handler.clone(), on_registered))?;
     }
 }
 
-/// Returns once another has started, which removes all plugins' sockets. It could also find ours by itself, in
-/// `plugins_registry`, but would then send an `:authority` that h2 refuses.
-async fn serve_one_kubelet(resource: &str, handler: Handler, registered: &dyn Fn()) -> io::Result<()> {
+/// Registers with the kubelet, and serves it until a new kubelet starts, which removes every plugin's socket.
+///
+/// The kubelet could also find the plugin by itself, in `plugins_registry`, but would then send an `:authority` that h2
+/// refuses.
+async fn serve_one_kubelet(resource: &str, handler: Handler, on_registered: &dyn Fn()) -> io::Result<()> {
     let kubelet = loop {
         match UnixStream::connect(Path::new(DIRECTORY).join("kubelet.sock")).await {
             Ok(kubelet) => break kubelet,
             Err(_) => sleep(POLL).await,
         }
     };
-    let own = Path::new(DIRECTORY).join(SOCKET);
-    fs::remove_file(&own).ok();
-    spawn_local(grpc::serve(UnixListener::bind(&own)?, handler));
+    let own_socket = Path::new(DIRECTORY).join(SOCKET);
+    fs::remove_file(&own_socket).ok();
+    spawn_local(grpc::serve(UnixListener::bind(&own_socket)?, handler));
     let registration = Registration { version: "v1beta1".into(), socket: SOCKET.into(), resource: resource.into() };
     grpc::call(kubelet, "/v1beta1.Registration/Register", &registration.encode_to_vec())
         .await
         .map_err(io::Error::other)?;
-    registered();
-    while own.exists() {
+    on_registered();
+    while own_socket.exists() {
         sleep(POLL).await;
     }
     Ok(())
@@ -160,8 +173,8 @@ mod tests {
     #[test]
     fn pods_share_a_card_only_once_no_other_is_less_used() {
         let choose = |free: &str, required: &str, wanted| {
-            let [ids, required] = [free, required].map(|ids| ids.split_whitespace().map(String::from).collect());
-            prefer(Ids { ids, required, wanted }).ids.join(" ")
+            let split = |ids: &str| ids.split_whitespace().map(String::from).collect();
+            choose_devices(DeviceIds { ids: split(free), required: split(required), wanted }).ids.join(" ")
         };
         assert_eq!(choose("0-1 1-0 1-1", "", 1), "1-0");
         assert_eq!(choose("0-0 0-1 0-2 1-2", "", 2), "0-0 1-2");

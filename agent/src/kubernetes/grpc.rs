@@ -1,4 +1,4 @@
-//! As much of gRPC as the kubelet needs. Every guest gets the agent at each boot, so it does without tonic.
+//! Implements as much of gRPC as the kubelet needs. Every guest gets the agent at each boot, so tonic is too large.
 
 use std::error::Error;
 use std::rc::Rc;
@@ -10,22 +10,22 @@ use prost::bytes::Bytes;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
-/// A flag for compression, and the length.
+/// Each message starts with a compression flag and its length.
 const PREFIX_BYTES: usize = 5;
 const CONTENT_TYPE: &str = "application/grpc";
 const STATUS: &str = "grpc-status";
 
 pub enum Answer {
-    Once(Vec<u8>),
+    Unary(Vec<u8>),
     /// The first message of a stream that stays open.
-    Lasting(Vec<u8>),
+    Stream(Vec<u8>),
     Unimplemented,
 }
 
-/// Takes a method's name and its request.
+/// A handler takes a method's name and the encoded request.
 pub type Handler = Rc<dyn Fn(&str, &[u8]) -> Answer>;
 
-fn framed(message: &[u8]) -> Bytes {
+fn frame_message(message: &[u8]) -> Bytes {
     [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
 }
 
@@ -42,21 +42,22 @@ pub async fn serve(listener: UnixListener, handler: Handler) {
     }
 }
 
-/// For a method whose reply is empty.
+/// Calls a method whose reply is empty.
 pub async fn call(socket: UnixStream, path: &str, message: &[u8]) -> Result<(), Box<dyn Error + Send + Sync>> {
     let (client, connection) = h2::client::handshake(socket).await?;
     spawn_local(connection);
     let request =
         Request::post(format!("http://localhost{path}")).header("content-type", CONTENT_TYPE).header("te", "trailers");
     let (reply, mut stream) = client.ready().await?.send_request(request.body(())?, false)?;
-    stream.send_data(framed(message), true)?;
+    stream.send_data(frame_message(message), true)?;
     let (head, mut body) = reply.await?.into_parts();
     while body.data().await.transpose()?.is_some() {}
-    let verdict = body.trailers().await?.unwrap_or(head.headers);
-    match verdict.get(STATUS).is_some_and(|status| status == "0") {
-        true => Ok(()),
-        false => Err(verdict.get("grpc-message").and_then(|it| it.to_str().ok()).unwrap_or("it was refused").into()),
+    let trailers = body.trailers().await?.unwrap_or(head.headers);
+    if trailers.get(STATUS).is_some_and(|status| status == "0") {
+        return Ok(());
     }
+    let reason = trailers.get("grpc-message").and_then(|value| value.to_str().ok());
+    Err(reason.unwrap_or("the kubelet refused the call").into())
 }
 
 async fn answer(
@@ -64,7 +65,8 @@ async fn answer(
     mut reply: SendResponse<Bytes>,
     handler: Handler,
 ) -> Result<(), h2::Error> {
-    let ((head, mut body), mut received) = (request.into_parts(), Vec::new());
+    let (head, mut body) = request.into_parts();
+    let mut received = Vec::new();
     while let Some(data) = body.data().await.transpose()? {
         body.flow_control().release_capacity(data.len())?;
         received.extend(data);
@@ -74,12 +76,12 @@ async fn answer(
     let mut response = Response::new(());
     response.headers_mut().insert("content-type", HeaderValue::from_static(CONTENT_TYPE));
     let mut stream = reply.send_response(response, false)?;
-    if let Answer::Once(message) | Answer::Lasting(message) = &answer {
-        stream.send_data(framed(message), false)?;
+    if let Answer::Unary(message) | Answer::Stream(message) = &answer {
+        stream.send_data(frame_message(message), false)?;
     }
     let status = match answer {
-        Answer::Lasting(_) => return std::future::poll_fn(|context| stream.poll_reset(context)).await.map(drop),
-        Answer::Once(_) => "0",
+        Answer::Stream(_) => return std::future::poll_fn(|context| stream.poll_reset(context)).await.map(drop),
+        Answer::Unary(_) => "0",
         Answer::Unimplemented => "12",
     };
     stream.send_trailers(HeaderMap::from_iter([(HeaderName::from_static(STATUS), HeaderValue::from_static(status))]))

@@ -1,4 +1,6 @@
-//! Makes the guest a node of a Kubernetes cluster, or its control plane. All of it can be done again.
+//! Makes the guest a node of a Kubernetes cluster, or the cluster's control plane.
+//!
+//! Every step is idempotent, so a restarted agent simply runs them all again.
 
 mod api;
 mod claims;
@@ -19,39 +21,43 @@ use std::time::Duration;
 use gpucloud_agent::cluster::{FILE, Membership, Role};
 use gpucloud_agent::{Boot, RUN_DIR};
 
-use crate::tools::brief;
+use crate::tools::to_error_line;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-/// Tells the host what is wrong, or with an empty text that nothing is any more.
-type Complain<'a> = &'a (dyn Fn(String) + Sync);
+/// Reports an error to the host. An empty text clears the error.
+type ReportError<'a> = &'a (dyn Fn(String) + Sync);
 
+/// Returns the VM's role in a cluster, if it has one.
 pub fn read() -> Option<Membership> {
     serde_json::from_slice(&fs::read(Path::new(RUN_DIR).join(FILE)).ok()?).ok()
 }
 
-pub fn run(boot: &Boot, membership: &Membership, complain: Complain) {
+pub fn run(boot: &Boot, membership: &Membership, report_error: ReportError) {
     match &membership.role {
         Role::ControlPlane { ca_key, tunnel_name } => {
-            control_plane::run(boot, membership, ca_key, tunnel_name, complain)
+            control_plane::run(boot, membership, ca_key, tunnel_name, report_error)
         }
-        Role::Node(node) => node::run(boot, membership, node, complain),
+        Role::Node(node) => node::run(boot, membership, node, report_error),
     }
 }
 
-/// Tries until it works.
-fn insist<T>(doing: &str, complain: Complain, mut attempt: impl FnMut() -> io::Result<T>) -> T {
+/// Calls `attempt` until it succeeds, and reports each failure to the host. `action` completes "the VM cannot ...".
+fn retry_until_success<T>(action: &str, report_error: ReportError, mut attempt: impl FnMut() -> io::Result<T>) -> T {
     let mut pause = FIRST_PAUSE;
+    let mut has_failed = false;
     loop {
         match attempt() {
-            Ok(done) if pause == FIRST_PAUSE => return done,
-            Ok(done) => {
-                complain(String::new());
-                return done;
+            Ok(value) => {
+                if has_failed {
+                    report_error(String::new());
+                }
+                return value;
             }
-            Err(error) => complain(brief(&format!("it cannot {doing}: {error}"))),
+            Err(error) => report_error(to_error_line(&format!("the VM cannot {action}: {error}"))),
         }
+        has_failed = true;
         thread::sleep(pause);
         pause = LONGEST_PAUSE.min(pause * 2);
     }

@@ -1,4 +1,4 @@
-//! EC2's instance metadata service, with and without session tokens.
+//! Answers the paths of EC2's instance metadata service, with and without session tokens.
 
 use serde_json::json;
 
@@ -12,8 +12,9 @@ const MAX_TTL_S: i64 = 21_600;
 pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
     let boot = &metadata.boot;
     let now = jiff::Timestamp::now().as_second();
-    // Tokens are optional and guard no secret, so one only needs to name its VM and its expiry. None is stored.
+    // Tokens are optional and guard no secret, so a token only names its VM and its expiry. No token is stored.
     let expiry = |token: &str| token.strip_prefix(&boot.vm_id)?.strip_prefix('.')?.parse::<i64>().ok();
+    let is_invalid = |token: &str| expiry(token).is_none_or(|expiry| expiry < now);
     match (request.method, path) {
         ("PUT", "api/token") if request.header("X-Forwarded-For").is_some() => Response::status(403),
         ("PUT", "api/token") => match request.header(TTL_HEADER).and_then(|ttl| ttl.parse().ok()) {
@@ -22,15 +23,13 @@ pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
             }
             _ => Response::status(400),
         },
-        ("GET", _) if request.header(TOKEN_HEADER).is_some_and(|t| expiry(t).is_none_or(|expiry| expiry < now)) => {
-            Response::status(401)
-        }
-        ("GET", _) => value(metadata, path).map_or(Response::status(404), Response::text),
+        ("GET", _) if request.header(TOKEN_HEADER).is_some_and(is_invalid) => Response::status(401),
+        ("GET", _) => look_up(metadata, path).map_or(Response::status(404), Response::text),
         _ => Response::status(405),
     }
 }
 
-fn value(metadata: &Metadata, path: &str) -> Option<String> {
+fn look_up(metadata: &Metadata, path: &str) -> Option<String> {
     let boot = &metadata.boot;
     Some(match path.trim_end_matches('/') {
         "meta-data/spot/instance-action" => {

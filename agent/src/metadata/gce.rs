@@ -1,4 +1,4 @@
-//! GCE's metadata server, with its long poll.
+//! Answers the paths of GCE's metadata server, including its long poll.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use super::Metadata;
 use super::http::{Request, Response};
 use crate::{Boot, Notice};
 
+/// A long poll checks this often whether its client is still there.
 const ABANDON_CHECK: Duration = Duration::from_secs(5);
 
 pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
@@ -26,12 +27,12 @@ pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
         None => !(path == "instance/preempted" && first == "TRUE"),
     };
     if wants_change && is_up_to_date {
-        let limit = request.parameter("timeout_sec").and_then(|s| s.parse().ok()).map(Duration::from_secs);
+        let limit = request.parameter("timeout_sec").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
         let started = Instant::now();
-        let left = || limit.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+        let time_left = || limit.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
         let unchanged = |notice| read(notice).as_ref() == Some(&first);
-        while unchanged(metadata.notice()) && !left().is_zero() && !(request.is_abandoned)() {
-            metadata.wait_while(left().min(ABANDON_CHECK), unchanged);
+        while unchanged(metadata.notice()) && !time_left().is_zero() && !(request.is_abandoned)() {
+            metadata.wait_while(time_left().min(ABANDON_CHECK), unchanged);
         }
     }
     let current = read(metadata.notice()).unwrap_or(first);

@@ -1,4 +1,4 @@
-//! Just enough HTTP for metadata: one bounded request a connection.
+//! Implements just enough HTTP for metadata: each connection carries one request of bounded size.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,7 +15,8 @@ pub struct Request<'a> {
     pub path: &'a str,
     query: &'a str,
     headers: &'a [httparse::Header<'a>],
-    /// Pollers drop a long poll and ask again, and each would otherwise keep its connection slot.
+    /// Tells whether the client has gone. Pollers drop a long poll and ask again, and each dropped poll would otherwise
+    /// keep its connection slot.
     pub is_abandoned: &'a dyn Fn() -> bool,
 }
 
@@ -66,7 +67,8 @@ pub fn serve(listener: &TcpListener, answer: impl Fn(&Request) -> Response + Syn
                 continue;
             }
             open.fetch_add(1, Ordering::Relaxed);
-            let (open, answer) = (&open, &answer);
+            let open = &open;
+            let answer = &answer;
             scope.spawn(move || {
                 // A failure here is a client that went away.
                 stream
@@ -79,31 +81,35 @@ pub fn serve(listener: &TcpListener, answer: impl Fn(&Request) -> Response + Syn
     });
 }
 
+/// Reads one request, and writes its response.
 pub fn exchange(
-    mut from: impl Read,
-    to: impl Write,
+    mut input: impl Read,
+    output: impl Write,
     is_abandoned: &dyn Fn() -> bool,
     answer: impl Fn(&Request) -> Response,
 ) -> io::Result<()> {
     let mut buffer = [0; MAX_REQUEST_BYTES];
     let mut filled = 0;
     loop {
-        let read = from.read(&mut buffer[filled..])?;
+        let read = input.read(&mut buffer[filled..])?;
         filled += read;
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut parsed = httparse::Request::new(&mut headers);
         match (parsed.parse(&buffer[..filled]), parsed.method, parsed.path) {
             (Ok(httparse::Status::Complete(_)), Some(method), Some(target)) => {
                 let (path, query) = target.split_once('?').unwrap_or((target, ""));
-                return respond(to, &answer(&Request { method, path, query, headers: parsed.headers, is_abandoned }));
+                return respond(
+                    output,
+                    &answer(&Request { method, path, query, headers: parsed.headers, is_abandoned }),
+                );
             }
             (Ok(_), ..) if read > 0 && filled < MAX_REQUEST_BYTES => {}
-            _ => return respond(to, &Response::status(400)),
+            _ => return respond(output, &Response::status(400)),
         }
     }
 }
 
-fn respond(mut to: impl Write, Response { status, headers, body }: &Response) -> io::Result<()> {
+fn respond(mut output: impl Write, Response { status, headers, body }: &Response) -> io::Result<()> {
     let phrase = match status {
         200 => "OK",
         400 => "Bad Request",
@@ -116,5 +122,5 @@ fn respond(mut to: impl Write, Response { status, headers, body }: &Response) ->
     let length = body.len();
     let text =
         format!("HTTP/1.1 {status} {phrase}\r\n{headers}Content-Length: {length}\r\nConnection: close\r\n\r\n{body}");
-    to.write_all(text.as_bytes())
+    output.write_all(text.as_bytes())
 }

@@ -1,4 +1,4 @@
-//! The instance metadata paths of EC2 and GCE, so that programs written for their spot notices work unchanged.
+//! Serves the instance metadata paths of EC2 and GCE, so that programs written for their spot notices work unchanged.
 
 mod ec2;
 mod gce;

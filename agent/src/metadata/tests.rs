@@ -1,3 +1,5 @@
+//! Tests the metadata service over a real socket on loopback.
+
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 
@@ -6,17 +8,17 @@ use super::*;
 const NOTICE: Notice = Notice { deadline_unix_s: 1_767_323_045, deletes: false };
 const GOOGLE: &str = "Metadata-Flavor: Google\r\n";
 
-fn server() -> (Arc<Metadata>, SocketAddr) {
-    let any = Ipv4Addr::LOCALHOST;
+fn start_server() -> (Arc<Metadata>, SocketAddr) {
+    let loopback = Ipv4Addr::LOCALHOST;
     let metadata = Arc::new(Metadata::new(Boot {
         vm_id: "vm_1".into(),
         name: "box".into(),
         instance_type: "t4x1".into(),
         spot: true,
-        address: any,
+        address: loopback,
         prefix_length: 8,
-        gateway: any,
-        resolver: any,
+        gateway: loopback,
+        resolver: loopback,
         mtu: 1500,
         lan: false,
         vsock: false,
@@ -25,7 +27,7 @@ fn server() -> (Arc<Metadata>, SocketAddr) {
         gpus: Default::default(),
         is_scrub_vm: false,
     }));
-    let listener = TcpListener::bind((any, 0)).unwrap();
+    let listener = TcpListener::bind((loopback, 0)).unwrap();
     let address = listener.local_addr().unwrap();
     metadata.clone().spawn(listener);
     (metadata, address)
@@ -38,7 +40,7 @@ fn send(address: SocketAddr, request: &str, headers: &str) -> TcpStream {
     stream
 }
 
-/// The status, the head and the body.
+/// Returns the response's status, head and body.
 fn receive(mut stream: TcpStream) -> (u16, String, String) {
     let mut reply = String::new();
     stream.read_to_string(&mut reply).unwrap();
@@ -48,7 +50,7 @@ fn receive(mut stream: TcpStream) -> (u16, String, String) {
 
 #[test]
 fn the_ec2_notice_appears_only_once_given() {
-    let (metadata, address) = server();
+    let (metadata, address) = start_server();
     let get = |path| receive(send(address, &format!("GET /latest/meta-data/{path}"), ""));
     assert_eq!(get("spot/instance-action").0, 404);
     assert_eq!(get("events/maintenance/scheduled").2, "[]");
@@ -61,7 +63,7 @@ fn the_ec2_notice_appears_only_once_given() {
 
 #[test]
 fn ec2_tokens_are_checked_when_given() {
-    let (_, address) = server();
+    let (_, address) = start_server();
     let put = |headers| receive(send(address, "PUT /latest/api/token", headers));
     let (_, head, token) = put("x-aws-ec2-metadata-token-ttl-seconds: 600\r\n");
     assert!(head.contains("X-aws-ec2-metadata-token-ttl-seconds: 600"));
@@ -75,7 +77,7 @@ fn ec2_tokens_are_checked_when_given() {
 
 #[test]
 fn a_gce_long_poll_ends_with_the_notice_and_never_misses_it() {
-    let (metadata, address) = server();
+    let (metadata, address) = start_server();
     let ask =
         |query: &str, headers| send(address, &format!("GET /computeMetadata/v1/instance/preempted?{query}"), headers);
     assert_eq!(receive(ask("", "")).0, 403);

@@ -1,0 +1,90 @@
+//! Acts on the host's messages: it applies new settings, and passes requests for a job's log to the job's thread.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::sync::{Arc, mpsc};
+
+use gpucloud_agent::job::Pull;
+use gpucloud_agent::metadata::Metadata;
+use gpucloud_agent::{Boot, Settings, Volume};
+
+use super::readiness::await_logins;
+use super::reporter::Reporter;
+use crate::{keys, notice, storage, warn_if_failed};
+
+/// The state that lasts from one connection of the host to the next.
+pub struct HostHandler {
+    boot: Boot,
+    metadata: Arc<Metadata>,
+    reporter: Arc<Reporter>,
+    pull_sender: mpsc::Sender<Pull>,
+    volume_sender: mpsc::Sender<Vec<Volume>>,
+    shown_warnings: Vec<String>,
+    /// The volumes of the latest settings. A request to flush does not list them.
+    volumes: Vec<Volume>,
+}
+
+impl HostHandler {
+    pub fn new(
+        boot: Boot,
+        metadata: Arc<Metadata>,
+        reporter: Arc<Reporter>,
+        pull_sender: mpsc::Sender<Pull>,
+        volume_sender: mpsc::Sender<Vec<Volume>>,
+    ) -> Self {
+        Self { boot, metadata, reporter, pull_sender, volume_sender, shown_warnings: Vec::new(), volumes: Vec::new() }
+    }
+
+    /// Greets the host with the current status, and returns when the host disconnects.
+    pub fn serve_connection(&mut self, host: File) -> io::Result<()> {
+        self.reporter.connect(host.try_clone()?);
+        for line in BufReader::new(host).split(b'\n').map_while(Result::ok) {
+            // A pull is tried first, because any JSON object would parse as settings.
+            if let Ok(pull) = serde_json::from_slice::<Pull>(&line) {
+                self.pull_sender.send(pull).ok();
+            } else if let Ok(settings) = serde_json::from_slice::<Settings>(&line) {
+                if settings.flush {
+                    self.flush(settings.revision);
+                } else {
+                    self.apply_settings(settings);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self, revision: u64) {
+        storage::flush(&self.volumes);
+        self.reporter.report(|status| {
+            status.revision = revision;
+            status.is_flushed = true;
+        });
+    }
+
+    fn apply_settings(&mut self, settings: Settings) {
+        warn_if_failed("install the SSH keys", install_keys(&self.boot, &settings.ssh_keys));
+        if let Some(notice) = settings.notice {
+            self.metadata.give_notice(notice);
+            notice::announce(notice, self.boot.spot);
+        }
+        for warning in &settings.warnings {
+            if !self.shown_warnings.contains(warning) {
+                notice::write_to_terminals(warning);
+            }
+        }
+        self.shown_warnings = settings.warnings;
+        self.volumes.clone_from(&settings.volumes);
+        self.volume_sender.send(settings.volumes).ok();
+        self.reporter.set_wants_pulse(settings.wants_pulse);
+        self.reporter.report(|status| status.revision = settings.revision);
+    }
+}
+
+fn install_keys(boot: &Boot, keys: &[String]) -> io::Result<()> {
+    if !boot.imported {
+        return keys::install(keys);
+    }
+    // cloud-init creates the user, and installs the keys that the VM booted with, before sshd starts.
+    await_logins(boot);
+    keys::install_in_imported(keys, keys::login_user().ok_or(io::ErrorKind::NotFound)?)
+}
