@@ -1,4 +1,4 @@
-//! Runs `build.sh` with the rights that it needs.
+//! Builds an image from a recipe, by running `build.sh` with the rights that it needs.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -22,11 +22,14 @@ pub enum Prompting {
     Never,
 }
 
-/// Leaves `root`, `kernel` and `initramfs` in `work`. The build's output goes to `log`, which is at `log_path`.
+/// Builds an image, and leaves its `root`, `kernel` and `initramfs` in the directory `work`.
+///
+/// The build's output goes to `log`, which is the open file at `log_path`.
 pub(crate) fn build(
     recipe: &Recipe,
     work: &Path,
-    (log, log_path): (File, &Path),
+    log: File,
+    log_path: &Path,
     prompting: Prompting,
     progress: &dyn Fn(&str),
 ) -> Result<Manifest> {
@@ -36,7 +39,7 @@ pub(crate) fn build(
         Path::new(KEYRING).exists(),
         "{KEYRING} is missing; install it: sudo apt-get install debian-archive-keyring"
     );
-    let (as_root, owner) = way_to_root(prompting)?;
+    let (as_root, owner) = find_root_command(prompting)?;
 
     let layers = work.join("layers");
     gpucloud_common::files::if_present(fs::remove_dir_all(&layers))?;
@@ -45,7 +48,7 @@ pub(crate) fn build(
         let mut fetch = Command::new("env");
         fetch.args(recipe.variables()).args(["bash", "-c", script]).current_dir(tree).stdin(Stdio::null());
         let status = fetch.stdout(log.try_clone()?).stderr(log.try_clone()?).status().context("cannot run bash")?;
-        ensure!(status.success(), "{} (the whole log is in {})", errors_in(log_path)?, log_path.display());
+        ensure!(status.success(), "{} (the whole log is in {})", summarize_errors(log_path)?, log_path.display());
     }
     fs::write(work.join("build.sh"), SCRIPT)?;
     let mut child = Command::new(as_root[0])
@@ -60,24 +63,29 @@ pub(crate) fn build(
         .stderr(log)
         .spawn()
         .with_context(|| format!("cannot run {}", as_root[0]))?;
-    // The script ends when this closes, so a build cannot outlive us, however we die.
-    let _lifeline = child.stdin.take();
+    // The script ends when its stdin closes, so a build cannot outlive this process, however the process dies.
+    let _open_stdin = child.stdin.take();
     for step in BufReader::new(child.stdout.take().context("stdout is piped")?).lines() {
         progress(&step?);
     }
     if !child.wait()?.success() {
-        bail!("{} (the whole log is in {}; a build needs Debian's mirrors)", errors_in(log_path)?, log_path.display());
+        bail!(
+            "{} (the whole log is in {}; a build needs Debian's mirrors)",
+            summarize_errors(log_path)?,
+            log_path.display()
+        );
     }
-    let fact = |name| fs::read_to_string(work.join("facts").join(name)).unwrap_or_default().trim().to_owned();
+    let read_fact = |name| fs::read_to_string(work.join("facts").join(name)).unwrap_or_default().trim().to_owned();
     Ok(Manifest {
-        driver_version: fact("driver_version"),
-        cuda_version: fact("cuda_version"),
-        packages: fact("packages").lines().map(String::from).collect(),
+        driver_version: read_fact("driver_version"),
+        cuda_version: read_fact("cuda_version"),
+        packages: read_fact("packages").lines().map(String::from).collect(),
         ..recipe.manifest.clone()
     })
 }
 
-fn errors_in(log: &Path) -> Result<String> {
+/// Returns the first of apt's error lines in the log, or else the log's last line.
+fn summarize_errors(log: &Path) -> Result<String> {
     let output = text::printable(&text::decode(&fs::read(log)?));
     let mut errors: Vec<_> = output.lines().filter(|line| line.starts_with("E: ")).take(4).collect();
     if errors.is_empty() {
@@ -86,8 +94,8 @@ fn errors_in(log: &Path) -> Result<String> {
     Ok(errors.join("; "))
 }
 
-/// The start of an `unshare` command that runs as root, and our own user and group as that root sees them.
-fn way_to_root(prompting: Prompting) -> Result<(&'static [&'static str], String)> {
+/// Returns the start of an `unshare` command that runs as root, and this process's `USER:GROUP` as that root sees them.
+fn find_root_command(prompting: Prompting) -> Result<(&'static [&'static str], String)> {
     const USER_NAMESPACE: &[&str] = &["unshare", "--user", "--map-auto", "--map-root-user"];
     let works = |command: &[&str], rest: &[&str]| {
         let status = Command::new(command[0]).args(&command[1..]).args(rest).stderr(Stdio::null()).status();

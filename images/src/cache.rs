@@ -1,4 +1,6 @@
-//! Built images: `blobs/DIGEST` holds their parts and `NAME.json` names them.
+//! The directory of built images. `blobs/DIGEST` holds the images' parts, and `NAME.json` lists the parts of one image.
+//!
+//! Hosts hold the images and controllers only their digests, so the Raft log and backups stay small.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -15,9 +17,12 @@ use crate::{Recipe, incoming};
 const LOG: &str = "build.log";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Why {
-    Demand,
-    Missing,
+enum BuildReason {
+    /// A VM needs the image. An existing build of the recipe will do, whatever its settings.
+    NeededByVm,
+    /// An operator has asked for the image. An existing build will do if it has the same settings.
+    Requested,
+    /// An operator has asked for a new build.
     Forced,
 }
 
@@ -35,7 +40,7 @@ impl Cache {
         Image::part_in(&self.directory, digest)
     }
 
-    /// The images that are built, and those that can be built on first use.
+    /// Lists the images that are built, and those that can be built on first use.
     pub fn names(&self) -> Vec<String> {
         let mut names: Vec<_> = self.images().map(|image| image.name).chain(Recipe::built_in_names()).collect();
         names.sort();
@@ -43,7 +48,8 @@ impl Cache {
         names
     }
 
-    /// Those that are whole, by name, without built-in ones whose recipe has changed since.
+    /// Lists the complete images, sorted by name. A built-in image is left out if its recipe has changed since its
+    /// build.
     pub fn usable(&self) -> Vec<Image> {
         static BUILT_IN: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
             let recipes = Recipe::built_in_names().filter_map(|name| Recipe::built_in(&name).ok());
@@ -51,27 +57,28 @@ impl Cache {
         });
         let is_stale =
             |image: &Image| BUILT_IN.iter().any(|(name, digest)| *name == image.name && *digest != image.recipe);
-        let mut images: Vec<_> = self.images().filter(|image| self.is_whole(image) && !is_stale(image)).collect();
-        images.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut images: Vec<_> = self.images().filter(|image| self.has_all_parts(image) && !is_stale(image)).collect();
+        images.sort_by(|left, right| left.name.cmp(&right.name));
         images
     }
 
-    /// Builds a built-in image for a VM that needs it, unless it is there.
+    /// Returns the image that a VM needs. A built-in image is built first if the cache lacks it.
     pub fn build_on_demand(&self, name: &str, progress: &dyn Fn(&str)) -> Result<Image> {
         match Recipe::built_in(name) {
-            Ok(recipe) => self.build(&recipe, Why::Demand, Prompting::Never, progress),
+            Ok(recipe) => self.build(&recipe, BuildReason::NeededByVm, Prompting::Never, progress),
             Err(_) => self.get(name).with_context(|| format!("no host has the image {name} any more")),
         }
     }
 
-    /// The image of this very recipe, if it has been built.
+    /// Returns the image that was built from exactly this recipe, if there is one.
     pub fn current(&self, recipe: &Recipe) -> Option<Image> {
         self.get(&recipe.name).filter(|image| image.recipe == recipe.digest())
     }
 
+    /// Returns the image of this recipe and its settings, and builds it first if the cache lacks it.
     pub fn ensure(&self, recipe: &Recipe, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        let Some(mut image) = self.current(recipe).filter(|image| image.settings == recipe.given) else {
-            return self.build(recipe, Why::Missing, prompting, progress);
+        let Some(mut image) = self.current(recipe).filter(|image| image.settings == recipe.overrides) else {
+            return self.build(recipe, BuildReason::Requested, prompting, progress);
         };
         // An operator has now asked for this image, and the choice of a VM's default image depends on that.
         if image.built_on_demand {
@@ -85,17 +92,20 @@ impl Cache {
         Ok(files::write_private(&Image::path_in(&self.directory, &image.name), serde_json::to_vec(image)?)?)
     }
 
-    /// Returns whether it was there.
+    /// Removes an image, and returns whether it existed.
     pub fn remove(&self, name: &str) -> Result<bool> {
         if self.images().all(|image| image.name != name) {
             return Ok(false);
         }
         let _lock = self.lock(&|_| ())?;
         fs::remove_file(Image::path_in(&self.directory, name))?;
-        self.drop_unnamed_blobs().map(|()| true)
+        self.remove_unused_blobs()?;
+        Ok(true)
     }
 
-    /// The log is also the lock. A build inherits it, so an abandoned one holds it while it cleans up.
+    /// Locks the cache, and returns the build log, which is also the lock file.
+    ///
+    /// A build inherits the open log, so an abandoned build holds the lock while it cleans up.
     fn lock(&self, progress: &dyn Fn(&str)) -> Result<File> {
         let log = File::options().create(true).append(true).open(self.directory.join(LOG))?;
         if let Err(TryLockError::WouldBlock) = log.try_lock() {
@@ -107,14 +117,14 @@ impl Cache {
 
     /// Builds even if the recipe has not changed, to take Debian's updates.
     pub fn rebuild(&self, recipe: &Recipe, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        self.build(recipe, Why::Forced, prompting, progress)
+        self.build(recipe, BuildReason::Forced, prompting, progress)
     }
 
     fn get(&self, name: &str) -> Option<Image> {
-        self.images().find(|image| image.name == name && self.is_whole(image))
+        self.images().find(|image| image.name == name && self.has_all_parts(image))
     }
 
-    fn is_whole(&self, image: &Image) -> bool {
+    fn has_all_parts(&self, image: &Image) -> bool {
         image.parts().iter().all(|part| self.blob(part).exists())
     }
 
@@ -125,51 +135,73 @@ impl Cache {
         manifests.filter_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok())
     }
 
-    fn build(&self, recipe: &Recipe, why: Why, prompting: Prompting, progress: &dyn Fn(&str)) -> Result<Image> {
-        let attempt = || -> Result<Image> {
-            let work = self.directory.join("work");
-            for directory in [&work, &self.directory.join("blobs")] {
-                fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
-            }
-            let (log, log_path) = (self.lock(progress)?, self.directory.join(LOG));
-            let will_do = |image: &Image| why == Why::Demand || (why == Why::Missing && image.settings == recipe.given);
-            if let Some(image) = self.current(recipe).filter(will_do) {
-                return Ok(image);
-            }
-            log.set_len(0)?;
-            progress("starting");
-            let manifest = builder::build(recipe, &work, (log.try_clone()?, &log_path), prompting, progress)?;
-            let image = Image {
-                name: recipe.name.clone(),
-                recipe: recipe.digest(),
-                root: self.store(&work.join("root"))?,
-                kernel: self.store(&work.join("kernel"))?,
-                initramfs: self.store(&work.join("initramfs"))?,
-                built_on_demand: why == Why::Demand,
-                manifest,
-                settings: recipe.given.clone(),
-            };
-            self.save(&image)?;
-            self.drop_unnamed_blobs()?;
-            fs::remove_dir_all(work)?;
-            Ok(image)
-        };
-        attempt().with_context(|| format!("cannot build the image {}", recipe.name))
+    fn build(
+        &self,
+        recipe: &Recipe,
+        reason: BuildReason,
+        prompting: Prompting,
+        progress: &dyn Fn(&str),
+    ) -> Result<Image> {
+        self.try_build(recipe, reason, prompting, progress)
+            .with_context(|| format!("cannot build the image {}", recipe.name))
     }
 
-    fn store(&self, path: &Path) -> Result<String> {
+    fn try_build(
+        &self,
+        recipe: &Recipe,
+        reason: BuildReason,
+        prompting: Prompting,
+        progress: &dyn Fn(&str),
+    ) -> Result<Image> {
+        let work = self.directory.join("work");
+        for directory in [&work, &self.directory.join("blobs")] {
+            fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+        }
+        let log = self.lock(progress)?;
+        // Another process may have built the image while this process waited for the lock.
+        let is_reusable = |image: &Image| match reason {
+            BuildReason::NeededByVm => true,
+            BuildReason::Requested => image.settings == recipe.overrides,
+            BuildReason::Forced => false,
+        };
+        if let Some(image) = self.current(recipe).filter(is_reusable) {
+            return Ok(image);
+        }
+        log.set_len(0)?;
+        progress("starting");
+        let log_path = self.directory.join(LOG);
+        let manifest = builder::build(recipe, &work, log.try_clone()?, &log_path, prompting, progress)?;
+        let image = Image {
+            name: recipe.name.clone(),
+            recipe: recipe.digest(),
+            root: self.store_blob(&work.join("root"))?,
+            kernel: self.store_blob(&work.join("kernel"))?,
+            initramfs: self.store_blob(&work.join("initramfs"))?,
+            built_on_demand: reason == BuildReason::NeededByVm,
+            manifest,
+            settings: recipe.overrides.clone(),
+        };
+        self.save(&image)?;
+        self.remove_unused_blobs()?;
+        fs::remove_dir_all(work)?;
+        Ok(image)
+    }
+
+    /// Moves a file into the cache, and returns its digest.
+    fn store_blob(&self, path: &Path) -> Result<String> {
         let mut file = File::open(path)?;
         let digest = incoming::digest_of(&mut file)?;
         incoming::seal(&file, path, &self.blob(&digest))?;
         Ok(digest)
     }
 
-    /// Safe for existing disks: a host links or copies what they need into its data directory.
-    fn drop_unnamed_blobs(&self) -> Result<()> {
-        let named: Vec<_> = self.images().flat_map(|image| image.parts().map(|part| self.blob(part))).collect();
+    /// Removes the blobs that no image lists. Existing disks are safe, because a host links or copies what they need
+    /// into its data directory.
+    fn remove_unused_blobs(&self) -> Result<()> {
+        let used: Vec<_> = self.images().flat_map(|image| image.parts().map(|part| self.blob(part))).collect();
         for entry in fs::read_dir(self.directory.join("blobs"))? {
             let path = entry?.path();
-            if !named.contains(&path) {
+            if !used.contains(&path) {
                 fs::remove_file(path)?;
             }
         }

@@ -1,4 +1,4 @@
-//! A blob that arrives in pieces, perhaps over several attempts, and gets its name only if its digest is right.
+//! Receives a blob in pieces, perhaps over several attempts. The blob gets its final name only if its digest is right.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256};
 
+/// A blob that has arrived in part. Its data is in `DIGEST.part` until [`Incoming::finish`].
 pub struct Incoming {
     file: File,
     target: PathBuf,
@@ -14,9 +15,11 @@ pub struct Incoming {
     length: u64,
 }
 
-/// Reads it to its end, and returns its length too.
+/// Hashes the rest of a file. Returns the unfinished hash and the number of bytes read.
 fn hash(file: &mut File) -> io::Result<(Context, u64)> {
-    let (mut context, mut length, mut buffer) = (Context::new(&SHA256), 0, vec![0; 1 << 20]);
+    let mut context = Context::new(&SHA256);
+    let mut length = 0;
+    let mut buffer = vec![0; 1 << 20];
     while let read @ 1.. = file.read(&mut buffer)? {
         context.update(&buffer[..read]);
         length += read as u64;
@@ -24,12 +27,12 @@ fn hash(file: &mut File) -> io::Result<(Context, u64)> {
     Ok((context, length))
 }
 
-/// In hex, of what follows its position.
+/// Returns the SHA-256, in hex, of the file from its current position on.
 pub fn digest_of(file: &mut File) -> io::Result<String> {
     Ok(hex::encode(hash(file)?.0.finish()))
 }
 
-/// Makes it read-only and durable, and then names it.
+/// Makes a file read-only and durable, and then gives it its final name.
 pub(crate) fn seal(file: &File, from: &Path, to: &Path) -> io::Result<()> {
     file.set_permissions(fs::Permissions::from_mode(0o444))?;
     file.sync_all()?;
@@ -37,10 +40,10 @@ pub(crate) fn seal(file: &File, from: &Path, to: &Path) -> io::Result<()> {
 }
 
 impl Incoming {
-    /// Goes on from what an earlier attempt left. The name of `target` is the digest.
+    /// Starts a blob, or continues from what an earlier attempt left. The file name of `target` is the expected digest.
     pub fn resume(target: &Path) -> io::Result<Self> {
         let partial = target.with_extension("part");
-        // A crash may have come between the change of its mode and of its name.
+        // A crash in `seal` may have left the partial file read-only.
         fs::set_permissions(&partial, fs::Permissions::from_mode(0o600)).ok();
         let mut file = File::options().read(true).write(true).create(true).truncate(false).open(partial)?;
         file.lock()?;
@@ -52,12 +55,13 @@ impl Incoming {
         self.length
     }
 
-    /// Zeros become holes, as they were in the original.
+    /// Appends a piece. A piece of zeros becomes a hole, as it was in the original.
     pub fn append(&mut self, piece: &[u8]) -> io::Result<()> {
         static ZEROS: [u8; 4096] = [0; 4096];
-        match piece.chunks(ZEROS.len()).all(|block| *block == ZEROS[..block.len()]) {
-            true => self.file.set_len(self.length + piece.len() as u64)?,
-            false => self.file.write_all_at(piece, self.length)?,
+        if piece.chunks(ZEROS.len()).all(|block| *block == ZEROS[..block.len()]) {
+            self.file.set_len(self.length + piece.len() as u64)?;
+        } else {
+            self.file.write_all_at(piece, self.length)?;
         }
         self.hashed.update(piece);
         self.length += piece.len() as u64;
@@ -68,8 +72,10 @@ impl Incoming {
     pub fn finish(self) -> io::Result<bool> {
         let partial = self.target.with_extension("part");
         if !self.target.ends_with(hex::encode(self.hashed.finish())) {
-            return fs::remove_file(partial).map(|()| false);
+            fs::remove_file(partial)?;
+            return Ok(false);
         }
-        seal(&self.file, &partial, &self.target).map(|()| true)
+        seal(&self.file, &partial, &self.target)?;
+        Ok(true)
     }
 }

@@ -1,5 +1,11 @@
-//! A recipe is a directory: `recipe.toml`, a tree `files/` to copy into the image, `fetch.sh` to add to that tree on the
-//! building machine, and `setup.sh` to run inside the image.
+//! Reads recipes, which say how to build an image. Some are built into the program, and an operator can write others.
+//!
+//! A recipe is a directory with these entries:
+//!
+//! - `recipe.toml` lists the packages, and names the recipes that this recipe builds on.
+//! - `files/` is a tree that is copied into the image.
+//! - `fetch.sh` runs on the building machine, and adds to that tree.
+//! - `setup.sh` runs inside the image.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,25 +23,26 @@ use serde::Deserialize;
 
 static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/recipes");
 
-const MANIFEST: &str = "recipe.toml";
+const RECIPE_FILE: &str = "recipe.toml";
 const SETUP: &str = "setup.sh";
 const FETCH: &str = "fetch.sh";
-/// The setting whose value goes into the manifest.
+/// The value of this setting goes into the manifest, as the image's Kubernetes version.
 const KUBERNETES: &str = "kubernetes";
 
+/// The content of `recipe.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Declaration {
+struct RecipeFile {
     /// A built-in recipe to apply first.
     extends: Option<String>,
-    /// Built-in recipes to apply next, each without the one that it extends.
+    /// Built-in recipes to apply next. The recipes that they extend are not applied again.
     #[serde(default)]
     layers: Vec<String>,
-    /// It is there only to be extended.
+    /// An abstract recipe cannot be built, and exists only to be extended.
     #[serde(default, rename = "abstract")]
     is_abstract: bool,
     suite: Option<String>,
-    /// Of Debian's archive, besides main.
+    /// The components of Debian's archive to use besides main.
     #[serde(default)]
     components: Vec<String>,
     kernel: Option<String>,
@@ -49,6 +56,7 @@ struct Declaration {
     settings: BTreeMap<String, String>,
 }
 
+/// The files and scripts of one recipe directory.
 #[derive(Debug, Default)]
 struct Layer {
     files: BTreeMap<PathBuf, Vec<u8>>,
@@ -56,6 +64,7 @@ struct Layer {
     setup: String,
 }
 
+/// A recipe, merged with all the recipes that it builds on.
 #[derive(Debug, Default)]
 pub struct Recipe {
     pub name: String,
@@ -64,15 +73,16 @@ pub struct Recipe {
     pub(crate) components: Vec<String>,
     kernel: Option<String>,
     packages: Vec<String>,
-    /// What is known before a build.
+    /// The part of the image's manifest that is known before a build.
     pub(crate) manifest: Manifest,
+    /// The settings that the recipe takes, with their default values.
     settings: BTreeMap<String, String>,
-    /// In place of those.
-    pub(crate) given: BTreeMap<String, String>,
+    /// The values that an operator has given in place of the defaults.
+    pub(crate) overrides: BTreeMap<String, String>,
     layers: Vec<Layer>,
 }
 
-/// Of the recipes that can be built, by name.
+/// Returns the manifest of each built-in recipe that can be built, by the recipe's name.
 pub fn built_in_manifests() -> &'static BTreeMap<String, Manifest> {
     static ALL: LazyLock<BTreeMap<String, Manifest>> = LazyLock::new(|| {
         let recipes = BUILT_IN.dirs().filter_map(|directory| Recipe::built_in(directory.path().to_str()?).ok());
@@ -87,10 +97,11 @@ impl Recipe {
     }
 
     pub fn built_in(name: &str) -> Result<Self, Invalid> {
-        Self::read_built_in(name).and_then(|(declaration, layer)| Self::assemble(name, declaration, layer))
+        let (file, layer) = Self::read_built_in(name)?;
+        Self::assemble(name, file, layer)
     }
 
-    fn read_built_in(name: &str) -> Result<(Declaration, Layer), Invalid> {
+    fn read_built_in(name: &str) -> Result<(RecipeFile, Layer), Invalid> {
         let root = BUILT_IN.dirs().find(|recipe| recipe.path() == Path::new(name)).ok_or_else(|| {
             let names = Self::built_in_names().collect::<Vec<_>>().join(", ");
             invalid!(
@@ -104,29 +115,39 @@ impl Recipe {
         let mut pending: Vec<&DirEntry> = root.entries().iter().collect();
         while let Some(entry) = pending.pop() {
             pending.extend(entry.children());
-            if let (Some(file), Ok(path)) = (entry.as_file(), entry.path().strip_prefix(&tree)) {
+            if let Some(file) = entry.as_file()
+                && let Ok(path) = entry.path().strip_prefix(&tree)
+            {
                 layer.files.insert(path.to_owned(), file.contents().to_vec());
             }
         }
-        Ok((toml::from_str(text(MANIFEST)).expect("built-in recipes parse"), layer))
+        Ok((toml::from_str(text(RECIPE_FILE)).expect("built-in recipes parse"), layer))
     }
 
-    /// A built-in recipe by its name, or a directory by a path with a slash in it.
+    /// Finds a built-in recipe by its name, or reads a recipe directory if the text has a slash in it.
     pub fn find(name_or_path: &str) -> Result<Self, Invalid> {
-        if !name_or_path.contains('/') {
-            return Self::built_in(name_or_path).and_then(|recipe| match recipe.is_abstract {
-                true => Err(invalid!("the recipe {name_or_path} is only there to be extended")),
-                false => Ok(recipe),
-            });
+        if name_or_path.contains('/') {
+            return Self::read_directory(name_or_path);
         }
-        let unreadable = |error| invalid!("cannot read the recipe {name_or_path}: {error}");
-        let root = fs::canonicalize(name_or_path).map_err(unreadable)?;
+        let recipe = Self::built_in(name_or_path)?;
+        if recipe.is_abstract {
+            let names = Self::built_in_names().collect::<Vec<_>>().join(", ");
+            return Err(invalid!("the recipe {name_or_path} is only there to be extended; build one of {names}"));
+        }
+        Ok(recipe)
+    }
+
+    fn read_directory(path: &str) -> Result<Self, Invalid> {
+        let unreadable = |error| invalid!("cannot read the recipe {path}: {error}");
+        let root = fs::canonicalize(path).map_err(unreadable)?;
         let name = root.file_name().unwrap_or_default().to_string_lossy();
         ids::check_name("image", &name)?;
         if Self::built_in_names().any(|built_in| built_in == name) {
-            return Err(invalid!("an image is named after its directory, and \"{name}\" is built in; rename it"));
+            return Err(invalid!(
+                "an image is named after its directory, and \"{name}\" is built in; rename the directory"
+            ));
         }
-        let manifest = text::read_toml(&root.join(MANIFEST))?;
+        let file = text::read_toml(&root.join(RECIPE_FILE))?;
         let mut layer = Layer::default();
         for (name, script) in [(SETUP, &mut layer.setup), (FETCH, &mut layer.fetch)] {
             if root.join(name).exists() {
@@ -134,58 +155,75 @@ impl Recipe {
             }
         }
         read_tree(&root.join("files"), Path::new(""), &mut layer.files).map_err(unreadable)?;
-        Self::assemble(&name, manifest, layer)
+        Self::assemble(&name, file, layer)
     }
 
-    fn assemble(name: &str, manifest: Declaration, layer: Layer) -> Result<Self, Invalid> {
-        let mut recipe = match &manifest.extends {
+    /// Merges the recipe that `file` extends, then its layers, and last the file itself.
+    fn assemble(name: &str, file: RecipeFile, layer: Layer) -> Result<Self, Invalid> {
+        let mut recipe = match &file.extends {
             Some(parent) => Self::built_in(parent.trim())?,
             None => Self { components: vec!["main".to_owned()], ..Self::default() },
         };
-        for added in &manifest.layers {
-            let (declaration, layer) = Self::read_built_in(added.trim())?;
-            recipe = recipe.topped(name, declaration, layer)?;
+        recipe.name = name.to_owned();
+        for added in &file.layers {
+            let (added_file, added_layer) = Self::read_built_in(added.trim())?;
+            recipe.add_layer(added_file, added_layer)?;
         }
-        recipe.topped(name, manifest, layer)
-    }
-
-    fn topped(self, name: &str, manifest: Declaration, layer: Layer) -> Result<Self, Invalid> {
-        let mut recipe = Self { name: name.to_owned(), ..self };
-        recipe.suite = manifest.suite.unwrap_or(recipe.suite).trim().to_owned();
-        recipe.packages.extend(manifest.packages.iter().map(|package| package.trim().to_owned()));
-        recipe.components.extend(manifest.components.iter().map(|component| component.trim().to_owned()));
-        recipe.kernel = manifest.kernel.map(|package| package.trim().to_owned()).or(recipe.kernel);
-        recipe.is_abstract = manifest.is_abstract;
-        recipe.manifest.proprietary |= manifest.proprietary;
-        if let Some(generations) = manifest.generations {
-            recipe.manifest.generations = generations.iter().map(|it| it.trim().to_owned()).collect();
-        }
-        if let Some(driver) = manifest.driver {
-            let known = Driver::from_str_name(&driver.trim().to_uppercase());
-            recipe.manifest.set_driver(known.ok_or_else(|| invalid!("the recipe {name}: `driver` is nvidia or amd"))?);
-        }
-        let is_variable = |key: &String| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
-        if let Some(key) = manifest.settings.keys().find(|key| !is_variable(key)) {
-            return Err(invalid!("the recipe {name}: write the setting {} in a to z and _", quoted(key)));
-        }
-        recipe.settings.extend(manifest.settings);
-        recipe.note_kubernetes();
-        recipe.layers.push(layer);
-        if recipe.suite.is_empty() {
-            return Err(invalid!("the recipe {name} needs `extends = \"base\"` or a `suite` in its {MANIFEST}"));
-        }
-        let is_debian_name = |word: &&String| {
-            word.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && word.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
-        };
-        let words = recipe.packages.iter().chain(&recipe.kernel).chain(&recipe.components).chain([&recipe.suite]);
-        if let Some(word) = { words }.find(|word| !is_debian_name(word)) {
-            return Err(invalid!("the recipe {name}: {} is not a Debian package, suite or component", quoted(word)));
-        }
+        recipe.add_layer(file, layer)?;
         Ok(recipe)
     }
 
-    /// Takes `NAME=VALUE`.
+    fn add_layer(&mut self, file: RecipeFile, layer: Layer) -> Result<(), Invalid> {
+        let name = &self.name;
+        if let Some(suite) = file.suite {
+            self.suite = suite.trim().to_owned();
+        }
+        self.packages.extend(file.packages.iter().map(|package| package.trim().to_owned()));
+        self.components.extend(file.components.iter().map(|component| component.trim().to_owned()));
+        if let Some(kernel) = file.kernel {
+            self.kernel = Some(kernel.trim().to_owned());
+        }
+        self.is_abstract = file.is_abstract;
+        self.manifest.proprietary |= file.proprietary;
+        if let Some(generations) = file.generations {
+            self.manifest.generations = generations.iter().map(|generation| generation.trim().to_owned()).collect();
+        }
+        if let Some(driver) = file.driver {
+            let known = Driver::from_str_name(&driver.trim().to_uppercase());
+            self.manifest.set_driver(known.ok_or_else(|| invalid!("the recipe {name}: `driver` is nvidia or amd"))?);
+        }
+        // A setting becomes an environment variable of the scripts.
+        let is_variable = |key: &String| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        if let Some(key) = file.settings.keys().find(|key| !is_variable(key)) {
+            return Err(invalid!(
+                "the recipe {name}: write the setting {} with only the letters a to z and _",
+                quoted(key)
+            ));
+        }
+        self.settings.extend(file.settings);
+        self.update_kubernetes_version();
+        self.layers.push(layer);
+        self.check_debian_names()
+    }
+
+    /// Checks the names that become arguments of mmdebstrap.
+    fn check_debian_names(&self) -> Result<(), Invalid> {
+        let name = &self.name;
+        if self.suite.is_empty() {
+            return Err(invalid!("the recipe {name} needs `extends = \"base\"` or a `suite` in its {RECIPE_FILE}"));
+        }
+        let is_debian_name = |word: &&String| {
+            word.starts_with(|character: char| character.is_ascii_alphanumeric())
+                && word.chars().all(|character| character.is_ascii_alphanumeric() || "+-.".contains(character))
+        };
+        let mut words = self.packages.iter().chain(&self.kernel).chain(&self.components).chain([&self.suite]);
+        if let Some(word) = words.find(|word| !is_debian_name(word)) {
+            return Err(invalid!("the recipe {name}: {} is not a Debian package, suite or component", quoted(word)));
+        }
+        Ok(())
+    }
+
+    /// Overrides one of the recipe's settings, given as `NAME=VALUE`.
     pub fn set(&mut self, setting: &str) -> Result<(), Invalid> {
         let found = setting.split_once('=').filter(|(key, _)| self.settings.contains_key(key.trim()));
         let (key, value) = found.ok_or_else(|| {
@@ -193,30 +231,29 @@ impl Recipe {
             let known = if keys.is_empty() { "no settings" } else { &keys };
             invalid!("cannot set {}: the recipe {} takes {known}", quoted(setting), self.name)
         })?;
-        self.given.insert(key.trim().to_owned(), value.trim().to_owned());
-        self.note_kubernetes();
+        self.overrides.insert(key.trim().to_owned(), value.trim().to_owned());
+        self.update_kubernetes_version();
         Ok(())
     }
 
-    fn note_kubernetes(&mut self) {
-        let version = self.given.get(KUBERNETES).or(self.settings.get(KUBERNETES));
-        self.manifest.kubernetes_version = version.map_or("", |it| it.trim_start_matches('v')).to_owned();
+    fn update_kubernetes_version(&mut self) {
+        let version = self.overrides.get(KUBERNETES).or(self.settings.get(KUBERNETES));
+        self.manifest.kubernetes_version = version.map_or("", |version| version.trim_start_matches('v')).to_owned();
     }
 
-    /// For the setup scripts.
+    /// Returns the settings as environment variables for the recipe's scripts.
     pub(crate) fn variables(&self) -> impl Iterator<Item = String> {
-        let variable = |(key, own)| (key, self.given.get(key).unwrap_or(own));
-        self.settings
-            .iter()
-            .map(variable)
-            .map(|(key, value): (&String, _)| format!("SETTING_{}={value}", key.to_uppercase()))
+        self.settings.iter().map(|(key, default)| {
+            let value = self.overrides.get(key).unwrap_or(default);
+            format!("SETTING_{}={value}", key.to_uppercase())
+        })
     }
 
     pub(crate) fn all_packages(&self) -> Vec<String> {
         self.kernel.iter().chain(&self.packages).cloned().collect()
     }
 
-    /// Changes whenever the recipe or the builder does, but not with the settings that are given.
+    /// Returns a digest that changes whenever the recipe or the build script does. Overrides of settings do not count.
     pub(crate) fn digest(&self) -> String {
         let mut context = digest::Context::new(&digest::SHA256);
         let mut add = |part: &[u8]| {
@@ -237,7 +274,7 @@ impl Recipe {
         hex::encode(context.finish())
     }
 
-    /// Returns the scripts that fetch, each with the tree that it adds to.
+    /// Writes each layer to a numbered subdirectory. Returns the fetch scripts, each with the tree that it adds to.
     pub(crate) fn write_layers(&self, directory: &Path) -> Result<Vec<(&str, PathBuf)>> {
         let mut fetches = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
@@ -249,12 +286,15 @@ impl Recipe {
                 fs::create_dir_all(target.parent().context("a file has a directory")?)?;
                 fs::write(target, content)?;
             }
-            fetches.extend((!layer.fetch.is_empty()).then(|| (layer.fetch.as_str(), root.join("files"))));
+            if !layer.fetch.is_empty() {
+                fetches.push((layer.fetch.as_str(), root.join("files")));
+            }
         }
         Ok(fetches)
     }
 }
 
+/// Adds every file under `root/below` to `tree`, by its path relative to `root`.
 fn read_tree(root: &Path, below: &Path, tree: &mut BTreeMap<PathBuf, Vec<u8>>) -> std::io::Result<()> {
     for entry in files::if_present(fs::read_dir(root.join(below)))?.into_iter().flatten() {
         let entry = entry?;
@@ -276,7 +316,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let root = parent.path().join("mine");
         fs::create_dir_all(root.join("files/etc")).unwrap();
-        fs::write(root.join(MANIFEST), manifest).unwrap();
+        fs::write(root.join(RECIPE_FILE), manifest).unwrap();
         fs::write(root.join("files/etc/motd"), file).unwrap();
         Recipe::find(root.to_str().unwrap())
     }
@@ -294,22 +334,22 @@ mod tests {
 
     #[test]
     fn a_recipe_inherits_its_parents_driver_and_settings() {
-        let mut mine = recipe("extends = 'nvidia-upstream'\nkernel = 'linux-image-amd64'", "").unwrap();
-        assert_eq!(mine.manifest, built_in_manifests()["nvidia-upstream"]);
-        assert_eq!(mine.all_packages().iter().filter(|it| it.starts_with("linux-image")).count(), 1);
-        mine.set("repository = http://a/b=c").unwrap();
-        assert!(mine.variables().any(|variable| variable == "SETTING_REPOSITORY=http://a/b=c"));
-        assert!(mine.set("repo=x").unwrap_err().0.contains("repository=VALUE"));
+        let mut custom = recipe("extends = 'nvidia-upstream'\nkernel = 'linux-image-amd64'", "").unwrap();
+        assert_eq!(custom.manifest, built_in_manifests()["nvidia-upstream"]);
+        assert_eq!(custom.all_packages().iter().filter(|package| package.starts_with("linux-image")).count(), 1);
+        custom.set("repository = http://a/b=c").unwrap();
+        assert!(custom.variables().any(|variable| variable == "SETTING_REPOSITORY=http://a/b=c"));
+        assert!(custom.set("repo=x").unwrap_err().0.contains("repository=VALUE"));
         assert!(Recipe::find("nvidia-common").unwrap_err().0.contains("only there to be extended"));
     }
 
     #[test]
     fn a_layer_goes_on_top_of_the_parent_and_brings_its_settings() {
-        let mut mine = recipe("extends = 'rocm'\nlayers = ['kubernetes']", "").unwrap();
-        assert_eq!(mine.manifest, built_in_manifests()["rocm-kubernetes"]);
-        assert_eq!((mine.layers.len(), mine.manifest.driver()), (5, Driver::Amd));
-        mine.set("kubernetes=v1.33.4").unwrap();
-        assert_eq!(mine.manifest.kubernetes_version, "1.33.4");
+        let mut custom = recipe("extends = 'rocm'\nlayers = ['kubernetes']", "").unwrap();
+        assert_eq!(custom.manifest, built_in_manifests()["rocm-kubernetes"]);
+        assert_eq!((custom.layers.len(), custom.manifest.driver()), (5, Driver::Amd));
+        custom.set("kubernetes=v1.33.4").unwrap();
+        assert_eq!(custom.manifest.kubernetes_version, "1.33.4");
     }
 
     #[test]
