@@ -1,3 +1,6 @@
+//! Generates code from the .proto files: the messages, their JSON form, the gRPC clients and servers, the tables that
+//! `src/methods.rs` and `src/json.rs` include, and the OpenAPI document.
+
 mod openapi;
 
 use std::error::Error;
@@ -18,16 +21,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     files.sort();
     let mut compiler = protox::Compiler::new(["proto"])?;
     compiler.include_imports(true).include_source_info(true).open_files(files)?;
-    let (descriptors, out_dir) = (compiler.file_descriptor_set(), PathBuf::from(env::var("OUT_DIR")?));
+    let descriptors = compiler.file_descriptor_set();
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let encoded = descriptors.encode_to_vec();
     fs::write(out_dir.join("descriptors.bin"), &encoded)?;
 
     let pool = compiler.descriptor_pool();
     let mut methods: Vec<_> = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect();
     methods.sort_by_key(path_of);
-    fs::write(out_dir.join("methods.rs"), table(&methods, method_row))?;
+    fs::write(out_dir.join("methods.rs"), format_table(&methods, method_row))?;
     methods.retain(|method| method.parent_service().package_name() == "gpucloud.v1");
-    fs::write(out_dir.join("json.rs"), table(&methods, json_row))?;
+    fs::write(out_dir.join("json.rs"), format_table(&methods, json_row))?;
     fs::write(out_dir.join("openapi.json"), format!("{:#}\n", openapi::document(&methods)))?;
 
     let has_grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
@@ -35,8 +39,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_client(has_grpc)
         .build_server(has_grpc)
         .compile_well_known_types(true)
-        .codec_path("crate::codec::Lean")
-        // Some are part of the replicated state, which must encode alike on every controller.
+        .codec_path("crate::codec::SmallBufferCodec")
+        // Some of these messages are in the replicated state, which must encode the same way on every controller.
         .btree_map(".gpucloud.host")
         .extern_path(".google.protobuf", "::pbjson_types")
         .compile_fds(descriptors)?;
@@ -52,7 +56,7 @@ fn path_of(method: &MethodDescriptor) -> String {
     format!("/{}/{}", method.parent_service().full_name(), method.name())
 }
 
-/// prost drops a method's options, so they are read here.
+/// Returns a method's `access` option. prost drops the options, so the build script reads them itself.
 fn access_of(method: &MethodDescriptor) -> EnumValueDescriptor {
     let level = method.parent_pool().get_extension_by_name("gpucloud.v1.access").and_then(|option| {
         option.kind().as_enum()?.get_value(method.options().get_extension(&option).as_enum_number()?)
@@ -60,11 +64,11 @@ fn access_of(method: &MethodDescriptor) -> EnumValueDescriptor {
     level.expect("access.proto declares the option")
 }
 
-fn table(methods: &[MethodDescriptor], row: fn(&MethodDescriptor) -> String) -> String {
+fn format_table(methods: &[MethodDescriptor], row: fn(&MethodDescriptor) -> String) -> String {
     format!("[{}]", Vec::from_iter(methods.iter().map(row)).join(",\n"))
 }
 
-/// For `src/methods.rs`.
+/// Formats a row of the table in `src/methods.rs`.
 fn method_row(method: &MethodDescriptor) -> String {
     let level = access_of(method);
     let (initial, rest) = level.name().trim_start_matches("ACCESS_").split_at(1);
@@ -78,7 +82,7 @@ fn method_row(method: &MethodDescriptor) -> String {
     )
 }
 
-/// For `src/json.rs`.
+/// Formats a row of the table in `src/json.rs`.
 fn json_row(method: &MethodDescriptor) -> String {
     format!("({:?}, Form::of::<v1::{}, v1::{}>())", path_of(method), method.input().name(), method.output().name())
 }

@@ -1,4 +1,4 @@
-//! The days that a statement covers.
+//! Resolves the period of a billing statement, as a user writes it, to a range of time.
 
 use std::ops::Range;
 
@@ -8,6 +8,10 @@ use gpucloud_common::{Invalid, invalid};
 use crate::v1::Period;
 
 impl Period {
+    /// Returns the period in milliseconds since 1970.
+    ///
+    /// Without `last`, the period ends with the current month. Without `first`, it starts with the month in which it
+    /// ends.
     pub fn resolve(&self, now_ms: i64) -> Result<Range<i64>, Invalid> {
         let end = if self.last.is_empty() { month_of(now_ms) } else { parse_days(&self.last)? }.end;
         let start = if self.first.is_empty() { month_of(end - 1) } else { parse_days(&self.first)? }.start;
@@ -27,7 +31,7 @@ mod tests {
         let now = "2028-02-10T12:00Z".parse::<Timestamp>().unwrap().as_millisecond();
         let shown = |first: &str, last: &str| {
             let period = Period { first: first.into(), last: last.into() }.resolve(now);
-            period.map(|it| format!("{} {}", date_of(it.start), date_of(it.end))).unwrap_or_default()
+            period.map(|range| format!("{} {}", date_of(range.start), date_of(range.end))).unwrap_or_default()
         };
         assert_eq!(shown("", ""), "2028-02-01 2028-03-01");
         assert_eq!(shown("2027-12", "2028-01-15"), "2027-12-01 2028-01-16");

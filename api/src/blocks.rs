@@ -1,13 +1,14 @@
-//! Disks as they travel: in [`Block`]s, without their zeros, and with a digest that costs nothing for those.
+//! The form in which a disk is transferred: as [`Block`]s, with its zeros left out.
 
 use ring::digest::{Context, SHA256};
 
 use crate::v1::Block;
 
 pub const BLOCK_BYTES: usize = 64 << 10;
-/// The disk itself, among the files of a volume or a share.
+/// The name of the disk file among the files of a volume or a share.
 pub const STORE_DISK: &str = "disk";
 
+/// The checksum of a transfer. It covers only the blocks that have data, so zeros cost nothing to hash.
 pub struct Digest(Context);
 
 impl Default for Digest {
@@ -24,7 +25,7 @@ impl Digest {
         }
     }
 
-    /// The last block of a disk of that length.
+    /// Returns the last block of a transfer, which carries the disk's length and the checksum.
     pub fn finish(mut self, length: u64) -> Block {
         self.0.update(&length.to_be_bytes());
         Block { offset: length, data: Vec::new(), sha256: self.0.finish().as_ref().to_vec() }

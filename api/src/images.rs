@@ -1,4 +1,4 @@
-//! What clients, controllers and hosts all know of images.
+//! The types and rules for images that clients, controllers and hosts share.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::v1::manifest::{Driver, Firmware};
 use crate::v1::upload_header::Kind;
 use crate::v1::{GpuModel, Manifest, UploadHeader};
 
-/// Of a file that is uploaded, and of an image as a host keeps it.
+/// The size limit of an uploaded file, and of an image as a host keeps it.
 pub const MAX_IMAGE_MIB: u32 = 64 * GIB;
 pub const MAX_WORKDIR_MIB: u32 = 2 * GIB;
 const MAX_KERNEL_MIB: u32 = 512;
@@ -23,21 +23,22 @@ const VGPU_FAMILY: &str = "vgpu";
 /// An image lists this among its generations if it has NVIDIA's vGPU guest driver.
 const VGPU_GENERATION: &str = "vGPU";
 
-/// `NAME.json` in a machine's image cache. The parts are SHA-256 digests.
+/// The content of `NAME.json` in a machine's image cache. Each part is given by its SHA-256 digest.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct BuiltImage {
     pub name: String,
+    /// The digest of the recipe that the image was built from.
     pub recipe: String,
-    /// A raw ext4 disk.
+    /// The root disk, which is a raw ext4 file system.
     pub root: String,
     pub kernel: String,
     pub initramfs: String,
-    /// For a VM that needed it, as opposed to by an operator.
+    /// Whether the image was built because a VM needed it, and not because an operator asked for it.
     #[serde(default)]
     pub built_on_demand: bool,
     #[serde(default)]
     pub manifest: Manifest,
-    /// Those that were given in place of the recipe's own.
+    /// The settings that were given in place of the recipe's defaults.
     #[serde(default)]
     pub settings: BTreeMap<String, String>,
 }
@@ -56,12 +57,14 @@ impl BuiltImage {
     }
 }
 
+/// Converts bytes to MiB, rounding up.
 pub fn whole_mib(bytes: u64) -> u32 {
     bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX)
 }
 
 impl GpuModel {
-    /// What an image must list among its generations to serve this model. It is empty if that is unknown.
+    /// Returns what an image must list among its generations to serve this model, or "" if that is unknown.
+    ///
     /// A vGPU needs a driver of its own, whatever the generation of its card.
     pub fn driver_generation(&self) -> &str {
         if self.family() == VGPU_FAMILY { VGPU_GENERATION } else { &self.generation }
@@ -69,12 +72,13 @@ impl GpuModel {
 }
 
 impl Manifest {
-    /// Whether its driver is known to work with that model.
+    /// Returns whether the image's driver is known to work with the model.
     pub fn serves(&self, model: &GpuModel) -> bool {
         self.generations.iter().any(|generation| generation.eq_ignore_ascii_case(model.driver_generation()))
     }
 
-    /// Whether a VM may have both. An image without a driver leaves that to its user.
+    /// Returns whether a VM may combine this image with the model. An image without a driver leaves the driver to its
+    /// user.
     pub fn admits(&self, model: &GpuModel) -> bool {
         self.driver() == Driver::NoDriver || model.driver_generation().is_empty() || self.serves(model)
     }
@@ -105,7 +109,7 @@ impl Manifest {
 }
 
 impl Image {
-    /// The root disk, and any kernel and initramfs.
+    /// Returns the root disk, and the kernel and the initramfs if the image has them.
     pub fn parts(&self) -> impl Iterator<Item = &Blob> {
         [&self.root, &self.kernel, &self.initramfs].into_iter().flatten()
     }
@@ -115,7 +119,7 @@ impl Image {
         self.manifest.as_ref().unwrap_or(&EMPTY)
     }
 
-    /// Digests come from other machines, and become file names.
+    /// Checks the parts and their digests, which come from other machines and become file names.
     pub fn is_well_formed(&self) -> bool {
         let count = if self.manifest().has_firmware() { 1 } else { 3 };
         self.root.is_some() && self.parts().count() == count && self.parts().all(|part| is_sha256_hex(&part.digest))
@@ -135,7 +139,7 @@ impl Image {
 }
 
 impl UploadHeader {
-    /// Returns the number of bytes that follow it.
+    /// Checks the sizes of the files, and returns the number of bytes that follow the header.
     pub fn check(&self) -> Result<u64, Invalid> {
         let limits: &[_] = match self.kind() {
             Kind::Disk => &[("the disk", MAX_IMAGE_MIB)],

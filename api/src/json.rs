@@ -1,4 +1,4 @@
-//! The JSON form of each public method's messages.
+//! Converts each public method's messages between JSON and protobuf, for the JSON API.
 
 use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, invalid};
@@ -12,35 +12,42 @@ use crate::v1;
 
 pub const OPENAPI: &str = include_str!(concat!(env!("OUT_DIR"), "/openapi.json"));
 
-/// By path. As a constant it is compiled only into what uses it.
+/// The converters of each method, by its path. A constant is compiled only into the programs that use it.
 pub const FORMS: &[(&str, Form)] = &include!(concat!(env!("OUT_DIR"), "/json.rs"));
 
+/// The converters for one method's messages.
 pub struct Form {
-    /// From JSON to protobuf.
+    /// Converts a request from JSON to protobuf.
     pub request: fn(&[u8]) -> Result<Vec<u8>, Invalid>,
-    /// From protobuf to JSON.
+    /// Converts a reply from protobuf to JSON.
     pub reply: fn(&[u8]) -> Result<String, Status>,
 }
 
 impl Form {
     const fn of<Q: Message + DeserializeOwned, R: Message + Default + Serialize>() -> Self {
-        Self { request: request::<Q>, reply: reply::<R> }
+        Self { request: request_from_json::<Q>, reply: reply_to_json::<R> }
     }
 }
 
-fn request<Q: Message + DeserializeOwned>(json: &[u8]) -> Result<Vec<u8>, Invalid> {
-    Ok(serde_path_to_error::deserialize::<_, Q>(object(json)?).map_err(explain)?.encode_to_vec())
+fn request_from_json<Q: Message + DeserializeOwned>(json: &[u8]) -> Result<Vec<u8>, Invalid> {
+    let request: Q = serde_path_to_error::deserialize(parse_object(json)?).map_err(describe_error)?;
+    Ok(request.encode_to_vec())
 }
 
-fn reply<R: Message + Default + Serialize>(protobuf: &[u8]) -> Result<String, Status> {
+fn reply_to_json<R: Message + Default + Serialize>(protobuf: &[u8]) -> Result<String, Status> {
     let message = R::decode(protobuf).map_err(|error| Status::internal(error.to_string()))?;
     serde_json::to_string(&message).map_err(|error| Status::internal(error.to_string()))
 }
 
-/// Nothing at all is an empty one.
-fn object(json: &[u8]) -> Result<Value, Invalid> {
-    let decoded = matches!(json, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]).then(|| gpucloud_common::text::decode(json));
-    let json = decoded.as_ref().map_or(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json), String::as_bytes);
+/// Parses a JSON object in UTF-8 or UTF-16, with or without a byte order mark. An empty body counts as `{}`.
+fn parse_object(json: &[u8]) -> Result<Value, Invalid> {
+    let from_utf16;
+    let json = if matches!(json, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        from_utf16 = gpucloud_common::text::decode(json);
+        from_utf16.as_bytes()
+    } else {
+        json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+    };
     let json = if json.trim_ascii().is_empty() { b"{}" } else { json };
     match serde_json::from_slice(json).map_err(|error| invalid!("the request is not JSON: {error}"))? {
         object @ Value::Object(_) => Ok(without_nulls(object)),
@@ -51,15 +58,17 @@ fn object(json: &[u8]) -> Result<Value, Invalid> {
 /// In protobuf's JSON a null means that the field is not set, but pbjson refuses it.
 fn without_nulls(value: Value) -> Value {
     match value {
-        Value::Object(fields) => {
-            fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(name, it)| (name, without_nulls(it))).collect()
-        }
+        Value::Object(fields) => fields
+            .into_iter()
+            .filter(|(_, field)| !field.is_null())
+            .map(|(name, field)| (name, without_nulls(field)))
+            .collect(),
         Value::Array(items) => items.into_iter().map(without_nulls).collect(),
         other => other,
     }
 }
 
-fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> Invalid {
+fn describe_error(error: serde_path_to_error::Error<serde_json::Error>) -> Invalid {
     const MAX_CHARS: usize = 1000;
     let cause: String = error.inner().to_string().chars().take(MAX_CHARS).collect();
     let cause = if cause.contains("untagged enum") { "expected a whole number that is in range" } else { &cause };
@@ -83,7 +92,7 @@ mod tests {
         for json in
             [br#"{"gpuCount": "2", "name": null, "ports": null}"#, "\u{feff}{\"gpu_count\":2}".as_bytes(), &utf16]
         {
-            assert_eq!(request::<v1::CreateVmRequest>(json).as_ref(), Ok(&expected));
+            assert_eq!(request_from_json::<v1::CreateVmRequest>(json).as_ref(), Ok(&expected));
         }
         for (json, cause) in [
             ("{", "not JSON"),
@@ -92,7 +101,7 @@ mod tests {
             (r#"{"ports": [{"port": -1}]}"#, "\"ports[0].port\": expected a whole number"),
             (r#"{"on_preempt": "stop"}"#, "`STOP`"),
         ] {
-            let refusal = request::<v1::CreateVmRequest>(json.as_bytes()).unwrap_err().0;
+            let refusal = request_from_json::<v1::CreateVmRequest>(json.as_bytes()).unwrap_err().0;
             assert!(refusal.contains(cause), "{refusal}");
         }
     }

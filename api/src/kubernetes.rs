@@ -1,4 +1,4 @@
-//! What a user may ask of a cluster's node, and the file with which kubectl reaches the cluster.
+//! Checks the labels, taints and other settings of a cluster's nodes, and writes the kubeconfig for a cluster.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gpucloud_common::text::quoted;
@@ -7,45 +7,55 @@ use serde_json::json;
 
 use crate::v1::{Kubeconfig, NodeSettings};
 
-/// By it the cloud finds its own nodes.
+/// The cloud finds its own nodes in a cluster by this label.
 pub const CLUSTER_LABEL: &str = "gpucloud/cluster-id";
 pub const MAX_REPLICAS: u32 = 64;
 const MAX_LABELS: usize = 32;
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
-fn is_word(text: &str) -> bool {
-    let is_end = |c: char| c.is_ascii_alphanumeric();
+/// Returns whether Kubernetes accepts the text as a label's name or value.
+fn is_label_word(text: &str) -> bool {
+    let is_alphanumeric = |character: char| character.is_ascii_alphanumeric();
     text.len() <= 63
-        && text.starts_with(is_end)
-        && text.ends_with(is_end)
-        && text.chars().all(|c| is_end(c) || "-_.".contains(c))
+        && text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text.chars().all(|character| is_alphanumeric(character) || "-_.".contains(character))
 }
 
-/// As Kubernetes has it for labels and taints. Returns the domain of its key.
+/// Checks `KEY[=VALUE]` by Kubernetes's rules for labels and taints.
+///
+/// Returns the domain of the key, which is "" if it has none, or `None` if the pair is invalid.
 fn domain_of(pair: &str) -> Option<&str> {
     let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
     let (domain, name) = key.split_once('/').map_or((None, key), |(domain, name)| (Some(domain), name));
-    let is_domain = |it: &str| it.len() <= 253 && it.split('.').all(|part| ids::check_name("", part).is_ok());
-    (is_word(name) && (value.is_empty() || is_word(value)) && domain.is_none_or(is_domain))
-        .then(|| domain.unwrap_or(""))
+    let is_domain =
+        |domain: &str| domain.len() <= 253 && domain.split('.').all(|part| ids::check_name("", part).is_ok());
+    if is_label_word(name) && (value.is_empty() || is_label_word(value)) && domain.is_none_or(is_domain) {
+        Some(domain.unwrap_or(""))
+    } else {
+        None
+    }
 }
 
+/// Checks a label that a node is to register with, and returns it trimmed.
 pub fn label(given: &str) -> Result<String, Invalid> {
     let label = given.trim();
-    let domain = domain_of(label).filter(|_| label.contains('='));
-    let domain = domain
-        .ok_or_else(|| invalid!("{} is not a node's label: write KEY=VALUE, such as team=vision", quoted(label)))?;
+    let domain = match domain_of(label) {
+        Some(domain) if label.contains('=') => domain,
+        _ => return Err(invalid!("{} is not a node's label: write KEY=VALUE, such as team=vision", quoted(label))),
+    };
     let is_under =
         |parents: [&str; 2]| parents.iter().any(|parent| format!(".{domain}").ends_with(&format!(".{parent}")));
     let is_reserved = is_under(["kubernetes.io", "k8s.io"])
         && !is_under(["node.kubernetes.io", "kubelet.kubernetes.io"])
         && !["zone=", "region="].iter().any(|name| label.starts_with(&format!("topology.kubernetes.io/{name}")));
-    match is_reserved || label.starts_with(&format!("{CLUSTER_LABEL}=")) {
-        true => Err(invalid!("a node may not give itself the label {}; choose a key outside {domain}", quoted(label))),
-        false => Ok(label.to_owned()),
+    if is_reserved || label.starts_with(&format!("{CLUSTER_LABEL}=")) {
+        return Err(invalid!("a node may not give itself the label {}; choose a key outside {domain}", quoted(label)));
     }
+    Ok(label.to_owned())
 }
 
+/// Checks a taint, and returns it trimmed.
 pub fn taint(given: &str) -> Result<String, Invalid> {
     match given.trim().rsplit_once(':') {
         Some((pair, effect)) if domain_of(pair).is_some() && EFFECTS.contains(&effect) => Ok(given.trim().to_owned()),
@@ -57,6 +67,13 @@ pub fn taint(given: &str) -> Result<String, Invalid> {
     }
 }
 
+/// Returns whether two taints have the same key and the same effect, which Kubernetes does not allow on one node.
+fn is_same_taint(left: &str, right: &str) -> bool {
+    left.split(['=', ':']).next() == right.split(['=', ':']).next()
+        && left.rsplit(':').next() == right.rsplit(':').next()
+}
+
+/// Checks a node's settings, and returns them in their normal form.
 pub fn checked_settings(given: &NodeSettings) -> Result<NodeSettings, Invalid> {
     if given.gpu_replicas > MAX_REPLICAS {
         return Err(invalid!("--gpu-replicas can be at most {MAX_REPLICAS}"));
@@ -69,25 +86,30 @@ pub fn checked_settings(given: &NodeSettings) -> Result<NodeSettings, Invalid> {
     if given.labels.len().max(given.taints.len()) > MAX_LABELS {
         return Err(invalid!("a node can be given at most {MAX_LABELS} labels and {MAX_LABELS} taints"));
     }
-    let taints: Vec<_> = given.taints.iter().map(|it| taint(it)).collect::<Result<_, _>>()?;
-    let identity =
-        |taint: &str| [taint.split(['=', ':']).next(), taint.rsplit(':').next()].map(|it| it.map(String::from));
-    if let Some(at) = (1..taints.len()).find(|at| taints[..*at].iter().any(|it| identity(it) == identity(&taints[*at])))
-    {
-        return Err(invalid!("the taint {} is given twice", taints[at]));
+    let taints: Vec<_> = given.taints.iter().map(|text| taint(text)).collect::<Result<_, _>>()?;
+    for (index, taint) in taints.iter().enumerate() {
+        if taints[..index].iter().any(|earlier| is_same_taint(earlier, taint)) {
+            return Err(invalid!("the taint {taint} is given twice"));
+        }
     }
-    let labels = given.labels.iter().map(|it| label(it)).collect::<Result<_, _>>()?;
+    let labels = given.labels.iter().map(|text| label(text)).collect::<Result<_, _>>()?;
     Ok(NodeSettings { labels, taints, gpu_replicas: given.gpu_replicas.max(1), ..*given })
 }
 
 impl Kubeconfig {
-    /// `endpoint` is any controller's.
+    /// Returns the kubeconfig file. `endpoint` is the address of any controller.
+    ///
+    /// The controller finds the cluster by the TLS server name, so any program that reads a kubeconfig works without a
+    /// helper process.
     pub fn file(&self, endpoint: &str) -> String {
-        let server = format!("https://{endpoint}");
         let ca = BASE64_STANDARD.encode(&self.certificate_authority);
-        // The token is the cluster's word. As a JSON string it cannot add a key, such as a program for kubectl to run.
-        let [name, server, server_name, token] = [&self.cluster, &server, &self.tls_server_name, &self.token]
-            .map(|text| json!(text.replace(|c: char| !c.is_ascii_graphic(), "")));
+        // The token comes from the tenant's cluster and is not trusted. As a JSON string it cannot add a key to the
+        // file, such as a program for kubectl to run.
+        let quote = |text: &str| json!(text.replace(|character: char| !character.is_ascii_graphic(), ""));
+        let name = quote(&self.cluster);
+        let server = quote(&format!("https://{endpoint}"));
+        let server_name = quote(&self.tls_server_name);
+        let token = quote(&self.token);
         format!(
             "apiVersion: v1
 kind: Config

@@ -37,18 +37,22 @@ pub use pbjson_types::Timestamp;
 /// The encoded descriptors of all services, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// Names the tenant to act in. The tenant and the request id are headers, so that the server handles them in one place
+/// and no message needs fields for them.
 pub const TENANT_HEADER: &str = "gpucloud-tenant";
+/// Identifies a request, so that a mutation that is sent twice acts once.
 pub const REQUEST_ID_HEADER: &str = "gpucloud-request-id";
-/// An earlier attempt with this request id got no answer, and may yet arrive.
+/// Says that an earlier attempt with this request id got no answer, and may yet arrive.
 pub const RETRY_HEADER: &str = "gpucloud-retry";
-/// In a refusal for a tenant's rate: the seconds after which to try again.
+/// When a tenant's rate limit refuses a call, this header gives the seconds after which to try again.
 pub const RETRY_AFTER_HEADER: &str = "retry-after";
-/// In replies: the addresses of all controllers, separated by commas, the leader's first.
+/// A reply lists the addresses of all controllers in this header, separated by commas, with the leader first.
 pub const CONTROLLERS_HEADER: &str = "gpucloud-controllers";
 
-/// In a request, it asks for the caller's warnings. In the reply, each such header is one warning, for people.
+/// In a request, this header asks for the caller's warnings. In the reply, each such header is one warning for the
+/// user.
 pub const WARNING_HEADER: &str = "gpucloud-warning";
-/// Where a browser goes with a link's token, as the query's `code`.
+/// The path of a sign-in link. The link's token is in the query parameter `code`.
 pub const SIGN_IN_LINK_PATH: &str = "/enter";
 
 /// The `vmm` of a host that runs no real VMs.
@@ -62,7 +66,7 @@ pub fn unix_ms(time: Timestamp) -> i64 {
     time.seconds.saturating_mul(1000).saturating_add((time.nanos / 1_000_000).into())
 }
 
-/// `None` for 0, which stands for no time in what is stored.
+/// Returns `None` for 0, which stands for "no time" in stored data.
 pub fn timestamp_if_set(unix_ms: i64) -> Option<Timestamp> {
-    (unix_ms != 0).then(|| timestamp(unix_ms))
+    if unix_ms == 0 { None } else { Some(timestamp(unix_ms)) }
 }

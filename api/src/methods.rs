@@ -1,22 +1,22 @@
-//! What the .proto files declare of each method.
+//! A table of every API method, generated from the .proto files: who may call it, and whether it streams.
 
 use crate::v1::Access;
 
 #[derive(Debug)]
 pub struct Method {
-    /// As "/gpucloud.v1.VmService/GetVm".
+    /// The gRPC path, such as "/gpucloud.v1.VmService/GetVm".
     pub path: &'static str,
     pub access: Access,
     pub streams_requests: bool,
     pub streams_replies: bool,
-    /// Its replies are bytes, which could hold up other calls on the same connection.
+    /// Whether the replies are bulk data, which could hold up other calls on the same connection.
     pub is_bulk: bool,
 }
 
-/// In the order of their paths.
+/// gpucloud's own methods, sorted by path.
 pub const METHODS: &[Method] = &include!(concat!(env!("OUT_DIR"), "/methods.rs"));
 
-/// The standard services, whose .proto files are not ours.
+/// The methods of the standard gRPC services, whose .proto files are not ours.
 pub const STANDARD_METHODS: &[Method] = &[
     standard("/grpc.health.v1.Health/Check", false, false),
     standard("/grpc.health.v1.Health/Watch", false, true),
@@ -29,6 +29,7 @@ const fn standard(path: &'static str, streams_requests: bool, streams_replies: b
 }
 
 impl Method {
+    /// Finds a method by its gRPC path.
     pub fn at(path: &str) -> Option<&'static Self> {
         let ours = METHODS.binary_search_by_key(&path, |method| method.path).ok().map(|index| &METHODS[index]);
         ours.or_else(|| STANDARD_METHODS.iter().find(|method| method.path == path))
@@ -54,7 +55,7 @@ mod tests {
     #[test]
     fn every_method_declares_who_may_call_it() {
         assert_eq!(Method::at("/gpucloud.v1.VmService/CreateVm").unwrap().access, Access::Member);
-        let silent: Vec<_> = METHODS.iter().filter(|method| method.access == Access::Unspecified).collect();
-        assert!(silent.is_empty(), "add `option (access)` to {silent:#?}");
+        let undeclared: Vec<_> = METHODS.iter().filter(|method| method.access == Access::Unspecified).collect();
+        assert!(undeclared.is_empty(), "add `option (access)` to {undeclared:#?}");
     }
 }

@@ -1,4 +1,4 @@
-//! Where a guest mounts its volumes and shares.
+//! Parses and checks the paths at which a guest mounts its volumes and shares.
 
 use std::str::FromStr;
 
@@ -7,15 +7,17 @@ use gpucloud_common::{Invalid, invalid};
 
 use crate::v1::{ShareMount, VolumeMount};
 
-/// Of each kind, for one VM.
+/// A VM can have this many volumes, and this many shares.
 pub const MAX_MOUNTS: usize = 8;
-/// The path of a volume that the guest leaves alone.
+/// Given as a volume's path, this word tells the guest not to mount the volume.
 pub const UNMOUNTED: &str = "none";
 const MAX_PATH_BYTES: usize = 255;
-const KERNELS: [&str; 4] = ["dev", "proc", "run", "sys"];
-const SYSTEMS: [&str; 10] = ["", "bin", "boot", "etc", "lib", "lib64", "mnt", "sbin", "usr", "var"];
+/// Nothing may be mounted at or below these top-level directories.
+const KERNEL_DIRS: [&str; 4] = ["dev", "proc", "run", "sys"];
+/// Nothing may be mounted at these top-level directories, but mounts below them are allowed.
+const SYSTEM_DIRS: [&str; 10] = ["", "bin", "boot", "etc", "lib", "lib64", "mnt", "sbin", "usr", "var"];
 
-/// Without repeated slashes, and without those at its ends.
+/// Normalises a path to a relative one: without `.`, repeated slashes, or slashes at its ends.
 pub fn path_below(text: &str) -> Result<String, Invalid> {
     let parts: Vec<_> = text.trim().split('/').filter(|part| !["", "."].contains(part)).collect();
     if text.len() > MAX_PATH_BYTES || text.contains(char::is_control) || parts.contains(&"..") {
@@ -34,16 +36,17 @@ pub fn absolute_path(text: &str) -> Result<String, Invalid> {
     }
 }
 
-/// Where the volume or share `name` goes.
+/// Returns the checked mount point of the volume or share `name`. An empty `given` means `/mnt/NAME`.
 pub fn mount_path(given: &str, name: &str) -> Result<String, Invalid> {
     let path = if given.trim().is_empty() { format!("/mnt/{name}") } else { absolute_path(given)? };
-    if SYSTEMS.contains(&&path[1..]) || KERNELS.contains(&path.split('/').nth(1).unwrap_or_default()) {
+    if SYSTEM_DIRS.contains(&&path[1..]) || KERNEL_DIRS.contains(&path.split('/').nth(1).unwrap_or_default()) {
         return Err(invalid!("the guest needs {path} for itself; choose another path, such as /data"));
     }
     Ok(path)
 }
 
-/// One below another would depend on their order, and would keep the other from being detached.
+/// Checks that no mount is below another. Nested mounts would depend on their order, and the inner mount would keep the
+/// outer from being detached.
 pub fn check_apart<'a>(paths: impl Iterator<Item = &'a str>) -> Result<(), Invalid> {
     let mut seen: Vec<&std::path::Path> = Vec::new();
     for path in paths.filter(|path| !path.is_empty()).map(std::path::Path::new) {
@@ -59,7 +62,7 @@ pub fn check_apart<'a>(paths: impl Iterator<Item = &'a str>) -> Result<(), Inval
     Ok(())
 }
 
-/// `NAME[:PATH]`.
+/// Parses `NAME[:PATH]`.
 impl FromStr for VolumeMount {
     type Err = Invalid;
 
@@ -69,7 +72,7 @@ impl FromStr for VolumeMount {
     }
 }
 
-/// `NAME[:PATH][:ro]`.
+/// Parses `NAME[:PATH][:ro]`.
 impl FromStr for ShareMount {
     type Err = Invalid;
 

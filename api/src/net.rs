@@ -1,4 +1,4 @@
-//! Address ranges and published ports as people type them.
+//! Parses and checks address ranges and published ports, as people type them.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -21,7 +21,7 @@ pub struct Range {
 impl FromStr for Range {
     type Err = Invalid;
 
-    /// An address alone is a range of one.
+    /// Parses `ADDRESS/LENGTH`. An address alone is a range with only that address.
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (address, length) = text.trim().split_once('/').unwrap_or((text.trim(), "32"));
         let parts = address.parse::<Ipv4Addr>().ok().zip(length.parse().ok().filter(|length| *length <= 32));
@@ -30,10 +30,14 @@ impl FromStr for Range {
         })?;
         let first = Ipv4Addr::from_bits(address.to_bits() & u32::MAX.checked_shl(32 - prefix_length).unwrap_or(0));
         let range = Self { first, prefix_length };
-        // It could mean the one address or its whole network.
-        (first == address).then_some(range).ok_or_else(|| {
-            invalid!("{} is not the start of a range: write {address} for that address, or {range}", quoted(text))
-        })
+        // A text such as 192.168.1.5/24 could mean the one address or its whole network, so it is refused.
+        if first != address {
+            return Err(invalid!(
+                "{} is not the start of a range: write {address} for that address, or {range}",
+                quoted(text)
+            ));
+        }
+        Ok(range)
     }
 }
 
@@ -51,7 +55,7 @@ impl fmt::Display for Range {
 
 pub const MAX_RANGES: usize = 32;
 
-/// Checked, spelled one way and in order.
+/// Checks the ranges, and returns them sorted and in their normal form.
 pub fn normal_ranges(texts: &[String]) -> Result<Vec<String>, Invalid> {
     if texts.len() > MAX_RANGES {
         return Err(invalid!("give at most {MAX_RANGES} address ranges"));
@@ -60,18 +64,20 @@ pub fn normal_ranges(texts: &[String]) -> Result<Vec<String>, Invalid> {
     Ok(ranges?.iter().map(Range::to_string).collect())
 }
 
-/// Those that are safe in a command or a firewall rule.
+/// Accepts only the interface names that are safe in a command or a firewall rule.
 pub fn check_interface_name(name: &str) -> Result<(), Invalid> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    match is_plain && (1..=15).contains(&name.len()) && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        true => Ok(()),
-        false => Err(invalid!("{} is not the name of a bridge, such as br0", quoted(name))),
+    if is_plain && (1..=15).contains(&name.len()) && name.starts_with(|first: char| first.is_ascii_alphanumeric()) {
+        Ok(())
+    } else {
+        Err(invalid!("{} is not the name of a bridge, such as br0", quoted(name)))
     }
 }
 
-/// UDP, between hosts.
+/// The UDP port of the overlay between hosts.
 pub const OVERLAY_PORT: u32 = 7444;
-/// Below the ports that Linux gives to outgoing connections, and below Kubernetes's node ports.
+/// The host ports that tenants may publish on. They are below the ports that Linux gives to outgoing connections, and
+/// below Kubernetes's node ports.
 pub const TENANTS_PORTS: RangeInclusive<u32> = 20_000..=29_999;
 
 impl Port {
@@ -79,7 +85,7 @@ impl Port {
         if self.protocol() == Protocol::Udp { "udp" } else { "tcp" }
     }
 
-    /// Checked, and spelled one way.
+    /// Checks the port, and returns it in its normal form.
     pub fn normal(&self) -> Result<Self, Invalid> {
         if !(1..=65_535).contains(&self.port) || self.host_port > 65_535 {
             return Err(invalid!("a port is a number from 1 to 65535"));
@@ -92,7 +98,7 @@ impl Port {
 impl FromStr for Port {
     type Err = Invalid;
 
-    /// `[HOST_PORT:]PORT[/udp][@RANGE,...]`.
+    /// Parses `[HOST_PORT:]PORT[/udp][@RANGE,...]`.
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let malformed = || {
             invalid!("{} is not a port to publish: write it as 22, 20080:80, 53/udp or 22@192.0.2.0/24", quoted(text))

@@ -1,4 +1,4 @@
-//! Webhooks' topics, as people and messages name them.
+//! The names of webhook topics, as users type them and as messages show them.
 
 use std::str::FromStr;
 
@@ -23,7 +23,8 @@ impl FromStr for Topic {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found = Self::ALL.into_iter().find(|topic| topic.name() == text.trim().to_lowercase().replace('_', "-"));
-        found.ok_or_else(|| invalid!("{} is none of {}", quoted(text), Self::names(Self::ALL)))
+        let name = text.trim().to_lowercase().replace('_', "-");
+        let found = Self::ALL.into_iter().find(|topic| topic.name() == name);
+        found.ok_or_else(|| invalid!("{} is not a webhook topic; choose from {}", quoted(text), Self::names(Self::ALL)))
     }
 }

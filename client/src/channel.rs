@@ -1,4 +1,4 @@
-//! A connection to one controller, and the network that makes such connections.
+//! A connection to one controller, and the trait for networks that make such connections.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,7 +11,9 @@ use crate::Credentials;
 
 pub type Reply = BoxFuture<'static, Result<http::Response<Body>, Status>>;
 
-/// Any generated client runs on it. It does not reconnect: once broken, every call is `Unavailable`.
+/// A connection on which any generated gRPC client can run.
+///
+/// A channel does not reconnect. Once it is broken, every call fails with `Unavailable`.
 #[derive(Clone)]
 pub struct Channel {
     endpoint: Arc<str>,
@@ -31,14 +33,15 @@ impl Channel {
         (self.send)(request)
     }
 
-    /// Whether both are one connection.
+    /// Returns whether both channels are clones of the same connection.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.endpoint, &other.endpoint)
     }
 
-    /// The same connection, with a header on every call. The value must be ASCII.
+    /// Returns the same connection, with a header added to every call. The value must be ASCII.
     pub fn with_header(self, name: &'static str, value: &str) -> Self {
-        let (value, send): (http::HeaderValue, _) = (value.parse().expect("it is ASCII"), self.send);
+        let value: http::HeaderValue = value.parse().expect("the value is ASCII");
+        let send = self.send;
         let send = move |mut request: http::Request<Body>| {
             request.headers_mut().insert(name, value.clone());
             send(request)
@@ -61,7 +64,7 @@ impl tower::Service<http::Request<Body>> for Channel {
     }
 }
 
-/// The network in which every address leads to this connection.
+/// A channel also serves as a network, in which every address leads to that one connection.
 impl Network for Channel {
     fn connect(&self, _: &str, _: &Credentials, _: Purpose) -> BoxFuture<'static, Result<Channel, Status>> {
         Box::pin(std::future::ready(Ok(self.clone())))
@@ -71,16 +74,18 @@ impl Network for Channel {
 /// What a connection is for, which decides how soon silence ends it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
+    /// Ordinary API calls.
     Calls,
-    /// A host's standing stream. Thousands dial at once after a failover, so they wait longer for their turn.
+    /// A host's long-lived stream. Thousands of hosts dial at once after a failover, so they wait longer for their
+    /// turn.
     Link,
-    /// SSH, images and backups, behind whose data a ping may queue.
+    /// SSH, images and backups. A ping may have to queue behind their data.
     Bulk,
 }
 
-/// [`Tls`](crate::Tls), or a simulation.
+/// Makes connections to controllers. [`Tls`](crate::Tls) is the real network, and the simulation has its own.
 pub trait Network: Send + Sync {
-    /// Fails with `Unauthenticated` if the server is of another cloud, and else with `Unavailable`.
+    /// Fails with `Unauthenticated` if the server belongs to another cloud, and otherwise with `Unavailable`.
     fn connect(
         &self,
         endpoint: &str,

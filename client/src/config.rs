@@ -1,4 +1,4 @@
-//! The file in which a client keeps its tokens.
+//! The config file in which a client keeps its tokens, one for each named context.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,11 +15,12 @@ pub struct Config {
     pub contexts: BTreeMap<String, Context>,
 }
 
+/// A token, and the choices that go with it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Context {
     pub token: String,
-    /// Replaces the token's endpoints. Several are separated by commas.
+    /// Endpoints to use instead of the token's, separated by commas.
     pub endpoint: Option<String>,
     pub tenant: Option<String>,
 }
@@ -29,12 +30,14 @@ impl Config {
         Self { current_context: name.to_owned(), contexts: [(name.to_owned(), context)].into() }
     }
 
-    /// The current context of the file at `path`.
+    /// Reads the file at `path`, and returns its current context.
     pub fn load_context(path: &Path) -> Result<Context, Invalid> {
         let mut config: Self = text::read_toml(path)?;
         config.contexts.remove(config.current_context.trim()).ok_or_else(|| {
             if config.current_context.is_empty() {
-                return invalid!("no context is the current one; run `gcloudctl login` or `gcloudctl context use`");
+                return invalid!(
+                    "no context is the current one; run `gcloudctl login TOKEN` or `gcloudctl context use NAME`"
+                );
             }
             let name = quoted(&config.current_context);
             invalid!("{} has no context named {name}; set current_context to one of its [contexts]", path.display())

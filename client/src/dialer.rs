@@ -1,4 +1,4 @@
-//! Finds a controller that answers, among those that it was given and those that it has learned of.
+//! Finds a controller that answers, among the configured endpoints and those that the cloud has reported since.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,30 +9,30 @@ use tonic::{Code, Status};
 
 use crate::{Channel, Credentials, Network, Purpose};
 
-/// Clones share what they learn.
+/// Connects to any of a cloud's controllers. Clones share one list of endpoints.
 #[derive(Clone)]
 pub struct Dialer {
     network: Arc<dyn Network>,
     pub credentials: Credentials,
-    /// These are never forgotten: they may be the only way through a NAT or a tunnel.
-    given: Arc<[String]>,
-    /// In the order in which they are tried.
+    /// The configured endpoints. They are never forgotten, because they may be the only way through a NAT or a tunnel.
+    configured: Arc<[String]>,
+    /// All known endpoints, in the order in which they are tried.
     endpoints: Arc<Mutex<Vec<String>>>,
 }
 
 impl Dialer {
     pub fn new(network: Arc<dyn Network>, credentials: Credentials, endpoints: Vec<String>) -> Self {
-        Self { network, credentials, given: endpoints.as_slice().into(), endpoints: Arc::new(endpoints.into()) }
+        Self { network, credentials, configured: endpoints.as_slice().into(), endpoints: Arc::new(endpoints.into()) }
     }
 
     pub fn endpoints(&self) -> Vec<String> {
         self.endpoints.lock().unwrap().clone()
     }
 
-    /// Takes the addresses of all of the cloud's controllers.
+    /// Updates the list from the current addresses of all of the cloud's controllers.
     pub fn learn<'a>(&self, current: impl Iterator<Item = &'a str> + Clone) {
         let mut endpoints = self.endpoints.lock().unwrap();
-        endpoints.retain(|known| self.given.contains(known) || current.clone().any(|address| address == known));
+        endpoints.retain(|known| self.configured.contains(known) || current.clone().any(|address| address == known));
         for address in current {
             if !endpoints.iter().any(|known| known == address) && crate::parse_endpoint(address).is_ok() {
                 endpoints.push(address.to_owned());
@@ -40,20 +40,22 @@ impl Dialer {
         }
     }
 
-    /// It is tried first from now on.
+    /// Moves an endpoint to the front of the list.
     pub fn prefer(&self, endpoint: &str) {
         self.endpoints.lock().unwrap().sort_by_key(|known| known != endpoint);
     }
 
-    /// It is tried last from now on.
+    /// Moves an endpoint to the end of the list.
     pub fn avoid(&self, endpoint: &str) {
         self.endpoints.lock().unwrap().sort_by_key(|known| known == endpoint);
     }
 
-    /// A new connection. An endpoint that stays silent gets only a head start over the next.
+    /// Makes a new connection. If an endpoint stays silent, the next endpoint is soon tried in parallel.
     pub async fn connect(&self, purpose: Purpose) -> Result<Channel, Status> {
         let head_start = Duration::from_millis(if purpose == Purpose::Link { 3000 } else { 250 });
-        let (mut untried, mut attempts, mut failures) = (self.endpoints().into_iter(), FuturesUnordered::new(), vec![]);
+        let mut untried = self.endpoints().into_iter();
+        let mut attempts = FuturesUnordered::new();
+        let mut failures = Vec::new();
         loop {
             attempts.extend(untried.next().map(|endpoint| async move {
                 (self.network.connect(&endpoint, &self.credentials, purpose).await, endpoint)
@@ -65,7 +67,7 @@ impl Dialer {
                         return Ok(channel);
                     }
                     Some((Err(cause), endpoint)) => failures.push((endpoint, cause)),
-                    None => return Err(explain(&failures)),
+                    None => return Err(describe_failures(&failures)),
                 },
                 () = sleep(head_start), if untried.len() > 0 => {}
             }
@@ -73,7 +75,7 @@ impl Dialer {
     }
 }
 
-fn explain(failures: &[(String, Status)]) -> Status {
+fn describe_failures(failures: &[(String, Status)]) -> Status {
     if let Some((endpoint, _)) = failures.first()
         && failures.iter().all(|(_, cause)| cause.code() == Code::Unauthenticated)
     {

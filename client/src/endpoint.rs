@@ -1,4 +1,4 @@
-//! Controllers' addresses.
+//! Parses and inspects endpoints: the `HOST:PORT` addresses of controllers.
 
 use std::net::IpAddr;
 
@@ -12,23 +12,28 @@ pub fn parse_endpoint(text: &str) -> Result<String, Invalid> {
     parse_endpoint_or(text, DEFAULT_PORT)
 }
 
+/// Like [`parse_endpoint`], but with another port for a text that has none.
 pub fn parse_endpoint_or(text: &str, default_port: u16) -> Result<String, Invalid> {
+    let malformed = || invalid!("{} is not an address: write it as HOST:PORT, such as 127.0.0.1:7443", quoted(text));
     let bare = text.trim().trim_start_matches("https://").trim_end_matches('/');
-    let authority = bare.parse::<http::uri::Authority>().ok().filter(|authority| !authority.host().is_empty());
-    authority
-        .and_then(|authority| match authority.port_u16() {
-            Some(port) if !bare.contains('@') => Some(format!("{}:{port}", authority.host())),
-            _ => (authority.host() == bare).then(|| format!("{bare}:{default_port}")),
-        })
-        .ok_or_else(|| invalid!("{} is not an address: write it as HOST:PORT, such as 127.0.0.1:7443", quoted(text)))
+    let authority: http::uri::Authority = bare.parse().map_err(|_| malformed())?;
+    let host = authority.host();
+    if host.is_empty() {
+        return Err(malformed());
+    }
+    match authority.port_u16() {
+        Some(port) if !bare.contains('@') => Ok(format!("{host}:{port}")),
+        _ if host == bare => Ok(format!("{host}:{default_port}")),
+        _ => Err(malformed()),
+    }
 }
 
-/// The name or address in `HOST:PORT`.
+/// Returns the name or address in `HOST:PORT`.
 pub fn host_of(endpoint: &str) -> &str {
     endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
 }
 
-/// Whether only the machine itself can reach it.
+/// Returns whether only this machine can reach the endpoint.
 pub fn is_loopback(endpoint: &str) -> bool {
     let host = host_of(endpoint);
     host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())

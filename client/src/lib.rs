@@ -1,4 +1,8 @@
-//! A client that signs every call, gives it a request id, retries it safely at any controller, and follows pages.
+//! The API client that gcloudctl, the console, the Terraform provider and gpucloudd share.
+//!
+//! [`Client`] adds the token and a request id to every call, and retries the call safely at any controller. The macros
+//! [`call!`] and [`list!`] are the usual way to use it. Below it, a [`Dialer`] picks a controller, and a [`Network`]
+//! makes a [`Channel`] to that controller.
 
 mod channel;
 mod choices;
@@ -32,7 +36,8 @@ pub use crate::tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_prov
 use crate::token::Token;
 pub use crate::trust::{CaMemory, Trust};
 
-/// Long enough to ride out a restart or an election, short enough that a cloud that is down is reported promptly.
+/// A call is retried for this long. That outlasts a restart or an election, and still reports a cloud that is down
+/// promptly.
 const RETRY_WINDOW: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -43,12 +48,13 @@ pub struct Client {
     pub dialer: Dialer,
     headers: MetadataMap,
     channel: Arc<Mutex<Option<Channel>>>,
-    /// Endpoints that the user chose are the only ones.
-    learns: bool,
-    patience: Option<Duration>,
-    /// With whether it has been sent before.
+    /// Whether the client adds the controllers that replies name. It does not if the user has chosen the endpoints.
+    learns_endpoints: bool,
+    /// How long to retry, if not for [`RETRY_WINDOW`].
+    retry_window: Option<Duration>,
+    /// A fixed request id, and whether it has been sent before.
     request_id: Option<([u8; 16], bool)>,
-    /// Gets the warnings of the first call that is answered.
+    /// The handler gets the warnings of the first call that is answered.
     on_warning: Arc<std::sync::Mutex<Option<WarningHandler>>>,
 }
 
@@ -64,9 +70,10 @@ macro_rules! call {
 #[macro_export]
 macro_rules! list {
     ($client:expr, $service:ident . $method:ident, $request:ident, $items:ident $(, $filter:ident)?) => {
-        // With an async closure, the compiler could not tell that this is `Send`.
+        // With an async closure, the compiler could not tell that this future is `Send`.
         async {
-            let (mut all, mut token) = (Vec::new(), String::new());
+            let mut all = Vec::new();
+            let mut token = String::new();
             loop {
                 let request = $request { page: Some(gpucloud_api::v1::Page { size: 0, token }) $(, ..$filter.clone())? };
                 let reply = $crate::call!($client, $service.$method, request).await?;
@@ -81,11 +88,12 @@ macro_rules! list {
 }
 
 impl Client {
-    /// Connects on first use.
+    /// Makes a client on the real network. It connects on first use.
     pub fn new(context: &Context) -> Result<Self, Status> {
         Self::on(Arc::new(Tls), context)
     }
 
+    /// Makes a client on the given network.
     pub fn on(network: Arc<dyn Network>, context: &Context) -> Result<Self, Status> {
         let token: Token = context.token.parse().map_err(|Invalid(cause)| Status::unauthenticated(cause))?;
         let endpoints = match &context.endpoint {
@@ -93,12 +101,12 @@ impl Client {
             None => token.endpoints.clone(),
         };
         let dialer = Dialer::new(network, Credentials::new(&token.ca_pin), endpoints);
-        let mut client = Self { learns: context.endpoint.is_none(), ..Self::anonymous(dialer) };
+        let mut client = Self { learns_endpoints: context.endpoint.is_none(), ..Self::anonymous(dialer) };
         client.headers.insert("authorization", format!("Bearer {}", token.reveal()).parse().expect("a token is ASCII"));
         Ok(client.in_tenant(context.tenant.as_deref())?)
     }
 
-    /// `None` leaves the tenant to the cloud.
+    /// Sets the tenant that calls act in. With `None`, the cloud chooses the tenant.
     pub fn in_tenant(mut self, tenant: Option<&str>) -> Result<Self, Invalid> {
         self.headers.remove(TENANT_HEADER);
         if let Some(tenant) = tenant.map(str::trim) {
@@ -108,9 +116,9 @@ impl Client {
         Ok(self)
     }
 
-    /// Each call is retried for that long, and also waits for its tenant's rate.
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience: Some(patience), ..self }
+    /// Retries each call for this long. A call then also waits when its tenant's rate limit refuses it.
+    pub fn with_patience(self, retry_window: Duration) -> Self {
+        Self { retry_window: Some(retry_window), ..self }
     }
 
     /// Asks the cloud once what the user should know, such as data that a timer is going to delete.
@@ -118,23 +126,22 @@ impl Client {
         Self { on_warning: Arc::new(Some(on_warning).into()), ..self }
     }
 
-    /// For a single mutation, which another process may have sent already.
+    /// Fixes the request id, for a single mutation that another process may have sent already.
     pub fn with_request_id(self, id: [u8; 16], is_retry: bool) -> Self {
         Self { request_id: Some((id, is_retry)), ..self }
     }
 
-    /// Within a controller, whose `channel` leads to its own router.
+    /// Makes a client for use inside a controller, where `channel` leads to the controller's own router.
     pub fn over(channel: Channel, token: &str) -> Result<Self, Status> {
         let endpoint = Some(channel.endpoint().to_owned());
         Self::on(Arc::new(channel), &Context { token: token.to_owned(), endpoint, tenant: None })
     }
 
-    /// For a machine, which has no API token.
+    /// Makes a client for a controller or a host, which has a certificate instead of an API token.
     pub fn for_node(dialer: Dialer, protocols: gpucloud_common::node::Protocols) -> Self {
         let mut client = Self::anonymous(dialer);
-        client
-            .headers
-            .insert(gpucloud_common::node::PROTOCOL_HEADER, protocols.to_string().parse().expect("it is ASCII"));
+        let protocols = protocols.to_string().parse().expect("the protocol versions are ASCII");
+        client.headers.insert(gpucloud_common::node::PROTOCOL_HEADER, protocols);
         client
     }
 
@@ -143,13 +150,14 @@ impl Client {
             dialer,
             headers: MetadataMap::new(),
             channel: Arc::default(),
-            learns: false,
-            patience: None,
+            learns_endpoints: false,
+            retry_window: None,
             request_id: None,
             on_warning: Arc::default(),
         }
     }
 
+    /// Returns the shared connection, and makes it first if there is none.
     pub async fn channel(&self) -> Result<Channel, Status> {
         let mut cached = self.channel.lock().await;
         if let Some(channel) = &*cached {
@@ -169,28 +177,23 @@ impl Client {
         F: Future<Output = Result<Response<R>, Status>>,
     {
         let (request_id, is_retry) = self.request_id.unwrap_or_else(|| (ids::random(), false));
-        let (request_id, give_up) = (hex::encode(request_id), Instant::now() + self.patience.unwrap_or(RETRY_WINDOW));
+        let request_id = hex::encode(request_id);
+        let deadline = Instant::now() + self.retry_window.unwrap_or(RETRY_WINDOW);
         let mut tried = Vec::new();
         loop {
-            let mut request = self.request(message.clone());
-            request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
-            if is_retry || !tried.is_empty() {
-                request.metadata_mut().insert(RETRY_HEADER, MetadataValue::from_static("1"));
-            }
-            if self.on_warning.lock().unwrap().is_some() {
-                request.metadata_mut().insert(WARNING_HEADER, MetadataValue::from_static("1"));
-            }
+            let request = self.build_attempt(message.clone(), &request_id, is_retry || !tried.is_empty());
             let (failure, used) = match self.channel().await {
                 Ok(channel) => match send(channel.clone(), request).await {
-                    Ok(response) => return Ok(self.learn_from(response)),
+                    Ok(response) => return Ok(self.read_response(response)),
                     Err(failure) => (classify(failure), Some(channel)),
                 },
                 Err(failure) => (failure, None),
             };
-            let pause_s =
-                failure.metadata().get(RETRY_AFTER_HEADER).and_then(|it| it.to_str().ok()?.parse::<u8>().ok());
-            if let Some(pause_s) = pause_s.filter(|_| self.patience.is_some() && Instant::now() < give_up) {
-                sleep(Duration::from_secs(pause_s.into())).await;
+            if let Some(pause) = read_retry_after(&failure)
+                && self.retry_window.is_some()
+                && Instant::now() < deadline
+            {
+                sleep(pause).await;
                 continue;
             }
             if failure.code() != Code::Unavailable {
@@ -205,16 +208,31 @@ impl Client {
                     continue;
                 }
             }
-            if Instant::now() >= give_up {
+            if Instant::now() >= deadline {
                 return Err(failure);
             }
             sleep(RETRY_PAUSE).await;
         }
     }
 
-    fn learn_from<R>(&self, response: Response<R>) -> R {
+    fn build_attempt<T>(&self, message: T, request_id: &str, is_retry: bool) -> Request<T> {
+        let mut request = self.request(message);
+        request.metadata_mut().insert(REQUEST_ID_HEADER, request_id.parse().expect("hex is ASCII"));
+        if is_retry {
+            request.metadata_mut().insert(RETRY_HEADER, MetadataValue::from_static("1"));
+        }
+        if self.on_warning.lock().unwrap().is_some() {
+            request.metadata_mut().insert(WARNING_HEADER, MetadataValue::from_static("1"));
+        }
+        request
+    }
+
+    /// Takes the controllers' addresses and the warnings from a response's headers, and returns its message.
+    fn read_response<R>(&self, response: Response<R>) -> R {
         let controllers = response.metadata().get(CONTROLLERS_HEADER).and_then(|list| list.to_str().ok());
-        if let Some(list) = controllers.filter(|_| self.learns) {
+        if self.learns_endpoints
+            && let Some(list) = controllers
+        {
             self.dialer.learn(list.split(','));
         }
         if let Some(on_warning) = self.on_warning.lock().unwrap().take() {
@@ -224,7 +242,15 @@ impl Client {
     }
 }
 
-/// Makes a broken connection `Unavailable`. tonic gives it several codes, but only a local failure has a source.
+/// Returns the pause that a refusal by a rate limit asks for.
+fn read_retry_after(failure: &Status) -> Option<Duration> {
+    let seconds: u8 = failure.metadata().get(RETRY_AFTER_HEADER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds.into()))
+}
+
+/// Turns the status of a broken connection into `Unavailable`.
+///
+/// tonic gives such a failure one of several codes, but only a local failure has a source.
 pub fn classify(status: Status) -> Status {
-    status.source().map(tls::lost).unwrap_or(status)
+    status.source().map(tls::connection_lost).unwrap_or(status)
 }

@@ -35,15 +35,16 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     PROVIDER.clone()
 }
 
-/// A machine's present certificate, if it has one. New connections get a renewed one, and old ones go on.
+/// A machine's current certificate, if it has one. After a renewal, new connections use the new certificate and
+/// existing connections stay open.
 #[derive(Debug, Default)]
 pub struct Certificate(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Certificate {
     /// The chain is DER, and begins with the key's own certificate.
     pub fn set(&self, chain: Vec<Vec<u8>>, key: &NodeKey) -> Result<(), rustls::Error> {
-        let (chain, key) =
-            (chain.into_iter().map(Into::into).collect(), PrivateKeyDer::Pkcs8(key.pkcs8().to_vec().into()));
+        let chain = chain.into_iter().map(Into::into).collect();
+        let key = PrivateKeyDer::Pkcs8(key.pkcs8().to_vec().into());
         *self.0.write().unwrap() = Some(CertifiedKey::from_der(chain, key, &crypto_provider())?.into());
         Ok(())
     }
@@ -73,7 +74,7 @@ impl ResolvesServerCert for Certificate {
     }
 }
 
-/// Which cloud a dialler trusts, and how it proves who it is.
+/// Which cloud a client trusts, and the certificate with which the client proves who it is.
 #[derive(Clone)]
 pub struct Credentials {
     pub trust: Arc<Trust>,
@@ -86,7 +87,7 @@ impl Credentials {
         Self::with_trust(Trust::new(ca_pin).into())
     }
 
-    /// Without a certificate of its own.
+    /// Makes credentials that have no certificate yet.
     pub fn with_trust(trust: Arc<Trust>) -> Self {
         let certificate = Arc::<Certificate>::default();
         let mut config = ClientConfig::builder_with_provider(crypto_provider())
@@ -96,12 +97,13 @@ impl Credentials {
             .with_custom_certificate_verifier(trust.clone())
             .with_client_cert_resolver(certificate.clone());
         config.alpn_protocols = vec![b"h2".to_vec()];
-        // A resumed session would show the certificate of the first.
+        // A resumed session would present the certificate of the first session, even after a renewal.
         config.resumption = Resumption::disabled();
         Self { trust, certificate, connector: Arc::new(config).into() }
     }
 }
 
+/// The real [`Network`].
 pub struct Tls;
 
 impl Network for Tls {
@@ -111,7 +113,7 @@ impl Network for Tls {
         credentials: &Credentials,
         purpose: Purpose,
     ) -> BoxFuture<'static, Result<Channel, Status>> {
-        let [patience, ping_interval, ping_timeout] = match purpose {
+        let [connect_timeout, ping_interval, ping_timeout] = match purpose {
             Purpose::Calls => [5, 1, 3],
             Purpose::Link => [30, 3, 4],
             Purpose::Bulk => [10, 10, 20],
@@ -119,12 +121,13 @@ impl Network for Tls {
         .map(Duration::from_secs);
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(ping_interval).keep_alive_timeout(ping_timeout);
-        let (endpoint, connector) = (endpoint.to_owned(), credentials.connector.clone());
+        let endpoint = endpoint.to_owned();
+        let connector = credentials.connector.clone();
         Box::pin(async move {
-            let foreign = rustls::Error::from(CertificateError::UnknownIssuer).to_string();
-            match tokio::time::timeout(patience, open(&endpoint, connector, builder)).await {
+            let unknown_issuer = rustls::Error::from(CertificateError::UnknownIssuer).to_string();
+            match tokio::time::timeout(connect_timeout, open_channel(&endpoint, connector, builder)).await {
                 Ok(opened) => opened.map_err(|error| match root_cause(&*error) {
-                    cause if cause == foreign => Status::unauthenticated("its certificate is from another CA"),
+                    cause if cause == unknown_issuer => Status::unauthenticated("its certificate is from another CA"),
                     cause => Status::unavailable(cause),
                 }),
                 Err(_) => Err(Status::unavailable("no answer")),
@@ -133,7 +136,7 @@ impl Network for Tls {
     }
 }
 
-async fn open(
+async fn open_channel(
     endpoint: &str,
     connector: TlsConnector,
     builder: http2::Builder<TokioExecutor>,
@@ -145,17 +148,20 @@ async fn open(
     tokio::spawn(connection);
     Ok(Channel::new(endpoint, move |mut request| {
         let mut uri = std::mem::take(request.uri_mut()).into_parts();
-        (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(Authority::from_static(CONTROLLER_NAME)));
+        uri.scheme = Some(Scheme::HTTPS);
+        uri.authority = Some(Authority::from_static(CONTROLLER_NAME));
         *request.uri_mut() = Uri::from_parts(uri).unwrap_or_default();
         let response = sender.clone().send_request(request);
-        Box::pin(async { response.await.map(|response| response.map(Body::new)).map_err(|error| lost(&error)) })
+        Box::pin(async {
+            response.await.map(|response| response.map(Body::new)).map_err(|error| connection_lost(&error))
+        })
     }))
 }
 
-/// A connection broke.
-pub(super) fn lost(error: &dyn Error) -> Status {
+/// Returns the status for a connection that broke.
+pub(super) fn connection_lost(error: &dyn Error) -> Status {
     let cause = root_cause(error);
-    // rustls's words for it end in a link to its manual.
+    // rustls's message for a closed connection ends in a link to its manual, which would not help the user.
     let cause = if cause.contains("close_notify") { "it hung up" } else { &cause };
     Status::unavailable(format!("lost the connection to the controller ({cause}). Check that gpucloudd is running"))
 }

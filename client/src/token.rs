@@ -1,4 +1,5 @@
-//! A token: one string that says where a cloud is, how to recognise it, and who is calling.
+//! Encodes and parses tokens. A token is one string that says where a cloud is, how to recognise it, and who is
+//! calling.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,20 +10,20 @@ use gpucloud_api::v1::join_token::Role;
 use gpucloud_common::{Invalid, invalid};
 use prost::Message;
 
-const API: &str = "gpc1_";
-const JOIN_AS_CONTROLLER: &str = "gpcc1_";
-const JOIN_AS_HOST: &str = "gpch1_";
-/// Each kind's prefix, and what it is.
+const API_PREFIX: &str = "gpc1_";
+const CONTROLLER_JOIN_PREFIX: &str = "gpcc1_";
+const HOST_JOIN_PREFIX: &str = "gpch1_";
+/// The prefix of each kind of token, and its description for a user who has given the wrong kind.
 const KINDS: [(&str, &str); 3] = [
-    (API, "an API token, for gcloudctl"),
-    (JOIN_AS_CONTROLLER, "a controller's join token, for `gpucloudd controller --join` or `gpucloudd up --join`"),
-    (JOIN_AS_HOST, "a host's join token, for `gpucloudd host --join`"),
+    (API_PREFIX, "an API token, for gcloudctl"),
+    (CONTROLLER_JOIN_PREFIX, "a controller's join token, for `gpucloudd controller --join` or `gpucloudd up --join`"),
+    (HOST_JOIN_PREFIX, "a host's join token, for `gpucloudd host --join`"),
 ];
 
 #[derive(Clone, PartialEq, Message)]
 #[prost(skip_debug)]
 pub struct Token {
-    /// Each as `HOST:PORT`.
+    /// The controllers' addresses, each as `HOST:PORT`.
     #[prost(string, repeated, tag = "1")]
     pub endpoints: Vec<String>,
     /// The SHA-256 of the cloud's CA certificate.
@@ -36,32 +37,32 @@ pub struct Token {
 }
 
 fn join_prefix(role: Role) -> &'static str {
-    if role == Role::Controller { JOIN_AS_CONTROLLER } else { JOIN_AS_HOST }
+    if role == Role::Controller { CONTROLLER_JOIN_PREFIX } else { HOST_JOIN_PREFIX }
 }
 
 impl Token {
-    /// What all tokens of one cloud have in common, however often its CA is replaced.
+    /// Returns the pin that all tokens of one cloud have in common, however often its CA is replaced.
     pub fn cloud_pin(&self) -> &[u8] {
         if self.first_ca_pin.is_empty() { &self.ca_pin } else { &self.first_ca_pin }
     }
 
-    /// The string that people paste. It is not `Display`, so that it cannot slip into a log.
+    /// Returns the string that people paste. `Token` has no `Display`, so that the secret cannot slip into a log.
     pub fn reveal(&self) -> String {
-        self.with_prefix(API)
+        self.encode_with_prefix(API_PREFIX)
     }
 
     pub fn reveal_for_joining(&self, role: Role) -> String {
-        self.with_prefix(join_prefix(role))
+        self.encode_with_prefix(join_prefix(role))
     }
 
     pub fn parse_for_joining(text: &str, role: Role) -> Result<Self, Invalid> {
         let role_name = role.as_str_name().to_lowercase();
         Self::parse(text, join_prefix(role)).map_err(|cause| {
-            invalid!("--join: {cause}. `gcloudctl join-token create --role {role_name}` makes the one needed here")
+            invalid!("--join: {cause}. To get the right token, run `gcloudctl join-token create --role {role_name}`")
         })
     }
 
-    fn with_prefix(&self, prefix: &str) -> String {
+    fn encode_with_prefix(&self, prefix: &str) -> String {
         format!("{prefix}{}", URL_SAFE_NO_PAD.encode(self.encode_to_vec()))
     }
 
@@ -73,7 +74,7 @@ impl Token {
         if let Some(token) = decode(text) {
             return Ok(token);
         }
-        // Mail and chat wrap long strings, and editors add marks.
+        // Mail and chat wrap long strings, and editors add byte order marks.
         let text: String = gpucloud_common::text::decode(text.as_bytes()).split_whitespace().collect();
         let text = text.trim_matches(['"', '\'']);
         decode(text).ok_or_else(|| match KINDS.iter().find(|(kind, _)| text.starts_with(kind)) {
@@ -94,7 +95,7 @@ impl FromStr for Token {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::parse(text, API)
+        Self::parse(text, API_PREFIX)
     }
 }
 

@@ -1,7 +1,7 @@
-//! How a client recognises its cloud's controllers.
+//! Verifies that a server is a controller of the client's cloud.
 //!
-//! A client has the pin of one CA. After a key rotation, a controller's chain has the new CA with a signature of each
-//! earlier one. A client that follows such a signature trusts only the new CA from then on.
+//! A client has the pin of one CA: the SHA-256 of its certificate. After a key rotation, a controller's chain holds the
+//! new CA, signed by each earlier CA. A client that follows such a signature trusts only the new CA from then on.
 
 use std::fs;
 use std::path::PathBuf;
@@ -29,7 +29,7 @@ impl Trust {
         Self { ca_pin: ca_pin.to_vec().into(), controller_keys: RwLock::default() }
     }
 
-    /// The SHA-256 of the certificate of the CA that it trusts now.
+    /// Returns the pin of the CA that is trusted now.
     pub fn ca_pin(&self) -> Vec<u8> {
         self.ca_pin.read().unwrap().clone()
     }
@@ -38,14 +38,14 @@ impl Trust {
         *self.ca_pin.write().unwrap() = ca_pin;
     }
 
-    /// Servers with these public keys are trusted whatever their CA. A controller that has missed a rotation must still
-    /// be reached by the others, so that it can catch up.
+    /// Trusts servers with these public keys, whatever their CA. The other controllers must still be able to reach a
+    /// controller that has missed a rotation, so that it can catch up.
     pub fn set_controller_keys(&self, keys: Vec<Vec<u8>>) {
         *self.controller_keys.write().unwrap() = keys;
     }
 }
 
-/// Keeps the newest CA that a token's cloud has shown, so that later commands no longer trust the one in the token.
+/// Saves the newest CA that a token's cloud has shown, so that later commands no longer trust the CA in the token.
 pub struct CaMemory {
     path: PathBuf,
     trust: Arc<Trust>,
@@ -53,7 +53,8 @@ pub struct CaMemory {
 }
 
 impl CaMemory {
-    /// Moves `trust` on to the remembered CA. What it learns is saved when this is dropped.
+    /// Makes `trust` use the saved CA, if there is one. A newer CA that `trust` learns is saved when the result is
+    /// dropped.
     pub fn recall(token: &Token, trust: &Arc<Trust>) -> Option<Self> {
         let digest = sha256(&[&token.ca_pin[..], &token.secret].concat());
         let path = paths::client_cache().ok()?.join(format!("ca-{}", hex::encode(&digest[..16])));
@@ -68,7 +69,9 @@ impl Drop for CaMemory {
     fn drop(&mut self) {
         if self.trust.ca_pin() != self.recalled_pin {
             // Without the file, the next command follows the old CA's signature again.
-            self.path.parent().map(files::create_private_dir);
+            if let Some(directory) = self.path.parent() {
+                files::create_private_dir(directory).ok();
+            }
             files::write_private(&self.path, self.trust.ca_pin()).ok();
         }
     }
@@ -97,13 +100,15 @@ impl ServerCertVerifier for Trust {
         };
         let pin = self.ca_pin();
         let pinned = chain.iter().find(|ca| sha256(ca) == pin).ok_or(CertificateError::UnknownIssuer)?;
-        // The chain ends with the present CA.
-        let present = chain.last().unwrap_or(pinned);
-        if present == pinned {
+        // The chain ends with the current CA.
+        let current = chain.last().unwrap_or(pinned);
+        if current == pinned {
             return verify(pinned, &[]);
         }
         verify(pinned, chain)?;
-        verify(present, &[]).inspect(|_| self.set_ca_pin(sha256(present)))
+        let verified = verify(current, &[])?;
+        self.set_ca_pin(sha256(current));
+        Ok(verified)
     }
 
     fn verify_tls12_signature(

@@ -1,4 +1,4 @@
-//! What the API and the console have in common as HTTP servers.
+//! Helpers that the JSON API and the console share as HTTP servers.
 
 use std::time::Duration;
 
@@ -8,15 +8,16 @@ use prost::bytes::Bytes;
 use tonic::Code;
 use tonic::body::Body;
 
-/// A body is read before its sender is known, who must not hold that memory for good.
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
+/// A body is read before its sender is authenticated, so a stranger must not be able to hold that memory for long.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// `None` if it is larger, breaks off or takes too long.
+/// Reads a whole body. Returns `None` if it is larger than `max_bytes`, breaks off or takes too long.
 pub async fn whole_body(body: Body, max_bytes: usize) -> Option<Bytes> {
-    Some(tokio::time::timeout(BODY_PATIENCE, Limited::new(body, max_bytes).collect()).await.ok()?.ok()?.to_bytes())
+    let collected = tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, max_bytes).collect()).await.ok()?;
+    Some(collected.ok()?.to_bytes())
 }
 
-/// With its name in the JSON API.
+/// Returns the HTTP status for a gRPC code, and the code's name in the JSON API.
 pub fn translate(code: Code) -> (StatusCode, &'static str) {
     match code {
         Code::Ok => (StatusCode::OK, "OK"),

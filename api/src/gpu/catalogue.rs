@@ -1,7 +1,7 @@
-//! The table of models, and which of them a name selects.
+//! The catalogue of GPU models, and the rules by which a name selects models.
 //!
-//! A selector is a family followed by tags, as `a100-80gb`. It matches each model of the family that has those tags.
-//! A model can also have aliases, each of which can stand in place of its family.
+//! A *selector* is a family followed by tags, such as `a100-80gb`. It matches each model of the family that has those
+//! tags. A model can also have aliases, each of which can stand in place of its family.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use super::pci_id::{self, PciIdentity};
 use super::product::{essential_words, is_size, products, run_together, words};
 use crate::v1::GpuModel;
 
-/// People add or leave out these: `rtx-a6000` is `a6000`, and `4090` is `rtx4090`.
+/// People add or leave out these series names: `rtx-a6000` is `a6000`, and `4090` is `rtx4090`.
 const SERIES: [&str; 7] = ["rtx", "gtx", "rx", "pro", "quadro", "arc", "aipro"];
 /// A model keeps its aliases among its tags, behind this prefix.
 const ALIAS_PREFIX: &str = "alias:";
@@ -28,7 +28,7 @@ pub struct ModelEntry {
     pub pci_ids: Vec<String>,
     #[serde(default)]
     pub vram_gb: u16,
-    /// For a size that is no whole number of GiB.
+    /// The memory in MiB, for a size that is not a whole number of GiB. It takes precedence over `vram_gb`.
     pub vram_mib: Option<u32>,
     #[serde(default)]
     pub tdp_watts: u32,
@@ -36,7 +36,7 @@ pub struct ModelEntry {
     pub generation: String,
     #[serde(default)]
     pub tags: Vec<String>,
-    /// Other names by which a request can ask for it.
+    /// Other names by which a request can ask for the model.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<String>,
     pub rank: Option<u32>,
@@ -44,13 +44,14 @@ pub struct ModelEntry {
 
 impl ModelEntry {
     pub fn to_model(&self) -> Result<GpuModel, Invalid> {
-        let tidy = |texts: &[String]| texts.iter().map(|text| text.trim().to_ascii_lowercase()).collect::<Vec<_>>();
+        let normalize =
+            |texts: &[String]| texts.iter().map(|text| text.trim().to_ascii_lowercase()).collect::<Vec<_>>();
         let name = self.name.trim().to_ascii_lowercase();
         ids::check_name("GPU model", &name)?;
         if name == "any" || name == "none" {
             return Err(invalid!("a GPU model cannot be named \"{name}\", which has a meaning in requests"));
         }
-        let pci_ids = tidy(&self.pci_ids);
+        let pci_ids = normalize(&self.pci_ids);
         if let Some(id) = pci_ids.iter().find(|id| !pci_id::is_well_formed(id)) {
             return Err(invalid!(
                 "model {name}: {} is not a PCI id; write it as `lspci -n` does: 10de:2230. To add a subsystem or a \
@@ -65,7 +66,7 @@ impl ModelEntry {
             tdp_watts: self.tdp_watts,
             generation: self.generation.trim().to_owned(),
             pci_ids,
-            tags: tidy(&self.tags),
+            tags: normalize(&self.tags),
             rank: self.rank.unwrap_or(vram_mib / GIB * 10),
         };
         for alias in &self.aliases {
@@ -84,12 +85,12 @@ impl GpuModel {
         self.tags.iter().filter_map(|tag| tag.strip_prefix(ALIAS_PREFIX))
     }
 
-    fn is_called(&self, name: &str) -> bool {
+    fn has_name(&self, name: &str) -> bool {
         self.family() == name || self.aliases().any(|alias| alias == name)
     }
 
     pub(super) fn add_alias(&mut self, alias: &str) {
-        if !alias.is_empty() && !self.is_called(alias) {
+        if !alias.is_empty() && !self.has_name(alias) {
             self.tags.push(format!("{ALIAS_PREFIX}{alias}"));
         }
     }
@@ -102,7 +103,7 @@ impl GpuModel {
 
     pub fn matches(&self, selector: &str) -> bool {
         let mut words = selector.split('-');
-        words.next().is_some_and(|name| self.is_called(name)) && words.all(|tag| self.has_tag(tag))
+        words.next().is_some_and(|name| self.has_name(name)) && words.all(|tag| self.has_tag(tag))
     }
 }
 
@@ -122,13 +123,13 @@ impl Catalogue {
         Self { models: models.collect() }
     }
 
-    /// The built-in models and an operator's, which win where a name or a PCI id is in both.
+    /// Returns the built-in models plus an operator's. The operator's model wins where a name or a PCI id is in both.
     pub fn with_models(models: &[GpuModel]) -> Self {
         let mut catalogue = Self::builtin();
         // An operator's plain id also takes the cards that a built-in model picks out by subsystem or revision.
-        let is_taken = |id: &str| models.iter().flat_map(|model| &model.pci_ids).any(|taken| taken == id);
+        let is_overridden = |id: &str| models.iter().flat_map(|model| &model.pci_ids).any(|taken| taken == id);
         for built_in in &mut catalogue.models {
-            built_in.pci_ids.retain(|id| !is_taken(pci_id::device_of(id)));
+            built_in.pci_ids.retain(|id| !is_overridden(pci_id::device_of(id)));
         }
         for model in models {
             catalogue.models.retain(|known| known.name != model.name);
@@ -160,9 +161,12 @@ impl Catalogue {
         card.listings().find_map(|id| self.by_pci_id(&id))
     }
 
-    /// The canonical selector for a name as someone typed it, if it matches any model.
+    /// Returns the canonical selector for a name as someone typed it, if the name matches any model.
     pub fn selector(&self, text: &str) -> Option<String> {
-        let lower = Some(text.trim().to_ascii_lowercase()).filter(|text| text.len() <= MAX_REQUEST_BYTES)?;
+        let lower = text.trim().to_ascii_lowercase();
+        if lower.len() > MAX_REQUEST_BYTES {
+            return None;
+        }
         if self.models.iter().any(|model| model.name == lower) {
             return Some(lower);
         }
@@ -170,7 +174,8 @@ impl Catalogue {
         self.selector_for(&words(&lower)).or_else(|| self.selector_for_title(&lower))
     }
 
-    /// Reads a name as tools print it. It may list several products, as `Instinct MI250X/MI250` does, if they are one model.
+    /// Reads a name as tools print it. It may list several products, as `Instinct MI250X/MI250` does, if they are one
+    /// model.
     fn selector_for_title(&self, title: &str) -> Option<String> {
         let mut selectors = Vec::new();
         for product in products(title) {
@@ -180,6 +185,7 @@ impl Catalogue {
         if is_one_model { selectors.into_iter().next() } else { None }
     }
 
+    /// Reads `words` as a family and its tags, or failing that as an alias and its tags.
     fn selector_for(&self, words: &[String]) -> Option<String> {
         let families: Vec<_> = self.models.iter().map(|model| (model.family(), model)).collect();
         let aliases = self.models.iter().flat_map(|model| model.aliases().map(move |alias| (alias, model)));
@@ -200,8 +206,9 @@ impl Catalogue {
 
     /// Joins one of a model's names with `tags`, if the model has those tags.
     fn selector_with_tags(&self, name: &str, model: &GpuModel, tags: &[String]) -> Option<String> {
-        // A box gives a memory size and `pci.ids` does not. Where no size is known, the typed one is left out.
-        let has_known_size = self.models.iter().any(|model| model.vram_mib > 0 && model.is_called(name));
+        // People copy a memory size from the card's box, but `pci.ids` gives none. If no size is known, the typed size
+        // is ignored.
+        let has_known_size = self.models.iter().any(|model| model.vram_mib > 0 && model.has_name(name));
         let mut selector = name.to_owned();
         for tag in tags {
             if model.has_tag(tag) {
@@ -213,7 +220,9 @@ impl Catalogue {
         Some(selector)
     }
 
-    /// The model for a GPU that is not real. Where `text` matches several, it has only what they all have.
+    /// Returns the model for an emulated or simulated GPU.
+    ///
+    /// If `text` matches several models, the result has only what they all have: the least memory, and no tags.
     pub fn stand_in(&self, text: &str) -> Option<GpuModel> {
         let selector = self.selector(text)?;
         if let Some(exact) = self.models.iter().find(|model| model.name == selector) {
@@ -223,16 +232,17 @@ impl Catalogue {
         if let [only] = matching[..] {
             return Some(only.clone());
         }
-        let least = matching.into_iter().min_by_key(|model| model.vram_mib)?;
-        Some(GpuModel { name: selector, pci_ids: Vec::new(), tags: Vec::new(), ..least.clone() })
+        let smallest = matching.into_iter().min_by_key(|model| model.vram_mib)?;
+        Some(GpuModel { name: selector, pci_ids: Vec::new(), tags: Vec::new(), ..smallest.clone() })
     }
 
+    /// Returns the error for a name that matches no model, with the nearest names as suggestions.
     pub fn unknown(&self, text: &str) -> Invalid {
         let typed = words(&bounded(text, MAX_REQUEST_BYTES).to_ascii_lowercase()).join("-");
         let names: BTreeSet<_> = self.models.iter().flat_map(|model| [model.family(), model.name.as_str()]).collect();
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_cached_key(|name| {
-            let shared_prefix = name.bytes().zip(typed.bytes()).take_while(|(a, b)| a == b).count();
+            let shared_prefix = name.bytes().zip(typed.bytes()).take_while(|(left, right)| left == right).count();
             (strsim::damerau_levenshtein(name, &typed), usize::MAX - shared_prefix)
         });
         names.truncate(3);
@@ -244,13 +254,13 @@ impl Catalogue {
     }
 }
 
-/// How the error for one begins.
+/// The error for an unknown model begins with this text.
 pub const UNKNOWN_MODEL: &str = "unknown GPU model";
-/// Matching a name takes time with the square of its length.
+/// A request is bounded, because the time to match a name grows with the square of its length.
 pub(super) const MAX_REQUEST_BYTES: usize = 256;
 
-fn differ_by_series(a: &str, b: &str) -> bool {
-    SERIES.iter().any(|series| a.strip_prefix(series) == Some(b) || b.strip_prefix(series) == Some(a))
+fn differ_by_series(left: &str, right: &str) -> bool {
+    SERIES.iter().any(|series| left.strip_prefix(series) == Some(right) || right.strip_prefix(series) == Some(left))
 }
 
 #[cfg(test)]

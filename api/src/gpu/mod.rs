@@ -1,4 +1,4 @@
-//! GPU models, and the ways in which people ask for them.
+//! GPU models and requests: the catalogue, how a card is identified, and how a request is parsed.
 
 mod catalogue;
 mod pci_id;

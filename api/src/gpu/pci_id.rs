@@ -10,12 +10,12 @@ pub struct PciIdentity {
     pub id: String,
     /// The subsystem's vendor and device, as `10de:129e`.
     pub subsystem: Option<String>,
-    /// Two digits, as `cc`.
+    /// The revision, as two digits such as `cc`.
     pub revision: Option<String>,
 }
 
 impl PciIdentity {
-    /// The ids under which a model may list this card, the most specific first.
+    /// Returns the ids under which a model may list this card, the most specific first.
     pub(super) fn listings(&self) -> impl Iterator<Item = String> {
         let by_subsystem = self.subsystem.as_ref().map(|subsystem| format!("{}/{subsystem}", self.id));
         let by_revision = self.revision.as_ref().map(|revision| format!("{}/rev-{revision}", self.id));

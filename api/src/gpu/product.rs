@@ -1,4 +1,4 @@
-//! Product names as people, vendors' tools and `pci.ids` write them, and the words of them that identify a card.
+//! Parses product names as people, vendors' tools and `pci.ids` write them, and finds the words that identify a card.
 
 use crate::v1::GpuModel;
 
@@ -42,7 +42,7 @@ pub(super) fn essential_words(name: &str) -> Vec<String> {
     for phrase in DECORATIVE_PHRASES {
         name = name.replace(phrase, " ");
     }
-    name = name.replace(|c: char| c.is_whitespace() || "()[],+&'\"".contains(c), " ");
+    name = name.replace(|character: char| character.is_whitespace() || "()[],+&'\"".contains(character), " ");
 
     let mut essential: Vec<String> = Vec::new();
     for word in words(&name) {
@@ -60,7 +60,9 @@ pub(super) fn essential_words(name: &str) -> Vec<String> {
 }
 
 fn is_decoration(word: &str) -> bool {
-    let is_chip = word.strip_suffix(|c: char| c.is_ascii_digit()).is_some_and(|start| CHIP_PREFIXES.contains(&start));
+    let is_chip = word
+        .strip_suffix(|character: char| character.is_ascii_digit())
+        .is_some_and(|start| CHIP_PREFIXES.contains(&start));
     is_chip || DECORATIONS.contains(&word) || MEMORY_KINDS.contains(&word)
 }
 
@@ -73,7 +75,7 @@ pub(super) fn is_size(word: &str) -> bool {
     word.to_ascii_lowercase().strip_suffix("gb").is_some_and(is_number)
 }
 
-/// Joins words into one that can stand in a request.
+/// Joins words into a single name that can be used in a request.
 pub(super) fn run_together(words: &[String]) -> String {
     words.concat().chars().filter(char::is_ascii_alphanumeric).take(MAX_NAME_LENGTH).collect()
 }
@@ -104,7 +106,7 @@ pub fn products(title: &str) -> Vec<String> {
 
 /// Counts the first words of the `previous` product that the next `part` of a title has left out.
 fn words_in_common(previous: &[&str], part: &[&str]) -> usize {
-    let is_model_number = |word: &&str| word.contains(|c: char| c.is_ascii_digit()) && !is_size(word);
+    let is_model_number = |word: &&str| word.contains(|character: char| character.is_ascii_digit()) && !is_size(word);
     if is_size(part[0]) {
         // "GH200 120GB / 480GB"
         previous.iter().position(|word| is_size(word)).unwrap_or(previous.len())
@@ -130,7 +132,7 @@ impl GpuModel {
     /// name is empty if the title has no usable word.
     pub fn from_title(title: &str) -> Self {
         let first = without_chip(title).split('/').next().unwrap_or_default().to_ascii_lowercase();
-        let mut name_words = words(&first.replace(|c: char| !c.is_ascii_alphanumeric(), " "));
+        let mut name_words = words(&first.replace(|character: char| !character.is_ascii_alphanumeric(), " "));
         name_words.retain(|word| word != "graphics");
         let mut model = Self { name: run_together(&name_words), ..Self::default() };
         model.add_aliases_from(title);

@@ -1,4 +1,4 @@
-//! The syntax of a GPU request: `a6000x4`, `4xa6000`, `A6000:4`, `gpu_4x_a6000`, `gpu:a100:2`, `a100|h100`, `any`.
+//! Parses a GPU request, such as `a6000x4`, `4xa6000`, `A6000:4`, `gpu_4x_a6000`, `gpu:a100:2`, `a100|h100` or `any`.
 
 use std::fmt;
 
@@ -12,6 +12,7 @@ use crate::v1::{GpuModel, GpuRequest};
 
 pub const MAX_GPUS_PER_VM: u32 = 16;
 
+/// Parses the value of `--gpu`, together with those of `--gpu-count` and `--min-vram`.
 pub fn parse_request(
     catalogue: &Catalogue,
     text: &str,
@@ -31,6 +32,7 @@ pub fn parse_request(
     let mut counts: Vec<u32> = count.into_iter().collect();
     let mut models = Vec::new();
     for alternative in text.split('|') {
+        // The selector is `None` for "any".
         let resolve = |name: &str| if name == "any" { Some(None) } else { catalogue.selector(name).map(Some) };
         let (selector, count) = split_count(alternative, resolve).map_err(|name| catalogue.unknown(&name))?;
         models.push(selector);
@@ -58,8 +60,9 @@ pub fn parse_counted(catalogue: &Catalogue, text: &str) -> Result<(GpuModel, u32
     }
 }
 
-/// Tries each way to read `text` as a model and a count, and takes the first whose model exists: only the catalogue
-/// can tell `rtx4090` from "rt" times 4,090. The error is the part that most looks like a model.
+/// Tries each way to read `text` as a model and a count, and returns the first whose model exists.
+///
+/// Only the catalogue can tell `rtx4090` from "rt" times 4,090. The error is the part that looks most like a model.
 fn split_count<T>(text: &str, resolve: impl Fn(&str) -> Option<T>) -> Result<(T, Option<u32>), String> {
     const SEPARATORS: [char; 4] = ['-', '_', '.', ' '];
     let lower = text.trim().to_lowercase().replace('×', "x");
@@ -70,20 +73,22 @@ fn split_count<T>(text: &str, resolve: impl Fn(&str) -> Option<T>) -> Result<(T,
         None => lower,
     };
     let text = lower.strip_prefix("gpu").and_then(|rest| rest.strip_prefix(SEPARATORS)).unwrap_or(&lower);
-    let reading = |model: &str, count: &str| {
+    let candidate = |model: &str, count: &str| {
         let digits = count.trim();
-        let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-        is_number.then(|| (model.trim_matches(SEPARATORS).to_owned(), Some(digits.parse().unwrap_or(u32::MAX))))
+        if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        Some((model.trim_matches(SEPARATORS).to_owned(), Some(digits.parse().unwrap_or(u32::MAX))))
     };
-    let readings = [
+    let candidates = [
         Some((lower.clone(), None)),
-        text.rsplit_once([':', 'x']).and_then(|(model, count)| reading(model, count)),
-        text.split_once('x').and_then(|(count, model)| reading(model, count)),
+        text.rsplit_once([':', 'x']).and_then(|(model, count)| candidate(model, count)),
+        text.split_once('x').and_then(|(count, model)| candidate(model, count)),
     ];
-    let readings = readings.into_iter().flatten();
-    let found = readings.clone().find_map(|(model, count)| Some((resolve(&model)?, count)));
+    let candidates = candidates.into_iter().flatten();
+    let found = candidates.clone().find_map(|(model, count)| Some((resolve(&model)?, count)));
     found.ok_or_else(|| {
-        let plausible = readings.filter(|(_, count)| count.is_none_or(|count| count < 100));
+        let plausible = candidates.filter(|(_, count)| count.is_none_or(|count| count < 100));
         plausible.map(|(model, _)| model).next_back().unwrap_or_default()
     })
 }
@@ -98,7 +103,7 @@ impl GpuRequest {
         if self.models.is_empty() { "any".to_owned() } else { self.models.join("|") }
     }
 
-    /// The request without its memory floor, in a form that parses again.
+    /// Returns the request without its minimum memory, in a form that parses again.
     pub fn spec(&self) -> String {
         if self.count == 0 { "none".to_owned() } else { format!("{}x{}", self.alternatives(), self.count) }
     }
