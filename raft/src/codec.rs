@@ -1,4 +1,4 @@
-//! openraft's types as protobuf messages of our own, so that the stored format does not follow the library's.
+//! Converts openraft's types to protobuf messages of our own, so that the stored format does not follow the library's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -62,7 +62,7 @@ struct Voters {
 
 #[derive(Clone, Message)]
 struct Membership {
-    /// Two during a joint change.
+    /// There are two sets of voters during a change of membership, and otherwise one.
     #[prost(message, repeated, tag = "1")]
     configs: Vec<Voters>,
     #[prost(btree_map = "uint64, string", tag = "2")]
@@ -92,7 +92,7 @@ impl TryFrom<Membership> for openraft::Membership<u64, BasicNode> {
     }
 }
 
-/// A new leader's blank entry has neither commands nor a membership.
+/// A log entry. A new leader's blank entry has neither commands nor a membership.
 #[derive(Message)]
 pub struct Entry {
     #[prost(message, required, tag = "1")]
@@ -101,7 +101,7 @@ pub struct Entry {
     commands: Vec<Bytes>,
     #[prost(message, optional, tag = "3")]
     membership: Option<Membership>,
-    /// Only in the store: what was known to be committed when this was written.
+    /// The last entry that was known to be committed when this entry was written. It is stored, but never sent.
     #[prost(message, optional, tag = "4")]
     pub committed: Option<LogId>,
 }

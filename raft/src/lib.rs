@@ -1,6 +1,7 @@
 //! A replicated state machine on openraft and redb. It knows nothing of what it replicates.
 //!
-//! The state lives in memory. The log and the last snapshot are on disk, and a restart replays the one onto the other.
+//! A user implements [`StateMachine`] and [`Transport`], and starts a [`Replica`] on a [`Store`]. The state lives in
+//! memory. The log and the last snapshot are on disk, and a restart replays the log onto the snapshot.
 
 mod codec;
 mod history;
@@ -32,6 +33,7 @@ pub use store::Store;
 pub use transport::{Inbound, Line, Transport};
 pub use watch::Subscription;
 
+/// The state that is replicated, and the commands that change it.
 pub trait StateMachine: Default + Send + Sync + 'static {
     type Command: Message + Default;
     type Outcome: Message + Default;
@@ -45,34 +47,36 @@ pub trait StateMachine: Default + Send + Sync + 'static {
     /// The oldest version that was ever released. A store written with an older one is refused too.
     const OLDEST_FORMAT: u32;
 
-    /// Must be deterministic and must not panic: every replica runs it, and runs it again at each restart.
+    /// Applies a command. It must be deterministic and must not panic, because every replica runs it, and runs it again
+    /// at each restart.
     fn apply(&mut self, command: Self::Command) -> Self::Outcome;
 
-    /// One that is not may wait a few milliseconds, to share an entry with the next.
+    /// A command that is not urgent may wait a few milliseconds, to share a log entry with the next command.
     fn is_urgent(_: &Self::Command) -> bool {
         true
     }
 
-    /// The topics that commands have touched since the last call.
+    /// Returns the topics that commands have touched since the last call.
     fn take_changes(&mut self) -> impl IntoIterator<Item = Self::Topic>;
 
-    /// Where its commands put rows of history, if they make any.
+    /// Returns the buffer in which commands put rows of history, if they make any.
     fn journal(&self) -> Option<&Journal> {
         None
     }
 
+    /// Returns the whole state as records, for a snapshot.
     fn export(&self) -> impl Iterator<Item = Self::Record>;
 
     /// Adds a record to a state that began as the default. Records come in the order of `export`.
     fn import(&mut self, record: Self::Record);
 }
 
-/// The replica cannot serve now. A proposal that fails so may still be committed.
+/// The replica cannot serve now. A proposal that fails with this error may still be committed.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
 
-fn failed(cause: impl Display) -> Error {
+fn to_error(cause: impl Display) -> Error {
     Error(cause.to_string())
 }
 
@@ -81,7 +85,7 @@ fn failed(cause: impl Display) -> Error {
 pub struct Batch(Vec<Bytes>);
 
 impl Batch {
-    /// With an allowance for the entry around it.
+    /// Returns the size of the batch, with an allowance for the log entry around it.
     fn bytes(&self) -> usize {
         64 + self.0.iter().map(Bytes::len).sum::<usize>()
     }

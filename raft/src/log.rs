@@ -1,4 +1,4 @@
-//! The Raft log and the vote.
+//! Stores the Raft log and the vote for openraft.
 //!
 //! The newest entries are in memory too, so that a leader replicates an entry while it writes its own copy.
 
@@ -14,68 +14,73 @@ use openraft::{EntryPayload, LogState, OptionalSend, RaftLogReader};
 use prost::Message;
 use redb::{ReadTransaction, ReadableTable};
 
-use crate::store::{Failure, LOG, Store, get_meta, put_meta};
+use crate::store::{LOG, Store, StoreError, get_meta, put_meta};
 use crate::{Types, codec, decode};
 
 pub(crate) const VOTE: &str = "vote";
 pub(crate) const PURGED: &str = "purged";
 
 const TAIL_BYTES: usize = 1 << 20;
-/// A message to a follower ends with the entry that crosses this.
+/// A message to a follower ends with the entry that crosses this size.
 const MESSAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Log {
     store: Store,
     tail: Arc<Mutex<Tail>>,
-    /// Written in the next entry, so that it costs no page of its own. A stale one only shortens the replay that
-    /// happens before an election; no read is served until a leader has committed again.
+    /// The last entry known to be committed. It is stored inside the next entry, so that it costs no page of its own.
+    ///
+    /// A stale value only shortens the replay before an election. No read is served until a leader has committed again.
     committed: Option<LogIdOf<Types>>,
 }
 
+/// The newest entries of the log.
 #[derive(Default)]
 struct Tail {
     entries: VecDeque<EntryOf<Types>>,
     bytes: usize,
-    /// The last so many are nowhere else yet.
+    /// This many entries at the end are not on disk yet, and so must stay in memory.
     unflushed: usize,
 }
 
-fn size(entry: &EntryOf<Types>) -> usize {
+fn entry_bytes(entry: &EntryOf<Types>) -> usize {
     match &entry.payload {
         EntryPayload::Normal(batch) => batch.bytes(),
         _ => size_of_val(entry),
     }
 }
 
-fn last_stored(transaction: &ReadTransaction) -> Result<Option<codec::Entry>, Failure> {
+fn read_last_entry(transaction: &ReadTransaction) -> Result<Option<codec::Entry>, StoreError> {
     Ok(transaction.open_table(LOG)?.last()?.map(|(_, entry)| decode(entry.value())).transpose()?)
 }
 
 impl Tail {
-    fn flushed(&mut self, count: usize) {
+    fn mark_flushed(&mut self, count: usize) {
         self.unflushed -= count;
         while self.bytes > TAIL_BYTES && self.entries.len() > self.unflushed {
-            self.bytes -= self.entries.pop_front().as_ref().map_or(0, size);
+            self.bytes -= self.entries.pop_front().as_ref().map_or(0, entry_bytes);
         }
     }
 
-    fn keep(&mut self, indexes: Range<u64>) {
+    fn retain(&mut self, indexes: Range<u64>) {
         self.entries.retain(|entry| indexes.contains(&entry.log_id.index));
-        self.bytes = self.entries.iter().map(size).sum();
+        self.bytes = self.entries.iter().map(entry_bytes).sum();
     }
 }
 
 impl Log {
     pub fn new(store: Store) -> io::Result<Self> {
-        let committed = store.read(last_stored)?.and_then(|entry| entry.committed).map(Into::into);
+        let committed = store.read(read_last_entry)?.and_then(|entry| entry.committed).map(Into::into);
         Ok(Self { store, tail: Arc::default(), committed })
     }
 
+    /// Reads a range of entries from the disk and from memory. It stops after the entry that crosses `max_bytes`.
     pub fn entries(&self, Range { start, end }: Range<u64>, max_bytes: usize) -> io::Result<Vec<EntryOf<Types>>> {
-        let (mut found, mut bytes) = (Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut bytes = 0;
+        // This closure returns whether there is room for another entry.
         let mut take = |entry: EntryOf<Types>| {
-            bytes += size(&entry);
+            bytes += entry_bytes(&entry);
             found.push(entry);
             bytes < max_bytes
         };
@@ -96,7 +101,11 @@ impl Log {
                 Ok(true)
             })?;
         if has_room {
-            from_memory.into_iter().all(take);
+            for entry in from_memory {
+                if !take(entry) {
+                    break;
+                }
+            }
         }
         Ok(found)
     }
@@ -136,7 +145,7 @@ impl RaftLogStorage<Types> for Log {
         let in_memory = self.tail.lock().unwrap().entries.back().map(|entry| entry.log_id);
         self.store.read(|transaction| {
             let purged = get_meta::<codec::LogId>(transaction, PURGED)?.map(Into::into);
-            let last_log_id = in_memory.or(last_stored(transaction)?.map(|entry| entry.id())).or(purged);
+            let last_log_id = in_memory.or(read_last_entry(transaction)?.map(|entry| entry.id())).or(purged);
             Ok(LogState { last_purged_log_id: purged, last_log_id })
         })
     }
@@ -168,22 +177,27 @@ impl RaftLogStorage<Types> for Log {
         let count = entries.len();
         {
             let mut tail = self.tail.lock().unwrap();
-            // An installed snapshot leaves a gap.
-            let follows = |(last, next): (&EntryOf<Types>, &EntryOf<Types>)| last.log_id.index + 1 == next.log_id.index;
-            if !tail.entries.back().zip(entries.first()).is_none_or(follows) {
-                tail.keep(0..0);
+            // An installed snapshot leaves a gap in the log, and the tail must have no gap.
+            if let Some(last) = tail.entries.back()
+                && let Some(next) = entries.first()
+                && last.log_id.index + 1 != next.log_id.index
+            {
+                tail.retain(0..0);
             }
-            tail.bytes += entries.iter().map(size).sum::<usize>();
+            tail.bytes += entries.iter().map(entry_bytes).sum::<usize>();
             tail.unflushed += count;
             tail.entries.extend(entries.iter().cloned());
         }
-        let (tail, committed) = (self.tail.clone(), self.committed);
+        let tail = self.tail.clone();
+        let committed = self.committed;
         self.store.submit(
             move |transaction| {
                 let mut table = transaction.open_table(LOG)?;
                 for entry in entries {
-                    let (id, mut stored) = (entry.log_id, codec::Entry::from(entry));
-                    // A commit can be known before its entry has come, and a restart must find every entry up to it.
+                    let id = entry.log_id;
+                    let mut stored = codec::Entry::from(entry);
+                    // A commit can be known before its entry has arrived. It is not stored then, because a restart must
+                    // find every entry up to the stored commit.
                     stored.committed = committed.filter(|known| known.index < id.index).map(Into::into);
                     table.insert(id.index, stored.encode_to_vec().as_slice())?;
                 }
@@ -191,7 +205,7 @@ impl RaftLogStorage<Types> for Log {
             },
             move |written| {
                 if written.is_ok() {
-                    tail.lock().unwrap().flushed(count);
+                    tail.lock().unwrap().mark_flushed(count);
                 }
                 callback.io_completed(written);
             },
@@ -202,7 +216,7 @@ impl RaftLogStorage<Types> for Log {
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
         self.store.write(move |transaction| Ok(transaction.open_table(LOG)?.retain_in(first.., |_, _| false)?)).await?;
-        self.tail.lock().unwrap().keep(0..first);
+        self.tail.lock().unwrap().retain(0..first);
         Ok(())
     }
 
@@ -212,7 +226,7 @@ impl RaftLogStorage<Types> for Log {
             put_meta(transaction, PURGED, &codec::LogId::from(last))
         });
         purged.await?;
-        self.tail.lock().unwrap().keep(last.index + 1..u64::MAX);
+        self.tail.lock().unwrap().retain(last.index + 1..u64::MAX);
         Ok(())
     }
 }

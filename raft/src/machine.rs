@@ -10,7 +10,7 @@ use openraft::{EntryPayload, OptionalSend, RaftSnapshotBuilder, StoredMembership
 use prost::Message;
 use tokio::sync::Notify;
 
-use crate::snapshot::{self, Chunks, Shelf, Snapshot};
+use crate::snapshot::{self, Chunks, Snapshot, SnapshotStore};
 use crate::watch::Watchers;
 use crate::{Batch, History, Journal, StateMachine, Store, Types, decode};
 
@@ -20,10 +20,10 @@ pub(crate) struct Machine<S: StateMachine> {
     pub compaction_due: Arc<Notify>,
     pub applied: SnapshotMetaOf<Types>,
     pub history: History,
-    shelf: Shelf,
+    snapshots: SnapshotStore,
     min_log_bytes: usize,
-    /// What may still be applied before the next snapshot.
-    allowance_bytes: usize,
+    /// How much more may be applied before the next snapshot is due.
+    bytes_until_snapshot: usize,
 }
 
 impl<S: StateMachine> Machine<S> {
@@ -34,48 +34,51 @@ impl<S: StateMachine> Machine<S> {
             compaction_due: Arc::default(),
             applied: SnapshotMetaOf::<Types> { last_log_id: None, last_membership: StoredMembership::default() },
             history: History::new(store.clone()),
-            shelf: Shelf::new(store),
+            snapshots: SnapshotStore::new(store),
             min_log_bytes,
-            allowance_bytes: min_log_bytes,
+            bytes_until_snapshot: min_log_bytes,
         };
-        if let Some(snapshot) = machine.shelf.get()? {
-            machine.adopt(&snapshot)?;
+        if let Some(snapshot) = machine.snapshots.get()? {
+            machine.load_snapshot(&snapshot)?;
         }
         Ok(machine)
     }
 
-    fn adopt(&mut self, snapshot: &Snapshot) -> io::Result<()> {
+    fn load_snapshot(&mut self, snapshot: &Snapshot) -> io::Result<()> {
         let state = snapshot::import(&snapshot.snapshot)?;
         *self.state.write().unwrap() = state;
         self.applied = snapshot.meta.clone();
-        self.renew_allowance(&snapshot.snapshot);
+        self.schedule_next_snapshot(&snapshot.snapshot);
         self.watchers.notify_all();
         Ok(())
     }
 
-    /// In step with the state's size, so that snapshots cost each command the same in a small cloud and a large one.
-    fn renew_allowance(&mut self, chunks: &Chunks) {
-        self.allowance_bytes = self.min_log_bytes.max(2 * chunks.iter().map(|chunk| chunk.len()).sum::<usize>());
+    /// The distance between snapshots grows with the state's size, so that snapshots cost each command the same in a
+    /// small cloud and in a large one.
+    fn schedule_next_snapshot(&mut self, chunks: &Chunks) {
+        self.bytes_until_snapshot = self.min_log_bytes.max(2 * chunks.iter().map(|chunk| chunk.len()).sum::<usize>());
     }
 
-    /// Only a proposer needs the outcomes.
-    pub fn run(&mut self, commands: &Batch, has_proposer: bool) -> io::Result<Batch> {
+    /// Applies the commands of one entry. The outcomes are returned only if a proposer waits for them.
+    pub fn apply_batch(&mut self, commands: &Batch, has_proposer: bool) -> io::Result<Batch> {
         let mut outcomes = Vec::new();
         let mut state = self.state.write().unwrap();
         for command in &commands.0 {
             let outcome = state.apply(decode(command)?);
-            outcomes.extend(has_proposer.then(|| outcome.encode_to_vec().into()));
+            if has_proposer {
+                outcomes.push(outcome.encode_to_vec().into());
+            }
         }
         let changes: Vec<_> = state.take_changes().into_iter().collect();
         let rows = Journal::take(state.journal());
-        // They stay in memory until the next snapshot, and a small command can make many.
+        // The rows count too, because they stay in memory until the next snapshot and a small command can make many.
         let bytes = commands.bytes().max(rows.iter().map(|row| row.key.len() + row.value.len()).sum());
         self.history.add(rows);
         drop(state);
         self.watchers.notify(changes);
-        self.allowance_bytes = self.allowance_bytes.saturating_sub(bytes);
-        if self.allowance_bytes == 0 {
-            self.allowance_bytes = self.min_log_bytes;
+        self.bytes_until_snapshot = self.bytes_until_snapshot.saturating_sub(bytes);
+        if self.bytes_until_snapshot == 0 {
+            self.bytes_until_snapshot = self.min_log_bytes;
             self.compaction_due.notify_one();
         }
         Ok(Batch(outcomes))
@@ -84,7 +87,7 @@ impl<S: StateMachine> Machine<S> {
 
 impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
     type SnapshotData = Chunks;
-    type SnapshotBuilder = Exported;
+    type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
         Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
@@ -97,7 +100,7 @@ impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
         while let Some((entry, responder)) = entries.try_next().await? {
             let outcomes = match entry.payload {
                 EntryPayload::Blank => Batch::default(),
-                EntryPayload::Normal(commands) => self.run(&commands, responder.is_some())?,
+                EntryPayload::Normal(commands) => self.apply_batch(&commands, responder.is_some())?,
                 EntryPayload::Membership(membership) => {
                     self.applied.last_membership = StoredMembership::new(Some(entry.log_id), membership);
                     Batch::default()
@@ -111,37 +114,38 @@ impl<S: StateMachine> RaftStateMachine<Types> for Machine<S> {
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Exported {
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        // The state is copied and not streamed, because it is only a few MiB for 5,000 VMs.
         let chunks = snapshot::export(&*self.state.read().unwrap());
-        self.renew_allowance(&chunks);
+        self.schedule_next_snapshot(&chunks);
         let snapshot = Snapshot { meta: self.applied.clone(), snapshot: chunks };
-        Exported { shelf: self.shelf.clone(), history: self.history.clone(), snapshot }
+        SnapshotBuilder { snapshots: self.snapshots.clone(), history: self.history.clone(), snapshot }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, chunks: Chunks) -> io::Result<()> {
         let snapshot = Snapshot { meta: meta.clone(), snapshot: chunks };
-        self.adopt(&snapshot)?;
-        self.shelf.put(&snapshot).await
+        self.load_snapshot(&snapshot)?;
+        self.snapshots.put(&snapshot).await
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        self.shelf.get()
+        self.snapshots.get()
     }
 }
 
-/// The state at one log position, which is written out while later entries are applied.
-pub(crate) struct Exported {
-    shelf: Shelf,
+/// A copy of the state at one log position, which is written out while later entries are applied.
+pub(crate) struct SnapshotBuilder {
+    snapshots: SnapshotStore,
     history: History,
     snapshot: Snapshot,
 }
 
-impl RaftSnapshotBuilder<Types> for Exported {
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = Chunks;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         self.history.flush().await?;
-        self.shelf.put(&self.snapshot).await?;
+        self.snapshots.put(&self.snapshot).await?;
         Ok(self.snapshot.clone())
     }
 }

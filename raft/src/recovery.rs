@@ -1,4 +1,6 @@
-//! Putting a state into a new store and taking it out of an old one, without a cluster.
+//! Writes a state into a new store, and reads the state out of an old store, without running Raft.
+//!
+//! Founding a cloud, restoring a backup and recovering from a lost quorum all work this way.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,12 +10,12 @@ use openraft::{EntryPayload, Membership, StoredMembership};
 
 use crate::log::{Log, PURGED, VOTE};
 use crate::machine::Machine;
-use crate::snapshot::{self, Shelf, Snapshot};
+use crate::snapshot::{self, Snapshot, SnapshotStore};
 use crate::store::put_meta;
 use crate::{History, Journal, StateMachine, Store, Types, codec};
 
 impl Store {
-    /// Makes an empty store that of a cluster whose only member is `id`, and whose state is `state`, with its journal.
+    /// Fills an empty store with `state` and its journal, and makes `id` the only member.
     pub async fn seed<S: StateMachine>(&self, id: u64, state: &S) -> io::Result<()> {
         self.prepare::<S>().await?;
         History::new(self.clone()).write(Journal::take(state.journal())).await?;
@@ -22,7 +24,7 @@ impl Store {
         let membership = Membership::new_with_defaults(vec![BTreeSet::from([id])], []);
         let last_membership = StoredMembership::new(Some(last), membership);
         let meta = SnapshotMetaOf::<Types> { last_log_id: Some(last), last_membership };
-        Shelf::new(self.clone()).put(&Snapshot { meta, snapshot: snapshot::export(state) }).await?;
+        SnapshotStore::new(self.clone()).put(&Snapshot { meta, snapshot: snapshot::export(state) }).await?;
         let vote = codec::Vote::from(VoteOf::<Types> { leader_id, committed: false });
         let positions = self.write(move |transaction| {
             put_meta(transaction, PURGED, &codec::LogId::from(last))?;
@@ -31,26 +33,28 @@ impl Store {
         positions.await
     }
 
-    /// The state after the whole log. That includes entries not known to be committed, since they may have been.
-    /// All of its history is in its journal.
+    /// Returns the state after the whole log, with all of its history in its journal.
+    ///
+    /// Entries that are not known to be committed are applied too, because they may have been committed.
     pub async fn salvage<S: StateMachine>(&self) -> io::Result<S> {
         self.prepare::<S>().await?;
         let mut machine = Machine::<S>::load(self.clone(), usize::MAX)?;
         let next = machine.applied.last_log_id.map_or(0, |id| id.index + 1);
         for (index, entry) in (next..).zip(Log::new(self.clone())?.entries(next..u64::MAX, usize::MAX)?) {
-            match entry.payload {
-                _ if entry.log_id.index != index => {
-                    return Err(io::Error::other(format!("its log lacks entry {index}")));
-                }
-                EntryPayload::Normal(commands) => drop(machine.run(&commands, false)?),
-                _ => {}
+            if entry.log_id.index != index {
+                return Err(io::Error::other(format!("its log lacks entry {index}")));
+            }
+            if let EntryPayload::Normal(commands) = entry.payload {
+                machine.apply_batch(&commands, false)?;
             }
         }
-        let (state, mut read) = (std::mem::take(&mut *machine.state.write().unwrap()), Vec::new());
-        while let (Some(journal), rows) = (state.journal(), machine.history.page_after(&read)?)
-            && let Some(last) = rows.last()
-        {
-            read = last.key.clone();
+        let state = std::mem::take(&mut *machine.state.write().unwrap());
+        let mut last_key = Vec::new();
+        loop {
+            let rows = machine.history.page_after(&last_key)?;
+            let Some(journal) = state.journal() else { break };
+            let Some(last) = rows.last() else { break };
+            last_key = last.key.clone();
             journal.add(rows);
         }
         Ok(state)

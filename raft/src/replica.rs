@@ -1,24 +1,24 @@
-//! One member of a Raft cluster, as its user sees it.
+//! [`Replica`]: one Raft member, with the methods to propose commands, read the state and await changes.
 
 use std::sync::{Arc, RwLock};
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Config, ReadPolicy, SnapshotPolicy};
 use prost::Message;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use crate::log::Log;
 use crate::machine::Machine;
-use crate::proposals::{self, Proposal, deposed};
-use crate::standing::{self, Contact};
+use crate::proposals::{self, Proposal, not_leader};
+use crate::standing::{self, LeaderContact};
 use crate::transport::Network;
 use crate::watch::{Subscription, Watchers};
-use crate::{Error, History, Raft, Standing, StateMachine, Store, Term, Transport, decode, failed};
+use crate::{Error, History, Raft, Standing, StateMachine, Store, Term, Transport, decode, to_error};
 
 pub struct Replica<S: StateMachine> {
     pub history: History,
     pub(crate) raft: Raft<S>,
-    pub(crate) contact: Arc<Contact>,
+    pub(crate) contact: Arc<LeaderContact>,
     store: Store,
     state: Arc<RwLock<S>>,
     watchers: Arc<Watchers<S::Topic>>,
@@ -28,7 +28,7 @@ pub struct Replica<S: StateMachine> {
 
 fn config() -> Config {
     Config {
-        // Also the time that a heartbeat's answer may take, and so the longest round trip between replicas.
+        // This is also the time that a heartbeat's answer may take, and so the longest round trip between replicas.
         heartbeat_interval: 120,
         // An entry that has been answered is as good as a heartbeat.
         heartbeat_min_interval: Some(60),
@@ -40,53 +40,64 @@ fn config() -> Config {
         quorum_loss_probe_interval: Some(1500),
         // A restored leader would answer reads from a state that has not yet been replayed in full.
         enable_leader_restore: Some(false),
-        // A follower whose disk lied about an fsync is repaired. Otherwise it would make the leader panic.
+        // A follower whose disk lied about an fsync is repaired. Without this option it would make the leader panic.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
         backoff: "50ms 100ms ...400ms".into(),
         install_snapshot_timeout: 60_000,
-        // The machine asks for them by bytes, since an entry may hold one command or a thousand.
+        // `Machine` asks for snapshots by bytes, since an entry may hold one command or a thousand.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: 32,
         ..Config::default()
     }
 }
 
+/// Takes a snapshot each time that one is due, until Raft stops.
+fn compact_when_due<S: StateMachine>(raft: Raft<S>, due: Arc<Notify>) -> impl Future<Output = ()> {
+    let mut changes = raft.server_metrics();
+    async move {
+        let compact = async {
+            due.notified().await;
+            while raft.trigger().snapshot().await.is_ok() {
+                due.notified().await;
+            }
+        };
+        let stopped = async { while changes.changed().await.is_ok() {} };
+        tokio::select! {
+            biased;
+            () = compact => {}
+            () = stopped => {}
+        }
+    }
+}
+
 impl<S: StateMachine> Replica<S> {
-    /// With an empty store it waits to be added to a cluster; [`Store::seed`] founds one. The log is compacted when it
-    /// has grown by `min_log_bytes` and by twice the state's size.
+    /// Starts a replica. With an empty store, it waits until a leader adds it. [`Store::seed`] prepares a first member.
+    ///
+    /// The log is compacted when it has grown by `min_log_bytes` and by twice the state's size.
     pub async fn start(
         id: u64,
         store: Store,
         transport: Arc<dyn Transport>,
         min_log_bytes: usize,
     ) -> Result<Self, Error> {
-        store.prepare::<S>().await.map_err(failed)?;
-        let machine = Machine::<S>::load(store.clone(), min_log_bytes).map_err(failed)?;
-        let (state, watchers, due) = (machine.state.clone(), machine.watchers.clone(), machine.compaction_due.clone());
-        let (config, log) = (config().validate().map_err(failed)?, Log::new(store.clone()).map_err(failed)?);
+        store.prepare::<S>().await.map_err(to_error)?;
+        let machine = Machine::<S>::load(store.clone(), min_log_bytes).map_err(to_error)?;
+        let state = machine.state.clone();
+        let watchers = machine.watchers.clone();
+        let compaction_due = machine.compaction_due.clone();
         let history = machine.history.clone();
-        let raft =
-            Raft::new(id, config.into(), Network(transport, history.clone()), log, machine).await.map_err(failed)?;
+        let config = config().validate().map_err(to_error)?;
+        let log = Log::new(store.clone()).map_err(to_error)?;
+        let network = Network { transport, history: history.clone() };
+        let raft = Raft::new(id, config.into(), network, log, machine).await.map_err(to_error)?;
 
-        let (contact, (tracked, standing)) = (Arc::<Contact>::default(), watch::channel(Standing::Adrift));
+        let contact = Arc::<LeaderContact>::default();
+        let (standing_sender, standing) = watch::channel(Standing::Adrift);
         let (proposals, queue) = mpsc::unbounded_channel();
-        tokio::spawn(standing::track(raft.clone(), contact.clone(), tracked));
+        tokio::spawn(standing::track(raft.clone(), contact.clone(), standing_sender));
         tokio::spawn(proposals::commit_all(raft.clone(), standing.clone(), queue));
-        let (compacted, mut changes) = (raft.clone(), raft.server_metrics());
-        tokio::spawn(async move {
-            let compact = async {
-                due.notified().await;
-                while compacted.trigger().snapshot().await.is_ok() {
-                    due.notified().await;
-                }
-            };
-            tokio::select! {
-                biased;
-                () = compact => {}
-                () = async { while changes.changed().await.is_ok() {} } => {}
-            }
-        });
+        tokio::spawn(compact_when_due(raft.clone(), compaction_due));
         Ok(Self { history, raft, contact, store, state, watchers, standing, proposals })
     }
 
@@ -98,22 +109,26 @@ impl<S: StateMachine> Replica<S> {
         self.standing.clone()
     }
 
-    /// Queues the command at once, and returns when it is durable and applied. It is only ever appended in `term`.
+    /// Queues a command at once. The future is ready when the command is durable and applied.
+    ///
+    /// The command is appended only while this replica leads in `term`.
     pub fn propose(
         &self,
         term: Term,
         command: &S::Command,
     ) -> impl Future<Output = Result<S::Outcome, Error>> + use<S> {
         let (outcome, applied) = oneshot::channel();
-        let (is_urgent, command) = (S::is_urgent(command), command.encode_to_vec().into());
+        let is_urgent = S::is_urgent(command);
+        let command = command.encode_to_vec().into();
         self.proposals.send(Proposal { is_urgent, term, command, outcome }).ok();
-        async { decode(&applied.await.map_err(|_| deposed())??).map_err(failed) }
+        async { decode(&applied.await.map_err(|_| not_leader())??).map_err(to_error) }
     }
 
-    /// Proves that no other replica has led since `term` began. So what was read from this one in between was current.
+    /// Proves that no other replica has led since `term` began, so that whatever was read here since then was current.
     pub async fn confirm(&self, Term(term): Term) -> Result<(), Error> {
-        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| failed("it has lost its quorum"))?;
-        (self.raft.server_metrics().borrow_watched().vote.leader_id.term == term).then_some(()).ok_or_else(deposed)
+        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| to_error("it has lost its quorum"))?;
+        let current_term = self.raft.server_metrics().borrow_watched().vote.leader_id.term;
+        if current_term == term { Ok(()) } else { Err(not_leader()) }
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&S) -> T) -> T {
@@ -124,7 +139,7 @@ impl<S: StateMachine> Replica<S> {
         self.watchers.subscribe(topic)
     }
 
-    /// Why its store no longer writes.
+    /// Returns the error after which the store stopped writing, if there was one.
     pub fn disk_failure(&self) -> Option<&str> {
         self.store.failure()
     }
@@ -134,9 +149,9 @@ impl<S: StateMachine> Replica<S> {
         let mut changes = self.raft.server_metrics();
         while changes.changed().await.is_ok() {}
         match (self.disk_failure(), &self.raft.metrics().borrow_watched().running_state) {
-            (Some(cause), _) => failed(format!("it cannot write to its disk: {cause}")),
-            (None, Err(fatal)) => failed(fatal),
-            (None, Ok(())) => failed("Raft has stopped"),
+            (Some(cause), _) => to_error(format!("it cannot write to its disk: {cause}")),
+            (None, Err(fatal)) => to_error(fatal),
+            (None, Ok(())) => to_error("Raft has stopped"),
         }
     }
 

@@ -1,4 +1,6 @@
-//! Whether a replica leads, follows, or is out of touch. Raft alone lets both go on for ever behind a cut cable.
+//! Tracks whether a replica leads, follows, or is out of contact.
+//!
+//! Raft alone lets a leader or a follower keep its role for ever behind a cut cable, so this module adds a timeout.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,27 +12,31 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{Raft, StateMachine};
 
-const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
+/// A replica is out of contact after this long without word from a quorum, or from its leader.
+const CONTACT_TIMEOUT: Duration = Duration::from_secs(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-/// One spell of one replica as the leader.
+/// A Raft term: one period in which one replica is the leader.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Term(pub(crate) u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
-    /// Its state has all that earlier leaders committed.
+    /// The replica leads, and its state has all that earlier leaders committed.
     Leading(Term),
+    /// The replica has recently heard from the leader with this id.
     Following(u64),
+    /// The replica is in contact with neither a leader nor a quorum.
     Adrift,
 }
 
-/// When a leader was last heard.
+/// The time at which a leader was last heard from.
 #[derive(Default)]
-pub(crate) struct Contact(watch::Sender<Option<Instant>>);
+pub(crate) struct LeaderContact(watch::Sender<Option<Instant>>);
 
-impl Contact {
-    pub fn note(&self) {
+impl LeaderContact {
+    /// Records a message from the leader. This wakes [`track`] only if contact had been lost.
+    pub fn record(&self) {
         let was_stale = !self.is_fresh();
         self.0.send_if_modified(|heard| {
             *heard = Some(Instant::now());
@@ -39,41 +45,52 @@ impl Contact {
     }
 
     fn is_fresh(&self) -> bool {
-        self.0.borrow().is_some_and(|heard| heard.elapsed() < OUT_OF_TOUCH)
+        self.0.borrow().is_some_and(|heard| heard.elapsed() < CONTACT_TIMEOUT)
     }
 }
 
-/// Ends when Raft has stopped.
-pub(crate) async fn track<S: StateMachine>(raft: Raft<S>, contact: Arc<Contact>, standing: watch::Sender<Standing>) {
-    let (mut changes, mut resumed) = (raft.server_metrics(), contact.0.subscribe());
+/// Keeps `standing` up to date, until Raft has stopped.
+pub(crate) async fn track<S: StateMachine>(
+    raft: Raft<S>,
+    contact: Arc<LeaderContact>,
+    standing: watch::Sender<Standing>,
+) {
+    let mut changes = raft.server_metrics();
+    let mut contact_resumed = contact.0.subscribe();
     let publish = |now| standing.send_if_modified(|old| std::mem::replace(old, now) != now);
     loop {
-        let view = changes.borrow_and_update().clone();
-        let leading = Standing::Leading(Term(view.vote.leader_id.term));
-        let leads = view.state.is_leader() && view.current_leader == Some(view.id);
-        let is_alone = leads && view.membership_config.nodes().count() == 1;
+        let metrics = changes.borrow_and_update().clone();
+        let leading = Standing::Leading(Term(metrics.vote.leader_id.term));
+        let is_leader = metrics.state.is_leader() && metrics.current_leader == Some(metrics.id);
+        let is_alone = is_leader && metrics.membership_config.nodes().count() == 1;
         // A lone leader has no heartbeat to send and no election to hold, and the tick is forty wake-ups a second.
         raft.runtime_config().tick(!is_alone);
-        let now = match view.current_leader {
-            _ if leads && *standing.borrow() == leading => {
-                let acked = raft.metrics().borrow_watched().last_quorum_acked;
-                let is_quorum = view.membership_config.voter_ids().all(|voter| voter == view.id);
-                if is_quorum || acked.is_none_or(|at| at.elapsed() < OUT_OF_TOUCH) { leading } else { Standing::Adrift }
+        let now = if is_leader && *standing.borrow() == leading {
+            // An established leader stays one for as long as a quorum answers it.
+            let acked = raft.metrics().borrow_watched().last_quorum_acked;
+            let is_only_voter = metrics.membership_config.voter_ids().all(|voter| voter == metrics.id);
+            if is_only_voter || acked.is_none_or(|time| time.elapsed() < CONTACT_TIMEOUT) {
+                leading
+            } else {
+                Standing::Adrift
             }
-            _ if leads => {
-                publish(Standing::Adrift);
-                match timeout(OUT_OF_TOUCH, raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
-                    Ok(Ok(_)) if changes.borrow_watched().vote == view.vote => leading,
-                    _ => Standing::Adrift,
-                }
+        } else if is_leader {
+            // A new leader must first reach a quorum, and apply all that earlier leaders committed.
+            publish(Standing::Adrift);
+            match timeout(CONTACT_TIMEOUT, raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
+                Ok(Ok(_)) if changes.borrow_watched().vote == metrics.vote => leading,
+                _ => Standing::Adrift,
             }
-            Some(leader) if leader != view.id && contact.is_fresh() => Standing::Following(leader),
-            _ => Standing::Adrift,
+        } else {
+            match metrics.current_leader {
+                Some(leader) if leader != metrics.id && contact.is_fresh() => Standing::Following(leader),
+                _ => Standing::Adrift,
+            }
         };
         publish(now);
         tokio::select! {
             changed = changes.changed() => if changed.is_err() { break },
-            _ = resumed.changed() => {}
+            _ = contact_resumed.changed() => {}
             () = sleep(CHECK_INTERVAL), if !is_alone || now != leading => {}
         }
     }

@@ -1,4 +1,4 @@
-//! The redb database, and its one writer. Changes that queue up during an fsync share the next.
+//! The redb database, and its single writer. The changes that queue up during one fsync share the next fsync.
 
 use std::io;
 use std::path::Path;
@@ -20,22 +20,22 @@ pub(crate) const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("s
 pub(crate) const HISTORY: TableDefinition<&[u8], &[u8]> = TableDefinition::new("history");
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 
-/// The state and the log's tail are in memory already.
+/// The cache can be small, because the state and the log's tail are in memory already.
 const CACHE_BYTES: usize = 4 << 20;
 const MAX_JOBS_PER_COMMIT: usize = 1024;
 
 /// Either redb's error or our own.
-pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type StoreError = Box<dyn std::error::Error + Send + Sync>;
 
-type Change = Box<dyn FnOnce(&WriteTransaction) -> Result<(), Failure> + Send>;
-type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
+type Change = Box<dyn FnOnce(&WriteTransaction) -> Result<(), StoreError> + Send>;
+type OnDone = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 #[derive(Clone)]
 pub struct Store {
-    jobs: mpsc::UnboundedSender<(Change, Done)>,
+    jobs: mpsc::UnboundedSender<(Change, OnDone)>,
     disk: Arc<Disk>,
-    /// After `jobs`, whose end is what ends the thread.
-    _writer: Option<Arc<Joined>>,
+    /// This field must come after `jobs`, because the writer thread ends only once `jobs` has been dropped.
+    _writer: Option<Arc<JoinOnDrop>>,
 }
 
 struct Disk {
@@ -44,27 +44,31 @@ struct Disk {
     failure: OnceLock<String>,
 }
 
-struct Joined(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            thread.join().ok();
+        }
     }
 }
 
 impl Store {
-    /// Empties any file that is there.
+    /// Creates a store. A file that exists at `path` is emptied.
     pub fn create(path: &Path) -> io::Result<Self> {
         std::fs::File::create(path)?;
-        Self::threaded(Database::builder().set_cache_size(CACHE_BYTES).create(path))
+        Self::with_writer_thread(Database::builder().set_cache_size(CACHE_BYTES).create(path))
     }
 
-    /// Verifies every page's checksum. Damage is [`InvalidData`](io::ErrorKind::InvalidData).
+    /// Opens a store, and verifies every page's checksum. Damage gives [`InvalidData`](io::ErrorKind::InvalidData).
     pub fn open(path: &Path) -> io::Result<Self> {
-        Self::threaded(Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path))
+        Self::with_writer_thread(
+            Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path),
+        )
     }
 
-    fn threaded(opened: Result<Database, DatabaseError>) -> io::Result<Self> {
+    fn with_writer_thread(opened: Result<Database, DatabaseError>) -> io::Result<Self> {
         let database = opened.map_err(|error| match error {
             DatabaseError::Storage(StorageError::Io(error)) if error.raw_os_error().is_some() => error,
             DatabaseError::Storage(damage) => {
@@ -74,24 +78,26 @@ impl Store {
         })?;
         let (jobs, mut queue) = mpsc::unbounded_channel();
         let disk = Arc::new(Disk { database, failure: OnceLock::new() });
-        let (its_disk, mut batch) = (disk.clone(), Vec::new());
+        let writer_disk = disk.clone();
+        let mut batch = Vec::new();
         let thread = thread::Builder::new().name("store".into()).spawn(move || {
             while queue.blocking_recv_many(&mut batch, MAX_JOBS_PER_COMMIT) > 0 {
-                its_disk.commit(&mut batch);
+                writer_disk.commit(&mut batch);
             }
         })?;
-        Ok(Self { jobs, disk, _writer: Some(Arc::new(Joined(Some(thread)))) })
+        Ok(Self { jobs, disk, _writer: Some(Arc::new(JoinOnDrop(Some(thread)))) })
     }
 
-    /// A store that uses no thread, for a simulation. Each commit begins after `latency`.
+    /// Makes a store that uses no thread, for the simulation. Each commit begins after `latency`.
     pub fn on_this_runtime(database: Database, latency: impl Fn() -> Duration + Send + 'static) -> Self {
         let (jobs, mut queue) = mpsc::unbounded_channel();
         let disk = Arc::new(Disk { database, failure: OnceLock::new() });
-        let (its_disk, mut batch) = (disk.clone(), Vec::new());
+        let writer_disk = disk.clone();
+        let mut batch = Vec::new();
         tokio::spawn(async move {
             while queue.recv_many(&mut batch, MAX_JOBS_PER_COMMIT).await > 0 {
                 tokio::time::sleep(latency()).await;
-                its_disk.commit(&mut batch);
+                writer_disk.commit(&mut batch);
             }
         });
         Self { jobs, disk, _writer: None }
@@ -122,19 +128,20 @@ impl Store {
         .await
     }
 
-    /// Why it no longer writes.
+    /// Returns the error after which the store stopped writing, if there was one.
     pub(crate) fn failure(&self) -> Option<&str> {
         self.disk.failure.get().map(String::as_str)
     }
 
-    pub(crate) fn read<T>(&self, read: impl FnOnce(&ReadTransaction) -> Result<T, Failure>) -> io::Result<T> {
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&ReadTransaction) -> Result<T, StoreError>) -> io::Result<T> {
         read(&self.disk.database.begin_read().map_err(io::Error::other)?).map_err(io::Error::other)
     }
 
-    /// Changes reach the disk in the order of these calls.
+    /// Queues a change, and calls `done` once it is on disk or has failed. Changes reach the disk in the order of these
+    /// calls.
     pub(crate) fn submit(
         &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), Failure> + Send + 'static,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), StoreError> + Send + 'static,
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
         if let Err(mpsc::error::SendError((_, done))) = self.jobs.send((Box::new(change), Box::new(done))) {
@@ -145,7 +152,7 @@ impl Store {
     /// Returns once the change is on disk.
     pub(crate) async fn write(
         &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), Failure> + Send + 'static,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), StoreError> + Send + 'static,
     ) -> io::Result<()> {
         let (done, outcome) = oneshot::channel();
         self.submit(change, |result| drop(done.send(result)));
@@ -158,9 +165,9 @@ fn writer_gone() -> io::Error {
 }
 
 impl Disk {
-    fn commit(&self, jobs: &mut Vec<(Change, Done)>) {
+    fn commit(&self, jobs: &mut Vec<(Change, OnDone)>) {
         let (changes, waiting): (Vec<_>, Vec<_>) = jobs.drain(..).unzip();
-        let commit = || -> Result<(), Failure> {
+        let commit = || -> Result<(), StoreError> {
             let transaction = self.database.begin_write()?;
             changes.into_iter().try_for_each(|change| change(&transaction))?;
             Ok(transaction.commit()?)
@@ -171,16 +178,22 @@ impl Disk {
             self.failure.get_or_init(|| error.to_string());
         }
         for done in waiting {
-            done(self.failure.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone()))));
+            match self.failure.get() {
+                None => done(Ok(())),
+                Some(cause) => done(Err(io::Error::other(cause.clone()))),
+            }
         }
     }
 }
 
-pub(crate) fn get_meta<M: Message + Default>(transaction: &ReadTransaction, key: &str) -> Result<Option<M>, Failure> {
+pub(crate) fn get_meta<M: Message + Default>(
+    transaction: &ReadTransaction,
+    key: &str,
+) -> Result<Option<M>, StoreError> {
     decode_meta(&transaction.open_table(META)?, key)
 }
 
-pub(crate) fn put_meta(transaction: &WriteTransaction, key: &str, value: &impl Message) -> Result<(), Failure> {
+pub(crate) fn put_meta(transaction: &WriteTransaction, key: &str, value: &impl Message) -> Result<(), StoreError> {
     transaction.open_table(META)?.insert(key, value.encode_to_vec().as_slice())?;
     Ok(())
 }
@@ -188,6 +201,6 @@ pub(crate) fn put_meta(transaction: &WriteTransaction, key: &str, value: &impl M
 fn decode_meta<M: Message + Default>(
     table: &impl ReadableTable<&'static str, &'static [u8]>,
     key: &str,
-) -> Result<Option<M>, Failure> {
+) -> Result<Option<M>, StoreError> {
     Ok(table.get(key)?.map(|value| crate::decode(value.value())).transpose()?)
 }

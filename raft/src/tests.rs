@@ -1,3 +1,5 @@
+//! Tests a lone replica and its store. The simulation in `integration/sim` tests several replicas together.
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use super::*;
 use crate::log::Log;
 use crate::machine::Machine;
 
-/// Keeps every number that it is given. A number's topic is its parity.
+/// A state machine that keeps every number that it is given. A number's topic is its parity.
 #[derive(Default)]
 struct Numbers<const FORMAT: u32 = 1> {
     all: Vec<u64>,
@@ -53,8 +55,11 @@ impl Transport for NoPeers {
     }
 }
 
-/// Runs one life of a lone replica. Dropping the runtime ends it without any orderly shutdown.
-fn live<S: StateMachine, T>(directory: &Path, life: impl AsyncFnOnce(Replica<S>, Term) -> T) -> Result<T, Error> {
+/// Starts a lone replica, and runs `test` once it leads. Dropping the runtime then ends it without an orderly shutdown.
+fn run_replica<S: StateMachine, T>(
+    directory: &Path,
+    test: impl AsyncFnOnce(Replica<S>, Term) -> T,
+) -> Result<T, Error> {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let path = directory.join("raft.redb");
         if !path.exists() {
@@ -63,7 +68,7 @@ fn live<S: StateMachine, T>(directory: &Path, life: impl AsyncFnOnce(Replica<S>,
         let replica = Replica::start(1, Store::open(&path).unwrap(), Arc::new(NoPeers), 1000).await?;
         let standing = *replica.standing().wait_for(|standing| *standing != Standing::Adrift).await.unwrap();
         let Standing::Leading(term) = standing else { panic!("{standing:?}") };
-        Ok(life(replica, term).await)
+        Ok(test(replica, term).await)
     })
 }
 
@@ -84,48 +89,50 @@ async fn passes_openrafts_storage_suite() {
 #[test]
 fn the_log_compacts_and_a_restart_replays_it_onto_the_snapshot() {
     let directory = TempDir::new().unwrap();
-    let first_life = async |replica: Replica<Numbers>, term| {
+    let first_run = async |replica: Replica<Numbers>, term| {
         for number in 1..=100 {
             assert_eq!(replica.propose(term, &number).await.unwrap(), number * (number + 1) / 2);
         }
         let is_compacted = |metrics: &openraft::RaftMetrics<Types>| metrics.purged.is_some_and(|id| id.index > 30);
         replica.raft.wait(None).metrics(is_compacted, "").await.unwrap();
     };
-    live(directory.path(), first_life).unwrap();
+    run_replica(directory.path(), first_run).unwrap();
     let salvage = async { Store::open(&directory.path().join("raft.redb"))?.salvage::<Numbers>().await };
     let salvaged = tokio::runtime::Runtime::new().unwrap().block_on(salvage).unwrap().all;
-    let numbers = live(directory.path(), async |replica: Replica<Numbers>, _| replica.read(|state| state.all.clone()));
+    let numbers =
+        run_replica(directory.path(), async |replica: Replica<Numbers>, _| replica.read(|state| state.all.clone()));
     assert_eq!([numbers.unwrap(), salvaged], [(); 2].map(|()| Vec::from_iter(1..=100)));
 }
 
 #[test]
 fn proposals_made_together_share_entries_and_keep_their_order() {
-    let life = async |replica: Replica<Numbers>, term| {
+    let test = async |replica: Replica<Numbers>, term| {
         let before = replica.log_position();
         let sums = join_all((1..=500).map(|number| replica.propose(term, &number))).await;
         assert!(sums.into_iter().map(Result::unwrap).eq((1..=500).map(|number| number * (number + 1) / 2)));
         assert!(replica.log_position() - before < 250);
         assert!(replica.propose(Term(term.0 - 1), &1).await.is_err());
     };
-    live(TempDir::new().unwrap().path(), life).unwrap();
+    run_replica(TempDir::new().unwrap().path(), test).unwrap();
 }
 
 #[test]
 fn a_newer_format_and_an_unreleased_one_are_refused() {
     let directory = TempDir::new().unwrap();
-    live(directory.path(), async |_: Replica<Numbers<2>>, _| ()).unwrap();
-    let refusal = live(directory.path(), async |_: Replica<Numbers<1>>, _| ()).unwrap_err();
+    run_replica(directory.path(), async |_: Replica<Numbers<2>>, _| ()).unwrap();
+    let refusal = run_replica(directory.path(), async |_: Replica<Numbers<1>>, _| ()).unwrap_err();
     assert!(refusal.to_string().contains("it has format 2"));
-    let refusal = live(directory.path(), async |_: Replica<Numbers<3>>, _| ()).unwrap_err();
+    let refusal = run_replica(directory.path(), async |_: Replica<Numbers<3>>, _| ()).unwrap_err();
     assert!(refusal.to_string().contains("it has format 2, which no release ever wrote"));
 }
 
 #[test]
 fn a_change_wakes_only_its_topic() {
     let watch = async |replica: Replica<Numbers>, term| {
-        let (mut even, mut odd) = (replica.subscribe(0), replica.subscribe(1));
+        let mut even = replica.subscribe(0);
+        let mut odd = replica.subscribe(1);
         replica.propose(term, &7).await.unwrap();
         [even.changed().now_or_never(), odd.changed().now_or_never()]
     };
-    assert_eq!(live(TempDir::new().unwrap().path(), watch).unwrap(), [None, Some(())]);
+    assert_eq!(run_replica(TempDir::new().unwrap().path(), watch).unwrap(), [None, Some(())]);
 }

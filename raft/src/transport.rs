@@ -1,4 +1,4 @@
-//! Carries Raft's messages over any [`Transport`], at both ends.
+//! Sends Raft's messages over any [`Transport`], and answers them at the other end. `wire.rs` defines the messages.
 
 use std::io;
 use std::sync::Arc;
@@ -19,34 +19,39 @@ use prost::bytes::Bytes;
 
 use crate::codec::Entry;
 use crate::snapshot::{Chunks, Snapshot};
-use crate::wire::{Append, Ballot, Kind, Reply, Request, Rows, SnapshotPiece};
-use crate::{Error, History, Replica, StateMachine, Types, failed};
+use crate::wire::{Append, Kind, Reply, Request, RequestVote, Rows, SnapshotPiece};
+use crate::{Error, History, Replica, StateMachine, Types, to_error};
 
-/// For an exchange that may carry a MiB and wait for an fsync. openraft bounds heartbeats and votes more tightly.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// An exchange may carry a MiB and wait for an fsync. openraft bounds heartbeats and votes more tightly.
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How long word of a commit waits for the next entry to carry it. Nobody reads from a follower.
+/// News of a commit waits this long for the next entry to carry it. That is safe, because nobody reads from a follower.
 const COMMIT_LINGER: Duration = Duration::from_millis(20);
 
+/// Opens connections to other replicas, by their ids.
 pub trait Transport: Send + Sync + 'static {
     fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>>;
 }
 
-/// Leads to one [`Inbound`] of another replica. It is dropped after a failure, or in mid-exchange.
+/// A connection to one [`Inbound`] of another replica. It is dropped after a failure, or in the middle of an exchange.
 pub trait Line: Send + Sync {
     fn exchange(&mut self, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>>;
 }
 
-pub(crate) struct Network(pub Arc<dyn Transport>, pub History);
+pub(crate) struct Network {
+    pub transport: Arc<dyn Transport>,
+    pub history: History,
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Outbound;
 
     async fn new_client(&mut self, to: u64, _: &BasicNode) -> Outbound {
-        Outbound { transport: self.0.clone(), history: self.1.clone(), to, line: None }
+        Outbound { transport: self.transport.clone(), history: self.history.clone(), to, line: None }
     }
 }
 
+/// Sends requests to one other replica, and reconnects after a failure.
 pub(crate) struct Outbound {
     transport: Arc<dyn Transport>,
     history: History,
@@ -55,11 +60,12 @@ pub(crate) struct Outbound {
 }
 
 impl Outbound {
-    async fn ask(
+    async fn send_request(
         &mut self,
-        (vote, position): (VoteOf<Types>, Option<LogIdOf<Types>>),
+        vote: VoteOf<Types>,
+        position: Option<LogIdOf<Types>>,
         kind: Kind,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Reply, Unreachable<Types>> {
         let request = Request { to: self.to, vote: vote.into(), position: position.map(Into::into), kind: Some(kind) };
         let exchange = async {
@@ -71,17 +77,17 @@ impl Outbound {
             self.line = Some(line);
             Reply::decode(reply).map_err(io::Error::other)
         };
-        let outcome = tokio::time::timeout(patience, exchange).await.unwrap_or_else(|late| Err(late.into()));
+        let outcome = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         outcome.map_err(|error| Unreachable::new(&error))
     }
 
-    async fn poll(
+    async fn request_vote(
         &mut self,
         rpc: VoteRequest<Types>,
         is_pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let ballot = Kind::Ballot(Ballot { is_pre_vote, follows_transfer: rpc.leadership_transfer });
-        let reply = self.ask((rpc.vote, rpc.last_log_id), ballot, PATIENCE).await?;
+        let request_vote = Kind::RequestVote(RequestVote { is_pre_vote, follows_transfer: rpc.leadership_transfer });
+        let reply = self.send_request(rpc.vote, rpc.last_log_id, request_vote, EXCHANGE_TIMEOUT).await?;
         let vote: VoteOf<Types> = reply.vote.unwrap_or_default().into();
         Ok(VoteResponse::new(vote, reply.position.map(Into::into), reply.accepted))
     }
@@ -97,14 +103,14 @@ impl RaftNetworkV2<Types> for Outbound {
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
         let entries = rpc.entries.into_iter().map(Into::into).collect();
         let append = Kind::Append(Append { entries, committed: rpc.leader_commit.map(Into::into) });
-        Ok(match self.ask((rpc.vote, rpc.prev_log_id), append, PATIENCE).await? {
+        Ok(match self.send_request(rpc.vote, rpc.prev_log_id, append, EXCHANGE_TIMEOUT).await? {
             Reply { accepted: true, .. } => AppendEntriesResponse::Success,
             Reply { vote: Some(higher), .. } => AppendEntriesResponse::HigherVote(higher.into()),
             Reply { vote: None, .. } => AppendEntriesResponse::Conflict,
         })
     }
 
-    /// A request without entries is left out if another follows soon, whose answer then acknowledges both.
+    /// A request without entries is left out if another request follows soon, whose answer then acknowledges both.
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
@@ -126,7 +132,7 @@ impl RaftNetworkV2<Types> for Outbound {
     }
 
     async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.poll(rpc, false).await
+        self.request_vote(rpc, false).await
     }
 
     async fn pre_vote(
@@ -134,7 +140,7 @@ impl RaftNetworkV2<Types> for Outbound {
         rpc: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.poll(rpc, true).await
+        self.request_vote(rpc, true).await
     }
 
     async fn transfer_leader(
@@ -142,10 +148,13 @@ impl RaftNetworkV2<Types> for Outbound {
         rpc: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let from = (*rpc.from_leader(), rpc.last_log_id().copied());
-        match self.ask(from, Kind::Transfer(*rpc.to_node_id()), PATIENCE).await?.accepted {
-            true => Ok(Ok(())),
-            false => Err(Unreachable::new(&io::Error::other("it is not ready to lead")).into()),
+        let transfer = Kind::Transfer(*rpc.to_node_id());
+        let reply =
+            self.send_request(*rpc.from_leader(), rpc.last_log_id().copied(), transfer, EXCHANGE_TIMEOUT).await?;
+        if reply.accepted {
+            Ok(Ok(()))
+        } else {
+            Err(Unreachable::new(&io::Error::other("it is not ready to lead")).into())
         }
     }
 
@@ -157,20 +166,27 @@ impl RaftNetworkV2<Types> for Outbound {
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let send = async {
-            // Rows that are newer than the snapshot do no harm: they are committed, and would be made again alike.
-            let mut sent = Vec::new();
+            // The history goes first. Rows that are newer than the snapshot do no harm, because they are committed and
+            // a replay would produce the same rows.
+            let mut last_key = Vec::new();
             loop {
-                let rows = self.history.page_after(&sent).map_err(|error| Unreachable::new(&error))?;
+                let rows = self.history.page_after(&last_key).map_err(|error| Unreachable::new(&error))?;
                 let Some(last) = rows.last() else { break };
-                sent = last.key.clone();
-                self.ask((vote, None), Kind::History(Rows { rows }), PATIENCE).await?;
+                last_key = last.key.clone();
+                self.send_request(vote, None, Kind::History(Rows { rows }), EXCHANGE_TIMEOUT).await?;
             }
             let count = snapshot.snapshot.len() as u64;
             for (number, chunk) in (0..).zip(snapshot.snapshot) {
-                self.ask((vote, None), Kind::Snapshot(SnapshotPiece { number, chunk, meta: None }), PATIENCE).await?;
+                self.send_request(
+                    vote,
+                    None,
+                    Kind::Snapshot(SnapshotPiece { number, chunk, meta: None }),
+                    EXCHANGE_TIMEOUT,
+                )
+                .await?;
             }
             let last = SnapshotPiece { number: count, chunk: Bytes::new(), meta: Some((&snapshot.meta).into()) };
-            let reply = self.ask((vote, None), Kind::Snapshot(last), option.hard_ttl()).await?;
+            let reply = self.send_request(vote, None, Kind::Snapshot(last), option.hard_ttl()).await?;
             Ok(SnapshotResponse { vote: reply.vote.unwrap_or_default().into() })
         };
         tokio::select! {
@@ -180,54 +196,69 @@ impl RaftNetworkV2<Types> for Outbound {
     }
 }
 
-/// The far end of one [`Line`]. It gathers the pieces of a snapshot, which go when it does.
+/// The receiving end of one [`Line`].
 #[derive(Default)]
-pub struct Inbound(Chunks);
+pub struct Inbound {
+    /// The chunks of a snapshot that have arrived so far. They are dropped with the connection.
+    chunks: Chunks,
+}
 
 impl Inbound {
     pub async fn answer<S: StateMachine>(&mut self, replica: &Replica<S>, request: Bytes) -> Result<Bytes, Error> {
-        let request = Request::decode(request).map_err(failed)?;
+        let request = Request::decode(request).map_err(to_error)?;
         if request.to != replica.id() {
-            return Err(failed(format!("this is replica {}, not {}", replica.id(), request.to)));
+            return Err(to_error(format!("this is replica {}, not {}", replica.id(), request.to)));
         }
-        let (raft, vote, position) = (&replica.raft, request.vote.into(), request.position.map(Into::into));
-        let plain = |accepted| Reply { accepted, vote: None, position: None };
-        let reply = match request.kind.ok_or_else(|| failed("this release does not know that message"))? {
+        let raft = &replica.raft;
+        let vote = request.vote.into();
+        let position = request.position.map(Into::into);
+        let plain_reply = |accepted| Reply { accepted, vote: None, position: None };
+        let reply = match request.kind.ok_or_else(|| to_error("this release does not know that message"))? {
             Kind::Append(Append { entries, committed }) => {
-                let entries = entries.into_iter().map(Entry::into_raft).collect::<io::Result<_>>().map_err(failed)?;
+                let entries = entries.into_iter().map(Entry::into_raft).collect::<io::Result<_>>().map_err(to_error)?;
                 let leader_commit = committed.map(Into::into);
                 let append = AppendEntriesRequest { vote, prev_log_id: position, entries, leader_commit };
-                match raft.append_entries(append).await.map_err(failed)? {
-                    AppendEntriesResponse::HigherVote(higher) => Reply { vote: Some(higher.into()), ..plain(false) },
+                match raft.append_entries(append).await.map_err(to_error)? {
+                    AppendEntriesResponse::HigherVote(higher) => {
+                        Reply { vote: Some(higher.into()), ..plain_reply(false) }
+                    }
                     response => {
-                        replica.contact.note();
-                        plain(response == AppendEntriesResponse::Success)
+                        replica.contact.record();
+                        plain_reply(response == AppendEntriesResponse::Success)
                     }
                 }
             }
-            Kind::Ballot(ballot) => {
-                let asked = VoteRequest { vote, last_log_id: position, leadership_transfer: ballot.follows_transfer };
-                let cast = if ballot.is_pre_vote { raft.pre_vote(asked).await } else { raft.vote(asked).await };
-                let VoteResponse { vote, vote_granted, last_log_id } = cast.map_err(failed)?;
+            Kind::RequestVote(request_vote) => {
+                let vote_request =
+                    VoteRequest { vote, last_log_id: position, leadership_transfer: request_vote.follows_transfer };
+                let response = if request_vote.is_pre_vote {
+                    raft.pre_vote(vote_request).await
+                } else {
+                    raft.vote(vote_request).await
+                };
+                let VoteResponse { vote, vote_granted, last_log_id } = response.map_err(to_error)?;
                 Reply { accepted: vote_granted, vote: Some(vote.into()), position: last_log_id.map(Into::into) }
             }
             Kind::Transfer(to) => {
                 let transfer = TransferLeaderRequest::new(vote, to, position);
-                plain(raft.handle_transfer_leader(transfer).await.map_err(failed)?.is_ok())
+                plain_reply(raft.handle_transfer_leader(transfer).await.map_err(to_error)?.is_ok())
             }
-            Kind::History(Rows { rows }) => replica.history.write(rows).await.map(|()| plain(true)).map_err(failed)?,
-            Kind::Snapshot(piece) if piece.number != self.0.len() as u64 => {
-                return Err(failed("a piece of the snapshot is missing"));
+            Kind::History(Rows { rows }) => {
+                replica.history.write(rows).await.map_err(to_error)?;
+                plain_reply(true)
+            }
+            Kind::Snapshot(piece) if piece.number != self.chunks.len() as u64 => {
+                return Err(to_error("a piece of the snapshot is missing"));
             }
             Kind::Snapshot(SnapshotPiece { meta: None, chunk, .. }) => {
-                self.0.push(chunk);
-                plain(true)
+                self.chunks.push(chunk);
+                plain_reply(true)
             }
             Kind::Snapshot(SnapshotPiece { meta: Some(meta), .. }) => {
                 let snapshot =
-                    Snapshot { meta: meta.try_into().map_err(failed)?, snapshot: std::mem::take(&mut self.0) };
-                let response = raft.install_full_snapshot(vote, snapshot).await.map_err(failed)?;
-                Reply { vote: Some(response.vote.into()), ..plain(true) }
+                    Snapshot { meta: meta.try_into().map_err(to_error)?, snapshot: std::mem::take(&mut self.chunks) };
+                let response = raft.install_full_snapshot(vote, snapshot).await.map_err(to_error)?;
+                Reply { vote: Some(response.vote.into()), ..plain_reply(true) }
             }
         };
         Ok(reply.encode_to_vec().into())

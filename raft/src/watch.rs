@@ -1,4 +1,6 @@
-//! Wakes those who wait on a topic. A wake-up carries nothing: the waiter reads the state, so none can be lost.
+//! Wakes the tasks that wait for changes to a topic.
+//!
+//! A wake-up carries no data. The waiter reads the state itself, so it cannot miss a change.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -33,12 +35,12 @@ impl<T: Clone + Eq + Hash> Watchers<T> {
 pub struct Subscription<T: Eq + Hash> {
     watchers: Arc<Watchers<T>>,
     topic: T,
-    /// `None` only while dropping.
+    /// The receiver is `None` only while the subscription is being dropped.
     receiver: Option<watch::Receiver<()>>,
 }
 
 impl<T: Eq + Hash> Subscription<T> {
-    /// Returns once the topic has changed since the subscription began or this last returned.
+    /// Returns once the topic has changed since the subscription began, or since this method last returned.
     pub async fn changed(&mut self) {
         if let Some(receiver) = &mut self.receiver {
             receiver.changed().await.expect("a sender outlives its receivers");

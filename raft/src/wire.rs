@@ -1,4 +1,4 @@
-//! What replicas say to each other. Field numbers are forever: during an upgrade two releases talk.
+//! The messages between replicas. Field numbers must never change, because two releases talk during an upgrade.
 
 use prost::bytes::Bytes;
 use prost::{Message, Oneof};
@@ -8,12 +8,13 @@ use crate::codec::{Entry, LogId, SnapshotMeta, Vote};
 
 #[derive(Message)]
 pub struct Request {
-    /// A replica that has lost its store comes back under a new id, and must not answer for the old one.
+    /// The id of the replica that the request is for. A replica that has lost its store comes back under a new id, and
+    /// must not answer for its old id, under which it could vote twice in a term.
     #[prost(uint64, tag = "1")]
     pub to: u64,
     #[prost(message, required, tag = "2")]
     pub vote: Vote,
-    /// The entry before an append's first, or the sender's last.
+    /// In an append, the entry before the first new entry. Otherwise the sender's last entry.
     #[prost(message, optional, tag = "3")]
     pub position: Option<LogId>,
     #[prost(oneof = "Kind", tags = "4, 5, 6, 7, 8")]
@@ -25,13 +26,13 @@ pub enum Kind {
     #[prost(message, tag = "4")]
     Append(Append),
     #[prost(message, tag = "5")]
-    Ballot(Ballot),
+    RequestVote(RequestVote),
     #[prost(message, tag = "6")]
     Snapshot(SnapshotPiece),
-    /// To whom the leader hands over.
+    /// The id of the member to which the leader hands over.
     #[prost(uint64, tag = "7")]
     Transfer(u64),
-    /// It comes ahead of a snapshot.
+    /// A page of history. All pages come ahead of a snapshot.
     #[prost(message, tag = "8")]
     History(Rows),
 }
@@ -51,7 +52,7 @@ pub struct Append {
 }
 
 #[derive(Message)]
-pub struct Ballot {
+pub struct RequestVote {
     #[prost(bool, tag = "1")]
     pub is_pre_vote: bool,
     #[prost(bool, tag = "2")]
@@ -60,12 +61,12 @@ pub struct Ballot {
 
 #[derive(Message)]
 pub struct SnapshotPiece {
-    /// Counts from 0.
+    /// Pieces are numbered from 0.
     #[prost(uint64, tag = "1")]
     pub number: u64,
     #[prost(bytes = "bytes", tag = "2")]
     pub chunk: Bytes,
-    /// In the last piece, which has no chunk.
+    /// Only the last piece has this field, and that piece has no chunk.
     #[prost(message, optional, tag = "3")]
     pub meta: Option<SnapshotMeta>,
 }
@@ -74,10 +75,10 @@ pub struct SnapshotPiece {
 pub struct Reply {
     #[prost(bool, tag = "1")]
     pub accepted: bool,
-    /// The receiver's. An append that is not accepted and has none met a conflict.
+    /// The receiver's vote. An append that is not accepted and has no vote met a conflict in the log.
     #[prost(message, optional, tag = "2")]
     pub vote: Option<Vote>,
-    /// A voter's last entry.
+    /// In the answer to a request for a vote, the voter's last entry.
     #[prost(message, optional, tag = "3")]
     pub position: Option<LogId>,
 }
