@@ -1,4 +1,6 @@
-//! `gpucloudd down`. It shuts the VMs down itself, so it also works when the daemon has died.
+//! `gpucloudd down`: stops the daemon and its VMs.
+//!
+//! This command shuts the VMs down itself, so it also works when the daemon has died.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -11,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::data_dir::{DataDir, Lock};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(50);
 
 pub async fn run(path: Option<PathBuf>) -> Result<()> {
@@ -19,7 +21,7 @@ pub async fn run(path: Option<PathBuf>) -> Result<()> {
     if !dir.has_been_used()? {
         eprintln!("No cloud has run in {}, so there is nothing to stop.", dir.path().display());
         if dir.path() != Path::new(SERVICE_DATA_DIR) && Path::new(SERVICE_DATA_DIR).exists() {
-            eprintln!("For the service: sudo gpucloudd down --data-dir {SERVICE_DATA_DIR}");
+            eprintln!("To stop the systemd service's cloud, run: sudo gpucloudd down --data-dir {SERVICE_DATA_DIR}");
         }
         return Ok(());
     }
@@ -28,14 +30,15 @@ pub async fn run(path: Option<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-/// Returns how many VMs were up.
+/// Stops the daemon and shuts down its VMs. Returns how many VMs were running.
 pub async fn stop(dir: &DataDir) -> Result<usize> {
     let _lock = stop_daemon(dir).await?;
     if dir.host().exists() { LocalHost::shut_down(&dir.host()).await } else { Ok(0) }
 }
 
+/// Sends SIGTERM to whichever process holds the data directory's lock, and takes the lock once that process has exited.
 async fn stop_daemon(dir: &DataDir) -> Result<Lock> {
-    let give_up = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     let mut signalled = None;
     loop {
         let holder = match dir.try_lock()? {
@@ -50,7 +53,7 @@ async fn stop_daemon(dir: &DataDir) -> Result<Lock> {
                 }
             }
         }
-        if Instant::now() > give_up {
+        if Instant::now() > deadline {
             bail!("the daemon (process {}) does not exit; end it with kill -9 and run this again", holder.unwrap_or(0));
         }
         tokio::time::sleep(POLL).await;

@@ -1,6 +1,6 @@
-//! From the settings to this machine's configuration as a host.
+//! Turns the settings into this machine's configuration as a host.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::link::overlay;
 use gpucloud_api::v1::gpu::Cleaned;
@@ -8,18 +8,20 @@ use gpucloud_common::{ids, invalid};
 use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetConfig, NetMode, Platform, Rules, VmmKind};
 
 use crate::data_dir::DataDir;
-use crate::settings::{AccelChoice, CleanChoice, NetChoice, OverlayChoice, Settings, VmmChoice, given};
+use crate::settings::{AccelChoice, CleanChoice, NetChoice, OverlayChoice, Settings, VmmChoice, value_of};
 
+/// Returns the machine's host name, changed as little as needed to be a valid name in the cloud.
 pub fn machine_name() -> String {
     ids::nearest_name(&rustix::system::uname().nodename().to_string_lossy()).unwrap_or("host".into())
 }
 
-/// It checks them against the machine, and changes nothing.
-pub fn config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Result<LocalConfig> {
-    let [real, emulated, nvlinks] = [&settings.gpus, &settings.emulate_gpus, &settings.nvlink]
-        .map(|list| given(list).unwrap_or_default().to_owned());
-    if !(real.is_empty() || emulated.is_empty()) {
-        Err(invalid!("a host has real GPUs or emulated ones, not both; add --gpus none or --emulate-gpus none"))?;
+/// Checks the settings against the machine, and returns the host's configuration. It changes nothing on the machine.
+pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Result<LocalConfig> {
+    let real = value_of(&settings.gpus).unwrap_or_default().to_owned();
+    let emulated = value_of(&settings.emulate_gpus).unwrap_or_default().to_owned();
+    let nvlinks = value_of(&settings.nvlink).unwrap_or_default().to_owned();
+    if !real.is_empty() && !emulated.is_empty() {
+        bail!(invalid!("a host has real GPUs or emulated ones, not both; add --gpus none or --emulate-gpus none"));
     }
     let name = settings.name.as_deref().map_or_else(machine_name, |name| name.trim().to_owned());
     ids::check_name("host", &name)?;
@@ -62,7 +64,7 @@ pub fn config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) -> Resul
         net: NetConfig::probe(&platform, overlay, settings.host_address()?, settings.no_egress != Some(true))?,
         platform,
         hygiene: Hygiene { scrub: settings.no_scrub != Some(true), required },
-        images: crate::image::cache(settings.image_cache.as_deref())?,
+        images: crate::image::open_cache(settings.image_cache.as_deref())?,
         name,
         gpus,
         rules,

@@ -1,9 +1,10 @@
-//! `gpucloudd image`.
+//! `gpucloudd image`: builds, lists and removes the images in this machine's cache. It needs no running daemon.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Subcommand;
+use gpucloud_api::images::BuiltImage;
 use gpucloud_common::guest::DEFAULT_IMAGE;
 use gpucloud_common::text::quoted;
 use gpucloud_common::{invalid, paths};
@@ -13,51 +14,73 @@ use gpucloud_images::{Cache, Prompting, Recipe};
 pub struct Args {
     #[command(subcommand)]
     command: Command,
-    /// Where built images are kept [default: $GPUCLOUD_IMAGE_CACHE or ~/.cache/gpucloud/images]
+    /// The directory for built images [default: $GPUCLOUD_IMAGE_CACHE or ~/.cache/gpucloud/images]
     #[arg(long, global = true, value_name = "DIR")]
     image_cache: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Build an image into this machine's cache, unless it is there already, and print its root disk's digest
+    /// Build an image unless this machine has it already, and print the digest of its root disk
     Build {
-        /// One of `gcloudctl image list`, such as nvidia or kubernetes, or the path of a recipe directory
+        /// The name of a built-in recipe, such as nvidia or kubernetes, or the path of a recipe directory, such as
+        /// ./mine
         #[arg(default_value = DEFAULT_IMAGE)]
         recipe: String,
-        /// Build even if it is cached, to take Debian's updates; existing VMs keep their image
+        /// Build even if the image is cached, to get Debian's updates. Existing VMs keep their old image
         #[arg(long)]
         force: bool,
-        /// Change one of the recipe's settings; may be repeated
+        /// Change one of the recipe's settings. Can be repeated
         #[arg(long = "set", value_name = "NAME=VALUE")]
         settings: Vec<String>,
     },
     /// List the images in this machine's cache
     #[command(visible_alias = "ls")]
     List,
-    /// Remove an image from this machine's cache; disks that were made from it go on working
+    /// Remove an image from this machine's cache. Disks that were made from the image keep working
     #[command(visible_alias = "rm")]
-    Delete { name: String },
+    Delete {
+        /// The image's name, as `gpucloudd image list` shows it
+        name: String,
+    },
 }
 
-pub fn cache(setting: Option<&Path>) -> Result<Cache> {
-    Ok(Cache::at(&setting.map_or_else(paths::image_cache, |path| Ok(path.to_owned()))?)?)
+/// Opens the cache in the given directory, or in the default directory.
+pub fn open_cache(directory: Option<&Path>) -> Result<Cache> {
+    let directory = match directory {
+        Some(directory) => directory.to_owned(),
+        None => paths::image_cache()?,
+    };
+    Ok(Cache::at(&directory)?)
 }
 
+/// If `interactive`, a build may ask for a sudo password.
 pub fn run(Args { command, image_cache }: Args, interactive: bool) -> Result<()> {
-    let cache = cache(image_cache.as_deref())?;
-    let images = match command {
+    let cache = open_cache(image_cache.as_deref())?;
+    match command {
         Command::Build { recipe, force, settings } => {
             let mut recipe = Recipe::find(&recipe)?;
-            settings.iter().try_for_each(|setting| recipe.set(setting))?;
+            for setting in &settings {
+                recipe.set(setting)?;
+            }
             let prompting = if interactive { Prompting::Allowed } else { Prompting::Never };
             let progress = |step: &str| eprintln!("Building the image {}: {step}", recipe.name);
-            vec![if force { Cache::rebuild } else { Cache::ensure }(&cache, &recipe, prompting, &progress)?]
+            let image = if force {
+                cache.rebuild(&recipe, prompting, &progress)?
+            } else {
+                cache.ensure(&recipe, prompting, &progress)?
+            };
+            print_image(&image);
         }
-        Command::List => cache.usable(),
-        Command::Delete { name } if cache.remove(&name)? => Vec::new(),
-        Command::Delete { name } => Err(invalid!("this machine has not built an image {}", quoted(&name)))?,
-    };
-    images.iter().for_each(|image| println!("{} sha256:{}", image.name, image.root));
+        Command::List => cache.usable().iter().for_each(print_image),
+        Command::Delete { name } => ensure!(
+            cache.remove(&name)?,
+            invalid!("this machine has not built an image {}; `gpucloudd image list` shows its images", quoted(&name))
+        ),
+    }
     Ok(())
+}
+
+fn print_image(image: &BuiltImage) {
+    println!("{} sha256:{}", image.name, image.root);
 }

@@ -1,10 +1,14 @@
-//! gpucloudd: flags, config and wiring.
+//! gpucloudd: the program that runs a controller, a host, or both.
+//!
+//! This crate parses the flags and the config, and wires `controlplane` and `hostd` together. It also has the commands
+//! that nothing else uses: `selftest`, and the reports of `doctor` and `plan`.
 
 mod address;
 mod data_dir;
 mod doctor;
 mod down;
 mod host;
+mod host_links;
 mod image;
 mod node;
 mod output;
@@ -26,7 +30,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// The gpucloud daemon.
+/// Runs gpucloud's controllers and hosts. Start with `gpucloudd up`, and then use the cloud with gcloudctl.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -35,7 +39,7 @@ struct Cli {
     /// How much to log: error, warn, info, debug or trace
     #[arg(long, global = true, env = "GPUCLOUD_LOG", default_value = "info", value_name = "LEVEL")]
     log: LevelFilter,
-    /// Lines for people, or one JSON object on each
+    /// The log's format: text for people, or json for a log collector, with one object on each line
     #[arg(long, global = true, env = "GPUCLOUD_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
     log_format: LogFormat,
 }
@@ -50,43 +54,49 @@ enum LogFormat {
 enum Command {
     /// Run a controller and a host in one process, in the foreground
     ///
-    /// Settings are remembered in the data directory, so a restart needs only --data-dir. Stopping or killing the
-    /// daemon leaves its VMs running; `gpucloudd down` shuts them down too.
+    /// The data directory remembers the settings, so a restart needs only --data-dir. VMs keep running when the daemon
+    /// is stopped or killed. To shut them down too, use `gpucloudd down`.
     Up(node::Args),
-    /// Run a controller alone: the first of a new cloud, or with --join a further one
+    /// Run only a controller: the first of a new cloud, or with --join another one for an existing cloud
     Controller(node::Args),
-    /// Run a host alone; it only dials out, so it needs no open port
+    /// Run only a host, which runs VMs. It connects out to the controllers, and joins their cloud with --join
     Host(node::Args),
-    /// Stop the daemon and shut its VMs down; their disks are kept, and the host gets its GPUs back
+    /// Stop the daemon and shut down its VMs. Their disks are kept, and the GPUs go back to this machine's drivers
     ///
     /// At the next start the on-demand VMs start again, and the spot VMs count as preempted.
     Down {
-        /// The cloud's directory [default: ~/.local/share/gpucloud]
+        /// The daemon's data directory [default: ~/.local/share/gpucloud]
         #[arg(long, value_name = "DIR")]
         data_dir: Option<PathBuf>,
     },
-    /// Tell which GPUs can be passed through, and how to fix the rest; changes nothing
+    /// Check which GPUs can be passed through to VMs, and how to fix the others. Changes nothing
     ///
-    /// Exits with 0 if some GPU is usable, and with 1 if not.
+    /// Exits with 0 if at least one GPU is usable, and otherwise with 1.
     Doctor(doctor::Args),
-    /// Try the real cards end to end in a private cloud, and print a report
+    /// Test this machine's real GPUs end to end in a temporary cloud, and print a report
     ///
-    /// It needs root. The cards must be idle: they are reset and overwritten, and then given back.
+    /// The test needs root. The GPUs must be idle, because they are reset and their memory is overwritten. Afterwards
+    /// they go back to their drivers.
     Selftest(selftest::Args),
-    /// Replay a workload through the scheduler, to see what a fleet would make of it
+    /// Replay a list of VM requests through the scheduler, to see how well a list of hosts would serve them
     ///
-    /// Requests are decided in the order of the file, and never queued. An eviction is immediate and final.
+    /// No VM is started. Requests are decided in the order of the file, and are never queued. An evicted spot VM ends
+    /// at once and does not start again.
     Plan(replay::Args),
-    /// Make a new controller from a backup, or from the store of the last controller left
+    /// Make a new controller from a backup, or from the data of the last surviving controller
     ///
-    /// It is then the cloud's only one, and hosts that have linked to it refuse the old ones.
+    /// The new controller is then the cloud's only controller. A host that has connected to it refuses the old
+    /// controllers.
     Restore(recovery::Restore),
-    /// Print a new operator's token, on a controller's own machine
+    /// Print a new API token for the operator. Run this on a controller's machine
     AdminToken(recovery::AdminToken),
-    /// Guest images
+    /// Build, list and remove the VM images on this machine
     Image(image::Args),
     /// Print a completion script for your shell
-    Completion { shell: clap_complete::Shell },
+    Completion {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
     /// Write a manual page for each command
     #[command(hide = true)]
     ManPages { directory: PathBuf },
@@ -97,56 +107,66 @@ fn main() {
     run();
 }
 
-/// These have the flags of `up`, and each hides and refuses those that are for the other.
+/// These commands share the flags of `up`. Each hides and refuses the flags that are only for the other role.
 const SINGLE_ROLES: [Role; 2] = [Role::Controller, Role::Host];
 
-fn command() -> clap::Command {
-    SINGLE_ROLES.into_iter().fold(Cli::command(), |command, role| {
-        command.mut_subcommand(role.command(), |own| {
-            own.mut_args(|flag| if role.takes(flag.get_id().as_str()) { flag } else { flag.hide(true) })
-        })
-    })
+fn build_command() -> clap::Command {
+    let mut command = Cli::command();
+    for role in SINGLE_ROLES {
+        command = command.mut_subcommand(role.command(), |subcommand| {
+            subcommand.mut_args(|flag| if role.takes_flag(flag.get_id().as_str()) { flag } else { flag.hide(true) })
+        });
+    }
+    command
 }
 
-fn parse() -> Cli {
-    let mut command = command();
+/// Parses the command line, and exits if it is wrong.
+fn parse_arguments() -> Cli {
+    let mut command = build_command();
     let matches = command.get_matches_mut();
     for role in SINGLE_ROLES {
         let name = role.command();
-        let Some((given, own)) = matches.subcommand_matches(name).zip(command.find_subcommand_mut(name)) else {
-            continue;
-        };
-        let ids =
-            own.get_arguments().map(|flag| flag.get_id().to_string()).filter(|id| !role.takes(id) && id != "help");
-        let stray = ids.into_iter().find(|id| given.value_source(id) == Some(ValueSource::CommandLine));
-        if let Some(id) = stray {
-            let message = format!("--{} is not for a {name}; `gpucloudd up` runs both", id.replace('_', "-"));
-            own.error(clap::error::ErrorKind::UnknownArgument, message).exit();
+        let Some(sub_matches) = matches.subcommand_matches(name) else { continue };
+        let Some(subcommand) = command.find_subcommand_mut(name) else { continue };
+        let misplaced = subcommand
+            .get_arguments()
+            .map(|flag| flag.get_id().to_string())
+            .filter(|id| !role.takes_flag(id) && id != "help")
+            .find(|id| sub_matches.value_source(id) == Some(ValueSource::CommandLine));
+        if let Some(id) = misplaced {
+            let message = format!(
+                "--{} is not for a {name}; `gpucloudd up` runs both a controller and a host, and takes it",
+                id.replace('_', "-")
+            );
+            subcommand.error(clap::error::ErrorKind::UnknownArgument, message).exit();
         }
     }
     Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
+fn init_logging(level: LevelFilter, format: LogFormat) {
+    let is_verbose = level > LevelFilter::INFO;
+    let library_level = if is_verbose { LevelFilter::INFO } else { LevelFilter::ERROR.min(level) };
+    // openraft is normally silenced, because it reports every unanswered heartbeat as an error.
+    let raft_level = if is_verbose { library_level } else { LevelFilter::OFF };
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let layer = if format == LogFormat::Json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
+    let targets =
+        Targets::new().with_target("gpucloud", level).with_target("openraft", raft_level).with_default(library_level);
+    tracing_subscriber::registry().with(layer).with(targets).init();
+}
+
 #[tokio::main]
 async fn run() {
-    let cli = parse();
-    let detail = if cli.log > LevelFilter::INFO { LevelFilter::INFO } else { LevelFilter::ERROR.min(cli.log) };
-    // It reports every unanswered heartbeat as an error.
-    let raft = if cli.log > LevelFilter::INFO { detail } else { LevelFilter::OFF };
-    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    let format =
-        if cli.log_format == LogFormat::Json { format.json().flatten_event(true).boxed() } else { format.boxed() };
-    tracing_subscriber::registry()
-        .with(format)
-        .with(Targets::new().with_target("gpucloud", cli.log).with_target("openraft", raft).with_default(detail))
-        .init();
+    let cli = parse_arguments();
+    init_logging(cli.log, cli.log_format);
 
     let outcome = match cli.command {
         Command::Up(args) => node::run(Role::Up, args).await,
         Command::Controller(args) => node::run(Role::Controller, args).await,
         Command::Host(args) => node::run(Role::Host, args).await,
         Command::Restore(args) => recovery::restore(args).await,
-        Command::AdminToken(args) => recovery::admin_token(args).await,
+        Command::AdminToken(args) => recovery::print_admin_token(args).await,
         Command::Down { data_dir } => down::run(data_dir).await,
         Command::Doctor(args) => doctor::run(args),
         Command::Plan(args) => replay::run(args),
@@ -154,18 +174,18 @@ async fn run() {
         Command::Image(command) => image::run(command, io::stdin().is_terminal()),
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut command(), "gpucloudd", &mut script);
-            output::write(&script)
+            clap_complete::generate(shell, &mut build_command(), "gpucloudd", &mut script);
+            output::write_stdout(&script)
         }
-        Command::ManPages { directory } => clap_mangen::generate_to(command(), directory).map_err(Into::into),
+        Command::ManPages { directory } => clap_mangen::generate_to(build_command(), directory).map_err(Into::into),
     };
-    let code = outcome.map_or_else(
-        |error| {
+    let code = match outcome {
+        Ok(()) => 0,
+        Err(error) => {
             eprintln!("error: {error:#}");
             if error.is::<Invalid>() { 2 } else { 1 }
-        },
-        |()| 0,
-    );
-    // Returning would wait for blocking work, such as an image build.
+        }
+    };
+    // Returning from this function would wait for blocking work, such as an image build.
     std::process::exit(code);
 }

@@ -1,4 +1,4 @@
-//! How `doctor`, `selftest` and `plan` print their reports.
+//! Prints the reports of `doctor`, `selftest` and `plan`, as text or as JSON.
 
 use std::io::{self, Write};
 
@@ -15,11 +15,12 @@ pub enum Format {
 impl Format {
     pub fn print(self, report: &impl Serialize, for_people: impl FnOnce() -> Vec<String>) -> Result<()> {
         let text = if self == Self::Json { serde_json::to_string_pretty(report)? } else { for_people().join("\n") };
-        write(format!("{text}\n").as_bytes())
+        write_stdout(format!("{text}\n").as_bytes())
     }
 }
 
-pub fn write(bytes: &[u8]) -> Result<()> {
+/// A reader that has gone away, as `head` does, is not an error.
+pub fn write_stdout(bytes: &[u8]) -> Result<()> {
     match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),

@@ -1,4 +1,4 @@
-//! `gpucloudd restore` and `gpucloudd admin-token`.
+//! `gpucloudd restore` and `gpucloudd admin-token`: the commands that recover a lost cloud and a lost operator's token.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -13,39 +13,43 @@ use gpucloud_controlplane::genesis::Past;
 
 use crate::data_dir::DataDir;
 
-const TOKEN_PATIENCE: Duration = Duration::from_secs(15);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// What `gcloudctl backup` wrote
+    /// The backup file, as written by `gcloudctl backup`
     #[arg(required_unless_present = "from_own_store")]
     file: Option<PathBuf>,
-    /// In place of a file, take the state of the controller in --data-dir, the last one left
+    /// Instead of a backup, use the data of the last surviving controller, which is in --data-dir
     #[arg(long, conflicts_with_all = ["file", "passphrase_file"])]
     from_own_store: bool,
-    /// The new controller's directory [default: ~/.local/share/gpucloud]
+    /// The new controller's data directory [default: ~/.local/share/gpucloud]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// A file with the backup's passphrase [default: $GPUCLOUD_BACKUP_PASSPHRASE, or ask]
+    /// A file that holds the backup's passphrase [default: $GPUCLOUD_BACKUP_PASSPHRASE, or ask]
     #[arg(long, value_name = "FILE")]
     passphrase_file: Option<PathBuf>,
-    /// The new controller's name [default: made up]
+    /// The new controller's name [default: chosen automatically]
     #[arg(long)]
     name: Option<String>,
-    /// Replace the controller that is in --data-dir; its files are set aside, not deleted
+    /// Replace the controller that is already in --data-dir. Its files are moved aside, not deleted
     #[arg(long)]
     force: bool,
-    /// Let the API tokens in it work again, although some may have been revoked since
+    /// Keep the restored API tokens valid, even those that were revoked after the backup was made
     #[arg(long)]
     keep_tokens: bool,
 }
 
 pub async fn restore(args: Restore) -> Result<()> {
     let dir = DataDir::at(args.data_dir)?;
-    let (home, shown) = (dir.home(), dir.path().display());
-    args.name.as_deref().map(|name| ids::check_name("controller", name)).transpose()?;
-    // Its first start puts its real address in the place of this one.
-    let (config, name) = (Config::new(format!("127.0.0.1:{DEFAULT_PORT}")), args.name.unwrap_or_default());
+    let home = dir.home();
+    let shown = dir.path().display();
+    if let Some(name) = &args.name {
+        ids::check_name("controller", name)?;
+    }
+    let name = args.name.unwrap_or_default();
+    // This address is a placeholder, which the controller replaces with its real address at its first start.
+    let config = Config::new(format!("127.0.0.1:{DEFAULT_PORT}"));
     let past = Past::Outdated { keeps_tokens: args.keep_tokens };
     let report = match args.file {
         Some(path) => {
@@ -60,14 +64,24 @@ pub async fn restore(args: Restore) -> Result<()> {
                 .with_context(|| format!("cannot restore {}", path.display()))?
         }
         None => {
-            ensure!(home.is_occupied(), invalid!("{shown} has no controller"));
+            ensure!(
+                home.is_occupied(),
+                invalid!("{shown} has no controller; give --data-dir the data directory of the surviving controller")
+            );
             let _lock = dir.lock().await?;
             home.restore_own_store(&config, &name, past).await?
         }
     };
-    let tokens = match args.keep_tokens {
-        true => "Its API tokens work again, also those that have been revoked since".to_owned(),
-        false => format!("All API tokens are void, except the new one in {}", dir.admin_config().display()),
+    print_next_steps(&dir, report, args.keep_tokens);
+    Ok(())
+}
+
+fn print_next_steps(dir: &DataDir, report: impl std::fmt::Display, keep_tokens: bool) {
+    let shown = dir.path().display();
+    let tokens = if keep_tokens {
+        "The restored API tokens work again, even those that have been revoked since".to_owned()
+    } else {
+        format!("All API tokens are void, except the new one in {}", dir.admin_config().display())
     };
     eprintln!(
         "{report}\n\n{tokens}. Remove the users, SSH keys and hosts that have left since, and enter the later payments again. \
@@ -77,45 +91,47 @@ pub async fn restore(args: Restore) -> Result<()> {
     eprintln!(
         "Restored, as the cloud's only controller. Make sure that the old controllers are off, then start this one:\n  \
          gpucloudd {} --data-dir {shown}\n\
-         Hosts come back by themselves if it has an old controller's address. If not, start each with --join and a new \
-         token.",
+         Hosts come back by themselves if this controller has an old controller's address. If not, start each host with \
+         --join and a new token from `gcloudctl join-token create --role host`.",
         if dir.membership().exists() { "up" } else { "controller" }
     );
-    Ok(())
 }
 
 #[derive(clap::Args)]
 pub struct AdminToken {
-    /// The controller's directory [default: ~/.local/share/gpucloud]
+    /// The controller's data directory [default: ~/.local/share/gpucloud]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Also make the operator's other tokens stop working
+    /// Also revoke the operator's other tokens
     #[arg(long)]
     revoke_others: bool,
 }
 
-pub async fn admin_token(args: AdminToken) -> Result<()> {
+pub async fn print_admin_token(args: AdminToken) -> Result<()> {
     let dir = DataDir::at(args.data_dir)?;
     let home = dir.home();
     ensure!(
         home.is_occupied(),
-        invalid!("{} has no controller; run this on a controller's machine", dir.path().display())
+        invalid!(
+            "{} has no controller; run this on a controller's machine, with that controller's --data-dir",
+            dir.path().display()
+        )
     );
     let token = home.request_operator_token(args.revoke_others)?;
-    let give_up = Instant::now() + TOKEN_PATIENCE;
+    let deadline = Instant::now() + TOKEN_TIMEOUT;
     while home.has_new_token() {
         if dir.try_lock()?.is_ok() {
             eprintln!("The controller is not running. The token works once it has started.");
             break;
         }
         ensure!(
-            Instant::now() < give_up,
+            Instant::now() < deadline,
             "the controller has no quorum. The new token in {} works once it has one",
             dir.admin_config().display()
         );
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    eprintln!("It is also in {}.", dir.admin_config().display());
+    eprintln!("The token is also saved in {}.", dir.admin_config().display());
     println!("{}", token.reveal());
     Ok(())
 }

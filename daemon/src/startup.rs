@@ -1,8 +1,10 @@
-//! All that `up`, `controller` and `host` check before anything is written, so that a refused start leaves nothing.
+//! Checks the settings of `up`, `controller` and `host`, and turns them into what `node.rs` runs.
+//!
+//! All checks come before anything is written, so that a refused start leaves nothing behind.
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use gpucloud_api::link::ConfigureRequest;
 use gpucloud_api::v1::join_token::Role as JoinAs;
 use gpucloud_client::Tls;
@@ -15,78 +17,92 @@ use tokio::net::TcpListener;
 
 use crate::address;
 use crate::data_dir::DataDir;
-use crate::settings::{Role, Settings, given};
+use crate::settings::{Role, Settings, value_of};
 
-pub struct Plan {
-    pub controller: Option<ControllerPlan>,
-    pub hosts: Option<HostsPlan>,
-    /// For the controller if there is one, and else for the hosts.
+/// What the daemon is going to run, after all checks have passed.
+pub struct Setup {
+    pub controller: Option<ControllerSetup>,
+    pub hosts: Option<HostsSetup>,
+    /// The join token. It is for the controller if there is one, and otherwise for the hosts.
     pub token: Option<Token>,
-    /// Where somebody chose it.
+    /// The name of the host or controller, if somebody has chosen one.
     pub name: Option<String>,
 }
 
-pub struct ControllerPlan {
+pub struct ControllerSetup {
     pub config: Config,
     pub listener: TcpListener,
+    /// The certificate from --tls-cert, for browsers.
     pub public: Option<PublicCertificate>,
     pub cloud_settings: ConfigureRequest,
     pub rejoins: bool,
 }
 
-pub struct HostsPlan {
+pub struct HostsSetup {
     pub machine: Candidate,
     pub local: Option<LocalConfig>,
     pub simulated: Vec<SimulatedHost>,
+    /// The content of the file from --simulate, of which the data directory keeps a copy.
     fleet_text: Option<String>,
 }
 
-impl Plan {
+impl Setup {
     pub async fn new(role: Role, settings: &Settings, dir: &DataDir) -> Result<Self> {
         let join_as = if role == Role::Host { JoinAs::Host } else { JoinAs::Controller };
-        let token = given(&settings.join).filter(|text| !text.is_empty());
+        let token = value_of(&settings.join).filter(|text| !text.is_empty());
         let token = token.map(|text| Token::parse_for_joining(text, join_as)).transpose()?;
-        let name = given(&settings.name).map(str::to_owned).filter(|name| *name != crate::host::machine_name());
-        name.as_deref()
-            .map(|name| ids::check_name(if role == Role::Controller { "controller" } else { "host" }, name))
-            .transpose()?;
+        let name = value_of(&settings.name).map(str::to_owned).filter(|name| *name != crate::host::machine_name());
+        if let Some(name) = &name {
+            ids::check_name(if role == Role::Controller { "controller" } else { "host" }, name)?;
+        }
 
         let machine = Candidate::load(Some(&dir.membership()), Arc::new(Tls))?;
-        token.as_ref().map(|token| machine.check_cloud(token.cloud_pin())).transpose()?;
-        match (role, token.is_some(), machine.has_joined()) {
-            (Role::Host, false, false) => Err(invalid!(
+        if let Some(token) = &token {
+            machine.check_cloud(token.cloud_pin())?;
+        } else if role == Role::Host && !machine.has_joined() {
+            bail!(invalid!(
                 "this machine is in no cloud yet; give --join a token from `gcloudctl join-token create --role host`"
-            ))?,
-            (Role::Up | Role::Controller, false, true) if !dir.home().is_occupied() => Err(invalid!(
-                "this data directory is that of a host; run `gpucloudd host`, or give --join a controller's token"
-            ))?,
-            _ => {}
+            ));
+        } else if role != Role::Host && machine.has_joined() && !dir.home().is_occupied() {
+            bail!(invalid!(
+                "this data directory is that of a host; run `gpucloudd host`, or give --join a token from \
+                 `gcloudctl join-token create --role controller`"
+            ));
         }
-        let hosts = (role != Role::Controller).then(|| HostsPlan::new(machine, settings, dir)).transpose()?;
+        let hosts = if role == Role::Controller { None } else { Some(HostsSetup::new(machine, settings, dir)?) };
+        let simulated_count = hosts.as_ref().map_or(0, |hosts| hosts.simulated.len());
         // With a controller, both ends of each host's connection are in this process.
-        raise_file_limit(
-            hosts.as_ref().map_or(0, |hosts| hosts.simulated.len() * if role == Role::Up { 2 } else { 1 }),
-        )?;
+        let sockets_per_host = if role == Role::Up { 2 } else { 1 };
+        raise_file_limit(simulated_count * sockets_per_host)?;
         let controller = match role {
             Role::Host => None,
-            _ => Some(ControllerPlan::new(settings, token.as_ref(), dir).await?),
+            _ => Some(ControllerSetup::new(settings, token.as_ref(), dir).await?),
         };
         Ok(Self { controller, hosts, token, name })
     }
 
-    /// Saves what a restart from the data directory alone needs.
-    pub fn remember(&self, mut settings: Settings, dir: &DataDir) -> Result<()> {
+    /// Saves the settings in the data directory, so that a restart needs nothing but that directory.
+    pub fn save_settings(&self, mut settings: Settings, dir: &DataDir) -> Result<()> {
         if let Some(controller) = &self.controller {
             settings.listen = Some(controller.listener.local_addr()?.to_string());
         }
-        (settings.tls_cert, settings.tls_key) = settings.tls_paths()?.map(<(_, _)>::from).unzip();
-        // The cloud keeps it, and one that it refuses would stop every later start.
+        let tls_paths = settings.tls_paths()?;
+        settings.tls_cert = None;
+        settings.tls_key = None;
+        if let Some([certificate, key]) = tls_paths {
+            settings.tls_cert = Some(certificate);
+            settings.tls_key = Some(key);
+        }
+        // The currency is not saved. The cloud keeps it, and a saved currency that the cloud refuses would stop every
+        // later start.
         settings.currency = None;
         settings.image_cache = settings.image_cache.map(std::path::absolute).transpose()?;
         if let Some(local) = self.hosts.as_ref().and_then(|hosts| hosts.local.as_ref()) {
             settings.name = Some(local.name.clone());
             let shares = local.rules.shares.iter().map(|share| format!("{}={}", share.name, share.directory.display()));
-            settings.host_share = settings.host_share.map(|_| shares.collect());
+            if settings.host_share.is_some() {
+                settings.host_share = Some(shares.collect());
+            }
         }
         if let Some(text) = self.hosts.as_ref().and_then(|hosts| hosts.fleet_text.as_ref()) {
             files::write_private(&dir.simulated_hosts(), text)?;
@@ -96,16 +112,20 @@ impl Plan {
     }
 }
 
-impl ControllerPlan {
+impl ControllerSetup {
     async fn new(settings: &Settings, token: Option<&Token>, dir: &DataDir) -> Result<Self> {
-        let (cloud_settings, rejoins) = (settings.of_the_cloud()?, settings.rejoin);
+        let cloud_settings = settings.cloud_settings()?;
+        let rejoins = settings.rejoin;
         let public = settings.tls_paths()?.map(PublicCertificate::open).transpose()?;
         let member = dir.home().identity().ok().map(|identity| identity.member);
         ensure!(
             !rejoins || token.is_some() || dir.home().is_occupied(),
-            invalid!("--rejoin: there is no controller here")
+            invalid!("--rejoin: there is no controller here; give --data-dir the controller's data directory")
         );
-        if let Some((member, token)) = member.as_ref().zip(token).filter(|_| !rejoins) {
+        if !rejoins
+            && let Some(member) = &member
+            && let Some(token) = token
+        {
             ensure!(
                 member.cloud_pin() == token.cloud_pin(),
                 invalid!("this data directory is that of a controller of another cloud; choose another --data-dir")
@@ -121,7 +141,7 @@ impl ControllerPlan {
     }
 }
 
-impl HostsPlan {
+impl HostsSetup {
     fn new(machine: Candidate, settings: &Settings, dir: &DataDir) -> Result<Self> {
         let catalogue = settings.catalogue()?;
         let fleet_text = settings.simulate().map(text::read_file).transpose()?;
@@ -131,18 +151,20 @@ impl HostsPlan {
             }
             None => Vec::new(),
         };
-        let has_gpus = given(&settings.gpus).or(given(&settings.emulate_gpus)).is_some();
-        // A machine that has been a host stays one: it may have VMs.
+        let has_gpus = value_of(&settings.gpus).or(value_of(&settings.emulate_gpus)).is_some();
+        // A machine that has been a host stays a host, because it may have VMs.
         let is_host = simulated.is_empty() || has_gpus || dir.host().exists();
-        let local = is_host.then(|| crate::host::config(settings, catalogue, dir)).transpose()?;
+        let local = if is_host { Some(crate::host::build_config(settings, catalogue, dir)?) } else { None };
         Ok(Self { machine, local, simulated, fleet_text })
     }
 }
 
+/// Raises the limit on open files as far as it goes, and checks that it leaves room for this many sockets.
 fn raise_file_limit(sockets: usize) -> Result<()> {
-    let (maximum, needed) = (getrlimit(Resource::Nofile).maximum, sockets as u64 + 256);
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let needed = sockets as u64 + 256;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let maximum = maximum.unwrap_or(u64::MAX);
-    ensure!(maximum >= needed, "this needs {needed} open files; raise `ulimit -Hn` from {maximum}");
+    ensure!(maximum >= needed, "gpucloudd needs {needed} open files; raise `ulimit -Hn` from {maximum}");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `gpucloudd plan`.
+//! `gpucloudd plan`: replays a CSV file of requests through the scheduler, and reports how a fleet would serve them.
 
 mod plot;
 mod report;
@@ -17,35 +17,38 @@ use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// With the columns name, gpu_model, gpus, vcpus and memory_mib
+    /// A CSV file of hosts, with the columns name, gpu_model, gpus, vcpus and memory_mib
     #[arg(long, value_name = "CSV")]
     hosts: PathBuf,
-    /// With the columns name, gpus, vcpus and memory_mib, and optionally models, spot, arrive_s and run_s
+    /// A CSV file of VM requests, with the columns name, gpus, vcpus and memory_mib, and optionally models, spot,
+    /// arrive_s and run_s
     #[arg(long, value_name = "CSV")]
     requests: PathBuf,
-    /// Also draw the GPUs in use over time, as SVG
+    /// Also write an SVG chart of the GPUs in use over time
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
-    /// As the controller's flag
+    /// No spot VM is evicted before it has run this long
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = gpucloud_common::units::parse_duration)]
     spot_min_runtime: std::time::Duration,
+    /// The format of the report
     #[arg(short = 'o', long = "output", default_value = "table")]
     format: Format,
 }
 
-fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Result<T, Invalid> {
+/// Reads and parses an input file. An error begins with the file's path.
+fn read_input<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Result<T, Invalid> {
     parse(&text::read_file(path)?).map_err(|cause| invalid!("{}: {cause}", path.display()))
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let is_input = |plot: &&PathBuf| {
-        [&args.hosts, &args.requests].iter().any(|it| it.canonicalize().ok() == plot.canonicalize().ok())
-    };
-    if let Some(plot) = args.plot.as_ref().filter(|plot| plot.exists()).filter(is_input) {
+    if let Some(plot) = &args.plot
+        && plot.exists()
+        && [&args.hosts, &args.requests].iter().any(|input| input.canonicalize().ok() == plot.canonicalize().ok())
+    {
         return Err(invalid!("--plot would overwrite {}; name another file", plot.display()).into());
     }
     let mut catalogue = Catalogue::builtin();
-    let hosts = read(&args.hosts, |text| read_hosts(text, &catalogue, |host, _| Ok(host)))?;
+    let hosts = read_input(&args.hosts, |text| read_hosts(text, &catalogue, |host, _| Ok(host)))?;
     for host in hosts.iter().filter(|host| host.gpus > 0) {
         if catalogue.selector(&host.model.name).is_none() {
             let name = text::quoted(&host.model.name);
@@ -54,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
         catalogue.learn(&host.model);
     }
     let (names, jobs) =
-        read(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;
+        read_input(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;
     let mut replay = Replay::on(hosts.iter().map(|host| {
         plain_host(
             &host.name,
@@ -64,9 +67,11 @@ pub fn run(args: Args) -> Result<()> {
             host.capacity.memory_mib,
         )
     }));
-    jobs.iter().for_each(|job| replay.decide(job));
+    for job in &jobs {
+        replay.decide(job);
+    }
 
-    let report = Report::of(&hosts, names, &jobs, replay.fates);
+    let report = Report::new(&hosts, names, &jobs, replay.fates);
     if let Some(path) = &args.plot {
         std::fs::write(path, plot::svg(&report)).with_context(|| format!("cannot write {}", path.display()))?;
     }

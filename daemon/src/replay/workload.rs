@@ -1,4 +1,4 @@
-//! The CSV file of requests.
+//! Reads the CSV file of requests that `gpucloudd plan` replays.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,27 +12,30 @@ use gpucloud_scheduler::replay::Job;
 
 const COLUMNS: [&str; 4] = ["name", "gpus", "vcpus", "memory_mib"];
 const MAX_REQUESTS: usize = 500_000;
-/// About 300 years, so that times since 1970 work too.
+/// This is about 300 years, so that times since 1970 work too.
 const MAX_SECONDS: u64 = 10_000_000_000;
 
-/// A name that no host has is no error: such a request is refused, which is what the fleet would do.
-fn accepted(cell: &str, catalogue: &Catalogue, models: &BTreeMap<&str, &GpuModel>) -> Vec<String> {
+/// Returns the names of the hosts' models that a `models` cell accepts.
+///
+/// A name that no host has is not an error. Such a request is refused, which is what the fleet would do.
+fn find_accepted_models(cell: &str, catalogue: &Catalogue, models: &BTreeMap<&str, &GpuModel>) -> Vec<String> {
     let wanted: Vec<_> =
         cell.split('|').map(|name| name.trim().to_lowercase()).filter(|name| !name.is_empty()).collect();
-    let is_meant = |model: &GpuModel, name: &String| {
+    let matches_name = |model: &GpuModel, name: &String| {
         name == "any"
             || *name == model.name
             || catalogue.selector(name).is_some_and(|selector| model.matches(&selector))
     };
-    let meant = models.values().filter(|model| wanted.is_empty() || wanted.iter().any(|name| is_meant(model, name)));
-    let accepted: Vec<_> = meant.map(|model| model.name.clone()).collect();
+    let matching =
+        models.values().filter(|model| wanted.is_empty() || wanted.iter().any(|name| matches_name(model, name)));
+    let accepted: Vec<_> = matching.map(|model| model.name.clone()).collect();
     if accepted.is_empty() && !wanted.is_empty() {
         eprintln!("note: no host has a GPU that matches {}, so the requests for it are refused", quoted(cell));
     }
     accepted
 }
 
-/// Their names, and the jobs.
+/// Returns the requests' names and the requests, in the same order.
 pub fn read(
     text: &str,
     catalogue: &Catalogue,
@@ -41,9 +44,12 @@ pub fn read(
 ) -> Result<(Vec<String>, Vec<Job>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
-    let (sheet, mut choices, mut now_s) = (Sheet::parse(text, &COLUMNS, MAX_REQUESTS)?, HashMap::new(), 0);
+    let sheet = Sheet::parse(text, &COLUMNS, MAX_REQUESTS)?;
+    let mut accepted_by_cell = HashMap::new();
+    let mut now_s = 0;
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));
-    let mut all = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut jobs = Vec::new();
     for row in sheet.rows() {
         if ["total", "totals", "sum", "grand total"].contains(&&*row.text("name").to_lowercase()) {
             return Err(row.error("name", "this looks like a row of totals; delete it, or rename the request"));
@@ -58,9 +64,9 @@ pub fn read(
         now_s = arrive_s;
         let request = Request {
             gpus: row.number("gpus", 0..=1024)?,
-            models: choices
+            models: accepted_by_cell
                 .entry(row.text("models"))
-                .or_insert_with_key(|cell| accepted(cell, catalogue, &models))
+                .or_insert_with_key(|cell| find_accepted_models(cell, catalogue, &models))
                 .clone(),
             vcpus: Some(row.number("vcpus", 0..=65_536)?),
             memory_mib: Some(row.number("memory_mib", 0..=1 << 26)?),
@@ -69,7 +75,8 @@ pub fn read(
             spot_guarantee_s,
             ..Request::default()
         };
-        all.extend([(row.text("name").to_owned(), Job { request, run_s: seconds(row, "run_s")? })]);
+        names.push(row.text("name").to_owned());
+        jobs.push(Job { request, run_s: seconds(row, "run_s")? });
     }
-    Ok(all)
+    Ok((names, jobs))
 }

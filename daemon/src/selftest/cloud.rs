@@ -1,4 +1,4 @@
-//! The private cloud: a real `gpucloudd up`, which can be killed the moment that it logs a step.
+//! The selftest's temporary cloud: a real `gpucloudd up`, which the test can kill the moment that it logs a step.
 
 use std::fs::File;
 use std::io::Write;
@@ -18,6 +18,7 @@ use crate::settings::Settings;
 
 pub struct Cloud {
     pub directory: PathBuf,
+    /// The running daemon, and the lines of its log with the times at which they came.
     daemon: Option<(Child, mpsc::UnboundedReceiver<(Instant, String)>)>,
 }
 
@@ -35,11 +36,11 @@ impl Cloud {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["up", "--log", "info", "--log-format", "text", "--data-dir", "data"]);
         command.current_dir(&self.directory).env_remove("GPUCLOUD_JOIN_TOKEN");
-        // A restart goes by what the data directory remembers, the port among it.
+        // A restart uses the settings that the data directory remembers, including the port.
         if !self.data_dir().exists() {
             command.args(["--config", "config.toml"]);
         }
-        // A group of its own keeps Ctrl-C away from it, so that the cards can be given back in order.
+        // A process group of its own keeps Ctrl-C away from the daemon, so that the cards can be given back in order.
         let mut child = command.process_group(0).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
         let mut lines = BufReader::new(child.stderr.take().context("stderr is piped")?).lines();
         let mut log = File::options().create(true).append(true).open(self.directory.join("daemon.log"))?;
@@ -68,24 +69,24 @@ impl Cloud {
         bail!("the daemon exited: {last}")
     }
 
-    /// The first word of each message that has not been looked at yet, and when it came.
+    /// Returns the first word of each log message that has not been read yet, and when the message came.
     pub fn take_messages(&mut self) -> Vec<(String, Instant)> {
         let mut messages = Vec::new();
-        while let Some((at, line)) = self.daemon.as_mut().and_then(|(_, lines)| lines.try_recv().ok()) {
-            messages.push((first_word(&line).to_owned(), at));
+        while let Some((time, line)) = self.daemon.as_mut().and_then(|(_, lines)| lines.try_recv().ok()) {
+            messages.push((first_word(&line).to_owned(), time));
         }
         messages
     }
 
-    /// `kill -9`. Returns whether it had got as far as logging `next`.
+    /// Kills the daemon with SIGKILL. Returns whether it had already logged a message that begins with `next`.
     pub async fn kill(&mut self, next: &str) -> Result<bool> {
         let (mut child, mut lines) = self.daemon.take().context("the daemon is not running")?;
         child.kill().await?;
-        let mut got_there = false;
+        let mut has_logged_next = false;
         while let Some((_, line)) = lines.recv().await {
-            got_there |= first_word(&line) == next;
+            has_logged_next |= first_word(&line) == next;
         }
-        Ok(got_there)
+        Ok(has_logged_next)
     }
 
     pub fn client(&self, tenant: &str) -> Result<Client> {
@@ -98,7 +99,7 @@ impl Cloud {
     }
 }
 
-/// After the time and the level.
+/// Returns the first word of a log line's message, which follows the time and the level.
 fn first_word(line: &str) -> &str {
     line.split_whitespace().nth(2).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Loads the cards' real driver, runs a kernel on each card, and times each step of a handover.
+//! Loads the cards' real driver, runs a kernel on each card, and times each step of passing a unit to the next tenant.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use super::{Outcome, Report};
 /// The agent's own program checks the cards, and measures how fast they scrub themselves.
 const PROGRAM: &str = "/run/gpucloud/scrub $(test -e /dev/kfd && echo hip || echo cuda)";
 
-/// The steps of a handover. Each ends with the last message of the daemon's that begins with the word.
+/// The steps of a handover. Each step ends with the daemon's last log message that begins with the given word.
 const STEPS: [(&str, &str); 7] = [
     ("exited", "the VMM exits"),
     ("scrubbing", "reset"),
@@ -24,60 +24,66 @@ const STEPS: [(&str, &str); 7] = [
     ("running", "the next guest boots"),
 ];
 
-/// Returns the spot VM without a driver to which the first unit has been handed.
-pub async fn try_driver_and_time_handover(cloud: &mut Cloud, units: &[Vec<Gpu>], report: &mut Report) -> Result<Guest> {
+/// Checks the driver on every unit, and then times the handover of the first unit.
+///
+/// Returns the spot VM, without a driver, that the first unit has been handed to.
+pub async fn check_drivers_and_time_handover(
+    cloud: &mut Cloud,
+    units: &[Vec<Gpu>],
+    report: &mut Report,
+) -> Result<Guest> {
     let mut guests = Vec::new();
     for (index, unit) in units.iter().enumerate() {
         guests.push(Guest::create(cloud, &format!("driver-{index}"), unit, Kind::WithDriver).await?);
     }
     for guest in &mut guests {
-        try_driver(guest, report).await;
+        check_driver(guest, report).await;
     }
     for guest in guests.iter_mut().skip(1) {
-        stop(guest).await?;
+        stop_unless_ended(guest).await?;
     }
 
     let is_handover = guests[0].vm.state() == vm::State::Running;
     cloud.take_messages();
     let started = Instant::now();
-    stop(&mut guests[0]).await?;
+    stop_unless_ended(&mut guests[0]).await?;
     let mut next = Guest::create(cloud, "first-0", &units[0], Kind::PlainSpot).await?;
-    next.until(vm::State::Running).await?;
-    next.sh("true").await?;
+    next.wait_for_state(vm::State::Running).await?;
+    next.run_script("true").await?;
     let cards = next.addresses();
     if is_handover {
         let steps = describe_steps(started, &cloud.take_messages(), Instant::now());
-        report.note("handover", Outcome::Passed, format!("{cards}: {steps}"));
+        report.record("handover", Outcome::Passed, format!("{cards}: {steps}"));
     } else {
-        report.note("handover", Outcome::Skipped, format!("{cards}: the VM with their driver did not come up"));
+        report.record("handover", Outcome::Skipped, format!("{cards}: the VM with their driver did not come up"));
     }
     Ok(next)
 }
 
-async fn try_driver(guest: &mut Guest, report: &mut Report) {
+async fn check_driver(guest: &mut Guest, report: &mut Report) {
     let cards = guest.addresses();
-    let came_up = guest.until(vm::State::Running).await;
+    let came_up = guest.wait_for_state(vm::State::Running).await;
     if came_up.is_ok() && guest.vm.image == DEFAULT_IMAGE {
-        return report.note("driver", Outcome::Skipped, format!("{cards}: no image has their driver"));
+        return report.record("driver", Outcome::Skipped, format!("{cards}: no image has their driver"));
     }
-    let ran = async {
+    let result = async {
         came_up?;
-        let checked = guest.sh(&format!("{PROGRAM} check")).await?;
+        let checked = guest.run_script(&format!("{PROGRAM} check")).await?;
         let passed = checked.lines().filter(|line| line.ends_with(" ok")).count();
         ensure!(passed == guest.vm.gpus.len(), "{cards}: a kernel ran on only {passed} of them: {checked}");
-        let speeds = guest.sh(&format!("{PROGRAM} bench")).await?.replace('\n', "; ");
+        let speeds = guest.run_script(&format!("{PROGRAM} bench")).await?.replace('\n', "; ");
         Ok(format!("{cards}: a kernel ran on each, with the image {}. In the guest: {speeds}", guest.vm.image))
     };
-    report.judge("driver", ran.await);
+    report.record_result("driver", result.await);
 }
 
 /// A VM whose image could not be built has ended already.
-async fn stop(guest: &mut Guest) -> Result<()> {
+async fn stop_unless_ended(guest: &mut Guest) -> Result<()> {
     if matches!(guest.vm.state(), vm::State::Failed | vm::State::Stopped) { Ok(()) } else { guest.stop(true).await }
 }
 
 fn describe_steps(started: Instant, messages: &[(String, Instant)], ended: Instant) -> String {
-    let end_of = |word: &str| messages.iter().rfind(|(found, _)| found == word).map(|(_, at)| *at);
+    let end_of = |word: &str| messages.iter().rfind(|(found, _)| found == word).map(|(_, time)| *time);
     let ends = STEPS.iter().filter_map(|(word, step)| Some((*step, end_of(word)?))).chain([("SSH", ended)]);
     let mut previous = started;
     let mut steps = Vec::new();

@@ -1,5 +1,6 @@
-//! One tenant with one VM, reached through the API as gcloudctl reaches it.
+//! One tenant with one VM, which the selftest reaches through the API just as gcloudctl would.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use tonic::Streaming;
 
 use super::cloud::Cloud;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Prints, for each GPU, its address and three places in its largest BAR: the start, the middle and the end of the
 /// part that is memory. `vram` is in bytes, or 0 if unknown.
@@ -46,29 +47,28 @@ pub struct Guest {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// It has the image that a user would get, with the cards' driver.
+    /// The VM has the image that a user would get, with the cards' driver.
     WithDriver,
-    /// It has no driver, so that the checks can reach the cards' memory directly.
+    /// The VM has no driver, so that the checks can reach the cards' memory directly.
     Plain,
+    /// Like `Plain`, but a spot VM.
     PlainSpot,
 }
 
 impl Guest {
-    /// A new tenant, and its VM on GPUs like `unit`, with the vCPUs and the memory that a user would get.
+    /// Creates a tenant, and its VM on GPUs like those of `unit`, with the vCPUs and the memory that a user would get.
     pub async fn create(cloud: &Cloud, tenant: &str, unit: &[Gpu], kind: Kind) -> Result<Self> {
         let name = tenant.to_owned();
         call!(cloud.client("default")?, TenantServiceClient.create_tenant, CreateTenantRequest { name }).await?;
         let key = cloud.directory.join("key");
         files::write_private_once(&key, openssh::generate_private_key)?;
+        let models: BTreeSet<_> = unit.iter().map(|gpu| gpu.model.as_str()).collect();
         let request = CreateVmRequest {
             name: tenant.to_owned(),
-            gpu: std::collections::BTreeSet::from_iter(unit.iter().map(|gpu| gpu.model.as_str()))
-                .into_iter()
-                .collect::<Vec<_>>()
-                .join("|"),
+            gpu: Vec::from_iter(models).join("|"),
             gpu_count: Some(unit.len() as u32),
             spot: kind == Kind::PlainSpot,
-            disk_mib: (kind != Kind::WithDriver).then_some(2048),
+            disk_mib: if kind == Kind::WithDriver { None } else { Some(2048) },
             ssh_keys: vec![openssh::public_half(&std::fs::read_to_string(key)?)?.line],
             image: if kind == Kind::WithDriver { "" } else { DEFAULT_IMAGE }.to_owned(),
             ..CreateVmRequest::default()
@@ -83,8 +83,9 @@ impl Guest {
         self.vm.gpus.iter().map(|gpu| gpu.address.as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    /// The host's own deadlines end the wait.
-    pub async fn until(&mut self, goal: vm::State) -> Result<()> {
+    /// Waits until the VM is in the state `goal`. There is no timeout here, because the host's own deadlines end the
+    /// wait.
+    pub async fn wait_for_state(&mut self, goal: vm::State) -> Result<()> {
         let mut updates =
             call!(self.client, VmServiceClient.watch_vm, WatchVmRequest { vm: self.vm.id.clone() }).await?;
         loop {
@@ -102,59 +103,57 @@ impl Guest {
 
     pub async fn stop(&mut self, force: bool) -> Result<()> {
         call!(self.client, VmServiceClient.stop_vm, StopVmRequest { vm: self.vm.id.clone(), force }).await?;
-        self.until(vm::State::Stopped).await
+        self.wait_for_state(vm::State::Stopped).await
     }
 
     async fn connect(&self, target: Target) -> Result<(mpsc::Sender<ConnectVmRequest>, Streaming<Chunk>)> {
-        // A call first, which finds a restarted daemon again.
+        // An ordinary call comes first, because its retries wait for a daemon that has been restarted.
         call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?;
-        let (outbox, messages) = mpsc::channel(4);
-        outbox.send(ConnectVmRequest { vm: self.vm.id.clone(), target: target.into(), data: Vec::new() }).await?;
+        let (sender, messages) = mpsc::channel(4);
+        sender.send(ConnectVmRequest { vm: self.vm.id.clone(), target: target.into(), data: Vec::new() }).await?;
         let mut service = VmServiceClient::new(self.client.dialer.connect(gpucloud_client::Purpose::Bulk).await?);
-        Ok((outbox, service.connect_vm(self.client.request(ReceiverStream::new(messages))).await?.into_inner()))
+        Ok((sender, service.connect_vm(self.client.request(ReceiverStream::new(messages))).await?.into_inner()))
     }
 
     /// Runs a bash script as root, and returns what it printed.
-    pub async fn sh(&self, script: &str) -> Result<String> {
+    pub async fn run_script(&self, script: &str) -> Result<String> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (hosts, input) = (format!("{}.hosts", self.vm.name), self.directory.join(format!("{}.sh", self.vm.name)));
+        let hosts = format!("{}.hosts", self.vm.name);
+        let input = self.directory.join(format!("{}.sh", self.vm.name));
         std::fs::write(self.directory.join(&hosts), format!("* {}\n", self.vm.ssh_host_key))?;
         std::fs::write(&input, script)?;
         let mut ssh = tokio::process::Command::new("ssh");
         ssh.args(["-F", "/dev/null", "-i", "key", "-o", "BatchMode=yes", "-o", &format!("UserKnownHostsFile={hosts}")]);
-        ssh.args([
-            "-p",
-            &listener.local_addr()?.port().to_string(),
-            "-l",
-            &self.vm.ssh_user,
-            "127.0.0.1",
-            "sudo bash -e",
-        ]);
+        let port = listener.local_addr()?.port().to_string();
+        ssh.args(["-p", &port, "-l", &self.vm.ssh_user, "127.0.0.1", "sudo bash -e"]);
         ssh.current_dir(&self.directory).stdin(std::fs::File::open(input)?).kill_on_drop(true);
-        let carry = async {
-            let (outbox, mut chunks) = self.connect(Target::Ssh).await?;
-            let (mut reader, mut writer) = listener.accept().await?.0.into_split();
-            tokio::spawn(async move {
-                let mut data = Vec::new();
-                while let Ok(1..) = reader.read_buf(&mut data).await {
-                    outbox.send(ConnectVmRequest { data: std::mem::take(&mut data), ..Default::default() }).await.ok();
-                }
-            });
-            while let Ok(Some(chunk)) = chunks.message().await {
-                writer.write_all(&chunk.data).await.ok();
-            }
-            anyhow::Ok(())
-        };
         let output = tokio::select! {
-            output = timeout(PATIENCE, ssh.output()) => output.context("SSH got no answer")??,
-            Err(error) = carry => return Err(error),
+            output = timeout(TIMEOUT, ssh.output()) => output.context("SSH got no answer")??,
+            Err(error) = self.relay_ssh(&listener) => return Err(error),
         };
         ensure!(output.status.success(), "in {}: {}", self.vm.name, String::from_utf8_lossy(&output.stderr).trim());
         Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 
-    /// The words at three places of each GPU that it sees, after writing `pattern` there if one is given.
-    pub async fn video_memory(&self, pattern: Option<u32>) -> Result<Vec<Vec<u32>>> {
+    /// Accepts ssh's connection on `listener`, and relays it to the VM through the API.
+    async fn relay_ssh(&self, listener: &TcpListener) -> Result<()> {
+        let (sender, mut chunks) = self.connect(Target::Ssh).await?;
+        let (mut reader, mut writer) = listener.accept().await?.0.into_split();
+        tokio::spawn(async move {
+            let mut data = Vec::new();
+            while let Ok(1..) = reader.read_buf(&mut data).await {
+                sender.send(ConnectVmRequest { data: std::mem::take(&mut data), ..Default::default() }).await.ok();
+            }
+        });
+        while let Ok(Some(chunk)) = chunks.message().await {
+            writer.write_all(&chunk.data).await.ok();
+        }
+        Ok(())
+    }
+
+    /// Reads a 32-bit word at three places of each GPU that the guest sees. If `pattern` is given, it is written there
+    /// first.
+    pub async fn read_video_memory(&self, pattern: Option<u32>) -> Result<Vec<Vec<u32>>> {
         let write = pattern.map(|pattern| format!("busybox devmem $place 32 {pattern};")).unwrap_or_default();
         let script = format!(
             "set -o pipefail; vram={}\n{LIST_PLACES} | while read -r places; do
@@ -163,19 +162,19 @@ impl Guest {
             u64::from(self.vram_mib) << 20
         );
         let word = |hex: &str| Ok(u32::from_str_radix(hex.trim_start_matches("0x"), 16)?);
-        self.sh(&script).await?.lines().map(|line| line.split(' ').map(word).collect()).collect()
+        self.run_script(&script).await?.lines().map(|line| line.split(' ').map(word).collect()).collect()
     }
 
-    /// Has the shell on the serial console do a sum.
-    pub async fn try_console(&self) -> Result<()> {
-        let (outbox, mut chunks) = self.connect(Target::Console).await?;
-        let converse = async {
+    /// Checks that a shell answers on the serial console, by having it multiply two numbers.
+    pub async fn check_console(&self) -> Result<()> {
+        let (sender, mut chunks) = self.connect(Target::Console).await?;
+        let exchange = async {
             let mut shown = Vec::new();
             while !String::from_utf8_lossy(&shown).contains("42nd") {
                 match timeout(Duration::from_secs(3), chunks.message()).await {
                     Ok(chunk) => shown.extend(chunk?.context("the console closed")?.data),
                     Err(_) => {
-                        outbox
+                        sender
                             .send(ConnectVmRequest { data: b"echo $((6 * 7))nd\n".into(), ..Default::default() })
                             .await?
                     }
@@ -183,6 +182,6 @@ impl Guest {
             }
             Ok(())
         };
-        timeout(PATIENCE, converse).await.context("no shell answers on the console")?
+        timeout(TIMEOUT, exchange).await.context("no shell answers on the console")?
     }
 }

@@ -1,6 +1,8 @@
-//! `gpucloudd selftest`: a private cloud on this machine's real cards, tried as tenants would.
+//! `gpucloudd selftest`: starts a temporary cloud on this machine's real cards, and uses it as tenants would.
 //!
-//! It is also the conformance suite of the VMM back ends, which the tests run on the rig.
+//! This module sets the cloud up and prints the report. `script.rs` has the checks.
+//!
+//! The selftest is also the conformance suite of the VMM back ends, which the end-to-end tests run on the rig.
 
 mod cloud;
 mod driver;
@@ -16,30 +18,34 @@ use gpucloud_images::require_program;
 use serde::Serialize;
 
 use crate::output::Format;
-use crate::settings::{Acceptance, CleanChoice, Settings, VmmChoice, given};
+use crate::settings::{CardFlags, CleanChoice, Settings, VmmChoice, value_of};
 
-/// A host share, and the file in it.
-const SHARE: (&str, &str) = ("selftest", "greeting");
+/// The name of the host share that the guests read, which is also the name of its directory.
+const SHARE_NAME: &str = "selftest";
+/// The name of the file in that share, which is also the file's content.
+const SHARE_FILE: &str = "greeting";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The cards to try; they are taken from the host's driver and overwritten [default: all]
+    /// The GPUs to test: all, or PCI addresses separated by commas. They are taken from their driver, and their memory
+    /// is overwritten [default: all]
     #[arg(long, value_name = "LIST")]
     gpus: Option<String>,
-    /// What runs the guests [default: auto]
+    /// The program that runs the VMs [default: auto]
     #[arg(long)]
     vmm: Option<VmmChoice>,
-    /// Only reset the cards, to see what that leaves behind
+    /// Only reset the GPUs between VMs, to see whether a reset alone leaves data behind
     #[arg(long)]
     no_scrub: bool,
-    /// The host's config file; its data directory, addresses, shares and rules between tenants are not used
+    /// The host's config file. Its data directory, addresses, shares and rules between tenants are ignored
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where the private cloud has its files; it needs 20G, and 4G for each card
+    /// The directory for the temporary cloud's files. It needs 20G of free space, plus 4G for each GPU
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     work_dir: PathBuf,
     #[command(flatten)]
-    acceptance: Acceptance,
+    card_flags: CardFlags,
+    /// The format of the report
     #[arg(short, long, default_value = "table")]
     output: Format,
 }
@@ -80,18 +86,19 @@ impl Check {
 }
 
 impl Report {
-    fn note(&mut self, name: &'static str, outcome: Outcome, detail: impl Into<String>) {
+    fn record(&mut self, name: &'static str, outcome: Outcome, detail: impl Into<String>) {
         let check = Check { name, outcome, detail: gpucloud_common::text::printable(&detail.into()) };
         tracing::info!("{}", check.line());
         self.checks.push(check);
     }
 
-    fn judge(&mut self, name: &'static str, result: Result<String>) {
+    /// Records a check that has passed with this detail, or has failed with this error.
+    fn record_result(&mut self, name: &'static str, result: Result<String>) {
         match result {
-            Ok(detail) => self.note(name, Outcome::Passed, detail),
+            Ok(detail) => self.record(name, Outcome::Passed, detail),
             Err(error) => match error.downcast_ref::<tonic::Status>() {
-                Some(status) => self.note(name, Outcome::Failed, status.message()),
-                None => self.note(name, Outcome::Failed, format!("{error:#}")),
+                Some(status) => self.record(name, Outcome::Failed, status.message()),
+                None => self.record(name, Outcome::Failed, format!("{error:#}")),
             },
         }
     }
@@ -101,28 +108,70 @@ pub async fn run(args: Args) -> Result<()> {
     let flags = Settings {
         gpus: args.gpus,
         vmm: args.vmm,
-        no_scrub: args.no_scrub.then_some(true),
-        ..args.acceptance.into_settings()
+        no_scrub: if args.no_scrub { Some(true) } else { None },
+        ..args.card_flags.into_settings()
     };
-    let host = flags.over_file(args.config.as_deref())?;
-    let real = given(&host.gpus).unwrap_or("all").to_owned();
-    let (catalogue, leeway) = (host.catalogue()?, host.leeway());
+    let host = flags.with_config_file(args.config.as_deref())?;
+    let real = value_of(&host.gpus).unwrap_or("all").to_owned();
+    let catalogue = host.catalogue()?;
+    let leeway = host.leeway();
     require_program("ssh", "openssh-client")?;
     let directory = tempfile::Builder::new().prefix("gpucloud-selftest-").tempdir_in(&args.work_dir);
     let directory = directory.context("cannot use --work-dir")?;
-    // It refuses as the daemon would, but before anything has started.
+    // This refuses unusable cards as the daemon would, but before anything has started.
     Gpus::select(
         directory.path(),
         GpuWish { real: real.clone(), leeway, catalogue: catalogue.clone(), ..GpuWish::default() },
     )?;
-    files::create_private_dir(&directory.path().join(SHARE.0))?;
-    files::write_private(&directory.path().join(SHARE.0).join(SHARE.1), SHARE.1)?;
-    let settings = Settings {
+    let share = directory.path().join(SHARE_NAME);
+    files::create_private_dir(&share)?;
+    files::write_private(&share.join(SHARE_FILE), SHARE_FILE)?;
+    let settings = settings_for_test_cloud(host, real)?;
+
+    let mut report = Report::default();
+    let before = diagnose(None, &catalogue, leeway)?.gpus;
+    for gpu in &before {
+        if let Some(problem) = gpu.problems.first() {
+            report.record("doctor", Outcome::Skipped, format!("{} ({}): {problem}", gpu.address, gpu.model));
+        }
+    }
+    let mut cloud = cloud::Cloud::prepare(directory.path(), &settings)?;
+    let finished = tokio::select! {
+        finished = script::run(&mut cloud, &settings, &mut report) => finished,
+        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+    };
+    if let Err(error) = finished {
+        report.record_result("run to the end", Err(error));
+    }
+    let restored = async {
+        cloud.down().await?;
+        let after = diagnose(None, &catalogue, leeway)?.gpus;
+        for old in before.iter().filter(|old| old.driver.is_some()) {
+            let is_back = after.iter().any(|new| new.address == old.address && new.driver == old.driver);
+            ensure!(is_back, "{} is not back on its driver", old.address);
+        }
+        Ok("each card is back on the driver that it had".to_owned())
+    };
+    report.record_result("give back", restored.await);
+
+    report.passed = report.checks.iter().all(|check| check.outcome != Outcome::Failed);
+    args.output.print(&report, || {
+        let head = format!("VMM: {} ({})\nConfinement: {}", report.vmm, report.vmm_reason, report.confinement);
+        [head].into_iter().chain(report.checks.iter().map(Check::line)).collect()
+    })?;
+    ensure!(report.passed, "some checks failed; the logs are in {}", directory.keep().display());
+    Ok(())
+}
+
+/// Returns the temporary cloud's settings. From the host's settings it takes only those that concern the hardware.
+fn settings_for_test_cloud(host: Settings, gpus: String) -> Result<Settings> {
+    let has_virtiofsd = find_virtiofsd().is_ok();
+    Ok(Settings {
         listen: Some("127.0.0.1:0".into()),
-        gpus: Some(real),
+        gpus: Some(gpus),
         no_egress: Some(true),
         spot_notice: Some("4s".into()),
-        host_share: find_virtiofsd().is_ok().then(|| vec![format!("{0}={0}", SHARE.0)]),
+        host_share: if has_virtiofsd { Some(vec![format!("{SHARE_NAME}={SHARE_NAME}")]) } else { None },
         image_cache: host.image_cache.map(std::path::absolute).transpose()?,
         vmm: host.vmm,
         accel: host.accel,
@@ -134,39 +183,5 @@ pub async fn run(args: Args) -> Result<()> {
         take_boot_display: host.take_boot_display,
         allow_acs_override: host.allow_acs_override,
         ..Settings::default()
-    };
-
-    let mut report = Report::default();
-    let before = diagnose(None, &catalogue, leeway)?.gpus;
-    for gpu in &before {
-        if let Some(problem) = gpu.problems.first() {
-            report.note("doctor", Outcome::Skipped, format!("{} ({}): {problem}", gpu.address, gpu.model));
-        }
-    }
-    let mut cloud = cloud::Cloud::prepare(directory.path(), &settings)?;
-    let finished = tokio::select! {
-        finished = script::run(&mut cloud, &settings, &mut report) => finished,
-        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
-    };
-    if let Err(error) = finished {
-        report.judge("run to the end", Err(error));
-    }
-    let restored = async {
-        cloud.down().await?;
-        let after = diagnose(None, &catalogue, leeway)?.gpus;
-        for was in before.iter().filter(|was| was.driver.is_some()) {
-            let is_back = after.iter().any(|now| now.address == was.address && now.driver == was.driver);
-            ensure!(is_back, "{} is not back on its driver", was.address);
-        }
-        Ok("each card is back on the driver that it had".to_owned())
-    };
-    report.judge("give back", restored.await);
-
-    report.passed = report.checks.iter().all(|check| check.outcome != Outcome::Failed);
-    args.output.print(&report, || {
-        let head = format!("VMM: {} ({})\nConfinement: {}", report.vmm, report.vmm_reason, report.confinement);
-        [head].into_iter().chain(report.checks.iter().map(Check::line)).collect()
-    })?;
-    ensure!(report.passed, "some checks failed; the logs are in {}", directory.keep().display());
-    Ok(())
+    })
 }

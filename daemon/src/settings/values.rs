@@ -1,4 +1,4 @@
-//! What the settings' texts mean, and their limits.
+//! Parses the settings' values and checks their limits.
 
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
@@ -18,9 +18,9 @@ use gpucloud_hostd::{Leeway, Share};
 use super::{NONE, Settings};
 
 const DAY_S: u64 = 86_400;
-/// They are the functions of one PCI slot.
+/// A VM's host shares are the functions of one PCI slot, which has eight.
 const MAX_SHARES: usize = 8;
-/// That of a virtio-fs tag.
+/// A share's name becomes a virtio-fs tag, which has at most this length.
 const MAX_SHARE_NAME_BYTES: usize = 36;
 
 impl Settings {
@@ -47,7 +47,7 @@ impl Settings {
         }
     }
 
-    /// With absolute paths.
+    /// Returns the host shares, with absolute paths.
     pub fn shares(&self) -> Result<Vec<Share>, Invalid> {
         let mut shares: Vec<Share> = Vec::new();
         for text in self.host_share.iter().flatten().filter(|text| !text.trim().eq_ignore_ascii_case(NONE)) {
@@ -78,14 +78,14 @@ impl Settings {
             address
                 .ok_or_else(|| invalid!("--host-address: {} is not an IPv4 address, such as 192.0.2.7", quoted(text)))
         };
-        given(&self.host_address).map(parse).transpose()
+        value_of(&self.host_address).map(parse).transpose()
     }
 
     pub fn simulate(&self) -> Option<&Path> {
         self.simulate.as_deref().filter(|path| *path != Path::new(NONE))
     }
 
-    /// Of the certificate and of its key, both absolute.
+    /// Returns the absolute paths of the certificate and of its key.
     pub fn tls_paths(&self) -> anyhow::Result<Option<[PathBuf; 2]>> {
         match (&self.tls_cert, &self.tls_key) {
             (None, Some(_)) => Err(invalid!("--tls-key needs --tls-cert").into()),
@@ -96,16 +96,18 @@ impl Settings {
         }
     }
 
-    /// Those that are kept in the replicated state.
-    pub fn of_the_cloud(&self) -> Result<ConfigureRequest, Invalid> {
+    /// Returns the settings that apply to the whole cloud, and are kept in its replicated state.
+    pub fn cloud_settings(&self) -> Result<ConfigureRequest, Invalid> {
         let seconds = |flag, text: &Option<String>, range| {
-            text.as_deref().map(|text| duration(flag, text, range).map(|given| given.as_secs() as u32)).transpose()
+            let Some(text) = text else { return Ok(None) };
+            parse_duration_in(flag, text, range).map(|duration| Some(duration.as_secs() as u32))
         };
         let percent = |flag, text: &Option<String>| {
             text.as_deref().map(parse_percent).transpose().map_err(|cause| invalid!("{flag}: {cause}"))
         };
         let currency = self.currency.as_ref().map(|code| code.trim().to_ascii_uppercase());
-        if currency.as_ref().is_some_and(|code| code.len() != 3 || !code.bytes().all(|it| it.is_ascii_uppercase())) {
+        if currency.as_ref().is_some_and(|code| code.len() != 3 || !code.bytes().all(|byte| byte.is_ascii_uppercase()))
+        {
             return Err(invalid!("--currency takes a code of three letters, such as EUR"));
         }
         Ok(ConfigureRequest {
@@ -119,25 +121,26 @@ impl Settings {
             spot_min_runtime_s: seconds("--spot-min-runtime", &self.spot_min_runtime, 0..=7 * DAY_S)?,
             open_source_only: self.open_source_only,
             certificate_lifetime_s: seconds("--certificate-lifetime", &self.certificate_lifetime, 5..=365 * DAY_S)?,
-            models: self.gpu_models.as_ref().map(|_| self.models()).transpose()?.map(|models| Models { models }),
+            models: if self.gpu_models.is_some() { Some(Models { models: self.models()? }) } else { None },
         })
     }
 
     pub fn boot_timeout(&self) -> Result<Duration, Invalid> {
-        duration("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), 1..=DAY_S)
+        parse_duration_in("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), 1..=DAY_S)
     }
 }
 
-/// A text setting, unless it is unset or `none`.
-pub fn given(value: &Option<String>) -> Option<&str> {
+/// Returns a text setting, unless it is unset or `none`.
+pub fn value_of(value: &Option<String>) -> Option<&str> {
     value.as_deref().map(str::trim).filter(|value| !value.eq_ignore_ascii_case(NONE))
 }
 
-fn duration(flag: &str, text: &str, seconds: RangeInclusive<u64>) -> Result<Duration, Invalid> {
+fn parse_duration_in(flag: &str, text: &str, seconds: RangeInclusive<u64>) -> Result<Duration, Invalid> {
     let duration = parse_duration(text).map_err(|cause| invalid!("{flag}: {cause}"))?;
-    let [least, most] = [seconds.start(), seconds.end()].map(|bound| Duration::from_secs(*bound));
-    if !(least..=most).contains(&duration) {
-        return Err(invalid!("{flag} must be from {} to {}", format_duration(least), format_duration(most)));
+    let shortest = Duration::from_secs(*seconds.start());
+    let longest = Duration::from_secs(*seconds.end());
+    if !(shortest..=longest).contains(&duration) {
+        return Err(invalid!("{flag} must be from {} to {}", format_duration(shortest), format_duration(longest)));
     }
     Ok(duration)
 }
