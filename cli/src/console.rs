@@ -1,4 +1,4 @@
-//! `gcloudctl console`.
+//! `gcloudctl console`, which opens the web console with a link that signs the user in.
 
 use std::process::{Command, Stdio};
 
@@ -14,13 +14,13 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print the link, which works once within five minutes, and open no browser
+    /// Only print the sign-in link, which works once within five minutes; do not open a browser
     #[arg(long)]
     print_url: bool,
 }
 
-/// On loopback if this cloud answers there, since that needs no certificate.
-async fn origin(Session { client, context, .. }: &Session) -> Result<String> {
+/// Returns the console's origin. Plain HTTP on loopback is preferred, because the browser then needs no certificate.
+async fn find_origin(Session { client, context, .. }: &Session) -> Result<String> {
     let endpoint = client.channel().await?.endpoint().to_owned();
     if is_loopback(&endpoint) {
         return Ok(format!("http://{endpoint}"));
@@ -34,15 +34,17 @@ async fn origin(Session { client, context, .. }: &Session) -> Result<String> {
 pub async fn run(Args { print_url }: Args, session: &Session) -> Result {
     let link = call!(session.client, TokenServiceClient.create_session, CreateSessionRequest { as_link: true }).await?;
     let tenant = session.context.tenant.as_ref().map(|name| format!("&tenant={}", name.trim())).unwrap_or_default();
-    let url = format!("{}{SIGN_IN_LINK_PATH}?code={}{tenant}", origin(session).await?, link.token);
-    session.output.json_or(&json!({"url": url}), || output::write(format!("{url}\n").as_bytes()))?;
+    let url = format!("{}{SIGN_IN_LINK_PATH}?code={}{tenant}", find_origin(session).await?, link.token);
+    session.output.print_json_or(&json!({"url": url}), || output::write(format!("{url}\n").as_bytes()))?;
     if print_url {
         return Ok(());
     }
-    let usual = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
-    let browser = gpucloud_client::variable("BROWSER").unwrap_or(usual.to_owned());
+    let default_browser = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+    let browser = gpucloud_client::variable("BROWSER").unwrap_or(default_browser.to_owned());
     if Command::new(&browser).arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).spawn().is_err() {
-        eprintln!("There is no {browser} to open it with. The link works once, within five minutes.");
+        eprintln!(
+            "Cannot run {browser}, so open the link in a browser yourself. The link works once, within five minutes."
+        );
     }
     Ok(())
 }

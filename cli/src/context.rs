@@ -1,10 +1,10 @@
-//! `gcloudctl login` and `context`: the tokens that the user's config file keeps.
+//! `gcloudctl login` and `context`. A context is a token that is saved under a name in the user's config file.
 
 use std::path::Path;
 
 use clap::Subcommand;
-use gpucloud_api::v1::GetStatusRequest;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
+use gpucloud_api::v1::{CloudStatus, GetStatusRequest};
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, Config, Context, TOKEN_VARIABLE, call, variable};
 use gpucloud_common::text::{self, quoted};
@@ -13,91 +13,112 @@ use serde::Serialize;
 
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Output, Show};
-use crate::session::Flags;
+use crate::session::ConnectionFlags;
 
 #[derive(clap::Args)]
-pub struct Login {
-    /// From `gcloudctl token create`, or - to read it from stdin, which keeps it out of the shell's history
+pub struct LoginArgs {
+    /// A token from `gcloudctl token create`, or - to read it from stdin and keep it out of the shell's history
     #[arg(value_name = "TOKEN")]
     secret: String,
-    /// What to call the context [default: USER-TENANT]
+    /// The name under which to save the token as a context [default: USER-TENANT]
     #[arg(long)]
     name: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the contexts that `login` has saved
+    /// List the contexts that `gcloudctl login` has saved
     #[command(visible_alias = "ls")]
     List,
-    /// Make a context the current one
-    Use { name: String },
-    /// Forget a context; its token works until it is revoked
+    /// Use this context for all later commands
+    Use {
+        /// The context's name, from `gcloudctl context list`
+        name: String,
+    },
+    /// Remove a context from this machine; its token stays valid until it is revoked
     #[command(visible_alias = "rm")]
-    Delete { name: String },
+    Delete {
+        /// The context's name, from `gcloudctl context list`
+        name: String,
+    },
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ContextSummary {
     name: String,
     current: bool,
     endpoints: Vec<String>,
     tenant: String,
 }
 
-fn load(path: &Path) -> Result<Config> {
+fn load_config(path: &Path) -> Result<Config> {
     Ok(if path.exists() { text::read_toml(path)? } else { Config::default() })
 }
 
-fn save(config: &Config, path: &Path) -> Result {
-    path.parent().map(files::create_private_dir).transpose()?;
-    // A link, as into a repository of dotfiles, stays one.
+fn save_config(config: &Config, path: &Path) -> Result {
+    if let Some(directory) = path.parent() {
+        files::create_private_dir(directory)?;
+    }
+    // The file may be a symbolic link, such as into a repository of dotfiles, and must stay a link.
     config.save(&path.canonicalize().unwrap_or(path.to_owned()))?;
     if variable(TOKEN_VARIABLE).is_some() {
-        eprintln!("warning: {TOKEN_VARIABLE} is set, and wins over every context");
+        eprintln!("warning: {TOKEN_VARIABLE} is set, and overrides every context; unset it to use the current context");
     }
     Ok(())
 }
 
-fn listed(config: &Config, name: &str, context: &Context) -> Listed {
-    let own = context.token.parse::<Token>().map(|token| token.endpoints).unwrap_or_default();
-    Listed {
+fn summarize(config: &Config, name: &str, context: &Context) -> ContextSummary {
+    let token_endpoints = context.token.parse::<Token>().map(|token| token.endpoints).unwrap_or_default();
+    ContextSummary {
         name: name.to_owned(),
         current: name == config.current_context.trim(),
-        endpoints: context.endpoint.as_ref().map_or(own, |list| list.split(',').map(String::from).collect()),
+        endpoints: context
+            .endpoint
+            .as_ref()
+            .map_or(token_endpoints, |list| list.split(',').map(String::from).collect()),
         tenant: context.tenant.clone().unwrap_or_default(),
     }
 }
 
-/// Tries the token first, so that one that does not work replaces nothing.
-pub async fn login(Login { secret, name }: Login, flags: &Flags, output: Output) -> Result {
-    name.iter().try_for_each(|name| ids::check_name("context", name))?;
+/// Returns USER-TENANT, with a number added if a context for another cloud has that name.
+fn default_context_name(config: &Config, token: &Token, status: &CloudStatus) -> String {
+    let belongs_to_another_cloud = |name: &str| {
+        let saved = config.contexts.get(name).and_then(|context| context.token.parse::<Token>().ok());
+        saved.is_some_and(|saved| saved.cloud_pin() != token.cloud_pin())
+    };
+    let stem = format!("{}-{}", status.user, status.tenant);
+    let mut name = stem.clone();
+    let mut number = 1;
+    while belongs_to_another_cloud(&name) {
+        number += 1;
+        name = format!("{stem}-{number}");
+    }
+    name
+}
+
+/// Saves a token as the current context. The token is tried first, so that a bad token replaces nothing.
+pub async fn login(LoginArgs { secret, name }: LoginArgs, flags: &ConnectionFlags, output: Output) -> Result {
+    if let Some(name) = &name {
+        ids::check_name("context", name)?;
+    }
     let secret = if secret == "-" { text::read_file(Path::new("/dev/stdin"))? } else { secret };
     let token: Token = secret.parse()?;
     let context = flags.choices().applied_to(Context { token: token.reveal(), ..Context::default() });
     let status = call!(Client::new(&context)?, CloudServiceClient.get_status, GetStatusRequest {}).await?;
 
     let path = flags.choices().own_config()?;
-    let mut config = load(&path)?;
-    let name = name.unwrap_or_else(|| {
-        let stem = format!("{}-{}", status.user, status.tenant);
-        let is_of_another_cloud = |name: &String| {
-            let other = config.contexts.get(name).and_then(|other| other.token.parse::<Token>().ok());
-            other.is_some_and(|other| other.cloud_pin() != token.cloud_pin())
-        };
-        let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
-        names.find(|name| !is_of_another_cloud(name)).unwrap_or_default()
-    });
+    let mut config = load_config(&path)?;
+    let name = name.unwrap_or_else(|| default_context_name(&config, &token, &status));
     config.contexts.insert(name.clone(), context.clone());
     config.current_context = name.clone();
-    save(&config, &path)?;
-    eprintln!("Signed in as {} in the tenant {}. The context {name} is the current one.", status.user, status.tenant);
-    output.json_or(&listed(&config, &name, &context), || Ok(()))
+    save_config(&config, &path)?;
+    eprintln!("Signed in as {} in the tenant {}. The current context is now {name}.", status.user, status.tenant);
+    output.print_if_json(&summarize(&config, &name, &context))
 }
 
-pub fn run(command: Command, flags: &Flags, output: Output) -> Result {
+pub fn run(command: Command, flags: &ConnectionFlags, output: Output) -> Result {
     let path = flags.choices().own_config()?;
-    let mut config = load(&path)?;
+    let mut config = load_config(&path)?;
     let find = |name: &str| {
         config.contexts.get(name).cloned().ok_or_else(|| {
             Exit::NotFound.because(format!("there is no context {}; `gcloudctl context list` shows them", quoted(name)))
@@ -105,8 +126,8 @@ pub fn run(command: Command, flags: &Flags, output: Output) -> Result {
     };
     let (name, context) = match command {
         Command::List => {
-            let all: Vec<_> = config.contexts.iter().map(|(name, context)| listed(&config, name, context)).collect();
-            return output.list(&all, "There is no context. Sign in: gcloudctl login TOKEN");
+            let all: Vec<_> = config.contexts.iter().map(|(name, context)| summarize(&config, name, context)).collect();
+            return output.print_list(&all, "There is no context. Sign in: gcloudctl login TOKEN");
         }
         Command::Use { name } => {
             let context = find(&name)?;
@@ -123,11 +144,11 @@ pub fn run(command: Command, flags: &Flags, output: Output) -> Result {
             (name, context)
         }
     };
-    save(&config, &path)?;
-    output.json_or(&listed(&config, &name, &context), || Ok(()))
+    save_config(&config, &path)?;
+    output.print_if_json(&summarize(&config, &name, &context))
 }
 
-impl Show for Listed {
+impl Show for ContextSummary {
     fn row(&self) -> Fields {
         vec![
             ("Name", self.name.clone()),

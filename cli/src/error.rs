@@ -23,15 +23,15 @@ pub enum Exit {
     TimedOut = 6,
     Unreachable = 7,
     Interrupted = 130,
-    /// What a shell reports for a program that SIGPIPE ended.
-    ReaderGone = 141,
+    /// The reader of stdout has gone away. A shell reports this code for a program that SIGPIPE ended.
+    BrokenPipe = 141,
 }
 
 #[derive(Debug)]
 pub struct Error {
     pub exit: Exit,
     message: String,
-    /// That of a command that has run in a guest, in place of `exit`.
+    /// The exit code of a command that ran in a guest, which replaces `exit`.
     code: Option<i32>,
 }
 
@@ -42,7 +42,8 @@ impl Exit {
 }
 
 impl Error {
-    /// Any code from a guest must still mean failure here.
+    /// Exits with a guest command's code. Codes outside 1 to 255 are ignored, because the shell could read them as
+    /// success.
     pub fn with_code(self, code: Option<i32>) -> Self {
         Self { code: code.filter(|code| (1..=255).contains(code)), ..self }
     }
@@ -51,9 +52,9 @@ impl Error {
         &self.message
     }
 
-    /// Prints it, and returns the exit code.
+    /// Prints the error, and returns the exit code.
     pub fn report(self) -> i32 {
-        if self.exit != Exit::ReaderGone {
+        if self.exit != Exit::BrokenPipe {
             eprintln!("error: {}", printable(&self.message));
         }
         self.code.unwrap_or(self.exit as i32)
@@ -84,7 +85,7 @@ impl From<Invalid> for Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::BrokenPipe { Exit::ReaderGone } else { Exit::Failed }
-            .because(error.to_string())
+        let exit = if error.kind() == io::ErrorKind::BrokenPipe { Exit::BrokenPipe } else { Exit::Failed };
+        exit.because(error.to_string())
     }
 }

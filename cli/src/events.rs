@@ -1,4 +1,4 @@
-//! `gcloudctl events`: the audit trail.
+//! `gcloudctl events`, which prints the audit trail. The API returns the newest events first, and does not filter.
 
 use std::time::Duration;
 
@@ -13,16 +13,16 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of the last so long, such as 2h
+    /// Show only events from this recent period, such as 2h
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
-    /// Only the last so many
+    /// Show only the last N events
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<usize>,
-    /// Only what this user did
+    /// Show only what this user did
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Only what happened to the object with this name or id
+    /// Show only what happened to the object with this name or id
     #[arg(long, value_name = "NAME")]
     object: Option<String>,
 }
@@ -34,26 +34,28 @@ pub async fn run(args: Args, Session { client, output, .. }: &Session) -> Result
         args.user.as_ref().is_none_or(|user| *user == event.user)
             && args.object.as_ref().is_none_or(|object| [&event.object, &event.object_id].contains(&object))
     };
-    let (mut events, mut token, limit) = (Vec::new(), String::new(), args.limit.unwrap_or(usize::MAX));
+    let limit = args.limit.unwrap_or(usize::MAX);
+    let mut events = Vec::new();
+    let mut token = String::new();
     loop {
         let request = ListEventsRequest { page: Some(Page { size: 0, token }) };
         let page = call!(client, EventServiceClient.list_events, request).await?;
-        let goes_on = page.events.last().is_some_and(is_recent) && !page.next_page_token.is_empty();
+        let has_more = page.events.last().is_some_and(is_recent) && !page.next_page_token.is_empty();
         events.extend(page.events.into_iter().filter(|event| is_recent(event) && is_wanted(event)));
-        if !goes_on || events.len() >= limit {
+        if !has_more || events.len() >= limit {
             break;
         }
         token = page.next_page_token;
     }
     events.truncate(limit);
     events.reverse();
-    output.list(&events, "There is no such event.")
+    output.print_list(&events, "No event matches.")
 }
 
 impl Show for Event {
     fn row(&self) -> Fields {
         vec![
-            ("Time", output::time(self.time)),
+            ("Time", output::format_time(self.time)),
             ("Tenant", self.tenant.clone()),
             ("User", self.user.clone()),
             ("Action", self.action.clone()),

@@ -1,3 +1,5 @@
+//! `gcloudctl host`, which lists the machines that run VMs, and takes them through maintenance.
+
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
@@ -11,70 +13,91 @@ use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};
 use crate::power;
 use crate::session::Session;
-use crate::wait::{Waiting, poll};
+use crate::wait::{WaitFlags, poll};
 
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the hosts, and what each has free
+    /// List the hosts and their free GPUs, vCPUs, memory and disk
     #[command(visible_alias = "ls")]
     List,
-    /// Show one host
-    Get { host: String },
-    /// Change a host's labels and its power budget
-    Update {
+    /// Show a host's details, warnings and orphans
+    Get {
+        /// The host's name or id
         host: String,
-        /// For `vm create --label`; VMs that start together prefer hosts with one value of rack; may be repeated
+    },
+    /// Change a host's labels or its power budget
+    Update {
+        /// The host's name or id
+        host: String,
+        /// Add a label for `vm create --label`; VMs created together prefer hosts with the same `rack` label; may be
+        /// repeated
         #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
         label: Vec<String>,
+        /// Remove the label with this key; may be repeated
         #[arg(long, value_name = "KEY", value_delimiter = ',')]
         remove_label: Vec<String>,
-        /// The one tenant that a host with --net user serves [default: the tenant named default]
+        /// The only tenant whose VMs may run on this host, if it was started with --net user [default: the tenant named
+        /// default]
         #[arg(long, value_name = "TENANT")]
         only_tenant: Option<String>,
         #[command(flatten)]
-        power: power::Flags,
+        power: power::PowerFlags,
     },
-    /// Keep new VMs off a host; those that run there stay
-    Cordon { host: String },
-    /// Let VMs onto a cordoned or drained host again
-    Uncordon { host: String },
-    /// Cordon a host, preempt its spot VMs, move what is stopped or idle to other hosts, and wait for that
+    /// Keep new VMs off a host; its running VMs keep running
+    Cordon {
+        /// The host's name or id
+        host: String,
+    },
+    /// Allow new VMs on a cordoned or drained host again
+    Uncordon {
+        /// The host's name or id
+        host: String,
+    },
+    /// Empty a host for maintenance: cordon it, evict its spot VMs, and move stopped VMs and unused storage elsewhere
     Drain {
+        /// The host's name or id
         host: String,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Take a host out of the cloud and lock it out; nothing on the machine is touched
+    /// Remove a host from the cloud and revoke its access; nothing on the machine is deleted
     #[command(visible_alias = "rm")]
     Remove {
+        /// The host's name or id
         host: String,
-        /// Give up its VMs, volumes and shares although it is reachable
+        /// Remove a reachable host even though it has VMs, volumes or shares; the cloud loses them
         #[arg(long)]
         force: bool,
     },
-    /// Delete a VM, a volume or a share that a host has and the cloud does not know; `host get` lists them
+    /// Delete an orphan: a VM, volume or share that is on a host but unknown to the cloud; `host get` lists them
     DeleteOrphan {
+        /// The host's name or id
         host: String,
-        /// A name or an id
+        /// The orphan's name or id
         orphan: String,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::List => output
-            .list(&list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?, "There is no host."),
-        Command::Get { host } => output.one(&get(session, host).await?),
+        Command::List => {
+            let hosts = list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?;
+            output.print_list(
+                &hosts,
+                "There is no host. An operator adds one with a token from: gcloudctl join-token create --role host",
+            )
+        }
+        Command::Get { host } => output.print_one(&get(session, host).await?),
         Command::Update { host, label, remove_label, only_tenant, power } => {
             let change = UpdateHostRequest {
                 host: String::new(),
                 add_labels: label,
                 remove_labels: remove_label,
-                power: power.given(),
+                power: power.into_api(),
                 only_tenant: only_tenant.unwrap_or_default(),
             };
             if change == UpdateHostRequest::default() {
@@ -82,91 +105,99 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             }
             let host = call!(client, HostServiceClient.update_host, UpdateHostRequest { host, ..change }).await?;
             power::warn_if_over(host.power_watts, host.power.as_ref().and_then(|power| power.limit_watts));
-            output.one(&host)
+            output.print_one(&host)
         }
         Command::Cordon { host } => {
-            output.one(&call!(client, HostServiceClient.cordon_host, CordonHostRequest { host }).await?)
+            output.print_one(&call!(client, HostServiceClient.cordon_host, CordonHostRequest { host }).await?)
         }
         Command::Uncordon { host } => {
-            output.one(&call!(client, HostServiceClient.uncordon_host, UncordonHostRequest { host }).await?)
+            output.print_one(&call!(client, HostServiceClient.uncordon_host, UncordonHostRequest { host }).await?)
         }
-        Command::Drain { host, waiting } => {
-            let host = call!(client, HostServiceClient.drain_host, DrainHostRequest { host }).await?;
-            let is_drained = |host: &Host| host.active_spot_vms + host.departures == 0;
-            let host =
-                until(session, host, waiting, "its spot VMs have gone and what can move has moved", is_drained).await?;
-            if is_drained(&host) && host.vms - host.active_vms + host.volumes + host.shares > 0 {
-                eprintln!(
-                    "These stay, being in use, having nowhere to go, or having failed to move: {} stopped VMs, {} volumes, {} shares.",
-                    host.vms - host.active_vms,
-                    host.volumes,
-                    host.shares
-                );
-            }
-            if host.active_vms > host.active_spot_vms {
-                eprintln!("On-demand VMs go on running there: {}.", host.active_vms - host.active_spot_vms);
-            }
-            output.one(&host)
-        }
-        Command::Remove { host, force } => {
-            let Host { id, name, vms, volumes, shares, .. } = get(session, host).await?;
-            let loss = match vms + volumes + shares {
-                0 => String::new(),
-                _ => format!(", and give up its VMs ({vms}), volumes ({volumes}) and shares ({shares})"),
-            };
-            output.confirm(&format!("remove the host {name} from the cloud{loss}"))?;
-            let removed = call!(client, HostServiceClient.remove_host, RemoveHostRequest { host: id, force }).await?;
-            output.json_or(&removed, || Ok(()))
-        }
-        Command::DeleteOrphan { host, orphan, waiting } => {
-            output.confirm(&format!("delete the orphan {orphan} on {host}, with all files"))?;
-            let request = DeleteOrphanRequest { host, orphan: orphan.clone() };
-            let host = call!(client, HostServiceClient.delete_orphan, request).await?;
-            let is_gone = |host: &Host| host.orphans.iter().all(|orphan| !orphan.deleting);
-            let host = until(session, host, waiting, "the orphan is gone", is_gone).await?;
-            if host.orphans.iter().any(|kept| kept.id == orphan.trim() && !kept.deleting) {
-                let cause =
-                    format!("its host has kept {orphan}; a running VM may use it, and the host's log says more");
-                return Err(Exit::Failed.because(cause));
-            }
-            output.one(&host)
-        }
+        Command::Drain { host, wait_flags } => drain(session, host, wait_flags).await,
+        Command::Remove { host, force } => remove(session, host, force).await,
+        Command::DeleteOrphan { host, orphan, wait_flags } => delete_orphan(session, host, &orphan, wait_flags).await,
     }
+}
+
+async fn drain(session: &Session, host: String, wait_flags: WaitFlags) -> Result {
+    let host = call!(session.client, HostServiceClient.drain_host, DrainHostRequest { host }).await?;
+    let is_drained = |host: &Host| host.active_spot_vms + host.departures == 0;
+    let goal = "its spot VMs have stopped and everything movable has moved";
+    let host = wait_for_host(session, host, wait_flags, goal, is_drained).await?;
+
+    let stopped_vms = host.vms - host.active_vms;
+    if is_drained(&host) && stopped_vms + host.volumes + host.shares > 0 {
+        eprintln!(
+            "These stay on the host, because they are in use, fit on no other host, or failed to \
+             move: {stopped_vms} stopped VMs, {} volumes, {} shares.",
+            host.volumes, host.shares
+        );
+    }
+    if host.active_vms > host.active_spot_vms {
+        eprintln!("On-demand VMs go on running there: {}.", host.active_vms - host.active_spot_vms);
+    }
+    session.output.print_one(&host)
+}
+
+async fn remove(session: &Session, host: String, force: bool) -> Result {
+    let Host { id, name, vms, volumes, shares, .. } = get(session, host).await?;
+    let mut action = format!("remove the host {name} from the cloud");
+    if vms + volumes + shares > 0 {
+        action += &format!(", and give up its VMs ({vms}), volumes ({volumes}) and shares ({shares})");
+    }
+    session.output.confirm(&action)?;
+    let removed = call!(session.client, HostServiceClient.remove_host, RemoveHostRequest { host: id, force }).await?;
+    session.output.print_if_json(&removed)
+}
+
+async fn delete_orphan(session: &Session, host: String, orphan: &str, wait_flags: WaitFlags) -> Result {
+    session.output.confirm(&format!("delete the orphan {orphan} on {host}, with all files"))?;
+    let request = DeleteOrphanRequest { host, orphan: orphan.to_owned() };
+    let host = call!(session.client, HostServiceClient.delete_orphan, request).await?;
+    let is_done = |host: &Host| host.orphans.iter().all(|orphan| !orphan.deleting);
+    let host = wait_for_host(session, host, wait_flags, "the orphan is gone", is_done).await?;
+    if host.orphans.iter().any(|kept| kept.id == orphan.trim() && !kept.deleting) {
+        let cause = format!("the host did not delete {orphan}; a running VM may use it. The host's log says more");
+        return Err(Exit::Failed.because(cause));
+    }
+    session.output.print_one(&host)
 }
 
 async fn get(session: &Session, host: String) -> Result<Host> {
     Ok(call!(session.client, HostServiceClient.get_host, GetHostRequest { host }).await?)
 }
 
-async fn until(
+/// Polls the host until `is_done` holds. `goal` completes the sentence "waiting until ...".
+async fn wait_for_host(
     session: &Session,
     mut host: Host,
-    waiting: Waiting,
+    wait_flags: WaitFlags,
     goal: &str,
-    is_met: fn(&Host) -> bool,
+    is_done: fn(&Host) -> bool,
 ) -> Result<Host> {
-    let start = Instant::now();
-    if !(waiting.no_wait || is_met(&host)) {
-        eprintln!("{}: waiting until {goal}", host.name);
+    if wait_flags.no_wait || is_done(&host) {
+        return Ok(host);
     }
-    while !(waiting.no_wait || is_met(&host)) {
+    let start = Instant::now();
+    eprintln!("{}: waiting until {goal}", host.name);
+    while !is_done(&host) {
         if host.state() == host::State::Unreachable {
-            return Err(
-                Exit::Failed.because(format!("{} is unreachable; it gets the order when it is back", host.name))
-            );
+            let cause = format!("the host {} is unreachable; it carries out the request when it is back", host.name);
+            return Err(Exit::Failed.because(cause));
         }
-        if waiting.timeout.is_some_and(|limit| start.elapsed() >= limit) {
+        if wait_flags.timeout.is_some_and(|limit| start.elapsed() >= limit) {
             return Err(Exit::TimedOut.because(format!("timed out waiting until {goal}; the work goes on")));
         }
-        host = poll(POLL, async || get(session, host.id.clone()).await).await?;
+        host = poll(POLL_INTERVAL, async || get(session, host.id.clone()).await).await?;
     }
     Ok(host)
 }
 
 impl Show for Host {
     fn row(&self) -> Fields {
-        let (free, all) = (self.free.unwrap_or_default(), self.capacity.unwrap_or_default());
-        let sizes = |free, all| format!("{}/{}", format_mib(free), format_mib(all));
+        let free = self.free.unwrap_or_default();
+        let capacity = self.capacity.unwrap_or_default();
+        let format_sizes = |free, all| format!("{}/{}", format_mib(free), format_mib(all));
         let free_gpus = self.gpus.iter().filter(|gpu| gpu.state() == gpu::State::Free).count();
         let remark = match (self.orphans.is_empty(), self.warnings.is_empty()) {
             (false, _) => " (orphans)",
@@ -176,37 +207,36 @@ impl Show for Host {
         vec![
             ("Name", self.name.clone()),
             ("State", format!("{}{remark}", self.state().as_str_name())),
-            ("GPUs", crate::gpu::summary(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
+            ("GPUs", crate::gpu::summarize(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
             ("Free GPUs", format!("{free_gpus}/{}", self.gpus.len())),
-            ("Free vCPUs", format!("{}/{}", free.vcpus, all.vcpus)),
-            ("Free memory", sizes(free.memory_mib, all.memory_mib)),
+            ("Free vCPUs", format!("{}/{}", free.vcpus, capacity.vcpus)),
+            ("Free memory", format_sizes(free.memory_mib, capacity.memory_mib)),
             (
                 "Free disk",
-                if self.vmm == SIMULATED_VMM { "unlimited".into() } else { sizes(free.disk_mib, all.disk_mib) },
+                if self.vmm == SIMULATED_VMM {
+                    "unlimited".into()
+                } else {
+                    format_sizes(free.disk_mib, capacity.disk_mib)
+                },
             ),
         ]
     }
 
     fn details(&self) -> Fields {
-        let orphan = |orphan: &host::Orphan| {
+        let describe_orphan = |orphan: &host::Orphan| {
             let state = if orphan.running { "running" } else { "stopped" };
             let gpus = orphan.gpus.iter().map(|address| format!(", {address}")).collect::<String>();
             ("Orphan", format!("{} {} ({state}, {}{gpus})", orphan.id, orphan.name, format_mib(orphan.disk_mib)))
         };
+        let cordoned = match (self.draining, self.cordoned) {
+            (true, _) => "yes, and being drained",
+            (false, true) => "yes",
+            (false, false) => "",
+        };
         let more = vec![
-            ("VMs", format!("{}, of which {} hold a place", self.vms, self.active_vms)),
+            ("VMs", format!("{}, of which {} are active", self.vms, self.active_vms)),
             ("Storage", format!("{} volumes, {} shares", self.volumes, self.shares)),
-            (
-                "Cordoned",
-                if self.draining {
-                    "yes, and being drained"
-                } else if self.cordoned {
-                    "yes"
-                } else {
-                    ""
-                }
-                .to_owned(),
-            ),
+            ("Cordoned", cordoned.to_owned()),
             ("Version", self.version.clone()),
             ("Id", self.id.clone()),
             ("Pool", self.pool.clone()),
@@ -223,6 +253,6 @@ impl Show for Host {
             ("Images", self.images.join(", ")),
         ];
         let warnings = self.warnings.iter().map(|warning| ("Warning", warning.clone())).collect();
-        [self.row(), more, warnings, self.orphans.iter().map(orphan).collect()].concat()
+        [self.row(), more, warnings, self.orphans.iter().map(describe_orphan).collect()].concat()
     }
 }

@@ -1,4 +1,4 @@
-//! `gcloudctl image`.
+//! `gcloudctl image`, which lists, creates and uploads the templates for VMs' root disks.
 
 use std::fs;
 use std::path::PathBuf;
@@ -13,13 +13,15 @@ use gpucloud_api::v1::user::Role;
 use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
 use gpucloud_common::text::quoted;
-use gpucloud_common::units::format_mib;
 use gpucloud_common::{ids, invalid, paths};
+use serde::Serialize;
 
 use crate::error::{Exit, Result};
-use crate::output::{self, Fields, Show};
+use crate::output::{self, Fields, Show, size_or_blank};
 use crate::session::Session;
 use crate::{tenant, upload};
+
+const NO_COPY_NOTE: &str = " (no host has a copy)";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum FirmwareChoice {
@@ -28,131 +30,122 @@ pub enum FirmwareChoice {
 }
 
 #[derive(Args)]
-pub struct Audience {
-    /// Offer it to all tenants, in place of any public image of its name; for operators
+pub struct VisibilityFlags {
+    /// Make the image available to all tenants, replacing any public image of that name; operators only
     #[arg(long)]
     public: bool,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the tenant's images and the public ones
+    /// List the tenant's own images and the public images
     #[command(visible_alias = "ls")]
     List,
-    /// Show an image and its manifest
+    /// Show an image, with its driver and software versions
     Get {
+        /// The image's name or id
         image: String,
-        /// Print its packages instead, one a line
+        /// Print the image's packages instead, one on each line
         #[arg(long)]
         packages: bool,
     },
-    /// Make an image of a stopped VM's root disk, without the credentials in its users' homes
+    /// Create an image from a stopped VM's root disk, leaving out the credentials in its users' home directories
     Create {
+        /// A name for the image
         name: String,
+        /// The stopped VM whose root disk is copied
         #[arg(long, value_name = "VM")]
         from_vm: String,
-        /// Copy the disk as it is; whoever may use the image can then read those credentials
+        /// Copy the disk as it is; anyone who can use the image can then read the credentials on it
         #[arg(long)]
         keep_credentials: bool,
         #[command(flatten)]
-        audience: Audience,
+        visibility: VisibilityFlags,
     },
     /// Upload an image that `gpucloudd image build` has built on this machine
     Push {
-        /// Its name there
+        /// The name under which the image was built
         built: String,
-        /// Its name in the cloud [default: the same]
+        /// The image's name in the cloud [default: the name under which it was built]
         #[arg(long)]
         name: Option<String>,
         /// Where built images are kept [default: $GPUCLOUD_IMAGE_CACHE or ~/.cache/gpucloud/images]
         #[arg(long, value_name = "DIR")]
         image_cache: Option<PathBuf>,
         #[command(flatten)]
-        audience: Audience,
+        visibility: VisibilityFlags,
     },
-    /// Upload a distribution's cloud image, in qcow2 or raw
+    /// Upload a Linux distribution's cloud image, in qcow2 or raw format
     #[command(allow_missing_positional = true)]
     Import {
-        /// [default: after the file]
+        /// A name for the image [default: based on the file's name]
         name: Option<String>,
+        /// The disk image to upload
         file: PathBuf,
         /// The same as NAME
         #[arg(long = "name", conflicts_with = "name", value_name = "NAME")]
         name_flag: Option<String>,
-        /// What it boots through [default: bios if its first sector has boot code]
+        /// The firmware that boots the image [default: bios if its first sector has boot code, otherwise uefi]
         #[arg(long)]
         firmware: Option<FirmwareChoice>,
         #[command(flatten)]
-        audience: Audience,
+        visibility: VisibilityFlags,
     },
-    /// Delete an image; VMs that were made from it go on working
+    /// Delete an image; VMs that were made from it keep working
     #[command(visible_alias = "rm")]
-    Delete { image: String },
+    Delete {
+        /// The image's name or id
+        image: String,
+    },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::List => output.list(
+        Command::List => output.print_list(
             &list!(client, ImageServiceClient.list_images, ListImagesRequest, images).await?,
             "There is no image.",
         ),
-        Command::Get { image, packages: false } => output.one(&get(session, &image).await?),
+        Command::Get { image, packages: false } => output.print_one(&get(session, &image).await?),
         Command::Get { image, packages: true } => {
             let packages = get(session, &image).await?.manifest.unwrap_or_default().packages;
             let lines = String::from_iter(packages.iter().map(|package| format!("{package}\n")));
-            output.json_or(&packages, || output::write(gpucloud_common::text::printable(&lines).as_bytes()))
+            output.print_json_or(&packages, || output::write(gpucloud_common::text::printable(&lines).as_bytes()))
         }
-        Command::Create { name, from_vm: vm, keep_credentials, audience } => {
-            let copy = async {
-                let replies =
-                    call!(client, ImageServiceClient.capture_vm, CaptureVmRequest { vm, keep_credentials }).await?;
-                eprintln!("Copying its disk.");
-                let Uploaded { ticket, left_out } = upload::reply(replies).await?;
-                if !left_out.is_empty() {
-                    eprintln!(
-                        "These files may hold credentials, and are left out of the image (see --keep-credentials):"
-                    );
-                    left_out.iter().for_each(|path| eprintln!("  {path}"));
-                }
-                Ok(ticket)
-            };
-            create(session, name, audience, copy).await
+        Command::Create { name, from_vm: vm, keep_credentials, visibility } => {
+            create(session, name, visibility, capture_disk(session, vm, keep_credentials)).await
         }
-        Command::Push { built, name, image_cache, audience } => {
+        Command::Push { built, name, image_cache, visibility } => {
             let cache = image_cache.map_or_else(paths::image_cache, Ok)?;
             let found = fs::read(BuiltImage::path_in(&cache, &built)).ok();
             let image: BuiltImage = found.and_then(|json| serde_json::from_slice(&json).ok()).ok_or_else(|| {
-                invalid!("{} has no image {}; `gpucloudd image build` makes one", cache.display(), quoted(&built))
+                invalid!(
+                    "{} has no image {}; build it first with `gpucloudd image build`",
+                    cache.display(),
+                    quoted(&built)
+                )
             })?;
-            let files = image
-                .parts()
-                .iter()
-                .map(|part| upload::open(&BuiltImage::part_in(&cache, part)))
-                .collect::<Result<_>>()?;
-            create(
-                session,
-                name.unwrap_or(built),
-                audience,
-                upload::send(session, Kind::Parts, Some(image.manifest), files),
-            )
-            .await
+            let mut files = Vec::new();
+            for part in image.parts().iter() {
+                files.push(upload::open(&BuiltImage::part_in(&cache, part))?);
+            }
+            let upload = upload::send(session, Kind::Parts, Some(image.manifest), files);
+            create(session, name.unwrap_or(built), visibility, upload).await
         }
-        Command::Import { name, file, name_flag, firmware, audience } => {
-            let after_file = || ids::nearest_name(&file.file_stem()?.to_string_lossy());
-            let name = name.or(name_flag).or_else(after_file).unwrap_or_default();
-            let manifest = firmware.map(|choice| match choice {
+        Command::Import { name, file, name_flag, firmware, visibility } => {
+            let name_from_file = || ids::nearest_name(&file.file_stem()?.to_string_lossy());
+            let name = name.or(name_flag).or_else(name_from_file).unwrap_or_default();
+            let firmware = firmware.map(|choice| match choice {
                 FirmwareChoice::Bios => Firmware::Bios,
                 FirmwareChoice::Uefi => Firmware::Uefi,
             });
-            let manifest = manifest.map(|firmware| Manifest { firmware: firmware.into(), ..Manifest::default() });
-            create(session, name, audience, upload::send(session, Kind::Disk, manifest, vec![upload::open(&file)?]))
-                .await
+            let manifest = firmware.map(|firmware| Manifest { firmware: firmware.into(), ..Manifest::default() });
+            let upload = upload::send(session, Kind::Disk, manifest, vec![upload::open(&file)?]);
+            create(session, name, visibility, upload).await
         }
         Command::Delete { image } => {
             output.confirm(&format!("delete the image {}", get(session, &image).await?.name))?;
-            output.json_or(&call!(client, ImageServiceClient.delete_image, DeleteImageRequest { image }).await?, || {
-                Ok(())
-            })
+            let deleted = call!(client, ImageServiceClient.delete_image, DeleteImageRequest { image }).await?;
+            output.print_if_json(&deleted)
         }
     }
 }
@@ -161,11 +154,27 @@ pub async fn get(session: &Session, image: &str) -> Result<Image> {
     Ok(call!(session.client, ImageServiceClient.get_image, GetImageRequest { image: image.to_owned() }).await?)
 }
 
-/// The cloud checks the name and the role too, but only after all of the bytes.
+/// Has the VM's host copy its root disk, and returns the ticket that names the copy.
+async fn capture_disk(session: &Session, vm: String, keep_credentials: bool) -> Result<String> {
+    let replies =
+        call!(session.client, ImageServiceClient.capture_vm, CaptureVmRequest { vm, keep_credentials }).await?;
+    eprintln!("Copying the VM's disk.");
+    let Uploaded { ticket, left_out } = upload::await_reply(replies).await?;
+    if !left_out.is_empty() {
+        eprintln!("These files may hold credentials, and are left out of the image (see --keep-credentials):");
+        for path in &left_out {
+            eprintln!("  {path}");
+        }
+    }
+    Ok(ticket)
+}
+
+/// Creates an image from the bytes that `ticket` uploads or copies. The name and the user's role are checked first,
+/// because the cloud checks them only after it has all of the bytes.
 async fn create(
     session: &Session,
     name: String,
-    Audience { public }: Audience,
+    VisibilityFlags { public }: VisibilityFlags,
     ticket: impl Future<Output = Result<String>>,
 ) -> Result {
     ids::check_name("image", &name)?;
@@ -173,14 +182,29 @@ async fn create(
         return Err(Exit::Denied.because("only an operator can make a public image"));
     }
     if !public && get(session, &name).await.is_ok() {
-        Err(invalid!("the image {name} already exists; choose another name, or delete it first"))?;
+        return Err(invalid!("the image {name} already exists; choose another name, or delete it first").into());
     }
     let request = CreateImageRequest { name, ticket: ticket.await?, public };
-    session.output.one(&call!(session.client, ImageServiceClient.create_image, request).await?)
+    let image = call!(session.client, ImageServiceClient.create_image, request).await?;
+    session.output.print_one(&NewImage(image))
 }
 
-fn size(mib: u32) -> String {
-    if mib == 0 { String::new() } else { format_mib(mib) }
+/// An image that has just been created. Its host has not yet reported its copy, so `copies` is 0 although nothing is
+/// wrong.
+#[derive(Serialize)]
+#[serde(transparent)]
+struct NewImage(Image);
+
+impl Show for NewImage {
+    fn row(&self) -> Fields {
+        let mut fields = self.0.details();
+        for (label, value) in &mut fields {
+            if *label == "Source" {
+                *value = value.trim_end_matches(NO_COPY_NOTE).to_owned();
+            }
+        }
+        fields
+    }
 }
 
 impl Show for Image {
@@ -189,7 +213,7 @@ impl Show for Image {
         let source = match self.source() {
             _ if self.forbidden => "forbidden: not open source".to_owned(),
             Source::Recipe => "built at first use".to_owned(),
-            source if self.copies == 0 => format!("{}, but on no host", source.as_str_name().to_lowercase()),
+            source if self.copies == 0 => format!("{}{NO_COPY_NOTE}", source.as_str_name().to_lowercase()),
             source => source.as_str_name().to_lowercase(),
         };
         let driver = match manifest.driver() {
@@ -200,11 +224,11 @@ impl Show for Image {
             ("Name", self.name.clone()),
             ("Owner", if self.public { "public".to_owned() } else { self.owner.clone() }),
             ("Source", source),
-            ("Size", size(self.size_mib)),
+            ("Size", size_or_blank(self.size_mib)),
             ("Driver", driver.trim().to_owned()),
             ("CUDA", manifest.cuda_version),
             ("Kubernetes", manifest.kubernetes_version),
-            ("Serves", manifest.generations.join(", ")),
+            ("GPU generations", manifest.generations.join(", ")),
         ]
     }
 
@@ -214,15 +238,15 @@ impl Show for Image {
         let more = vec![
             ("Id", self.id.clone()),
             ("Digest", self.digest.clone()),
-            ("Least disk", size(self.min_disk_mib)),
-            ("Boots through", only_if(manifest.has_firmware(), manifest.firmware().as_str_name().to_owned())),
-            ("Closed software", only_if(manifest.proprietary, "yes".to_owned())),
+            ("Minimum disk", size_or_blank(self.min_disk_mib)),
+            ("Firmware", only_if(manifest.has_firmware(), manifest.firmware().as_str_name().to_owned())),
+            ("Proprietary software", only_if(manifest.proprietary, "yes".to_owned())),
             (
                 "Packages",
                 only_if(!manifest.packages.is_empty(), format!("{}; --packages lists them", manifest.packages.len())),
             ),
             ("Hosts that have it", only_if(self.copies > 0, self.copies.to_string())),
-            ("Age", output::age(self.create_time)),
+            ("Age", output::format_age(self.create_time)),
         ];
         [self.row(), more].concat()
     }

@@ -1,4 +1,8 @@
-//! gcloudctl: the command line of gpucloud.
+//! gcloudctl, the command line of gpucloud.
+//!
+//! Each group of commands has a module with a clap `Command` and a `run` function, which calls the public API through a
+//! [`Session`]. A resource implements [`output::Show`] to be printed as a table, and `-o json` prints the API's own
+//! message. The doc comments on commands and flags are their `--help` texts.
 
 mod backup;
 mod cluster;
@@ -7,6 +11,7 @@ mod context;
 mod controller;
 mod error;
 mod events;
+mod flags;
 mod gpu;
 mod host;
 mod image;
@@ -46,108 +51,108 @@ struct Cli {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    connection: session::Flags,
+    connection: session::ConnectionFlags,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Virtual machines
+    /// Create, start, stop and log in to virtual machines
     #[command(subcommand)]
     Vm(Box<vm::Command>),
-    /// Commands that run on VMs of their own, through the queue
+    /// Run a command on its own GPU VMs, which stop when it ends
     #[command(subcommand)]
     Job(Box<job::Command>),
-    /// Kubernetes clusters that VMs join by themselves
+    /// Manage Kubernetes clusters that use VMs as nodes
     #[command(subcommand)]
     Cluster(cluster::Command),
-    /// Like nodes of a cluster, which come and go with its pods
+    /// Manage autoscaling groups of identical Kubernetes nodes
     #[command(subcommand)]
-    NodePool(cluster::pool::Command),
-    /// What VMs boot from
+    NodePool(cluster::node_pool::Command),
+    /// Manage the images that VMs boot from
     #[command(subcommand)]
     Image(image::Command),
-    /// The VMs that wait for room
+    /// Show the VMs that are waiting for free capacity
     #[command(subcommand)]
     Queue(queue::Command),
-    /// How much a tenant and its users may have at once
+    /// Show and limit the GPUs and disk space of a tenant or a user
     #[command(subcommand)]
     Quota(quota::Command),
-    /// Disks that outlive VMs
+    /// Manage extra disks that outlive VMs
     #[command(subcommand)]
     Volume(storage::volume::Command),
-    /// Files that many VMs mount at once
+    /// Manage directories that many VMs can mount at once
     #[command(subcommand)]
     Share(storage::share::Command),
-    /// Network file systems that hold shares for many hosts
+    /// Register NFS or CephFS mounts, so that VMs on different hosts can use the same share
     #[command(subcommand)]
     Filesystem(storage::filesystem::Command),
-    /// The hosts of one provider, and what they earn
+    /// Manage pools of your own hosts, to rent out their GPUs
     #[command(subcommand)]
     Pool(market::pool::Command),
-    /// GPUs for rent
+    /// Find GPUs to rent, or set prices for your own
     #[command(subcommand)]
     Offer(market::offer::Command),
-    /// What a tenant has paid ahead
+    /// Show and record the money that a tenant has paid in advance
     #[command(subcommand)]
     Credit(market::credit::Command),
-    /// The most that a tenant spends in a month
+    /// Show and limit a tenant's monthly spending
     #[command(subcommand)]
-    Budget(market::credit::Budget),
-    /// What providers have been paid
+    Budget(market::credit::BudgetCommand),
+    /// Record payments to tenants that rent out GPUs
     #[command(subcommand)]
-    Payout(market::credit::Payout),
-    /// GPU-hours and their cost, by tenant, user and model
+    Payout(market::credit::PayoutCommand),
+    /// Show GPU-hours and their cost, by tenant, user and model
     Usage(market::statement::UsageArgs),
-    /// A tenant's charges and payments in one month
+    /// Show a tenant's charges and payments for one month
     Invoice(market::statement::InvoiceArgs),
-    /// Every entry that has moved money, for an operator
-    Ledger(market::Period),
-    /// The GPUs and their models
+    /// List every charge and payment in the cloud; operators only
+    Ledger(market::PeriodFlags),
+    /// List GPUs and their models, and take a GPU out of service
     #[command(subcommand)]
     Gpu(gpu::Command),
-    /// The machines that run VMs
+    /// Manage the machines that run VMs
     #[command(subcommand)]
     Host(host::Command),
-    /// Power limits that several hosts share
+    /// Manage power limits that several hosts share
     #[command(subcommand)]
     Circuit(power::Command),
-    /// The machines that keep the cloud's state
+    /// Manage the machines that store the cloud's state
     #[command(subcommand)]
     Controller(controller::Command),
-    /// What a further host or controller needs to join
+    /// Manage the tokens with which new hosts and controllers join the cloud
     #[command(subcommand)]
     JoinToken(join_token::Command),
-    /// Save the cloud's state and keys under a passphrase, for `gpucloudd restore`
+    /// Save the cloud's state and keys in an encrypted file, for `gpucloudd restore`
     Backup(backup::Args),
-    /// Say that the users and the books of a restored cloud are right again
+    /// After a restore, confirm that users and credit are correct, so that paused deletions and stops resume
     ConfirmRestore,
-    /// Groups that share hosts and nothing else
+    /// Manage tenants: teams or customers that are isolated from each other
     #[command(subcommand)]
     Tenant(tenant::Command),
-    /// The people and programs of a tenant
+    /// Manage a tenant's users and their roles
     #[command(subcommand)]
     User(user::Command),
-    /// What users sign in with
+    /// Manage the API tokens that users sign in with
     #[command(subcommand)]
     Token(token::Command),
-    /// Sign in with a token, and keep it as the current context
-    Login(context::Login),
-    /// The clouds and users that you have signed in as
+    /// Sign in with a token, and save it for later commands
+    Login(context::LoginArgs),
+    /// Switch between saved sign-ins, for different clouds or users
     #[command(subcommand)]
     Context(context::Command),
     /// Open the web console, signed in as you
     Console(console::Args),
-    /// Messages to your own server about preemptions, quarantines, lost hosts, low credit and timed deletions
+    /// Notify your own server of preemptions, quarantines, lost hosts, low credit and scheduled deletions
     #[command(subcommand)]
     Webhook(webhook::Command),
-    /// Who did what, the oldest first
+    /// Show the audit trail of who did what, oldest first
     Events(events::Args),
-    /// Public keys that open all of your VMs
+    /// Manage the public SSH keys that can log in to all of your VMs
     #[command(subcommand)]
     SshKey(ssh_key::Command),
     /// Set up plain ssh, rsync and VS Code to reach your VMs by name
     SshConfig(ssh::config::Args),
-    /// The cloud at a glance
+    /// Show a summary of the cloud, and who you are signed in as
     Status,
     /// Print the cloud's CA certificate, with which curl and other programs verify it
     Ca,
@@ -164,7 +169,7 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Vm(command) => vm::run(*command, &session()?).await,
         Command::Job(command) => job::run(*command, &session()?).await,
         Command::Cluster(command) => cluster::run(command, &session()?).await,
-        Command::NodePool(command) => cluster::pool::run(command, &session()?).await,
+        Command::NodePool(command) => cluster::node_pool::run(command, &session()?).await,
         Command::Image(command) => image::run(command, &session()?).await,
         Command::Volume(command) => storage::volume::run(command, &session()?).await,
         Command::Share(command) => storage::share::run(command, &session()?).await,
@@ -175,11 +180,11 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Pool(command) => market::pool::run(command, &session()?).await,
         Command::Offer(command) => market::offer::run(command, &session()?).await,
         Command::Credit(command) => market::credit::run(command, &session()?).await,
-        Command::Budget(command) => market::credit::budget(command, &session()?).await,
-        Command::Payout(command) => market::credit::pay_out(command, &session()?).await,
-        Command::Usage(args) => market::statement::usage(args, &session()?).await,
-        Command::Invoice(args) => market::statement::invoice(args, &session()?).await,
-        Command::Ledger(period) => market::statement::ledger(period, &session()?).await,
+        Command::Budget(command) => market::credit::run_budget(command, &session()?).await,
+        Command::Payout(command) => market::credit::run_payout(command, &session()?).await,
+        Command::Usage(args) => market::statement::print_usage(args, &session()?).await,
+        Command::Invoice(args) => market::statement::print_invoice(args, &session()?).await,
+        Command::Ledger(period) => market::statement::print_ledger(period, &session()?).await,
         Command::Gpu(command) => gpu::run(command, &session()?).await,
         Command::Host(command) => host::run(command, &session()?).await,
         Command::Controller(command) => controller::run(command, &session()?).await,
@@ -197,7 +202,7 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::SshKey(command) => ssh_key::run(command, &session()?).await,
         Command::SshConfig(args) => ssh::config::run(args, &session()?).await,
         Command::Status => status::run(&session()?).await,
-        Command::Ca => status::ca(&session()?).await,
+        Command::Ca => status::print_ca(&session()?).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "gcloudctl", &mut script);
@@ -210,6 +215,6 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let code = run(Cli::parse()).await.map_or_else(error::Error::report, |()| 0);
-    // Returning would wait for a thread that is reading stdin.
+    // Returning from `main` would wait for any thread that is still reading stdin.
     std::process::exit(code);
 }

@@ -1,4 +1,5 @@
-//! Data goes to stdout, as a table or as the API's JSON. Questions go to stderr.
+//! Prints results and asks for confirmation. Data goes to stdout, as a table or as the API's JSON. Questions, progress
+//! and hints go to stderr, so that scripts can read stdout.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -7,7 +8,7 @@ use clap::{Args, ValueEnum};
 use comfy_table::{Table, presets};
 use gpucloud_api::Timestamp;
 use gpucloud_common::text::printable;
-use gpucloud_common::units::format_duration;
+use gpucloud_common::units::{format_duration, format_mib};
 use serde::Serialize;
 
 use crate::error::{Exit, Result};
@@ -24,7 +25,7 @@ pub struct Output {
     /// How to print data
     #[arg(short = 'o', long = "output", global = true, default_value = "table")]
     format: Format,
-    /// Do not ask before deleting
+    /// Do not ask for confirmation, for example before deleting
     #[arg(short, long, global = true)]
     yes: bool,
 }
@@ -32,12 +33,12 @@ pub struct Output {
 /// Labels and their values.
 pub type Fields = Vec<(&'static str, String)>;
 
-/// How a resource appears to people.
+/// How a resource is printed as a table.
 pub trait Show: Serialize {
-    /// Its row in a list.
+    /// Returns the resource's row in a list.
     fn row(&self) -> Fields;
 
-    /// All of it, when it is shown alone. Empty values are left out.
+    /// Returns the fields that are printed when the resource is shown alone. Empty values are left out.
     fn details(&self) -> Fields {
         self.row()
     }
@@ -53,7 +54,9 @@ fn write_table(rows: impl Iterator<Item = Vec<String>>) -> Result {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     table.add_rows(rows.map(|row| row.into_iter().map(|cell| printable(&cell).replace(['\n', '\t'], " "))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     write(format!("{}\n", table.trim_fmt()).as_bytes())
 }
 
@@ -62,40 +65,49 @@ impl Output {
         self.format == Format::Json
     }
 
-    /// Prints `value` as JSON if that was asked for, and calls `for_people` if not.
-    pub fn json_or<T: Serialize + ?Sized>(self, value: &T, for_people: impl FnOnce() -> Result) -> Result {
+    /// Prints `value` with `-o json`, and otherwise calls `print_text`.
+    pub fn print_json_or<T: Serialize + ?Sized>(self, value: &T, print_text: impl FnOnce() -> Result) -> Result {
         if !self.is_json() {
-            return for_people();
+            return print_text();
         }
         write(format!("{}\n", serde_json::to_string_pretty(value).map_err(io::Error::other)?).as_bytes())
     }
 
-    pub fn one(self, item: &impl Show) -> Result {
-        let filled = item.details().into_iter().filter(|(_, value)| !value.is_empty());
-        self.json_or(item, || write_table(filled.map(|(label, value)| vec![format!("{label}:"), value])))
+    /// Prints `value` with `-o json`, and otherwise nothing.
+    pub fn print_if_json<T: Serialize + ?Sized>(self, value: &T) -> Result {
+        self.print_json_or(value, || Ok(()))
     }
 
-    pub fn list(self, items: &[impl Show], if_empty: &str) -> Result {
-        self.json_or(items, || {
+    pub fn print_one(self, item: &impl Show) -> Result {
+        let filled = item.details().into_iter().filter(|(_, value)| !value.is_empty());
+        self.print_json_or(item, || write_table(filled.map(|(label, value)| vec![format!("{label}:"), value])))
+    }
+
+    /// Prints a table, or `if_empty` on stderr when there are no items.
+    pub fn print_list(self, items: &[impl Show], if_empty: &str) -> Result {
+        self.print_json_or(items, || {
             let Some(first) = items.first() else {
                 eprintln!("{if_empty}");
                 return Ok(());
             };
             let header = first.row().iter().map(|(label, _)| label.to_uppercase()).collect();
-            let cell = |(_, value): (_, String)| if value.is_empty() { "-".to_owned() } else { value };
-            write_table([header].into_iter().chain(items.iter().map(|item| item.row().into_iter().map(cell).collect())))
+            let to_cell = |(_, value): (_, String)| if value.is_empty() { "-".to_owned() } else { value };
+            let rows = items.iter().map(|item| item.row().into_iter().map(to_cell).collect());
+            write_table([header].into_iter().chain(rows))
         })
     }
 
-    /// `action` completes "This will ...".
+    /// Asks the user to confirm, unless `--yes` was given. `action` completes the sentence "This will ...".
     pub fn confirm(self, action: &str) -> Result {
         if self.yes {
             return Ok(());
         }
         if !io::stdin().is_terminal() {
-            return Err(Exit::Usage.because(format!("this would {action}, and there is no terminal to ask; add -y")));
+            return Err(Exit::Usage.because(format!(
+                "this would {action}, and there is no terminal to ask for confirmation; add -y to confirm"
+            )));
         }
-        eprint!("This will {action}. Go on? [y/N] ");
+        eprint!("This will {action}. Continue? [y/N] ");
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
         match answer.trim().to_lowercase().as_str() {
@@ -105,12 +117,29 @@ impl Output {
     }
 }
 
-pub fn age(time: Option<Timestamp>) -> String {
-    let seconds = time.map(|time| jiff::Timestamp::now().as_second() - time.seconds);
-    seconds.map(|seconds| format_duration(Duration::from_secs(seconds.try_into().unwrap_or(0)))).unwrap_or_default()
+/// Prints warnings from the cloud, without any control characters in them.
+pub fn print_warnings(warnings: &[String]) {
+    for warning in warnings {
+        eprintln!("warning: {}", printable(warning));
+    }
 }
 
-pub fn time(time: Option<Timestamp>) -> String {
+pub fn yes_or_no(is_true: bool) -> String {
+    if is_true { "yes" } else { "no" }.to_owned()
+}
+
+/// Formats a size, or returns an empty text for 0, which the API uses for an unknown size.
+pub fn size_or_blank(mib: u32) -> String {
+    if mib == 0 { String::new() } else { format_mib(mib) }
+}
+
+pub fn format_age(time: Option<Timestamp>) -> String {
+    let Some(time) = time else { return String::new() };
+    let seconds = jiff::Timestamp::now().as_second() - time.seconds;
+    format_duration(Duration::from_secs(seconds.try_into().unwrap_or(0)))
+}
+
+pub fn format_time(time: Option<Timestamp>) -> String {
     time.and_then(|time| jiff::Timestamp::from_second(time.seconds).ok())
         .map(|time| time.to_string())
         .unwrap_or_default()

@@ -1,3 +1,5 @@
+//! `gcloudctl queue`, which lists the VMs that are waiting for capacity or quota.
+
 use clap::Subcommand;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{ListQueueRequest, QueueEntry};
@@ -9,13 +11,13 @@ use crate::session::Session;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the VMs that wait, in their order; `vm update --priority` changes that, and `vm stop` takes one out
+    /// List the waiting VMs in order; `vm update --priority` reorders them, and `vm stop` removes a VM from the queue
     #[command(visible_alias = "ls")]
     List,
 }
 
 pub async fn run(Command::List: Command, Session { client, output, .. }: &Session) -> Result {
-    output.list(
+    output.print_list(
         &list!(client, VmServiceClient.list_queue, ListQueueRequest, entries).await?,
         "Nothing waits in the queue.",
     )
@@ -24,17 +26,15 @@ pub async fn run(Command::List: Command, Session { client, output, .. }: &Sessio
 impl Show for QueueEntry {
     fn row(&self) -> Fields {
         let more = if self.vms.len() > 1 { format!(" and {} more", self.vms.len() - 1) } else { String::new() };
+        let gpu_request = self.gpu_request.clone().unwrap_or_default();
         vec![
             ("Position", self.position.to_string()),
             ("Name", format!("{}{more}", self.name)),
             ("Tenant", self.tenant.clone()),
             ("Owner", self.owner.clone()),
-            (
-                "GPUs",
-                format!("{}{}", self.gpu_request.clone().unwrap_or_default(), if self.spot { ", spot" } else { "" }),
-            ),
+            ("GPUs", format!("{gpu_request}{}", if self.spot { ", spot" } else { "" })),
             ("Priority", self.priority.to_string()),
-            ("Waited", output::age(self.queue_time)),
+            ("Waited", output::format_age(self.queue_time)),
             ("Waits for", self.waiting_for.clone()),
         ]
     }

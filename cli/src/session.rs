@@ -1,4 +1,4 @@
-//! A command's connection to the cloud.
+//! A command's connection to the cloud: the flags that choose a token, and the client that uses it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -13,17 +13,17 @@ use crate::output::Output;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Connection")]
-pub struct Flags {
+pub struct ConnectionFlags {
     /// A config file, such as a controller's admin.toml [env: GCLOUDCTL_CONFIG]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// An API token; other users can see flags, so prefer the variable [env: GCLOUDCTL_TOKEN]
+    /// An API token; prefer the variable, because other users of this machine can see flags [env: GCLOUDCTL_TOKEN]
     #[arg(long, global = true)]
     token: Option<String>,
-    /// Controller addresses to use in place of the token's [env: GCLOUDCTL_ENDPOINT]
+    /// Connect to these controllers, instead of the addresses in the token [env: GCLOUDCTL_ENDPOINT]
     #[arg(long, global = true, value_name = "HOST:PORT")]
     endpoint: Option<String>,
-    /// Which of your tenants to act in
+    /// The tenant to act in, if you have several
     #[arg(long, global = true, value_name = "NAME")]
     tenant: Option<String>,
 }
@@ -31,16 +31,43 @@ pub struct Flags {
 pub struct Session {
     pub client: Client,
     pub output: Output,
-    /// With the flags and variables applied.
+    /// The token, endpoint and tenant, with the flags and environment variables applied.
     pub context: Context,
-    /// Where the token came from, if from a file.
+    /// The file that the token came from, if any.
     pub config_file: Option<PathBuf>,
-    /// The file with the controllers' addresses, and what it held at the start.
-    memory: Option<(PathBuf, String)>,
+    endpoint_cache: Option<EndpointCache>,
     _ca: Option<CaMemory>,
 }
 
-impl Flags {
+/// The file that remembers a cloud's controllers between commands. A token holds only the addresses of the day on which
+/// it was made.
+struct EndpointCache {
+    path: PathBuf,
+    /// The file's content when the command started: one address on each line, the preferred address first.
+    content: String,
+}
+
+impl EndpointCache {
+    fn load(token: &Token) -> Option<Self> {
+        let path = paths::client_cache().ok()?.join(hex::encode(&token.cloud_pin()[..16]));
+        let content = fs::read_to_string(&path).unwrap_or_default();
+        Some(Self { path, content })
+    }
+
+    /// Failures are ignored, because the cache only saves a later command some time, or the need for --endpoint.
+    fn save_if_changed(&self, endpoints: &[String]) {
+        let content = endpoints.join("\n");
+        let is_worth_keeping = endpoints.len() > 1 || !self.content.is_empty();
+        if is_worth_keeping && content != self.content {
+            if let Some(directory) = self.path.parent() {
+                files::create_private_dir(directory).ok();
+            }
+            files::write_private(&self.path, content).ok();
+        }
+    }
+}
+
+impl ConnectionFlags {
     pub fn choices(&self) -> Choices {
         let Self { config, token, endpoint, tenant } = self.clone();
         Choices { config, token, endpoint, tenant }
@@ -48,22 +75,21 @@ impl Flags {
 }
 
 impl Session {
-    pub fn open(flags: &Flags, output: Output) -> Result<Self> {
+    pub fn open(flags: &ConnectionFlags, output: Output) -> Result<Self> {
         let (context, config_file) = flags.choices().context()?;
-        let client = Client::new(&context)?.with_warnings(crate::warning::show);
-        // A token has the addresses of the day that it was made, so those learned since are kept beside it.
+        let client = Client::new(&context)?.with_warnings(crate::warning::print_unless_repeated);
         let token: Token = context.token.parse()?;
-        let pin = context.endpoint.is_none().then(|| token.cloud_pin());
-        let memory = pin.zip(paths::client_cache().ok()).map(|(pin, cache)| cache.join(hex::encode(&pin[..16])));
-        let remembered = memory.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-        client.dialer.learn(remembered.lines());
-        remembered.lines().rev().for_each(|endpoint| client.dialer.prefer(endpoint));
-        let memory = memory.map(|path| (path, remembered));
+        let endpoint_cache = if context.endpoint.is_none() { EndpointCache::load(&token) } else { None };
+        let cached = endpoint_cache.as_ref().map_or("", |cache| &cache.content);
+        client.dialer.learn(cached.lines());
+        for endpoint in cached.lines().rev() {
+            client.dialer.prefer(endpoint);
+        }
         let ca = CaMemory::recall(&token, &client.dialer.credentials.trust);
-        Ok(Self { client, _ca: ca, output, context, config_file, memory })
+        Ok(Self { client, _ca: ca, output, context, config_file, endpoint_cache })
     }
 
-    /// One that names this tenant, whatever the flags say.
+    /// Returns a client that acts in this tenant, whatever the flags say.
     pub fn client_in(&self, tenant: String) -> Result<Client> {
         Ok(self.client.clone().in_tenant(Some(&tenant))?)
     }
@@ -71,12 +97,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let now = self.client.dialer.endpoints();
-        let is_news = |before: &str| (now.len() > 1 || !before.is_empty()) && before != now.join("\n");
-        if let Some((path, _)) = self.memory.as_ref().filter(|(_, before)| is_news(before)) {
-            // It only saves a later command some time, or the need for --endpoint.
-            path.parent().map(files::create_private_dir);
-            files::write_private(path, now.join("\n")).ok();
+        if let Some(cache) = &self.endpoint_cache {
+            cache.save_if_changed(&self.client.dialer.endpoints());
         }
     }
 }

@@ -1,3 +1,5 @@
+//! `gcloudctl ssh-key`, which manages the public keys that can log in to all of the user's VMs.
+
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
@@ -13,12 +15,12 @@ use crate::session::Session;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add a public key; running VMs get it too
+    /// Add a public key; your running VMs get it too
     #[command(visible_alias = "create", allow_missing_positional = true)]
     Add {
-        /// A name for the key [default: made up]
+        /// A name for the key [default: generated]
         name: Option<String>,
-        /// Such as ~/.ssh/id_ed25519.pub, or - for stdin
+        /// The public key, such as ~/.ssh/id_ed25519.pub, or - for stdin
         file: PathBuf,
         /// The same as NAME
         #[arg(long = "name", conflicts_with = "name", value_name = "NAME")]
@@ -27,21 +29,29 @@ pub enum Command {
     /// List your keys
     #[command(visible_alias = "ls")]
     List,
-    /// Remove a key; running VMs lose it too
+    /// Remove a key; it is removed from your running VMs too
     #[command(visible_alias = "rm")]
-    Delete { ssh_key: String },
+    Delete {
+        /// The key's name, from `gcloudctl ssh-key list`
+        ssh_key: String,
+    },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Add { name, file, name_flag } => {
-            output.one(&add(session, name.or(name_flag).unwrap_or_default(), read(&file)?.join("\n")).await?)
+            let public_key = read_public_keys(&file)?.join("\n");
+            output.print_one(&add(session, name.or(name_flag).unwrap_or_default(), public_key).await?)
         }
-        Command::List => output.list(&all(session).await?, "You have no keys, and `gcloudctl vm ssh` needs none."),
+        Command::List => output.print_list(
+            &list_all(session).await?,
+            "You have no keys, and `gcloudctl vm ssh` needs none. To use your own: \
+             gcloudctl ssh-key add ~/.ssh/id_ed25519.pub",
+        ),
         Command::Delete { ssh_key } => {
             output.confirm(&format!("remove the key {ssh_key} from all of your VMs"))?;
             let deleted = call!(client, SshKeyServiceClient.delete_ssh_key, DeleteSshKeyRequest { ssh_key }).await?;
-            output.json_or(&deleted, || Ok(()))
+            output.print_if_json(&deleted)
         }
     }
 }
@@ -50,12 +60,12 @@ pub async fn add(session: &Session, name: String, public_key: String) -> Result<
     Ok(call!(session.client, SshKeyServiceClient.add_ssh_key, AddSshKeyRequest { name, public_key }).await?)
 }
 
-pub async fn all(session: &Session) -> Result<Vec<SshKey>> {
+pub async fn list_all(session: &Session) -> Result<Vec<SshKey>> {
     Ok(list!(session.client, SshKeyServiceClient.list_ssh_keys, ListSshKeysRequest, ssh_keys).await?)
 }
 
-/// Parsed here, so that a private key given by mistake never leaves this machine.
-pub fn read(file: &Path) -> Result<Vec<String>> {
+/// Reads the keys in a file. They are parsed here, so that a private key given by mistake never leaves this machine.
+pub fn read_public_keys(file: &Path) -> Result<Vec<String>> {
     let content = text::read_file_or_stdin(file)?;
     let keys = parse_public_keys(&content).map_err(|cause| invalid!("{}: {cause}", file.display()))?;
     Ok(keys.into_iter().map(|key| key.line).collect())
@@ -66,7 +76,7 @@ impl Show for SshKey {
         vec![
             ("Name", self.name.clone()),
             ("Fingerprint", self.fingerprint.clone()),
-            ("Age", output::age(self.create_time)),
+            ("Age", output::format_age(self.create_time)),
         ]
     }
 }

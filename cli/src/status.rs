@@ -1,3 +1,5 @@
+//! `gcloudctl status` and `ca`, which both print parts of the cloud's status.
+
 use std::time::Duration;
 
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
@@ -10,12 +12,12 @@ use crate::output::{self, Fields, Show};
 use crate::session::Session;
 
 pub async fn run(session: &Session) -> Result {
-    session.output.one(&call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?)
+    session.output.print_one(&call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?)
 }
 
-pub async fn ca(session: &Session) -> Result {
+pub async fn print_ca(session: &Session) -> Result {
     let pem = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.ca_certificate;
-    session.output.json_or(&serde_json::json!({"ca_certificate": pem}), || output::write(pem.as_bytes()))
+    session.output.print_json_or(&serde_json::json!({"ca_certificate": pem}), || output::write(pem.as_bytes()))
 }
 
 impl Show for CloudStatus {
@@ -26,7 +28,7 @@ impl Show for CloudStatus {
             Controller { voter: false, .. } => " (learner)",
             _ => "",
         };
-        let controller = |c: &Controller| format!("{}{}", c.address, note(c));
+        let describe_controller = |controller: &Controller| format!("{}{}", controller.address, note(controller));
         let duration = |seconds: u32| format_duration(Duration::from_secs(seconds.into()));
         let percent = |basis_points: u32| format!("{}%", f64::from(basis_points) / 100.0);
         let settings = vec![
@@ -35,7 +37,7 @@ impl Show for CloudStatus {
                 "You",
                 format!("{}, {} in the tenant {}", self.user, self.role().as_str_name().to_lowercase(), self.tenant),
             ),
-            ("Controllers", self.controllers.iter().map(controller).collect::<Vec<_>>().join(", ")),
+            ("Controllers", self.controllers.iter().map(describe_controller).collect::<Vec<_>>().join(", ")),
             ("Hosts", format!("{} of {} ready", self.ready_hosts, self.hosts)),
             ("GPUs", format!("{} of {} free", self.free_gpus, self.gpus)),
             ("VMs", format!("{} of {} running", self.running_vms, self.vms)),
@@ -52,7 +54,7 @@ impl Show for CloudStatus {
             ("Jobs are kept for", duration(self.job_retention_s)),
         ];
         let deletions = self.deletions.iter().map(|Deletion { kind, name, delete_time, reason, .. }| {
-            ("To be deleted", format!("the {kind} {name} at {}, because {reason}", output::time(*delete_time)))
+            ("To be deleted", format!("the {kind} {name} at {}, because {reason}", output::format_time(*delete_time)))
         });
         settings.into_iter().chain(deletions).collect()
     }

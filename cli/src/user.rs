@@ -1,3 +1,5 @@
+//! `gcloudctl user`, which manages a tenant's users, their roles, and what removed users leave behind.
+
 use clap::{Subcommand, ValueEnum};
 use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::*;
@@ -11,20 +13,22 @@ use crate::session::Session;
 pub enum Role {
     /// Runs the cloud, and is an admin of every tenant
     Operator = user::Role::Operator as isize,
-    /// Manages the tenant's users, and all that is in it
+    /// Manages the tenant's users and everything in the tenant
     Admin = user::Role::Admin as isize,
-    /// Sees all that is in the tenant, and changes its own
+    /// Sees everything in the tenant, and creates and changes their own resources
     Member = user::Role::Member as isize,
-    /// Sees all that is in the tenant
+    /// Sees everything in the tenant, and changes nothing
     Viewer = user::Role::Viewer as isize,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add a user to the tenant; `token create --user NAME` then lets it in
+    /// Add a user to the tenant; then give them a token from `token create --user NAME`
     #[command(visible_alias = "create")]
     Add {
+        /// A name for the user
         name: String,
+        /// What the user may do
         #[arg(long, default_value = "member", ignore_case = true)]
         role: Role,
     },
@@ -33,59 +37,67 @@ pub enum Command {
     List,
     /// Change a user's role
     Update {
+        /// The user's name or id
         user: String,
+        /// What the user may do
         #[arg(long, ignore_case = true)]
         role: Role,
     },
-    /// Take a user out of the tenant and out of its running VMs; what it owned stays
+    /// Remove a user from the tenant, and their SSH keys from its running VMs; what they owned is kept
     #[command(visible_aliases = ["rm", "delete"])]
-    Remove { user: String },
+    Remove {
+        /// The user's name or id
+        user: String,
+    },
     /// List the VMs, volumes, shares and clusters of removed users
     Leftovers,
     /// Make a user the owner of a VM, a volume, a share or a cluster
     Give {
+        /// The new owner's name or id
         user: String,
+        /// The kind of resource
         #[arg(value_parser = ["vm", "volume", "share", "cluster"])]
         kind: String,
+        /// The resource's name or id
         name: String,
     },
 }
 
 pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
-    let leftovers = || list!(client, UserServiceClient.list_leftovers, ListLeftoversRequest, leftovers);
+    let list_leftovers = || list!(client, UserServiceClient.list_leftovers, ListLeftoversRequest, leftovers);
     match command {
         Command::Add { name, role } => {
             let user = call!(client, UserServiceClient.add_user, AddUserRequest { name, role: role as i32 }).await?;
             if !user.other_tenants.is_empty() {
                 eprintln!(
-                    "This is the same {} as in {}, with the same tokens.",
+                    "The user {} is also in {}. Their existing tokens now work in this tenant too.",
                     user.name,
                     user.other_tenants.join(", ")
                 );
             }
-            output.one(&user)
+            output.print_one(&user)
         }
         Command::List => {
             let users = list!(client, UserServiceClient.list_users, ListUsersRequest, users).await?;
-            output.list(&users, "This tenant has no user. Add one: gcloudctl user add NAME")
+            output.print_list(&users, "This tenant has no user. Add one: gcloudctl user add NAME")
         }
         Command::Update { user, role } => {
             let request = UpdateUserRequest { user, role: role as i32 };
-            output.one(&call!(client, UserServiceClient.update_user, request).await?)
+            output.print_one(&call!(client, UserServiceClient.update_user, request).await?)
         }
         Command::Remove { user } => {
-            output.confirm(&format!("remove the user {user}, and end its access"))?;
+            output.confirm(&format!("remove the user {user}, and end their access"))?;
             let removed = call!(client, UserServiceClient.remove_user, RemoveUserRequest { user }).await?;
-            // An admin that has removed itself may no longer ask.
-            if let Ok(count @ 1..) = leftovers().await.map(|left| left.len()) {
-                eprintln!("Left without an owner: {count}. `gcloudctl user leftovers` lists them.");
+            // A failure is ignored, because admins who have removed themselves may no longer ask.
+            if let Ok(count @ 1..) = list_leftovers().await.map(|left| left.len()) {
+                eprintln!("Resources left without an owner: {count}. `gcloudctl user leftovers` lists them.");
             }
-            output.json_or(&removed, || Ok(()))
+            output.print_if_json(&removed)
         }
-        Command::Leftovers => output.list(&leftovers().await?, "No removed user has left anything."),
+        Command::Leftovers => output.print_list(&list_leftovers().await?, "No removed user has left anything."),
         Command::Give { user, kind, name } => {
             let request = SetOwnerRequest { kind, object: name, user };
-            output.one(&call!(client, UserServiceClient.set_owner, request).await?)
+            output.print_one(&call!(client, UserServiceClient.set_owner, request).await?)
         }
     }
 }

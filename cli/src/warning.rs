@@ -7,7 +7,7 @@ use gpucloud_common::{files, paths};
 
 const QUIET_TIME: Duration = Duration::from_secs(3600);
 
-pub fn show(warning: &str) {
+pub fn print_unless_repeated(warning: &str) {
     let Ok(cache) = paths::client_cache() else { return eprintln!("warning: {warning}") };
     let path = cache.join("warnings");
     let age = fs::metadata(&path).ok().and_then(|file| file.modified().ok()?.elapsed().ok());
@@ -17,6 +17,6 @@ pub fn show(warning: &str) {
         return;
     }
     eprintln!("warning: {warning}");
-    // Without the file, the warning is only shown more often.
+    // A failure to write is ignored, because the warning is then only shown more often.
     files::create_private_dir(&cache).and_then(|()| files::write_private(&path, format!("{shown}{warning}\n"))).ok();
 }

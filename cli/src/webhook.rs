@@ -1,3 +1,5 @@
+//! `gcloudctl webhook`, which has the cloud POST signed messages about events to the user's own server.
+
 use clap::Subcommand;
 use gpucloud_api::v1::webhook::Topic;
 use gpucloud_api::v1::webhook_service_client::WebhookServiceClient;
@@ -10,27 +12,34 @@ use crate::session::Session;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add one, and print the secret that signs its messages
+    /// Create a webhook, and print the secret that signs its messages
     Create {
+        /// A name for the webhook
         name: String,
-        /// Where to POST to
+        /// The URL to POST the messages to
         #[arg(long)]
         url: String,
-        /// Some of preemption, quarantine, host-lost and low-credit [default: all]
+        /// The topics to send: any of preemption, quarantine, host-lost, low-credit and deletion [default: all]
         #[arg(long, value_name = "TOPIC", value_delimiter = ',')]
         on: Vec<Topic>,
-        /// For an operator: the events of all tenants, and the cloud's own
+        /// Send the events of all tenants and of the cloud itself; operators only
         #[arg(long)]
         whole_cloud: bool,
     },
-    /// List them, with how their last messages fared
+    /// List the webhooks, with the result of their last delivery
     #[command(visible_alias = "ls")]
     List,
-    /// Send a message now
-    Test { webhook: String },
-    /// Remove one
+    /// Send a test message to a webhook now
+    Test {
+        /// The webhook's name or id
+        webhook: String,
+    },
+    /// Delete a webhook
     #[command(visible_alias = "rm")]
-    Delete { webhook: String },
+    Delete {
+        /// The webhook's name or id
+        webhook: String,
+    },
 }
 
 pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
@@ -38,21 +47,21 @@ pub async fn run(command: Command, Session { client, output, .. }: &Session) -> 
         Command::Create { name, url, on, whole_cloud } => {
             let request =
                 CreateWebhookRequest { name, url, topics: on.into_iter().map(Into::into).collect(), whole_cloud };
-            let made = call!(client, WebhookServiceClient.create_webhook, request).await?;
-            output.json_or(&made, || output::write(format!("{}\n", made.secret).as_bytes()))
+            let webhook = call!(client, WebhookServiceClient.create_webhook, request).await?;
+            output.print_json_or(&webhook, || output::write(format!("{}\n", webhook.secret).as_bytes()))
         }
         Command::List => {
             let webhooks = list!(client, WebhookServiceClient.list_webhooks, ListWebhooksRequest, webhooks).await?;
-            output.list(&webhooks, "There is no webhook. Add one: gcloudctl webhook create NAME --url URL")
+            output.print_list(&webhooks, "There is no webhook. Add one: gcloudctl webhook create NAME --url URL")
         }
         Command::Test { webhook } => {
             let reply = call!(client, WebhookServiceClient.test_webhook, TestWebhookRequest { webhook }).await?;
-            output.json_or(&reply, || output::write(b"It has arrived.\n"))
+            output.print_json_or(&reply, || output::write(b"The test message has arrived.\n"))
         }
         Command::Delete { webhook } => {
             output.confirm(&format!("delete the webhook {webhook}"))?;
             let deleted = call!(client, WebhookServiceClient.delete_webhook, DeleteWebhookRequest { webhook }).await?;
-            output.json_or(&deleted, || Ok(()))
+            output.print_if_json(&deleted)
         }
     }
 }
@@ -63,7 +72,7 @@ impl Show for Webhook {
             ("Name", self.name.clone()),
             ("To", self.origin.clone()),
             ("On", Topic::names(self.topics()) + if self.whole_cloud { " (whole cloud)" } else { "" }),
-            ("Last arrived", output::time(self.delivery_time)),
+            ("Last arrived", output::format_time(self.delivery_time)),
             ("Error", self.error.clone()),
         ]
     }

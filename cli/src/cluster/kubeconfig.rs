@@ -1,4 +1,4 @@
-//! `gcloudctl cluster kubeconfig`.
+//! `gcloudctl cluster kubeconfig`, which prints the user's credentials for kubectl.
 
 use gpucloud_api::v1::CreateKubeconfigRequest;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
@@ -12,10 +12,10 @@ pub async fn run(Session { client, output, .. }: &Session, cluster: String, ttl_
     let issued =
         call!(client, ClusterServiceClient.create_kubeconfig, CreateKubeconfigRequest { cluster, ttl_s }).await?;
     let file = issued.file(client.channel().await?.endpoint());
-    output.json_or(&issued, || {
+    output.print_json_or(&issued, || {
         eprintln!(
-            "Save this in a file, and set KUBECONFIG to its path. It works until {}.",
-            output::time(issued.expire_time)
+            "Save this output in a file, and set KUBECONFIG to the file's path. The kubeconfig works until {}.",
+            output::format_time(issued.expire_time)
         );
         output::write(file.as_bytes())
     })

@@ -1,7 +1,7 @@
-//! `gcloudctl cluster`.
+//! `gcloudctl cluster`, which manages a tenant's Kubernetes clusters.
 
 mod kubeconfig;
-pub mod pool;
+pub mod node_pool;
 mod show;
 pub mod wait;
 
@@ -18,120 +18,127 @@ use gpucloud_common::units::{parse_duration, parse_mib};
 
 use crate::error::Result;
 use crate::session::Session;
-use crate::wait::Waiting;
+use crate::wait::WaitFlags;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start a Kubernetes control plane in a VM, and wait until it answers
+    /// Create a Kubernetes cluster, with its control plane in a new VM, and wait until it is ready
     Create {
+        /// A name for the cluster
         name: String,
-        /// Of the control plane [default: 2]
+        /// The vCPUs of the control plane's VM [default: 2]
         #[arg(long, value_name = "N")]
         vcpus: Option<u32>,
-        /// Of the control plane [default: 2G]
+        /// The memory of the control plane's VM [default: 2G]
         #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
         memory: Option<u32>,
-        /// Of the control plane, which decides the version [default: kubernetes]
+        /// The image of the control plane's VM, which decides the Kubernetes version [default: kubernetes]
         #[arg(long)]
         image: Option<String>,
-        /// For all claims of the default StorageClass together [default: 10G]
+        /// The total space for PersistentVolumeClaims of the default StorageClass [default: 10G]
         #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
         storage: Option<u32>,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Let VMs join a cluster that you have made with kubeadm; run it again to renew the credential
+    /// Register your own kubeadm cluster, so that VMs can join it; run this again to renew the credentials
     Attach {
+        /// A name for the cluster in this cloud
         name: String,
-        /// With its certificates and its token or key inside it, or - for stdin
+        /// The cluster's kubeconfig, with the certificates and the token or key embedded, or - for stdin
         #[arg(long, value_name = "FILE")]
         kubeconfig: PathBuf,
-        /// [default: its current one]
+        /// The kubeconfig context to use [default: the kubeconfig's current context]
         #[arg(long)]
         context: Option<String>,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Print a kubeconfig of your own, which works wherever gcloudctl does
+    /// Print a kubeconfig for your user, which works on any machine where gcloudctl works
     Kubeconfig {
+        /// The cluster's name or id
         cluster: String,
-        /// From 10m to 7d [default: 12h]
+        /// How long the kubeconfig works, from 10m to 7d [default: 12h]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         ttl: Option<Duration>,
     },
     /// List the tenant's Kubernetes clusters
     #[command(visible_alias = "ls")]
     List,
-    /// Show a cluster with its pools, and each node's step and why it is stuck
-    Get { cluster: String },
-    /// Delete a cluster's VMs, the nodes first, and its volumes; claims that are marked Retain stay, and so does an attached cluster
+    /// Show a cluster with its node pools and nodes, and why any node is not ready
+    Get {
+        /// The cluster's name or id
+        cluster: String,
+    },
+    /// Delete a cluster with its VMs and volumes
+    ///
+    /// The nodes are deleted first. Claims that are marked Retain are kept. For an attached cluster, your own control
+    /// plane is left alone.
     #[command(visible_alias = "rm")]
     Delete {
+        /// The cluster's name or id
         cluster: String,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::Create { name, vcpus, memory: memory_mib, image, storage: storage_mib, waiting } => {
+        Command::Create { name, vcpus, memory: memory_mib, image, storage: storage_mib, wait_flags } => {
             let request =
                 CreateClusterRequest { name, vcpus, memory_mib, image: image.unwrap_or_default(), storage_mib };
             let cluster = call!(client, ClusterServiceClient.create_cluster, request).await?;
-            output.one(&wait::until_ready(session, waiting, cluster).await?)
+            output.print_one(&wait::until_cluster_ready(session, wait_flags, cluster).await?)
         }
-        Command::Attach { name, kubeconfig, context, waiting } => {
+        Command::Attach { name, kubeconfig, context, wait_flags } => {
             let kubeconfig = text::read_file_or_stdin(&kubeconfig)?;
             let request = AttachClusterRequest { name, kubeconfig, context: context.unwrap_or_default() };
             let cluster = call!(client, ClusterServiceClient.attach_cluster, request).await?;
-            output.one(&wait::until_ready(session, waiting, cluster).await?)
+            output.print_one(&wait::until_cluster_ready(session, wait_flags, cluster).await?)
         }
-        Command::Kubeconfig { cluster, ttl } => kubeconfig::run(session, cluster, ttl.map(seconds)).await,
-        Command::List => output.list(
+        Command::Kubeconfig { cluster, ttl } => kubeconfig::run(session, cluster, ttl.map(whole_seconds)).await,
+        Command::List => output.print_list(
             &list!(client, ClusterServiceClient.list_clusters, ListClustersRequest, clusters).await?,
             "There is no cluster. Create one: gcloudctl cluster create ml",
         ),
-        Command::Get { cluster } => output.one(&get(session, &cluster).await?),
-        Command::Delete { cluster, waiting } => {
-            let cluster = get(session, &cluster).await?;
-            let rest = if cluster.attached {
-                ""
-            } else {
-                ", its control plane and the data of all its claims, unless one is marked Retain"
-            };
-            output.confirm(&format!(
-                "delete the cluster {} with its {} nodes{rest}",
-                cluster.name,
-                cluster.nodes.len()
-            ))?;
-            let reply = call!(
-                client,
-                ClusterServiceClient.delete_cluster,
-                DeleteClusterRequest { cluster: cluster.id.clone() }
-            )
-            .await?;
-            let claims = GetVolumeRequest { volume: format!("{}-claims", cluster.name) };
-            let may_keep_claims = !cluster.attached && !waiting.no_wait;
-            wait::until_gone(session, waiting, cluster).await?;
-            let kept = call!(client, VolumeServiceClient.get_volume, claims).await.ok();
-            if let Some(Volume { name, .. }) =
-                kept.filter(|volume| may_keep_claims && volume.state() != volume::State::Deleting)
-            {
-                eprintln!(
-                    "The volume {name} is kept, because a claim is marked Retain or the cluster could not be asked. `gcloudctl volume delete {name}` deletes it."
-                );
-            }
-            output.json_or(&reply, || Ok(()))
-        }
+        Command::Get { cluster } => output.print_one(&get(session, &cluster).await?),
+        Command::Delete { cluster, wait_flags } => delete(session, &cluster, wait_flags).await,
     }
 }
 
-fn seconds(duration: Duration) -> u32 {
+async fn delete(session @ Session { client, output, .. }: &Session, name: &str, wait_flags: WaitFlags) -> Result {
+    let cluster = get(session, name).await?;
+    let mut action = format!("delete the cluster {} with its {} nodes", cluster.name, cluster.nodes.len());
+    if !cluster.attached {
+        action += ", its control plane and the data of all its claims, unless one is marked Retain";
+    }
+    output.confirm(&action)?;
+
+    let request = DeleteClusterRequest { cluster: cluster.id.clone() };
+    let reply = call!(client, ClusterServiceClient.delete_cluster, request).await?;
+    let claims_request = GetVolumeRequest { volume: format!("{}-claims", cluster.name) };
+    let may_keep_claims = !cluster.attached && !wait_flags.no_wait;
+    wait::until_deleted(session, wait_flags, cluster).await?;
+
+    if let Ok(claims) = call!(client, VolumeServiceClient.get_volume, claims_request).await
+        && may_keep_claims
+        && claims.state() != volume::State::Deleting
+    {
+        let name = claims.name;
+        eprintln!(
+            "The volume {name} is kept, because a claim is marked Retain or the cluster could not be \
+             asked. To delete it, run `gcloudctl volume delete {name}`."
+        );
+    }
+    output.print_if_json(&reply)
+}
+
+fn whole_seconds(duration: Duration) -> u32 {
     duration.as_secs().try_into().unwrap_or(u32::MAX)
 }
 
 async fn get(session: &Session, cluster: &str) -> Result<Cluster> {
-    Ok(call!(session.client, ClusterServiceClient.get_cluster, GetClusterRequest { cluster: cluster.to_owned() })
-        .await?)
+    let request = GetClusterRequest { cluster: cluster.to_owned() };
+    Ok(call!(session.client, ClusterServiceClient.get_cluster, request).await?)
 }

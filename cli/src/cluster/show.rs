@@ -1,3 +1,5 @@
+//! The tables and progress lines for clusters, node pools and nodes.
+
 use std::time::Duration;
 
 use gpucloud_api::v1::cluster_node::Step;
@@ -10,19 +12,22 @@ pub fn with_reason(text: String, reason: &str) -> String {
     if reason.is_empty() { text } else { format!("{text}: {reason}") }
 }
 
-pub fn node(node: &ClusterNode) -> String {
+/// Describes a node as "NAME is STEP", with the reason if there is one.
+pub fn describe_node(node: &ClusterNode) -> String {
     with_reason(format!("{} is {}", node.name, node.step().as_str_name()), &node.reason)
 }
 
-pub fn ready(nodes: &[ClusterNode]) -> usize {
+pub fn count_ready(nodes: &[ClusterNode]) -> usize {
     nodes.iter().filter(|node| node.step() == Step::Ready).count()
 }
 
-fn range(pool: &NodePool) -> String {
+/// Returns the range within which the node pool autoscales, or "off".
+fn format_scaling(pool: &NodePool) -> String {
     let scaling = pool.scaling.unwrap_or_default();
-    match scaling.autoscale() && scaling.min() < scaling.max() {
-        true => format!("{} to {}", scaling.min(), scaling.max()),
-        false => "off".to_owned(),
+    if scaling.autoscale() && scaling.min() < scaling.max() {
+        format!("{} to {}", scaling.min(), scaling.max())
+    } else {
+        "off".to_owned()
     }
 }
 
@@ -32,19 +37,22 @@ impl Show for Cluster {
             ("Name", self.name.clone()),
             ("State", self.state().as_str_name().to_owned()),
             ("Version", self.version.clone()),
-            ("Nodes ready", format!("{} of {}", ready(&self.nodes), self.nodes.len())),
-            ("Attached", if self.attached { "yes" } else { "no" }.to_owned()),
+            ("Nodes ready", format!("{} of {}", count_ready(&self.nodes), self.nodes.len())),
+            ("Attached", output::yes_or_no(self.attached)),
             ("Owner", self.owner.clone()),
-            ("Age", output::age(self.create_time)),
+            ("Age", output::format_age(self.create_time)),
         ]
     }
 
     fn details(&self) -> Fields {
-        let more = [("Id", self.id.clone()), ("Server", self.server.clone()), ("Reason", self.reason.clone())];
-        let pool =
-            |it: &NodePool| with_reason(format!("{}, size {}, scaling {}", it.name, it.size, range(it)), &it.reason);
-        let pools = self.node_pools.iter().map(|it| ("Pool", pool(it)));
-        self.row().into_iter().chain(more).chain(pools).chain(self.nodes.iter().map(|it| ("Node", node(it)))).collect()
+        let mut fields = self.row();
+        fields.extend([("Id", self.id.clone()), ("Server", self.server.clone()), ("Reason", self.reason.clone())]);
+        for pool in &self.node_pools {
+            let summary = format!("{}, size {}, scaling {}", pool.name, pool.size, format_scaling(pool));
+            fields.push(("Pool", with_reason(summary, &pool.reason)));
+        }
+        fields.extend(self.nodes.iter().map(|node| ("Node", describe_node(node))));
+        fields
     }
 }
 
@@ -54,27 +62,27 @@ impl Show for NodePool {
             ("Name", self.name.clone()),
             ("Cluster", self.cluster.clone()),
             ("GPUs", self.gpu_request.clone().unwrap_or_default().to_string()),
-            ("Spot", if self.spot { "yes" } else { "no" }.to_owned()),
-            ("Nodes ready", format!("{} of {}", ready(&self.nodes), self.size)),
-            ("Scaling", range(self)),
-            ("Age", output::age(self.create_time)),
+            ("Spot", output::yes_or_no(self.spot)),
+            ("Nodes ready", format!("{} of {}", count_ready(&self.nodes), self.size)),
+            ("Scaling", format_scaling(self)),
+            ("Age", output::format_age(self.create_time)),
         ]
     }
 
     fn details(&self) -> Fields {
-        let (settings, delay_s) =
-            (self.settings.clone().unwrap_or_default(), self.scaling.unwrap_or_default().scale_down_delay_s());
-        let more = [
+        let settings = self.settings.clone().unwrap_or_default();
+        let delay_s = self.scaling.unwrap_or_default().scale_down_delay_s();
+        let pods_per_gpu = if settings.gpu_replicas > 1 { settings.gpu_replicas.to_string() } else { String::new() };
+        let mut fields = self.row();
+        fields.extend([
             ("Id", self.id.clone()),
             ("Scales down after", format_duration(Duration::from_secs(delay_s.into()))),
             ("Labels", settings.labels.join(", ")),
             ("Taints", settings.taints.join(", ")),
-            (
-                "Pods for each GPU",
-                Some(settings.gpu_replicas).filter(|it| *it > 1).map(|it| it.to_string()).unwrap_or_default(),
-            ),
+            ("Pods for each GPU", pods_per_gpu),
             ("Reason", self.reason.clone()),
-        ];
-        self.row().into_iter().chain(more).chain(self.nodes.iter().map(|it| ("Node", node(it)))).collect()
+        ]);
+        fields.extend(self.nodes.iter().map(|node| ("Node", describe_node(node))));
+        fields
     }
 }

@@ -1,4 +1,4 @@
-//! Following a cluster or its nodes until they get somewhere.
+//! Waits for a cluster, a node pool or a node to become ready, and prints the progress.
 
 use std::time::Duration;
 
@@ -10,95 +10,107 @@ use gpucloud_common::text::printable;
 use super::show::{self, with_reason};
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::wait::{Waiting, poll};
+use crate::wait::{Abandoned, WaitFlags, poll};
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 fn describe(cluster: &Cluster) -> String {
     with_reason(format!("the cluster {} is {}", cluster.name, cluster.state().as_str_name()), &cluster.reason)
 }
 
-/// `awaited` says what is still missing, if anything is.
-async fn follow(
+/// Polls the cluster until `progress_of` returns `None`. Until then, `progress_of` says what is still missing.
+async fn poll_cluster(
     session: &Session,
-    waiting: Waiting,
+    wait_flags: WaitFlags,
     id: &str,
-    awaited: impl Fn(&Cluster) -> Result<Option<String>>,
+    progress_of: impl Fn(&Cluster) -> Result<Option<String>>,
 ) -> Result<Cluster> {
-    let (mut told, mut pause) = (String::new(), Duration::ZERO);
+    let mut last_progress = String::new();
+    let mut pause = Duration::ZERO;
     let wait = async {
         loop {
             let cluster = poll(pause, async || super::get(session, id).await).await?;
-            let Some(news) = awaited(&cluster)?.filter(|_| !waiting.no_wait) else { return Ok(cluster) };
-            if news != told {
-                eprintln!("{}", printable(&news));
+            let progress = match progress_of(&cluster)? {
+                Some(progress) if !wait_flags.no_wait => progress,
+                _ => return Ok(cluster),
+            };
+            if progress != last_progress {
+                eprintln!("{}", printable(&progress));
             }
-            (told, pause) = (news, POLL);
+            last_progress = progress;
+            pause = POLL_INTERVAL;
         }
     };
-    waiting.bound(wait).await.unwrap_or_else(|(exit, what)| {
-        Err(exit.because(format!("{what}; {told}. The work goes on, and `gcloudctl cluster get` shows it")))
+    wait_flags.with_timeout(wait).await.unwrap_or_else(|Abandoned { exit, reason }| {
+        Err(exit.because(format!(
+            "{reason}; {last_progress}. The work goes on; check it with `gcloudctl cluster get {id}`"
+        )))
     })
 }
 
-/// What there is to wait for, unless waiting will not help.
-fn readiness(cluster: &Cluster) -> Result<Option<String>> {
+/// Returns `None` if the cluster is ready, its progress if it is starting, and an error if waiting will not help.
+fn check_readiness(cluster: &Cluster) -> Result<Option<String>> {
     match cluster.state() {
         State::Ready => Ok(None),
         State::Starting if cluster.simulated => {
-            eprintln!("Its control plane is simulated, so it runs no Kubernetes and gets no nodes.");
+            eprintln!("The control plane is on a simulated host, so the cluster runs no Kubernetes and gets no nodes.");
             Ok(None)
         }
         State::Starting => Ok(Some(describe(cluster))),
-        _ => Err(Exit::Failed.because(format!("{}. It stays, and the cloud goes on trying", describe(cluster)))),
+        _ => {
+            Err(Exit::Failed.because(format!("{}. The cluster is kept, and the cloud keeps trying", describe(cluster))))
+        }
     }
 }
 
-pub async fn until_ready(session: &Session, waiting: Waiting, cluster: Cluster) -> Result<Cluster> {
-    if waiting.no_wait { Ok(cluster) } else { follow(session, waiting, &cluster.id, readiness).await }
+pub async fn until_cluster_ready(session: &Session, wait_flags: WaitFlags, cluster: Cluster) -> Result<Cluster> {
+    if wait_flags.no_wait { Ok(cluster) } else { poll_cluster(session, wait_flags, &cluster.id, check_readiness).await }
 }
 
-pub async fn until_gone(session: &Session, waiting: Waiting, cluster: Cluster) -> Result {
-    match follow(session, waiting, &cluster.id, |cluster| Ok(Some(describe(cluster)))).await {
+pub async fn until_deleted(session: &Session, wait_flags: WaitFlags, cluster: Cluster) -> Result {
+    match poll_cluster(session, wait_flags, &cluster.id, |cluster| Ok(Some(describe(cluster)))).await {
         Err(error) if error.exit != Exit::NotFound => Err(error),
         _ => Ok(()),
     }
 }
 
-pub async fn until_joined(session: &Session, waiting: Waiting, vm: &Vm) -> Result {
-    if waiting.no_wait || vm.cluster.is_empty() || vm.simulated {
+/// Waits until the VM is a ready node of its cluster, if it has a cluster.
+pub async fn until_joined(session: &Session, wait_flags: WaitFlags, vm: &Vm) -> Result {
+    if wait_flags.no_wait || vm.cluster.is_empty() || vm.simulated {
         return Ok(());
     }
-    let awaited = |cluster: &Cluster| match cluster.nodes.iter().find(|node| node.vm_id == vm.id) {
+    let progress_of = |cluster: &Cluster| match cluster.nodes.iter().find(|node| node.vm_id == vm.id) {
         Some(node) if node.step() == Step::Ready => Ok(None),
         Some(node) if matches!(node.step(), Step::Draining | Step::Leaving | Step::Stopped) => {
-            Err(Exit::Failed.because(show::node(node)))
+            Err(Exit::Failed.because(show::describe_node(node)))
         }
-        Some(node) => Ok(readiness(cluster)?.or(Some(show::node(node)))),
+        Some(node) => Ok(check_readiness(cluster)?.or(Some(show::describe_node(node)))),
         None => Err(Exit::NotFound.because(format!("the VM {} was deleted", vm.name))),
     };
-    follow(session, waiting, &vm.cluster, awaited).await.map(drop)
+    poll_cluster(session, wait_flags, &vm.cluster, progress_of).await.map(drop)
 }
 
-/// Until it has as many nodes as it keeps, and all are ready.
-pub async fn until_whole(session: &Session, waiting: Waiting, pool: NodePool) -> Result<NodePool> {
-    if waiting.no_wait {
+/// Waits until the node pool has its full number of nodes, and all of them are ready.
+pub async fn until_pool_ready(session: &Session, wait_flags: WaitFlags, pool: NodePool) -> Result<NodePool> {
+    if wait_flags.no_wait {
         return Ok(pool);
     }
-    let find = |cluster: &Cluster| {
-        let found = cluster.node_pools.iter().find(|it| it.id == pool.id).cloned();
+    let find_pool = |cluster: &Cluster| {
+        let found = cluster.node_pools.iter().find(|candidate| candidate.id == pool.id).cloned();
         found.ok_or_else(|| Exit::NotFound.because(format!("the node pool {} was deleted", pool.name)))
     };
-    let awaited = |cluster: &Cluster| {
-        let pool = find(cluster)?;
-        let (ready, late) = (show::ready(&pool.nodes), pool.nodes.iter().find(|node| node.step() != Step::Ready));
-        let progress =
-            with_reason(format!("{ready} of {} nodes are ready", pool.size), &late.map_or(pool.reason, show::node));
-        match late.is_none() && ready == pool.size as usize {
-            true => Ok(None),
-            false if cluster.state() == State::Ready => Ok(Some(progress)),
-            false => readiness(cluster),
+    let progress_of = |cluster: &Cluster| {
+        let pool = find_pool(cluster)?;
+        let ready = show::count_ready(&pool.nodes);
+        let unready_node = pool.nodes.iter().find(|node| node.step() != Step::Ready);
+        if unready_node.is_none() && ready == pool.size as usize {
+            return Ok(None);
         }
+        if cluster.state() != State::Ready {
+            return check_readiness(cluster);
+        }
+        let reason = unready_node.map_or(pool.reason, show::describe_node);
+        Ok(Some(with_reason(format!("{ready} of {} nodes are ready", pool.size), &reason)))
     };
-    find(&follow(session, waiting, &pool.cluster, awaited).await?)
+    find_pool(&poll_cluster(session, wait_flags, &pool.cluster, progress_of).await?)
 }

@@ -1,4 +1,4 @@
-//! `gcloudctl gpu`.
+//! `gcloudctl gpu`, which lists the fleet's GPUs and takes them out of service.
 
 mod show;
 
@@ -9,76 +9,84 @@ use gpucloud_api::v1::gpu::State;
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
-pub use show::{kind_name, summary};
+pub use show::{kind_name, summarize};
 
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::wait::{Waiting, poll};
+use crate::wait::{WaitFlags, poll};
 
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub struct Subject {
-    /// An address or an id, as HOST/ADDRESS where several hosts have it
+pub struct GpuArgs {
+    /// The GPU's PCI address or id; write HOST/ADDRESS if several hosts have that address
     gpu: String,
     #[command(flatten)]
-    waiting: Waiting,
+    wait_flags: WaitFlags,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List every GPU, who has it and how it was last cleaned
+    /// List every GPU, which VM has it, and how it was last cleaned
     #[command(visible_alias = "ls")]
     List,
-    /// Show one GPU, with its health
-    Get { gpu: String },
-    /// List the model names that --gpu knows
-    Models,
-    /// Keep new VMs off a GPU; a VM that has it keeps it, and is told
-    Quarantine {
+    /// Show a GPU and its health
+    Get {
+        /// The GPU's PCI address or id; write HOST/ADDRESS if several hosts have that address
         gpu: String,
-        /// Why; tenants see it
+    },
+    /// List the GPU model names that --gpu accepts
+    Models,
+    /// Keep new VMs off a GPU; a VM that already has the GPU keeps it, and gets a warning
+    Quarantine {
+        /// The GPU's PCI address or id; write HOST/ADDRESS if several hosts have that address
+        gpu: String,
+        /// The reason, which tenants can see
         #[arg(long)]
         reason: Option<String>,
     },
-    /// Test a quarantined or reclaimed GPU again, and offer it if it passes
+    /// Test a quarantined or reclaimed GPU, and make it available to VMs if it passes
     Release {
         #[command(flatten)]
-        subject: Subject,
-        /// Also let it change tenant, though it cannot be cleaned to the level that its host requires
+        target: GpuArgs,
+        /// Let another tenant have the GPU, even though it cannot be cleaned as well as its host requires
         #[arg(long)]
         forget_tenant: bool,
     },
-    /// Give a GPU back to its host's own driver, after the spot notice and a scrub
-    Reclaim(Subject),
+    /// Give a GPU back to its host's own driver; a VM that has it is stopped after the spot notice, and the GPU is
+    /// scrubbed
+    Reclaim(GpuArgs),
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::List => output.list(
+        Command::List => output.print_list(
             &list!(client, GpuServiceClient.list_gpus, ListGpusRequest, gpus).await?,
-            "No host offers a GPU. Start one with `gpucloudd up --gpus all`, or --emulate-gpus a6000x8 to try things.",
+            "No host offers a GPU. Start a host with `gpucloudd up --gpus all`. To try things \
+             without GPUs, use `gpucloudd up --emulate-gpus a6000x8`.",
         ),
-        Command::Get { gpu } => output.one(&get(session, gpu).await?),
+        Command::Get { gpu } => output.print_one(&get(session, gpu).await?),
         Command::Models => {
-            output.list(&list!(client, GpuServiceClient.list_gpu_models, ListGpuModelsRequest, models).await?, "")
+            output.print_list(&list!(client, GpuServiceClient.list_gpu_models, ListGpuModelsRequest, models).await?, "")
         }
         Command::Quarantine { gpu, reason } => {
             let request = QuarantineGpuRequest { gpu, reason: reason.unwrap_or_default() };
-            output.one(&call!(client, GpuServiceClient.quarantine_gpu, request).await?)
+            output.print_one(&call!(client, GpuServiceClient.quarantine_gpu, request).await?)
         }
-        Command::Release { subject: Subject { gpu, waiting }, forget_tenant } => {
+        Command::Release { target: GpuArgs { gpu, wait_flags }, forget_tenant } => {
             let gpu = call!(client, GpuServiceClient.release_gpu, ReleaseGpuRequest { gpu, forget_tenant }).await?;
-            let ends = [State::Free, State::Assigned, State::Reserved];
-            output.one(&until(session, gpu, waiting, &ends).await?)
+            let final_states = [State::Free, State::Assigned, State::Reserved];
+            output.print_one(&wait_for_state(session, gpu, wait_flags, &final_states).await?)
         }
-        Command::Reclaim(Subject { gpu, waiting }) => {
+        Command::Reclaim(GpuArgs { gpu, wait_flags }) => {
             let before = get(session, gpu.clone()).await?;
             if before.state() != State::Free && before.state() != State::Reclaimed {
-                output.confirm(&format!("stop any VM that has {}, spot or not, after its notice", before.address))?;
+                let address = before.address;
+                output
+                    .confirm(&format!("stop any VM that has the GPU {address}, spot or not, after the spot notice"))?;
             }
             let gpu = call!(client, GpuServiceClient.reclaim_gpu, ReclaimGpuRequest { gpu }).await?;
-            output.one(&until(session, gpu, waiting, &[State::Reclaimed]).await?)
+            output.print_one(&wait_for_state(session, gpu, wait_flags, &[State::Reclaimed]).await?)
         }
     }
 }
@@ -87,24 +95,27 @@ async fn get(session: &Session, gpu: String) -> Result<Gpu> {
     Ok(call!(session.client, GpuServiceClient.get_gpu, GetGpuRequest { gpu }).await?)
 }
 
-/// Waits until the host has carried an order out. Ending in quarantine is a failure.
-async fn until(session: &Session, mut gpu: Gpu, waiting: Waiting, ends: &[State]) -> Result<Gpu> {
-    let (started, mut shown) = (Instant::now(), None);
-    while !waiting.no_wait && (gpu.order_pending || !ends.contains(&gpu.state())) {
-        let now = gpucloud_common::text::describe(&gpu.address, gpu.state().as_str_name(), &gpu.reason);
+/// Waits until the host has carried out the order, and the GPU is in one of `final_states`. Quarantine is a failure.
+async fn wait_for_state(session: &Session, mut gpu: Gpu, wait_flags: WaitFlags, final_states: &[State]) -> Result<Gpu> {
+    let started = Instant::now();
+    let mut last_state = None;
+    while !wait_flags.no_wait && (gpu.order_pending || !final_states.contains(&gpu.state())) {
+        let description = gpucloud_common::text::describe(&gpu.address, gpu.state().as_str_name(), &gpu.reason);
         if gpu.state() == State::Unknown {
-            return Err(Exit::Failed.because(format!("{now}, as its host is unreachable. The order stands")));
+            return Err(Exit::Failed.because(format!(
+                "{description}, because its host is unreachable. The host carries out the request when it is back"
+            )));
         }
         if gpu.state() == State::Quarantined && !gpu.order_pending {
-            return Err(Exit::Failed.because(now));
+            return Err(Exit::Failed.because(description));
         }
-        if waiting.timeout.is_some_and(|limit| started.elapsed() >= limit) {
-            return Err(Exit::TimedOut.because(format!("timed out; {now}. The work goes on")));
+        if wait_flags.timeout.is_some_and(|limit| started.elapsed() >= limit) {
+            return Err(Exit::TimedOut.because(format!("timed out; {description}. The work goes on")));
         }
-        if shown.replace(gpu.state()).is_some_and(|before| before != gpu.state()) {
+        if last_state.replace(gpu.state()).is_some_and(|before| before != gpu.state()) {
             eprintln!("{} is {}", gpu.address, gpu.state().as_str_name());
         }
-        gpu = poll(POLL, async || get(session, format!("{}/{}", gpu.host, gpu.id)).await).await?;
+        gpu = poll(POLL_INTERVAL, async || get(session, format!("{}/{}", gpu.host, gpu.id)).await).await?;
     }
     Ok(gpu)
 }

@@ -1,4 +1,5 @@
-//! Follows a job and its log through the queue, its runs and failovers. Each read goes on where the last one ended.
+//! Follows a job and its log through the queue, restarts and controller failovers. Each read of the log resumes where
+//! the last read ended.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
@@ -18,71 +19,80 @@ use crate::output;
 use crate::session::Session;
 use crate::wait::poll;
 
-const POLL: Duration = Duration::from_secs(1);
-/// Of a line that is held back until it is whole.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A line is held back until it is complete, or until it is this long.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
+/// Where a job's output goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum To {
+pub enum LogTarget {
+    /// The job's stdout and stderr go to the same streams here.
     Streams,
+    /// Everything goes to stderr, because stdout is kept for JSON.
     Stderr,
+    /// Everything is collected, for [`LogPrinter::into_json`].
     Memory,
 }
 
+/// How far the log of one of the job's nodes has been read.
 #[derive(Default)]
-struct Node {
+struct NodeLog {
     rank: u32,
     offset: Cell<u64>,
-    /// What has not been printed, of stdout and of stderr.
-    held: RefCell<[Vec<u8>; 2]>,
+    /// The bytes of stdout and of stderr that have not been printed yet.
+    unprinted: RefCell<[Vec<u8>; 2]>,
 }
 
-pub struct Printer {
-    nodes: Vec<Node>,
-    to: To,
+pub struct LogPrinter {
+    nodes: Vec<NodeLog>,
+    destination: LogTarget,
 }
 
-impl Printer {
-    pub fn new(job: &Job, only: Option<u32>, to: To) -> Result<Self> {
+impl LogPrinter {
+    /// Covers the node with the rank `only_rank`, or else all nodes that have a VM.
+    pub fn new(job: &Job, only_rank: Option<u32>, destination: LogTarget) -> Result<Self> {
         let count = job.nodes.len() as u32;
-        if only.is_some_and(|rank| rank >= count) {
-            Err(invalid!("the ranks of this job's nodes are from 0 to {}", count - 1))?;
+        if only_rank.is_some_and(|rank| rank >= count) {
+            return Err(invalid!("the ranks of this job's nodes are from 0 to {}", count - 1).into());
         }
-        let is_wanted = |rank: &u32| only.map_or(!job.nodes[*rank as usize].is_empty(), |only| only == *rank);
-        Ok(Self { nodes: (0..count).filter(is_wanted).map(|rank| Node { rank, ..Node::default() }).collect(), to })
+        let is_wanted = |rank: &u32| match only_rank {
+            Some(only_rank) => only_rank == *rank,
+            None => !job.nodes[*rank as usize].is_empty(),
+        };
+        let nodes = (0..count).filter(is_wanted).map(|rank| NodeLog { rank, ..NodeLog::default() }).collect();
+        Ok(Self { nodes, destination })
     }
 
     pub fn into_json(self) -> Value {
-        let one = |node: Node| {
-            let [stdout, stderr] = node.held.into_inner().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let to_json = |node: NodeLog| {
+            let [stdout, stderr] =
+                node.unprinted.into_inner().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
             json!({"node": node.rank, "stdout": stdout, "stderr": stderr})
         };
-        self.nodes.into_iter().map(one).collect()
+        self.nodes.into_iter().map(to_json).collect()
     }
 
-    /// One node's bytes go out as they are. Of several, each line gets its rank.
-    fn print(&self, node: &Node, stderr: bool, data: &[u8], is_last: bool) -> Result {
-        let held = &mut node.held.borrow_mut()[usize::from(stderr)];
-        held.extend(data);
-        let bytes = match self.to {
-            To::Memory => return Ok(()),
-            _ if self.nodes.len() == 1 => std::mem::take(held),
-            _ => {
-                if held.len() > MAX_LINE_BYTES || (is_last && !held.is_empty()) {
-                    held.push(b'\n');
-                }
-                let end = held.iter().rposition(|byte| *byte == b'\n').map_or(0, |index| index + 1);
-                let (whole, prefix) = (Vec::from_iter(held.drain(..end)), format!("[{}] ", node.rank));
-                whole
-                    .split_inclusive(|byte| *byte == b'\n')
-                    .flat_map(|line| [prefix.as_bytes(), line].concat())
-                    .collect()
-            }
+    /// Prints a piece of a node's output. The output of a single node is unchanged. With several nodes, each line is
+    /// prefixed with its node's rank.
+    fn print(&self, node: &NodeLog, stderr: bool, data: &[u8], is_last: bool) -> Result {
+        let unprinted = &mut node.unprinted.borrow_mut()[usize::from(stderr)];
+        unprinted.extend(data);
+        if self.destination == LogTarget::Memory {
+            return Ok(());
+        }
+        let bytes = if self.nodes.len() == 1 {
+            std::mem::take(unprinted)
+        } else {
+            take_prefixed_lines(unprinted, node.rank, is_last)
         };
-        if stderr || self.to == To::Stderr { Ok(io::stderr().write_all(&bytes)?) } else { output::write(&bytes) }
+        if stderr || self.destination == LogTarget::Stderr {
+            Ok(io::stderr().write_all(&bytes)?)
+        } else {
+            output::write(&bytes)
+        }
     }
 
-    async fn read(&self, session: &Session, job_id: &str, node: &Node, follow: bool) -> Result {
+    async fn read(&self, session: &Session, job_id: &str, node: &NodeLog, follow: bool) -> Result {
         let request = ReadJobLogRequest {
             job: job_id.to_owned(),
             node: node.rank,
@@ -98,37 +108,53 @@ impl Printer {
         Ok(())
     }
 
-    pub async fn catch_up(&self, session: &Session, job: &Job) -> Result {
+    /// Prints all that the nodes have written so far.
+    pub async fn print_so_far(&self, session: &Session, job: &Job) -> Result {
         for node in &self.nodes {
             match self.read(session, &job.id, node, false).await {
-                Err(gone) if gone.exit == Exit::NotFound => eprintln!("warning: {}", gone.message()),
+                Err(error) if error.exit == Exit::NotFound => eprintln!("warning: {}", error.message()),
                 read => read?,
             }
-            [false, true].into_iter().try_for_each(|stderr| self.print(node, stderr, &[], true))?;
+            for stderr in [false, true] {
+                self.print(node, stderr, &[], true)?;
+            }
         }
         Ok(())
     }
 
-    /// The job's own state tells of any trouble but a reader that has gone.
-    async fn keep_reading(&self, session: &Session, job_id: &str) -> Error {
-        let keep_reading = async |node: &Node| loop {
+    /// Prints the logs as they grow, and returns only when stdout has been closed. Other failures are retried, because
+    /// the job's own state reports any real trouble.
+    async fn print_continuously(&self, session: &Session, job_id: &str) -> Error {
+        let follow_node = async |node: &NodeLog| loop {
             match self.read(session, job_id, node, true).await {
-                Err(error) if error.exit == Exit::ReaderGone => return Result::<()>::Err(error),
-                _ => sleep(POLL).await,
+                Err(error) if error.exit == Exit::BrokenPipe => return Result::<()>::Err(error),
+                _ => sleep(POLL_INTERVAL).await,
             }
         };
-        match try_join_all(self.nodes.iter().map(keep_reading)).await {
+        match try_join_all(self.nodes.iter().map(follow_node)).await {
             Err(error) => error,
             Ok(_) => std::future::pending().await,
         }
     }
 }
 
+/// Removes the complete lines from `buffer`, and returns them with the rank in front of each.
+fn take_prefixed_lines(buffer: &mut Vec<u8>, rank: u32, is_last: bool) -> Vec<u8> {
+    if buffer.len() > MAX_LINE_BYTES || (is_last && !buffer.is_empty()) {
+        buffer.push(b'\n');
+    }
+    let end = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |index| index + 1);
+    let lines: Vec<u8> = buffer.drain(..end).collect();
+    let prefix = format!("[{rank}] ");
+    lines.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [prefix.as_bytes(), line].concat()).collect()
+}
+
 fn describe(job: &Job) -> String {
     gpucloud_common::text::describe(&job.name, job.state().as_str_name(), &job.reason)
 }
 
-async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<Job> {
+/// Polls the job until it ends, and prints each new state and warning.
+async fn poll_until_ended(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<Job> {
     let mut shown = String::new();
     let mut warned = std::collections::HashSet::new();
     while job.end_time.is_none() {
@@ -138,40 +164,46 @@ async fn watch(session: &Session, mut job: Job, needs_a_guest: bool) -> Result<J
                 "{name} is on a simulated host, where no command runs; `gcloudctl job cancel {name}` frees its GPUs"
             )));
         }
-        if std::mem::replace(&mut shown, describe(&job)) != shown {
-            eprintln!("{shown}");
+        let description = describe(&job);
+        if description != shown {
+            eprintln!("{description}");
+            shown = description;
         }
         for warning in job.warnings.iter().filter(|warning| warned.insert(warning.to_string())) {
             eprintln!("warning: {}", gpucloud_common::text::printable(warning));
         }
-        job = poll(POLL, async || super::get(session, &job.id).await).await?;
+        job = poll(POLL_INTERVAL, async || super::get(session, &job.id).await).await?;
     }
     Ok(job)
 }
 
-/// Returns the job as it has ended.
-pub async fn until_end(
+/// Follows the job until it ends, and returns its final state. A timeout or Ctrl-C leaves the job running.
+pub async fn follow_to_end(
     session: &Session,
     job: Job,
-    printer: Option<&Printer>,
+    printer: Option<&LogPrinter>,
     timeout: Option<Duration>,
 ) -> Result<Job> {
-    let (id, name, limit) = (job.id.clone(), job.name.clone(), timeout.unwrap_or(Duration::MAX));
-    let goes_on = format!("The job goes on: see `gcloudctl job logs -f {name}`, or `job cancel {name}`");
+    let id = job.id.clone();
+    let name = job.name.clone();
+    let limit = timeout.unwrap_or(Duration::MAX);
+    let advice = format!(
+        "The job goes on: follow it with `gcloudctl job logs -f {name}`, or end it with `gcloudctl job cancel {name}`"
+    );
     let follow = async {
         let job = tokio::select! {
-            job = watch(session, job, printer.is_some()) => job?,
-            Some(error) = async { Some(printer?.keep_reading(session, &id).await) } => return Err(error),
+            job = poll_until_ended(session, job, printer.is_some()) => job?,
+            Some(error) = async { Some(printer?.print_continuously(session, &id).await) } => return Err(error),
         };
-        match printer {
-            Some(printer) => printer.catch_up(session, &job).await.map(|()| job),
-            None => Ok(job),
+        if let Some(printer) = printer {
+            printer.print_so_far(session, &job).await?;
         }
+        Ok(job)
     };
     tokio::select! {
         outcome = tokio::time::timeout(limit, follow) => outcome.unwrap_or_else(|_| {
-            Err(Exit::TimedOut.because(format!("timed out after {}. {goes_on}", format_duration(limit))))
+            Err(Exit::TimedOut.because(format!("timed out after {}. {advice}", format_duration(limit))))
         }),
-        _ = tokio::signal::ctrl_c() => Err(Exit::Interrupted.because(format!("stopped following. {goes_on}"))),
+        _ = tokio::signal::ctrl_c() => Err(Exit::Interrupted.because(format!("stopped following. {advice}"))),
     }
 }

@@ -1,4 +1,5 @@
-//! Packs a job's working directory as git would see it, and says what that leaves out.
+//! Packs the directory of `job run --workdir` into a tar file. Files that git would ignore are left out, and are
+//! listed.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -13,19 +14,21 @@ use ignore::WalkBuilder;
 
 use crate::error::Result;
 
-const MAX_NAMED: usize = 20;
-/// What each entry adds to the archive, about.
+/// At most this many ignored paths are listed.
+const MAX_LISTED_PATHS: usize = 20;
+/// Each entry adds about this much to the archive.
 const HEADER_BYTES: u64 = 1024;
 
 struct Selection {
-    /// These two are relative, and a directory comes before what is in it.
-    taken: BTreeSet<PathBuf>,
+    /// The relative paths to pack. A directory sorts before its contents.
+    included: BTreeSet<PathBuf>,
+    /// The relative paths that are left out, the shallowest first.
     ignored: Vec<String>,
     bytes: u64,
 }
 
-fn select(root: &Path) -> std::result::Result<Selection, Invalid> {
-    // Outside a repository, a .gitignore further up is some other project's.
+fn select_files(root: &Path) -> std::result::Result<Selection, Invalid> {
+    // Outside a repository, a .gitignore in a parent directory belongs to some other project.
     let is_in_repository = root.ancestors().any(|directory| directory.join(".git").exists());
     let mut walk = WalkBuilder::new(root);
     walk.standard_filters(false)
@@ -33,69 +36,80 @@ fn select(root: &Path) -> std::result::Result<Selection, Invalid> {
         .git_exclude(true)
         .parents(is_in_repository)
         .require_git(is_in_repository);
-    let (mut taken, mut directories, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
+    let mut included = BTreeSet::new();
+    let mut directories = Vec::new();
+    let mut bytes = 0;
     let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
         let entry = entry.map_err(|error| invalid!("cannot read --workdir: {error}"))?;
         if let Some(error) = entry.error() {
             return Err(invalid!("cannot use a .gitignore: {error}"));
         }
-        // Its rules would match nothing, without a word.
+        // The rules of a .gitignore in UTF-16 would silently match nothing.
         let rules = entry.path().join(".gitignore");
         if fs::read(&rules).is_ok_and(|bytes| bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff")) {
             return Err(invalid!("{} is in UTF-16, which git does not read either; save it as UTF-8", rules.display()));
         }
-        let facts = entry.metadata().map_err(|error| invalid!("cannot read --workdir: {error}"))?;
-        bytes += HEADER_BYTES + if facts.is_file() { facts.len() } else { 0 };
+        let metadata = entry.metadata().map_err(|error| invalid!("cannot read --workdir: {error}"))?;
+        bytes += HEADER_BYTES + if metadata.is_file() { metadata.len() } else { 0 };
         if whole_mib(bytes) > MAX_WORKDIR_MIB {
             return Err(invalid!(
-                "--workdir has more than {} by the time it comes to {}; name data in .gitignore, and give it with --share",
+                "--workdir has more than {}, counting up to {}; list large data in \
+                 .gitignore, and mount it with --share",
                 format_mib(MAX_WORKDIR_MIB),
                 entry.path().display()
             ));
         }
-        directories.extend(facts.is_dir().then(|| entry.path().to_owned()));
-        taken.insert(relative(entry.path()));
+        if metadata.is_dir() {
+            directories.push(entry.path().to_owned());
+        }
+        included.insert(relative(entry.path()));
     }
-    let all = directories.iter().flat_map(fs::read_dir).flatten().flatten().filter(|entry| entry.file_name() != ".git");
-    let left = all.map(|entry| entry.path()).filter(|path| !taken.contains(&relative(path)));
-    let mut ignored: Vec<_> =
-        left.map(|path| format!("{}{}", relative(&path).display(), if path.is_dir() { "/" } else { "" })).collect();
+    let mut ignored = Vec::new();
+    for entry in directories.iter().flat_map(fs::read_dir).flatten().flatten() {
+        let path = entry.path();
+        if entry.file_name() != ".git" && !included.contains(&relative(&path)) {
+            ignored.push(format!("{}{}", relative(&path).display(), if path.is_dir() { "/" } else { "" }));
+        }
+    }
     ignored.sort_by_key(|name| (name.trim_end_matches('/').matches('/').count(), name.clone()));
-    taken.remove(Path::new(""));
-    Ok(Selection { taken, ignored, bytes })
+    included.remove(Path::new(""));
+    Ok(Selection { included, ignored, bytes })
 }
 
-fn add(archive: &mut tar::Builder<File>, path: &Path, name: &Path) -> io::Result<()> {
-    let (facts, mut header) = (path.symlink_metadata()?, tar::Header::new_gnu());
-    header.set_metadata(&facts);
-    match () {
-        () if facts.is_symlink() => archive.append_link(&mut header, name, fs::read_link(path)?),
-        () if facts.is_dir() => archive.append_data(&mut header, name, io::empty()),
-        // Exactly as long as its header says, even if it is being written to.
-        () if facts.is_file() => {
-            archive.append_data(&mut header, name, File::open(path)?.chain(io::repeat(0)).take(facts.len()))
-        }
-        () => {
-            eprintln!("warning: {} is not a plain file, and is left out", printable(&name.to_string_lossy()));
-            Ok(())
-        }
+fn append_entry(archive: &mut tar::Builder<File>, path: &Path, name: &Path) -> io::Result<()> {
+    let metadata = path.symlink_metadata()?;
+    let mut header = tar::Header::new_gnu();
+    header.set_metadata(&metadata);
+    if metadata.is_symlink() {
+        archive.append_link(&mut header, name, fs::read_link(path)?)
+    } else if metadata.is_dir() {
+        archive.append_data(&mut header, name, io::empty())
+    } else if metadata.is_file() {
+        // The content must be exactly as long as the header says, even if the file is being written to.
+        archive.append_data(&mut header, name, File::open(path)?.chain(io::repeat(0)).take(metadata.len()))
+    } else {
+        eprintln!("warning: {} is not a plain file, and is left out", printable(&name.to_string_lossy()));
+        Ok(())
     }
 }
 
 pub fn pack(directory: &Path) -> Result<File> {
     let root = fs::canonicalize(directory).ok().filter(|root| root.is_dir());
     let root = root.ok_or_else(|| invalid!("--workdir: {} is not a directory", directory.display()))?;
-    let Selection { taken, ignored, bytes } = select(&root)?;
+    let Selection { included, ignored, bytes } = select_files(&root)?;
     let mut archive = tar::Builder::new(tempfile::tempfile()?);
-    for name in &taken {
-        add(&mut archive, &root.join(name), name)
+    for name in &included {
+        append_entry(&mut archive, &root.join(name), name)
             .map_err(|error| invalid!("cannot pack {}: {error}", name.display()))?;
     }
-    eprintln!("Uploading {} files and directories, {}.", taken.len(), format_mib(whole_mib(bytes)));
+    eprintln!("Uploading {} files and directories, {}.", included.len(), format_mib(whole_mib(bytes)));
     if !ignored.is_empty() {
-        let more = ignored.len().checked_sub(MAX_NAMED).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-        let names: Vec<_> = ignored.into_iter().take(MAX_NAMED).chain(more).collect();
+        let unlisted = ignored.len().saturating_sub(MAX_LISTED_PATHS);
+        let mut names: Vec<_> = ignored.into_iter().take(MAX_LISTED_PATHS).collect();
+        if unlisted > 0 {
+            names.push(format!("and {unlisted} more"));
+        }
         eprintln!("Left out by .gitignore: {}", printable(&names.join(", ")));
     }
     let mut file = archive.into_inner()?;
@@ -116,14 +130,14 @@ mod tests {
         };
         write(".gitignore", b"*.py\n");
         write("project/.gitignore", b"\xef\xbb\xbfdata/\r\n*.log\r\n!keep.log\r\n");
-        ["a.py", "data/x", "sub/keep.log", "sub/b.log", ".env"]
-            .iter()
-            .for_each(|name| write(&format!("project/{name}"), b""));
-        let ignored = |name: &str| select(&home.path().join(name)).map(|it| it.ignored.join(" "));
+        for name in ["a.py", "data/x", "sub/keep.log", "sub/b.log", ".env"] {
+            write(&format!("project/{name}"), b"");
+        }
+        let ignored = |name: &str| select_files(&home.path().join(name)).map(|selection| selection.ignored.join(" "));
         assert_eq!(ignored("project").unwrap(), "data/ sub/b.log");
         write("project/.git/HEAD", b"");
         assert_eq!([ignored("project").unwrap(), ignored("project/sub").unwrap()], ["data/ sub/b.log", "b.log"]);
-        assert_eq!(select(&home.path().join("project")).unwrap().taken.len(), 5);
+        assert_eq!(select_files(&home.path().join("project")).unwrap().included.len(), 5);
 
         write("project/.gitignore", b"\xff\xfed\0a\0t\0a\0");
         assert!(ignored("project").unwrap_err().0.contains("UTF-8"));

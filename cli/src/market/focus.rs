@@ -1,4 +1,5 @@
-//! Charges as CSV, in the columns of FOCUS, the FinOps Open Cost and Usage Specification.
+//! Writes charges as CSV for `usage --csv` and `invoice --csv`. The columns are those of FOCUS, the FinOps Open Cost
+//! and Usage Specification.
 
 use std::io;
 
@@ -11,26 +12,28 @@ use gpucloud_common::money::decimal;
 use gpucloud_common::period::month_of;
 use gpucloud_common::{ids, invalid};
 
-use super::statement::subject;
+use super::statement::describe_charge;
 use crate::error::Result;
 use crate::output::{self, Fields};
 use crate::session::Session;
 
 const PRODUCT: &str = "gpucloud";
 
-/// A spreadsheet may take what does not begin with a letter for a formula, a number or a date.
-fn text(value: &str) -> String {
+/// Marks a value as text. A spreadsheet may read a value that starts with no letter as a formula, a number or a date.
+fn escape_text(value: &str) -> String {
     if value.starts_with(|first: char| !first.is_alphabetic()) { format!("'{value}") } else { value.to_owned() }
 }
 
-fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
+fn focus_row(charge: &Charge, cloud: &CloudStatus) -> Fields {
     let [start_ms, end_ms] = [charge.start_time, charge.end_time].map(|time| time.map_or(0, unix_ms));
-    let (time, month) = (|unix_ms| output::time(Some(timestamp(unix_ms))), month_of(start_ms));
-    let (count, for_the_price) = charge.quantity();
-    let quantity = format!("{:.12}", (count * u64::from(charge.seconds)) as f64 / for_the_price as f64);
+    let time = |unix_ms| output::format_time(Some(timestamp(unix_ms)));
+    let month = month_of(start_ms);
+    let (count, priced_amount) = charge.quantity();
+    let quantity = format!("{:.12}", (count * u64::from(charge.seconds)) as f64 / priced_amount as f64);
     let (category, service, unit) =
         if charge.is_for_disk() { ("Storage", "Disks", "GiB-Months") } else { ("Compute", "GPUs", "GPU-Hours") };
-    let (cost, price) = (decimal(charge.cost_micros), decimal(charge.price_micros));
+    let cost = decimal(charge.cost_micros);
+    let price = decimal(charge.price_micros);
     let sku = if charge.is_for_disk() { "disk".to_owned() } else { format!("gpu-{}", charge.model) };
     let pricing = if charge.spot { "spot" } else { "standard" };
     // FOCUS wants this id to stay the same when the price changes.
@@ -38,21 +41,21 @@ fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
     vec![
         ("BilledCost", cost.clone()),
         ("BillingAccountId", charge.tenant_id.clone()),
-        ("BillingAccountName", text(&charge.tenant)),
+        ("BillingAccountName", escape_text(&charge.tenant)),
         ("BillingCurrency", cloud.currency.clone()),
         ("BillingPeriodStart", time(month.start)),
         ("BillingPeriodEnd", time(month.end)),
         ("ChargeCategory", "Usage".to_owned()),
         ("ChargeClass", String::new()),
-        ("ChargeDescription", text(&format!("Use of {}", subject(charge)))),
+        ("ChargeDescription", escape_text(&format!("Use of {}", describe_charge(charge)))),
         ("ChargePeriodStart", time(start_ms)),
-        // The format has whole seconds, and a period leaves out its end.
+        // FOCUS has whole seconds, and a period excludes its end, so the end is rounded up.
         ("ChargePeriodEnd", time(end_ms + 999)),
         ("ConsumedQuantity", quantity.clone()),
         ("ConsumedUnit", unit.to_owned()),
         ("ContractedCost", cost.clone()),
         ("EffectiveCost", cost.clone()),
-        ("HostProviderName", text(&charge.pool)),
+        ("HostProviderName", escape_text(&charge.pool)),
         ("InvoiceIssuerName", cloud.cloud_id.clone()),
         ("ListCost", cost),
         ("ListUnitPrice", price),
@@ -62,7 +65,7 @@ fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
         ("ProviderName", PRODUCT.to_owned()),
         ("PublisherName", PRODUCT.to_owned()),
         ("ResourceId", charge.resource_id.clone()),
-        ("ResourceName", text(&charge.resource)),
+        ("ResourceName", escape_text(&charge.resource)),
         (
             "ResourceType",
             if ids::is_store_id(&charge.resource_id) { "Volume or Share" } else { "Virtual Machine" }.to_owned(),
@@ -72,16 +75,16 @@ fn row(charge: &Charge, cloud: &CloudStatus) -> Fields {
         ("ServiceProviderName", PRODUCT.to_owned()),
         ("SkuId", sku),
         ("SkuPriceId", sku_price),
-        ("x_User", text(&charge.user)),
-        ("x_Host", text(&charge.host)),
-        ("x_Model", text(&charge.model)),
+        ("x_User", escape_text(&charge.user)),
+        ("x_Host", escape_text(&charge.host)),
+        ("x_Model", escape_text(&charge.model)),
         ("x_Gpus", charge.gpus.to_string()),
         ("x_Seconds", charge.seconds.to_string()),
         ("x_IsOpen", charge.is_open.to_string()),
     ]
 }
 
-fn write(records: impl Iterator<Item = Vec<String>>) -> Result {
+fn write_csv(records: impl Iterator<Item = Vec<String>>) -> Result {
     let mut csv = csv::Writer::from_writer(Vec::new());
     for record in records {
         csv.write_record(record).map_err(io::Error::other)?;
@@ -90,19 +93,20 @@ fn write(records: impl Iterator<Item = Vec<String>>) -> Result {
     output::write(csv.get_ref())
 }
 
-/// A page at a time, since a large cloud's month need not fit in memory.
+/// Prints the charges one page at a time, because a large cloud's month may not fit in memory.
 pub async fn export(session: &Session, client: &Client, period: Option<Period>) -> Result {
     if session.output.is_json() {
-        Err(invalid!("give --csv or -o json, not both"))?;
+        return Err(invalid!("give --csv or -o json, not both").into());
     }
     let cloud = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
-    let mut header = Some(row(&Charge::default(), &cloud).into_iter().map(|(name, _)| name.to_owned()).collect());
+    let mut header = Some(focus_row(&Charge::default(), &cloud).into_iter().map(|(name, _)| name.to_owned()).collect());
     let mut token = String::new();
     loop {
         let request = ListChargesRequest { period: period.clone(), page: Some(Page { size: 0, token }) };
         let page = call!(client, BillingServiceClient.list_charges, request).await?;
-        let rows = page.charges.iter().map(|charge| row(charge, &cloud).into_iter().map(|(_, value)| value).collect());
-        write(header.take().into_iter().chain(rows))?;
+        let rows =
+            page.charges.iter().map(|charge| focus_row(charge, &cloud).into_iter().map(|(_, value)| value).collect());
+        write_csv(header.take().into_iter().chain(rows))?;
         token = page.next_page_token;
         if token.is_empty() {
             return Ok(());
@@ -117,7 +121,8 @@ mod tests {
     #[test]
     fn each_way_to_buy_a_sku_has_an_id_that_outlasts_its_price() {
         let ids = |charge: Charge| {
-            let cells = row(&Charge { pool: "lab".into(), price_micros: 500_000, ..charge }, &CloudStatus::default());
+            let cells =
+                focus_row(&Charge { pool: "lab".into(), price_micros: 500_000, ..charge }, &CloudStatus::default());
             Vec::from_iter(cells.into_iter().filter(|(name, _)| name.starts_with("Sku")).map(|(_, cell)| cell))
         };
 
@@ -133,10 +138,10 @@ mod tests {
             let name = name.to_owned();
             let [tenant, user, resource, pool, host, model] = std::array::from_fn(|_| name.clone());
             let charge = Charge { tenant, user, resource, pool, host, model, gpus: 1, ..Charge::default() };
-            let cells = row(&charge, &CloudStatus::default());
+            let cells = focus_row(&charge, &CloudStatus::default());
             assert_eq!(cells.iter().filter(|(_, cell)| *cell == format!("'{name}")).count(), 6, "{cells:?}");
             assert!(cells.iter().all(|(_, cell)| !cell.starts_with(&name)), "{cells:?}");
         }
-        assert_eq!(["zoë", ""].map(text), ["zoë", ""]);
+        assert_eq!(["zoë", ""].map(escape_text), ["zoë", ""]);
     }
 }

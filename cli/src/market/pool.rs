@@ -1,3 +1,5 @@
+//! `gcloudctl pool`. A pool is a group of hosts with one owner, who is called its provider and can rent out its GPUs.
+
 use clap::{Args, Subcommand};
 use gpucloud_api::v1::earnings::Source;
 use gpucloud_api::v1::pool_service_client::PoolServiceClient;
@@ -6,36 +8,37 @@ use gpucloud_client::{call, list};
 use gpucloud_common::money::{decimal, format_money, parse_money};
 use gpucloud_common::{Invalid, invalid};
 
-use super::{clock_time, percent, yes_or_no};
+use super::{format_hms, format_percent};
 use crate::error::{Exit, Result};
-use crate::output::{self, Fields, Show};
+use crate::flags::{self, without_none};
+use crate::output::{self, Fields, Show, yes_or_no};
 use crate::session::Session;
-use crate::tenant::{self, but_none};
+use crate::tenant;
 
 #[derive(Args)]
-pub struct Settings {
-    /// Let every tenant rent in it
+pub struct SettingsFlags {
+    /// Let every tenant rent the pool's GPUs
     #[arg(long)]
     public: bool,
-    /// Let only the tenants of --share-with rent in it, as a new pool does
+    /// Let only the tenants in --share-with rent the pool's GPUs; a new pool is private
     #[arg(long, conflicts_with = "public")]
     private: bool,
-    /// The tenants that may rent in it although it is not public; none undoes it
+    /// The tenants that may rent in a private pool; `none` clears the list
     #[arg(long, value_name = "TENANTS", value_delimiter = ',')]
     share_with: Option<Vec<String>>,
-    /// What you pay for a kWh, for `pool earnings`
+    /// What you pay for a kWh of electricity, for `pool earnings`
     #[arg(long, value_name = "PRICE", value_parser = parse_money, allow_hyphen_values = true)]
     tariff: Option<i64>,
-    /// What its machines cost you, for `pool earnings`
+    /// What you paid for the pool's machines, for `pool earnings`
     #[arg(long, value_name = "AMOUNT", value_parser = parse_money, allow_hyphen_values = true)]
     hardware_cost: Option<i64>,
 }
 
-impl Settings {
-    fn given(self) -> PoolSettings {
+impl SettingsFlags {
+    fn into_api(self) -> PoolSettings {
         PoolSettings {
-            public: (self.public || self.private).then_some(self.public),
-            shared_with: self.share_with.map(|names| Strings { values: but_none(names) }),
+            public: flags::switch(self.public, self.private),
+            shared_with: self.share_with.map(|names| Strings { values: without_none(names) }),
             tariff_micros: self.tariff,
             hardware_cost_micros: self.hardware_cost,
         }
@@ -44,50 +47,59 @@ impl Settings {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add a pool; machines then join it with `join-token create --role host --pool NAME`
+    /// Create a pool; then add machines with a token from `join-token create --role host --pool NAME`
     Create {
+        /// A name for the pool
         name: String,
         #[command(flatten)]
-        settings: Settings,
+        settings: SettingsFlags,
     },
     /// List your pools, and those that you may rent in
     #[command(visible_alias = "ls")]
     List,
-    /// Show a pool, and to its provider why any GPUs are not listed
-    Get { pool: String },
-    /// Change who may rent in a pool, or what it costs you; rentals that have begun go on
+    /// Show a pool; its provider also sees why any of its GPUs are not listed for rent
+    Get {
+        /// The pool's name or id
+        pool: String,
+    },
+    /// Change who may rent in a pool, or what it costs you to run; rentals that have begun continue
     Update {
+        /// The pool's name or id
         pool: String,
         #[command(flatten)]
-        settings: Settings,
+        settings: SettingsFlags,
         /// Let the tenants that you have evicted rent again
         #[arg(long)]
         readmit: bool,
     },
-    /// Delete a pool that has no host left, and its offers
+    /// Delete a pool and its offers; remove its hosts first
     #[command(visible_alias = "rm")]
-    Delete { pool: String },
+    Delete {
+        /// The pool's name or id
+        pool: String,
+    },
     /// List what is rented in your pool now
     Rentals {
-        /// [default: your only one]
+        /// The pool's name or id [default: your pool, if you have only one]
         pool: Option<String>,
     },
-    /// End a rental for abuse, and bar its tenant; this lowers your reliability
+    /// End a rental for abuse, and ban its tenant from the pool; this lowers your reliability score
     Evict {
+        /// The pool's name or id
         pool: String,
-        /// An id from `pool rentals`
+        /// The rental's id, from `gcloudctl pool rentals`
         rental: String,
-        /// The renter sees it
+        /// The reason, which the renter can see
         #[arg(long)]
         reason: String,
     },
-    /// Show occupancy, revenue, electricity, and the time to pay the hardware back
+    /// Show a pool's occupancy, revenue and electricity cost, and how soon the hardware pays for itself
     Earnings {
-        /// [default: your only one]
+        /// The pool's name or id [default: your pool, if you have only one]
         pool: Option<String>,
         #[command(flatten)]
-        period: super::Period,
-        /// What its machines drew in that period, by your meter [default: an estimate]
+        period: super::PeriodFlags,
+        /// The kWh that the pool's machines used in that period, from your meter [default: an estimate]
         #[arg(long, value_name = "N", value_parser = parse_kwh, allow_hyphen_values = true)]
         kwh: Option<f64>,
     },
@@ -97,7 +109,7 @@ fn parse_kwh(text: &str) -> std::result::Result<f64, Invalid> {
     Ok(parse_money(text.to_lowercase().trim_end_matches("kwh"))? as f64 / gpucloud_common::money::UNIT as f64)
 }
 
-async fn all(Session { client, .. }: &Session) -> Result<Vec<Pool>> {
+async fn list_all(Session { client, .. }: &Session) -> Result<Vec<Pool>> {
     Ok(list!(client, PoolServiceClient.list_pools, ListPoolsRequest, pools).await?)
 }
 
@@ -105,16 +117,20 @@ async fn get(Session { client, .. }: &Session, pool: String) -> Result<Pool> {
     Ok(call!(client, PoolServiceClient.get_pool, GetPoolRequest { pool }).await?)
 }
 
-async fn named_or_only(session: &Session, name: Option<String>) -> Result<String> {
+/// Returns the name that the user gave, or else the name of the tenant's only pool.
+async fn resolve_pool_name(session: &Session, name: Option<String>) -> Result<String> {
     if let Some(name) = name {
         return Ok(name);
     }
     let tenant = tenant::get(session, String::new()).await?.name;
     let mut own: Vec<_> =
-        all(session).await?.into_iter().filter(|it| it.provider == tenant).map(|it| it.name).collect();
+        list_all(session).await?.into_iter().filter(|pool| pool.provider == tenant).map(|pool| pool.name).collect();
     match own.len() {
         1 => Ok(own.remove(0)),
-        0 => Err(invalid!("the tenant {tenant} has no pool; name one, or see `gcloudctl pool create`").into()),
+        0 => Err(invalid!(
+            "the tenant {tenant} has no pool; give a pool's name, or create one with `gcloudctl pool create NAME`"
+        )
+        .into()),
         _ => Err(invalid!("name one of your pools: {}", own.join(", ")).into()),
     }
 }
@@ -122,43 +138,46 @@ async fn named_or_only(session: &Session, name: Option<String>) -> Result<String
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create { name, settings } => {
-            let request = CreatePoolRequest { name, settings: Some(settings.given()) };
+            let request = CreatePoolRequest { name, settings: Some(settings.into_api()) };
             let pool = call!(client, PoolServiceClient.create_pool, request).await?;
-            output.one(&pool)?;
+            output.print_one(&pool)?;
             if !output.is_json() {
                 eprintln!("Add a machine with: gcloudctl join-token create --role host --pool {}", pool.name);
             }
             Ok(())
         }
-        Command::List => output.list(&all(session).await?, ""),
-        Command::Get { pool } => output.one(&get(session, pool).await?),
+        Command::List => output.print_list(&list_all(session).await?, ""),
+        Command::Get { pool } => output.print_one(&get(session, pool).await?),
         Command::Update { pool, settings, readmit } => {
-            let settings = Some(settings.given()).filter(|it| *it != PoolSettings::default());
+            let settings = flags::unless_default(settings.into_api());
             if settings.is_none() && !readmit {
                 return Err(Exit::Usage.because("nothing to change; give --public, --share-with or another flag"));
             }
             let request = UpdatePoolRequest { pool, settings, readmit };
-            output.one(&call!(client, PoolServiceClient.update_pool, request).await?)
+            output.print_one(&call!(client, PoolServiceClient.update_pool, request).await?)
         }
         Command::Delete { pool } => {
             let Pool { id, name, .. } = get(session, pool).await?;
             output.confirm(&format!("delete the pool {name}, with its offers and join tokens"))?;
             let deleted = call!(client, PoolServiceClient.delete_pool, DeletePoolRequest { pool: id }).await?;
-            output.json_or(&deleted, || Ok(()))
+            output.print_if_json(&deleted)
         }
         Command::Rentals { pool } => {
-            let request = ListRentalsRequest { pool: named_or_only(session, pool).await?, page: None };
+            let request = ListRentalsRequest { pool: resolve_pool_name(session, pool).await?, page: None };
             let rentals = list!(client, PoolServiceClient.list_rentals, ListRentalsRequest, rentals, request);
-            output.list(&rentals.await?, "Nothing is rented now.")
+            output.print_list(&rentals.await?, "Nothing is rented now.")
         }
         Command::Evict { pool, rental, reason } => {
-            output.confirm(&format!("stop {rental}, bar its tenant from {pool}, and lower your reliability"))?;
+            output.confirm(&format!(
+                "stop {rental}, ban its tenant from the pool {pool}, and lower your reliability score"
+            ))?;
             let request = EvictRentalRequest { pool, rental, reason };
-            output.one(&call!(client, PoolServiceClient.evict_rental, request).await?)
+            output.print_one(&call!(client, PoolServiceClient.evict_rental, request).await?)
         }
         Command::Earnings { pool, period, kwh } => {
-            let request = GetEarningsRequest { pool: named_or_only(session, pool).await?, period: period.given(), kwh };
-            output.one(&call!(client, PoolServiceClient.get_earnings, request).await?)
+            let request =
+                GetEarningsRequest { pool: resolve_pool_name(session, pool).await?, period: period.to_api(), kwh };
+            output.print_one(&call!(client, PoolServiceClient.get_earnings, request).await?)
         }
     }
 }
@@ -175,13 +194,13 @@ impl Show for Pool {
     }
 
     fn details(&self) -> Fields {
-        let if_any = |micros| if micros == 0 { String::new() } else { decimal(micros) };
+        let amount_or_blank = |micros| if micros == 0 { String::new() } else { decimal(micros) };
         let more = vec![
             ("Id", self.id.clone()),
             ("Shared with", self.shared_with.join(", ")),
             ("Barred tenants", if self.barred_tenants == 0 { String::new() } else { self.barred_tenants.to_string() }),
-            ("Tariff for a kWh", if_any(self.tariff_micros)),
-            ("Hardware cost", if_any(self.hardware_cost_micros)),
+            ("Tariff for a kWh", amount_or_blank(self.tariff_micros)),
+            ("Hardware cost", amount_or_blank(self.hardware_cost_micros)),
         ];
         [self.row(), more, self.problems.iter().map(|problem| ("Not listed", problem.clone())).collect()].concat()
     }
@@ -196,8 +215,8 @@ impl Show for Rental {
             ("GPUs", self.gpus.join(",")),
             ("Spot", yes_or_no(self.spot)),
             ("Price", format_money(self.price_micros, &self.currency)),
-            ("Billed", clock_time(self.seconds.into())),
-            ("Ends", if self.is_ending { "now".to_owned() } else { output::time(self.end_time) }),
+            ("Billed", format_hms(self.seconds.into())),
+            ("Ends", if self.is_ending { "now".to_owned() } else { output::format_time(self.end_time) }),
         ]
     }
 }
@@ -215,9 +234,9 @@ impl Show for Earnings {
         let Self { rented_gpu_hours: rented, own_gpu_hours: own, gpu_hours: all, .. } = self;
         vec![
             ("Pool", self.pool.clone()),
-            ("From", output::time(self.start_time)),
-            ("To", output::time(self.end_time)),
-            ("Occupancy", format!("{} ({rented:.2} of {all:.2} GPU-hours rented)", percent(self.occupancy))),
+            ("From", output::format_time(self.start_time)),
+            ("To", output::format_time(self.end_time)),
+            ("Occupancy", format!("{} ({rented:.2} of {all:.2} GPU-hours rented)", format_percent(self.occupancy))),
             ("Own use", format!("{own:.2} GPU-hours")),
             ("Revenue", money(self.revenue_micros)),
             ("Platform's fee", money(self.fee_micros)),

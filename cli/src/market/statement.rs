@@ -1,4 +1,4 @@
-//! `gcloudctl usage`, `invoice` and `ledger`.
+//! `gcloudctl usage`, `invoice` and `ledger`, which report what was used and paid.
 
 use clap::{Args, ValueEnum};
 use gpucloud_api::unix_ms;
@@ -9,13 +9,13 @@ use gpucloud_common::money::{decimal, format_money};
 use gpucloud_common::period::date_of;
 use gpucloud_common::units::format_mib;
 
-use super::{clock_time, focus};
+use super::{focus, format_hms};
 use crate::error::Result;
 use crate::output::{self, Fields, Show};
 use crate::session::Session;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum By {
+enum GroupBy {
     Tenant,
     User,
     Model,
@@ -24,10 +24,10 @@ enum By {
 #[derive(Args)]
 pub struct UsageArgs {
     #[command(flatten)]
-    period: super::Period,
-    /// Add it up by these [default: tenant,user,model]
+    period: super::PeriodFlags,
+    /// Group the totals by these columns [default: tenant,user,model]
     #[arg(long, value_delimiter = ',')]
-    by: Vec<By>,
+    by: Vec<GroupBy>,
     /// Print each charge, as CSV in the FOCUS format
     #[arg(long, conflicts_with = "by")]
     csv: bool,
@@ -35,68 +35,71 @@ pub struct UsageArgs {
 
 #[derive(Args)]
 pub struct InvoiceArgs {
-    /// As 2026-03 [default: this month, by UTC]
+    /// The month, such as 2026-03 [default: the current month in UTC]
     #[arg(long)]
     month: Option<String>,
-    /// Print each of its charges, as CSV in the FOCUS format
+    /// Print each charge, as CSV in the FOCUS format
     #[arg(long)]
     csv: bool,
 }
 
-pub async fn usage(UsageArgs { period, by, csv }: UsageArgs, session: &Session) -> Result {
+pub async fn print_usage(UsageArgs { period, by, csv }: UsageArgs, session: &Session) -> Result {
     if csv {
-        return focus::export(session, &session.client, period.given()).await;
+        return focus::export(session, &session.client, period.to_api()).await;
     }
-    let [by_tenant, by_user, by_model] = [By::Tenant, By::User, By::Model].map(|part| by.contains(&part));
-    let request = GetUsageRequest { by_tenant, by_user, by_model, period: period.given(), page: None };
+    let [by_tenant, by_user, by_model] =
+        [GroupBy::Tenant, GroupBy::User, GroupBy::Model].map(|part| by.contains(&part));
+    let request = GetUsageRequest { by_tenant, by_user, by_model, period: period.to_api(), page: None };
     let rows = list!(session.client, BillingServiceClient.get_usage, GetUsageRequest, usage, request);
-    session.output.list(&rows.await?, "No GPU was used in that period.")
+    session.output.print_list(&rows.await?, "No GPU was used in that period.")
 }
 
-pub async fn invoice(InvoiceArgs { month, csv }: InvoiceArgs, session: &Session) -> Result {
-    let page = async |month: &str, token| {
+pub async fn print_invoice(InvoiceArgs { month, csv }: InvoiceArgs, session: &Session) -> Result {
+    let fetch_page = async |month: &str, token| {
         let request = GetInvoiceRequest { month: month.to_owned(), page: Some(Page { size: 0, token }) };
         call!(session.client, BillingServiceClient.get_invoice, request).await
     };
-    let mut invoice = page(&month.unwrap_or_default(), String::new()).await?;
+    let mut invoice = fetch_page(&month.unwrap_or_default(), String::new()).await?;
     let month = date_of(invoice.start_time.map_or(0, unix_ms)).strftime("%Y-%m").to_string();
     if csv {
         let period = Some(Period { first: month.clone(), last: month });
-        // An operator that names no tenant would get every tenant's.
+        // The tenant is named explicitly, because an operator would otherwise get every tenant's charges.
         return focus::export(session, &session.client_in(invoice.tenant)?, period).await;
     }
     while !invoice.next_page_token.is_empty() {
-        let Invoice { lines, payments, next_page_token, .. } = page(&month, invoice.next_page_token).await?;
+        let Invoice { lines, payments, next_page_token, .. } = fetch_page(&month, invoice.next_page_token).await?;
         invoice.lines.extend(lines);
         invoice.payments.extend(payments);
         invoice.next_page_token = next_page_token;
     }
-    session.output.json_or(&invoice, || {
-        let state = if invoice.is_final { "final" } else { "so far" };
-        output::write(
-            format!("Invoice for {}, {month} ({state}), in {}\n\n", invoice.tenant, invoice.currency).as_bytes(),
-        )?;
-        session.output.list(&invoice.lines, "Nothing was used.")?;
-        output::write(format!("\nTotal: {}\n", format_money(invoice.total_micros, &invoice.currency)).as_bytes())?;
-        if !invoice.payments.is_empty() {
-            output::write(b"\n")?;
-            session.output.list(&invoice.payments, "")?;
-        }
-        Ok(())
-    })
+    session.output.print_json_or(&invoice, || print_invoice_tables(session, &invoice, &month))
 }
 
-pub async fn ledger(period: super::Period, Session { client, output, .. }: &Session) -> Result {
-    let request = ListLedgerRequest { period: period.given(), page: None };
+fn print_invoice_tables(session: &Session, invoice: &Invoice, month: &str) -> Result {
+    let state = if invoice.is_final { "final" } else { "so far" };
+    let title = format!("Invoice for {}, {month} ({state}), in {}\n\n", invoice.tenant, invoice.currency);
+    output::write(title.as_bytes())?;
+    session.output.print_list(&invoice.lines, "Nothing was used.")?;
+    output::write(format!("\nTotal: {}\n", format_money(invoice.total_micros, &invoice.currency)).as_bytes())?;
+    if !invoice.payments.is_empty() {
+        output::write(b"\n")?;
+        session.output.print_list(&invoice.payments, "")?;
+    }
+    Ok(())
+}
+
+pub async fn print_ledger(period: super::PeriodFlags, Session { client, output, .. }: &Session) -> Result {
+    let request = ListLedgerRequest { period: period.to_api(), page: None };
     let entries = list!(client, BillingServiceClient.list_ledger, ListLedgerRequest, entries, request);
-    output.list(&entries.await?, "No money moved in that period.")
+    output.print_list(&entries.await?, "There was no charge or payment in that period.")
 }
 
-/// What it is for, such as "a6000x4, spot".
-pub(super) fn subject(charge: &Charge) -> String {
-    match charge.is_for_disk() {
-        true => format!("{} of disk", format_mib(charge.disk_mib)),
-        false => format!("{}x{}{}", charge.model, charge.gpus, if charge.spot { ", spot" } else { "" }),
+/// Says what a charge is for, such as "a6000x4, spot".
+pub(super) fn describe_charge(charge: &Charge) -> String {
+    if charge.is_for_disk() {
+        format!("{} of disk", format_mib(charge.disk_mib))
+    } else {
+        format!("{}x{}{}", charge.model, charge.gpus, if charge.spot { ", spot" } else { "" })
     }
 }
 
@@ -118,9 +121,9 @@ impl Show for Charge {
         let unit = if self.is_for_disk() { "GiB-month" } else { "GPU-hour" };
         vec![
             ("Name", self.resource.clone()),
-            ("For", subject(self)),
+            ("For", describe_charge(self)),
             ("Pool", self.pool.clone()),
-            ("Time", clock_time(self.seconds.into())),
+            ("Time", format_hms(self.seconds.into())),
             ("Price", format!("{}/{unit}", decimal(self.price_micros))),
             ("Cost", decimal(self.cost_micros)),
         ]
@@ -129,10 +132,10 @@ impl Show for Charge {
 
 impl Show for LedgerEntry {
     fn row(&self) -> Fields {
-        let detail = self.charge.as_ref().map(|charge| format!("{}: {}", charge.resource, subject(charge)));
+        let detail = self.charge.as_ref().map(|charge| format!("{}: {}", charge.resource, describe_charge(charge)));
         vec![
             ("Number", self.number.to_string()),
-            ("Time", output::time(self.time)),
+            ("Time", output::format_time(self.time)),
             ("Kind", self.kind().as_str_name().to_lowercase()),
             ("Tenant", self.tenant.clone()),
             ("Amount", decimal(self.amount_micros)),

@@ -1,4 +1,4 @@
-//! `gcloudctl ssh-config`: an ssh config of our own, included from the user's.
+//! `gcloudctl ssh-config`, which writes an ssh config for the user's VMs and includes it from ~/.ssh/config.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,7 +13,7 @@ use gpucloud_common::guest::SSH_USER;
 use gpucloud_common::hash::sha256;
 use gpucloud_common::{files, paths, text};
 
-use super::{command_line, common_options, config_path, own_path};
+use super::{common_options, program_path, quote_command, quote_path};
 use crate::error::{Exit, Result};
 use crate::session::Session;
 use crate::{output, vm};
@@ -27,43 +27,49 @@ pub struct Args {
     print: bool,
 }
 
+/// Returns the VM's name from the host name that ssh was given.
 pub fn vm_name(host: &str) -> &str {
     host.strip_suffix(SUFFIX).unwrap_or(host)
 }
 
-fn our_file() -> Result<PathBuf> {
+fn generated_file() -> Result<PathBuf> {
     Ok(paths::client_dir()?.join("ssh_config"))
 }
 
-fn users_file() -> Result<PathBuf> {
+fn user_config_file() -> Result<PathBuf> {
     Ok(paths::home()?.join(".ssh/config"))
 }
 
-/// Returns the config.
-pub(super) async fn set_up(session: &Session, only_print: bool) -> Result<String> {
+/// Returns the generated config and, unless `only_print` is set, installs it.
+pub(super) async fn write_config(session: &Session, only_print: bool) -> Result<String> {
     let content = render(session).await?;
-    // ssh, and an editor that runs it, will not have this shell's variables.
+    // ssh, or an editor that runs ssh, will not have this shell's variables, so the token is saved in a file.
     if session.config_file.is_none() {
         Config::single("ssh", session.context.clone()).save(&config_for_ssh(session)?)?;
     }
     if !only_print {
-        files::write_private(&our_file()?, &content)?;
-        include(&users_file()?, &our_file()?)?;
-        eprintln!("Included in {}. `ssh NAME` and `ssh NAME{SUFFIX}` now reach your VMs.", users_file()?.display());
+        files::write_private(&generated_file()?, &content)?;
+        add_include_line(&user_config_file()?, &generated_file()?)?;
+        eprintln!(
+            "Included in {}. `ssh NAME` and `ssh NAME{SUFFIX}` now reach your VMs.",
+            user_config_file()?.display()
+        );
     }
     Ok(content)
 }
 
 pub async fn run(args: Args, session: &Session) -> Result {
-    let content = set_up(session, args.print).await?;
-    session.output.json_or(&serde_json::json!({"config": content}), || output::write(content.as_bytes()))
+    let content = write_config(session, args.print).await?;
+    session.output.print_json_or(&serde_json::json!({"config": content}), || output::write(content.as_bytes()))
 }
 
-/// Keeps the names up to date, if `ssh-config` was last run for this cloud.
+/// Updates the VM names in the generated config, if `ssh-config` was last run for this cloud.
 pub async fn refresh(session: &Session) {
     let attempt = async {
-        if fs::read_to_string(our_file()?).is_ok_and(|old| gcloudctl(session).is_ok_and(|ours| old.contains(&ours))) {
-            files::write_private(&our_file()?, render(session).await?)?;
+        if let Ok(old) = fs::read_to_string(generated_file()?)
+            && command_prefix(session).is_ok_and(|prefix| old.contains(&prefix))
+        {
+            files::write_private(&generated_file()?, render(session).await?)?;
         }
         Result::Ok(())
     };
@@ -72,52 +78,72 @@ pub async fn refresh(session: &Session) {
     }
 }
 
+/// Returns the gcloudctl config that ssh's commands use: the session's own file, or else a file for the session's
+/// token.
 fn config_for_ssh(session: &Session) -> Result<PathBuf> {
+    if let Some(file) = &session.config_file {
+        return Ok(file.clone());
+    }
     let name = format!("ssh-{}.toml", hex::encode(&sha256(session.context.token.as_bytes())[..4]));
-    session.config_file.clone().map_or_else(|| Ok(paths::client_dir()?.join(name)), Ok)
+    Ok(paths::client_dir()?.join(name))
 }
 
-/// The start of a command that reaches this session's cloud.
-fn gcloudctl(session: &Session) -> Result<String> {
-    let (program, config) = (own_path()?, config_for_ssh(session)?.to_string_lossy().into_owned());
-    let flags = [("--endpoint", &session.context.endpoint), ("--tenant", &session.context.tenant)];
-    let flags = flags.into_iter().filter_map(|(flag, value)| Some([flag, value.as_deref()?])).flatten();
-    Ok(command_line([&program, "--config", &config].into_iter().chain(flags).chain(["vm"])))
+/// Returns `gcloudctl ... vm`, with the flags that reach this session's cloud.
+fn command_prefix(session: &Session) -> Result<String> {
+    let program = program_path()?;
+    let config = config_for_ssh(session)?.to_string_lossy().into_owned();
+    let mut words = vec![program.as_str(), "--config", &config];
+    if let Some(endpoint) = &session.context.endpoint {
+        words.extend(["--endpoint", endpoint]);
+    }
+    if let Some(tenant) = &session.context.tenant {
+        words.extend(["--tenant", tenant]);
+    }
+    words.push("vm");
+    Ok(quote_command(words))
 }
 
 async fn render(session: &Session) -> Result<String> {
-    let (gcloudctl, taken) = (gcloudctl(session)?, users_own_hosts()?);
-    let own = [
+    let gcloudctl = command_prefix(session)?;
+    let taken = read_user_host_names()?;
+    let connection_options = [
         ("User", SSH_USER.to_owned()),
         ("ProxyCommand", format!("{gcloudctl} proxy %n")),
         ("KnownHostsCommand", format!("{gcloudctl} host-key %n")),
         ("UserKnownHostsFile", "/dev/null".to_owned()),
     ];
-    let vms = vm::all(session).await?;
+    let vms = vm::list_all(session).await?;
     let user = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.user;
     // A teammate could name a VM after one of this user's machines, so only VMs that the user named get a bare name.
     let own_vms = vms.iter().filter(|vm| vm.owner == user && !vm.was_given && !vm.simulated);
     // Editors list the names that they find on Host lines.
     let names = own_vms.filter(|vm| !taken.contains(&vm.name)).map(|vm| format!("{} ", vm.name));
-    let options: String =
-        own.into_iter().chain(common_options()?).map(|(key, value)| format!("  {key} {value}\n")).collect();
+    let options: String = connection_options
+        .into_iter()
+        .chain(common_options()?)
+        .map(|(key, value)| format!("  {key} {value}\n"))
+        .collect();
     Ok(format!("# Written by `gcloudctl ssh-config`.\nHost {}*{SUFFIX}\n{options}", names.collect::<String>()))
 }
 
-/// A VM must not take over a name that already means another machine.
-fn users_own_hosts() -> Result<Vec<String>> {
-    let (ssh_dir, mut hosts) = (users_file()?.with_file_name(""), vec!["localhost".to_owned()]);
-    let (mut unread, mut seen) = (vec![users_file()?], BTreeSet::new());
+/// Returns the host names in the user's ssh config and its includes. A VM must not take over a name that already means
+/// another machine.
+fn read_user_host_names() -> Result<Vec<String>> {
+    let ssh_dir = user_config_file()?.with_file_name("");
+    let mut hosts = vec!["localhost".to_owned()];
+    let mut unread = vec![user_config_file()?];
+    let mut seen = BTreeSet::new();
     while let Some(path) = unread.pop() {
-        let Some(path) = path.canonicalize().ok().filter(|path| path.is_file() && seen.insert(path.clone())) else {
+        let Ok(path) = path.canonicalize() else { continue };
+        if !path.is_file() || !seen.insert(path.clone()) {
             continue;
-        };
+        }
         for line in text::decode(&fs::read(path)?).lines().filter(|line| !line.contains(SUFFIX)) {
             let (keyword, values) = line.trim().split_once([' ', '\t', '=']).unwrap_or_default();
             let values = values.split([' ', '\t', '=', '"']).filter(|value| !value.is_empty());
             match keyword.to_lowercase().as_str() {
                 "host" => hosts.extend(values.map(str::to_lowercase)),
-                "include" => unread.extend(values.flat_map(|pattern| included(&ssh_dir, pattern))),
+                "include" => unread.extend(values.flat_map(|pattern| expand_include(&ssh_dir, pattern))),
                 _ => {}
             }
         }
@@ -125,28 +151,30 @@ fn users_own_hosts() -> Result<Vec<String>> {
     Ok(hosts)
 }
 
-/// A name with a wildcard stands for all of its directory.
-fn included(ssh_dir: &Path, pattern: &str) -> Vec<PathBuf> {
+/// Returns the files that an Include line names. A pattern with a wildcard is taken to mean its whole directory.
+fn expand_include(ssh_dir: &Path, pattern: &str) -> Vec<PathBuf> {
     let in_home = pattern.strip_prefix("~/").and_then(|rest| Some(paths::home().ok()?.join(rest)));
     let path = in_home.unwrap_or_else(|| ssh_dir.join(pattern));
-    match pattern.contains(['*', '?', '[']) {
-        true => fs::read_dir(path.with_file_name("")).into_iter().flatten().flatten().map(|it| it.path()).collect(),
-        false => vec![path],
+    if !pattern.contains(['*', '?', '[']) {
+        return vec![path];
     }
+    fs::read_dir(path.with_file_name("")).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
-/// At the top, since below a Host line it would apply to that host alone.
-fn include(users_file: &Path, ours: &Path) -> Result {
-    let line = format!("Include {}", config_path(ours).replace("%%", "%"));
-    let old = files::if_present(fs::read(users_file))?.unwrap_or_default();
+/// Puts the Include line at the top of the user's config, because below a Host line it would apply to that host alone.
+fn add_include_line(user_config_file: &Path, generated_file: &Path) -> Result {
+    let line = format!("Include {}", quote_path(generated_file).replace("%%", "%"));
+    let old = files::if_present(fs::read(user_config_file))?.unwrap_or_default();
     if text::decode(&old).lines().any(|known| known.trim() == line) {
         return Ok(());
     }
-    files::create_private_dir(&users_file.with_file_name(""))?;
-    // In place, to keep a link to a dotfiles repository, and without truncating, since it only grows.
-    let file = fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(users_file);
+    files::create_private_dir(&user_config_file.with_file_name(""))?;
+    // The file is written in place, to keep any link to a dotfiles repository. It only grows, so it is not truncated.
+    let file = fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(user_config_file);
     file.and_then(|mut file| file.write_all(&[line.as_bytes(), b"\n\n", &old].concat())).map_err(|error| {
-        Exit::Failed
-            .because(format!("cannot write {}: {error}; add this as its first line: {line}", users_file.display()))
+        Exit::Failed.because(format!(
+            "cannot write {}: {error}; add this as its first line: {line}",
+            user_config_file.display()
+        ))
     })
 }

@@ -1,42 +1,43 @@
-//! `vm code` and `vm jupyter`.
+//! `gcloudctl vm code` and `vm jupyter`, which open a VM in VS Code or Jupyter over SSH.
 
 use std::io::ErrorKind;
 use std::process::{Command, Stdio};
 
 use clap::Args;
+use gpucloud_api::v1::Vm;
 use gpucloud_common::guest::SSH_USER;
 use serde_json::json;
 
-use super::{cannot_run, client, config, forward, local_address, reachable, register_own_key};
+use super::{config, forward_port, local_address, openssh_command, register_own_key, spawn_error, wait_for_ssh};
 use crate::error::{Exit, Result};
 use crate::session::Session;
 
-/// All take VS Code's flags.
+/// All of these programs take VS Code's flags.
 const EDITORS: [&str; 4] = ["code", "code-insiders", "codium", "cursor"];
 const JUPYTER_PORT: u16 = 8888;
 
 #[derive(Args)]
-pub struct Code {
-    /// A name or an id
+pub struct CodeArgs {
+    /// The VM's name or id
     vm: String,
-    /// The folder to open [default: the home directory]
+    /// The folder to open in the VM [default: the home directory]
     folder: Option<String>,
 }
 
 #[derive(Args)]
-pub struct Jupyter {
-    /// A name or an id
+pub struct JupyterArgs {
+    /// The VM's name or id
     vm: String,
-    /// On this machine [default: 8888, or else any free one]
+    /// The port on this machine [default: 8888, or any free port if that is taken]
     #[arg(long)]
     port: Option<u16>,
 }
 
-impl Code {
+impl CodeArgs {
     pub async fn run(self, session: &Session) -> Result {
-        let vm = reachable(session, &self.vm).await?;
+        let vm = wait_for_ssh(session, &self.vm).await?;
         register_own_key(session).await?;
-        config::set_up(session, false).await?;
+        config::write_config(session, false).await?;
         let folder = match self.folder.unwrap_or_default() {
             path if path.starts_with('/') => path,
             path => format!("/home/{SSH_USER}/{}", path.trim_start_matches("~/")),
@@ -44,45 +45,59 @@ impl Code {
         let host = format!("{}{}", vm.name, config::SUFFIX);
         for editor in EDITORS {
             let mut command = Command::new(editor);
-            match command.args(["--remote", &format!("ssh-remote+{host}"), &folder]).stdout(std::io::stderr()).status()
-            {
+            command.args(["--remote", &format!("ssh-remote+{host}"), &folder]).stdout(std::io::stderr());
+            match command.status() {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Err(cannot_run(&command, &error)),
+                Err(error) => return Err(spawn_error(&command, &error)),
                 Ok(status) if !status.success() => {
                     return Err(Exit::Failed.because(format!("{editor} ended with {status}")));
                 }
-                Ok(_) => return session.output.json_or(&json!({"host": host, "folder": folder}), || Ok(())),
+                Ok(_) => return session.output.print_if_json(&json!({"host": host, "folder": folder})),
             }
         }
         Err(Exit::Failed.because(format!(
-            "VS Code's `code` command is not on the PATH; install it, or connect to {host} with Remote-SSH in the editor"
+            "VS Code's `code` command is not on the PATH; install it, or connect \
+             to {host} with Remote-SSH in the editor"
         )))
     }
 }
 
-impl Jupyter {
+impl JupyterArgs {
     pub async fn run(self, session: &Session) -> Result {
-        let vm = reachable(session, &self.vm).await?;
-        let mut ssh = client("ssh", session, &vm)?;
-        // The user's own shell may be of another kind.
-        let script = format!("sh -c '{}'", include_str!("jupyter.sh").replace('\'', "'\\''"));
-        eprintln!("Starting Jupyter in {}.", vm.name);
-        let started = ssh.args(["--", &vm.name, &script]).stdin(Stdio::null()).output();
-        let started = started.map_err(|error| cannot_run(&ssh, &error))?;
-        let answer = String::from_utf8_lossy(&started.stdout);
-        let is_plain = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte));
-        let found = answer.lines().last().and_then(|line| line.split_once(' '));
-        let Some((socket, token)) =
-            found.filter(|(socket, token)| started.status.success() && is_plain(socket) && is_plain(token))
-        else {
-            let said = String::from_utf8_lossy(&started.stderr);
-            return Err(Exit::Failed.because(format!("cannot start Jupyter in {}: {}", vm.name, said.trim())));
+        let vm = wait_for_ssh(session, &self.vm).await?;
+        let (socket, token) = start_jupyter(session, &vm)?;
+        let local = match self.port {
+            Some(port) => local_address(port),
+            None => local_address(JUPYTER_PORT).or_else(|_| local_address(0)),
         };
-        let local = self.port.map_or_else(|| local_address(JUPYTER_PORT).or_else(|_| local_address(0)), local_address);
-        let local = local.map_err(|error| Exit::Failed.because(format!("cannot use that --port: {error}")))?;
+        let local = local
+            .map_err(|error| Exit::Failed.because(format!("cannot use that --port: {error}; choose another port")))?;
         let url = format!("http://{local}/?token={token}");
         eprintln!("Ctrl-C closes the tunnel, and leaves Jupyter and its kernels running.");
         let announcement = if session.output.is_json() { json!({"url": url}).to_string() } else { url };
-        forward(session, &vm, &format!("{local}:{socket}"), &announcement)
+        forward_port(session, &vm, &format!("{local}:{socket}"), &announcement)
+    }
+}
+
+/// Starts Jupyter in the VM unless it is running, and returns its socket's path and its token.
+fn start_jupyter(session: &Session, vm: &Vm) -> Result<(String, String)> {
+    let mut ssh = openssh_command("ssh", session, vm)?;
+    // The script runs under `sh`, because the user's login shell may have another syntax.
+    let script = format!("sh -c '{}'", include_str!("jupyter.sh").replace('\'', "'\\''"));
+    eprintln!("Starting Jupyter in {}.", vm.name);
+    let result = ssh.args(["--", &vm.name, &script]).stdin(Stdio::null()).output();
+    let result = result.map_err(|error| spawn_error(&ssh, &error))?;
+
+    // The guest's answer goes into ssh's arguments and a URL, so only harmless characters are accepted.
+    let is_safe = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte));
+    let stdout = String::from_utf8_lossy(&result.stdout);
+    match stdout.lines().last().and_then(|line| line.split_once(' ')) {
+        Some((socket, token)) if result.status.success() && is_safe(socket) && is_safe(token) => {
+            Ok((socket.to_owned(), token.to_owned()))
+        }
+        _ => {
+            let stderr = String::from_utf8_lossy(&result.stderr);
+            Err(Exit::Failed.because(format!("cannot start Jupyter in {}: {}", vm.name, stderr.trim())))
+        }
     }
 }

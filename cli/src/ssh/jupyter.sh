@@ -1,5 +1,6 @@
 #!/bin/sh
-# Runs in a guest. Starts Jupyter unless it runs, and prints its socket and its token. It outlives the connection.
+# Runs in a guest, for `gcloudctl vm jupyter`. Starts Jupyter unless it is running, and prints its socket and its token.
+# Jupyter keeps running after the SSH connection ends.
 set -e
 umask 077
 PATH=$HOME/.local/bin:$PATH
@@ -11,7 +12,7 @@ answers() {
 }
 if ! answers; then
     program=$(command -v jupyter-lab || command -v jupyter-notebook) || {
-        echo "it has no Jupyter; use an image that has, such as containers, or install jupyterlab" >&2
+        echo "the VM has no Jupyter; install jupyterlab in it, or create a VM with --image containers" >&2
         exit 1
     }
     od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >"$state/jupyter.token"

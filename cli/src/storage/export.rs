@@ -1,4 +1,4 @@
-//! Downloads a volume. A file gets its name only once it is whole and verified.
+//! `gcloudctl volume export`, which downloads a volume. The file gets its name only once it is complete and verified.
 
 use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::Path;
@@ -13,37 +13,40 @@ use crate::session::Session;
 
 pub async fn run(session: &Session, request: ExportVolumeRequest, path: &Path) -> Result {
     if path == Path::new("-") {
-        return to_stdout(session, request).await;
+        return export_to_stdout(session, request).await;
     }
-    let cannot = |error: io::Error| Exit::Failed.because(format!("cannot write {}: {error}", path.display()));
+    let write_error = |error: io::Error| Exit::Failed.because(format!("cannot write {}: {error}", path.display()));
     match path.metadata() {
         Ok(existing) if !existing.is_file() => {
-            return Err(
-                Exit::Usage.because(format!("{} is not a plain file; name one, or use - and a pipe", path.display()))
-            );
+            return Err(Exit::Usage.because(format!(
+                "{} is not a plain file; give the path of a regular file, or use - and a pipe",
+                path.display()
+            )));
         }
         Ok(_) => session.output.confirm(&format!("replace {}", path.display()))?,
         Err(_) => {}
     }
-    let mut staged = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name("")).map_err(cannot)?;
+    let mut temporary =
+        tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name("")).map_err(write_error)?;
     let mut write =
-        |block: &Block| staged.seek(SeekFrom::Start(block.offset)).and_then(|_| staged.write_all(&block.data));
+        |block: &Block| temporary.seek(SeekFrom::Start(block.offset)).and_then(|_| temporary.write_all(&block.data));
     let bytes = tokio::select! {
-        length = download(session, request, |block| write(block).map_err(cannot)) => length?,
+        length = download(session, request, |block| write(block).map_err(write_error)) => length?,
         _ = tokio::signal::ctrl_c() => return Err(Exit::Interrupted.because("stopped; nothing was written")),
     };
-    staged.as_file().set_len(bytes).and_then(|()| staged.as_file().sync_all()).map_err(cannot)?;
-    staged.persist(path).map_err(|failure| cannot(failure.error))?;
-    session.output.json_or(&serde_json::json!({"file": path.to_string_lossy(), "bytes": bytes}), || {
+    temporary.as_file().set_len(bytes).and_then(|()| temporary.as_file().sync_all()).map_err(write_error)?;
+    temporary.persist(path).map_err(|failure| write_error(failure.error))?;
+    session.output.print_json_or(&serde_json::json!({"file": path.to_string_lossy(), "bytes": bytes}), || {
         eprintln!("Wrote {}, a raw disk image.", path.display());
         Ok(())
     })
 }
 
-async fn to_stdout(session: &Session, request: ExportVolumeRequest) -> Result {
+async fn export_to_stdout(session: &Session, request: ExportVolumeRequest) -> Result {
     if io::stdout().is_terminal() {
         return Err(Exit::Usage.because("a disk image would garble the terminal; name a file, or use a pipe"));
     }
+    // Blocks of zeros are not sent, and a pipe cannot seek, so the gaps between blocks are filled in.
     let mut position = 0;
     let write = |block: &Block| {
         let gap = block.offset.saturating_sub(position);
@@ -56,7 +59,7 @@ async fn to_stdout(session: &Session, request: ExportVolumeRequest) -> Result {
     Ok(io::stdout().flush()?)
 }
 
-/// Returns the disk's length.
+/// Passes each block to `write`, verifies the checksum, and returns the disk's length.
 async fn download(
     session: &Session,
     request: ExportVolumeRequest,
@@ -67,10 +70,12 @@ async fn download(
     while let Some(block) = blocks.message().await? {
         write(&block)?;
         if block.is_last() {
-            let damaged = || Exit::Failed.because("what arrived does not match its checksum; try again");
-            return Some(block.offset).filter(|length| digest.finish(*length) == block).ok_or_else(damaged);
+            if digest.finish(block.offset) != block {
+                return Err(Exit::Failed.because("the download does not match its checksum; try again"));
+            }
+            return Ok(block.offset);
         }
         digest.add(&block);
     }
-    Err(Exit::Failed.because("the export broke off; try again"))
+    Err(Exit::Failed.because("the export was interrupted; try again"))
 }

@@ -1,3 +1,5 @@
+//! `gcloudctl filesystem`. A filesystem is an NFS or CephFS mount that holds shares for VMs on many hosts.
+
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
@@ -5,89 +7,113 @@ use gpucloud_api::v1::filesystem_service_client::FilesystemServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
 
-use super::POLL;
+use super::POLL_INTERVAL;
 use crate::error::{Exit, Result};
 use crate::output::{Fields, Show};
 use crate::session::Session;
 
-/// Longer than a host waits for a server.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// A host that had it before takes this long to drop what it saw then.
-const FIRST_WAIT: Duration = Duration::from_millis(1500);
+/// How long `add` waits for the hosts' checks. It is longer than a host waits for a file server.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+/// `add` always waits this long, because a host that had the same filesystem before needs time to drop its old result.
+const MIN_CHECK_TIME: Duration = Duration::from_millis(1500);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Register a directory that the hosts have mounted from one NFS or CephFS server, and check each host
+    /// Register a directory that the hosts have mounted from one NFS or CephFS server, and check it on each host
     #[command(visible_alias = "create")]
     Add {
+        /// A name for the filesystem
         name: String,
-        /// The same on every host
+        /// The mount point, which must be the same on every host
         path: String,
-        /// The user that the hosts act as there; not root [default: 65534]
+        /// The user id with which the hosts access the files; not root [default: 65534]
         #[arg(long)]
         uid: Option<u32>,
-        /// [default: the same number]
+        /// The group id with which the hosts access the files [default: the same as --uid]
         #[arg(long)]
         gid: Option<u32>,
     },
-    /// Set which tenants may create shares on it, and so may fill it; at first that is the tenant that it was added in
+    /// Set which tenants may create shares on a filesystem, and so fill it; at first, only the tenant that added it may
     #[command(group(clap::ArgGroup::new("who").required(true)))]
     Update {
+        /// The filesystem's name or id
         filesystem: String,
+        /// Allow these tenants
         #[arg(long, group = "who", value_delimiter = ',', value_name = "TENANT,...")]
         tenants: Vec<String>,
+        /// Allow every tenant
         #[arg(long, group = "who")]
         all_tenants: bool,
-        /// Only operators create shares on it
+        /// Allow only operators
         #[arg(long, group = "who")]
         no_tenants: bool,
     },
-    /// List the filesystems, and what keeps a host from using one
+    /// List the filesystems, and any problem that keeps a host from using them
     #[command(visible_alias = "ls")]
     List,
-    /// Forget a filesystem; no file is touched
+    /// Unregister a filesystem; no file is deleted
     #[command(visible_aliases = ["rm", "delete"])]
-    Remove { filesystem: String },
+    Remove {
+        /// The filesystem's name or id
+        filesystem: String,
+    },
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
-    let all = || list!(client, FilesystemServiceClient.list_filesystems, ListFilesystemsRequest, filesystems);
+async fn list_all(session: &Session) -> Result<Vec<Filesystem>> {
+    Ok(list!(session.client, FilesystemServiceClient.list_filesystems, ListFilesystemsRequest, filesystems).await?)
+}
+
+/// Waits for the hosts to check a new filesystem, and fails if no host can use it.
+async fn wait_for_checks(session: &Session, mut filesystem: Filesystem) -> Result<Filesystem> {
+    let start = Instant::now();
+    loop {
+        let is_pending = filesystem.mounts.iter().any(|mount| mount.pending);
+        let limit = if is_pending { CHECK_TIMEOUT } else { MIN_CHECK_TIME };
+        if start.elapsed() >= limit {
+            break;
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+        filesystem =
+            list_all(session).await?.into_iter().find(|latest| latest.id == filesystem.id).unwrap_or(filesystem);
+    }
+    if filesystem.ready_hosts > 0 {
+        return Ok(filesystem);
+    }
+    let mut causes = list_problems(&filesystem).join("; ");
+    if causes.is_empty() {
+        causes = "no host runs real VMs as root with virtiofsd".to_owned();
+    }
+    Err(Exit::Failed.because(format!(
+        "the filesystem is registered, but no host can use it yet ({causes}). The \
+         hosts keep checking; see `gcloudctl filesystem list`"
+    )))
+}
+
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Add { name, path, uid, gid } => {
             let request = AddFilesystemRequest { name, path, uid, gid };
-            let (mut added, start) =
-                (call!(client, FilesystemServiceClient.add_filesystem, request).await?, Instant::now());
-            while start.elapsed() < if added.mounts.iter().any(|mount| mount.pending) { PATIENCE } else { FIRST_WAIT } {
-                tokio::time::sleep(POLL).await;
-                added = all().await?.into_iter().find(|now| now.id == added.id).unwrap_or(added);
-            }
-            if added.ready_hosts == 0 {
-                let causes = Some(problems(&added).join("; ")).filter(|causes| !causes.is_empty());
-                return Err(Exit::Failed.because(format!(
-                    "it is registered, but no host can use it yet ({}). They keep looking",
-                    causes.unwrap_or("none runs real VMs as root with virtiofsd".to_owned())
-                )));
-            }
-            output.one(&added)
+            let added = call!(client, FilesystemServiceClient.add_filesystem, request).await?;
+            output.print_one(&wait_for_checks(session, added).await?)
         }
         Command::Update { filesystem, tenants, all_tenants, no_tenants: _ } => {
             let request = UpdateFilesystemRequest { filesystem, tenants, all_tenants };
-            output.one(&call!(client, FilesystemServiceClient.update_filesystem, request).await?)
+            output.print_one(&call!(client, FilesystemServiceClient.update_filesystem, request).await?)
         }
-        Command::List => output.list(
-            &all().await?,
+        Command::List => output.print_list(
+            &list_all(session).await?,
             "There is no filesystem for this tenant. An operator can add one: gcloudctl filesystem add NAME PATH",
         ),
         Command::Remove { filesystem } => {
             let removed =
                 call!(client, FilesystemServiceClient.remove_filesystem, RemoveFilesystemRequest { filesystem })
                     .await?;
-            output.json_or(&removed, || Ok(()))
+            output.print_if_json(&removed)
         }
     }
 }
 
-fn problems(filesystem: &Filesystem) -> Vec<String> {
+fn list_problems(filesystem: &Filesystem) -> Vec<String> {
     let failing = filesystem.mounts.iter().filter(|mount| !mount.problem.is_empty());
     failing.map(|mount| format!("{}: {}", mount.host, mount.problem)).collect()
 }
@@ -99,7 +125,7 @@ impl Show for Filesystem {
             ("Path", self.path.clone()),
             ("Tenants", if self.all_tenants { "all".to_owned() } else { self.tenants.join(", ") }),
             ("Ready hosts", self.ready_hosts.to_string()),
-            ("Problems", problems(self).join("; ")),
+            ("Problems", list_problems(self).join("; ")),
         ]
     }
 }

@@ -1,4 +1,4 @@
-//! `gcloudctl volume`, `share` and `filesystem`, and what they have in common.
+//! `gcloudctl volume`, `share` and `filesystem`. This file has the waiting that volumes and shares have in common.
 
 mod export;
 pub mod filesystem;
@@ -13,78 +13,83 @@ use gpucloud_common::text::printable;
 use crate::error::{Exit, Result};
 use crate::output::Show;
 use crate::session::Session;
-use crate::wait::{Waiting, poll};
+use crate::wait::{Abandoned, WaitFlags, poll};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
-pub struct Destination {
-    /// [default: the host of its pool that suits it best]
+pub struct MoveFlags {
+    /// The host to move to [default: the best-suited host in the same pool]
     #[arg(long, value_name = "HOST")]
     to: Option<String>,
-    /// Call a move off; it stays where it was
+    /// Cancel a move that is under way; the data stays where it was
     #[arg(long, conflicts_with = "to")]
     pub cancel: bool,
 }
 
-impl Destination {
+impl MoveFlags {
     pub fn host(&self) -> String {
         self.to.clone().unwrap_or_default()
     }
 }
 
 /// A volume or a share.
-trait Store: Show + Sized {
+trait VolumeOrShare: Show + Sized {
     async fn get(session: &Session, name: &str) -> Result<Self>;
-    /// Its id and its name.
-    fn names(&self) -> (&str, &str);
-    /// What is being done to it, if anything.
-    fn work(&self) -> Option<String>;
+    fn id(&self) -> &str;
+    fn name(&self) -> &str;
+    /// Describes the operation that is under way, if there is one.
+    fn progress(&self) -> Option<String>;
+    /// Returns why the last operation failed, or an empty text.
     fn error(&self) -> &str;
 }
 
-fn doing(state: &str, reason: &str) -> String {
+fn describe_progress(state: &str, reason: &str) -> String {
     if reason.is_empty() { state.to_lowercase() } else { printable(reason) }
 }
 
-/// `None` once it is deleted.
-async fn follow<T: Store>(session: &Session, mut store: T) -> Result<Option<T>> {
+/// Polls until no operation is under way, and prints the progress. Returns `None` if the volume or share was deleted.
+async fn poll_until_idle<T: VolumeOrShare>(session: &Session, mut storage: T) -> Result<Option<T>> {
     let mut shown = String::new();
-    while let Some(work) = store.work() {
-        match poll(POLL, async || T::get(session, store.names().0).await).await {
+    while let Some(progress) = storage.progress() {
+        match poll(POLL_INTERVAL, async || T::get(session, storage.id()).await).await {
             Err(error) if error.exit == Exit::NotFound => return Ok(None),
-            now => store = now?,
+            latest => storage = latest?,
         }
-        if work != shown && store.work().is_some() {
-            eprintln!("{} is {work}", store.names().1);
-            shown = work;
+        if progress != shown && storage.progress().is_some() {
+            eprintln!("{} is {progress}", storage.name());
+            shown = progress;
         }
     }
-    match store.error() {
-        "" => Ok(Some(store)),
-        error => Err(Exit::Failed.because(format!("{}: {error}", store.names().1))),
+    match storage.error() {
+        "" => Ok(Some(storage)),
+        error => Err(Exit::Failed.because(format!("{}: {error}", storage.name()))),
     }
 }
 
-async fn settled<T: Store>(session: &Session, store: T, waiting: Waiting) -> Result<Option<T>> {
-    if waiting.no_wait {
-        return Ok(Some(store));
+/// Like [`poll_until_idle`], but obeys --no-wait and --timeout.
+async fn wait_until_idle<T: VolumeOrShare>(session: &Session, storage: T, wait_flags: WaitFlags) -> Result<Option<T>> {
+    if wait_flags.no_wait {
+        return Ok(Some(storage));
     }
-    waiting
-        .bound(follow(session, store))
-        .await
-        .map_err(|(exit, what)| exit.because(format!("{what}; the work goes on")))?
+    match wait_flags.with_timeout(poll_until_idle(session, storage)).await {
+        Ok(outcome) => outcome,
+        Err(Abandoned { exit, reason }) => Err(exit.because(format!("{reason}; the work goes on"))),
+    }
 }
 
-/// Waits for the change that has returned `store`, and prints how it then is.
-async fn show_settled(session: &Session, store: impl Store, waiting: Waiting) -> Result {
-    let store = settled(session, store, waiting).await?;
-    session.output.one(&store.ok_or_else(|| Exit::NotFound.because("it was deleted meanwhile"))?)
+/// Waits for the operation that returned `storage`, and prints the result.
+async fn wait_and_print(session: &Session, storage: impl VolumeOrShare, wait_flags: WaitFlags) -> Result {
+    let name = storage.name().to_owned();
+    match wait_until_idle(session, storage, wait_flags).await? {
+        Some(storage) => session.output.print_one(&storage),
+        None => Err(Exit::NotFound.because(format!("{name} was deleted meanwhile"))),
+    }
 }
 
-async fn await_deletion<T: Store>(session: &Session, id: &str, waiting: Waiting) -> Result {
+async fn wait_until_deleted<T: VolumeOrShare>(session: &Session, id: &str, wait_flags: WaitFlags) -> Result {
     match T::get(session, id).await {
         Err(error) if error.exit == Exit::NotFound => Ok(()),
-        found => settled(session, found?, waiting).await.map(drop),
+        found => wait_until_idle(session, found?, wait_flags).await.map(drop),
     }
 }

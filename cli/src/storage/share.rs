@@ -1,27 +1,29 @@
+//! `gcloudctl share`. A share is a directory that many VMs can mount at once.
+
 use clap::Subcommand;
 use gpucloud_api::v1::share::State;
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
-use gpucloud_common::units::{format_mib, parse_mib};
+use gpucloud_common::units::parse_mib;
 
-use super::{Destination, Store, await_deletion, doing, show_settled};
+use super::{MoveFlags, VolumeOrShare, describe_progress, wait_and_print, wait_until_deleted};
 use crate::error::{Exit, Result};
 use crate::output::{self, Fields, Show};
 use crate::session::Session;
-use crate::wait::Waiting;
+use crate::wait::WaitFlags;
 
 #[derive(clap::Args)]
-pub struct Subject {
-    /// A name or an id
+pub struct ShareArgs {
+    /// The share's name or id
     share: String,
     #[command(flatten)]
-    waiting: Waiting,
+    wait_flags: WaitFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Writers {
-    /// Its owner and the tenant's admins
+    /// The share's owner and the tenant's admins
     Owner,
     /// Every member of the tenant
     Tenant,
@@ -38,90 +40,102 @@ impl From<Writers> for i32 {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create an empty share; `vm create --share NAME:PATH` mounts it
+    /// Create an empty share; mount it with `vm create --share NAME:PATH`
     Create {
+        /// A name for the share
         name: String,
-        /// It can grow later but never shrink [default: 10G]
+        /// The share's size, which can grow later but never shrink [default: 10G]
         #[arg(long, value_parser = parse_mib)]
         size: Option<u32>,
-        /// The one host whose VMs can use it [default: that of the first VM that does]
+        /// The host that stores the share; only its VMs can use it [default: the host of the first VM that uses it]
         #[arg(long)]
         host: Option<String>,
-        /// Put it on a network file system, where the VMs of many hosts can use it
+        /// Store the share on this network filesystem, so that VMs on many hosts can use it
         #[arg(long, value_name = "NAME", conflicts_with_all = ["size", "host"])]
         filesystem: Option<String>,
-        /// Who may mount it writable; all members may mount it with :ro
+        /// Who may mount the share writable; every member may mount it read-only, with :ro
         #[arg(long, default_value = "owner")]
         writers: Writers,
 
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Give the tenant a directory that exists; deleting the share never removes its files
+    /// Give the tenant an existing directory as a share; deleting the share never removes the files
     Grant {
+        /// A name for the share
         name: String,
-        /// On that host, or within that filesystem
+        /// The directory's path on --host, or within --filesystem
         directory: String,
+        /// The host that has the directory
         #[arg(long, required_unless_present = "filesystem")]
         host: Option<String>,
+        /// The network filesystem that has the directory
         #[arg(long, value_name = "NAME", conflicts_with = "host")]
         filesystem: Option<String>,
-        /// The user that guests act as there; not root
+        /// The user id with which VMs access the files; not root
         #[arg(long)]
         uid: u32,
-        /// [default: the same number]
+        /// The group id with which VMs access the files [default: the same as --uid]
         #[arg(long)]
         gid: Option<u32>,
+        /// Let no VM write to the directory
         #[arg(long)]
         read_only: bool,
-        /// Who may mount it writable; all members may mount it with :ro
+        /// Who may mount the share writable; every member may mount it read-only, with :ro
         #[arg(long, default_value = "owner")]
         writers: Writers,
 
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
     /// List the tenant's shares
     #[command(visible_alias = "ls")]
     List,
-    /// Show one share
-    Get { share: String },
-    /// Change who may mount it writable
-    Update {
+    /// Show a share, and the VMs that use it
+    Get {
+        /// The share's name or id
         share: String,
+    },
+    /// Change who may mount a share writable
+    Update {
+        /// The share's name or id
+        share: String,
+        /// Who may mount the share writable
         #[arg(long)]
         writers: Writers,
     },
-    /// Make it larger, while none of its VMs runs
+    /// Make a share larger; stop the VMs that use it first
     #[command(visible_alias = "resize")]
     Grow {
         #[command(flatten)]
-        subject: Subject,
+        target: ShareArgs,
+        /// The new size, such as 500G
         #[arg(long, value_parser = parse_mib)]
         size: u32,
     },
-    /// Move it to another host, while none of its VMs runs; they follow when they start
+    /// Move a share to another host; stop the VMs that use it first, and they follow it when they start
     Move {
         #[command(flatten)]
-        subject: Subject,
+        target: ShareArgs,
         #[command(flatten)]
-        destination: Destination,
+        destination: MoveFlags,
     },
-    /// Delete it, with its files unless it was granted
+    /// Delete a share and its files; the files of a granted directory are kept
     #[command(visible_alias = "rm")]
-    Delete(Subject),
+    Delete(ShareArgs),
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create { size: Some(0), .. } => Err(Exit::Usage.because("--size must be at least 16M")),
-        Command::Create { name, size, host, filesystem, writers, waiting } => {
+        Command::Create { name, size, host, filesystem, writers, wait_flags } => {
             let [host, filesystem] = [host, filesystem].map(Option::unwrap_or_default);
             let request =
                 CreateShareRequest { name, size_mib: size.unwrap_or(0), host, filesystem, writers: writers.into() };
-            show_new(session, call!(client, ShareServiceClient.create_share, request).await?, waiting).await
+            wait_for_new_share(session, call!(client, ShareServiceClient.create_share, request).await?, wait_flags)
+                .await
         }
-        Command::Grant { name, directory, host, filesystem, uid, gid, read_only, writers, waiting } => {
+        Command::Grant { name, directory, host, filesystem, uid, gid, read_only, writers, wait_flags } => {
             let [host, filesystem] = [host, filesystem].map(Option::unwrap_or_default);
             let request = GrantShareRequest {
                 name,
@@ -133,36 +147,34 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
                 read_only,
                 writers: writers.into(),
             };
-            show_new(session, call!(client, ShareServiceClient.grant_share, request).await?, waiting).await
+            wait_for_new_share(session, call!(client, ShareServiceClient.grant_share, request).await?, wait_flags).await
         }
         Command::List => {
             let shares = list!(client, ShareServiceClient.list_shares, ListSharesRequest, shares).await?;
-            output.list(&shares, "There is no share. Create one: gcloudctl share create NAME --size 100G")
+            output.print_list(&shares, "There is no share. Create one: gcloudctl share create NAME --size 100G")
         }
-        Command::Get { share } => output.one(&Share::get(session, &share).await?),
+        Command::Get { share } => output.print_one(&Share::get(session, &share).await?),
         Command::Update { share, writers } => {
             let request = UpdateShareRequest { share, writers: writers.into() };
-            output.one(&call!(client, ShareServiceClient.update_share, request).await?)
+            output.print_one(&call!(client, ShareServiceClient.update_share, request).await?)
         }
-        Command::Grow { subject: Subject { share, waiting }, size } => {
+        Command::Grow { target: ShareArgs { share, wait_flags }, size } => {
             let share =
                 call!(client, ShareServiceClient.grow_share, GrowShareRequest { share, size_mib: size }).await?;
-            show_settled(session, share, waiting).await
+            wait_and_print(session, share, wait_flags).await
         }
-        Command::Move { subject: Subject { share, mut waiting }, destination } => {
+        Command::Move { target: ShareArgs { share, mut wait_flags }, destination } => {
             let request = MoveShareRequest { share, host: destination.host(), cancel: destination.cancel };
-            waiting.no_wait |= destination.cancel;
-            show_settled(session, call!(client, ShareServiceClient.move_share, request).await?, waiting).await
+            wait_flags.no_wait |= destination.cancel;
+            wait_and_print(session, call!(client, ShareServiceClient.move_share, request).await?, wait_flags).await
         }
-        Command::Delete(Subject { share, waiting }) => {
+        Command::Delete(ShareArgs { share, wait_flags }) => {
             let Share { id, name, granted, .. } = Share::get(session, &share).await?;
-            output.confirm(&format!(
-                "delete the share {name}, {}",
-                if granted { "but keep its files" } else { "with all files" }
-            ))?;
+            let files = if granted { "but keep its files" } else { "with all files" };
+            output.confirm(&format!("delete the share {name}, {files}"))?;
             let deleted = delete(session, id).await?;
-            await_deletion::<Share>(session, &deleted.id, waiting).await?;
-            output.json_or(&deleted, || Ok(()))
+            wait_until_deleted::<Share>(session, &deleted.id, wait_flags).await?;
+            output.print_if_json(&deleted)
         }
     }
 }
@@ -171,27 +183,35 @@ async fn delete(session: &Session, share: String) -> Result<DeleteShareResponse>
     Ok(call!(session.client, ShareServiceClient.delete_share, DeleteShareRequest { share }).await?)
 }
 
-/// One whose directory is of no use is deleted again, so that the corrected command can have its name.
-async fn show_new(session: &Session, share: Share, waiting: Waiting) -> Result {
+/// Waits for a new share and prints it. A share that fails is deleted again, so that the user can repeat the command
+/// with the same name.
+async fn wait_for_new_share(session: &Session, share: Share, wait_flags: WaitFlags) -> Result {
     let id = share.id.clone();
-    let shown = show_settled(session, share, waiting).await;
-    if shown.is_err() && Share::get(session, &id).await.is_ok_and(|now| now.state() == State::Failed) {
+    let shown = wait_and_print(session, share, wait_flags).await;
+    if shown.is_err() && Share::get(session, &id).await.is_ok_and(|latest| latest.state() == State::Failed) {
         delete(session, id).await?;
     }
     shown
 }
 
-impl Store for Share {
+impl VolumeOrShare for Share {
     async fn get(session: &Session, name: &str) -> Result<Self> {
         Ok(call!(session.client, ShareServiceClient.get_share, GetShareRequest { share: name.to_owned() }).await?)
     }
 
-    fn names(&self) -> (&str, &str) {
-        (&self.id, &self.name)
+    fn id(&self) -> &str {
+        &self.id
     }
 
-    fn work(&self) -> Option<String> {
-        (!matches!(self.state(), State::Ready | State::Failed)).then(|| doing(self.state().as_str_name(), &self.reason))
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn progress(&self) -> Option<String> {
+        match self.state() {
+            State::Ready | State::Failed => None,
+            state => Some(describe_progress(state.as_str_name(), &self.reason)),
+        }
     }
 
     fn error(&self) -> &str {
@@ -204,23 +224,23 @@ impl Show for Share {
         vec![
             ("Name", self.name.clone()),
             ("State", self.state().as_str_name().to_owned()),
-            ("Size", if self.size_mib == 0 { String::new() } else { format_mib(self.size_mib) }),
+            ("Size", output::size_or_blank(self.size_mib)),
             ("Host", self.host.clone()),
             ("Filesystem", self.filesystem.clone()),
             ("VMs", self.vms.len().to_string()),
             ("Owner", self.owner.clone()),
-            ("Age", output::age(self.create_time)),
+            ("Age", output::format_age(self.create_time)),
         ]
     }
 
     fn details(&self) -> Fields {
-        let yes = |is_so| if is_so { "yes" } else { "" }.to_owned();
+        let yes_or_blank = |is_true| if is_true { "yes" } else { "" }.to_owned();
         let more = vec![
             ("Id", self.id.clone()),
             ("Used by", self.vms.join(", ")),
-            ("Granted", yes(self.granted)),
+            ("Granted", yes_or_blank(self.granted)),
             ("Directory", self.directory.clone()),
-            ("Read-only", yes(self.read_only)),
+            ("Read-only", yes_or_blank(self.read_only)),
             ("Writers", self.writers().as_str_name().to_lowercase()),
             ("Reason", self.reason.clone()),
             ("Last error", self.error.clone()),

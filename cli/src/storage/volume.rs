@@ -1,3 +1,5 @@
+//! `gcloudctl volume`. A volume is an extra disk that one VM uses at a time, and that outlives the VM.
+
 use std::path::PathBuf;
 
 use clap::Subcommand;
@@ -7,178 +9,187 @@ use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
 use gpucloud_common::units::{format_mib, parse_mib};
 
-use super::{Destination, Store, await_deletion, doing, show_settled};
+use super::{MoveFlags, VolumeOrShare, describe_progress, wait_and_print, wait_until_deleted};
 use crate::error::Result;
 use crate::output::{self, Fields, Show};
 use crate::session::Session;
-use crate::wait::Waiting;
+use crate::wait::WaitFlags;
 
 #[derive(clap::Args)]
-pub struct Subject {
-    /// A name or an id
+pub struct VolumeArgs {
+    /// The volume's name or id
     volume: String,
     #[command(flatten)]
-    waiting: Waiting,
+    wait_flags: WaitFlags,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Create an empty volume
     Create {
+        /// A name for the volume
         name: String,
-        /// Such as 100G; it can grow later but never shrink
+        /// The volume's size, such as 100G, which can grow later but never shrink
         #[arg(long, value_parser = parse_mib)]
         size: u32,
-        /// [default: that of the first VM that uses it]
+        /// The host that stores the volume [default: the host of the first VM that uses it]
         #[arg(long)]
         host: Option<String>,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
     /// List the tenant's volumes
     #[command(visible_alias = "ls")]
     List,
-    /// Show one volume, with its snapshots
-    Get { volume: String },
-    /// Attach it to a VM, running or not, which formats it if it is blank and mounts it
+    /// Show a volume and its snapshots
+    Get {
+        /// The volume's name or id
+        volume: String,
+    },
+    /// Attach a volume to a running or stopped VM, which mounts it, and first formats it if it is blank
     Attach {
         #[command(flatten)]
-        subject: Subject,
+        target: VolumeArgs,
+        /// The VM's name or id
         vm: String,
-        /// Where to mount it, or none to leave it alone [default: /mnt/NAME]
+        /// The mount point in the VM; `none` attaches the disk without formatting or mounting it [default: /mnt/NAME]
         #[arg(long)]
         path: Option<String>,
     },
-    /// Unmount it and take it off its VM
-    Detach(Subject),
-    /// Make it larger, with its file system, in a running VM too
+    /// Unmount a volume and detach it from its VM
+    Detach(VolumeArgs),
+    /// Make a volume and its file system larger, even while a VM uses it
     #[command(visible_alias = "resize")]
     Grow {
         #[command(flatten)]
-        subject: Subject,
+        target: VolumeArgs,
+        /// The new size, such as 500G
         #[arg(long, value_parser = parse_mib)]
         size: u32,
     },
-    /// Keep a copy of it as it is now, on its host
+    /// Save a copy of a volume's current content, on the same host
     Snapshot {
         #[command(flatten)]
-        subject: Subject,
-        /// [default: made up]
+        target: VolumeArgs,
+        /// A name for the snapshot [default: generated]
         name: Option<String>,
     },
-    /// Replace its content with that of a snapshot
+    /// Replace a volume's content with that of a snapshot
     Restore {
         #[command(flatten)]
-        subject: Subject,
+        target: VolumeArgs,
+        /// The snapshot's name
         snapshot: String,
     },
-    /// Delete one of its snapshots
+    /// Delete a snapshot of a volume
     DeleteSnapshot {
         #[command(flatten)]
-        subject: Subject,
+        target: VolumeArgs,
+        /// The snapshot's name
         snapshot: String,
     },
-    /// Download it as a raw disk image, and verify that
+    /// Download a volume as a raw disk image, and verify its checksum
     Export {
+        /// The volume's name or id
         volume: String,
-        /// - for stdout
+        /// The file to write, or - for stdout
         file: PathBuf,
-        /// Export a snapshot, which works while a VM uses the volume
+        /// Export this snapshot instead, which works while a VM uses the volume
         #[arg(long)]
         snapshot: Option<String>,
     },
-    /// Move it to another host
+    /// Move a volume to another host
     Move {
         #[command(flatten)]
-        subject: Subject,
+        target: VolumeArgs,
         #[command(flatten)]
-        destination: Destination,
+        destination: MoveFlags,
     },
-    /// Delete it, with its files and its snapshots
+    /// Delete a volume, with its files and its snapshots
     #[command(visible_alias = "rm")]
-    Delete(Subject),
+    Delete(VolumeArgs),
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
-    let (changed, waiting) = match command {
-        Command::Create { name, size, host, waiting } => {
+    let (changed, wait_flags) = match command {
+        Command::Create { name, size, host, wait_flags } => {
             let request = CreateVolumeRequest { name, size_mib: size, host: host.unwrap_or_default() };
-            (call!(client, VolumeServiceClient.create_volume, request).await?, waiting)
+            (call!(client, VolumeServiceClient.create_volume, request).await?, wait_flags)
         }
         Command::List => {
             let volumes = list!(client, VolumeServiceClient.list_volumes, ListVolumesRequest, volumes).await?;
-            return output.list(&volumes, "There is no volume. Create one: gcloudctl volume create NAME --size 100G");
+            return output
+                .print_list(&volumes, "There is no volume. Create one: gcloudctl volume create NAME --size 100G");
         }
-        Command::Get { volume } => return output.one(&Volume::get(session, &volume).await?),
-        Command::Attach { subject: Subject { volume, waiting }, vm, path } => {
+        Command::Get { volume } => return output.print_one(&Volume::get(session, &volume).await?),
+        Command::Attach { target: VolumeArgs { volume, wait_flags }, vm, path } => {
             let request = AttachVolumeRequest { volume, vm, path: path.unwrap_or_default() };
-            (call!(client, VolumeServiceClient.attach_volume, request).await?, waiting)
+            (call!(client, VolumeServiceClient.attach_volume, request).await?, wait_flags)
         }
-        Command::Detach(Subject { volume, waiting }) => {
+        Command::Detach(VolumeArgs { volume, wait_flags }) => {
             match call!(client, VolumeServiceClient.detach_volume, DetachVolumeRequest { volume }).await? {
-                lost if lost.state() == State::Failed => return output.one(&lost),
-                volume => (volume, waiting),
+                // A failed volume is printed at once, because waiting would report its old error.
+                failed if failed.state() == State::Failed => return output.print_one(&failed),
+                volume => (volume, wait_flags),
             }
         }
-        Command::Grow { subject: Subject { volume, waiting }, size } => (
-            call!(client, VolumeServiceClient.grow_volume, GrowVolumeRequest { volume, size_mib: size }).await?,
-            waiting,
-        ),
-        Command::Snapshot { subject: Subject { volume, waiting }, name } => {
+        Command::Grow { target: VolumeArgs { volume, wait_flags }, size } => {
+            let request = GrowVolumeRequest { volume, size_mib: size };
+            (call!(client, VolumeServiceClient.grow_volume, request).await?, wait_flags)
+        }
+        Command::Snapshot { target: VolumeArgs { volume, wait_flags }, name } => {
             let request = CreateSnapshotRequest { volume, name: name.unwrap_or_default() };
-            (call!(client, VolumeServiceClient.create_snapshot, request).await?, waiting)
+            (call!(client, VolumeServiceClient.create_snapshot, request).await?, wait_flags)
         }
-        Command::Restore { subject: Subject { volume, waiting }, snapshot } => {
-            output.confirm(&format!("replace all files of the volume {volume} with those of {snapshot}"))?;
-            (
-                call!(client, VolumeServiceClient.restore_snapshot, RestoreSnapshotRequest { volume, snapshot })
-                    .await?,
-                waiting,
-            )
+        Command::Restore { target: VolumeArgs { volume, wait_flags }, snapshot } => {
+            output
+                .confirm(&format!("replace all files of the volume {volume} with those of the snapshot {snapshot}"))?;
+            let request = RestoreSnapshotRequest { volume, snapshot };
+            (call!(client, VolumeServiceClient.restore_snapshot, request).await?, wait_flags)
         }
-        Command::DeleteSnapshot { subject: Subject { volume, waiting }, snapshot } => {
+        Command::DeleteSnapshot { target: VolumeArgs { volume, wait_flags }, snapshot } => {
             output.confirm(&format!("delete the snapshot {snapshot} of the volume {volume}"))?;
-            (
-                call!(client, VolumeServiceClient.delete_snapshot, DeleteSnapshotRequest { volume, snapshot }).await?,
-                waiting,
-            )
+            let request = DeleteSnapshotRequest { volume, snapshot };
+            (call!(client, VolumeServiceClient.delete_snapshot, request).await?, wait_flags)
         }
         Command::Export { volume, file, snapshot } => {
-            return super::export::run(
-                session,
-                ExportVolumeRequest { volume, snapshot: snapshot.unwrap_or_default() },
-                &file,
-            )
-            .await;
+            let request = ExportVolumeRequest { volume, snapshot: snapshot.unwrap_or_default() };
+            return super::export::run(session, request, &file).await;
         }
-        Command::Move { subject: Subject { volume, mut waiting }, destination } => {
+        Command::Move { target: VolumeArgs { volume, mut wait_flags }, destination } => {
             let request = MoveVolumeRequest { volume, host: destination.host(), cancel: destination.cancel };
-            waiting.no_wait |= destination.cancel;
-            (call!(client, VolumeServiceClient.move_volume, request).await?, waiting)
+            wait_flags.no_wait |= destination.cancel;
+            (call!(client, VolumeServiceClient.move_volume, request).await?, wait_flags)
         }
-        Command::Delete(Subject { volume, waiting }) => {
+        Command::Delete(VolumeArgs { volume, wait_flags }) => {
             let Volume { id, name, .. } = Volume::get(session, &volume).await?;
             output.confirm(&format!("delete the volume {name}, with all files and snapshots"))?;
             let deleted = call!(client, VolumeServiceClient.delete_volume, DeleteVolumeRequest { volume: id }).await?;
-            await_deletion::<Volume>(session, &deleted.id, waiting).await?;
-            return output.json_or(&deleted, || Ok(()));
+            wait_until_deleted::<Volume>(session, &deleted.id, wait_flags).await?;
+            return output.print_if_json(&deleted);
         }
     };
-    show_settled(session, changed, waiting).await
+    wait_and_print(session, changed, wait_flags).await
 }
 
-impl Store for Volume {
+impl VolumeOrShare for Volume {
     async fn get(session: &Session, name: &str) -> Result<Self> {
         Ok(call!(session.client, VolumeServiceClient.get_volume, GetVolumeRequest { volume: name.to_owned() }).await?)
     }
 
-    fn names(&self) -> (&str, &str) {
-        (&self.id, &self.name)
+    fn id(&self) -> &str {
+        &self.id
     }
 
-    fn work(&self) -> Option<String> {
-        let is_settled = matches!(self.state(), State::Available | State::Attached | State::Failed);
-        (!is_settled).then(|| doing(self.state().as_str_name(), &self.reason))
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn progress(&self) -> Option<String> {
+        match self.state() {
+            State::Available | State::Attached | State::Failed => None,
+            state => Some(describe_progress(state.as_str_name(), &self.reason)),
+        }
     }
 
     fn error(&self) -> &str {
@@ -197,15 +208,23 @@ impl Show for Volume {
             ("Host", self.host.clone()),
             ("Snapshots", self.snapshots.len().to_string()),
             ("Owner", self.owner.clone()),
-            ("Age", output::age(self.create_time)),
+            ("Age", output::format_age(self.create_time)),
         ]
     }
 
     fn details(&self) -> Fields {
         let more = vec![("Id", self.id.clone()), ("Reason", self.reason.clone()), ("Last error", self.error.clone())];
-        let snapshot = |it: &volume::Snapshot| {
-            ("Snapshot", format!("{} ({}) {}", it.name, format_mib(it.size_mib), output::time(it.create_time)))
+        let describe_snapshot = |snapshot: &volume::Snapshot| {
+            (
+                "Snapshot",
+                format!(
+                    "{} ({}) {}",
+                    snapshot.name,
+                    format_mib(snapshot.size_mib),
+                    output::format_time(snapshot.create_time)
+                ),
+            )
         };
-        [self.row(), more, self.snapshots.iter().map(snapshot).collect()].concat()
+        [self.row(), more, self.snapshots.iter().map(describe_snapshot).collect()].concat()
     }
 }

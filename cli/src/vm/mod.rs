@@ -1,8 +1,8 @@
-//! `gcloudctl vm`.
+//! `gcloudctl vm`: the commands for a VM's whole life. Those that use SSH are in [`crate::ssh`].
 
 mod create;
+pub mod flags;
 mod show;
-pub mod spec;
 mod streams;
 pub mod wait;
 
@@ -17,107 +17,124 @@ use wait::Goal;
 use crate::error::Result;
 use crate::session::Session;
 use crate::ssh;
-use crate::wait::Waiting;
+use crate::wait::WaitFlags;
 
-/// One VM, and how long to wait for it.
+/// The arguments of a command that acts on one VM and then waits.
 #[derive(clap::Args)]
-pub struct Subject {
-    /// A name or an id
+pub struct VmArgs {
+    /// The VM's name or id
     vm: String,
     #[command(flatten)]
-    waiting: Waiting,
+    wait_flags: WaitFlags,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a VM, and wait until SSH works and it has joined any cluster
-    Create(Box<spec::Create>),
+    /// Create a VM, and wait until SSH works and the VM has joined any cluster
+    Create(Box<flags::CreateArgs>),
     /// List the tenant's VMs
     #[command(visible_alias = "ls")]
     List,
-    /// Show one VM
-    Get { vm: String },
+    /// Show a VM's state, GPUs, addresses and settings
+    Get {
+        /// The VM's name or id
+        vm: String,
+    },
     /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports, limits, timeouts and priority
-    Update(spec::Update),
-    /// Start a stopped VM again, with its files, on another host if its own is full
+    Update(flags::UpdateArgs),
+    /// Start a stopped VM with its files; it moves to another host if its own host is full
     Start {
         #[command(flatten)]
-        subject: Subject,
-        /// Wait in the queue if there is no room or no quota now
+        target: VmArgs,
+        /// Wait in the queue, instead of failing, if there is no free capacity or quota now
         #[arg(long)]
         queue: bool,
         /// Start a rented VM without GPUs, free of charge and for at most an hour, to fetch its files
         #[arg(long, conflicts_with = "queue")]
         for_files: bool,
-        /// Agree to pay up to this much for each GPU-hour, where that is more than it last paid
+        /// Accept a price of up to this much for each GPU-hour, if that is more than the VM last paid
         #[arg(long, value_name = "AMOUNT", value_parser = parse_money)]
         accept_price: Option<i64>,
-        /// The same for each GiB-month of its disk
+        /// Accept a price of up to this much for each GiB-month of disk, if that is more than the VM last paid
         #[arg(long, value_name = "AMOUNT", value_parser = parse_money)]
         accept_disk_price: Option<i64>,
     },
     /// Shut a VM down; it keeps its disk and frees its GPUs
     Stop {
         #[command(flatten)]
-        subject: Subject,
-        /// Cut the power without asking the guest
+        target: VmArgs,
+        /// Power the VM off without a clean shutdown
         #[arg(long)]
         force: bool,
     },
     /// Shut a VM down and boot it again, keeping its GPUs
-    Reboot(Subject),
-    /// Rehearse an eviction of a spot VM, with the full notice
-    Preempt(Subject),
+    Reboot(VmArgs),
+    /// Evict a spot VM now, with the full spot notice, to test how it copes
+    Preempt(VmArgs),
     /// Move a stopped VM, with its volumes, to another host
     Move {
         #[command(flatten)]
-        subject: Subject,
+        target: VmArgs,
         #[command(flatten)]
-        destination: crate::storage::Destination,
+        destination: crate::storage::MoveFlags,
     },
-    /// Delete VMs and their disks; their volumes and shares stay
+    /// Delete VMs and their root disks; their volumes and shares are kept
     #[command(visible_alias = "rm")]
     Delete {
-        /// Names or ids
+        /// The VMs' names or ids
         #[arg(required = true, value_name = "VM")]
         vms: Vec<String>,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Wait until a VM is in some state
+    /// Wait until a VM is running, or in another state
     Wait(wait::Args),
     /// Open a shell in a VM, or run a command there
-    Ssh(ssh::Shell),
-    /// Copy files or directories to or from a VM; write its side as NAME:PATH
-    Cp(ssh::Copy),
-    /// Make a VM's port reachable on this machine's loopback, until Ctrl-C
-    Tunnel(ssh::Tunnel),
+    Ssh(ssh::ShellArgs),
+    /// Copy files or directories to or from a VM; write the VM's side as NAME:PATH
+    Cp(ssh::CopyArgs),
+    /// Forward a port on this machine's loopback to a VM's port, until Ctrl-C
+    Tunnel(ssh::TunnelArgs),
     /// Open a VM in VS Code, over SSH
-    Code(ssh::editors::Code),
-    /// Start Jupyter in a VM, and print a URL that leads to it until Ctrl-C
-    Jupyter(ssh::editors::Jupyter),
-    /// Attach to the serial console; Ctrl-] leaves
-    Console { vm: String },
-    /// Print the serial console's output since the VM last started
+    Code(ssh::editors::CodeArgs),
+    /// Start Jupyter in a VM, and print a local URL for it that works until Ctrl-C
+    Jupyter(ssh::editors::JupyterArgs),
+    /// Attach to a VM's serial console; press Ctrl-] to leave
+    Console {
+        /// The VM's name or id
+        vm: String,
+    },
+    /// Print a VM's serial console output since it last started
     Logs {
+        /// The VM's name or id
         vm: String,
         /// Keep printing until the VM stops
         #[arg(short, long)]
         follow: bool,
     },
-    /// Join stdin and stdout to a VM's SSH server, as ssh's ProxyCommand
-    Proxy { vm: String },
-    /// Print a VM's host key, as ssh's KnownHostsCommand
-    HostKey { vm: String },
+    /// Connect stdin and stdout to a VM's SSH server, for use as ssh's ProxyCommand
+    Proxy {
+        /// The VM's name or id
+        vm: String,
+    },
+    /// Print a VM's SSH host key, for use as ssh's KnownHostsCommand
+    HostKey {
+        /// The VM's name or id
+        vm: String,
+    },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create(args) => create::run(&args, session).await,
-        Command::List => output.list(&all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any"),
-        Command::Get { vm } => output.one(&get(session, &vm).await?),
-        Command::Update(update) => output.one(&call!(client, VmServiceClient.update_vm, update.request()?).await?),
-        Command::Start { subject: Subject { vm, waiting }, queue, for_files, accept_price, accept_disk_price } => {
+        Command::List => {
+            output.print_list(&list_all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any")
+        }
+        Command::Get { vm } => output.print_one(&get(session, &vm).await?),
+        Command::Update(update) => {
+            output.print_one(&call!(client, VmServiceClient.update_vm, update.to_request()?).await?)
+        }
+        Command::Start { target: VmArgs { vm, wait_flags }, queue, for_files, accept_price, accept_disk_price } => {
             let request = StartVmRequest {
                 vm,
                 queue,
@@ -126,44 +143,43 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
                 accept_disk_price_micros: accept_disk_price,
             };
             let vm = call!(client, VmServiceClient.start_vm, request).await?;
-            create::tell_price(session, &vm);
-            output.one(&waiting.until(session, vm, Goal::Up).await?)
+            create::print_price(session, &vm);
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Started).await?)
         }
-        Command::Stop { subject: Subject { vm, waiting }, force } => {
+        Command::Stop { target: VmArgs { vm, wait_flags }, force } => {
             let vm = call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force }).await?;
-            output.one(&waiting.until(session, vm, Goal::Down).await?)
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Stopped).await?)
         }
-        Command::Reboot(Subject { vm, waiting }) => {
+        Command::Reboot(VmArgs { vm, wait_flags }) => {
             let vm = call!(client, VmServiceClient.reboot_vm, RebootVmRequest { vm }).await?;
-            output.one(&waiting.until(session, vm, Goal::Up).await?)
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Started).await?)
         }
-        Command::Preempt(Subject { vm, waiting }) => {
+        Command::Preempt(VmArgs { vm, wait_flags }) => {
             let before = get(session, &vm).await?;
             if before.spot && before.on_preempt() == vm::OnPreempt::Delete {
                 output.confirm(&format!("delete the VM {} and its disk, as --on-preempt delete asks", before.name))?;
             }
             let vm = call!(client, VmServiceClient.preempt_vm, PreemptVmRequest { vm: before.id }).await?;
-            output.one(&waiting.until(session, vm, Goal::Down).await?)
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Stopped).await?)
         }
-        Command::Move { subject: Subject { vm, mut waiting }, destination } => {
+        Command::Move { target: VmArgs { vm, mut wait_flags }, destination } => {
             let request = MoveVmRequest { vm, host: destination.host(), cancel: destination.cancel };
-            waiting.no_wait |= destination.cancel;
-            output.one(
-                &waiting.until(session, call!(client, VmServiceClient.move_vm, request).await?, Goal::Moved).await?,
-            )
+            wait_flags.no_wait |= destination.cancel;
+            let vm = call!(client, VmServiceClient.move_vm, request).await?;
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Moved).await?)
         }
-        Command::Delete { vms, waiting } => delete(session, &vms, waiting).await,
+        Command::Delete { vms, wait_flags } => delete(session, &vms, wait_flags).await,
         Command::Wait(args) => wait::run(args, session).await,
         Command::Ssh(shell) => shell.run(session).await,
         Command::Cp(copy) => copy.run(session).await,
         Command::Tunnel(tunnel) => tunnel.run(session).await,
         Command::Code(code) => code.run(session).await,
         Command::Jupyter(jupyter) => jupyter.run(session).await,
-        Command::Console { vm } => streams::console(session, &vm).await,
-        Command::Logs { vm, follow } => streams::logs(session, vm, follow).await,
+        Command::Console { vm } => streams::attach_console(session, &vm).await,
+        Command::Logs { vm, follow } => streams::print_logs(session, vm, follow).await,
         Command::Proxy { vm } => {
             ssh::register_own_key(session).await?;
-            streams::pipe(session, ssh::config::vm_name(&vm), Target::Ssh).await
+            streams::proxy_stdio(session, ssh::config::vm_name(&vm), Target::Ssh).await
         }
         Command::HostKey { vm } => ssh::print_host_key(session, ssh::config::vm_name(&vm)).await,
     }
@@ -173,12 +189,12 @@ pub async fn get(session: &Session, vm: &str) -> Result<Vm> {
     Ok(call!(session.client, VmServiceClient.get_vm, GetVmRequest { vm: vm.to_owned() }).await?)
 }
 
-pub async fn all(session: &Session) -> Result<Vec<Vm>> {
+pub async fn list_all(session: &Session) -> Result<Vec<Vm>> {
     Ok(list!(session.client, VmServiceClient.list_vms, ListVmsRequest, vms).await?)
 }
 
-/// Looks all of them up first, so that a mistyped name deletes nothing.
-async fn delete(session: &Session, names: &[String], waiting: Waiting) -> Result {
+/// Deletes the VMs. All names are looked up first, so that a mistyped name deletes nothing.
+async fn delete(session: &Session, names: &[String], wait_flags: WaitFlags) -> Result {
     let mut vms: Vec<Vm> = Vec::new();
     for name in names {
         let vm = get(session, name).await?;
@@ -192,11 +208,11 @@ async fn delete(session: &Session, names: &[String], waiting: Waiting) -> Result
         replies.push(call!(session.client, VmServiceClient.delete_vm, DeleteVmRequest { vm: vm.id.clone() }).await?);
     }
     for vm in vms {
-        waiting.until(session, vm, Goal::Gone).await?;
+        wait_flags.wait_for_vm(session, vm, Goal::Deleted).await?;
     }
     ssh::config::refresh(session).await;
     match replies.as_slice() {
-        [one] => session.output.json_or(one, || Ok(())),
-        several => session.output.json_or(several, || Ok(())),
+        [one] => session.output.print_if_json(one),
+        several => session.output.print_if_json(several),
     }
 }

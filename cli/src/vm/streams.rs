@@ -1,4 +1,4 @@
-//! Byte streams between this terminal and a guest.
+//! Byte streams between this terminal and a guest: `vm proxy`, `vm console` and `vm logs`.
 
 use std::io::{self, IsTerminal, Read};
 use std::thread;
@@ -19,8 +19,8 @@ use crate::output;
 use crate::session::Session;
 
 const CHUNK_BYTES: usize = 64 << 10;
-/// Ctrl-].
-const LEAVE: u8 = 0x1d;
+/// Ctrl-], which detaches from the console.
+const DETACH_KEY: u8 = 0x1d;
 /// After piped input ends, the console stays attached until the guest has been quiet for this long.
 const LINGER: Duration = Duration::from_secs(3);
 
@@ -28,14 +28,14 @@ type Outbox = mpsc::Sender<ConnectVmRequest>;
 
 async fn connect(session: &Session, vm: &str, target: Target) -> Result<(Outbox, Streaming<Chunk>)> {
     let (outbox, messages) = mpsc::channel(4);
-    outbox
-        .try_send(ConnectVmRequest { vm: vm.to_owned(), target: target.into(), data: Vec::new() })
-        .expect("it is empty");
+    let first = ConnectVmRequest { vm: vm.to_owned(), target: target.into(), data: Vec::new() };
+    outbox.try_send(first).expect("a new channel has room");
     let mut service = VmServiceClient::new(session.client.dialer.connect(Purpose::Bulk).await?);
-    Ok((outbox, service.connect_vm(session.client.request(ReceiverStream::new(messages))).await?.into_inner()))
+    let chunks = service.connect_vm(session.client.request(ReceiverStream::new(messages))).await?.into_inner();
+    Ok((outbox, chunks))
 }
 
-/// Sends stdin until it ends or holds `stop`, and then signals.
+/// Sends stdin from another thread, until stdin ends or contains the byte `stop`. The returned channel then fires.
 fn send_stdin(outbox: Outbox, stop: Option<u8>) -> oneshot::Receiver<()> {
     let (done, ended) = oneshot::channel();
     thread::spawn(move || {
@@ -52,24 +52,25 @@ fn send_stdin(outbox: Outbox, stop: Option<u8>) -> oneshot::Receiver<()> {
     ended
 }
 
-pub async fn pipe(session: &Session, vm: &str, target: Target) -> Result {
+pub async fn proxy_stdio(session: &Session, vm: &str, target: Target) -> Result {
     let (outbox, mut chunks) = connect(session, vm, target).await?;
     drop(send_stdin(outbox, None));
     while let Some(Chunk { data }) = chunks.message().await? {
-        // Off this thread, which must go on sending while the reader is busy.
+        // The write may block, and this thread must keep sending while stdout's reader is busy.
         tokio::task::spawn_blocking(move || output::write(&data)).await.map_err(io::Error::from)??;
     }
     Ok(())
 }
 
-pub async fn console(session: &Session, vm: &str) -> Result {
+pub async fn attach_console(session: &Session, vm: &str) -> Result {
     let (outbox, mut chunks) = connect(session, vm, Target::Console).await?;
     let interactive = io::stdin().is_terminal();
     if interactive {
         eprintln!("Attached to {vm}. Press Enter for a prompt, and Ctrl-] to leave.");
     }
-    let _raw = interactive.then(RawMode::enter).transpose()?;
-    let mut input_ended = send_stdin(outbox.clone(), interactive.then_some(LEAVE));
+    let _raw_mode = if interactive { Some(RawMode::enter()?) } else { None };
+    let detach_key = if interactive { Some(DETACH_KEY) } else { None };
+    let mut input_ended = send_stdin(outbox.clone(), detach_key);
     let mut lingering = false;
     loop {
         tokio::select! {
@@ -83,6 +84,7 @@ pub async fn console(session: &Session, vm: &str) -> Result {
     }
 }
 
+/// Keeps the terminal in raw mode until it is dropped.
 struct RawMode(Termios);
 
 impl RawMode {
@@ -102,21 +104,26 @@ impl Drop for RawMode {
     }
 }
 
-/// The log is the guest's own writing, so escape sequences are taken out.
-pub async fn logs(session: &Session, vm: String, follow: bool) -> Result {
+/// Prints a VM's console log. The guest wrote it, so escape sequences are removed.
+pub async fn print_logs(session: &Session, vm: String, follow: bool) -> Result {
     let mut chunks = call!(session.client, VmServiceClient.read_vm_log, ReadVmLogRequest { vm, follow }).await?;
     let show = |bytes: &[u8]| {
         let text = printable(&String::from_utf8_lossy(bytes));
-        session.output.json_or(&serde_json::json!({"text": text}), || output::write(text.as_bytes()))
+        session.output.print_json_or(&serde_json::json!({"text": text}), || output::write(text.as_bytes()))
     };
     let mut pending = Vec::new();
     while let Some(chunk) = chunks.message().await? {
         pending.extend(chunk.data);
-        // Whole lines, so that no character or escape sequence is cut in two.
-        let last_line_end = pending.iter().rposition(|byte| *byte == b'\n').map(|index| index + 1);
-        if let Some(end) = last_line_end.or((pending.len() > CHUNK_BYTES).then_some(pending.len())).filter(|_| follow) {
-            show(pending.drain(..end).as_slice())?;
+        if !follow {
+            continue;
         }
+        // Only whole lines are printed, so that no character or escape sequence is cut in two.
+        let end = match pending.iter().rposition(|byte| *byte == b'\n') {
+            Some(index) => index + 1,
+            None if pending.len() > CHUNK_BYTES => pending.len(),
+            None => continue,
+        };
+        show(pending.drain(..end).as_slice())?;
     }
     if pending.last().is_some_and(|byte| *byte != b'\n') {
         pending.push(b'\n');

@@ -1,4 +1,4 @@
-//! Following a VM until it gets somewhere.
+//! Waits until a VM reaches a state, for `gcloudctl vm wait` and every other command that waits for a VM.
 
 use std::time::{Duration, Instant};
 
@@ -11,13 +11,13 @@ use indicatif::ProgressBar;
 
 use crate::error::{Exit, Result};
 use crate::session::Session;
-use crate::wait::{RESTART_PATIENCE, Waiting};
+use crate::wait::{Abandoned, RECONNECT_TIMEOUT, WaitFlags};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A name or an id
+    /// The VM's name or id
     vm: String,
-    /// One of the VM states, or deleted
+    /// The state to wait for, such as running, stopped or deleted
     #[arg(long, visible_alias = "for", default_value = "running", value_parser = parse_goal)]
     state: Goal,
     /// Give up after this long, with exit code 6
@@ -25,56 +25,60 @@ pub struct Args {
     timeout: Option<Duration>,
 }
 
+/// What a wait is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
-    /// Running, and any end of this run is a failure.
-    Up,
-    /// Likewise, but SSH is enough.
+    /// The VM is running. The wait fails if this run ends first.
+    Started,
+    /// Like `Started`, but working SSH is enough, even if the GPU driver has failed.
     Reachable,
-    /// This run has ended.
-    Down,
+    /// The VM's current run has ended.
+    Stopped,
     Moved,
-    Gone,
-    /// That state, whenever it comes.
-    In(State),
+    Deleted,
+    /// The VM is in this state, in this run or a later one.
+    InState(State),
 }
 
 fn parse_goal(text: &str) -> std::result::Result<Goal, &'static str> {
     match text.trim().to_uppercase().as_str() {
-        "DELETED" => Ok(Goal::Gone),
-        name => {
-            State::from_str_name(name).map(Goal::In).ok_or("expected running, stopped, deleted or another VM state")
-        }
+        "DELETED" => Ok(Goal::Deleted),
+        name => State::from_str_name(name)
+            .map(Goal::InState)
+            .ok_or("expected running, stopped, deleted or another VM state"),
     }
 }
 
 pub async fn run(Args { vm, state, timeout }: Args, session: &Session) -> Result {
     let vm = match super::get(session, &vm).await {
-        Err(error) if error.exit == Exit::NotFound && state == Goal::Gone => None,
-        found => Some(Waiting { no_wait: false, timeout }.until(session, found?, state).await?),
+        Err(error) if error.exit == Exit::NotFound && state == Goal::Deleted => None,
+        found => Some(WaitFlags { no_wait: false, timeout }.wait_for_vm(session, found?, state).await?),
     };
-    match vm.filter(|_| state != Goal::Gone) {
-        Some(vm) => session.output.one(&vm),
-        None => session.output.json_or(&serde_json::json!({}), || Ok(())),
+    match vm {
+        Some(vm) if state != Goal::Deleted => session.output.print_one(&vm),
+        _ => session.output.print_if_json(&serde_json::json!({})),
     }
 }
 
 impl Goal {
+    /// Returns whether the wait is over, or an error if the VM can no longer reach the goal.
     fn is_reached(self, vm: &Vm) -> Result<bool> {
         let state = vm.state();
-        let is_on_its_way = matches!(state, State::Queued | State::Starting | State::Unknown);
+        let may_still_start = matches!(state, State::Queued | State::Starting | State::Unknown);
         match self {
-            Self::Up | Self::Reachable if state == State::Running => Ok(true),
+            Self::Started | Self::Reachable if state == State::Running => Ok(true),
             Self::Reachable if !vm.driver_error.is_empty() => Ok(true),
-            Self::Up | Self::In(State::Running) if !vm.driver_error.is_empty() => Err(dead_end(vm)),
-            Self::Up | Self::Reachable if !is_on_its_way => Err(dead_end(vm)),
-            Self::Down => Ok(!matches!(state, State::Stopping | State::Preempting | State::Deleting | State::Unknown)),
+            Self::Started | Self::InState(State::Running) if !vm.driver_error.is_empty() => Err(start_error(vm)),
+            Self::Started | Self::Reachable if !may_still_start => Err(start_error(vm)),
+            Self::Stopped => {
+                Ok(!matches!(state, State::Stopping | State::Preempting | State::Deleting | State::Unknown))
+            }
             Self::Moved if !vm.moving_to.is_empty() => Ok(false),
             Self::Moved if vm.move_error.is_empty() => Ok(true),
-            Self::Moved => Err(Exit::Failed.because(format!("{}. Nothing is lost", vm.move_error))),
-            Self::In(wanted) if state == wanted => Ok(true),
-            Self::In(_) if state == State::Failed => Err(dead_end(vm)),
-            Self::Up | Self::Reachable | Self::In(_) | Self::Gone => Ok(false),
+            Self::Moved => Err(Exit::Failed.because(format!("{}. No data was lost", vm.move_error))),
+            Self::InState(wanted) if state == wanted => Ok(true),
+            Self::InState(_) if state == State::Failed => Err(start_error(vm)),
+            Self::Started | Self::Reachable | Self::InState(_) | Self::Deleted => Ok(false),
         }
     }
 }
@@ -83,26 +87,29 @@ fn describe(vm: &Vm) -> String {
     gpucloud_common::text::describe(&vm.name, vm.state().as_str_name(), &vm.reason)
 }
 
-fn dead_end(vm: &Vm) -> crate::error::Error {
+/// Explains why the VM did not start, and what to do next.
+fn start_error(vm: &Vm) -> crate::error::Error {
     let mut message = describe(vm);
     if !vm.console_tail.is_empty() {
-        message += &format!("\nThe end of its console log:\n  {}", vm.console_tail.replace('\n', "\n  "));
+        message += &format!("\nThe end of the VM's console log:\n  {}", vm.console_tail.replace('\n', "\n  "));
     }
     let name = &vm.name;
     if !vm.driver_error.is_empty() {
         message +=
-            &format!("\nIt keeps its GPUs, and SSH works: `gcloudctl vm ssh {name} -- sudo dmesg` may say more.");
+            &format!("\nThe VM keeps its GPUs, and SSH works: `gcloudctl vm ssh {name} -- sudo dmesg` may say more.");
     }
     if vm.state() == State::Failed {
-        message +=
-            &format!("\nIts GPUs are free again. Retry with `gcloudctl vm start {name}`, or `vm delete {name}`.");
+        message += &format!(
+            "\nIts GPUs are free again. Retry with `gcloudctl vm start {name}`, or \
+             remove the VM with `gcloudctl vm delete {name}`."
+        );
     }
     Exit::Failed.because(message)
 }
 
-impl Waiting {
-    /// Returns the VM as it last was.
-    pub async fn until(self, session: &Session, mut vm: Vm, goal: Goal) -> Result<Vm> {
+impl WaitFlags {
+    /// Waits until the VM reaches the goal, and returns its last known state.
+    pub async fn wait_for_vm(self, session: &Session, mut vm: Vm, goal: Goal) -> Result<Vm> {
         if self.no_wait || goal.is_reached(&vm)? {
             return Ok(vm);
         }
@@ -110,12 +117,12 @@ impl Waiting {
         if !progress.is_hidden() {
             progress.enable_steady_tick(Duration::from_millis(120));
         }
-        let gave_up = self.bound(follow(session, &mut vm, goal, &progress)).await;
+        let outcome = self.with_timeout(watch_with_reconnects(session, &mut vm, goal, &progress)).await;
         progress.finish_and_clear();
-        match gave_up {
+        match outcome {
             Ok(outcome) => outcome.map(|()| vm),
-            Err((exit, what)) => Err(exit.because(format!(
-                "{what}; {}. The work goes on, and `gcloudctl vm get {}` shows it",
+            Err(Abandoned { exit, reason }) => Err(exit.because(format!(
+                "{reason}; {}. The work goes on; check it with `gcloudctl vm get {}`",
                 describe(&vm),
                 vm.name
             ))),
@@ -123,18 +130,18 @@ impl Waiting {
     }
 }
 
-/// Watches again whenever the controller comes back.
-async fn follow(session: &Session, vm: &mut Vm, goal: Goal, progress: &ProgressBar) -> Result {
+/// Watches the VM, and opens a new watch whenever the controller comes back.
+async fn watch_with_reconnects(session: &Session, vm: &mut Vm, goal: Goal, progress: &ProgressBar) -> Result {
     let mut last_contact = Instant::now();
     loop {
-        let mut heard = false;
-        let outcome = watch(session, vm, goal, progress, &mut heard).await;
-        if heard {
+        let mut connected = false;
+        let outcome = watch(session, vm, goal, progress, &mut connected).await;
+        if connected {
             last_contact = Instant::now();
         }
         match outcome {
-            Err(error) if error.exit == Exit::Unreachable && last_contact.elapsed() < RESTART_PATIENCE => {}
-            Err(error) if error.exit == Exit::NotFound && matches!(goal, Goal::Down | Goal::Gone) => {
+            Err(error) if error.exit == Exit::Unreachable && last_contact.elapsed() < RECONNECT_TIMEOUT => {}
+            Err(error) if error.exit == Exit::NotFound && matches!(goal, Goal::Stopped | Goal::Deleted) => {
                 vm.gpus.clear();
                 vm.set_state(State::Deleting);
                 return Ok(());
@@ -144,9 +151,9 @@ async fn follow(session: &Session, vm: &mut Vm, goal: Goal, progress: &ProgressB
     }
 }
 
-async fn watch(session: &Session, vm: &mut Vm, goal: Goal, progress: &ProgressBar, heard: &mut bool) -> Result {
+async fn watch(session: &Session, vm: &mut Vm, goal: Goal, progress: &ProgressBar, connected: &mut bool) -> Result {
     let mut updates = call!(session.client, VmServiceClient.watch_vm, WatchVmRequest { vm: vm.id.clone() }).await?;
-    *heard = true;
+    *connected = true;
     while let Some(update) = updates.message().await? {
         *vm = update;
         if goal.is_reached(vm)? {

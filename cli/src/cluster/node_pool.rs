@@ -1,4 +1,4 @@
-//! `gcloudctl node-pool`.
+//! `gcloudctl node-pool`. A node pool is a group of identical nodes in a Kubernetes cluster, which can grow and shrink.
 
 use std::time::Duration;
 
@@ -8,28 +8,29 @@ use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
 use gpucloud_common::units::parse_duration;
 
-use super::{seconds, wait};
+use super::{wait, whole_seconds};
 use crate::error::{Exit, Result};
+use crate::flags;
 use crate::session::Session;
-use crate::vm::spec::{Joining, Machine};
+use crate::vm::flags::{KubernetesFlags, NewVmFlags};
 use crate::vm::wait::Goal;
-use crate::wait::Waiting;
+use crate::wait::WaitFlags;
 
 #[derive(clap::Args)]
-pub struct Bounds {
+pub struct ScalingFlags {
     /// Keep exactly this many nodes [default: 1, without --min and --max]
     #[arg(long, value_name = "N", conflicts_with_all = ["min", "max"])]
     size: Option<u32>,
-    /// The fewest nodes [default: 0]
+    /// The minimum number of nodes [default: 0]
     #[arg(long, value_name = "N")]
     min: Option<u32>,
-    /// The most nodes [default: --min, and at least 1]
+    /// The maximum number of nodes [default: --min, and at least 1]
     #[arg(long, value_name = "N")]
     max: Option<u32>,
-    /// Add no node for a pending pod, and remove no empty one
+    /// Do not add nodes for pending pods or remove empty nodes
     #[arg(long)]
     no_autoscale: bool,
-    /// Undo --no-autoscale
+    /// Add nodes for pending pods and remove empty nodes again, after --no-autoscale
     #[arg(long, conflicts_with = "no_autoscale")]
     autoscale: bool,
     /// Remove a node once it has been empty this long [default: 10m]
@@ -37,22 +38,22 @@ pub struct Bounds {
     scale_down_delay: Option<Duration>,
 }
 
-impl Bounds {
-    fn given(&self) -> Scaling {
+impl ScalingFlags {
+    fn to_api(&self) -> Scaling {
         Scaling {
             min: self.size.or(self.min),
             max: self.size.or(self.max),
-            autoscale: (self.autoscale || self.no_autoscale).then_some(self.autoscale),
-            scale_down_delay_s: self.scale_down_delay.map(seconds),
+            autoscale: flags::switch(self.autoscale, self.no_autoscale),
+            scale_down_delay_s: self.scale_down_delay.map(whole_seconds),
         }
     }
 }
 
 #[derive(clap::Args)]
-pub struct Subject {
-    /// A name or an id
+pub struct NodePoolArgs {
+    /// The node pool's name or id
     node_pool: String,
-    /// Its cluster, if several have a pool of that name
+    /// The node pool's cluster; needed only if several clusters have a node pool of that name
     #[arg(long, default_value = "", hide_default_value = true)]
     cluster: String,
 }
@@ -64,62 +65,66 @@ pub struct Subject {
     mut_arg("volume", |flag| flag.hide(true)),
     mut_arg("ssh_key", |flag| flag.hide(true))
 )]
-pub struct Create {
+pub struct CreateArgs {
+    /// A name for the node pool
     name: String,
     #[command(flatten)]
-    joining: Joining,
+    kubernetes: KubernetesFlags,
     #[command(flatten)]
-    bounds: Bounds,
+    scaling_flags: ScalingFlags,
     #[command(flatten)]
-    machine: Machine,
+    new_vm: NewVmFlags,
     #[command(flatten)]
-    waiting: Waiting,
+    wait_flags: WaitFlags,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Keep like VMs in a cluster, as many as its pods need, and replace those that go
-    Create(Box<Create>),
-    /// List the pools of all of the tenant's clusters
+    /// Create a group of identical nodes that grows and shrinks with the cluster's pods, and replaces lost nodes
+    Create(Box<CreateArgs>),
+    /// List the node pools of all of the tenant's clusters
     #[command(visible_alias = "ls")]
     List {
-        /// Only those of the cluster with this name
+        /// List only this cluster's node pools
         #[arg(long)]
         cluster: Option<String>,
     },
-    /// Show a pool with its nodes
-    Get(Subject),
-    /// Change a pool's size or its scaling
+    /// Show a node pool and its nodes
+    Get(NodePoolArgs),
+    /// Change a node pool's size or autoscaling
     Update {
         #[command(flatten)]
-        subject: Subject,
+        target: NodePoolArgs,
         #[command(flatten)]
-        bounds: Bounds,
+        scaling_flags: ScalingFlags,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
-    /// Drain and delete a pool's nodes
+    /// Delete a node pool, after draining its nodes
     #[command(visible_alias = "rm")]
     Delete {
         #[command(flatten)]
-        subject: Subject,
+        target: NodePoolArgs,
         #[command(flatten)]
-        waiting: Waiting,
+        wait_flags: WaitFlags,
     },
 }
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
-    let get = |Subject { node_pool, cluster }| {
+    let get = |NodePoolArgs { node_pool, cluster }| {
         call!(client, NodePoolServiceClient.get_node_pool, GetNodePoolRequest { node_pool, cluster })
     };
     match command {
         Command::Create(args) => {
-            let Create { name, joining, bounds, machine, waiting } = *args;
-            let (vm, mut scaling) = (Some(joining.added_to(machine.request(&None)?)), bounds.given());
-            scaling.min = scaling.min.or(scaling.max.is_none().then_some(1));
-            let request = CreateNodePoolRequest { name, vm, scaling: Some(scaling) };
+            let CreateArgs { name, kubernetes, scaling_flags, new_vm, wait_flags } = *args;
+            let vm = kubernetes.add_to(new_vm.to_request(&None)?);
+            let mut scaling = scaling_flags.to_api();
+            if scaling.min.is_none() && scaling.max.is_none() {
+                scaling.min = Some(1);
+            }
+            let request = CreateNodePoolRequest { name, vm: Some(vm), scaling: Some(scaling) };
             let pool = call!(client, NodePoolServiceClient.create_node_pool, request).await?;
-            output.one(&wait::until_whole(session, waiting, pool).await?)
+            output.print_one(&wait::until_pool_ready(session, wait_flags, pool).await?)
         }
         Command::List { cluster } => {
             let mut pools =
@@ -128,29 +133,31 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
                 let name = super::get(session, &name).await?.name;
                 pools.retain(|pool| pool.cluster == name);
             }
-            output.list(
+            output.print_list(
                 &pools,
                 "There is no node pool. Create one: gcloudctl node-pool create gpu --cluster NAME --gpu any --max 2",
             )
         }
-        Command::Get(subject) => output.one(&get(subject).await?),
-        Command::Update { subject: Subject { node_pool, cluster }, bounds, waiting } => {
-            if bounds.given() == Scaling::default() {
+        Command::Get(target) => output.print_one(&get(target).await?),
+        Command::Update { target: NodePoolArgs { node_pool, cluster }, scaling_flags, wait_flags } => {
+            if scaling_flags.to_api() == Scaling::default() {
                 return Err(Exit::Usage.because("nothing to change; give --size, --min, --max or another flag"));
             }
-            let request = UpdateNodePoolRequest { node_pool, cluster, scaling: Some(bounds.given()) };
+            let request = UpdateNodePoolRequest { node_pool, cluster, scaling: Some(scaling_flags.to_api()) };
             let pool = call!(client, NodePoolServiceClient.update_node_pool, request).await?;
-            output.one(&wait::until_whole(session, waiting, pool).await?)
+            output.print_one(&wait::until_pool_ready(session, wait_flags, pool).await?)
         }
-        Command::Delete { subject, waiting } => {
-            let pool = get(subject).await?;
+        Command::Delete { target, wait_flags } => {
+            let pool = get(target).await?;
             output.confirm(&format!("delete the node pool {} with its {} nodes", pool.name, pool.nodes.len()))?;
             let request = DeleteNodePoolRequest { node_pool: pool.id, cluster: String::new() };
             let reply = call!(client, NodePoolServiceClient.delete_node_pool, request).await?;
             for node in pool.nodes {
-                waiting.until(session, Vm { id: node.vm_id, name: node.name, ..Vm::default() }, Goal::Gone).await?;
+                wait_flags
+                    .wait_for_vm(session, Vm { id: node.vm_id, name: node.name, ..Vm::default() }, Goal::Deleted)
+                    .await?;
             }
-            output.json_or(&reply, || Ok(()))
+            output.print_if_json(&reply)
         }
     }
 }
