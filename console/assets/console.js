@@ -1,43 +1,50 @@
-// Keeps the page current, and sends its forms in place. Without it, all still works by reloading.
+// Keeps the page current, and submits its forms without a page load. Without this script, everything still works by
+// reloading.
+//
+// The script polls for the same page again and patches the differences in, so the server has only one way to render.
+// Polling holds no stream open, and carries on after a controller fails over.
 
-/** A slow page rests this many times as long as it took. */
-const REST_FACTOR = 10;
-const TYPING_MS = 200;
+/** After a slow refresh, the script pauses this many times as long as the refresh took. */
+const PAUSE_FACTOR = 10;
+/** A form's preview is refreshed once typing has paused for this long. */
+const TYPING_PAUSE_MS = 200;
 
-let tag = "";
-let turn = 0;
-let timer = 0;
+/** The ETag of the content that is shown. */
+let etag = "";
+/** Counts the scheduled refreshes, so that the answer to an older refresh can be ignored. */
+let refreshNumber = 0;
+let refreshTimer = 0;
 let refreshedAt = performance.now();
-/** Goes with every form, so that the same form sent twice acts once. It changes after each form that has acted. */
+/** Every form carries this, so that a form that is sent twice acts once. It changes after a form has acted. */
 let nonce = newNonce();
 
 /**
- * The part of the session's token that is not in its cookie, which other ports of this host get too. Only this origin can
- * read its own storage.
+ * Returns the part of the session's token that is kept out of the cookie. Other ports of this host receive the cookie
+ * too, but only this origin can read its own storage.
  */
 function sessionKey() {
   return localStorage.getItem("key") ?? "";
 }
 
-/** This page's address with the session's key. */
-function ownAddress() {
+/** Returns this page's address, with the session's key. */
+function addressWithKey() {
   const address = new URL(location.href);
   address.searchParams.set("key", sessionKey());
   return address;
 }
 
-/** Moves the key from the address bar to the storage, or loads a page that came without its key again. */
-function keepKey() {
+/** Moves the key from the address bar to the storage. A page that was requested without the key is loaded again. */
+function storeSessionKey() {
   const address = new URL(location.href);
   const key = address.searchParams.get("key");
   if (!key) {
-    if (document.querySelector("[data-resume]") && sessionKey()) location.replace(ownAddress());
+    if (document.querySelector("[data-resume]") && sessionKey()) location.replace(addressWithKey());
     return;
   }
   if (!document.getElementById("main")) return;
   localStorage.setItem("key", key);
   address.searchParams.delete("key");
-  // A reload of the answer to a form must still be that same form.
+  // The answer to a form keeps its address, so that a reload sends exactly the same form and acts only once.
   if (!address.pathname.startsWith("/do/")) history.replaceState(null, "", address);
 }
 
@@ -46,23 +53,24 @@ function newNonce() {
 }
 
 /** @param {string} id @param {string} text */
-function say(id, text) {
+function setNotice(id, text) {
   document.getElementById(id)?.replaceChildren(text);
 }
 
 /** @param {Response} response */
-async function parse(response) {
+async function parsePage(response) {
   return new DOMParser().parseFromString(await response.text(), "text/html");
 }
 
 /** @param {Document} page */
-function problemIn(page) {
+function readProblem(page) {
   return page.getElementById("problem")?.textContent ?? "";
 }
 
 /**
- * Changes as little as it can, so that the focus, a selection and what was typed all stay.
- * @param {ChildNode} old @param {ChildNode} fresh
+ * Makes `old` equal to `fresh` with as few changes as possible, so that the focus, the selection and typed text stay.
+ * @param {ChildNode} old
+ * @param {ChildNode} fresh
  */
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return;
@@ -76,94 +84,102 @@ function patch(old, fresh) {
   for (const { name, value } of Array.from(fresh.attributes)) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  const had = Array.from(old.childNodes);
-  const wanted = Array.from(fresh.childNodes);
-  wanted.forEach((node, index) => {
-    const counterpart = had[index];
+  const oldChildren = Array.from(old.childNodes);
+  const freshChildren = Array.from(fresh.childNodes);
+  freshChildren.forEach((node, index) => {
+    const counterpart = oldChildren[index];
     if (counterpart) patch(counterpart, node);
     else old.append(node);
   });
-  for (const node of had.slice(wanted.length)) node.remove();
+  for (const node of oldChildren.slice(freshChildren.length)) node.remove();
 }
 
-/** The dropdowns of forms that change something, each with a key that outlasts a refresh. */
-function dropdowns() {
+/** Returns the dropdowns of forms that change something, each with a key that stays the same across refreshes. */
+function findDropdowns() {
   const all = Array.from(document.querySelectorAll("select")).filter((select) => select.form?.method === "post");
   return all.map((select) => ({ select, key: `${select.form?.action} ${select.name}` }));
 }
 
-/** A dropdown keeps its choice. If that has gone it shows nothing, and never another entry. @param {() => void} change */
-function keepingChoices(change) {
-  const choices = new Map(dropdowns().map(({ select, key }) => [key, select.selectedOptions[0]?.value]));
+/**
+ * Runs `change`, and restores each dropdown's choice afterwards. If the chosen option is gone, the dropdown shows
+ * nothing, so that the form never acts on another entry.
+ * @param {() => void} change
+ */
+function preserveChoices(change) {
+  const choices = new Map(findDropdowns().map(({ select, key }) => [key, select.selectedOptions[0]?.value]));
   change();
-  for (const { select, key } of dropdowns().filter(({ key }) => choices.has(key))) {
+  for (const { select, key } of findDropdowns().filter(({ key }) => choices.has(key))) {
     const index = Array.from(select.options).findIndex((option) => option.value === choices.get(key));
     if (select.selectedIndex !== index) select.selectedIndex = index;
   }
 }
 
 /** @param {Document} page */
-function show(page) {
-  const [old, fresh] = [document, page].map((it) => it.getElementById("main"));
+function showPage(page) {
+  const old = document.getElementById("main");
+  const fresh = page.getElementById("main");
   const log = document.querySelector("[data-follow]");
   const isAtEnd = !log || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
-  if (old && fresh) keepingChoices(() => patch(old, fresh));
-  if (isAtEnd) followLog();
+  if (old && fresh) preserveChoices(() => patch(old, fresh));
+  if (isAtEnd) scrollLogToEnd();
   refreshedAt = performance.now();
 }
 
-function followLog() {
+function scrollLogToEnd() {
   const log = document.querySelector("[data-follow]");
   log?.scrollTo(0, log.scrollHeight);
 }
 
-/** Any answer that is still on its way is out of date from now on. @param {number} delay */
-function schedule(delay) {
-  clearTimeout(timer);
-  turn += 1;
-  timer = setTimeout(refresh, delay);
+/**
+ * Schedules the next refresh. The answer to any refresh that is under way will be ignored.
+ * @param {number} delay
+ */
+function scheduleRefresh(delay) {
+  clearTimeout(refreshTimer);
+  refreshNumber += 1;
+  refreshTimer = setTimeout(refresh, delay);
 }
 
 async function refresh() {
   const interval = Number(document.getElementById("main")?.dataset.refresh);
   if (!interval || document.hidden) return;
-  const own = turn;
+  const thisRefresh = refreshNumber;
   const start = performance.now();
   try {
-    const response = await fetch(ownAddress(), { headers: { "gpucloud-refresh": "1", "if-none-match": tag } });
+    const response = await fetch(addressWithKey(), { headers: { "gpucloud-refresh": "1", "if-none-match": etag } });
     if (response.status === 401) return location.reload();
-    const page = response.status === 304 ? null : await parse(response);
-    if (own !== turn) return;
-    say("stale", page && !response.ok ? `This page is out of date. ${problemIn(page)}` : "");
+    const page = response.status === 304 ? null : await parsePage(response);
+    if (thisRefresh !== refreshNumber) return;
+    setNotice("stale", page && !response.ok ? `This page is out of date. ${readProblem(page)}` : "");
     if (page && response.ok) {
-      tag = response.headers.get("etag") ?? "";
-      show(page);
+      etag = response.headers.get("etag") ?? "";
+      showPage(page);
     }
   } catch {
-    say("stale", "This page is out of date. The controller does not answer.");
+    setNotice("stale", "This page is out of date. The controller does not answer.");
   }
-  if (own === turn) schedule(Math.max(interval, (performance.now() - start) * REST_FACTOR));
+  if (thisRefresh === refreshNumber) scheduleRefresh(Math.max(interval, (performance.now() - start) * PAUSE_FACTOR));
 }
 
 /** @param {HTMLFormElement} form */
-function fieldsOf(form) {
+function readFields(form) {
   return new URLSearchParams(Array.from(new FormData(form), ([name, value]) => [name, String(value)]));
 }
 
 /** @param {HTMLFormElement} form */
-async function send(form) {
+async function submitForm(form) {
   const response = await fetch(form.action, {
     method: "POST",
-    body: fieldsOf(form),
+    body: readFields(form),
     headers: { "gpucloud-refresh": "1" },
   });
   if (response.ok && new URL(response.url).pathname !== location.pathname) return location.assign(response.url);
-  say("problem", response.ok ? "" : problemIn(await parse(response)));
+  setNotice("problem", response.ok ? "" : readProblem(await parsePage(response)));
   if (response.ok) {
     form.reset();
     nonce = newNonce();
   }
-  schedule(0);
+  scheduleRefresh(0);
 }
 
 /** @type {WeakSet<HTMLFormElement>} */
@@ -174,37 +190,39 @@ document.addEventListener("submit", (event) => {
   if (!(form instanceof HTMLFormElement) || form.method !== "post") return;
   if (Array.from(form.querySelectorAll("select")).some((select) => select.selectedIndex < 0)) {
     event.preventDefault();
-    return say("problem", "What you had chosen is no longer there. Choose again.");
+    return setNotice("problem", "The option that you chose is no longer there. Choose again.");
   }
   form.querySelector("[name=nonce]")?.setAttribute("value", nonce);
   if ("plain" in form.dataset) return;
   event.preventDefault();
   if (sending.has(form) || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
   sending.add(form);
-  send(form)
-    .catch(() => say("problem", "The controller did not answer, so this may or may not have been done."))
+  submitForm(form)
+    .catch(() => setNotice("problem", "The controller did not answer, so this may or may not have been done."))
     .finally(() => sending.delete(form));
 });
 
+// A form with a preview puts its fields into the address, and the next refresh renders the preview for them.
 document.addEventListener("input", ({ target }) => {
   const form = target instanceof Element ? target.closest("form[data-preview]") : null;
   if (!(form instanceof HTMLFormElement)) return;
-  const query = fieldsOf(form);
+  const query = readFields(form);
   const tenant = new URLSearchParams(location.search).get("tenant");
   query.delete("csrf");
   query.delete("back");
   query.delete("nonce");
   if (tenant) query.set("tenant", tenant);
   history.replaceState(null, "", `?${query}`);
-  schedule(TYPING_MS);
+  scheduleRefresh(TYPING_PAUSE_MS);
 });
 
-// By the second click of a double click, the form may have been emptied, or its button may be another.
+// The second click of a double click is ignored, because by then the form may be empty, or the button may be another.
 document.addEventListener("click", (event) => {
   const isSubmit = event.target instanceof HTMLButtonElement && event.target.form?.method === "post";
   if (isSubmit && event.detail > 1) event.preventDefault();
 });
 
+// A copy button copies the command before it. Where the clipboard is not allowed, the command is only selected.
 document.addEventListener("click", async ({ target }) => {
   if (!(target instanceof HTMLElement && "copy" in target.dataset && target.previousSibling)) return;
   getSelection()?.selectAllChildren(target.previousSibling);
@@ -217,6 +235,7 @@ document.addEventListener("click", async ({ target }) => {
   setTimeout(() => target.replaceChildren("Copy"), 2000);
 });
 
+// Countdowns keep running between refreshes.
 setInterval(() => {
   for (const clock of Array.from(document.querySelectorAll("[data-left]"))) {
     const passed = Math.floor((performance.now() - refreshedAt) / 1000);
@@ -225,12 +244,12 @@ setInterval(() => {
   }
 }, 500);
 
-// The Back button brings a page back as it was, and its forms may then be sent anew.
+// The Back button restores a page as it was. Its forms get a new nonce, so that they can act again.
 addEventListener("pageshow", () => {
   nonce = newNonce();
 });
-document.addEventListener("visibilitychange", () => schedule(0));
+document.addEventListener("visibilitychange", () => scheduleRefresh(0));
 document.querySelector("nav [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
-keepKey();
-followLog();
-schedule(2000);
+storeSessionKey();
+scrollLogToEnd();
+scheduleRefresh(2000);

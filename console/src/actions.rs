@@ -1,4 +1,4 @@
-//! What forms do. Each is one call of the API.
+//! Handles the console's forms, which are posted to `/do/ACTION`. Each action is one call of the API.
 
 use gpucloud_api::v1::gpu_service_client::GpuServiceClient;
 use gpucloud_api::v1::host_service_client::HostServiceClient;
@@ -20,51 +20,68 @@ use gpucloud_common::{Invalid, invalid};
 use maud::html;
 use tonic::Status;
 
+use crate::context::PageContext;
 use crate::pages::{Page, launch};
-use crate::visit::Visit;
 use crate::web::{Fields, Response};
-use crate::{Result, frame, parts, sign_in};
+use crate::{Result, layout, sign_in, widgets};
 
-pub async fn run(visit: &Visit<'_>) -> Result<Response> {
-    let form = &visit.request.form;
-    let client = &match visit.request.id_of_form() {
-        Some(id) => visit.client.clone().with_request_id(id, false),
-        None => visit.client.clone(),
+pub async fn run(context: &PageContext<'_>) -> Result<Response> {
+    let form = &context.request.form;
+    let client = &match context.request.form_request_id() {
+        Some(id) => context.client.clone().with_request_id(id, false),
+        None => context.client.clone(),
     };
-    if form.get("csrf") != visit.request.csrf() {
+    if form.get("csrf") != context.request.csrf() {
         return Err(Status::permission_denied("this form is not of your present session; load its page again"));
     }
-    let text = |name| form.get(name).to_owned();
-    match visit.request.path.strip_prefix("/do/").unwrap_or_default() {
-        "sign-out" => sign_out(visit).await,
+    match context.request.path.strip_prefix("/do/").unwrap_or_default() {
+        "sign-out" => sign_out(context).await,
         "launch" => {
             let vm = call!(client, VmServiceClient.create_vm, launch::request(form)?).await?;
-            Ok(Response::redirect(&visit.link(&format!("/vms/{}", vm.name))))
+            Ok(Response::redirect(&context.link(&format!("/vms/{}", vm.name))))
         }
         "delete-vm" => {
-            call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: text("target") }).await?;
-            Ok(Response::redirect(&visit.link("/vms")))
+            call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: form.get("target").to_owned() }).await?;
+            Ok(Response::redirect(&context.link("/vms")))
         }
-        "create-token" => {
-            let request = CreateTokenRequest { user: text("user"), note: text("note"), ..Default::default() };
-            let made = call!(client, TokenServiceClient.create_token, request).await?;
-            secret(visit, &format!("A token for {}", made.user), &made.token, &made.warnings, "/access").await
+        "create-token" => create_token(context, client, form).await,
+        "create-webhook" => create_webhook(context, client, form).await,
+        action => {
+            apply_change(client, action, form).await?;
+            Ok(Response::redirect(form.get("back")))
         }
-        "create-webhook" => {
-            let topics = form.all("on").map(|topic| topic.parse::<webhook::Topic>().map(i32::from));
-            let topics: Vec<_> = topics.collect::<std::result::Result<_, _>>()?;
-            if topics.is_empty() {
-                return Err(Status::invalid_argument("choose at least one topic"));
-            }
-            let request = CreateWebhookRequest { name: text("name"), url: text("url"), topics, whole_cloud: false };
-            let made = call!(client, WebhookServiceClient.create_webhook, request).await?;
-            secret(visit, &format!("The signing secret of {}", made.name), &made.secret, &[], "/webhooks").await
-        }
-        action => change(client, action, form).await.map(|()| Response::redirect(form.get("back"))),
     }
 }
 
-async fn sign_out(Visit { client, request, .. }: &Visit<'_>) -> Result<Response> {
+async fn create_token(context: &PageContext<'_>, client: &Client, form: &Fields) -> Result<Response> {
+    let request = CreateTokenRequest {
+        user: form.get("user").to_owned(),
+        note: form.get("note").to_owned(),
+        ..Default::default()
+    };
+    let token = call!(client, TokenServiceClient.create_token, request).await?;
+    show_secret(context, &format!("A token for {}", token.user), &token.token, &token.warnings, "/access").await
+}
+
+async fn create_webhook(context: &PageContext<'_>, client: &Client, form: &Fields) -> Result<Response> {
+    let mut topics = Vec::new();
+    for topic in form.all("on") {
+        topics.push(i32::from(topic.parse::<webhook::Topic>()?));
+    }
+    if topics.is_empty() {
+        return Err(Status::invalid_argument("choose at least one topic"));
+    }
+    let request = CreateWebhookRequest {
+        name: form.get("name").to_owned(),
+        url: form.get("url").to_owned(),
+        topics,
+        whole_cloud: false,
+    };
+    let webhook = call!(client, WebhookServiceClient.create_webhook, request).await?;
+    show_secret(context, &format!("The signing secret of {}", webhook.name), &webhook.secret, &[], "/webhooks").await
+}
+
+async fn sign_out(PageContext { client, request, .. }: &PageContext<'_>) -> Result<Response> {
     let client = client.clone().in_tenant(None)?;
     let tokens = list!(client, TokenServiceClient.list_tokens, ListTokensRequest, tokens).await?;
     if let Some(ApiToken { id: token, .. }) = tokens.into_iter().find(|token| token.current) {
@@ -73,24 +90,36 @@ async fn sign_out(Visit { client, request, .. }: &Visit<'_>) -> Result<Response>
     Ok(Response::redirect(sign_in::PATH).with_session(request, None))
 }
 
-async fn secret(visit: &Visit<'_>, title: &str, secret: &str, warnings: &[String], back: &str) -> Result<Response> {
+/// Shows a new secret. The page does not refresh, because the API returns the secret only once.
+async fn show_secret(
+    context: &PageContext<'_>,
+    title: &str,
+    secret: &str,
+    warnings: &[String],
+    back: &str,
+) -> Result<Response> {
     let body = html! {
         p { "Copy it now. It is not shown again." }
-        (parts::command(secret))
-        @for warning in warnings { p.warning { (parts::sentence(warning)) } }
-        p { a href=(visit.link(back)) { "Done" } }
+        (widgets::copyable_command(secret))
+        @for warning in warnings { p.warning { (widgets::sentence(warning)) } }
+        p { a href=(context.link(back)) { "Done" } }
     };
-    Ok(Response::html(frame::whole(visit, &Page { refresh_ms: None, ..Page::new(title, body) }).await?))
+    Ok(Response::html(layout::full_page(context, &Page { refresh_ms: None, ..Page::new(title, body) }).await?))
 }
 
-/// An empty field keeps that limit, and the word `unlimited` lifts it.
-fn quota_change(form: &Fields) -> std::result::Result<Option<QuotaChange>, Invalid> {
+/// Reads the quota form. An empty field keeps that limit, and the word `unlimited` removes it.
+fn parse_quota_change(form: &Fields) -> std::result::Result<Option<QuotaChange>, Invalid> {
     let is_lifted = |name| form.get(name).eq_ignore_ascii_case("unlimited");
-    let limit = |name| form.given(name).filter(|_| !is_lifted(name));
-    let count = |name| {
-        limit(name).map(str::parse).transpose().map_err(|_| invalid!("a count of GPUs is a whole number, or unlimited"))
+    let limit = |name| if is_lifted(name) { None } else { form.non_empty(name) };
+    let parse_count = |name| {
+        limit(name)
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| invalid!("a number of GPUs must be a whole number, or unlimited"))
     };
-    let (gpus, spot_gpus, disk_mib) = (count("gpus")?, count("spot")?, limit("disk").map(parse_mib).transpose()?);
+    let gpus = parse_count("gpus")?;
+    let spot_gpus = parse_count("spot")?;
+    let disk_mib = limit("disk").map(parse_mib).transpose()?;
     Ok(Some(QuotaChange {
         set: Some(Amounts { gpus, spot_gpus, disk_mib, models: Vec::new() }),
         lift_gpus: is_lifted("gpus"),
@@ -99,10 +128,12 @@ fn quota_change(form: &Fields) -> std::result::Result<Option<QuotaChange>, Inval
     }))
 }
 
-/// Those after which the visitor stays on the page.
-async fn change(client: &Client, action: &str, form: &Fields) -> Result<()> {
-    let (text, target) = (|name| form.get(name).to_owned(), form.get("target").to_owned());
-    let (name, size_mib) = (text("name"), || form.given("size").map_or(Ok(0), parse_mib));
+/// Performs an action after which the user stays on the same page.
+async fn apply_change(client: &Client, action: &str, form: &Fields) -> Result<()> {
+    let text = |name| form.get(name).to_owned();
+    let target = text("target");
+    let name = text("name");
+    let size_mib = || form.non_empty("size").map_or(Ok(0), parse_mib);
     let role = user::Role::from_str_name(&form.get("role").to_uppercase()).unwrap_or_default().into();
     macro_rules! send {
         ($service:ident . $method:ident, $request:expr) => {
@@ -146,7 +177,7 @@ async fn change(client: &Client, action: &str, form: &Fields) -> Result<()> {
         "uncordon-host" => send!(HostServiceClient.uncordon_host, UncordonHostRequest { host: target }),
         "delete-offer" => send!(OfferServiceClient.delete_offer, DeleteOfferRequest { offer: target }),
         "create-offer" => {
-            let price = |name| form.given(name).map(parse_money).transpose();
+            let price = |name| form.non_empty(name).map(parse_money).transpose();
             let terms = Some(OfferTerms {
                 price_micros: price("price")?,
                 spot_floor_micros: price("floor")?,
@@ -155,7 +186,8 @@ async fn change(client: &Client, action: &str, form: &Fields) -> Result<()> {
             send!(OfferServiceClient.create_offer, CreateOfferRequest { pool: target, gpu: text("gpu"), terms })
         }
         "set-quota" => {
-            let (client, change) = (client.clone().in_tenant(Some(&target))?, quota_change(form)?);
+            let client = client.clone().in_tenant(Some(&target))?;
+            let change = parse_quota_change(form)?;
             call!(client, QuotaServiceClient.set_tenant_quota, SetTenantQuotaRequest { change }).await.map(drop)
         }
         _ => Err(Status::not_found("there is no such action")),

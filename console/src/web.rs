@@ -1,7 +1,7 @@
-//! HTTP: what a request says, and what every response carries.
+//! HTTP requests and responses: forms, the session's cookie, the checks against other sites, and the security headers.
 
 use gpucloud_client::is_loopback;
-use gpucloud_client::web::{translate, whole_body};
+use gpucloud_client::web::whole_body;
 use gpucloud_common::hash::sha256;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
@@ -12,17 +12,18 @@ use tonic::body::Body;
 use crate::{Result, Transport};
 
 const MAX_FORM_BYTES: usize = 64 << 10;
-/// A browser sends a cookie to every port of its host, where a guest may listen through a tunnel or a published port. So
-/// the cookie lacks the end of the session's token. That part, the key, is a field of the console's own links and forms.
+/// A browser sends a cookie to every port of its host, where a guest may listen through a tunnel or a published port.
+/// So the cookie lacks the end of the session's token. That part, the key, is a field of the console's own links and
+/// forms.
 pub const KEY_FIELD: &str = "key";
-/// In base 64, this is 130 bits of the token's secret.
+/// This many characters of base 64 hold 130 bits of the token's secret.
 const KEY_CHARS: usize = 22;
 
-const ALWAYS: [(&str, &str); 6] = [
+const SECURITY_HEADERS: [(&str, &str); 6] = [
     (
         "content-security-policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; \
-         frame-ancestors 'none'; base-uri 'none'",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+         form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
     ),
     ("x-content-type-options", "nosniff"),
     // With no-referrer, a form's Origin would be null.
@@ -32,7 +33,7 @@ const ALWAYS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
-/// Of a query or a form.
+/// The fields of a query or a form.
 #[derive(Default)]
 pub struct Fields(Vec<(String, String)>);
 
@@ -45,12 +46,13 @@ impl Fields {
         self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.trim())
     }
 
-    /// Empty if it is not there.
+    /// Returns the field's value, or an empty text if the field is missing.
     pub fn get(&self, name: &'static str) -> &str {
         self.all(name).next().unwrap_or_default()
     }
 
-    pub fn given(&self, name: &'static str) -> Option<&str> {
+    /// Returns the field's value, or `None` if the field is missing or empty.
+    pub fn non_empty(&self, name: &'static str) -> Option<&str> {
         Some(self.get(name)).filter(|value| !value.is_empty())
     }
 }
@@ -61,7 +63,7 @@ pub struct Request {
     pub is_post: bool,
     pub form: Fields,
     is_tls: bool,
-    /// As the browser has it, with any port.
+    /// The host name that the browser asked for, with any port.
     host: String,
     headers: HeaderMap,
 }
@@ -69,9 +71,12 @@ pub struct Request {
 impl Request {
     pub async fn read(transport: Transport, request: http::Request<Body>) -> Result<Self> {
         let (head, body) = request.into_parts();
-        let host = head.uri.authority().map(|it| it.as_str()).or_else(|| head.headers.get(header::HOST)?.to_str().ok());
-        let host = host.unwrap_or_default().to_owned();
-        // Any site can make its own name lead to 127.0.0.1.
+        let host = match head.uri.authority() {
+            Some(authority) => authority.as_str(),
+            None => head.headers.get(header::HOST).and_then(|value| value.to_str().ok()).unwrap_or_default(),
+        };
+        let host = host.to_owned();
+        // The host name is checked too, because any site can make its own name resolve to 127.0.0.1.
         if transport == Transport::Plain || (transport == Transport::Loopback && !is_loopback(&host)) {
             return Err(Status::permission_denied("plain HTTP is only for 127.0.0.1 and localhost; use https://"));
         }
@@ -90,46 +95,47 @@ impl Request {
             host,
             headers: head.headers,
         };
-        match request.is_post && request.is_from_elsewhere() {
-            true => Err(Status::permission_denied("another site has sent this form, so nothing was done")),
-            false => Ok(request),
+        if request.is_post && request.is_cross_site() {
+            return Err(Status::permission_denied("another site has sent this form, so nothing was done"));
         }
+        Ok(request)
     }
 
     fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(|value| value.to_str().unwrap_or_default())
     }
 
-    /// Another port of the same host counts as another site.
-    pub fn is_from_elsewhere(&self) -> bool {
+    /// Returns whether another site made this request. Another port of the same host counts as another site.
+    pub fn is_cross_site(&self) -> bool {
         match self.header("sec-fetch-site") {
             Some(site) => !["same-origin", "none"].contains(&site),
-            None => {
-                self.header("origin").is_some_and(|it| it.split_once("://").is_none_or(|(_, host)| host != self.host))
-            }
+            None => self
+                .header("origin")
+                .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, host)| host != self.host)),
         }
     }
 
-    /// The script asks for the page's content again.
+    /// Returns whether the script is asking for the page's content again.
     pub fn is_refresh(&self) -> bool {
         self.header("gpucloud-refresh").is_some()
     }
 
-    /// Cookies ignore ports, and one machine may have several clouds.
+    /// The name includes the port, because cookies ignore ports, and one machine may serve several clouds.
     fn cookie_name(&self) -> String {
         let port = self.host.rsplit(':').next().and_then(|port| port.parse::<u16>().ok()).unwrap_or(0);
         format!("{}gpucloud-{port}", if self.is_tls { "__Host-" } else { "" })
     }
 
-    /// The same for a form that is sent again, by a double click or a reload, so that the API acts once.
-    pub fn id_of_form(&self) -> Option<[u8; 16]> {
-        self.form.given("nonce")?;
+    /// Returns the API request id for this form. A form that is sent again, by a double click or a reload, gets the
+    /// same id, so the API acts only once.
+    pub fn form_request_id(&self) -> Option<[u8; 16]> {
+        self.form.non_empty("nonce")?;
         sha256(format!("{} {:?} {:?}", self.path, self.query.0, self.form.0).as_bytes()).first_chunk().copied()
     }
 
-    /// The session's token, from its cookie and its key.
+    /// Returns the session's token, which is the cookie followed by the key.
     pub fn session(&self) -> Option<String> {
-        Some(format!("{}{}", self.cookie()?, self.query.given(KEY_FIELD)?))
+        Some(format!("{}{}", self.cookie()?, self.query.non_empty(KEY_FIELD)?))
     }
 
     pub fn cookie(&self) -> Option<&str> {
@@ -138,7 +144,7 @@ impl Request {
         pairs.find(|(name, _)| *name == self.cookie_name()).map(|(_, token)| token)
     }
 
-    /// What a form of this session must carry. Only who has its token can work it out.
+    /// Returns the value that this session's forms must carry. It cannot be computed without the session's token.
     pub fn csrf(&self) -> String {
         hex::encode(&sha256(format!("csrf {}", self.session().unwrap_or_default()).as_bytes())[..16])
     }
@@ -147,24 +153,24 @@ impl Request {
 pub struct Response(http::Response<String>);
 
 impl Response {
-    pub fn of(content_type: &str, body: impl Into<String>) -> Self {
+    pub fn new(content_type: &str, body: impl Into<String>) -> Self {
         Self(http::Response::new(body.into())).header(header::CONTENT_TYPE, &format!("{content_type}; charset=utf-8"))
     }
 
     pub fn html(markup: Markup) -> Self {
-        Self::of("text/html", markup)
+        Self::new("text/html", markup)
     }
 
-    /// Only ever to a page of this console.
+    /// Redirects to a page of this console. Any other target is replaced by the overview.
     pub fn redirect(target: &str) -> Self {
         let is_plain = target.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
         let is_local = is_plain && target.starts_with('/') && !target.starts_with("//");
-        Self::of("text/plain", "")
-            .with(StatusCode::SEE_OTHER)
+        Self::new("text/plain", "")
+            .with_status(StatusCode::SEE_OTHER)
             .header(header::LOCATION, if is_local { target } else { "/" })
     }
 
-    pub fn with(mut self, status: StatusCode) -> Self {
+    pub fn with_status(mut self, status: StatusCode) -> Self {
         *self.0.status_mut() = status;
         self
     }
@@ -174,41 +180,37 @@ impl Response {
         self
     }
 
-    /// `None` ends it. With SameSite=Strict, a link from a chat would lead to the sign-in page.
+    /// Sets the session's cookie, or removes it for `None`. The cookie is SameSite=Lax, because with Strict a link from
+    /// a chat would lead to the sign-in page.
     pub fn with_session(self, request: &Request, token: Option<&str>) -> Self {
-        let (secure, end) =
-            (if request.is_tls { "; Secure" } else { "" }, if token.is_none() { "; Max-Age=0" } else { "" });
+        let secure = if request.is_tls { "; Secure" } else { "" };
+        let expiry = if token.is_none() { "; Max-Age=0" } else { "" };
         let cookie = format!(
-            "{}={}; Path=/; HttpOnly; SameSite=Lax{secure}{end}",
+            "{}={}; Path=/; HttpOnly; SameSite=Lax{secure}{expiry}",
             request.cookie_name(),
             token.unwrap_or_default()
         );
         self.header(header::SET_COOKIE, &cookie)
     }
 
-    /// Spares a refresh the content that it has.
-    pub fn unless_known_to(self, request: &Request) -> Self {
+    /// Adds an ETag to a refresh's answer, or answers 304 if the script already has this content.
+    pub fn with_etag(self, request: &Request) -> Self {
         if !request.is_refresh() || self.0.status() != StatusCode::OK {
             return self;
         }
-        match format!("\"{}\"", hex::encode(&sha256(self.0.body().as_bytes())[..16])) {
-            tag if request.header("if-none-match") == Some(&tag) => {
-                Self::of("text/html", "").with(StatusCode::NOT_MODIFIED)
-            }
-            tag => self.header(header::ETAG, &tag),
+        let etag = format!("\"{}\"", hex::encode(&sha256(self.0.body().as_bytes())[..16]));
+        if request.header("if-none-match") == Some(&etag) {
+            return Self::new("text/html", "").with_status(StatusCode::NOT_MODIFIED);
         }
+        self.header(header::ETAG, &etag)
     }
 
     pub fn finish(mut self) -> http::Response<Body> {
-        self.0
-            .headers_mut()
-            .extend(ALWAYS.map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value))));
+        self.0.headers_mut().extend(
+            SECURITY_HEADERS.map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value))),
+        );
         self.0.map(Body::new)
     }
-}
-
-pub fn problem(failure: &Status, page: Markup) -> Response {
-    Response::html(page).with(translate(failure.code()).0)
 }
 
 /// Splits a session's token into its cookie and its key.
@@ -216,7 +218,7 @@ pub fn split_session(token: &str) -> (&str, &str) {
     token.split_at(token.len().saturating_sub(KEY_CHARS))
 }
 
-/// With those of `query` that have a value.
+/// Builds a URL from a path and the query fields that have a value.
 pub fn url(path: &str, query: &[(&str, &str)]) -> String {
     let pairs = query.iter().filter(|(_, value)| !value.is_empty());
     format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())

@@ -1,4 +1,4 @@
-//! The map: one tile for each GPU, by host and NUMA node.
+//! The Fleet page: a map with one tile for each GPU, grouped by host and NUMA node.
 
 use std::collections::BTreeMap;
 
@@ -9,21 +9,21 @@ use gpucloud_client::list;
 use maud::{Markup, html};
 
 use super::Page;
-use crate::visit::Visit;
-use crate::{Result, parts};
+use crate::context::PageContext;
+use crate::{Result, widgets};
 
-/// A shorter rest is a job that loads its data.
+/// A GPU counts as idle after this long without use. A shorter pause may only be a job that is loading its data.
 pub const IDLE_S: u32 = 300;
-/// The style sheet has so many colours. Tenants beyond those with the most GPUs share a last one.
+/// The style sheet has this many colours for tenants. The tenants with fewer GPUs share one more colour.
 const TENANT_COLOURS: usize = 9;
 const STATES: [&str; 8] = ["free", "used", "spot", "idle", "changing", "quarantined", "reclaimed", "unknown"];
 
-pub async fn hosts(visit: &Visit<'_>) -> Result<Vec<Host>> {
-    list!(visit.client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await
+pub async fn list_hosts(context: &PageContext<'_>) -> Result<Vec<Host>> {
+    list!(context.client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await
 }
 
-/// One of [`STATES`].
-fn condition(gpu: &Gpu) -> &'static str {
+/// Returns the GPU's entry in [`STATES`], which is also its tile's CSS class.
+fn tile_state(gpu: &Gpu) -> &'static str {
     match gpu.state() {
         State::Free => "free",
         State::Assigned if gpu.idle_s >= Some(IDLE_S) => "idle",
@@ -36,52 +36,53 @@ fn condition(gpu: &Gpu) -> &'static str {
     }
 }
 
-/// As far as the visitor may know.
-pub fn holder(gpu: &Gpu) -> String {
+/// Names the VM that has the GPU, as far as the API reveals it to this user.
+pub fn holder_name(gpu: &Gpu) -> String {
     if gpu.holder_vm.is_empty() { gpu.vm.clone() } else { format!("{}/{}", gpu.holder_tenant, gpu.holder_vm) }
 }
 
-fn matches(host: &Host, word: &str) -> bool {
-    let of_gpus =
-        host.gpus.iter().flat_map(|gpu| [&*gpu.model, &gpu.holder_tenant, &gpu.holder_vm, &gpu.vm, condition(gpu)]);
-    [&*host.name, &host.pool]
-        .into_iter()
-        .chain(host.labels.iter().map(String::as_str))
-        .chain(of_gpus)
-        .any(|it| it.contains(word))
+fn matches_filter(host: &Host, word: &str) -> bool {
+    let gpu_texts =
+        host.gpus.iter().flat_map(|gpu| [&*gpu.model, &gpu.holder_tenant, &gpu.holder_vm, &gpu.vm, tile_state(gpu)]);
+    let labels = host.labels.iter().map(String::as_str);
+    [&*host.name, &host.pool].into_iter().chain(labels).chain(gpu_texts).any(|text| text.contains(word))
 }
 
-/// Empty where tiles are coloured by state.
+/// The tenants that have a colour of their own. The list is empty if tiles are coloured by state.
 struct Palette<'a>(Vec<&'a str>);
 
 impl<'a> Palette<'a> {
     fn by_tenant(gpus: impl Iterator<Item = &'a Gpu>) -> Self {
         let mut held: BTreeMap<&str, u32> = BTreeMap::new();
-        gpus.filter(|gpu| !gpu.holder_tenant.is_empty())
-            .for_each(|gpu| *held.entry(&gpu.holder_tenant).or_default() += 1);
+        for gpu in gpus.filter(|gpu| !gpu.holder_tenant.is_empty()) {
+            *held.entry(&gpu.holder_tenant).or_default() += 1;
+        }
         let mut tenants = Vec::from_iter(held.keys().copied());
         tenants.sort_by_key(|name| std::cmp::Reverse(held[name]));
         tenants.truncate(TENANT_COLOURS);
-        // So that colours stay as counts change.
+        // Colours are assigned by name, so that they stay the same when the counts change.
         tenants.sort();
         Self(tenants)
     }
 
     fn class(&self, gpu: &Gpu) -> String {
-        match self.0.iter().position(|name| *name == gpu.holder_tenant) {
-            _ if self.0.is_empty() || gpu.holder_tenant.is_empty() => condition(gpu).to_owned(),
-            position => format!("t{}", position.unwrap_or(TENANT_COLOURS)),
+        if self.0.is_empty() || gpu.holder_tenant.is_empty() {
+            return tile_state(gpu).to_owned();
         }
+        let position = self.0.iter().position(|name| *name == gpu.holder_tenant);
+        format!("t{}", position.unwrap_or(TENANT_COLOURS))
     }
 
     fn legend(&self, gpus: impl Iterator<Item = &'a Gpu>) -> Markup {
         let mut counts: BTreeMap<String, u32> = BTreeMap::new();
-        gpus.for_each(|gpu| *counts.entry(self.class(gpu)).or_default() += 1);
+        for gpu in gpus {
+            *counts.entry(self.class(gpu)).or_default() += 1;
+        }
         let tenants =
             self.0.iter().copied().chain(["others"]).enumerate().map(|(index, name)| (format!("t{index}"), name));
         html! {
             p.legend {
-                @for (class, name) in STATES.map(|it| (it.to_owned(), it)).into_iter().chain(tenants) {
+                @for (class, name) in STATES.map(|state| (state.to_owned(), state)).into_iter().chain(tenants) {
                     @if let Some(count) = counts.get(&class) { span { i class=(class) {} (name) " " b { (count) } } }
                 }
             }
@@ -89,51 +90,66 @@ impl<'a> Palette<'a> {
     }
 }
 
-/// Thousands go on one page, so each byte counts.
-fn block(link: &str, host: &Host, palette: &Palette) -> Markup {
+/// Renders one host with its tiles. Thousands of these go on one page, so the markup is kept short.
+fn host_block(link: &str, host: &Host, palette: &Palette) -> Markup {
     let mut nodes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    host.gpus.iter().for_each(|gpu| nodes.entry(gpu.numa_node).or_default().push(gpu));
+    for gpu in &host.gpus {
+        nodes.entry(gpu.numa_node).or_default().push(gpu);
+    }
     let mut models = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.model.as_str()));
     models.dedup();
-    let title = |gpu: &Gpu| format!("{} {} {}", gpu.address, condition(gpu), holder(gpu)).trim_end().to_owned();
+    let title = |gpu: &Gpu| format!("{} {} {}", gpu.address, tile_state(gpu), holder_name(gpu)).trim_end().to_owned();
     html! {
         a href=(link) {
             b { (host.name) }
-            small { (models.join(", ")) (parts::kind(host.gpus.first().map_or(Kind::Real, Gpu::kind))) }
+            small { (models.join(", ")) (widgets::gpu_kind_tag(host.gpus.first().map_or(Kind::Real, Gpu::kind))) }
             p {
                 @for (node, gpus) in nodes {
                     span data-node=[node] { @for gpu in gpus { i class=(palette.class(gpu)) title=(title(gpu)) {} } }
                 }
             }
-            @if host.state() != host::State::Ready { (parts::badge(host.state().as_str_name())) }
+            @if host.state() != host::State::Ready { (widgets::badge(host.state().as_str_name())) }
         }
     }
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let (all, query) = (hosts(visit).await?, &visit.request.query);
-    let (filter, by_tenant) = (query.get("q").to_lowercase(), query.get("colour") == "tenant");
-    let shown =
-        Vec::from_iter(all.iter().filter(|host| filter.split_whitespace().take(8).all(|word| matches(host, word))));
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    let hosts = list_hosts(context).await?;
+    let query = &context.request.query;
+    let filter = query.get("q").to_lowercase();
+    let by_tenant = query.get("colour") == "tenant";
+    let is_shown = |host: &&Host| filter.split_whitespace().take(8).all(|word| matches_filter(host, word));
+    let shown: Vec<_> = hosts.iter().filter(is_shown).collect();
     let gpus = || shown.iter().flat_map(|host| &host.gpus);
     let palette = if by_tenant { Palette::by_tenant(gpus()) } else { Palette(Vec::new()) };
     let body = html! {
         form.row data-preview {
-            (visit.session_fields())
+            (context.get_form_fields())
             label { "Filter" input type="search" name="q" value=(filter) placeholder="host, model, tenant, state"; }
-            @if visit.is_operator() {
-                label { "Colour by" select name="colour" { option { "state" } option selected[by_tenant] { "tenant" } } }
+            @if context.is_operator() {
+                label {
+                    "Colour by" select name="colour" { option { "state" } option selected[by_tenant] { "tenant" } }
+                }
             }
             noscript { button { "Show" } }
-            small { (parts::plural(gpus().count() as u32, "GPU")) " on " (parts::plural(shown.len() as u32, "host")) }
+            small {
+                (widgets::plural(gpus().count() as u32, "GPU")) " on " (widgets::plural(shown.len() as u32, "host"))
+            }
         }
         (palette.legend(gpus()))
-        @if all.is_empty() {
-            div.empty { (parts::advice("There is no host yet. To add one, give a token from this to `gpucloudd host --join`:", "gcloudctl join-token create --role host")) }
+        @if hosts.is_empty() {
+            div.empty {
+                (widgets::advice(
+                    "There is no host yet. To add one, create a join token, and give it to `gpucloudd host --join`:",
+                    "gcloudctl join-token create --role host",
+                ))
+            }
         } @else if shown.is_empty() {
             div.empty { "No host matches. Try fewer words." }
         }
-        div.fleet { @for host in &shown { (block(&visit.link(&format!("/hosts/{}", host.name)), host, &palette)) } }
+        div.fleet {
+            @for host in &shown { (host_block(&context.link(&format!("/hosts/{}", host.name)), host, &palette)) }
+        }
     };
     Ok(Page::new("Fleet", body))
 }
@@ -158,6 +174,6 @@ mod tests {
             tile("a"),
             tile("c")
         );
-        assert!(block("/", &host, &Palette(Vec::new())).0.contains(&expected));
+        assert!(host_block("/", &host, &Palette(Vec::new())).0.contains(&expected));
     }
 }

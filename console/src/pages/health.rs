@@ -1,4 +1,4 @@
-//! What needs an operator's attention, and power against its budgets.
+//! Two pages for operators: Health, with whatever needs attention, and Power, with power draw against its budgets.
 
 use gpucloud_api::v1::circuit_service_client::CircuitServiceClient;
 use gpucloud_api::v1::*;
@@ -6,128 +6,161 @@ use gpucloud_client::list;
 use gpucloud_common::units::parse_duration;
 use maud::{Markup, html};
 
-use super::host::{gpu_button, link, readings};
+use super::host::{format_readings, gpu_button, link};
 use super::{Page, fleet};
-use crate::visit::Visit;
-use crate::{Result, cells, parts};
+use crate::context::PageContext;
+use crate::{Result, cells, widgets};
 
-pub fn findings(visit: &Visit, hosts: &[Host]) -> Markup {
-    let all = hosts.iter().flat_map(|host| host.findings.iter().map(move |it| (host, it)));
-    let row = |(host, it): (&Host, &host::Finding)| {
+/// Renders what `gpucloudd doctor` found on the hosts.
+pub fn findings_table(context: &PageContext, hosts: &[Host]) -> Markup {
+    let all = hosts.iter().flat_map(|host| host.findings.iter().map(move |finding| (host, finding)));
+    let row = |(host, finding): (&Host, &host::Finding)| {
         cells![
-            link(visit, &host.name),
-            it.gpu,
-            parts::badge(if it.is_problem { "PROBLEM" } else { "WARNING" }),
-            parts::prose(&it.message),
-            parts::prose(&it.fix)
+            link(context, &host.name),
+            finding.gpu,
+            widgets::badge(if finding.is_problem { "PROBLEM" } else { "WARNING" }),
+            widgets::prose(&finding.message),
+            widgets::prose(&finding.fix)
         ]
     };
-    parts::table(
+    widgets::table(
         ["Host", "GPU", "Kind", "Finding", "Fix"],
         all.map(row),
-        "Doctor has nothing to say. It looks at a host's real cards when its daemon starts.",
+        "No problem was found. A host's real GPUs are checked each time its daemon starts.",
     )
 }
 
-fn controllers(all: &[Controller]) -> Markup {
-    let row = |it: &Controller| {
-        let state = match it {
+fn controllers_table(controllers: &[Controller]) -> Markup {
+    let row = |controller: &Controller| {
+        let state = match controller {
             Controller { leader: true, .. } => "LEADER",
             Controller { reachable: false, .. } => "UNREACHABLE",
             Controller { voter: false, .. } => "CATCHING_UP",
             _ => "FOLLOWER",
         };
-        cells![it.name, parts::badge(state), it.address, it.version]
+        cells![controller.name, widgets::badge(state), controller.address, controller.version]
     };
-    parts::table(["Name", "State", "Address", "Version"], all.iter().map(row), "")
+    widgets::table(["Name", "State", "Address", "Version"], controllers.iter().map(row), "")
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let hosts = fleet::hosts(visit).await?;
-    let least_s = visit
-        .request
-        .query
-        .given("idle")
-        .map(parse_duration)
-        .transpose()?
-        .map_or(fleet::IDLE_S, |it| it.as_secs() as u32);
-    let gpus = || hosts.iter().flat_map(|host| &host.gpus);
-    let mut idle = Vec::from_iter(gpus().filter(|gpu| gpu.idle_s >= Some(least_s)));
+fn model_cell(gpu: &Gpu) -> Markup {
+    html! { (gpu.model) (widgets::gpu_kind_tag(gpu.kind())) }
+}
+
+fn idle_gpus_table(context: &PageContext, hosts: &[Host], min_idle_s: u32) -> Markup {
+    let gpus = hosts.iter().flat_map(|host| &host.gpus);
+    let mut idle: Vec<_> = gpus.filter(|gpu| gpu.idle_s >= Some(min_idle_s)).collect();
     idle.sort_by_key(|gpu| std::cmp::Reverse(gpu.idle_s));
-    let is_ailing =
-        |gpu: &&Gpu| gpu.state() == gpu::State::Quarantined || gpu.health.iter().any(|it| !it.xids.is_empty());
-    let is_troubled =
-        |host: &&Host| host.state() != host::State::Ready || !host.warnings.is_empty() || !host.orphans.is_empty();
-    let model = |gpu: &Gpu| html! { (gpu.model) (parts::kind(gpu.kind())) };
-    let idle_row = |it: &&Gpu| {
-        cells![link(visit, &it.host), it.address, model(it), fleet::holder(it), parts::duration(it.idle_s())]
-    };
-    let ailing_row = |it: &Gpu| {
+    let row = |gpu: &Gpu| {
         cells![
-            link(visit, &it.host),
-            it.address,
-            model(it),
-            parts::state(it.state().as_str_name(), &it.reason),
-            readings(it),
-            gpu_button(visit, it)
+            link(context, &gpu.host),
+            gpu.address,
+            model_cell(gpu),
+            fleet::holder_name(gpu),
+            widgets::format_duration_s(gpu.idle_s())
         ]
     };
-    let host_row = |it: &Host| {
-        let orphans = (!it.orphans.is_empty()).then(|| format!("orphans: {}", it.orphans.len()));
-        let notes = Vec::from_iter(it.warnings.iter().cloned().chain(orphans)).join("; ");
-        cells![link(visit, &it.name), parts::badge(it.state().as_str_name()), it.active_vms, notes]
+    let if_empty = format!(
+        "No VM has left a GPU unused for {}. To stop such VMs automatically, set the tenant's --idle-timeout.",
+        widgets::format_duration_s(min_idle_s)
+    );
+    widgets::table(["Host", "GPU", "Model", "Holder", "Idle for"], idle.into_iter().map(row), if_empty)
+}
+
+fn faulty_gpus_table(context: &PageContext, hosts: &[Host]) -> Markup {
+    let is_faulty =
+        |gpu: &&Gpu| gpu.state() == gpu::State::Quarantined || gpu.health.iter().any(|health| !health.xids.is_empty());
+    let row = |gpu: &Gpu| {
+        let state = widgets::state_badge(gpu.state().as_str_name(), &gpu.reason);
+        cells![
+            link(context, &gpu.host),
+            gpu.address,
+            model_cell(gpu),
+            state,
+            format_readings(gpu),
+            gpu_button(context, gpu)
+        ]
+    };
+    let rows = hosts.iter().flat_map(|host| &host.gpus).filter(is_faulty).map(row);
+    widgets::table(["Host", "GPU", "Model", "State", "Readings", ""], rows, "No GPU is quarantined or faulty.")
+}
+
+fn unhealthy_hosts_table(context: &PageContext, hosts: &[Host]) -> Markup {
+    let is_unhealthy =
+        |host: &&Host| host.state() != host::State::Ready || !host.warnings.is_empty() || !host.orphans.is_empty();
+    let row = |host: &Host| {
+        let mut notes = host.warnings.clone();
+        if !host.orphans.is_empty() {
+            notes.push(format!("orphans: {}", host.orphans.len()));
+        }
+        cells![link(context, &host.name), widgets::badge(host.state().as_str_name()), host.active_vms, notes.join("; ")]
+    };
+    let rows = hosts.iter().filter(is_unhealthy).map(row);
+    widgets::table(["Host", "State", "Running VMs", "Notes"], rows, "All hosts are ready.")
+}
+
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    let hosts = fleet::list_hosts(context).await?;
+    let min_idle_s = match context.request.query.non_empty("idle") {
+        Some(text) => parse_duration(text)?.as_secs() as u32,
+        None => fleet::IDLE_S,
     };
     let body = html! {
         h2 { "Allocated, but idle" }
-        (parts::table(
-            ["Host", "GPU", "Model", "Holder", "Idle for"],
-            idle.iter().map(idle_row),
-            format!("No guest has left a GPU unused for {}. A tenant's --idle-timeout stops VMs that do.", parts::duration(least_s)),
-        ))
+        (idle_gpus_table(context, &hosts, min_idle_s))
         h2 { "Quarantined or faulty GPUs" }
-        (parts::table(["Host", "GPU", "Model", "State", "Readings", ""], gpus().filter(is_ailing).map(ailing_row), "There is none."))
-        h2 { "Hosts that need a look" }
-        (parts::table(["Host", "State", "Running VMs", "Notes"], hosts.iter().filter(is_troubled).map(host_row), "All hosts are ready."))
+        (faulty_gpus_table(context, &hosts))
+        h2 { "Hosts that need attention" }
+        (unhealthy_hosts_table(context, &hosts))
         h2 { "Doctor's findings" }
-        (findings(visit, &hosts))
+        (findings_table(context, &hosts))
         h2 { "Controllers" }
-        (controllers(&visit.status.controllers))
+        (controllers_table(&context.status.controllers))
     };
     Ok(Page::new("Health", body))
 }
 
-fn watts(watts: u32) -> String {
+fn format_watts(watts: u32) -> String {
     if watts < 10_000 { format!("{watts} W") } else { format!("{:.1} kW", f64::from(watts) / 1000.0) }
 }
 
-fn limit(host: &Host) -> Option<u32> {
+fn power_limit(host: &Host) -> Option<u32> {
     host.power.as_ref()?.limit_watts.filter(|watts| *watts > 0)
 }
 
-pub fn draw(host: &Host) -> Markup {
-    parts::gauge(host.power_watts, limit(host), watts)
+pub fn power_gauge(host: &Host) -> Markup {
+    widgets::gauge(host.power_watts, power_limit(host), format_watts)
 }
 
-pub async fn power(visit: &Visit<'_>) -> Result<Page> {
-    let circuits = list!(visit.client, CircuitServiceClient.list_circuits, ListCircuitsRequest, circuits).await?;
-    let mut hosts = fleet::hosts(visit).await?;
-    hosts.sort_by_key(|host| std::cmp::Reverse((limit(host).is_some(), host.power_watts)));
-    let circuit =
-        |it: &Circuit| cells![it.name, parts::gauge(it.power_watts, Some(it.limit_watts), watts), it.hosts.len()];
-    let host = |it: &Host| {
-        cells![link(visit, &it.name), draw(it), it.power.as_ref().map_or("", PowerSettings::circuit), it.active_vms]
+pub async fn power_page(context: &PageContext<'_>) -> Result<Page> {
+    let circuits = list!(context.client, CircuitServiceClient.list_circuits, ListCircuitsRequest, circuits).await?;
+    let mut hosts = fleet::list_hosts(context).await?;
+    hosts.sort_by_key(|host| std::cmp::Reverse((power_limit(host).is_some(), host.power_watts)));
+    let circuit_row = |circuit: &Circuit| {
+        let gauge = widgets::gauge(circuit.power_watts, Some(circuit.limit_watts), format_watts);
+        cells![circuit.name, gauge, circuit.hosts.len()]
+    };
+    let host_row = |host: &Host| {
+        let circuit = host.power.as_ref().map_or("", PowerSettings::circuit);
+        cells![link(context, &host.name), power_gauge(host), circuit, host.active_vms]
     };
     let total = hosts.iter().fold(0, |sum: u32, host| sum.saturating_add(host.power_watts));
-    let advice = parts::advice(
-        "There is no circuit. To keep several hosts under one breaker's limit:",
+    let advice = widgets::advice(
+        "There is no circuit. To keep several hosts under one breaker's limit, run:",
         "gcloudctl circuit set garage --limit 1440W",
     );
     let body = html! {
-        div.figures { (parts::figure("The fleet", watts(total), "at most, by ratings and not by a meter")) }
+        div.figures {
+            (widgets::figure("The fleet", format_watts(total), "at most; estimated from ratings, not measured"))
+        }
         h2 { "Circuits" }
-        (parts::table(["Name", "Could draw", "Hosts"], circuits.iter().map(circuit), advice))
+        (widgets::table(["Name", "Could draw", "Hosts"], circuits.iter().map(circuit_row), advice))
         h2 { "Hosts" }
-        (parts::table(["Name", "Could draw", "Circuit", "Running VMs"], hosts.iter().map(host), "There is no host yet."))
+        (widgets::table(
+            ["Name", "Could draw", "Circuit", "Running VMs"],
+            hosts.iter().map(host_row),
+            "There is no host yet.",
+        ))
     };
     Ok(Page::new("Power", body))
 }

@@ -1,4 +1,4 @@
-//! What a guest has written: a VM's console, and a job's output.
+//! The pages that show what a guest has written: a VM's console log, and a job's page with its output.
 
 use std::time::Duration;
 
@@ -11,67 +11,81 @@ use maud::{Markup, html};
 use tonic::{Status, Streaming};
 
 use super::{Page, jobs, vms};
-use crate::visit::Visit;
-use crate::{Result, cells, parts};
+use crate::context::PageContext;
+use crate::{Result, cells, widgets};
 
 const MAX_BYTES: usize = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Its end, or why there is none.
-async fn tail<T>(open: impl Future<Output = Result<Streaming<T>>>, data: fn(T) -> Vec<u8>) -> Markup {
+/// Renders the end of a log, or the reason why it cannot be read.
+async fn render_log_tail<T>(open: impl Future<Output = Result<Streaming<T>>>, data: fn(T) -> Vec<u8>) -> Markup {
     let read = async {
-        let (mut chunks, mut bytes) = (open.await?, Vec::new());
+        let mut chunks = open.await?;
+        let mut bytes = Vec::new();
         while let Some(chunk) = chunks.message().await? {
             bytes.extend(data(chunk));
             bytes.drain(..bytes.len().saturating_sub(MAX_BYTES));
         }
         Ok(printable(&String::from_utf8_lossy(&bytes)))
     };
-    match tokio::time::timeout(PATIENCE, read)
-        .await
-        .unwrap_or_else(|_| Err(Status::unavailable("its host is slow to answer")))
-    {
+    let timed_out = |_| Err(Status::unavailable("the VM's host is slow to answer; this page keeps trying"));
+    match tokio::time::timeout(READ_TIMEOUT, read).await.unwrap_or_else(timed_out) {
         Ok(text) if text.trim().is_empty() => html! { div.empty { "Nothing has been written yet." } },
         Ok(text) => html! { pre.log tabindex="0" data-follow { (text) } },
-        Err(failure) => html! { div.empty { (parts::sentence(failure.message())) } },
+        Err(failure) => html! { div.empty { (widgets::sentence(failure.message())) } },
     }
 }
 
-fn how_to_get_all(visit: &Visit, arguments: &str) -> Markup {
-    html! { p.note { "This is at most the last " (MAX_BYTES >> 10) " KiB. For more:" } (parts::command(&visit.command(arguments))) }
+fn full_log_hint(context: &PageContext, arguments: &str) -> Markup {
+    html! {
+        p.note { "This page shows at most the last " (MAX_BYTES >> 10) " KiB. For more, run:" }
+        (widgets::copyable_command(&context.cli_command(arguments)))
+    }
 }
 
-pub async fn of_vm(visit: &Visit<'_>, name: &str) -> Result<Page> {
-    let vm = call!(visit.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned() }).await?;
-    let open = call!(visit.client, VmServiceClient.read_vm_log, ReadVmLogRequest { vm: vm.id.clone(), follow: false });
-    let log = tail(open, |chunk| chunk.data).await;
-    let body = html! { (log) (how_to_get_all(visit, &format!("vm logs {}", vm.name))) };
+pub async fn vm_log_page(context: &PageContext<'_>, name: &str) -> Result<Page> {
+    let vm = call!(context.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned() }).await?;
+    let open =
+        call!(context.client, VmServiceClient.read_vm_log, ReadVmLogRequest { vm: vm.id.clone(), follow: false });
+    let log = render_log_tail(open, |chunk| chunk.data).await;
+    let body = html! { (log) (full_log_hint(context, &format!("vm logs {}", vm.name))) };
     Ok(Page::new(&format!("Console log of {}", vm.name), body)
-        .with(html! { (vms::link(visit, &vm.name)) (vms::state(&vm)) })
-        .slow())
+        .with_actions(html! { (vms::link(context, &vm.name)) (vms::state_cell(&vm)) })
+        .with_slow_refresh())
 }
 
-pub async fn of_job(visit: &Visit<'_>, name: &str) -> Result<Page> {
-    let job = call!(visit.client, JobServiceClient.get_job, GetJobRequest { job: name.to_owned() }).await?;
-    let node = visit.request.query.get("node").parse().unwrap_or(0);
+pub async fn job_page(context: &PageContext<'_>, name: &str) -> Result<Page> {
+    let job = call!(context.client, JobServiceClient.get_job, GetJobRequest { job: name.to_owned() }).await?;
+    let node = context.request.query.get("node").parse().unwrap_or(0);
     let request =
         ReadJobLogRequest { job: job.id.clone(), node, offset: 0, follow: false, tail_bytes: MAX_BYTES as u32 };
-    let log = tail(call!(visit.client, JobServiceClient.read_job_log, request), |output| output.data).await;
-    let nodes = html! { @for vm in job.nodes.iter().filter(|it| !it.is_empty()) { (vms::link(visit, vm)) " " } };
+    let log =
+        render_log_tail(call!(context.client, JobServiceClient.read_job_log, request), |output| output.data).await;
+    let nodes = html! { @for vm in job.nodes.iter().filter(|name| !name.is_empty()) { (vms::link(context, vm)) " " } };
     let exit_code = job.exit_code.map(|code| code.to_string()).unwrap_or_default();
     let body = html! {
-        (parts::facts(
+        (widgets::facts(
             ["State", "Command", "Container", "GPUs of each node", "Nodes", "Exit code", "Owner", "Created"],
-            cells![jobs::state(&job), jobs::command(&job), job.container, vms::wish(&job.gpu_request), nodes, exit_code, job.owner, parts::relative(job.create_time)],
+            cells![
+                jobs::state_cell(&job),
+                jobs::command_cell(&job),
+                job.container,
+                vms::format_gpu_request(&job.gpu_request),
+                nodes,
+                exit_code,
+                job.owner,
+                widgets::relative_time(job.create_time),
+            ],
         ))
         h2 { "Output" }
         @if job.nodes.len() > 1 {
             p.tabs { @for rank in 0..job.nodes.len() as u32 {
-                a href=(visit.link_with(&visit.request.path, &[("node", &rank.to_string())])) aria-current=[(rank == node).then_some("true")] { "Node " (rank) }
+                @let link = context.link_with_query(&context.request.path, &[("node", &rank.to_string())]);
+                a href=(link) aria-current=[(rank == node).then_some("true")] { "Node " (rank) }
             } }
         }
         (log)
-        (how_to_get_all(visit, &format!("job logs {}", job.name)))
+        (full_log_hint(context, &format!("job logs {}", job.name)))
     };
-    Ok(Page::new(&job.name, body).with(jobs::button(visit, &job)).slow())
+    Ok(Page::new(&job.name, body).with_actions(jobs::action_button(context, &job)).with_slow_refresh())
 }

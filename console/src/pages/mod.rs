@@ -1,4 +1,5 @@
-//! The pages, by their paths.
+//! Routes a path to its page. Each page is a function that calls the API and returns a [`Page`], which `layout.rs`
+//! wraps.
 
 mod access;
 mod activity;
@@ -20,14 +21,14 @@ use maud::Markup;
 use tonic::Status;
 
 use crate::Result;
-use crate::visit::Visit;
+use crate::context::PageContext;
 
 pub struct Page {
     pub title: String,
-    /// Beside the title.
+    /// The buttons and links beside the title.
     pub actions: Markup,
     pub body: Markup,
-    /// `None` for one that stays as it is.
+    /// How often the script refreshes the page, or `None` for never.
     pub refresh_ms: Option<u32>,
 }
 
@@ -36,41 +37,42 @@ impl Page {
         Self { title: title.to_owned(), actions: Markup::default(), body, refresh_ms: Some(2000) }
     }
 
-    fn with(self, actions: Markup) -> Self {
+    fn with_actions(self, actions: Markup) -> Self {
         Self { actions, ..self }
     }
 
-    /// For one that reads the ledger, or asks a host.
-    fn slow(self) -> Self {
+    /// Refreshes less often, for a page that reads the ledger or asks a host.
+    fn with_slow_refresh(self) -> Self {
         Self { refresh_ms: Some(5000), ..self }
     }
 }
 
-pub async fn render(visit: &Visit<'_>) -> Result<Page> {
-    match Vec::from_iter(visit.request.path.split('/').filter(|part| !part.is_empty()))[..] {
-        [] => overview::page(visit).await,
-        ["launch"] => launch::page(visit).await,
-        ["vms"] => vms::page(visit).await,
-        ["vms", name] => vm::page(visit, name).await,
-        ["vms", name, "log"] => logs::of_vm(visit, name).await,
-        ["jobs"] => jobs::page(visit).await,
-        ["jobs", name] => logs::of_job(visit, name).await,
-        ["clusters"] => clusters::page(visit).await,
-        ["storage"] => storage::page(visit).await,
-        ["usage"] => usage::page(visit).await,
-        ["access"] => access::page(visit).await,
-        ["webhooks"] => access::webhooks(visit).await,
-        ["activity"] => activity::page(visit, false).await,
-        ["provider"] => provider::page(visit).await,
-        ["fleet"] => fleet::page(visit).await,
-        ["hosts", name] => host::page(visit, name).await,
-        ["health" | "power" | "quotas" | "audit"] if !visit.is_operator() => {
+pub async fn render(context: &PageContext<'_>) -> Result<Page> {
+    let segments: Vec<_> = context.request.path.split('/').filter(|segment| !segment.is_empty()).collect();
+    match segments[..] {
+        [] => overview::page(context).await,
+        ["launch"] => launch::page(context).await,
+        ["vms"] => vms::page(context).await,
+        ["vms", name] => vm::page(context, name).await,
+        ["vms", name, "log"] => logs::vm_log_page(context, name).await,
+        ["jobs"] => jobs::page(context).await,
+        ["jobs", name] => logs::job_page(context, name).await,
+        ["clusters"] => clusters::page(context).await,
+        ["storage"] => storage::page(context).await,
+        ["usage"] => usage::page(context).await,
+        ["access"] => access::page(context).await,
+        ["webhooks"] => access::webhooks_page(context).await,
+        ["activity"] => activity::page(context, false).await,
+        ["provider"] => provider::page(context).await,
+        ["fleet"] => fleet::page(context).await,
+        ["hosts", name] => host::page(context, name).await,
+        ["health" | "power" | "quotas" | "audit"] if !context.is_operator() => {
             Err(Status::permission_denied("this page is for operators"))
         }
-        ["health"] => health::page(visit).await,
-        ["power"] => health::power(visit).await,
-        ["quotas"] => usage::quotas(visit).await,
-        ["audit"] => activity::page(visit, true).await,
+        ["health"] => health::page(context).await,
+        ["power"] => health::power_page(context).await,
+        ["quotas"] => usage::quotas_page(context).await,
+        ["audit"] => activity::page(context, true).await,
         _ => Err(Status::not_found("there is no such page")),
     }
 }

@@ -1,39 +1,49 @@
+//! The Overview page: the tenant's headline numbers, its first VMs, and the latest events.
+
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::call;
 use maud::html;
 
 use super::{Page, activity, usage, vms};
-use crate::visit::Visit;
-use crate::{Result, parts};
+use crate::context::PageContext;
+use crate::{Result, widgets};
 
-const VMS: usize = 10;
-const EVENTS: u32 = 6;
+const MAX_VMS: usize = 10;
+const MAX_EVENTS: u32 = 6;
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let (status, mut all) = (&visit.status, vms::all(visit).await?);
-    let credit = call!(visit.client, BillingServiceClient.get_credit, GetCreditRequest {}).await?;
-    let events = activity::fetch(&visit.client, EVENTS, "").await?.events;
-    let (held, queued) = (
-        all.iter().map(|vm| vm.gpus.len()).sum::<usize>(),
-        all.iter().filter(|vm| vm.state() == vm::State::Queued).count(),
-    );
-    all.sort_by_key(|vm| (vm.owner != status.user, vm.state() == vm::State::Stopped));
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    let status = &context.status;
+    let mut tenant_vms = vms::list_all(context).await?;
+    let credit = call!(context.client, BillingServiceClient.get_credit, GetCreditRequest {}).await?;
+    let events = activity::list_events(&context.client, MAX_EVENTS, "").await?.events;
+    let gpus_in_use: usize = tenant_vms.iter().map(|vm| vm.gpus.len()).sum();
+    let queued = tenant_vms.iter().filter(|vm| vm.state() == vm::State::Queued).count();
+    let free_gpus_note = format!("of {}, on {}", status.gpus, widgets::plural(status.hosts, "host"));
+    // The user's own VMs come first, and stopped VMs come after the others.
+    tenant_vms.sort_by_key(|vm| (vm.owner != status.user, vm.state() == vm::State::Stopped));
     let body = html! {
         @if status.hosts == 0 {
-            div.empty { (parts::advice("This cloud has no host yet. An operator adds one with a token from:", "gcloudctl join-token create --role host")) }
+            div.empty {
+                (widgets::advice(
+                    "This cloud has no host yet. To add one, an operator first creates a join token:",
+                    "gcloudctl join-token create --role host",
+                ))
+            }
         }
         div.figures {
-            (parts::figure("Free GPUs", status.free_gpus, format!("of {}, on {}", status.gpus, parts::plural(status.hosts, "host"))))
-            (parts::figure("GPUs in use", held, format!("in the tenant {}", status.tenant)))
-            (parts::figure("Running VMs", status.running_vms, format!("of {}, with {queued} queued", status.vms)))
-            (usage::credit_figure(visit, &credit))
+            (widgets::figure("Free GPUs", status.free_gpus, free_gpus_note))
+            (widgets::figure("GPUs in use", gpus_in_use, format!("in the tenant {}", status.tenant)))
+            (widgets::figure("Running VMs", status.running_vms, format!("of {}, with {queued} queued", status.vms)))
+            (usage::credit_figure(context, &credit))
         }
         h2 { "VMs" }
-        (vms::table(visit, &all[..all.len().min(VMS)]))
-        @if all.len() > VMS { p.note { a href=(visit.link("/vms")) { "All " (all.len()) " VMs" } } }
+        (vms::table(context, &tenant_vms[..tenant_vms.len().min(MAX_VMS)]))
+        @if tenant_vms.len() > MAX_VMS {
+            p.note { a href=(context.link("/vms")) { "All " (tenant_vms.len()) " VMs" } }
+        }
         h2 { "Latest activity" }
         (activity::table(&events))
     };
-    Ok(Page::new("Overview", body).with(vms::launch_link(visit)))
+    Ok(Page::new("Overview", body).with_actions(vms::launch_link(context)))
 }

@@ -1,4 +1,4 @@
-//! A provider's pools: offers, occupancy and earnings.
+//! The Renting out page: the offers, rentals and earnings of each pool that the tenant owns.
 
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_api::v1::offer_service_client::OfferServiceClient;
@@ -9,99 +9,139 @@ use maud::{Markup, html};
 
 use super::Page;
 use super::host::link;
-use crate::visit::Visit;
-use crate::{Result, cells, parts};
+use crate::context::PageContext;
+use crate::{Result, cells, widgets};
 
-fn figures(visit: &Visit, it: &Earnings) -> Markup {
-    let electricity = it
-        .electricity_micros
-        .map_or("no tariff is set".to_owned(), |cost| format!("{} for electricity", visit.rounded(cost)));
-    let payback = it.payback_days.map(|days| format!("; pays back in {days:.0} days")).unwrap_or_default();
+fn earnings_figures(context: &PageContext, earnings: &Earnings) -> Markup {
+    let occupancy = format!("{:.0}%", earnings.occupancy * 100.0);
+    let hours = format!("{:.1} of {:.1} GPU-hours this month", earnings.rented_gpu_hours, earnings.gpu_hours);
+    let fee = format!("{} of it is the platform's fee", context.format_money_rounded(earnings.fee_micros));
+    let electricity = match earnings.electricity_micros {
+        Some(cost) => format!("{} for electricity", context.format_money_rounded(cost)),
+        None => "no electricity tariff is set".to_owned(),
+    };
+    let payback = earnings.payback_days.map(|days| format!("; pays back in {days:.0} days")).unwrap_or_default();
     html! {
         div.figures {
-            (parts::figure("Occupancy", format!("{:.0}%", it.occupancy * 100.0), format!("{:.1} of {:.1} GPU-hours this month", it.rented_gpu_hours, it.gpu_hours)))
-            (parts::figure("Revenue", visit.rounded(it.revenue_micros), format!("{} of it is the platform's fee", visit.rounded(it.fee_micros))))
-            (parts::figure("Profit", visit.rounded(it.profit_micros), electricity + &payback))
+            (widgets::figure("Occupancy", occupancy, hours))
+            (widgets::figure("Revenue", context.format_money_rounded(earnings.revenue_micros), fee))
+            (widgets::figure("Profit", context.format_money_rounded(earnings.profit_micros), electricity + &payback))
         }
     }
 }
 
-fn offers(visit: &Visit, pool: &Pool, all: &[Offer]) -> Markup {
-    let row = |it: &Offer| {
-        let model = html! { @if it.model.is_empty() { (it.gpu) } @else { (it.model) (parts::kind(it.kind())) } };
-        let state = match it.problem.as_str() {
-            "" => parts::state(if it.is_open { "OPEN" } else { "CLOSED" }, &it.schedule),
-            problem => parts::state("NOT_LISTED", problem),
-        };
-        let taken = html! { @if it.gpus > 0 { span.gauge { progress max=(it.gpus) value=(it.gpus - it.free_gpus) {} (it.gpus - it.free_gpus) " of " (it.gpus) } } };
-        let question = "Withdraw this offer from all of its hosts? Rentals that have begun go on.";
-        let withdraw =
-            html! { @if visit.is_admin() { (visit.risky_button("delete-offer", &it.id, "Withdraw", question)) } };
-        cells![model, it.host, state, taken, visit.money(it.price_micros), visit.money(it.spot_floor_micros), withdraw]
+fn offer_row(context: &PageContext, offer: &Offer) -> [Markup; 7] {
+    let model = html! {
+        @if offer.model.is_empty() { (offer.gpu) } @else { (offer.model) (widgets::gpu_kind_tag(offer.kind())) }
     };
+    let state = match offer.problem.as_str() {
+        "" => widgets::state_badge(if offer.is_open { "OPEN" } else { "CLOSED" }, &offer.schedule),
+        problem => widgets::state_badge("NOT_LISTED", problem),
+    };
+    let in_use = html! {
+        @if offer.gpus > 0 {
+            @let taken = offer.gpus - offer.free_gpus;
+            span.gauge { progress max=(offer.gpus) value=(taken) {} (taken) " of " (offer.gpus) }
+        }
+    };
+    let question = "Withdraw this offer from all of its hosts? Rentals that have begun continue.";
+    let withdraw =
+        html! { @if context.is_admin() { (context.confirm_button("delete-offer", &offer.id, "Withdraw", question)) } };
+    let price = context.format_money(offer.price_micros);
+    cells![model, offer.host, state, in_use, price, context.format_money(offer.spot_floor_micros), withdraw]
+}
+
+fn offers_section(context: &PageContext, pool: &Pool, offers: &[Offer]) -> Markup {
     html! {
-        (parts::table(["Model", "Host", "State", "In use", "Price", "Spot floor", ""], all.iter().map(row), "Nothing is on offer. An admin sets a price below."))
-        @if visit.is_admin() {
-            (visit.form("create-offer", "Offer", html! {
+        (widgets::table(
+            ["Model", "Host", "State", "In use", "Price", "Spot floor", ""],
+            offers.iter().map(|offer| offer_row(context, offer)),
+            "Nothing is on offer. An admin can set a price below.",
+        ))
+        @if context.is_admin() {
+            (context.form("create-offer", "Offer", html! {
                 input type="hidden" name="target" value=(pool.id);
-                (parts::input("Model", "gpu", "rtx4090", true))
-                (parts::input("Price of a GPU-hour", "price", "0.40", true))
-                (parts::input("Spot floor", "floor", "the price", false))
+                (widgets::text_input("Model", "gpu", "rtx4090", true))
+                (widgets::text_input("Price of a GPU-hour", "price", "0.40", true))
+                (widgets::text_input("Spot floor", "floor", "the price", false))
             }))
         }
     }
 }
 
-async fn section(visit: &Visit<'_>, pool: &Pool) -> Result<Markup> {
-    let (client, id) = (&visit.client, || pool.id.clone());
-    let earnings =
-        call!(client, PoolServiceClient.get_earnings, GetEarningsRequest { pool: id(), ..Default::default() }).await?;
-    let (search, of_pool) =
-        (ListOffersRequest { pool: id(), ..Default::default() }, ListRentalsRequest { pool: id(), page: None });
-    let listed = list!(client, OfferServiceClient.list_offers, ListOffersRequest, offers, search).await?;
-    let rentals = list!(client, PoolServiceClient.list_rentals, ListRentalsRequest, rentals, of_pool).await?;
-    let rental = |it: &Rental| {
-        let gpus = html! { (it.gpus.len()) " × " (it.model) (parts::tag(it.spot, "spot")) (parts::tag(it.is_ending, "ending")) };
+fn rentals_table(context: &PageContext, rentals: &[Rental]) -> Markup {
+    let row = |rental: &Rental| {
+        let gpus = html! {
+            (rental.gpus.len()) " × " (rental.model)
+            (widgets::tag(rental.spot, "spot"))
+            (widgets::tag(rental.is_ending, "ending"))
+        };
+        let price = context.format_money(rental.price_micros);
         cells![
             gpus,
-            link(visit, &it.host),
-            visit.money(it.price_micros),
-            parts::duration(it.seconds),
-            parts::relative(it.end_time)
+            link(context, &rental.host),
+            price,
+            widgets::format_duration_s(rental.seconds),
+            widgets::relative_time(rental.end_time)
         ]
     };
-    let join = visit.command(&format!("join-token create --role host --pool {}", pool.name));
+    widgets::table(["GPUs", "Host", "Price", "So far", "Ends"], rentals.iter().map(row), "Nobody rents here now.")
+}
+
+async fn pool_section(context: &PageContext<'_>, pool: &Pool) -> Result<Markup> {
+    let client = &context.client;
+    let request = GetEarningsRequest { pool: pool.id.clone(), ..Default::default() };
+    let earnings = call!(client, PoolServiceClient.get_earnings, request).await?;
+    let request = ListOffersRequest { pool: pool.id.clone(), ..Default::default() };
+    let offers = list!(client, OfferServiceClient.list_offers, ListOffersRequest, offers, request).await?;
+    let request = ListRentalsRequest { pool: pool.id.clone(), page: None };
+    let rentals = list!(client, PoolServiceClient.list_rentals, ListRentalsRequest, rentals, request).await?;
+    let add_host = widgets::advice(
+        "This pool has no host. To add one, create a join token, and give it to `gpucloudd host --join`:",
+        &context.cli_command(&format!("join-token create --role host --pool {}", pool.name)),
+    );
     Ok(html! {
         section id=(pool.id) {
             div.heading {
-                h2 { (pool.name) (parts::tag(true, &pool.visibility().as_str_name().to_lowercase())) }
-                a href=(visit.link_with("/fleet", &[("q", &pool.name)])) { (parts::plural(pool.gpus, "GPU")) " on " (parts::plural(pool.hosts, "host")) }
+                h2 { (pool.name) (widgets::tag(true, &pool.visibility().as_str_name().to_lowercase())) }
+                a href=(context.link_with_query("/fleet", &[("q", &pool.name)])) {
+                    (widgets::plural(pool.gpus, "GPU")) " on " (widgets::plural(pool.hosts, "host"))
+                }
             }
-            div { @if pool.hosts == 0 { div.empty { (parts::advice("It has no host. Give a token from this to `gpucloudd host --join`:", &join)) } } }
-            (figures(visit, &earnings))
+            div { @if pool.hosts == 0 { div.empty { (add_host) } } }
+            (earnings_figures(context, &earnings))
             h3 { "Offers" }
-            (offers(visit, pool, &listed))
+            (offers_section(context, pool, &offers))
             h3 { "Rentals" }
-            (parts::table(["GPUs", "Host", "Price", "So far", "Ends"], rentals.iter().map(rental), "Nobody rents here now."))
+            (rentals_table(context, &rentals))
         }
     })
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let pools = list!(visit.client, PoolServiceClient.list_pools, ListPoolsRequest, pools).await?;
-    let credit = call!(visit.client, BillingServiceClient.get_credit, GetCreditRequest {}).await?;
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    let pools = list!(context.client, PoolServiceClient.list_pools, ListPoolsRequest, pools).await?;
+    let credit = call!(context.client, BillingServiceClient.get_credit, GetCreditRequest {}).await?;
     let mut sections = Vec::new();
     for pool in &pools {
-        if pool.provider == visit.status.tenant || (pool.provider.is_empty() && visit.is_operator()) {
-            sections.push(section(visit, pool).await?);
+        if pool.provider == context.status.tenant || (pool.provider.is_empty() && context.is_operator()) {
+            sections.push(pool_section(context, pool).await?);
         }
     }
     let body = html! {
         @if sections.is_empty() {
-            div.empty { (parts::advice("This tenant has no pool. To rent out its own machines, an admin begins with:", &visit.command("pool create garage --public"))) }
+            div.empty {
+                (widgets::advice(
+                    "This tenant has no pool. To rent out your own machines, an admin first creates a pool:",
+                    &context.cli_command("pool create garage --public"),
+                ))
+            }
         }
         @for section in &sections { (section) }
     };
-    let unpaid = html! { @if credit.earnings_micros != 0 { span { "To be paid out: " b { (visit.rounded(credit.earnings_micros)) } } } };
-    Ok(Page::new("Renting out", body).with(unpaid).slow())
+    let unpaid = html! {
+        @if credit.earnings_micros != 0 {
+            span { "To be paid out: " b { (context.format_money_rounded(credit.earnings_micros)) } }
+        }
+    };
+    Ok(Page::new("Renting out", body).with_actions(unpaid).with_slow_refresh())
 }

@@ -1,3 +1,5 @@
+//! The Storage page: the tenant's volumes and shares, with forms to create and attach them.
+
 use gpucloud_api::v1::share_service_client::ShareServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
@@ -6,74 +8,89 @@ use gpucloud_common::units::format_mib;
 use maud::{Markup, html};
 
 use super::{Page, vms};
-use crate::visit::Visit;
-use crate::{Result, cells, parts};
+use crate::context::PageContext;
+use crate::{Result, cells, widgets};
 
-fn delete(visit: &Visit, action: &str, id: &str, name: &str) -> Markup {
-    visit.risky_button(action, id, "Delete", &format!("Delete {name} and all of its files?"))
+fn delete_button(context: &PageContext, action: &str, id: &str, name: &str) -> Markup {
+    context.confirm_button(action, id, "Delete", &format!("Delete {name} and all of its files?"))
 }
 
-fn volumes(visit: &Visit, all: &[Volume]) -> Markup {
-    let row = |it: &Volume| {
-        let button = match it.vm.is_empty() {
-            _ if !visit.may_change(&it.owner) => html! {},
-            true => delete(visit, "delete-volume", &it.id, &it.name),
-            false => {
-                visit.risky_button("detach-volume", &it.id, "Detach", &format!("Take {} out of {}?", it.name, it.vm))
-            }
-        };
-        let (state, used) = (
-            parts::state(it.state().as_str_name(), &[&*it.reason, &it.error].concat()),
-            html! { (vms::link(visit, &it.vm)) (parts::aside(&it.path)) },
-        );
-        cells![it.name, state, format_mib(it.size_mib), used, it.host, it.snapshots.len(), it.owner, button]
+fn name_and_size_fields(example: &str) -> Markup {
+    html! { (widgets::text_input("Name", "name", example, true)) (widgets::text_input("Size", "size", "100G", true)) }
+}
+
+fn volume_row(context: &PageContext, volume: &Volume) -> [Markup; 8] {
+    let button = if !context.may_change(&volume.owner) {
+        html! {}
+    } else if volume.vm.is_empty() {
+        delete_button(context, "delete-volume", &volume.id, &volume.name)
+    } else {
+        let question = format!("Detach the volume {} from the VM {}?", volume.name, volume.vm);
+        context.confirm_button("detach-volume", &volume.id, "Detach", &question)
     };
-    let free = Vec::from_iter(all.iter().filter(|it| it.vm.is_empty() && visit.may_change(&it.owner)));
+    let state = widgets::state_badge(volume.state().as_str_name(), &[&*volume.reason, &volume.error].concat());
+    let vm = html! { (vms::link(context, &volume.vm)) (widgets::small_note(&volume.path)) };
+    let size = format_mib(volume.size_mib);
+    cells![volume.name, state, size, vm, volume.host, volume.snapshots.len(), volume.owner, button]
+}
+
+fn volumes_section(context: &PageContext, volumes: &[Volume]) -> Markup {
+    let attachable: Vec<_> =
+        volumes.iter().filter(|volume| volume.vm.is_empty() && context.may_change(&volume.owner)).collect();
     html! {
-        (parts::table(
+        (widgets::table(
             ["Name", "State", "Size", "VM", "Host", "Snapshots", "Owner", ""],
-            all.iter().map(row),
-            "There is no volume. A volume is a disk that outlives VMs; a member creates one below.",
+            volumes.iter().map(|volume| volume_row(context, volume)),
+            "There is no volume. A volume is an extra disk that outlives VMs. A member can create one below.",
         ))
-        @if visit.is_member() { (visit.form("create-volume", "Create a volume", name_and_size("checkpoints"))) }
-        @if !free.is_empty() {
-            (visit.form("attach-volume", "Attach", html! {
-                label { "Volume" select name="target" { @for volume in free { option id={ "free-" (volume.id) } { (volume.name) } } } }
-                (parts::input("To the VM", "vm", "train", true))
-                (parts::input("At", "path", "/mnt/NAME", false))
+        @if context.is_member() {
+            (context.form("create-volume", "Create a volume", name_and_size_fields("checkpoints")))
+        }
+        @if !attachable.is_empty() {
+            (context.form("attach-volume", "Attach", html! {
+                label { "Volume" select name="target" {
+                    @for volume in attachable { option id={ "free-" (volume.id) } { (volume.name) } }
+                } }
+                (widgets::text_input("To the VM", "vm", "train", true))
+                (widgets::text_input("Mount point", "path", "/mnt/NAME", false))
             }))
         }
     }
 }
 
-fn name_and_size(example: &str) -> Markup {
-    html! { (parts::input("Name", "name", example, true)) (parts::input("Size", "size", "100G", true)) }
+fn share_row(context: &PageContext, share: &Share) -> [Markup; 7] {
+    let name = html! {
+        (share.name)
+        (widgets::tag(share.granted, "granted"))
+        (widgets::tag(share.read_only, "read-only"))
+        (widgets::tag(!share.read_only && share.writers() == share::Writers::Tenant, "all members write"))
+    };
+    let state = widgets::state_badge(share.state().as_str_name(), &[&*share.reason, &share.error].concat());
+    let size = if share.size_mib > 0 { format_mib(share.size_mib) } else { String::new() };
+    let vms = html! { @for vm in &share.vms { (vms::link(context, vm)) " " } };
+    let location = [&*share.host, &share.filesystem].concat();
+    let may_delete = share.vms.is_empty() && !share.granted && context.may_change(&share.owner);
+    let button = html! { @if may_delete { (delete_button(context, "delete-share", &share.id, &share.name)) } };
+    cells![name, state, size, vms, location, share.owner, button]
 }
 
-fn shares(visit: &Visit, all: &[Share]) -> Markup {
-    let row = |it: &Share| {
-        let name = html! { (it.name) (parts::tag(it.granted, "granted")) (parts::tag(it.read_only, "read-only")) (parts::tag(!it.read_only && it.writers() == share::Writers::Tenant, "all members write")) };
-        let size = if it.size_mib > 0 { format_mib(it.size_mib) } else { String::new() };
-        let users = html! { @for vm in &it.vms { (vms::link(visit, vm)) " " } };
-        let button = html! { @if it.vms.is_empty() && !it.granted && visit.may_change(&it.owner) { (delete(visit, "delete-share", &it.id, &it.name)) } };
-        let state = parts::state(it.state().as_str_name(), &[&*it.reason, &it.error].concat());
-        cells![name, state, size, users, [&*it.host, &it.filesystem].concat(), it.owner, button]
-    };
+fn shares_section(context: &PageContext, shares: &[Share]) -> Markup {
     html! {
-        (parts::table(
-            ["Name", "State", "Size", "VMs", "On", "Owner", ""],
-            all.iter().map(row),
-            "There is no share. A share is one copy of a dataset that many VMs mount; a member creates one below.",
+        (widgets::table(
+            ["Name", "State", "Size", "VMs", "Stored on", "Owner", ""],
+            shares.iter().map(|share| share_row(context, share)),
+            "There is no share. A share is a directory that many VMs can mount at once. A member can create one below.",
         ))
-        @if visit.is_member() { (visit.form("create-share", "Create a share", name_and_size("datasets"))) }
+        @if context.is_member() { (context.form("create-share", "Create a share", name_and_size_fields("datasets"))) }
     }
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    let disks = list!(visit.client, VolumeServiceClient.list_volumes, ListVolumesRequest, volumes).await?;
-    let files = list!(visit.client, ShareServiceClient.list_shares, ListSharesRequest, shares).await?;
-    Ok(Page::new(
-        "Storage",
-        html! { section { h2 { "Volumes" } (volumes(visit, &disks)) } section { h2 { "Shares" } (shares(visit, &files)) } },
-    ))
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    let volumes = list!(context.client, VolumeServiceClient.list_volumes, ListVolumesRequest, volumes).await?;
+    let shares = list!(context.client, ShareServiceClient.list_shares, ListSharesRequest, shares).await?;
+    let body = html! {
+        section { h2 { "Volumes" } (volumes_section(context, &volumes)) }
+        section { h2 { "Shares" } (shares_section(context, &shares)) }
+    };
+    Ok(Page::new("Storage", body))
 }

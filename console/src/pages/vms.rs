@@ -1,3 +1,5 @@
+//! The VMs page, and the cells and buttons for a VM that other pages share.
+
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
@@ -5,48 +7,52 @@ use gpucloud_client::list;
 use maud::{Markup, html};
 
 use super::Page;
-use crate::visit::Visit;
-use crate::{Result, cells, parts};
+use crate::context::PageContext;
+use crate::{Result, cells, widgets};
 
-pub async fn all(visit: &Visit<'_>) -> Result<Vec<Vm>> {
-    list!(visit.client, VmServiceClient.list_vms, ListVmsRequest, vms).await
+pub async fn list_all(context: &PageContext<'_>) -> Result<Vec<Vm>> {
+    list!(context.client, VmServiceClient.list_vms, ListVmsRequest, vms).await
 }
 
-pub fn launch_link(visit: &Visit) -> Markup {
-    html! { @if visit.is_member() { a.button.primary href=(visit.link("/launch")) { "Launch a VM" } } }
+pub fn launch_link(context: &PageContext) -> Markup {
+    html! { @if context.is_member() { a.button.primary href=(context.link("/launch")) { "Launch a VM" } } }
 }
 
-pub fn link(visit: &Visit, name: &str) -> Markup {
-    html! { @if !name.is_empty() { a href=(visit.link(&format!("/vms/{name}"))) { (name) } } }
+pub fn link(context: &PageContext, name: &str) -> Markup {
+    html! { @if !name.is_empty() { a href=(context.link(&format!("/vms/{name}"))) { (name) } } }
 }
 
-pub fn wish(request: &Option<GpuRequest>) -> String {
-    request.iter().filter(|it| it.count > 0).map(|it| format!("{} × {}", it.count, it.alternatives())).collect()
+/// Formats a GPU request as "2 × a6000". The text is empty if no GPU is requested.
+pub fn format_gpu_request(request: &Option<GpuRequest>) -> String {
+    match request {
+        Some(request) if request.count > 0 => format!("{} × {}", request.count, request.alternatives()),
+        _ => String::new(),
+    }
 }
 
-/// Those that it holds, or else those that it asks for.
-pub fn gpus(vm: &Vm) -> Markup {
+/// Renders the GPUs that the VM has, or else the GPUs that it asks for.
+pub fn gpus_cell(vm: &Vm) -> Markup {
     html! {
         @match vm.gpus.first() {
-            Some(first) => { (vm.gpus.len()) " × " (first.model) (parts::kind(first.kind())) },
-            None => { (wish(&vm.gpu_request)) (parts::tag(vm.simulated, "simulated")) },
+            Some(first) => { (vm.gpus.len()) " × " (first.model) (widgets::gpu_kind_tag(first.kind())) },
+            None => { (format_gpu_request(&vm.gpu_request)) (widgets::tag(vm.simulated, "simulated")) },
         }
     }
 }
 
-pub fn state(vm: &Vm) -> Markup {
+pub fn state_cell(vm: &Vm) -> Markup {
     html! {
-        (parts::badge(vm.state().as_str_name()))
-        @if let Some(time) = vm.preempt_time { " " (parts::countdown(time)) }
-        (parts::aside(&vm.reason))
+        (widgets::badge(vm.state().as_str_name()))
+        @if let Some(time) = vm.preempt_time { " " (widgets::countdown(time)) }
+        (widgets::small_note(&vm.reason))
     }
 }
 
-pub fn power_button(visit: &Visit, vm: &Vm) -> Markup {
+pub fn power_button(context: &PageContext, vm: &Vm) -> Markup {
     match vm.state() {
-        _ if !visit.may_change(&vm.owner) => html! {},
-        State::Stopped | State::Failed => visit.button("start-vm", &vm.id, "Start"),
-        State::Queued | State::Starting | State::Running => visit.risky_button(
+        _ if !context.may_change(&vm.owner) => html! {},
+        State::Stopped | State::Failed => context.button("start-vm", &vm.id, "Start"),
+        State::Queued | State::Starting | State::Running => context.confirm_button(
             "stop-vm",
             &vm.id,
             "Stop",
@@ -56,31 +62,37 @@ pub fn power_button(visit: &Visit, vm: &Vm) -> Markup {
     }
 }
 
-pub fn price(visit: &Visit, vm: &Vm) -> String {
-    vm.terms.iter().map(|terms| format!("{} an hour", visit.rounded(terms.hourly_micros))).collect()
+pub fn format_price(context: &PageContext, vm: &Vm) -> String {
+    vm.terms.iter().map(|terms| format!("{} an hour", context.format_money_rounded(terms.hourly_micros))).collect()
 }
 
-pub fn table(visit: &Visit, vms: &[Vm]) -> Markup {
+pub fn table(context: &PageContext, vms: &[Vm]) -> Markup {
     let row = |vm: &Vm| {
-        let name = html! { (link(visit, &vm.name)) (parts::tag(vm.spot, "spot")) };
+        let name = html! { (link(context, &vm.name)) (widgets::tag(vm.spot, "spot")) };
         cells![
             name,
-            state(vm),
-            gpus(vm),
+            state_cell(vm),
+            gpus_cell(vm),
             vm.host,
             vm.owner,
-            price(visit, vm),
-            parts::relative(vm.create_time),
-            power_button(visit, vm)
+            format_price(context, vm),
+            widgets::relative_time(vm.create_time),
+            power_button(context, vm)
         ]
     };
     let advice = html! {
-        @if visit.is_member() { p { "There is no VM yet. " a href=(visit.link("/launch")) { "Launch one" } ", or in a terminal:" } (parts::command(&visit.command("vm create --gpu any"))) }
-        @else { "There is no VM yet. As a viewer you cannot launch one; an admin can make you a member." }
+        @if context.is_member() {
+            p {
+                "There is no VM yet. " a href=(context.link("/launch")) { "Launch one" } ", or run this in a terminal:"
+            }
+            (widgets::copyable_command(&context.cli_command("vm create --gpu any")))
+        } @else {
+            "There is no VM yet. As a viewer you cannot launch one; an admin can make you a member."
+        }
     };
-    parts::table(["Name", "State", "GPUs", "Host", "Owner", "Price", "Created", ""], vms.iter().map(row), advice)
+    widgets::table(["Name", "State", "GPUs", "Host", "Owner", "Price", "Created", ""], vms.iter().map(row), advice)
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page> {
-    Ok(Page::new("VMs", table(visit, &all(visit).await?)).with(launch_link(visit)))
+pub async fn page(context: &PageContext<'_>) -> Result<Page> {
+    Ok(Page::new("VMs", table(context, &list_all(context).await?)).with_actions(launch_link(context)))
 }

@@ -1,4 +1,5 @@
-//! One request of a user who has signed in. What it offers follows the user's role, but only the API enforces that.
+//! The context of one request from a user who has signed in: the API client, the user's role, and the links and forms
+//! that carry the session. Pages offer only what the role allows, but the API alone enforces that.
 
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::user::Role;
@@ -12,19 +13,19 @@ use tonic::Status;
 use crate::Result;
 use crate::web::{KEY_FIELD, Request, url};
 
-pub struct Visit<'a> {
+pub struct PageContext<'a> {
     pub request: &'a Request,
-    /// It acts in the tenant of `status`.
+    /// A client that acts in the tenant of `status`.
     pub client: Client,
     pub status: CloudStatus,
-    /// As the query names it, so that each tab can have its own.
+    /// The tenant that the URL names, if any. It is in the URL so that each browser tab can show another tenant.
     chosen_tenant: &'a str,
 }
 
-impl<'a> Visit<'a> {
-    pub async fn begin(channel: Channel, request: &'a Request) -> Result<Self> {
+impl<'a> PageContext<'a> {
+    pub async fn authenticate(channel: Channel, request: &'a Request) -> Result<Self> {
         let client = Client::over(channel, &request.session().ok_or_else(|| Status::unauthenticated(""))?)?;
-        let client = client.in_tenant(request.query.given("tenant"))?;
+        let client = client.in_tenant(request.query.non_empty("tenant"))?;
         let status = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
         Ok(Self {
             request,
@@ -50,25 +51,25 @@ impl<'a> Visit<'a> {
         self.is_admin() || (self.is_member() && owner == self.status.user)
     }
 
-    pub fn money(&self, micros: i64) -> String {
+    pub fn format_money(&self, micros: i64) -> String {
         format_money(micros, &self.status.currency)
     }
 
-    /// To the cent, unless that would hide it.
-    pub fn rounded(&self, micros: i64) -> String {
+    /// Formats money to the cent. An amount below one cent keeps two more digits, so that it does not show as zero.
+    pub fn format_money_rounded(&self, micros: i64) -> String {
         let step = if micros.abs() < 10_000 { 100 } else { 10_000 };
-        self.money(micros.saturating_add(micros.signum() * step / 2) / step * step)
+        self.format_money(micros.saturating_add(micros.signum() * step / 2) / step * step)
     }
 
     pub fn link(&self, path: &str) -> String {
-        self.link_with(path, &[])
+        self.link_with_query(path, &[])
     }
 
-    pub fn link_with(&self, path: &str, query: &[(&str, &str)]) -> String {
+    pub fn link_with_query(&self, path: &str, query: &[(&str, &str)]) -> String {
         url(path, &[query, &[("tenant", self.chosen_tenant), self.key()]].concat())
     }
 
-    pub fn link_in(&self, tenant: &str, path: &str) -> String {
+    pub fn link_in_tenant(&self, tenant: &str, path: &str) -> String {
         url(path, &[("tenant", tenant), self.key()])
     }
 
@@ -76,24 +77,24 @@ impl<'a> Visit<'a> {
         (KEY_FIELD, self.request.query.get(KEY_FIELD))
     }
 
-    /// For a form with the method GET, which drops its action's query.
-    pub fn session_fields(&self) -> Markup {
+    /// Renders the hidden fields that a GET form needs, because a browser drops the query of such a form's action.
+    pub fn get_form_fields(&self) -> Markup {
         html! {
             @if !self.chosen_tenant.is_empty() { input type="hidden" name="tenant" value=(self.chosen_tenant); }
             input type="hidden" name=(KEY_FIELD) value=(self.key().1);
         }
     }
 
-    /// The same in a terminal.
-    pub fn command(&self, arguments: &str) -> String {
+    /// Returns a gcloudctl command that acts in the same tenant as this page.
+    pub fn cli_command(&self, arguments: &str) -> String {
         let tenant =
             if self.chosen_tenant.is_empty() { String::new() } else { format!(" --tenant {}", self.status.tenant) };
         format!("gcloudctl {arguments}{tenant}")
     }
 
-    /// The hidden fields of a form for an action.
-    pub fn proof(&self) -> Markup {
-        // The script sets its own. A refresh has none, so that a page that has not changed is not sent again.
+    /// Renders the hidden fields that every POST form needs.
+    pub fn post_fields(&self) -> Markup {
+        // The script sets its own nonce. A refresh gets none, so that an unchanged page keeps its ETag.
         let nonce = if self.request.is_refresh() { String::new() } else { hex::encode(ids::random::<16>()) };
         html! {
             input type="hidden" name="nonce" value=(nonce);
@@ -102,25 +103,33 @@ impl<'a> Visit<'a> {
         }
     }
 
-    pub fn action(&self, name: &str) -> String {
+    pub fn action_url(&self, name: &str) -> String {
         self.link(&format!("/do/{name}"))
     }
 
-    /// A row of fields, and a button.
+    /// Renders a form with a row of fields and a button.
     pub fn form(&self, action: &str, button: &str, fields: Markup) -> Markup {
-        html! { form.row method="post" action=(self.action(action)) { (self.proof()) (fields) button { (button) } } }
+        html! {
+            form.row method="post" action=(self.action_url(action)) {
+                (self.post_fields())
+                (fields)
+                button { (button) }
+            }
+        }
     }
 
     pub fn button(&self, action: &str, target: &str, label: &str) -> Markup {
-        self.risky_button(action, target, label, "")
+        self.confirm_button(action, target, label, "")
     }
 
-    /// Its id keeps a refresh from turning it into another object's button.
-    pub fn risky_button(&self, action: &str, target: &str, label: &str, question: &str) -> Markup {
-        let question = Some(question).filter(|it| !it.is_empty());
+    /// Renders a button that asks `question` first, unless that is empty. The form's id keeps a refresh from turning
+    /// the button into another object's button.
+    pub fn confirm_button(&self, action: &str, target: &str, label: &str, question: &str) -> Markup {
+        let question = if question.is_empty() { None } else { Some(question) };
         html! {
-            form.inline id={ (action) "-" (target) } method="post" action=(self.action(action)) data-confirm=[question] {
-                (self.proof())
+            form.inline id={ (action) "-" (target) } method="post" action=(self.action_url(action))
+                data-confirm=[question] {
+                (self.post_fields())
                 input type="hidden" name="target" value=(target);
                 button.risky[question.is_some()] { (label) }
             }
