@@ -1,119 +1,152 @@
-//! Reads, creates, updates and deletes any resource, and says what state that leaves.
+//! Reads, creates, updates and deletes a resource of any type, and works out the state that Terraform should record.
+//! The API calls for each type are in `resources/`.
 
 use std::cell::RefCell;
 
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-use crate::job::{DEFAULT_TIMEOUT_S, Job, Result, if_found};
 use crate::journal::{Entry, Journal};
 use crate::object;
-use crate::resources::{Declared, Update};
+use crate::operation::{DEFAULT_TIMEOUT_S, Operation, Result, ignore_not_found};
+use crate::resources::{ResourceType, Update};
 use crate::schema::{Change, TIMEOUTS};
 use crate::session::Session;
 use crate::value::{Object, Value};
 
-pub struct Run<'a> {
+/// Runs one of Terraform's requests for one resource type.
+pub struct ResourceRunner<'a> {
     pub session: &'a Session,
-    pub resource: &'a Declared,
+    pub resource: &'a ResourceType,
+    /// Becomes true when the user interrupts Terraform.
     pub stop: &'a watch::Sender<bool>,
     pub warnings: &'a RefCell<Vec<String>>,
 }
 
-/// A failure can leave a state too.
-pub type Applied = (Option<Object>, Result);
+/// The state to record, and the outcome. A failed step can leave a state too.
+pub type StepOutcome = (Option<Object>, Result);
 
-fn limit_s(meaning: &Object, step: &str) -> u32 {
-    let given = meaning[TIMEOUTS].entries().find(|(name, _)| *name == step);
+fn timeout_s(object: &Object, step: &str) -> u32 {
+    let given = object[TIMEOUTS].entries().find(|(name, _)| *name == step);
     given.and_then(|(_, seconds)| seconds.int()).unwrap_or(DEFAULT_TIMEOUT_S)
 }
 
-fn known_part(planned: &Object) -> Object {
-    planned.iter().map(|(name, it)| (name.clone(), if it.is_known() { it.clone() } else { Value::Null })).collect()
+/// Replaces the plan's unknown values with null.
+fn without_unknowns(planned: &Object) -> Object {
+    planned
+        .iter()
+        .map(|(name, value)| (name.clone(), if value.is_known() { value.clone() } else { Value::Null }))
+        .collect()
 }
 
-/// Terraform takes no other value for one that the plan knew.
-fn filled(planned: &Object, found: &Object) -> Object {
-    planned.iter().map(|(name, it)| (name.clone(), if it.is_known() { it } else { &found[name] }.clone())).collect()
+/// Fills the plan's unknown values in from `found`. Terraform rejects any change to a value that the plan knew.
+fn fill_unknowns(planned: &Object, found: &Object) -> Object {
+    planned
+        .iter()
+        .map(|(name, value)| (name.clone(), if value.is_known() { value } else { &found[name] }.clone()))
+        .collect()
 }
 
-impl Run<'_> {
-    /// With the meaning of `state`.
-    async fn job(&self, state: &Object) -> Result<(Job<'_>, Object)> {
-        let missing = || Status::not_found(format!("there is no tenant {}", state["tenant"].text()));
-        let job = Job::new(self.session, self.session.client_for(state).await?.ok_or_else(missing)?, self.warnings);
-        Ok((job, self.session.meaning(&self.resource.schema, state).await?))
+impl ResourceRunner<'_> {
+    /// Starts an operation in the resource's tenant, and returns it with the normalized form of `state`.
+    async fn begin(&self, state: &Object) -> Result<(Operation<'_>, Object)> {
+        let Some(client) = self.session.client_for(state).await? else {
+            return Err(Status::not_found(format!("there is no tenant {}", state["tenant"].text())));
+        };
+        let operation = Operation::new(self.session, client, self.warnings);
+        Ok((operation, self.session.normalize(&self.resource.schema, state).await?))
     }
 
-    /// `None` if it is gone.
+    /// Returns the refreshed state, or `None` if the resource no longer exists.
     pub async fn read(&self, state: &Object) -> Result<Option<Object>> {
         let read = async {
-            let (job, meant) = self.job(state).await?;
-            let actual = self.resource.calls.read(&job, &meant).await?;
-            Ok(self.resource.schema.refreshed(state, &meant, &object! { "tenant": job.tenant }.with(actual)))
+            let (operation, current) = self.begin(state).await?;
+            let actual = self.resource.api.read(&operation, &current).await?;
+            Ok(self.resource.schema.refresh_state(
+                state,
+                &current,
+                &object! { "tenant": operation.tenant }.with(actual),
+            ))
         };
-        let found = if_found(read.await)?;
+        let found = ignore_not_found(read.await)?;
         if found.is_none() && !state["tenant"].is_null() {
-            self.session.check_reaches(state["tenant"].text()).await?;
+            self.session.check_tenant_access(state["tenant"].text()).await?;
         }
         Ok(found)
     }
 
-    pub async fn create(&self, planned: &Object) -> Applied {
-        let state = known_part(planned);
-        let (job, wanted) = match self.job(&state).await {
+    pub async fn create(&self, planned: &Object) -> StepOutcome {
+        let state = without_unknowns(planned);
+        let (operation, wanted) = match self.begin(&state).await {
             Ok(found) => found,
             Err(failure) => return (None, Err(failure)),
         };
-        let (made, entry) = match self.create_once(&job, &wanted).await {
-            Ok(made) => made,
+        let (created, entry) = match self.create_once(&operation, &wanted).await {
+            Ok(created) => created,
             Err(failure) => return (None, Err(failure)),
         };
-        let wanted = wanted.with(made.clone());
-        let completed = job.bound(limit_s(&wanted, "create"), self.stop, self.resource.calls.complete(&job, &wanted));
+        let wanted = wanted.with(created.clone());
+        let completed = operation.with_timeout(
+            timeout_s(&wanted, "create"),
+            self.stop,
+            self.resource.api.finish_create(&operation, &wanted),
+        );
         let outcome = match completed.await {
-            // An error would taint it, and the next apply would destroy it.
+            // An error would taint the resource, and the next apply would destroy it.
             Err(failure) if matches!(failure.code(), Code::Cancelled | Code::Unavailable) => {
-                job.warn([format!("{} exists, but may not be ready: {}", made["id"].text(), failure.message())]);
+                operation.warn([format!(
+                    "{} exists, but may not be ready: {}",
+                    created["id"].text(),
+                    failure.message()
+                )]);
                 Ok(())
             }
             outcome => outcome,
         };
-        let state = filled(planned, &object! { "tenant": job.tenant }.with(made));
+        let state = fill_unknowns(planned, &object! { "tenant": operation.tenant }.with(created));
         let found = self.read(&state).await.ok().flatten().unwrap_or(state);
         self.session.journal.keep_until_closed(entry);
-        (Some(filled(planned, &found)), outcome)
+        (Some(fill_unknowns(planned, &found)), outcome)
     }
 
-    /// Takes up what an apply that was killed has asked for, if that is the same and still exists.
-    async fn create_once(&self, job: &Job<'_>, wanted: &Object) -> Result<(Object, Entry)> {
-        let (Declared { schema, calls }, journal) = (self.resource, &self.session.journal);
-        let request = wanted.clone().with(object! { "tenant": job.tenant.as_str(), "timeouts": Value::Null });
+    /// Creates the resource, unless an apply that was killed made the same request and its resource still exists.
+    async fn create_once(&self, operation: &Operation<'_>, wanted: &Object) -> Result<(Object, Entry)> {
+        let ResourceType { schema, api } = self.resource;
+        let journal = &self.session.journal;
+        let request = wanted.clone().with(object! { "tenant": operation.tenant.as_str(), "timeouts": Value::Null });
         let key = Journal::key(schema.name, &Value::Map(request).to_msgpack());
-        // Only the reply to the request itself has a secret.
-        let has_secret = schema.attributes.iter().any(|it| it.is_output() && it.is_sensitive);
+        // Only the reply to the create request holds a secret, so such a request is repeated even if its id is known.
+        let has_secret = schema.attributes.iter().any(|attribute| attribute.is_output() && attribute.is_sensitive);
         loop {
             let earlier = journal.abandoned(&key).next();
             let is_resumed = earlier.is_some();
-            let mut entry = earlier.map_or_else(|| journal.begin(&key), Ok)?;
-            let made = match entry.outcome().filter(|_| !has_secret) {
-                Some([.., id]) => Ok(object! { "id": id }),
-                None => {
-                    let client = job.client.clone().with_request_id(entry.request_id, is_resumed);
-                    calls.create(&Job::new(self.session, (client, job.tenant.clone()), self.warnings), wanted).await
+            let mut entry = match earlier {
+                Some(entry) => entry,
+                None => journal.begin(&key)?,
+            };
+            let mut outcome = match entry.outcome() {
+                Some([.., id]) if !has_secret => Ok(object! { "id": id }),
+                _ => {
+                    let client = operation.client.clone().with_request_id(entry.request_id, is_resumed);
+                    api.create(&Operation::new(self.session, (client, operation.tenant.clone()), self.warnings), wanted)
+                        .await
                 }
             };
-            let made = match made {
-                Ok(made) if is_resumed => calls.read(job, &wanted.clone().with(made.clone())).await.map(|_| made),
-                other => other,
-            };
-            match made {
-                Ok(made) => {
-                    entry.note([schema.name, &job.tenant, made["id"].text()]);
-                    return Ok((made, entry));
+            // The resource of an earlier apply may have been deleted since.
+            if is_resumed
+                && let Ok(created) = &outcome
+                && let Err(failure) = api.read(operation, &wanted.clone().with(created.clone())).await
+            {
+                outcome = Err(failure);
+            }
+            match outcome {
+                Ok(created) => {
+                    entry.record_outcome([schema.name, &operation.tenant, created["id"].text()]);
+                    return Ok((created, entry));
                 }
                 Err(failure) if failure.code() == Code::Unavailable => {
-                    let advice = "It may have been created; the next apply here finds out, and makes no second one";
+                    let advice = "The resource may have been created. Apply again from this directory, \
+                                  which finds it and does not create a second one";
                     return Err(Status::unavailable(format!("{}. {advice}", failure.message())));
                 }
                 Err(failure) => {
@@ -126,36 +159,45 @@ impl Run<'_> {
         }
     }
 
-    pub async fn update(&self, prior: &Object, planned: &Object) -> Applied {
-        let state = known_part(planned);
+    pub async fn update(&self, prior: &Object, planned: &Object) -> StepOutcome {
+        let state = without_unknowns(planned);
         let update = async {
-            let (job, new) = self.job(&state).await?;
-            let old = self.session.meaning(&self.resource.schema, prior).await?;
-            let mut changed = self.resource.schema.differences(&old, &new);
-            // One that would replace it differs here only where an import could not read it.
-            changed.retain(|it| it.name != TIMEOUTS && it.change != Change::Replace);
+            let (operation, new) = self.begin(&state).await?;
+            let old = self.session.normalize(&self.resource.schema, prior).await?;
+            let mut changed = self.resource.schema.changed_attributes(&old, &new);
+            // An attribute that requires replacement can differ here only because an import could not read it.
+            changed.retain(|attribute| attribute.name != TIMEOUTS && attribute.change != Change::Replace);
             if changed.is_empty() {
                 return Ok(());
             }
-            job.bound(
-                limit_s(&new, "update"),
-                self.stop,
-                self.resource.calls.update(&job, &Update { new: &new, changed }),
-            )
-            .await
+            let update = Update { new: &new, changed };
+            operation
+                .with_timeout(timeout_s(&new, "update"), self.stop, self.resource.api.update(&operation, &update))
+                .await
         };
         match update.await {
-            Ok(()) => (Some(filled(planned, &self.read(&state).await.ok().flatten().unwrap_or(state))), Ok(())),
-            failed => (Some(self.read(prior).await.ok().flatten().unwrap_or_else(|| prior.clone())), failed),
+            Ok(()) => {
+                let found = self.read(&state).await.ok().flatten().unwrap_or(state);
+                (Some(fill_unknowns(planned, &found)), Ok(()))
+            }
+            // A failed update may have changed some attributes, so the state is read again.
+            Err(failure) => {
+                let found = self.read(prior).await.ok().flatten().unwrap_or_else(|| prior.clone());
+                (Some(found), Err(failure))
+            }
         }
     }
 
-    pub async fn delete(&self, prior: &Object) -> Applied {
+    pub async fn delete(&self, prior: &Object) -> StepOutcome {
         let delete = async {
-            let (job, meant) = self.job(prior).await?;
-            job.bound(limit_s(&meant, "delete"), self.stop, self.resource.calls.delete(&job, &meant)).await
+            let (operation, current) = self.begin(prior).await?;
+            operation
+                .with_timeout(timeout_s(&current, "delete"), self.stop, self.resource.api.delete(&operation, &current))
+                .await
         };
-        let outcome = if_found(delete.await).map(drop);
-        (outcome.is_err().then(|| prior.clone()), outcome)
+        match ignore_not_found(delete.await) {
+            Ok(_) => (None, Ok(())),
+            Err(failure) => (Some(prior.clone()), Err(failure)),
+        }
     }
 }

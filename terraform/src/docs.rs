@@ -1,4 +1,4 @@
-//! The reference pages, in the layout that the registries expect.
+//! Generates the reference pages in `terraform/docs` from the schemas, in the layout that the registries expect.
 
 use std::fs;
 use std::path::Path;
@@ -10,71 +10,82 @@ use crate::schema::{Attribute, Change, Presence, Schema};
 use crate::value::Value;
 use crate::{data, resources, session};
 
-/// With all that its declaration implies.
-pub fn description(it: &Attribute) -> String {
-    let default = match &it.presence {
-        Presence::Default(default) => match it.kind.spelled(default.clone()) {
-            Value::Bool(flag) => Some(flag.to_string()),
-            Value::Int(number) => Some(number.to_string()),
-            other => Some(other.text().to_owned()),
-        },
-        _ => None,
-    };
-    let change = match it.change {
+/// Returns an attribute's description, followed by a sentence for each rule in its declaration.
+pub fn describe_attribute(attribute: &Attribute) -> String {
+    let mut sentences = vec![attribute.description.to_owned()];
+    if let Kind::Choice(choices) = attribute.kind {
+        sentences.push(format!("One of `{}`.", choices.join("`, `")));
+    }
+    if let Presence::Default(default) = &attribute.presence {
+        let default = match attribute.kind.format(default.clone()) {
+            Value::Bool(flag) => flag.to_string(),
+            Value::Int(number) => number.to_string(),
+            other => other.text().to_owned(),
+        };
+        sentences.push(format!("Defaults to `{default}`."));
+    }
+    if let Some(other) = attribute.needs {
+        sentences.push(format!("Requires `{other}`."));
+    }
+    if let Some(other) = attribute.excludes {
+        sentences.push(format!("Conflicts with `{other}`."));
+    }
+    if attribute.only_grows {
+        sentences.push("It can only grow.".to_owned());
+    }
+    let on_change = match attribute.change {
         Change::InPlace => None,
-        Change::Restart => Some("A change restarts a running VM."),
-        Change::Replace if it.guards_data => Some("It cannot be changed."),
-        Change::Toggle if it.guards_data => Some("It cannot be added or removed."),
-        Change::Replace => Some("A change replaces the resource."),
+        Change::Restart => Some("Changing it restarts a running VM."),
+        Change::Replace if attribute.guards_data => Some("It cannot be changed."),
+        Change::Toggle if attribute.guards_data => Some("It cannot be added or removed."),
+        Change::Replace => Some("Changing it replaces the resource."),
         Change::Toggle => Some("Adding or removing it replaces the resource."),
     };
-    let notes = [
-        Some(it.about.to_owned()),
-        if let Kind::Choice(choices) = it.kind { Some(format!("One of `{}`.", choices.join("`, `"))) } else { None },
-        default.map(|default| format!("The default is `{default}`.")),
-        it.needs.map(|other| format!("It needs `{other}`.")),
-        it.excludes.map(|other| format!("It does not go with `{other}`.")),
-        it.only_grows.then(|| "It can only grow.".to_owned()),
-        change.map(String::from),
-        it.is_unreadable.then(|| "A refresh or an import does not read it.".to_owned()),
-    ];
-    notes.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    sentences.extend(on_change.map(String::from));
+    if attribute.is_unreadable {
+        sentences.push("A refresh or an import cannot read it from the cloud.".to_owned());
+    }
+    sentences.join(" ")
 }
 
 fn type_name(terraform_type: &serde_json::Value) -> String {
-    let word = |name: &str| name[..1].to_uppercase() + &name[1..];
+    let capitalize = |name: &str| name[..1].to_uppercase() + &name[1..];
     match (terraform_type.as_str(), terraform_type[0].as_str()) {
         (Some("bool"), _) => "Boolean".to_owned(),
-        (Some(name), _) | (_, Some(name @ "object")) => word(name),
-        (_, outer) => format!("{} of {}", word(outer.unwrap_or("any")), type_name(&terraform_type[1])),
+        (Some(name), _) | (_, Some(name @ "object")) => capitalize(name),
+        (_, outer) => format!("{} of {}", capitalize(outer.unwrap_or("any")), type_name(&terraform_type[1])),
     }
 }
 
-fn entry(attribute: &Attribute, indent: &str) -> String {
+fn render_attribute(attribute: &Attribute, indent: &str) -> String {
     let (kind, fields) = match &attribute.kind {
         Kind::Record(fields) => ("Block".to_owned(), &fields[..]),
         Kind::List(item) if matches!(**item, Kind::Record(_)) => ("List of Object".to_owned(), item.fields()),
         other => (type_name(&other.terraform_type()), &[][..]),
     };
     let secrecy = if attribute.is_sensitive { ", Sensitive" } else { "" };
-    let fields: String = fields.iter().map(|field| entry(field, "  ")).collect();
-    format!("{indent}- `{}` ({kind}{secrecy}) {}\n{fields}", attribute.name, description(attribute))
+    let fields: String = fields.iter().map(|field| render_attribute(field, "  ")).collect();
+    format!("{indent}- `{}` ({kind}{secrecy}) {}\n{fields}", attribute.name, describe_attribute(attribute))
 }
 
-fn page(title: &str, schema: &Schema) -> String {
-    let Schema { about, example, .. } = schema;
+fn render_page(title: &str, schema: &Schema) -> String {
+    let Schema { description, example, .. } = schema;
     let mut page = format!(
-        "---\npage_title: \"{title}\"\ndescription: |-\n  {about}\n---\n\n# {title}\n\n{about}\n\n\
+        "---\npage_title: \"{title}\"\ndescription: |-\n  {description}\n---\n\n# {title}\n\n{description}\n\n\
          ## Example Usage\n\n```terraform\n{example}```\n\n## Schema\n"
     );
-    let section_of = |it: &Attribute| match it.presence {
+    let section_of = |attribute: &Attribute| match attribute.presence {
         Presence::Required => "Required",
         Presence::Output => "Read-Only",
         _ => "Optional",
     };
     for section in ["Required", "Optional", "Read-Only"] {
-        let entries: String =
-            schema.attributes.iter().filter(|it| section_of(it) == section).map(|it| entry(it, "")).collect();
+        let entries: String = schema
+            .attributes
+            .iter()
+            .filter(|attribute| section_of(attribute) == section)
+            .map(|attribute| render_attribute(attribute, ""))
+            .collect();
         if !entries.is_empty() {
             page += &format!("\n### {section}\n\n{entries}");
         }
@@ -82,24 +93,21 @@ fn page(title: &str, schema: &Schema) -> String {
     page
 }
 
-/// Each with its path.
+/// Returns the path and the text of each page.
 fn pages() -> Vec<(String, String)> {
-    let resources = resources::all().into_iter().map(|it| {
-        let (name, form) = (it.schema.type_name(), it.calls.import_form());
-        let import = format!("\n## Import\n\n```shell\nterraform import {name}.example {form}\n```\n");
-        (format!("resources/{}.md", it.schema.name), page(&format!("{name} (Resource)"), &it.schema) + &import)
-    });
-    let sources = data::all().into_iter().map(|it| {
-        (
-            format!("data-sources/{}.md", it.schema.name),
-            page(&format!("{} (Data Source)", it.schema.type_name()), &it.schema),
-        )
-    });
-    [("index.md".to_owned(), page("gpucloud Provider", &session::schema()))]
-        .into_iter()
-        .chain(resources)
-        .chain(sources)
-        .collect()
+    let mut pages = vec![("index.md".to_owned(), render_page("gpucloud Provider", &session::schema()))];
+    for resource in resources::all() {
+        let name = resource.schema.type_name();
+        let import_id = resource.api.import_id_format();
+        let page = render_page(&format!("{name} (Resource)"), &resource.schema);
+        let import = format!("\n## Import\n\n```shell\nterraform import {name}.example {import_id}\n```\n");
+        pages.push((format!("resources/{}.md", resource.schema.name), page + &import));
+    }
+    for source in data::all() {
+        let page = render_page(&format!("{} (Data Source)", source.schema.type_name()), &source.schema);
+        pages.push((format!("data-sources/{}.md", source.schema.name), page));
+    }
+    pages
 }
 
 pub fn write(directory: &Path) -> Result<()> {
@@ -120,7 +128,7 @@ mod tests {
         for (name, page) in pages() {
             let committed = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(&name));
             assert!(
-                committed.is_ok_and(|it| it == page),
+                committed.is_ok_and(|text| text == page),
                 "{name}: run `terraform-provider-gpucloud docs terraform/docs`"
             );
         }

@@ -1,8 +1,8 @@
-//! The creations that have been asked for and that Terraform may not have recorded. After a `kill -9`, the next apply
-//! finds its request id here, and so gets the same object instead of a second one.
+//! A journal of the create requests that Terraform may not have recorded. After a `kill -9`, the next apply finds the
+//! request's id here, and so gets the same resource instead of a second one.
 //!
-//! An entry is a file named KEY.REQUEST_ID, which is locked while a process works on it. Once the cloud has answered, it
-//! holds the type, the tenant and the id.
+//! An entry is a file named KEY.REQUEST_ID, which is locked while a process works on it. Once the cloud has answered,
+//! the file holds the resource's type, tenant and id.
 
 use std::cell::RefCell;
 use std::env;
@@ -15,7 +15,7 @@ use gpucloud_common::{files, ids};
 
 pub struct Journal {
     directory: PathBuf,
-    /// Those whose ids Terraform has been given.
+    /// The entries whose resource ids Terraform has been given. They stay locked until Terraform ends.
     answered: RefCell<Vec<Entry>>,
 }
 
@@ -30,7 +30,7 @@ fn digest(parts: &[&[u8]]) -> String {
 }
 
 impl Entry {
-    /// `None` if another has it.
+    /// Locks an existing entry. Returns `None` if another process holds the lock.
     fn claim(path: PathBuf) -> Option<Self> {
         let request_id = hex::decode(path.extension()?.as_encoded_bytes()).ok()?.try_into().ok()?;
         let file = File::options().append(true).open(&path).ok().filter(|file| file.try_lock().is_ok())?;
@@ -41,13 +41,14 @@ impl Entry {
         &self.path
     }
 
-    /// The type, the tenant and the id.
+    /// Returns the type, the tenant and the id of the created resource, if the cloud's answer was recorded.
     pub fn outcome(&self) -> Option<[String; 3]> {
         Vec::from_iter(fs::read_to_string(&self.path).ok()?.lines().take(3).map(String::from)).try_into().ok()
     }
 
-    pub fn note(&mut self, outcome: [&str; 3]) {
-        // Without it the request id still finds the object, for as long as the cloud keeps that.
+    pub fn record_outcome(&mut self, outcome: [&str; 3]) {
+        // A failure is ignored, because the request id still finds the resource for as long as the cloud remembers that
+        // id.
         self.file.write_all((outcome.join("\n") + "\n").as_bytes()).ok();
     }
 
@@ -57,20 +58,22 @@ impl Entry {
 }
 
 impl Journal {
-    /// That of the present workspace. Request ids are a user's.
+    /// Opens the journal of the current workspace. Each cloud and user has its own, because request ids belong to a
+    /// user.
     pub fn open(cloud_id: &str, user: &str) -> Self {
-        let data = PathBuf::from(env::var_os("TF_DATA_DIR").filter(|it| !it.is_empty()).unwrap_or(".terraform".into()));
-        let workspace = env::var("TF_WORKSPACE").ok().filter(|it| !it.is_empty());
+        let data =
+            PathBuf::from(env::var_os("TF_DATA_DIR").filter(|value| !value.is_empty()).unwrap_or(".terraform".into()));
+        let workspace = env::var("TF_WORKSPACE").ok().filter(|value| !value.is_empty());
         let workspace = workspace.or_else(|| fs::read_to_string(data.join("environment")).ok());
         let scope = digest(&[workspace.as_deref().unwrap_or("default").trim(), cloud_id, user].map(str::as_bytes));
         Self { directory: data.join("gpucloud-pending").join(scope), answered: RefCell::default() }
     }
 
-    /// Those that no living process has, and whose names begin with `prefix`.
+    /// Locks and returns the entries whose names begin with `prefix`, and that no running process holds.
     pub fn abandoned(&self, prefix: &str) -> impl Iterator<Item = Entry> {
         let files = fs::read_dir(&self.directory).into_iter().flatten().flatten();
         let paths =
-            files.filter(move |file| file.file_name().to_string_lossy().starts_with(prefix)).map(|it| it.path());
+            files.filter(move |file| file.file_name().to_string_lossy().starts_with(prefix)).map(|file| file.path());
         paths.filter_map(Entry::claim)
     }
 
@@ -90,15 +93,19 @@ impl Journal {
         self.answered.borrow_mut().push(entry);
     }
 
-    /// The state has that object.
+    /// Removes the entries for a resource that Terraform's state is known to have.
     pub fn forget(&self, id: &str) {
-        self.abandoned("")
-            .filter(|entry| entry.outcome().is_some_and(|[.., known]| known == id))
-            .for_each(|entry| drop(entry.remove()));
+        for entry in self.abandoned("") {
+            if entry.outcome().is_some_and(|[.., known]| known == id) {
+                entry.remove().ok();
+            }
+        }
     }
 
-    /// Terraform has ended in good order, and so has recorded all answers.
+    /// Removes the answered entries. Terraform has ended normally, and so has recorded every answer.
     pub fn close(&self) {
-        self.answered.take().into_iter().for_each(|entry| drop(entry.remove()));
+        for entry in self.answered.take() {
+            entry.remove().ok();
+        }
     }
 }

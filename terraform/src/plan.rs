@@ -1,83 +1,136 @@
-//! From a prior state and a configuration to the state that an apply is to reach.
+//! Plans a change: from a resource's prior state and its configuration, to the state that an apply must reach.
 
 use gpucloud_common::invalid;
 
-use crate::kind::Lexicon;
-use crate::meaning::Fault;
+use crate::kind::Resolver;
+use crate::normalize::AttributeError;
 use crate::schema::{Attribute, Change, Schema, TIMEOUTS};
 use crate::value::{Object, Value};
 
 pub struct Plan {
+    /// The planned state.
     pub state: Object,
-    /// The meaning of the configuration, and its attributes that are new.
+    /// The normalized configuration.
     pub wanted: Object,
+    /// The attributes that change.
     pub changed: Vec<&'static str>,
+    /// The attributes whose change replaces the resource.
     pub replaced_for: Vec<&'static str>,
-    pub faults: Vec<Fault>,
+    pub errors: Vec<AttributeError>,
     pub warnings: Vec<String>,
 }
 
-pub fn plan(schema: &Schema, prior: Option<&Object>, config: &Object, is_imported: bool, lexicon: &Lexicon) -> Plan {
-    let (nothing, (wanted, mut faults)) = (Object::default(), schema.meaning(config, lexicon));
-    let had = prior.unwrap_or(&nothing);
-    let meant = prior.map(|prior| schema.meaning(prior, lexicon).0).unwrap_or_default();
-    // A model may have left the catalogue with its last host. Validation has reported any other fault already.
-    faults.retain(|(name, _)| config[name].is_null() || config[name] != had[name]);
-    let (adopted, changed): (Vec<_>, Vec<_>) = (schema.differences(&meant, &wanted).into_iter())
-        .partition(|it| is_imported && it.is_unreadable && had[it.name].is_null() && it.change != Change::InPlace);
-    let replaces = |it: &&&Attribute| match it.change {
-        Change::Replace => true,
-        Change::Toggle => wanted[it.name].is_null() != meant[it.name].is_null(),
-        Change::InPlace | Change::Restart => false,
-    };
-    let names = |attributes: Vec<&&Attribute>| Vec::from_iter(attributes.iter().map(|it| it.name));
-    let replaced_for = names(changed.iter().filter(replaces).filter(|_| prior.is_some()).collect());
-    for attribute in changed.iter().filter(|attribute| attribute.guards_data && replaced_for.contains(&attribute.name))
-    {
-        let name = had.text("name");
-        let refusal = invalid!(
-            "this change would replace {name} and delete its data. To lose the data and start anew, destroy it first"
-        );
-        faults.push((attribute.name, refusal));
-    }
-    let restarted_for = names(changed.iter().filter(|it| it.change == Change::Restart).collect());
+/// A resource's prior state and its configuration, each as it was written and normalized.
+struct Comparison<'a> {
+    is_new: bool,
+    /// The prior state, which is empty for a new resource.
+    prior: &'a Object,
+    current: Object,
+    config: &'a Object,
+    wanted: Object,
+}
 
-    let mut warnings = Vec::from_iter(adopted.iter().map(|it| {
-        format!("The cloud does not tell an imported resource's {}, so this one is taken to be what it has.", it.name)
-    }));
-    if prior.is_some() && replaced_for.is_empty() {
+impl Comparison<'_> {
+    fn requires_replace(&self, attribute: &Attribute) -> bool {
+        match attribute.change {
+            _ if self.is_new => false,
+            Change::Replace => true,
+            Change::Toggle => self.wanted[attribute.name].is_null() != self.current[attribute.name].is_null(),
+            Change::InPlace | Change::Restart => false,
+        }
+    }
+
+    fn shrinks(&self, attribute: &Attribute) -> bool {
+        match (self.current[attribute.name].int::<i64>(), self.wanted[attribute.name].int::<i64>()) {
+            (Some(old), Some(new)) => new < old,
+            _ => false,
+        }
+    }
+
+    /// `cloud_may_change` says whether this apply can change a value that the cloud chose.
+    fn planned_value(&self, attribute: &Attribute, cloud_may_change: bool) -> Value {
+        let name = attribute.name;
+        let configured = &self.config[name];
+        let prior = &self.prior[name];
+        match configured {
+            _ if name == TIMEOUTS => configured.clone(),
+            Value::Null if attribute.is_chosen_by_cloud() && (self.is_new || cloud_may_change) => Value::Unknown,
+            Value::Null if attribute.is_chosen_by_cloud() => prior.clone(),
+            Value::Null if !attribute.is_computed() => Value::Null,
+            // Keeping the prior text makes the plan empty when only the way of writing the value has changed.
+            _ if !prior.is_null() && attribute.kind.is_satisfied(&self.wanted[name], &self.current[name]) => {
+                prior.clone()
+            }
+            Value::Null => attribute.kind.format(self.wanted[name].clone()),
+            _ => configured.clone(),
+        }
+    }
+}
+
+/// Plans the change from `prior`, which is `None` for a new resource, to `config`.
+pub fn plan(schema: &Schema, prior: Option<&Object>, config: &Object, is_imported: bool, resolver: &Resolver) -> Plan {
+    let empty = Object::default();
+    let (wanted, mut errors) = schema.normalize(config, resolver);
+    let current = prior.map(|prior| schema.normalize(prior, resolver).0).unwrap_or_default();
+    let is_new = prior.is_none();
+    let prior = prior.unwrap_or(&empty);
+    let comparison = Comparison { is_new, prior, current, config, wanted };
+    // An unchanged value is not refused, because a GPU model leaves the catalogue with its last host. Validation has
+    // already reported every other error.
+    errors.retain(|(name, _)| config[name].is_null() || config[name] != prior[name]);
+
+    let resource_name = prior.text("name");
+    let mut warnings = Vec::new();
+    let mut changed = Vec::new();
+    let mut replaced_for = Vec::new();
+    let mut restarted_for = Vec::new();
+    let mut shrunk = Vec::new();
+    for attribute in schema.changed_attributes(&comparison.current, &comparison.wanted) {
+        let name = attribute.name;
+        if is_imported && attribute.is_unreadable && prior[name].is_null() && attribute.change != Change::InPlace {
+            warnings.push(format!(
+                "An import cannot read {name} from the cloud, so the configured value is assumed to be the actual one."
+            ));
+            continue;
+        }
+        changed.push(name);
+        if comparison.requires_replace(attribute) {
+            replaced_for.push(name);
+            if attribute.guards_data {
+                let refusal = invalid!(
+                    "this change would replace {resource_name} and delete its data. To lose \
+                     the data and start anew, destroy it first"
+                );
+                errors.push((name, refusal));
+            }
+        }
+        if attribute.change == Change::Restart {
+            restarted_for.push(name);
+        }
+        if attribute.only_grows && comparison.shrinks(attribute) {
+            shrunk.push(name);
+        }
+    }
+
+    let is_updated_in_place = !is_new && replaced_for.is_empty();
+    if is_updated_in_place {
         if !restarted_for.is_empty() {
-            let (name, causes) = (had.text("name"), restarted_for.join(", "));
-            warnings.push(format!("If {name} is running, it will be stopped and started to change its {causes}."));
+            let causes = restarted_for.join(", ");
+            warnings
+                .push(format!("If {resource_name} is running, it will be stopped and started to change its {causes}."));
         }
-        let shrinks =
-            |it: &&&Attribute| wanted[it.name].int::<i64>().is_some_and(|new| Some(new) < meant[it.name].int());
-        faults.extend(changed.iter().filter(|it| it.only_grows).filter(shrinks).map(|it| {
-            (
-                it.name,
-                invalid!(
-                    "it is {} and can only grow. To lose the data and start anew, destroy it first",
-                    had[it.name].text()
-                ),
-            )
-        }));
+        for name in shrunk {
+            let size = prior[name].text();
+            let refusal = invalid!("it is {size} and can only grow. To lose the data and start anew, destroy it first");
+            errors.push((name, refusal));
+        }
     }
 
-    let changed = names(changed.iter().collect());
-    let planned = |it: &Attribute| {
-        let (given, had) = (&config[it.name], &had[it.name]);
-        let may_move =
-            (it.follows_restarts && !restarted_for.is_empty()) || it.follows.iter().any(|it| changed.contains(it));
-        match given {
-            _ if it.name == TIMEOUTS => given.clone(),
-            Value::Null if it.is_left_to_the_cloud() && (prior.is_none() || may_move) => Value::Unknown,
-            Value::Null if it.is_left_to_the_cloud() => had.clone(),
-            Value::Null if !it.is_computed() => Value::Null,
-            _ if !had.is_null() && it.kind.is_met(&wanted[it.name], &meant[it.name]) => had.clone(),
-            Value::Null => it.kind.spelled(wanted[it.name].clone()),
-            _ => given.clone(),
-        }
-    };
-    let state = schema.attributes.iter().map(|it| (it.name.to_owned(), planned(it))).collect();
-    Plan { state, wanted, changed, replaced_for, faults, warnings }
+    let mut state = Object::default();
+    for attribute in &schema.attributes {
+        let cloud_may_change = (attribute.follows_restarts && !restarted_for.is_empty())
+            || attribute.follows.iter().any(|name| changed.contains(name));
+        state.set(attribute.name, comparison.planned_value(attribute, cloud_may_change));
+    }
+    Plan { state, wanted: comparison.wanted, changed, replaced_for, errors, warnings }
 }

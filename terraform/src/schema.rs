@@ -1,4 +1,5 @@
-//! How resources declare their attributes. Validation, plans, refreshes and the docs all follow from that.
+//! How resources and data sources declare their attributes. Validation, plans, refreshes and the docs all follow from
+//! these declarations.
 
 use crate::kind::Kind;
 use crate::value::{Object, Value};
@@ -6,9 +7,9 @@ use crate::value::{Object, Value};
 pub const TIMEOUTS: &str = "timeouts";
 
 pub struct Schema {
-    /// Without `gpucloud_`.
+    /// The type's name, without `gpucloud_`.
     pub name: &'static str,
-    pub about: &'static str,
+    pub description: &'static str,
     pub example: &'static str,
     pub attributes: Vec<Attribute>,
 }
@@ -16,20 +17,22 @@ pub struct Schema {
 pub struct Attribute {
     pub name: &'static str,
     pub kind: Kind,
-    pub about: &'static str,
+    pub description: &'static str,
     pub presence: Presence,
     pub change: Change,
     pub is_sensitive: bool,
     pub only_grows: bool,
     /// A change that would replace the resource is refused.
     pub guards_data: bool,
-    /// The cloud does not tell it.
+    /// The API does not return this attribute, so a refresh or an import cannot read it.
     pub is_unreadable: bool,
-    /// What the cloud chose for it may change along with these.
+    /// The value that the cloud chose for this attribute may change when any of these attributes changes.
     pub follows: &'static [&'static str],
+    /// The value that the cloud chose may change when the VM is restarted.
     pub follows_restarts: bool,
-    /// Unless it has its default, that other attribute must be set, or must not be.
+    /// Another attribute that must be set, unless this attribute has its default.
     pub needs: Option<&'static str>,
+    /// Another attribute that must not be set, unless this attribute has its default.
     pub excludes: Option<&'static str>,
 }
 
@@ -38,11 +41,11 @@ pub enum Presence {
     Required,
     Null,
     Default(Value),
-    /// From the meanings of the others.
+    /// The value is computed from the other attributes' normalized values.
     Derived(fn(&Object) -> Value),
-    /// What the cloud chose.
-    Chosen,
-    /// Likewise, and it cannot be set.
+    /// The cloud chooses the value.
+    ChosenByCloud,
+    /// The cloud chooses the value, and the configuration cannot set it.
     Output,
 }
 
@@ -52,15 +55,15 @@ pub enum Change {
     InPlace,
     Restart,
     Replace,
-    /// In place, but adding or removing it replaces the resource.
+    /// The value changes in place, but adding or removing it replaces the resource.
     Toggle,
 }
 
-pub fn optional(name: &'static str, kind: Kind, about: &'static str) -> Attribute {
+pub fn optional(name: &'static str, kind: Kind, description: &'static str) -> Attribute {
     Attribute {
         name,
         kind,
-        about,
+        description,
         presence: Presence::Null,
         change: Change::InPlace,
         is_sensitive: false,
@@ -74,20 +77,21 @@ pub fn optional(name: &'static str, kind: Kind, about: &'static str) -> Attribut
     }
 }
 
-pub fn required(name: &'static str, kind: Kind, about: &'static str) -> Attribute {
-    Attribute { presence: Presence::Required, ..optional(name, kind, about) }
+pub fn required(name: &'static str, kind: Kind, description: &'static str) -> Attribute {
+    Attribute { presence: Presence::Required, ..optional(name, kind, description) }
 }
 
-pub fn chosen(name: &'static str, kind: Kind, about: &'static str) -> Attribute {
-    Attribute { presence: Presence::Chosen, ..optional(name, kind, about) }
+/// Declares an optional attribute whose value the cloud chooses if the configuration leaves it out.
+pub fn optional_computed(name: &'static str, kind: Kind, description: &'static str) -> Attribute {
+    Attribute { presence: Presence::ChosenByCloud, ..optional(name, kind, description) }
 }
 
-pub fn output(name: &'static str, kind: Kind, about: &'static str) -> Attribute {
-    Attribute { presence: Presence::Output, ..optional(name, kind, about) }
+pub fn output(name: &'static str, kind: Kind, description: &'static str) -> Attribute {
+    Attribute { presence: Presence::Output, ..optional(name, kind, description) }
 }
 
 impl Attribute {
-    pub fn or(self, default: impl Into<Value>) -> Self {
+    pub fn default_value(self, default: impl Into<Value>) -> Self {
         Self { presence: Presence::Default(default.into()), ..self }
     }
 
@@ -99,11 +103,11 @@ impl Attribute {
         Self { change, ..self }
     }
 
-    pub fn fixed(self) -> Self {
+    pub fn requires_replace(self) -> Self {
         self.changed_by(Change::Replace)
     }
 
-    pub fn restarts(self) -> Self {
+    pub fn requires_restart(self) -> Self {
         self.changed_by(Change::Restart)
     }
 
@@ -139,11 +143,11 @@ impl Attribute {
         matches!(self.presence, Presence::Output)
     }
 
-    pub fn is_left_to_the_cloud(&self) -> bool {
-        matches!(self.presence, Presence::Chosen | Presence::Output)
+    pub fn is_chosen_by_cloud(&self) -> bool {
+        matches!(self.presence, Presence::ChosenByCloud | Presence::Output)
     }
 
-    /// In Terraform's sense: the provider may give it a value.
+    /// Returns whether the attribute is computed in Terraform's sense, which is that the provider may give it a value.
     pub fn is_computed(&self) -> bool {
         !matches!(self.presence, Presence::Required | Presence::Null)
     }
@@ -158,8 +162,8 @@ impl Schema {
         self.attributes.iter().filter(|attribute| !attribute.is_output())
     }
 
-    /// With exactly its attributes, as Terraform demands.
-    pub fn shape(&self, object: &Object) -> Object {
-        self.attributes.iter().map(|it| (it.name.to_owned(), object[it.name].clone())).collect()
+    /// Returns an object with exactly this schema's attributes, as Terraform requires.
+    pub fn conform(&self, object: &Object) -> Object {
+        self.attributes.iter().map(|attribute| (attribute.name.to_owned(), object[attribute.name].clone())).collect()
     }
 }

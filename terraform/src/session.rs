@@ -1,4 +1,4 @@
-//! The configured provider: its cloud, and what it has learned of that.
+//! The configured provider: its arguments, its connection to the cloud, and the names of ids that it has looked up.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -20,22 +20,23 @@ use gpucloud_api::v1::*;
 use gpucloud_client::{Choices, Client, call, list};
 use tonic::Status;
 
-use crate::job::{Result, if_found};
 use crate::journal::Journal;
-use crate::kind::{Kind, Lexicon, NAME, TEXT, is_id};
+use crate::kind::{Kind, NAME, Resolver, TEXT, is_id};
+use crate::operation::{Result, ignore_not_found};
 use crate::schema::{Schema, optional};
 use crate::value::Object;
 
-/// A cloud that is down is reported soon, but an apply outlasts failovers and restarts.
-const FIRST_PATIENCE: Duration = Duration::from_secs(8);
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the first call is retried. It is short, so that a cloud that is down is reported soon.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long later calls are retried, so that an apply survives controller failovers and restarts.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Session {
     pub client: Client,
-    /// That of a resource that names none.
+    /// The tenant of resources that name no tenant.
     pub tenant: String,
     pub is_operator: bool,
-    pub lexicon: RefCell<Lexicon>,
+    pub resolver: RefCell<Resolver>,
     pub journal: Journal,
 }
 
@@ -43,20 +44,25 @@ pub fn schema() -> Schema {
     let token = Kind::Text(|text| text.parse::<gpucloud_client::token::Token>().map(|token| token.reveal()));
     Schema {
         name: "",
-        about: "Manages a gpucloud's VMs, storage, Kubernetes clusters, tenants and offers. With no argument it signs in as \
-                gcloudctl does: by `GCLOUDCTL_TOKEN`, or else by that program's current context.",
+        description: "Manages the VMs, storage, Kubernetes clusters, tenants and offers of a gpucloud. Without \
+                      arguments, the provider signs in as gcloudctl does: with `GCLOUDCTL_TOKEN`, or else with \
+                      gcloudctl's current context.",
         example: include_str!("../examples/provider.tf"),
         attributes: vec![
-            optional("token", token, "An API token, which also says where the cloud is.")
+            optional("token", token, "An API token, which also holds the cloud's addresses.")
                 .sensitive()
                 .excludes("config"),
             optional("config", TEXT, "The path of a gcloudctl config, such as a controller's `admin.toml`."),
             optional(
                 "endpoint",
                 TEXT,
-                "Controllers to use in place of the token's, as `HOST:PORT`, separated by commas.",
+                "The controllers to connect to instead of those in the token, as `HOST:PORT`, separated by commas.",
             ),
-            optional("tenant", NAME, "The tenant of the resources that name none. The user's first by default."),
+            optional(
+                "tenant",
+                NAME,
+                "The tenant of resources that name no tenant. Defaults to the user's first tenant.",
+            ),
         ],
     }
 }
@@ -64,72 +70,83 @@ pub fn schema() -> Schema {
 impl Session {
     pub async fn open(config: &Object) -> Result<Self> {
         let given = |name| Some(config.text(name)).filter(|text| !text.is_empty());
-        let (token, endpoint, tenant) = (given("token"), given("endpoint"), given("tenant"));
-        let (context, _) = Choices { config: given("config").map(Into::into), token, endpoint, tenant }.context()?;
-        let client = Client::new(&context)?.with_patience(FIRST_PATIENCE);
+        let choices = Choices {
+            config: given("config").map(Into::into),
+            token: given("token"),
+            endpoint: given("endpoint"),
+            tenant: given("tenant"),
+        };
+        let (context, _) = choices.context()?;
+        let client = Client::new(&context)?.with_patience(CONNECT_TIMEOUT);
         let status = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
-        let client = client.with_patience(PATIENCE);
+        let client = client.with_patience(RETRY_TIMEOUT);
         let models = list!(client, GpuServiceClient.list_gpu_models, ListGpuModelsRequest, models).await?;
-        let lexicon =
-            Lexicon { catalogue: Catalogue::with_models(&models), is_complete: true, names: Default::default() };
+        let resolver =
+            Resolver { catalogue: Catalogue::with_models(&models), is_complete: true, names: Default::default() };
         Ok(Self {
             client,
             is_operator: status.role() == user::Role::Operator,
-            lexicon: lexicon.into(),
+            resolver: resolver.into(),
             journal: Journal::open(&status.cloud_id, &status.user),
             tenant: status.tenant,
         })
     }
 
-    /// For the tenant of a resource. `None` if that is not known yet, or is an id of nothing.
+    /// Returns a client for the resource's tenant, with that tenant's name. Returns `None` if the tenant is not known
+    /// yet, or is an id that names no tenant.
     pub async fn client_for(&self, object: &Object) -> Result<Option<(Client, String)>> {
         let name = match object["tenant"].text().trim() {
             _ if !object["tenant"].is_known() => None,
             "" => Some(self.tenant.clone()),
-            id if is_id(id) => self.learn(&self.client, id).await?,
+            id if is_id(id) => self.look_up_name(&self.client, id).await?,
             name => Some(name.to_owned()),
         };
-        name.map(|name| Ok((self.client.clone().in_tenant(Some(&name))?, name))).transpose()
+        let Some(name) = name else { return Ok(None) };
+        Ok(Some((self.client.clone().in_tenant(Some(&name))?, name)))
     }
 
-    /// Looks up the names that the meaning of `object` needs.
-    pub async fn learn_names(&self, schema: &Schema, object: &Object) -> Result {
+    /// Looks up the names of the ids in `object`, so that it can be normalized.
+    pub async fn look_up_names(&self, schema: &Schema, object: &Object) -> Result {
         let Some((client, _)) = self.client_for(object).await? else { return Ok(()) };
-        for id in schema.inputs().flat_map(|it| it.kind.ids_in(&object[it.name])) {
-            self.learn(&client, &id).await?;
+        for id in schema.inputs().flat_map(|attribute| attribute.kind.ids_in(&object[attribute.name])) {
+            self.look_up_name(&client, &id).await?;
         }
         Ok(())
     }
 
-    /// Names never change, so one lookup is enough.
-    async fn learn(&self, client: &Client, id: &str) -> Result<Option<String>> {
-        if let Some(known) = self.lexicon.borrow().names.get(id) {
+    /// Returns the name behind an id. Names never change, so each id is looked up only once.
+    async fn look_up_name(&self, client: &Client, id: &str) -> Result<Option<String>> {
+        if let Some(known) = self.resolver.borrow().names.get(id) {
             return Ok(Some(known.clone()));
         }
-        let name = if_found(name_of(client, id.to_owned()).await)?;
-        self.lexicon.borrow_mut().names.extend(name.clone().map(|name| (id.to_owned(), name)));
+        let name = ignore_not_found(fetch_name(client, id.to_owned()).await)?;
+        if let Some(name) = &name {
+            self.resolver.borrow_mut().names.insert(id.to_owned(), name.clone());
+        }
         Ok(name)
     }
 
-    pub async fn meaning(&self, schema: &Schema, object: &Object) -> Result<Object> {
-        self.learn_names(schema, object).await?;
-        Ok(schema.meaning(object, &self.lexicon.borrow()).0)
+    pub async fn normalize(&self, schema: &Schema, object: &Object) -> Result<Object> {
+        self.look_up_names(schema, object).await?;
+        Ok(schema.normalize(object, &self.resolver.borrow()).0)
     }
 
-    /// To anyone but an operator, a tenant that is out of reach looks like one that was deleted.
-    pub async fn check_reaches(&self, tenant: &str) -> Result {
+    /// Fails if the token has no access to the tenant. To anyone but an operator, such a tenant looks deleted, and its
+    /// resources would be dropped from the state.
+    pub async fn check_tenant_access(&self, tenant: &str) -> Result {
         let request = GetTenantRequest { tenant: tenant.to_owned() };
-        match self.is_operator || if_found(call!(self.client, TenantServiceClient.get_tenant, request).await)?.is_some()
+        if self.is_operator
+            || ignore_not_found(call!(self.client, TenantServiceClient.get_tenant, request).await)?.is_some()
         {
-            true => Ok(()),
-            false => {
-                Err(Status::permission_denied(format!("it is in the tenant {tenant}, which this token does not reach")))
-            }
+            return Ok(());
         }
+        Err(Status::permission_denied(format!(
+            "the resource is in the tenant {tenant}, which this token does not reach; use a token of that tenant"
+        )))
     }
 }
 
-async fn name_of(client: &Client, id: String) -> Result<String> {
+async fn fetch_name(client: &Client, id: String) -> Result<String> {
     let missing = || Status::not_found("");
     Ok(match id.split('_').next().unwrap_or_default() {
         "tenant" => call!(client, TenantServiceClient.get_tenant, GetTenantRequest { tenant: id }).await?.name,

@@ -1,4 +1,4 @@
-//! Terraform's values, and their encodings.
+//! Terraform's values, and their encodings as MessagePack (in calls) and JSON (in stored states).
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Index};
@@ -9,23 +9,23 @@ use rmpv::Value as Packed;
 pub enum Value {
     #[default]
     Null,
-    /// Until the apply.
+    /// A value that is not known until the apply.
     Unknown,
     Bool(bool),
     Int(i64),
     Float(f64),
     Text(String),
-    /// Or a set.
+    /// A list or a set.
     List(Vec<Value>),
-    /// Or an object.
+    /// A map or an object.
     Map(Object),
 }
 
-/// What it lacks reads as null.
+/// Values by name. A missing name reads as null.
 #[derive(Debug, Clone, Default, PartialEq, PartialOrd)]
 pub struct Object(pub BTreeMap<String, Value>);
 
-/// `object! { "name": name, "spot": true }`.
+/// Builds an [`Object`], as in `object! { "name": name, "spot": true }`.
 #[macro_export]
 macro_rules! object {
     ($($name:literal: $value:expr),* $(,)?) => {
@@ -46,7 +46,7 @@ impl Value {
         }
     }
 
-    /// Each of these four is empty for a value of another type.
+    /// Returns the text. Like `int`, `items` and `entries`, this returns an empty result for a value of another type.
     pub fn text(&self) -> &str {
         if let Self::Text(text) = self { text } else { "" }
     }
@@ -72,19 +72,19 @@ impl Value {
     }
 
     pub fn from_msgpack(mut bytes: &[u8]) -> Option<Self> {
-        rmpv::decode::read_value(&mut bytes).ok().map(Self::unpacked)
+        rmpv::decode::read_value(&mut bytes).ok().map(Self::from_packed)
     }
 
-    fn unpacked(packed: Packed) -> Self {
+    fn from_packed(packed: Packed) -> Self {
         match packed {
             Packed::Nil | Packed::Binary(_) => Self::Null,
             Packed::Ext(..) => Self::Unknown,
             Packed::Boolean(flag) => flag.into(),
             Packed::String(text) => Self::Text(text.into_str().unwrap_or_default()),
-            Packed::Array(items) => Self::List(items.into_iter().map(Self::unpacked).collect()),
+            Packed::Array(items) => Self::List(items.into_iter().map(Self::from_packed).collect()),
             Packed::Map(entries) => {
                 let entry =
-                    |(key, value): (Packed, _)| (key.as_str().unwrap_or_default().into(), Self::unpacked(value));
+                    |(key, value): (Packed, _)| (key.as_str().unwrap_or_default().into(), Self::from_packed(value));
                 Self::Map(entries.into_iter().map(entry).collect())
             }
             number => number.as_i64().map_or(number.as_f64().into(), Self::Int),
@@ -93,11 +93,11 @@ impl Value {
 
     pub fn to_msgpack(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        rmpv::encode::write_value(&mut bytes, &self.packed()).expect("a Vec takes any bytes");
+        rmpv::encode::write_value(&mut bytes, &self.to_packed()).expect("a Vec takes any bytes");
         bytes
     }
 
-    fn packed(&self) -> Packed {
+    fn to_packed(&self) -> Packed {
         match self {
             Self::Null => Packed::Nil,
             Self::Unknown => Packed::Ext(0, vec![0]),
@@ -105,9 +105,9 @@ impl Value {
             Self::Int(number) => (*number).into(),
             Self::Float(number) => (*number).into(),
             Self::Text(text) => text.as_str().into(),
-            Self::List(items) => items.iter().map(Self::packed).collect(),
+            Self::List(items) => items.iter().map(Self::to_packed).collect(),
             Self::Map(object) => {
-                Packed::Map(object.iter().map(|(key, it)| (key.as_str().into(), it.packed())).collect())
+                Packed::Map(object.iter().map(|(key, value)| (key.as_str().into(), value.to_packed())).collect())
             }
         }
     }
@@ -120,7 +120,9 @@ impl Value {
             Json::Number(number) => number.as_i64().map_or(number.as_f64().into(), Self::Int),
             Json::String(text) => Self::Text(text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from_json).collect()),
-            Json::Object(fields) => Self::Map(fields.into_iter().map(|(key, it)| (key, Self::from_json(it))).collect()),
+            Json::Object(fields) => {
+                Self::Map(fields.into_iter().map(|(key, value)| (key, Self::from_json(value))).collect())
+            }
         }
     }
 }
@@ -138,6 +140,7 @@ impl Object {
         self.insert(name.to_owned(), value.into());
     }
 
+    /// Adds the values of `more`, which replace any of the same name.
     pub fn with(mut self, more: Self) -> Self {
         self.extend(more.0);
         self
@@ -184,7 +187,7 @@ macro_rules! conversions {
 
 conversions!(bool => Bool, i32 => Int, u32 => Int, i64 => Int, f64 => Float, Object => Map);
 
-/// The API's empty text is Terraform's null.
+/// An empty text, which the API uses for a missing value, becomes null.
 impl From<String> for Value {
     fn from(text: String) -> Self {
         if text.is_empty() { Self::Null } else { Self::Text(text) }

@@ -1,4 +1,5 @@
-//! The messages of plugin protocol 6 that this provider needs, with only the fields that it uses.
+//! The messages of Terraform's plugin protocol 6 that this provider needs, with only the fields that it uses. Calls
+//! whose messages have the same layout share one type here.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ pub struct DynamicValue {
 
 #[derive(Message)]
 pub struct Diagnostic {
-    /// 1 for an error, and 2 for a warning.
+    /// The severity is 1 for an error, and 2 for a warning.
     #[prost(int32, tag = "1")]
     pub severity: i32,
     #[prost(string, tag = "2")]
@@ -23,7 +24,7 @@ pub struct Diagnostic {
     pub attribute: Option<Path>,
 }
 
-/// With one step.
+/// The path of an attribute. It has one step, because only top-level attributes are reported.
 #[derive(Message)]
 pub struct Path {
     #[prost(message, required, tag = "1")]
@@ -80,13 +81,13 @@ pub struct NestedBlock {
     pub name: String,
     #[prost(message, required, tag = "2")]
     pub block: Block,
-    /// 1 for a single one.
+    /// The nesting mode is 1 for a single block.
     #[prost(int32, tag = "3")]
     pub nesting: i32,
 }
 
 #[derive(Message)]
-pub struct Schemas {
+pub struct SchemasReply {
     #[prost(message, required, tag = "1")]
     pub provider: Schema,
     #[prost(btree_map = "string, message", tag = "2")]
@@ -95,9 +96,10 @@ pub struct Schemas {
     pub data_sources: BTreeMap<String, Schema>,
 }
 
-/// The request to configure the provider, to validate or to read. The first has Terraform's version for a name.
+/// A request to configure the provider, to validate a configuration, or to read a data source. In the request to
+/// configure, `type_name` holds Terraform's version.
 #[derive(Message)]
-pub struct Named {
+pub struct ConfigRequest {
     #[prost(string, tag = "1")]
     pub type_name: String,
     #[prost(message, required, tag = "2")]
@@ -105,7 +107,7 @@ pub struct Named {
 }
 
 #[derive(Message)]
-pub struct Verdict {
+pub struct DiagnosticsReply {
     #[prost(message, repeated, tag = "1")]
     pub diagnostics: Vec<Diagnostic>,
 }
@@ -116,13 +118,13 @@ pub struct StateReply {
     pub state: Option<DynamicValue>,
     #[prost(message, repeated, tag = "2")]
     pub diagnostics: Vec<Diagnostic>,
-    /// Only for a resource that has been read.
+    /// Only the reply to `ReadResource` has this field.
     #[prost(bytes, tag = "3")]
     pub private: Vec<u8>,
 }
 
 #[derive(Message)]
-pub struct Upgrade {
+pub struct UpgradeRequest {
     #[prost(string, tag = "1")]
     pub type_name: String,
     #[prost(int64, tag = "2")]
@@ -137,7 +139,7 @@ pub struct RawState {
     pub json: Vec<u8>,
 }
 
-/// A resource to read, or one that has been imported.
+/// A request to read a resource, or a resource that has been imported.
 #[derive(Message)]
 pub struct Instance {
     #[prost(string, tag = "1")]
@@ -148,9 +150,9 @@ pub struct Instance {
     pub private: Vec<u8>,
 }
 
-/// To plan, or to apply.
+/// A request to plan or to apply a change.
 #[derive(Message)]
-pub struct Transition {
+pub struct ChangeRequest {
     #[prost(string, tag = "1")]
     pub type_name: String,
     #[prost(message, required, tag = "2")]
@@ -164,7 +166,7 @@ pub struct Transition {
 }
 
 #[derive(Message)]
-pub struct Planned {
+pub struct PlanReply {
     #[prost(message, optional, tag = "1")]
     pub state: Option<DynamicValue>,
     #[prost(message, repeated, tag = "2")]
@@ -174,7 +176,7 @@ pub struct Planned {
 }
 
 #[derive(Message)]
-pub struct Applied {
+pub struct ApplyReply {
     #[prost(message, required, tag = "1")]
     pub state: DynamicValue,
     #[prost(message, repeated, tag = "3")]
@@ -182,7 +184,7 @@ pub struct Applied {
 }
 
 #[derive(Message)]
-pub struct Import {
+pub struct ImportRequest {
     #[prost(string, tag = "1")]
     pub type_name: String,
     #[prost(string, tag = "2")]
@@ -190,7 +192,7 @@ pub struct Import {
 }
 
 #[derive(Message)]
-pub struct Imported {
+pub struct ImportReply {
     #[prost(message, optional, tag = "1")]
     pub instance: Option<Instance>,
     #[prost(message, repeated, tag = "2")]

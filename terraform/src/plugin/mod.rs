@@ -1,6 +1,7 @@
-//! The process that Terraform starts: the handshake, and gRPC on a Unix socket.
+//! The plugin process that Terraform starts: the handshake, and a small gRPC server on a Unix socket.
 //!
-//! Terraform's client certificate is P-521, which ring cannot verify. The socket's directory admits only this user instead.
+//! The server is our own, because the tf-provider crate needs protoc and an older tonic. Terraform's client certificate
+//! uses P-521, which ring cannot verify, so the socket is guarded by a directory that only this user can enter.
 
 mod messages;
 mod service;
@@ -45,8 +46,8 @@ pub fn serve() -> Result<()> {
     LocalSet::new().block_on(&tokio::runtime::Builder::new_current_thread().enable_all().build()?, listen())
 }
 
-/// With its certificate in base64.
-fn acceptor() -> Result<(TlsAcceptor, String)> {
+/// Makes a TLS acceptor with a new self-signed certificate, and returns it with that certificate in base64.
+fn make_tls_acceptor() -> Result<(TlsAcceptor, String)> {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new(["localhost".to_owned()])?.self_signed(&key)?;
     let mut config = rustls::ServerConfig::builder_with_provider(crypto_provider())
@@ -58,25 +59,29 @@ fn acceptor() -> Result<(TlsAcceptor, String)> {
 }
 
 async fn listen() -> Result<()> {
-    // A terminal sends Ctrl-C here too. Terraform then asks for a stop, and still needs the answers.
+    // A terminal sends Ctrl-C to this process too. It must survive, because Terraform then asks it to stop, and still
+    // needs its answers.
     let _handled = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     let directory = tempfile::Builder::new().prefix("gpucloud").permissions(private).tempdir()?;
     let path = directory.path().join("socket");
     let listener =
         UnixListener::bind(&path).with_context(|| format!("cannot listen at {}; check TMPDIR", path.display()))?;
-    let (tls, certificate) = env::var_os("PLUGIN_CLIENT_CERT").map(|_| acceptor()).transpose()?.unzip();
-    let (service, parent) = (Rc::new(Service::new()), getppid());
+    let (tls, certificate) = env::var_os("PLUGIN_CLIENT_CERT").map(|_| make_tls_acceptor()).transpose()?.unzip();
+    let service = Rc::new(Service::new());
+    let parent = getppid();
     println!("1|{PROTOCOL}|unix|{}|grpc|{}", path.display(), certificate.unwrap_or_default());
-    // Once Terraform has been killed, the journal's locks must not outlast it for long.
+    // The process ends soon after Terraform is killed, so that the journal's locks are released for the next apply.
     while getppid() == parent {
         tokio::select! {
             accepted = listener.accept() => {
-                let ((stream, _), tls, service) = (accepted?, tls.clone(), service.clone());
+                let (stream, _) = accepted?;
+                let tls = tls.clone();
+                let service = service.clone();
                 spawn_local(async move {
                     match tls {
-                        Some(tls) => converse(tls.accept(stream).await.ok()?, service).await,
-                        None => converse(stream, service).await,
+                        Some(tls) => serve_connection(tls.accept(stream).await.ok()?, service).await,
+                        None => serve_connection(stream, service).await,
                     }
                 });
             }
@@ -88,28 +93,28 @@ async fn listen() -> Result<()> {
 }
 
 #[derive(Clone)]
-struct OnThisThread;
+struct LocalExecutor;
 
-impl<F: Future<Output = ()> + 'static> hyper::rt::Executor<F> for OnThisThread {
+impl<F: Future<Output = ()> + 'static> hyper::rt::Executor<F> for LocalExecutor {
     fn execute(&self, task: F) {
         spawn_local(task);
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + 'static, service: Rc<Service>) -> Option<()> {
-    let calls = hyper::service::service_fn(move |request| {
+async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin + 'static, service: Rc<Service>) -> Option<()> {
+    let handler = hyper::service::service_fn(move |request| {
         let service = service.clone();
-        async move { Ok::<_, Infallible>(answer(&service, request).await.unwrap_or_else(Status::into_http)) }
+        async move { Ok::<_, Infallible>(handle_call(&service, request).await.unwrap_or_else(Status::into_http)) }
     });
-    http2::Builder::new(OnThisThread)
+    http2::Builder::new(LocalExecutor)
         .max_concurrent_streams(None)
-        .serve_connection(TokioIo::new(stream), calls)
+        .serve_connection(TokioIo::new(stream), handler)
         .await
         .ok()
 }
 
-async fn answer(service: &Service, request: http::Request<Incoming>) -> Result<http::Response<Body>, Status> {
-    // A flag for compression, and the length.
+async fn handle_call(service: &Service, request: http::Request<Incoming>) -> Result<http::Response<Body>, Status> {
+    // A gRPC message starts with a compression flag and its length.
     const PREFIX_BYTES: usize = 5;
     let (head, body) = request.into_parts();
     let method = head.uri.path().strip_prefix("/tfplugin6.Provider/");

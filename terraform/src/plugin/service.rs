@@ -1,37 +1,40 @@
-//! The protocol's calls.
+//! Handles each call of the plugin protocol, by passing it to `normalize.rs`, `plan.rs` or `apply.rs`.
 
 use std::cell::{OnceCell, RefCell};
+use std::path::PathBuf;
 
+use gpucloud_common::text::quoted;
 use prost::Message;
 use tokio::sync::{Notify, watch};
 use tonic::Status;
 
 use super::messages::*;
 use super::wire;
-use crate::apply::Run;
-use crate::data::{self, Source};
-use crate::job::{Job, Result};
-use crate::kind::Lexicon;
-use crate::meaning::Fault;
-use crate::resources::{self, Declared};
+use crate::apply::ResourceRunner;
+use crate::data::{self, DataSource};
+use crate::kind::Resolver;
+use crate::normalize::AttributeError;
+use crate::operation::{Operation, Result};
+use crate::resources::{self, ResourceType};
 use crate::session::{self, Session};
 use crate::value::{Object, Value};
 use crate::{object, plan, schema};
 
-/// A resource's private data, from its import until its first update.
+/// The private data that marks a resource from its import until its first update.
 const IMPORTED: &[u8] = br#"{"imported":true}"#;
 
 pub struct Service {
-    resources: Vec<Declared>,
-    sources: Vec<Source>,
-    /// For as long as there is no session. There is none while the provider's own arguments are unknown.
-    lexicon: Lexicon,
+    resources: Vec<ResourceType>,
+    sources: Vec<DataSource>,
+    /// The resolver that is used while there is no session, such as while the provider's own arguments are unknown.
+    resolver: Resolver,
     session: OnceCell<Session>,
+    /// Becomes true when the user interrupts Terraform.
     stop: watch::Sender<bool>,
     pub closed: Notify,
 }
 
-/// What one call has to tell the user.
+/// Collects the errors and warnings of one call.
 #[derive(Default)]
 struct Report {
     errors: RefCell<Vec<Diagnostic>>,
@@ -39,15 +42,19 @@ struct Report {
 }
 
 impl Report {
-    fn check<T>(&self, verb: &str, what: &str, outcome: Result<T>) -> Option<T> {
-        let note = |failure: &Status| {
-            self.errors.borrow_mut().push(Diagnostic::failure(format!("Cannot {verb} {what}"), failure))
-        };
-        outcome.inspect_err(note).ok()
+    /// Returns the outcome's value, or records its error under the title "Cannot VERB OBJECT".
+    fn record<T>(&self, verb: &str, object: &str, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => Some(value),
+            Err(failure) => {
+                self.errors.borrow_mut().push(Diagnostic::failure(format!("Cannot {verb} {object}"), &failure));
+                None
+            }
+        }
     }
 
-    fn faults(&self, faults: impl IntoIterator<Item = Fault>) {
-        self.errors.borrow_mut().extend(faults.into_iter().map(Diagnostic::fault));
+    fn add_errors(&self, errors: impl IntoIterator<Item = AttributeError>) {
+        self.errors.borrow_mut().extend(errors.into_iter().map(Diagnostic::attribute_error));
     }
 
     fn diagnostics(&self) -> Vec<Diagnostic> {
@@ -56,12 +63,12 @@ impl Report {
         self.errors.take().into_iter().chain(warnings.into_iter().map(Diagnostic::warning)).collect()
     }
 
-    fn verdict(&self) -> Verdict {
-        Verdict { diagnostics: self.diagnostics() }
+    fn diagnostics_reply(&self) -> DiagnosticsReply {
+        DiagnosticsReply { diagnostics: self.diagnostics() }
     }
 
     fn with_state(&self, state: Option<Option<Object>>) -> StateReply {
-        StateReply { state: state.map(DynamicValue::of), diagnostics: self.diagnostics(), private: Vec::new() }
+        StateReply { state: state.map(DynamicValue::encode), diagnostics: self.diagnostics(), private: Vec::new() }
     }
 }
 
@@ -71,11 +78,10 @@ fn decode<T: Message + Default>(request: &[u8]) -> Result<T> {
 
 impl Service {
     pub fn new() -> Self {
-        let (resources, sources, lexicon) = (resources::all(), data::all(), Lexicon::builtin());
         Self {
-            resources,
-            sources,
-            lexicon,
+            resources: resources::all(),
+            sources: data::all(),
+            resolver: Resolver::builtin(),
             session: OnceCell::new(),
             stop: watch::Sender::new(false),
             closed: Notify::new(),
@@ -95,14 +101,16 @@ impl Service {
             "ApplyResourceChange" => self.apply(decode(request)?, report).await?.encode_to_vec(),
             "ImportResourceState" => self.import(decode(request)?, report).await?.encode_to_vec(),
             "ReadDataSource" => self.read_data(decode(request)?, report).await?.encode_to_vec(),
-            // Its arguments are checked when it is configured.
+            // The provider's arguments are checked in `ConfigureProvider`.
             "ValidateProviderConfig" => Vec::new(),
             "StopProvider" => {
                 self.stop.send_replace(true);
                 Vec::new()
             }
             "Shutdown" => {
-                self.session.get().inspect(|session| session.journal.close());
+                if let Some(session) = self.session.get() {
+                    session.journal.close();
+                }
                 self.closed.notify_one();
                 Vec::new()
             }
@@ -110,12 +118,15 @@ impl Service {
         })
     }
 
-    fn resource(&self, name: &str) -> Result<&Declared> {
-        self.resources.iter().find(|it| it.schema.type_name() == name).ok_or_else(|| Status::not_found(name))
+    fn resource(&self, name: &str) -> Result<&ResourceType> {
+        self.resources
+            .iter()
+            .find(|resource| resource.schema.type_name() == name)
+            .ok_or_else(|| Status::not_found(name))
     }
 
-    fn source(&self, name: &str) -> Result<&Source> {
-        self.sources.iter().find(|it| it.schema.type_name() == name).ok_or_else(|| Status::not_found(name))
+    fn source(&self, name: &str) -> Result<&DataSource> {
+        self.sources.iter().find(|source| source.schema.type_name() == name).ok_or_else(|| Status::not_found(name))
     }
 
     fn session(&self) -> Result<&Session> {
@@ -123,169 +134,199 @@ impl Service {
         self.session.get().ok_or_else(|| Status::failed_precondition(advice))
     }
 
-    fn run<'a>(&'a self, resource: &'a Declared, report: &'a Report) -> Result<Run<'a>> {
-        Ok(Run { session: self.session()?, resource, stop: &self.stop, warnings: &report.warnings })
+    fn runner<'a>(&'a self, resource: &'a ResourceType, report: &'a Report) -> Result<ResourceRunner<'a>> {
+        Ok(ResourceRunner { session: self.session()?, resource, stop: &self.stop, warnings: &report.warnings })
     }
 
-    fn schemas(&self) -> Schemas {
-        Schemas {
+    fn schemas(&self) -> SchemasReply {
+        SchemasReply {
             provider: wire::schema(&session::schema()).1,
-            resources: self.resources.iter().map(|it| wire::schema(&it.schema)).collect(),
-            data_sources: self.sources.iter().map(|it| wire::schema(&it.schema)).collect(),
+            resources: self.resources.iter().map(|resource| wire::schema(&resource.schema)).collect(),
+            data_sources: self.sources.iter().map(|source| wire::schema(&source.schema)).collect(),
         }
     }
 
+    /// Returns the normalized configuration, or reports its errors and returns `None`.
     fn check_config(&self, schema: &schema::Schema, config: &DynamicValue, report: &Report) -> Option<Object> {
-        let (meaning, faults) = schema.meaning(&config.object().unwrap_or_default(), &self.lexicon);
-        let is_sound = faults.is_empty();
-        report.faults(faults);
-        is_sound.then_some(meaning)
+        let (normalized, errors) = schema.normalize(&config.object().unwrap_or_default(), &self.resolver);
+        if errors.is_empty() {
+            return Some(normalized);
+        }
+        report.add_errors(errors);
+        None
     }
 
-    fn validate(&self, request: Named, report: &Report) -> Result<Verdict> {
-        let Declared { schema, calls } = self.resource(&request.type_name)?;
-        report.faults(self.check_config(schema, &request.value, report).and_then(|wanted| calls.check(&wanted).err()));
-        Ok(report.verdict())
+    fn validate(&self, request: ConfigRequest, report: &Report) -> Result<DiagnosticsReply> {
+        let ResourceType { schema, api } = self.resource(&request.type_name)?;
+        if let Some(wanted) = self.check_config(schema, &request.value, report) {
+            report.add_errors(api.validate(&wanted).err());
+        }
+        Ok(report.diagnostics_reply())
     }
 
-    fn validate_data(&self, request: Named, report: &Report) -> Result<Verdict> {
+    fn validate_data(&self, request: ConfigRequest, report: &Report) -> Result<DiagnosticsReply> {
         self.check_config(&self.source(&request.type_name)?.schema, &request.value, report);
-        Ok(report.verdict())
+        Ok(report.diagnostics_reply())
     }
 
-    async fn configure(&self, request: Named, report: &Report) -> Verdict {
+    async fn configure(&self, request: ConfigRequest, report: &Report) -> DiagnosticsReply {
         let config = self.check_config(&session::schema(), &request.value, report);
         if let Some(config) = config.filter(|config| config.values().all(Value::is_known))
-            && let Some(session) = report.check("use", "the cloud", Session::open(&config).await)
+            && let Some(session) = report.record("use", "the cloud", Session::open(&config).await)
         {
             self.session.get_or_init(|| session);
-            report.check("use", "the cloud", self.mention_strays(report).await);
+            report.record("use", "the cloud", self.warn_of_unrecorded(report).await);
         }
-        report.verdict()
+        report.diagnostics_reply()
     }
 
-    async fn mention_strays(&self, report: &Report) -> Result {
-        let mut strays = Vec::new();
+    /// Warns about resources that a killed apply created, and that the state may therefore lack.
+    async fn warn_of_unrecorded(&self, report: &Report) -> Result {
+        let mut ids = Vec::new();
+        let mut directory = PathBuf::new();
         for entry in self.session()?.journal.abandoned("") {
             let Some([name, tenant, id]) = entry.outcome() else { continue };
-            let (resource, quiet) = (self.resource(&format!("gpucloud_{name}"))?, Report::default());
-            match self.run(resource, &quiet)?.read(&object! { "tenant": tenant, "id": id.as_str() }).await {
-                Ok(None) => entry.remove()?,
-                _ => strays.push((id, entry.path().parent().map(std::path::Path::to_owned).unwrap_or_default())),
+            let resource = self.resource(&format!("gpucloud_{name}"))?;
+            let ignored = Report::default();
+            let state = object! { "tenant": tenant, "id": id.as_str() };
+            if let Ok(None) = self.runner(resource, &ignored)?.read(&state).await {
+                entry.remove()?;
+            } else {
+                ids.push(id);
+                directory = entry.path().parent().map(PathBuf::from).unwrap_or_default();
             }
         }
-        report.warnings.borrow_mut().extend(strays.first().map(|(_, directory)| {
-            format!(
-                "An apply that was killed made {}, which the state may lack. Applying the same configuration takes them \
-                 up. If you keep them outside Terraform, remove {}.",
-                Vec::from_iter(strays.iter().map(|(id, _)| id.as_str())).join(", "),
+        if !ids.is_empty() {
+            report.warnings.borrow_mut().push(format!(
+                "An apply that was killed made {}, which the state may lack. Apply the same configuration to add them \
+                 to the state. To keep them outside Terraform instead, remove {}.",
+                ids.join(", "),
                 directory.display()
-            )
-        }));
+            ));
+        }
         Ok(())
     }
 
-    fn upgrade(&self, request: Upgrade, report: &Report) -> Result<StateReply> {
+    fn upgrade(&self, request: UpgradeRequest, report: &Report) -> Result<StateReply> {
         let schema = &self.resource(&request.type_name)?.schema;
-        let state =
+        let stored =
             serde_json::from_slice(&request.raw.json).ok().and_then(|json| Value::from_json(json).into_object());
-        let state = state.filter(|_| request.version == 0).map(|state| Some(schema.shape(&state)));
-        let refusal =
-            || Status::failed_precondition("a later release of the provider wrote its state; upgrade this one");
-        Ok(report.with_state(report.check("read", &request.type_name, state.ok_or_else(refusal))))
+        let state = match stored {
+            Some(state) if request.version == 0 => Ok(Some(schema.conform(&state))),
+            _ => Err(Status::failed_precondition(
+                "a later release of the provider wrote its state; upgrade the provider",
+            )),
+        };
+        Ok(report.with_state(report.record("read", &request.type_name, state)))
     }
 
     async fn read(&self, request: Instance, report: &Report) -> Result<StateReply> {
-        let (resource, state) = (self.resource(&request.type_name)?, request.state.object().unwrap_or_default());
-        let found = match self.run(resource, report) {
-            Ok(run) => {
-                run.session.journal.forget(state["id"].text());
-                run.read(&state).await
+        let resource = self.resource(&request.type_name)?;
+        let state = request.state.object().unwrap_or_default();
+        let found = match self.runner(resource, report) {
+            Ok(runner) => {
+                runner.session.journal.forget(state["id"].text());
+                runner.read(&state).await
             }
+            // Without a session, the state is returned as it is.
             Err(_) => Ok(Some(state)),
         };
-        Ok(StateReply {
-            private: request.private,
-            ..report.with_state(report.check("read", &request.type_name, found))
-        })
+        let reply = report.with_state(report.record("read", &request.type_name, found));
+        Ok(StateReply { private: request.private, ..reply })
     }
 
-    async fn plan(&self, request: Transition, report: &Report) -> Result<Planned> {
-        let (Declared { schema, calls }, prior) = (self.resource(&request.type_name)?, request.prior.object());
+    async fn plan(&self, request: ChangeRequest, report: &Report) -> Result<PlanReply> {
+        let resource = self.resource(&request.type_name)?;
         let Some(config) = request.config.object() else {
-            return Ok(Planned { state: Some(DynamicValue::of(None)), ..Planned::default() });
+            return Ok(PlanReply { state: Some(DynamicValue::encode(None)), ..PlanReply::default() });
         };
-        let plan =
-            |lexicon: &Lexicon| plan::plan(schema, prior.as_ref(), &config, request.private == IMPORTED, lexicon);
-        let planning = async {
-            let Some(session) = self.session.get() else { return Ok(plan(&self.lexicon)) };
-            // Without a tenant of its own, it stays in the one that it is in.
-            let home = prior.as_ref().filter(|_| config["tenant"].is_null()).unwrap_or(&config);
-            let config = config.clone().with(object! { "tenant": home["tenant"].clone() });
-            for object in prior.iter().chain([&config]) {
-                session.journal.forget(object["id"].text());
-                session.learn_names(schema, object).await?;
-            }
-            let mut plan = plan(&session.lexicon.borrow());
-            if let Some(client) = session.client_for(&config).await?.filter(|_| plan.faults.is_empty()) {
-                let job = Job::new(session, client, &report.warnings);
-                plan.faults.extend(calls.review(&job, &plan.wanted, &plan.changed).await.err());
-            }
-            Ok(plan)
-        };
-        let mut planned = Planned::default();
-        if let Some(plan) = report.check("plan", &request.type_name, planning.await) {
-            planned.state = Some(DynamicValue::of(Some(plan.state)));
+        let prior = request.prior.object();
+        let outcome = self.make_plan(resource, prior.as_ref(), &config, request.private == IMPORTED, report).await;
+        let mut planned = PlanReply::default();
+        if let Some(plan) = report.record("plan", &request.type_name, outcome) {
+            planned.state = Some(DynamicValue::encode(Some(plan.state)));
             planned.requires_replace = plan.replaced_for.into_iter().map(Path::to).collect();
-            report.faults(plan.faults);
+            report.add_errors(plan.errors);
             report.warnings.borrow_mut().extend(plan.warnings);
         }
-        Ok(Planned { diagnostics: report.diagnostics(), ..planned })
+        Ok(PlanReply { diagnostics: report.diagnostics(), ..planned })
     }
 
-    async fn apply(&self, request: Transition, report: &Report) -> Result<Applied> {
-        let run = self.run(self.resource(&request.type_name)?, report)?;
-        let (verb, (state, outcome)) = match (request.prior.object(), request.next.object()) {
-            (None, planned) => ("create", run.create(&planned.unwrap_or_default()).await),
-            (Some(prior), Some(planned)) => ("update", run.update(&prior, &planned).await),
-            (Some(prior), None) => ("delete", run.delete(&prior).await),
+    /// Plans a change. With a session, ids are resolved first, and the plan is checked against the cloud.
+    async fn make_plan(
+        &self,
+        ResourceType { schema, api }: &ResourceType,
+        prior: Option<&Object>,
+        config: &Object,
+        is_imported: bool,
+        report: &Report,
+    ) -> Result<plan::Plan> {
+        let Some(session) = self.session.get() else {
+            return Ok(plan::plan(schema, prior, config, is_imported, &self.resolver));
         };
-        report.check(verb, &request.type_name, outcome);
-        Ok(Applied { state: DynamicValue::of(state), diagnostics: report.diagnostics() })
+        // A resource whose configuration names no tenant stays in the tenant that it is in.
+        let mut config_in_tenant = config.clone();
+        if let Some(prior) = prior
+            && config["tenant"].is_null()
+        {
+            config_in_tenant.set("tenant", prior["tenant"].clone());
+        }
+        for object in prior.into_iter().chain([&config_in_tenant]) {
+            session.journal.forget(object["id"].text());
+            session.look_up_names(schema, object).await?;
+        }
+        let mut plan = plan::plan(schema, prior, config, is_imported, &session.resolver.borrow());
+        if let Some(client) = session.client_for(&config_in_tenant).await?
+            && plan.errors.is_empty()
+        {
+            let operation = Operation::new(session, client, &report.warnings);
+            plan.errors.extend(api.check_plan(&operation, &plan.wanted, &plan.changed).await.err());
+        }
+        Ok(plan)
     }
 
-    async fn import(&self, Import { type_name, id }: Import, report: &Report) -> Result<Imported> {
+    async fn apply(&self, request: ChangeRequest, report: &Report) -> Result<ApplyReply> {
+        let runner = self.runner(self.resource(&request.type_name)?, report)?;
+        let (verb, (state, outcome)) = match (request.prior.object(), request.next.object()) {
+            (None, planned) => ("create", runner.create(&planned.unwrap_or_default()).await),
+            (Some(prior), Some(planned)) => ("update", runner.update(&prior, &planned).await),
+            (Some(prior), None) => ("delete", runner.delete(&prior).await),
+        };
+        report.record(verb, &request.type_name, outcome);
+        Ok(ApplyReply { state: DynamicValue::encode(state), diagnostics: report.diagnostics() })
+    }
+
+    async fn import(&self, ImportRequest { type_name, id }: ImportRequest, report: &Report) -> Result<ImportReply> {
         let resource = self.resource(&type_name)?;
         let found = async {
-            let state = self.run(resource, report)?.read(&resource.calls.locate(id.trim())).await?;
-            let form = resource.calls.import_form();
-            state.ok_or_else(|| {
-                Status::not_found(format!(
-                    "there is no {}; an import's id is {form}",
-                    gpucloud_common::text::quoted(&id)
-                ))
-            })
+            let state = self.runner(resource, report)?.read(&resource.api.parse_import_id(id.trim())).await?;
+            let form = resource.api.import_id_format();
+            state.ok_or_else(|| Status::not_found(format!("there is no {}; an import's id is {form}", quoted(&id))))
         };
-        let instance = report.check("import", &type_name, found.await).map(|state| Instance {
+        let instance = report.record("import", &type_name, found.await).map(|state| Instance {
             type_name,
-            state: DynamicValue::of(Some(state)),
+            state: DynamicValue::encode(Some(state)),
             private: IMPORTED.to_vec(),
         });
-        Ok(Imported { instance, diagnostics: report.diagnostics() })
+        Ok(ImportReply { instance, diagnostics: report.diagnostics() })
     }
 
-    async fn read_data(&self, request: Named, report: &Report) -> Result<StateReply> {
-        let (source, config) = (self.source(&request.type_name)?, request.value.object().unwrap_or_default());
+    async fn read_data(&self, request: ConfigRequest, report: &Report) -> Result<StateReply> {
+        let source = self.source(&request.type_name)?;
+        let config = request.value.object().unwrap_or_default();
         let read = async {
             let session = self.session()?;
-            session.learn_names(&source.schema, &config).await?;
-            let (wanted, faults) = source.schema.meaning(&config, &session.lexicon.borrow());
-            faults.into_iter().try_for_each(|(_, fault)| Err(fault))?;
-            let client =
-                session.client_for(&config).await?.ok_or_else(|| Status::not_found("there is no such tenant"))?;
-            let found = (source.read)(&client.0, &wanted).await?;
-            Ok(Some(source.schema.refreshed(&config, &wanted, &found)))
+            session.look_up_names(&source.schema, &config).await?;
+            let (wanted, errors) = source.schema.normalize(&config, &session.resolver.borrow());
+            if let Some((_, error)) = errors.into_iter().next() {
+                return Err(error.into());
+            }
+            let Some((client, _)) = session.client_for(&config).await? else {
+                return Err(Status::not_found("there is no such tenant"));
+            };
+            let found = (source.read)(&client, &wanted).await?;
+            Ok(Some(source.schema.refresh_state(&config, &wanted, &found)))
         };
-        Ok(report.with_state(report.check("read", &request.type_name, read.await)))
+        Ok(report.with_state(report.record("read", &request.type_name, read.await)))
     }
 }

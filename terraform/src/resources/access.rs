@@ -1,4 +1,4 @@
-//! Users, and their SSH keys.
+//! The resources `gpucloud_user` and `gpucloud_ssh_key`.
 
 use gpucloud_api::v1::ssh_key_service_client::SshKeyServiceClient;
 use gpucloud_api::v1::user::Role;
@@ -9,94 +9,93 @@ use gpucloud_common::invalid;
 use gpucloud_common::openssh::parse_public_keys;
 use tonic::Status;
 
-use super::{Calls, Declared, Update, declare, gone, shouted, tenant, vm};
-use crate::job::{Job, Result};
+use super::{ResourceApi, ResourceType, Update, api_enum_name, declare, not_found, tenant, vm};
 use crate::kind::{Kind, NAME, TEXT};
 use crate::object;
+use crate::operation::{Operation, Result};
 use crate::schema::{optional, output, required};
 use crate::value::Object;
 
-pub fn ssh_key() -> Declared {
+pub fn ssh_key() -> ResourceType {
     let key = Kind::Text(|text| match &parse_public_keys(text)?[..] {
         [key] => Ok(key.line.clone()),
         _ => Err(invalid!("there are several keys here; give each a resource of its own")),
     });
     let attributes = vec![
-        required("name", NAME, "Unique among the user's.").fixed(),
-        required("public_key", key, "The text of a `.pub` file. Its comment does not count.").fixed(),
-        output("fingerprint", TEXT, "As `ssh-keygen -l` shows it."),
+        required("name", NAME, "The key's name, which is unique among the user's keys.").requires_replace(),
+        required("public_key", key, "The text of a `.pub` file. Its comment is ignored.").requires_replace(),
+        output("fingerprint", TEXT, "The key's fingerprint, as `ssh-keygen -l` shows it."),
     ];
-    declare(
-        ("ssh_key", vm::EXAMPLE),
-        "A key that opens all VMs of the provider's user, running ones too.",
-        attributes,
-        Key,
-    )
+    let description = "An SSH key of the user that the provider signs in as. It can log in to \
+                       all of that user's VMs, including running ones.";
+    declare("ssh_key", description, vm::EXAMPLE, attributes, SshKeyApi)
 }
 
-pub fn user() -> Declared {
+pub fn user() -> ResourceType {
     let attributes = vec![
-        required("name", NAME, "Unique in its tenant.").fixed(),
-        optional("role", Kind::Choice(&["viewer", "member", "admin", "operator"]), "What it may do.").or("member"),
+        required("name", NAME, "The user's name, which is unique in the tenant.").requires_replace(),
+        optional("role", Kind::Choice(&["viewer", "member", "admin", "operator"]), "What the user may do.")
+            .default_value("member"),
     ];
-    declare(
-        ("user", tenant::EXAMPLE),
-        "A person or a program in a tenant. What it owns outlasts it.",
-        attributes,
-        Member,
-    )
+    let description = "A person or a program in a tenant. Destroying a user keeps the VMs and storage that they own.";
+    declare("user", description, tenant::EXAMPLE, attributes, UserApi)
 }
 
-struct Key;
+struct SshKeyApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Key {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+impl ResourceApi for SshKeyApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = AddSshKeyRequest { name: wanted.text("name"), public_key: wanted.text("public_key") };
-        match call!(job.client, SshKeyServiceClient.add_ssh_key, request).await? {
+        match call!(operation.client, SshKeyServiceClient.add_ssh_key, request).await? {
             key if key.name == wanted["name"].text() => Ok(object! { "id": key.id }),
-            key => Err(Status::already_exists(format!("the user has this key already, by the name {}", key.name))),
+            key => Err(Status::already_exists(format!("the user has this key already, under the name {}", key.name))),
         }
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let keys = list!(job.client, SshKeyServiceClient.list_ssh_keys, ListSshKeysRequest, ssh_keys).await?;
-        let key = keys.into_iter().find(|it| [&it.id, &it.name].contains(&&meant.text("id"))).ok_or_else(gone)?;
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let keys = list!(operation.client, SshKeyServiceClient.list_ssh_keys, ListSshKeysRequest, ssh_keys).await?;
+        let key =
+            keys.into_iter().find(|key| [&key.id, &key.name].contains(&&current.text("id"))).ok_or_else(not_found)?;
         Ok(object! { "id": key.id, "name": key.name, "public_key": key.public_key, "fingerprint": key.fingerprint })
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, SshKeyServiceClient.delete_ssh_key, DeleteSshKeyRequest { ssh_key: meant.text("id") })
-            .await
-            .map(drop)
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        let request = DeleteSshKeyRequest { ssh_key: current.text("id") };
+        call!(operation.client, SshKeyServiceClient.delete_ssh_key, request).await.map(drop)
     }
 }
 
-struct Member;
+struct UserApi;
 
 fn role(wanted: &Object) -> i32 {
-    Role::from_str_name(&shouted(wanted, "role")).unwrap_or_default().into()
+    Role::from_str_name(&api_enum_name(wanted, "role")).unwrap_or_default().into()
 }
 
 #[tonic::async_trait(?Send)]
-impl Calls for Member {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+impl ResourceApi for UserApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = AddUserRequest { name: wanted.text("name"), role: role(wanted) };
-        Ok(object! { "id": call!(job.client, UserServiceClient.add_user, request).await?.id })
+        Ok(object! { "id": call!(operation.client, UserServiceClient.add_user, request).await?.id })
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let users = list!(job.client, UserServiceClient.list_users, ListUsersRequest, users).await?;
-        let user = users.into_iter().find(|it| [&it.id, &it.name].contains(&&meant.text("id"))).ok_or_else(gone)?;
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let users = list!(operation.client, UserServiceClient.list_users, ListUsersRequest, users).await?;
+        let user = users
+            .into_iter()
+            .find(|user| [&user.id, &user.name].contains(&&current.text("id")))
+            .ok_or_else(not_found)?;
         Ok(object! { "role": user.role().as_str_name().to_lowercase(), "id": user.id, "name": user.name })
     }
 
-    async fn update(&self, job: &Job<'_>, Update { new, .. }: &Update<'_>) -> Result {
+    async fn update(&self, operation: &Operation<'_>, Update { new, .. }: &Update<'_>) -> Result {
         let request = UpdateUserRequest { user: new.text("id"), role: role(new) };
-        call!(job.client, UserServiceClient.update_user, request).await.map(drop)
+        call!(operation.client, UserServiceClient.update_user, request).await.map(drop)
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, UserServiceClient.remove_user, RemoveUserRequest { user: meant.text("id") }).await.map(drop)
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        call!(operation.client, UserServiceClient.remove_user, RemoveUserRequest { user: current.text("id") })
+            .await
+            .map(drop)
     }
 }

@@ -1,3 +1,5 @@
+//! The resource `gpucloud_cluster`: a Kubernetes cluster that the cloud runs, or that is attached with a kubeconfig.
+
 use gpucloud_api::v1::cluster::State;
 use gpucloud_api::v1::cluster_service_client::ClusterServiceClient;
 use gpucloud_api::v1::*;
@@ -7,66 +9,93 @@ use gpucloud_common::text::describe;
 use gpucloud_common::units::GIB;
 use tonic::Status;
 
-use super::{Calls, Declared, Update, declare, gone, machine, storage};
-use crate::job::{Job, Result, if_found};
+use super::{ResourceApi, ResourceType, Update, declare, not_found, storage, vm_spec};
 use crate::kind::{Kind, NAME, TEXT};
-use crate::meaning::Fault;
+use crate::normalize::AttributeError;
 use crate::object;
-use crate::schema::{Change, chosen, optional, output, required};
+use crate::operation::{Operation, Result, ignore_not_found};
+use crate::schema::{Change, optional, optional_computed, output, required};
 use crate::value::Object;
 
 pub const EXAMPLE: &str = include_str!("../../examples/cluster.tf");
 
-pub fn declared() -> Declared {
-    let of_its_vm =
-        |name, kind| optional(name, kind, "Of its control plane.").excludes("kubeconfig").unreadable().fixed();
+pub fn resource_type() -> ResourceType {
+    let control_plane_setting = |name, kind, description| {
+        optional(name, kind, description).excludes("kubeconfig").unreadable().requires_replace()
+    };
     let attributes = vec![
-        required("name", NAME, "At most 55 characters.").fixed(),
-        of_its_vm("vcpus", machine::VCPU_COUNT),
-        of_its_vm("memory", Kind::Size(GIB..=*MEMORY_MIB.end())),
-        of_its_vm("image", Kind::Reference),
-        chosen("storage", Kind::Size(STORE_MIB), "For all of its claims. `10G` by default.")
-            .excludes("kubeconfig")
-            .only_grows(),
-        optional("kubeconfig", TEXT, "The text of one, to attach a cluster that kubeadm has made elsewhere.")
-            .sensitive()
-            .unreadable()
-            .changed_by(Change::Toggle),
-        optional("context", TEXT, "The kubeconfig's current one by default.").needs("kubeconfig").unreadable(),
-        output("state", TEXT, "Such as `READY`."),
-        output("server", TEXT, "As its nodes reach it.").follows(&["kubeconfig", "context"]),
-        output("version", TEXT, "Of Kubernetes.").follows(&["kubeconfig", "context"]),
+        required("name", NAME, "The cluster's name, of at most 55 characters.").requires_replace(),
+        control_plane_setting("vcpus", vm_spec::VCPU_COUNT, "The vCPUs of the control plane's VM."),
+        control_plane_setting(
+            "memory",
+            Kind::Size(GIB..=*MEMORY_MIB.end()),
+            "The memory of the control plane's VM, such as `4G`.",
+        ),
+        control_plane_setting(
+            "image",
+            Kind::Reference,
+            "The image of the control plane's VM, which decides the Kubernetes version.",
+        ),
+        optional_computed(
+            "storage",
+            Kind::Size(STORE_MIB),
+            "The total space for the cluster's PersistentVolumeClaims. Defaults to `10G`.",
+        )
+        .excludes("kubeconfig")
+        .only_grows(),
+        optional(
+            "kubeconfig",
+            TEXT,
+            "The text of a kubeconfig. Set this to attach your own kubeadm cluster, instead of creating a cluster.",
+        )
+        .sensitive()
+        .unreadable()
+        .changed_by(Change::Toggle),
+        optional("context", TEXT, "The kubeconfig context to use. Defaults to the current context.")
+            .needs("kubeconfig")
+            .unreadable(),
+        output("state", TEXT, "The cluster's state, such as `READY`."),
+        output("server", TEXT, "The address at which the nodes reach the API server.")
+            .follows(&["kubeconfig", "context"]),
+        output("version", TEXT, "The Kubernetes version.").follows(&["kubeconfig", "context"]),
     ];
-    let about = "A Kubernetes cluster. Destroying it deletes its nodes, and its claims unless one is marked `Retain`. An attached cluster itself stays.";
-    declare(("cluster", EXAMPLE), about, attributes, Kubernetes).holding_data()
+    let description = "A Kubernetes cluster. Destroying it deletes its nodes, and its claims unless one is marked \
+                       `Retain`. For an attached cluster, your own control plane is left alone.";
+    declare("cluster", description, EXAMPLE, attributes, ClusterApi).protect_data()
 }
 
-pub async fn get(job: &Job<'_>, name: &str) -> Result<Cluster> {
-    call!(job.client, ClusterServiceClient.get_cluster, GetClusterRequest { cluster: name.to_owned() }).await
+pub async fn get(operation: &Operation<'_>, name: &str) -> Result<Cluster> {
+    call!(operation.client, ClusterServiceClient.get_cluster, GetClusterRequest { cluster: name.to_owned() }).await
 }
 
-fn progress(cluster: &Cluster) -> String {
+fn describe_progress(cluster: &Cluster) -> String {
     describe(&cluster.name, cluster.state().as_str_name(), &cluster.reason)
 }
 
-fn claims_of(name: &str) -> String {
+fn claims_volume_name(name: &str) -> String {
     format!("{name}-claims")
 }
 
-async fn attach(job: &Job<'_>, wanted: &Object) -> Result<Cluster> {
-    let [name, kubeconfig, context] = ["name", "kubeconfig", "context"].map(|it| wanted.text(it));
-    call!(job.client, ClusterServiceClient.attach_cluster, AttachClusterRequest { name, kubeconfig, context }).await
+async fn attach(operation: &Operation<'_>, wanted: &Object) -> Result<Cluster> {
+    let [name, kubeconfig, context] = ["name", "kubeconfig", "context"].map(|attribute| wanted.text(attribute));
+    call!(operation.client, ClusterServiceClient.attach_cluster, AttachClusterRequest { name, kubeconfig, context })
+        .await
 }
 
-struct Kubernetes;
+struct ClusterApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Kubernetes {
-    async fn review(&self, job: &Job<'_>, wanted: &Object, changed: &[&str]) -> Result<(), Fault> {
-        machine::review(job, wanted, changed).await
+impl ResourceApi for ClusterApi {
+    async fn check_plan(
+        &self,
+        operation: &Operation<'_>,
+        wanted: &Object,
+        changed: &[&str],
+    ) -> Result<(), AttributeError> {
+        vm_spec::check_plan(operation, wanted, changed).await
     }
 
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = CreateClusterRequest {
             name: wanted.text("name"),
             vcpus: wanted["vcpus"].int(),
@@ -74,47 +103,61 @@ impl Calls for Kubernetes {
             image: wanted.text("image"),
             storage_mib: wanted["storage"].int(),
         };
-        let cluster = match wanted["kubeconfig"].is_null() {
-            true => call!(job.client, ClusterServiceClient.create_cluster, request).await?,
-            false => attach(job, wanted).await?,
+        let cluster = if wanted["kubeconfig"].is_null() {
+            call!(operation.client, ClusterServiceClient.create_cluster, request).await?
+        } else {
+            attach(operation, wanted).await?
         };
         Ok(object! { "id": cluster.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
-        job.wait(async || match get(job, wanted["id"].text()).await? {
-            cluster if cluster.state() == State::Starting => Ok((!cluster.simulated).then(|| progress(&cluster))),
-            cluster if cluster.state() == State::Ready => Ok(None),
-            cluster => Err(Status::aborted(progress(&cluster))),
-        })
-        .await
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
+        operation
+            .wait(async || match get(operation, wanted["id"].text()).await? {
+                // A simulated control plane never becomes ready.
+                cluster if cluster.state() == State::Starting && cluster.simulated => Ok(None),
+                cluster if cluster.state() == State::Starting => Ok(Some(describe_progress(&cluster))),
+                cluster if cluster.state() == State::Ready => Ok(None),
+                cluster => Err(Status::aborted(describe_progress(&cluster))),
+            })
+            .await
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let cluster =
-            Some(get(job, meant["id"].text()).await?).filter(|it| it.state() != State::Deleting).ok_or_else(gone)?;
-        let claims = if_found(storage::get_volume(job, &claims_of(&cluster.name)).await)?.filter(|_| !cluster.attached);
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let cluster = get(operation, current["id"].text()).await?;
+        if cluster.state() == State::Deleting {
+            return Err(not_found());
+        }
+        let claims = ignore_not_found(storage::get_volume(operation, &claims_volume_name(&cluster.name)).await)?;
+        let storage_mib = if cluster.attached { None } else { claims.map(|volume| volume.size_mib) };
         Ok(object! {
             "state": cluster.state().as_str_name(),
             "id": cluster.id,
             "name": cluster.name,
-            "storage": claims.map(|volume| volume.size_mib),
+            "storage": storage_mib,
             "server": cluster.server,
             "version": cluster.version,
         })
     }
 
-    async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
-        if update.has(&["storage"]) {
-            return storage::grow_volume(job, &claims_of(update.new["name"].text()), &update.new["storage"]).await;
+    async fn update(&self, operation: &Operation<'_>, update: &Update<'_>) -> Result {
+        if update.changes_any(&["storage"]) {
+            return storage::grow_volume(
+                operation,
+                &claims_volume_name(update.new["name"].text()),
+                &update.new["storage"],
+            )
+            .await;
         }
-        attach(job, update.new).await?;
-        self.complete(job, update.new).await
+        attach(operation, update.new).await?;
+        self.finish_create(operation, update.new).await
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, ClusterServiceClient.delete_cluster, DeleteClusterRequest { cluster: meant.text("id") })
-            .await?;
-        job.wait_until_gone(async || Ok(progress(&get(job, meant["id"].text()).await?))).await
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        let request = DeleteClusterRequest { cluster: current.text("id") };
+        call!(operation.client, ClusterServiceClient.delete_cluster, request).await?;
+        operation
+            .wait_until_not_found(async || Ok(describe_progress(&get(operation, current["id"].text()).await?)))
+            .await
     }
 }

@@ -1,9 +1,11 @@
-//! The resources. Each declares its attributes, and makes the calls. All objects here are meanings, not spellings.
+//! The resource types. Each declares its attributes, and implements [`ResourceApi`] with its calls to the cloud.
+//!
+//! Every [`Object`] here is normalized: a size is a number of MiB, and a reference is a name. `wanted` is the
+//! configuration, and `current` is the state.
 
 mod access;
 mod cluster;
 mod limits;
-mod machine;
 mod node_pool;
 mod offer;
 mod pool;
@@ -13,119 +15,145 @@ mod tenant;
 mod tokens;
 mod vm;
 mod vm_power;
+mod vm_spec;
 
 use tonic::Status;
 
-use crate::job::{Job, Result};
 use crate::kind::{Kind, TEXT};
-use crate::meaning::Fault;
+use crate::normalize::AttributeError;
 use crate::object;
-use crate::schema::{Attribute, Schema, TIMEOUTS, chosen, optional, output};
+use crate::operation::{Operation, Result};
+use crate::schema::{Attribute, Schema, TIMEOUTS, optional, optional_computed, output};
 use crate::value::Object;
 
-pub struct Declared {
+/// A resource type: its schema, and its calls to the cloud.
+pub struct ResourceType {
     pub schema: Schema,
-    pub calls: Box<dyn Calls>,
+    pub api: Box<dyn ResourceApi>,
 }
 
-impl Declared {
+impl ResourceType {
     /// A plan refuses each change that would replace such a resource, because its data would be lost.
-    fn holding_data(mut self) -> Self {
-        self.schema.attributes.iter_mut().for_each(|attribute| attribute.guards_data = true);
+    fn protect_data(mut self) -> Self {
+        for attribute in &mut self.schema.attributes {
+            attribute.guards_data = true;
+        }
         self
     }
 }
 
+/// A change that is made in place.
 pub struct Update<'a> {
     pub new: &'a Object,
     pub changed: Vec<&'a Attribute>,
 }
 
 impl Update<'_> {
-    pub fn has(&self, names: &[&str]) -> bool {
+    /// Returns whether any of these attributes changes.
+    pub fn changes_any(&self, names: &[&str]) -> bool {
         self.changed.iter().any(|attribute| names.contains(&attribute.name))
     }
 }
 
 #[tonic::async_trait(?Send)]
-pub trait Calls {
-    /// What the attributes' own declarations do not catch. This and `review` may see unknown values.
-    fn check(&self, _wanted: &Object) -> Result<(), Fault> {
+pub trait ResourceApi {
+    /// Checks whatever the attributes' declarations cannot express. Values may still be unknown.
+    fn validate(&self, _wanted: &Object) -> Result<(), AttributeError> {
         Ok(())
     }
 
-    /// Likewise, with the cloud at hand and for a plan.
-    async fn review(&self, _job: &Job<'_>, _wanted: &Object, _changed: &[&str]) -> Result<(), Fault> {
+    /// Checks a plan against the cloud. Values may still be unknown.
+    async fn check_plan(
+        &self,
+        _operation: &Operation<'_>,
+        _wanted: &Object,
+        _changed: &[&str],
+    ) -> Result<(), AttributeError> {
         Ok(())
     }
 
-    /// Exactly one mutation, since its request id is fixed. Returns the id, and any secret.
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object>;
+    /// Creates the resource, and returns its id and any secret. This must make exactly one changing call, because the
+    /// client has a fixed request id.
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object>;
 
-    /// The rest of a creation, by then with an id.
-    async fn complete(&self, _job: &Job<'_>, _wanted: &Object) -> Result {
+    /// Does the rest of a creation, such as waiting until the resource is ready. `wanted` now has the id.
+    async fn finish_create(&self, _operation: &Operation<'_>, _wanted: &Object) -> Result {
         Ok(())
     }
 
-    /// By the id alone. `NotFound` if it is gone, or on its way out. What it leaves out stays as the state has it.
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object>;
+    /// Reads the resource by its id alone. Fails with `NotFound` if it is deleted or being deleted. Attributes that are
+    /// not returned keep their value in the state.
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object>;
 
-    async fn update(&self, _job: &Job<'_>, _update: &Update<'_>) -> Result {
+    async fn update(&self, _operation: &Operation<'_>, _update: &Update<'_>) -> Result {
         Ok(())
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result;
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result;
 
-    /// Enough of a state to read what an import names.
-    fn locate(&self, id: &str) -> Object {
+    /// Turns the id of an import into enough of a state for `read`.
+    fn parse_import_id(&self, id: &str) -> Object {
         let (tenant, id) = id.split_once('/').unwrap_or(("", id));
         object! { "tenant": tenant, "id": id }
     }
 
-    fn import_form(&self) -> &'static str {
+    /// Describes the id of an import, for the docs and for errors.
+    fn import_id_format(&self) -> &'static str {
         "[TENANT/]NAME"
     }
 }
 
-fn gone() -> Status {
-    Status::not_found("it is gone")
+fn not_found() -> Status {
+    Status::not_found("the resource no longer exists")
 }
 
-/// As an enum of the API has it.
-fn shouted(object: &Object, name: &str) -> String {
+/// Returns a choice in upper case, which is its name in the API's enums.
+fn api_enum_name(object: &Object, name: &str) -> String {
     object[name].text().to_uppercase()
 }
 
+/// Declares a resource type, and adds the attributes that all types have: `tenant`, `timeouts` and `id`.
 fn declare(
-    (name, example): (&'static str, &'static str),
-    about: &'static str,
+    name: &'static str,
+    description: &'static str,
+    example: &'static str,
     mut attributes: Vec<Attribute>,
-    calls: impl Calls + 'static,
-) -> Declared {
-    let limit = |step| optional(step, Kind::Seconds(1..=u32::MAX), "Such as `10m`. The default is `30m`.");
-    let limits = Kind::Record(["create", "update", "delete"].map(limit).into());
+    api: impl ResourceApi + 'static,
+) -> ResourceType {
+    let timeout = |step| {
+        optional(step, Kind::Seconds(1..=u32::MAX), "How long this step may take, such as `10m`. Defaults to `30m`.")
+    };
+    let timeouts = Kind::Record(["create", "update", "delete"].map(timeout).into());
     if name != "tenant" {
-        attributes.push(chosen("tenant", Kind::Reference, "The provider's by default.").fixed());
+        attributes.push(
+            optional_computed(
+                "tenant",
+                Kind::Reference,
+                "The tenant that the resource belongs to. Defaults to the provider's tenant.",
+            )
+            .requires_replace(),
+        );
     }
-    attributes.extend([optional(TIMEOUTS, limits, "How long each step may wait."), output("id", TEXT, "Its id.")]);
-    Declared { schema: Schema { name, about, example, attributes }, calls: Box::new(calls) }
+    attributes.push(optional(TIMEOUTS, timeouts, "How long Terraform waits for each step."));
+    attributes.push(output("id", TEXT, "The resource's id."));
+    ResourceType { schema: Schema { name, description, example, attributes }, api: Box::new(api) }
 }
 
-pub fn all() -> Vec<Declared> {
+pub fn all() -> Vec<ResourceType> {
     vec![
-        vm::declared(),
+        vm::resource_type(),
         access::ssh_key(),
         storage::volume(),
         storage::attachment(),
         storage::share(),
-        cluster::declared(),
-        node_pool::declared(),
-        tenant::declared(),
-        quota::declared(),
+        cluster::resource_type(),
+        node_pool::resource_type(),
+        tenant::resource_type(),
+        quota::resource_type(),
         access::user(),
         tokens::token(),
         tokens::join_token(),
-        pool::declared(),
-        offer::declared(),
+        pool::resource_type(),
+        offer::resource_type(),
     ]
 }

@@ -1,4 +1,4 @@
-//! Volumes, their attachments, and shares.
+//! The resources `gpucloud_volume`, `gpucloud_volume_attachment` and `gpucloud_share`.
 
 use gpucloud_api::mounts::{UNMOUNTED, mount_path};
 use gpucloud_api::v1::share::State as ShareState;
@@ -11,180 +11,212 @@ use gpucloud_common::spec::STORE_MIB;
 use gpucloud_common::text::describe;
 use tonic::Status;
 
-use super::{Calls, Declared, Update, declare, gone, shouted};
-use crate::job::{Job, Result};
+use super::{ResourceApi, ResourceType, Update, api_enum_name, declare, not_found};
 use crate::kind::{Kind, NAME, TEXT};
 use crate::object;
-use crate::schema::{Attribute, chosen, optional, output, required};
+use crate::operation::{Operation, Result};
+use crate::schema::{Attribute, optional, optional_computed, output, required};
 use crate::value::{Object, Value};
 
 const EXAMPLE: &str = include_str!("../../examples/storage.tf");
 
-fn store(size: Attribute) -> Vec<Attribute> {
-    let where_made = "Where it is made: by default with the first VM that uses it. A change moves nothing.";
+/// Returns the attributes that volumes and shares have in common.
+fn common_attributes(size: Attribute) -> Vec<Attribute> {
+    let initial_host_description = "The host to create it on. Defaults to the host of the first VM that \
+                                    uses it. Changing this later moves nothing.";
     vec![
-        required("name", NAME, "Unique in its tenant.").fixed(),
+        required("name", NAME, "The name, which is unique in the tenant.").requires_replace(),
         size.only_grows(),
-        optional("initial_host", Kind::Reference, where_made).unreadable(),
-        output("host", TEXT, "Where it is now."),
+        optional("initial_host", Kind::Reference, initial_host_description).unreadable(),
+        output("host", TEXT, "The host that stores the data now."),
     ]
 }
 
-pub fn volume() -> Declared {
-    let size = required("size", Kind::Size(STORE_MIB), "Such as `500G`.");
-    declare(("volume", EXAMPLE), "A disk that outlives VMs.", store(size), Disk).holding_data()
+pub fn volume() -> ResourceType {
+    let size = required("size", Kind::Size(STORE_MIB), "The volume's size, such as `500G`.");
+    let description = "An extra disk that one VM uses at a time, and that outlives the VM.";
+    declare("volume", description, EXAMPLE, common_attributes(size), VolumeApi).protect_data()
 }
 
-pub fn attachment() -> Declared {
+pub fn attachment() -> ResourceType {
     let path =
         Kind::Text(|text| if text.trim() == UNMOUNTED { Ok(UNMOUNTED.to_owned()) } else { mount_path(text, "") });
     let attributes = vec![
-        required("volume", Kind::Reference, "Give its id, so that this is made anew when the volume is.").fixed(),
-        required("vm", Kind::Reference, "Likewise.").fixed(),
-        chosen("path", path, "Where it is mounted: `/mnt/NAME` by default, or `none`.").fixed(),
+        required(
+            "volume",
+            Kind::Reference,
+            "The volume to attach. Give its id, so that replacing the volume also replaces the attachment.",
+        )
+        .requires_replace(),
+        required(
+            "vm",
+            Kind::Reference,
+            "The VM to attach it to. Give its id, so that replacing the VM also replaces the attachment.",
+        )
+        .requires_replace(),
+        optional_computed(
+            "path",
+            path,
+            "The mount point in the VM, or `none` to leave the disk unmounted. Defaults to `/mnt/NAME`.",
+        )
+        .requires_replace(),
     ];
-    declare(
-        ("volume_attachment", EXAMPLE),
-        "A volume in a VM. A blank one gets an ext4 file system.",
-        attributes,
-        Attachment,
-    )
+    let description = "Attaches a volume to a VM. A blank volume gets an ext4 file system.";
+    declare("volume_attachment", description, EXAMPLE, attributes, AttachmentApi)
 }
 
-pub fn share() -> Declared {
-    let size = chosen("size", Kind::Size(STORE_MIB), "`10G` by default. To grow it, no running VM may have it.");
-    let mut attributes = store(size.excludes("filesystem"));
-    attributes.push(
-        optional("filesystem", Kind::Reference, "A network file system to hold it.").excludes("initial_host").fixed(),
+pub fn share() -> ResourceType {
+    let size = optional_computed(
+        "size",
+        Kind::Size(STORE_MIB),
+        "The share's size. Defaults to `10G`. Stop the VMs that use the share before you grow it.",
     );
-    let about_writers = "Who may mount it writable. A new share has `owner`, which includes the tenant's admins.";
-    attributes.push(chosen("writers", Kind::Choice(&["owner", "tenant"]), about_writers));
-    declare(("share", EXAMPLE), "Files that many VMs mount at once.", attributes, Files).holding_data()
+    let mut attributes = common_attributes(size.excludes("filesystem"));
+    let filesystem_description = "A network filesystem to store the share on, so that VMs on many hosts can use it.";
+    attributes.push(
+        optional("filesystem", Kind::Reference, filesystem_description).excludes("initial_host").requires_replace(),
+    );
+    let writers_description =
+        "Who may mount the share writable. A new share has `owner`, which includes the tenant's admins.";
+    attributes.push(optional_computed("writers", Kind::Choice(&["owner", "tenant"]), writers_description));
+    declare("share", "A directory that many VMs can mount at once.", EXAMPLE, attributes, ShareApi).protect_data()
 }
 
-pub async fn get_volume(job: &Job<'_>, name: &str) -> Result<Volume> {
-    call!(job.client, VolumeServiceClient.get_volume, GetVolumeRequest { volume: name.to_owned() }).await
+pub async fn get_volume(operation: &Operation<'_>, name: &str) -> Result<Volume> {
+    call!(operation.client, VolumeServiceClient.get_volume, GetVolumeRequest { volume: name.to_owned() }).await
 }
 
-async fn get_share(job: &Job<'_>, name: &str) -> Result<Share> {
-    call!(job.client, ShareServiceClient.get_share, GetShareRequest { share: name.to_owned() }).await
+async fn get_share(operation: &Operation<'_>, name: &str) -> Result<Share> {
+    call!(operation.client, ShareServiceClient.get_share, GetShareRequest { share: name.to_owned() }).await
 }
 
-/// What there is to wait for, or else how the last change ended.
-fn work(is_done: bool, progress: String, error: String) -> Result<Option<String>> {
-    match is_done {
-        true if !error.is_empty() => Err(Status::aborted(error)),
-        _ => Ok((!is_done).then_some(progress)),
+/// Returns the progress of an operation that is under way. Once it is done, returns its error, if it has one.
+fn check_progress(is_done: bool, progress: String, error: String) -> Result<Option<String>> {
+    if !is_done {
+        return Ok(Some(progress));
     }
+    if error.is_empty() { Ok(None) } else { Err(Status::aborted(error)) }
 }
 
-async fn settle_volume(job: &Job<'_>, name: &str) -> Result {
-    job.wait(async || {
-        let it = get_volume(job, name).await?;
-        let is_done = matches!(it.state(), VolumeState::Available | VolumeState::Attached | VolumeState::Failed);
-        work(is_done, describe(&it.name, it.state().as_str_name(), &it.reason), it.error)
-    })
-    .await
+async fn wait_for_volume(operation: &Operation<'_>, name: &str) -> Result {
+    operation
+        .wait(async || {
+            let volume = get_volume(operation, name).await?;
+            let is_done =
+                matches!(volume.state(), VolumeState::Available | VolumeState::Attached | VolumeState::Failed);
+            check_progress(is_done, describe(&volume.name, volume.state().as_str_name(), &volume.reason), volume.error)
+        })
+        .await
 }
 
-async fn settle_share(job: &Job<'_>, name: &str) -> Result {
-    job.wait(async || {
-        let it = get_share(job, name).await?;
-        let is_done = matches!(it.state(), ShareState::Ready | ShareState::Failed);
-        work(is_done, describe(&it.name, it.state().as_str_name(), &it.reason), it.error)
-    })
-    .await
+async fn wait_for_share(operation: &Operation<'_>, name: &str) -> Result {
+    operation
+        .wait(async || {
+            let share = get_share(operation, name).await?;
+            let is_done = matches!(share.state(), ShareState::Ready | ShareState::Failed);
+            check_progress(is_done, describe(&share.name, share.state().as_str_name(), &share.reason), share.error)
+        })
+        .await
 }
 
-pub async fn grow_volume(job: &Job<'_>, name: &str, size: &Value) -> Result {
+pub async fn grow_volume(operation: &Operation<'_>, name: &str, size: &Value) -> Result {
     let request = GrowVolumeRequest { volume: name.to_owned(), size_mib: size.int().unwrap_or(0) };
-    call!(job.client, VolumeServiceClient.grow_volume, request).await?;
-    settle_volume(job, name).await
+    call!(operation.client, VolumeServiceClient.grow_volume, request).await?;
+    wait_for_volume(operation, name).await
 }
 
-struct Disk;
+struct VolumeApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Disk {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
-        let (name, size_mib, host) =
-            (wanted.text("name"), wanted["size"].int().unwrap_or(0), wanted.text("initial_host"));
-        let volume =
-            call!(job.client, VolumeServiceClient.create_volume, CreateVolumeRequest { name, size_mib, host }).await?;
+impl ResourceApi for VolumeApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
+        let request = CreateVolumeRequest {
+            name: wanted.text("name"),
+            size_mib: wanted["size"].int().unwrap_or(0),
+            host: wanted.text("initial_host"),
+        };
+        let volume = call!(operation.client, VolumeServiceClient.create_volume, request).await?;
         Ok(object! { "id": volume.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
-        settle_volume(job, wanted["id"].text()).await
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
+        wait_for_volume(operation, wanted["id"].text()).await
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        match get_volume(job, meant["id"].text()).await? {
-            it if it.state() == VolumeState::Deleting => Err(gone()),
-            it => Ok(object! { "id": it.id, "name": it.name, "size": it.size_mib, "host": it.host }),
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let volume = get_volume(operation, current["id"].text()).await?;
+        if volume.state() == VolumeState::Deleting {
+            return Err(not_found());
         }
+        Ok(object! { "id": volume.id, "name": volume.name, "size": volume.size_mib, "host": volume.host })
     }
 
-    async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
-        if update.has(&["size"]) {
-            grow_volume(job, update.new["id"].text(), &update.new["size"]).await
+    async fn update(&self, operation: &Operation<'_>, update: &Update<'_>) -> Result {
+        if update.changes_any(&["size"]) {
+            grow_volume(operation, update.new["id"].text(), &update.new["size"]).await
         } else {
             Ok(())
         }
     }
 
-    /// The wait ends with `NotFound`.
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, VolumeServiceClient.delete_volume, DeleteVolumeRequest { volume: meant.text("id") }).await?;
-        settle_volume(job, meant["id"].text()).await
+    /// The wait ends with `NotFound`, which the caller takes as success.
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        call!(operation.client, VolumeServiceClient.delete_volume, DeleteVolumeRequest { volume: current.text("id") })
+            .await?;
+        wait_for_volume(operation, current["id"].text()).await
     }
 }
 
-/// Its id is its volume's.
-struct Attachment;
+/// An attachment has its volume's id.
+struct AttachmentApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Attachment {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
-        let [volume, vm, path] = ["volume", "vm", "path"].map(|it| wanted.text(it));
+impl ResourceApi for AttachmentApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
+        let [volume, vm, path] = ["volume", "vm", "path"].map(|name| wanted.text(name));
         let volume =
-            call!(job.client, VolumeServiceClient.attach_volume, AttachVolumeRequest { volume, vm, path }).await?;
+            call!(operation.client, VolumeServiceClient.attach_volume, AttachVolumeRequest { volume, vm, path })
+                .await?;
         Ok(object! { "id": volume.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
-        settle_volume(job, wanted["id"].text()).await
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
+        wait_for_volume(operation, wanted["id"].text()).await
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        match get_volume(job, meant["id"].text()).await? {
-            it if it.vm.is_empty() || !["", &it.vm].contains(&meant["vm"].text()) => Err(gone()),
-            it => Ok(object! { "id": it.id, "volume": it.name, "vm": it.vm, "path": it.path }),
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let volume = get_volume(operation, current["id"].text()).await?;
+        // An import does not know the VM yet, and accepts any.
+        let expected_vm = current["vm"].text();
+        if volume.vm.is_empty() || (!expected_vm.is_empty() && volume.vm != expected_vm) {
+            return Err(not_found());
         }
+        Ok(object! { "id": volume.id, "volume": volume.name, "vm": volume.vm, "path": volume.path })
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        // Another VM may have it by now.
-        self.read(job, meant).await?;
-        call!(job.client, VolumeServiceClient.detach_volume, DetachVolumeRequest { volume: meant.text("id") }).await?;
-        settle_volume(job, meant["id"].text()).await
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        // The read fails if the volume is attached to another VM by now, from which it must not be detached.
+        self.read(operation, current).await?;
+        call!(operation.client, VolumeServiceClient.detach_volume, DetachVolumeRequest { volume: current.text("id") })
+            .await?;
+        wait_for_volume(operation, current["id"].text()).await
     }
 
-    fn import_form(&self) -> &'static str {
+    fn import_id_format(&self) -> &'static str {
         "[TENANT/]VOLUME"
     }
 }
 
 fn writers(share: &Object) -> i32 {
-    share::Writers::from_str_name(&shouted(share, "writers")).unwrap_or_default().into()
+    share::Writers::from_str_name(&api_enum_name(share, "writers")).unwrap_or_default().into()
 }
 
-struct Files;
+struct ShareApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Files {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
-        let [name, host, filesystem] = ["name", "initial_host", "filesystem"].map(|it| wanted.text(it));
+impl ResourceApi for ShareApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
+        let [name, host, filesystem] = ["name", "initial_host", "filesystem"].map(|name| wanted.text(name));
         let request = CreateShareRequest {
             name,
             size_mib: wanted["size"].int().unwrap_or(0),
@@ -192,38 +224,49 @@ impl Calls for Files {
             filesystem,
             writers: writers(wanted),
         };
-        Ok(object! { "id": call!(job.client, ShareServiceClient.create_share, request).await?.id })
+        Ok(object! { "id": call!(operation.client, ShareServiceClient.create_share, request).await?.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
-        settle_share(job, wanted["id"].text()).await
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
+        wait_for_share(operation, wanted["id"].text()).await
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let it = Some(get_share(job, meant["id"].text()).await?)
-            .filter(|it| it.state() != ShareState::Deleting)
-            .ok_or_else(gone)?;
-        let size = Some(it.size_mib).filter(|mib| *mib > 0);
-        let writers = it.writers().as_str_name().to_lowercase();
-        Ok(
-            object! { "id": it.id, "name": it.name, "size": size, "host": it.host, "filesystem": it.filesystem, "writers": writers },
-        )
-    }
-
-    async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
-        if update.has(&["writers"]) {
-            let request = UpdateShareRequest { share: update.new.text("id"), writers: writers(update.new) };
-            call!(job.client, ShareServiceClient.update_share, request).await?;
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let share = get_share(operation, current["id"].text()).await?;
+        if share.state() == ShareState::Deleting {
+            return Err(not_found());
         }
-        let Some(size_mib) = update.new["size"].int().filter(|_| update.has(&["size"])) else { return Ok(()) };
-        call!(job.client, ShareServiceClient.grow_share, GrowShareRequest { share: update.new.text("id"), size_mib })
-            .await?;
-        self.complete(job, update.new).await
+        let size = if share.size_mib > 0 { Some(share.size_mib) } else { None };
+        let writers = share.writers().as_str_name().to_lowercase();
+        Ok(object! {
+            "id": share.id,
+            "name": share.name,
+            "size": size,
+            "host": share.host,
+            "filesystem": share.filesystem,
+            "writers": writers,
+        })
     }
 
-    /// The wait ends with `NotFound`.
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, ShareServiceClient.delete_share, DeleteShareRequest { share: meant.text("id") }).await?;
-        self.complete(job, meant).await
+    async fn update(&self, operation: &Operation<'_>, update: &Update<'_>) -> Result {
+        if update.changes_any(&["writers"]) {
+            let request = UpdateShareRequest { share: update.new.text("id"), writers: writers(update.new) };
+            call!(operation.client, ShareServiceClient.update_share, request).await?;
+        }
+        if update.changes_any(&["size"])
+            && let Some(size_mib) = update.new["size"].int()
+        {
+            let request = GrowShareRequest { share: update.new.text("id"), size_mib };
+            call!(operation.client, ShareServiceClient.grow_share, request).await?;
+            wait_for_share(operation, update.new["id"].text()).await?;
+        }
+        Ok(())
+    }
+
+    /// The wait ends with `NotFound`, which the caller takes as success.
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        call!(operation.client, ShareServiceClient.delete_share, DeleteShareRequest { share: current.text("id") })
+            .await?;
+        wait_for_share(operation, current["id"].text()).await
     }
 }

@@ -1,41 +1,54 @@
+//! The resource `gpucloud_tenant`. A tenant is created with only its name, and then updated with its settings.
+
 use gpucloud_api::net::{check_interface_name, normal_ranges};
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::call;
 
-use super::{Calls, Declared, Update, declare, limits};
-use crate::job::{Job, Result};
+use super::{ResourceApi, ResourceType, Update, declare, limits};
 use crate::kind::{Kind, NAME};
 use crate::object;
+use crate::operation::{Operation, Result};
 use crate::schema::{optional, required};
 use crate::value::Object;
 
 pub const EXAMPLE: &str = include_str!("../../examples/team.tf");
 
-pub fn declared() -> Declared {
+pub fn resource_type() -> ResourceType {
     let bridge = Kind::Text(|name| check_interface_name(name).map(|()| name.to_owned()));
     let mut attributes = vec![
-        required("name", NAME, "Unique in the cloud.").fixed(),
-        optional("requests_per_second", Kind::Int(1..=100_000), "Of all its users together.").or(100),
-        optional("weight", Kind::Int(1..=1000), "Its part of the queue's turns.").or(1),
-        optional("allowed_ranges", Kind::Texts(normal_ranges), "The private ranges that its VMs may reach."),
-        optional("bridge", bridge, "The hosts' bridge on which its VMs get a second interface."),
+        required("name", NAME, "The tenant's name, which is unique in the cloud.").requires_replace(),
+        optional(
+            "requests_per_second",
+            Kind::Int(1..=100_000),
+            "The most API requests each second, for all of the tenant's users together.",
+        )
+        .default_value(100),
+        optional("weight", Kind::Int(1..=1000), "The tenant's share of the queue, relative to other tenants.")
+            .default_value(1),
+        optional(
+            "allowed_ranges",
+            Kind::Texts(normal_ranges),
+            "The private address ranges that the tenant's VMs may reach.",
+        ),
+        optional("bridge", bridge, "A bridge on the hosts, on which the tenant's VMs get a second interface."),
     ];
     attributes.extend(limits::attributes());
-    let about = "A group that shares hosts with others, and nothing else. Its limits are the most for each of its VMs.";
-    declare(("tenant", EXAMPLE), about, attributes, Group)
+    let description = "A team or a customer, isolated from other tenants. Its limits and \
+                       timeouts are the maximum for each of its VMs.";
+    declare("tenant", description, EXAMPLE, attributes, TenantApi)
 }
 
-struct Group;
+struct TenantApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for Group {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+impl ResourceApi for TenantApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = CreateTenantRequest { name: wanted.text("name") };
-        Ok(object! { "id": call!(job.client, TenantServiceClient.create_tenant, request).await?.id })
+        Ok(object! { "id": call!(operation.client, TenantServiceClient.create_tenant, request).await?.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
         let request = UpdateTenantRequest {
             tenant: wanted.text("id"),
             requests_per_second: wanted["requests_per_second"].int(),
@@ -44,44 +57,48 @@ impl Calls for Group {
             vm_limits: limits::io(wanted),
             weight: wanted["weight"].int(),
         };
-        call!(job.client, TenantServiceClient.update_tenant, request).await?;
-        let within = job.client.clone().in_tenant(Some(wanted["name"].text()))?;
-        call!(within, TenantServiceClient.set_timeouts, SetTimeoutsRequest { timeouts: limits::timeouts(wanted) })
-            .await
-            .map(drop)
+        call!(operation.client, TenantServiceClient.update_tenant, request).await?;
+        let client = operation.client.clone().in_tenant(Some(wanted["name"].text()))?;
+        let request = SetTimeoutsRequest { timeouts: limits::timeouts(wanted) };
+        call!(client, TenantServiceClient.set_timeouts, request).await.map(drop)
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let it =
-            call!(job.client, TenantServiceClient.get_tenant, GetTenantRequest { tenant: meant.text("id") }).await?;
-        let mut found = limits::meaning(it.vm_limits, it.timeouts);
-        // The cloud shows the lesser of ours and its admins', so only a longer one is drift. An import takes what is shown.
-        for name in limits::TIMEOUT_NAMES.into_iter().filter(|_| !meant["name"].is_null()) {
-            if found[name].int::<u32>().is_some_and(|shown| meant[name].int().is_none_or(|ours| shown <= ours)) {
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let tenant =
+            call!(operation.client, TenantServiceClient.get_tenant, GetTenantRequest { tenant: current.text("id") })
+                .await?;
+        let mut found = limits::to_object(tenant.vm_limits, tenant.timeouts);
+        // The cloud shows the shorter of the operator's timeout and that of the tenant's admins, so only a longer
+        // timeout is drift. An import, which has no name yet, takes what is shown.
+        let is_import = current["name"].is_null();
+        for name in limits::TIMEOUT_NAMES {
+            if !is_import
+                && let Some(shown) = found[name].int::<u32>()
+                && current[name].int().is_none_or(|configured| shown <= configured)
+            {
                 found.remove(name);
             }
         }
         Ok(found.with(object! {
-            "id": it.id,
-            "name": it.name,
-            "requests_per_second": it.requests_per_second,
-            "weight": it.weight,
-            "allowed_ranges": it.allowed_ranges,
-            "bridge": it.bridge,
+            "id": tenant.id,
+            "name": tenant.name,
+            "requests_per_second": tenant.requests_per_second,
+            "weight": tenant.weight,
+            "allowed_ranges": tenant.allowed_ranges,
+            "bridge": tenant.bridge,
         }))
     }
 
-    async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
-        self.complete(job, update.new).await
+    async fn update(&self, operation: &Operation<'_>, update: &Update<'_>) -> Result {
+        self.finish_create(operation, update.new).await
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, TenantServiceClient.delete_tenant, DeleteTenantRequest { tenant: meant.text("id") })
-            .await
-            .map(drop)
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        let request = DeleteTenantRequest { tenant: current.text("id") };
+        call!(operation.client, TenantServiceClient.delete_tenant, request).await.map(drop)
     }
 
-    fn import_form(&self) -> &'static str {
+    fn import_id_format(&self) -> &'static str {
         "NAME"
     }
 }

@@ -1,4 +1,4 @@
-//! API tokens and join tokens. Only the reply to their creation has their secrets.
+//! The resources `gpucloud_token` and `gpucloud_join_token`. The API returns a token's secret only when it is created.
 
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
@@ -7,110 +7,126 @@ use gpucloud_api::v1::*;
 use gpucloud_client::{call, list};
 use gpucloud_common::text::printable;
 
-use super::{Calls, Declared, declare, gone, pool, shouted, tenant};
-use crate::job::{Job, Result};
+use super::{ResourceApi, ResourceType, api_enum_name, declare, not_found, pool, tenant};
 use crate::kind::{Kind, TEXT};
 use crate::object;
-use crate::schema::{Attribute, chosen, optional, output};
+use crate::operation::{Operation, Result};
+use crate::schema::{Attribute, optional, optional_computed, output};
 use crate::value::Object;
 
-fn with_secret(inputs: impl IntoIterator<Item = Attribute>) -> Vec<Attribute> {
+fn token_attributes(inputs: impl IntoIterator<Item = Attribute>) -> Vec<Attribute> {
     let outputs = [
-        output("token", TEXT, "The secret. An import lacks it.").sensitive(),
-        output("expire_time", TEXT, "After this, the next apply makes a new one."),
+        output("token", TEXT, "The token itself, which is a secret. An import cannot read it.").sensitive(),
+        output("expire_time", TEXT, "When the token expires. After that, the next apply creates a new token."),
     ];
-    inputs.into_iter().map(Attribute::fixed).chain(outputs).collect()
+    inputs.into_iter().map(Attribute::requires_replace).chain(outputs).collect()
 }
 
-pub fn token() -> Declared {
-    let attributes = with_secret([
-        chosen("user", Kind::Reference, "The provider's by default."),
-        optional("ttl", Kind::Seconds(0..=u32::MAX), "`90d` by default, and `0s` for ever.").unreadable(),
-        optional("note", Kind::Text(|text| Ok(printable(text).trim().to_owned())), "What it is for."),
+pub fn token() -> ResourceType {
+    let attributes = token_attributes([
+        optional_computed(
+            "user",
+            Kind::Reference,
+            "The user that the token signs in. Defaults to the provider's user.",
+        ),
+        optional(
+            "ttl",
+            Kind::Seconds(0..=u32::MAX),
+            "How long the token works, or `0s` for no expiry. Defaults to `90d`.",
+        )
+        .unreadable(),
+        optional(
+            "note",
+            Kind::Text(|text| Ok(printable(text).trim().to_owned())),
+            "A note that says what the token is for.",
+        ),
     ]);
-    declare(("token", tenant::EXAMPLE), "What a user signs in with.", attributes, ForUsers)
+    declare("token", "An API token, which signs a user in.", tenant::EXAMPLE, attributes, TokenApi)
 }
 
-pub fn join_token() -> Declared {
-    let attributes = with_secret([
-        optional("role", Kind::Choice(&["host", "controller"]), "What a machine joins as.").or("host"),
-        chosen("pool", Kind::Reference, "That a host joins. The operator's by default."),
-        optional("ttl", Kind::Seconds(1..=365 * 86_400), "`1h` by default.").unreadable(),
-        optional("reusable", Kind::Bool, "Whether more than one machine may join with it.").or(false),
+pub fn join_token() -> ResourceType {
+    let attributes = token_attributes([
+        optional("role", Kind::Choice(&["host", "controller"]), "What a machine joins as.").default_value("host"),
+        optional_computed("pool", Kind::Reference, "The pool that a host joins. Defaults to the operator's pool."),
+        optional("ttl", Kind::Seconds(1..=365 * 86_400), "How long the token works. Defaults to `1h`.").unreadable(),
+        optional("reusable", Kind::Bool, "Whether more than one machine may join with the token.").default_value(false),
     ]);
-    declare(("join_token", pool::EXAMPLE), "What a machine joins the cloud with.", attributes, ForMachines)
+    let description = "A token with which a new host or controller joins the cloud.";
+    declare("join_token", description, pool::EXAMPLE, attributes, JoinTokenApi)
 }
 
-struct ForUsers;
+struct TokenApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for ForUsers {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+impl ResourceApi for TokenApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = CreateTokenRequest {
             metrics_only: false,
             user: wanted.text("user"),
             ttl_s: wanted["ttl"].int(),
             note: wanted.text("note"),
         };
-        let made = call!(job.client, TokenServiceClient.create_token, request).await?;
-        job.warn(made.warnings);
-        Ok(object! { "id": made.id, "token": made.token })
+        let token = call!(operation.client, TokenServiceClient.create_token, request).await?;
+        operation.warn(token.warnings);
+        Ok(object! { "id": token.id, "token": token.token })
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        // A tenant's list lacks the tokens of an operator who is no member of it.
-        let client = job.client.clone().in_tenant(Some(job.tenant.as_str()).filter(|_| !job.session.is_operator))?;
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        // An operator lists the tokens of all tenants, because a tenant's list lacks those of an operator who is no
+        // member.
+        let tenant = if operation.session.is_operator { None } else { Some(operation.tenant.as_str()) };
+        let client = operation.client.clone().in_tenant(tenant)?;
         let tokens = list!(client, TokenServiceClient.list_tokens, ListTokensRequest, tokens).await?;
-        let it = tokens.into_iter().find(|it| it.id == meant["id"].text()).ok_or_else(gone)?;
-        Ok(object! { "id": it.id, "user": it.user, "note": it.note, "expire_time": it.expire_time })
+        let token = tokens.into_iter().find(|token| token.id == current["id"].text()).ok_or_else(not_found)?;
+        Ok(object! { "id": token.id, "user": token.user, "note": token.note, "expire_time": token.expire_time })
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, TokenServiceClient.revoke_token, RevokeTokenRequest { token: meant.text("id") })
-            .await
-            .map(drop)
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        let request = RevokeTokenRequest { token: current.text("id") };
+        call!(operation.client, TokenServiceClient.revoke_token, request).await.map(drop)
     }
 
-    fn import_form(&self) -> &'static str {
+    fn import_id_format(&self) -> &'static str {
         "[TENANT/]ID"
     }
 }
 
-struct ForMachines;
+struct JoinTokenApi;
 
 #[tonic::async_trait(?Send)]
-impl Calls for ForMachines {
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
+impl ResourceApi for JoinTokenApi {
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
         let request = CreateJoinTokenRequest {
-            role: Role::from_str_name(&shouted(wanted, "role")).unwrap_or_default().into(),
+            role: Role::from_str_name(&api_enum_name(wanted, "role")).unwrap_or_default().into(),
             ttl_s: wanted["ttl"].int(),
             reusable: wanted.flag("reusable"),
             pool: wanted.text("pool"),
         };
-        let made = call!(job.client, JoinTokenServiceClient.create_join_token, request).await?;
-        job.warn(made.warnings);
-        Ok(object! { "id": made.id, "token": made.token })
+        let token = call!(operation.client, JoinTokenServiceClient.create_join_token, request).await?;
+        operation.warn(token.warnings);
+        Ok(object! { "id": token.id, "token": token.token })
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
         let tokens =
-            list!(job.client, JoinTokenServiceClient.list_join_tokens, ListJoinTokensRequest, join_tokens).await?;
-        let it = tokens.into_iter().find(|it| it.id == meant["id"].text()).ok_or_else(gone)?;
+            list!(operation.client, JoinTokenServiceClient.list_join_tokens, ListJoinTokensRequest, join_tokens)
+                .await?;
+        let token = tokens.into_iter().find(|token| token.id == current["id"].text()).ok_or_else(not_found)?;
         Ok(object! {
-            "role": it.role().as_str_name().to_lowercase(),
-            "id": it.id,
-            "pool": it.pool,
-            "reusable": it.reusable,
-            "expire_time": it.expire_time,
+            "role": token.role().as_str_name().to_lowercase(),
+            "id": token.id,
+            "pool": token.pool,
+            "reusable": token.reusable,
+            "expire_time": token.expire_time,
         })
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        let request = DeleteJoinTokenRequest { join_token: meant.text("id") };
-        call!(job.client, JoinTokenServiceClient.delete_join_token, request).await.map(drop)
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        let request = DeleteJoinTokenRequest { join_token: current.text("id") };
+        call!(operation.client, JoinTokenServiceClient.delete_join_token, request).await.map(drop)
     }
 
-    fn import_form(&self) -> &'static str {
+    fn import_id_format(&self) -> &'static str {
         "[TENANT/]ID"
     }
 }

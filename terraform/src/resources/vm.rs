@@ -1,3 +1,5 @@
+//! The resource `gpucloud_vm`. `vm_spec.rs` has the attributes that node pools share, and `vm_power.rs` has the waits.
+
 use gpucloud_api::v1::vm::{OnPreempt, State};
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
@@ -7,78 +9,101 @@ use gpucloud_common::openssh::parse_public_keys;
 use tonic::Code;
 
 use super::vm_power::{self, get, is_up};
-use super::{Calls, Declared, Update, declare, gone, machine, shouted};
-use crate::job::{Job, Result};
+use super::{ResourceApi, ResourceType, Update, api_enum_name, declare, not_found, vm_spec};
 use crate::kind::{COUNT, Kind, NAME, PRICE, TEXT, port_key};
-use crate::meaning::Fault;
+use crate::normalize::AttributeError;
 use crate::object;
-use crate::schema::{Change, chosen, optional, output};
+use crate::operation::{Operation, Result};
+use crate::schema::{Change, optional, optional_computed, output};
 use crate::value::{Object, Value};
 
 pub const EXAMPLE: &str = include_str!("../../examples/spot-vm.tf");
 
-fn key_lines(texts: &[String]) -> Result<Vec<String>, Invalid> {
+fn normalize_ssh_keys(texts: &[String]) -> Result<Vec<String>, Invalid> {
     let keys = texts.iter().map(|text| parse_public_keys(text)).collect::<Result<Vec<_>, _>>()?;
     Ok(keys.into_iter().flatten().map(|key| key.line).collect())
 }
 
-pub fn declared() -> Declared {
-    let of_this_run = |name, kind, about| output(name, kind, about).follows(&["running"]).follows_restarts();
-    let mut attributes = vec![chosen("name", NAME, "Made up by default.").fixed()];
-    attributes.extend(machine::attributes());
+pub fn resource_type() -> ResourceType {
+    // These outputs can change whenever the VM starts or stops.
+    let run_output = |name, kind, description| output(name, kind, description).follows(&["running"]).follows_restarts();
+    let mut attributes =
+        vec![optional_computed("name", NAME, "The VM's name. Defaults to a generated name.").requires_replace()];
+    attributes.extend(vm_spec::attributes());
     attributes.extend([
-        optional("on_preempt", Kind::Choice(&["stop", "delete", "requeue"]), "Only `delete` loses its disk.")
-            .or("stop")
-            .needs("spot")
-            .restarts(),
-        optional("ssh_keys", Kind::Texts(key_lines), "Public keys besides its owner's `gpucloud_ssh_key`s.").fixed(),
-        optional("cluster", Kind::Reference, "The Kubernetes cluster that it joins.").fixed(),
-        optional("queue", Kind::Bool, "Whether a start waits for room, where it would fail.").unreadable(),
+        optional(
+            "on_preempt",
+            Kind::Choice(&["stop", "delete", "requeue"]),
+            "What happens to the VM when it is evicted. Only `delete` loses its disk.",
+        )
+        .default_value("stop")
+        .needs("spot")
+        .requires_restart(),
+        optional(
+            "ssh_keys",
+            Kind::Texts(normalize_ssh_keys),
+            "Public keys that can log in to this VM, besides its owner's `gpucloud_ssh_key`s.",
+        )
+        .requires_replace(),
+        optional("cluster", Kind::Reference, "The Kubernetes cluster that the VM joins.").requires_replace(),
+        optional(
+            "queue",
+            Kind::Bool,
+            "Whether to wait in the queue, instead of failing, if there is no free capacity.",
+        )
+        .unreadable(),
         optional(
             "running",
             Kind::Bool,
-            "Whether each apply starts it or stops it. Without this it starts once, and an apply leaves it stopped if it \
-             was preempted or timed out.",
+            "If true, each apply starts the VM, and if false, each apply stops it. If unset, the VM starts once, \
+             and an apply leaves it stopped after an eviction or a timeout.",
         ),
-        of_this_run("state", TEXT, "Such as `RUNNING` or `STOPPED`."),
-        of_this_run("host", TEXT, "The name of its host."),
-        of_this_run("host_address", TEXT, "Where its published ports are."),
-        of_this_run("hourly_price", PRICE, "What it costs now, if it is on an offer."),
-        output("host_ports", Kind::Map(COUNT.into()), "By its own ports, as `22` or `53/udp`.").follows(&["ports"]),
-        output("ip_address", TEXT, "On its tenant's network."),
-        output("ssh_user", TEXT, "Whom to log in as."),
-        output("ssh_host_key", TEXT, "For `known_hosts`.").follows(&["running"]),
+        run_output("state", TEXT, "The VM's state, such as `RUNNING` or `STOPPED`."),
+        run_output("host", TEXT, "The name of the VM's host."),
+        run_output("host_address", TEXT, "The address at which the VM's published ports are reached."),
+        run_output("hourly_price", PRICE, "What the VM costs each hour now, if it is rented."),
+        output(
+            "host_ports",
+            Kind::Map(COUNT.into()),
+            "The host's port for each published port, by keys such as `22` or `53/udp`.",
+        )
+        .follows(&["ports"]),
+        output("ip_address", TEXT, "The VM's address on its tenant's network."),
+        output("ssh_user", TEXT, "The user name for SSH."),
+        output("ssh_host_key", TEXT, "The VM's SSH host key, for `known_hosts`.").follows(&["running"]),
     ]);
-    let about = "A VM. It is created once SSH works and, in a cluster, its Node is ready.";
-    declare(("vm", EXAMPLE), about, attributes, Machine)
+    let description =
+        "A virtual machine. An apply waits until SSH works and, in a cluster, until the VM's Node is ready.";
+    declare("vm", description, EXAMPLE, attributes, VmApi)
 }
 
-struct Machine;
+struct VmApi;
 
 fn request(wanted: &Object) -> Result<CreateVmRequest> {
     Ok(CreateVmRequest {
         name: wanted.text("name"),
-        on_preempt: OnPreempt::from_str_name(&shouted(wanted, "on_preempt")).unwrap_or_default().into(),
+        on_preempt: OnPreempt::from_str_name(&api_enum_name(wanted, "on_preempt")).unwrap_or_default().into(),
         ssh_keys: wanted["ssh_keys"].texts(),
         queue: wanted.flag("queue"),
-        ..machine::request(wanted)?
+        ..vm_spec::request(wanted)?
     })
 }
 
-/// Only what has changed, since to fix a size that the cloud chose is a change too.
-fn changes(update: &Update<'_>) -> Result<UpdateVmRequest> {
-    let (new, has) = (request(update.new)?, |name| update.has(&[name]));
-    let has_gpu = update.has(&["gpu", "min_vram"]);
+/// Builds a request with only what has changed, because sending a size that the cloud chose would pin that size.
+fn update_request(update: &Update<'_>) -> Result<UpdateVmRequest> {
+    let new = request(update.new)?;
+    let has = |name| update.changes_any(&[name]);
+    let has_gpu = update.changes_any(&["gpu", "min_vram"]);
     Ok(UpdateVmRequest {
         vm: update.new.text("id"),
         gpu: has_gpu.then_some(new.gpu),
         gpu_count: None,
-        min_vram_mib: new.min_vram_mib.filter(|_| has_gpu),
-        vcpus: new.vcpus.filter(|_| has("vcpus")),
-        memory_mib: new.memory_mib.filter(|_| has("memory")),
-        disk_mib: new.disk_mib.filter(|_| has("disk")),
+        min_vram_mib: if has_gpu { new.min_vram_mib } else { None },
+        vcpus: if has("vcpus") { new.vcpus } else { None },
+        memory_mib: if has("memory") { new.memory_mib } else { None },
+        disk_mib: if has("disk") { new.disk_mib } else { None },
         spot: has("spot").then_some(new.spot),
-        on_preempt: if update.has(&["spot", "on_preempt"]) { new.on_preempt } else { 0 },
+        on_preempt: if update.changes_any(&["spot", "on_preempt"]) { new.on_preempt } else { 0 },
         ports: has("ports").then_some(Ports { values: new.ports }),
         limits: new.limits,
         shares: has("shares").then_some(ShareMounts { values: new.shares }),
@@ -92,37 +117,46 @@ fn changes(update: &Update<'_>) -> Result<UpdateVmRequest> {
 }
 
 #[tonic::async_trait(?Send)]
-impl Calls for Machine {
-    fn check(&self, wanted: &Object) -> Result<(), Fault> {
-        machine::check(wanted)
+impl ResourceApi for VmApi {
+    fn validate(&self, wanted: &Object) -> Result<(), AttributeError> {
+        vm_spec::validate(wanted)
     }
 
-    async fn review(&self, job: &Job<'_>, wanted: &Object, changed: &[&str]) -> Result<(), Fault> {
-        machine::review(job, wanted, changed).await
+    async fn check_plan(
+        &self,
+        operation: &Operation<'_>,
+        wanted: &Object,
+        changed: &[&str],
+    ) -> Result<(), AttributeError> {
+        vm_spec::check_plan(operation, wanted, changed).await
     }
 
-    async fn create(&self, job: &Job<'_>, wanted: &Object) -> Result<Object> {
-        Ok(object! { "id": call!(job.client, VmServiceClient.create_vm, request(wanted)?).await?.id })
+    async fn create(&self, operation: &Operation<'_>, wanted: &Object) -> Result<Object> {
+        Ok(object! { "id": call!(operation.client, VmServiceClient.create_vm, request(wanted)?).await?.id })
     }
 
-    async fn complete(&self, job: &Job<'_>, wanted: &Object) -> Result {
+    async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
         match wanted["running"] {
-            Value::Bool(false) => vm_power::stop(job, wanted["id"].text()).await,
-            _ => vm_power::until_up(job, wanted["id"].text()).await,
+            Value::Bool(false) => vm_power::stop(operation, wanted["id"].text()).await,
+            _ => vm_power::wait_until_up(operation, wanted["id"].text()).await,
         }
     }
 
-    async fn read(&self, job: &Job<'_>, meant: &Object) -> Result<Object> {
-        let vm =
-            Some(get(job, meant["id"].text()).await?).filter(|vm| vm.state() != State::Deleting).ok_or_else(gone)?;
-        let mut spec = call!(job.client, VmServiceClient.get_vm_spec, GetVmSpecRequest { vm: vm.id.clone() }).await?;
-        for (asked, got) in
-            [(&mut spec.vcpus, vm.vcpus), (&mut spec.memory_mib, vm.memory_mib), (&mut spec.disk_mib, vm.disk_mib)]
-        {
-            *asked = asked.or(Some(got).filter(|size| *size > 0));
+    async fn read(&self, operation: &Operation<'_>, current: &Object) -> Result<Object> {
+        let vm = get(operation, current["id"].text()).await?;
+        if vm.state() == State::Deleting {
+            return Err(not_found());
         }
-        let own = object! {
-            "running": (!meant["running"].is_null()).then(|| is_up(&vm)),
+        let mut spec =
+            call!(operation.client, VmServiceClient.get_vm_spec, GetVmSpecRequest { vm: vm.id.clone() }).await?;
+        // A size that the user left open is reported as the cloud chose it, once the cloud has.
+        let if_chosen = |size: u32| if size > 0 { Some(size) } else { None };
+        spec.vcpus = spec.vcpus.or(if_chosen(vm.vcpus));
+        spec.memory_mib = spec.memory_mib.or(if_chosen(vm.memory_mib));
+        spec.disk_mib = spec.disk_mib.or(if_chosen(vm.disk_mib));
+        let running = if current["running"].is_null() { None } else { Some(is_up(&vm)) };
+        let vm_only = object! {
+            "running": running,
             "on_preempt": spec.on_preempt().as_str_name().to_lowercase(),
             "ssh_keys": spec.ssh_keys.clone(),
             "state": vm.state().as_str_name(),
@@ -137,34 +171,40 @@ impl Calls for Machine {
             "ssh_user": vm.ssh_user,
             "ssh_host_key": vm.ssh_host_key,
         };
-        Ok(machine::meaning(spec).with(own))
+        Ok(vm_spec::to_object(spec).with(vm_only))
     }
 
-    async fn update(&self, job: &Job<'_>, update: &Update<'_>) -> Result {
-        let (id, request) = (update.new["id"].text(), changes(update)?);
-        let (was_up, running) = (is_up(&get(job, id).await?), &update.new["running"]);
-        let change = async || call!(job.client, VmServiceClient.update_vm, request.clone()).await.map(drop);
-        let may_restart = update.changed.iter().any(|it| it.change == Change::Restart);
-        // It is tried as it runs first, so that a change that is wrong in itself costs no restart.
-        let (outcome, was_stopped) = match change().await {
-            Err(refusal) if refusal.code() == Code::FailedPrecondition && may_restart => {
-                vm_power::stop(job, id).await?;
-                (change().await, true)
-            }
-            outcome => (outcome, false),
+    async fn update(&self, operation: &Operation<'_>, update: &Update<'_>) -> Result {
+        let id = update.new["id"].text();
+        let request = update_request(update)?;
+        let was_up = is_up(&get(operation, id).await?);
+        let send_update = async || call!(operation.client, VmServiceClient.update_vm, request.clone()).await.map(drop);
+        let may_restart = update.changed.iter().any(|attribute| attribute.change == Change::Restart);
+
+        // The update is first tried on the running VM, so that an invalid change costs no restart.
+        let mut outcome = send_update().await;
+        let must_stop =
+            may_restart && outcome.as_ref().is_err_and(|refusal| refusal.code() == Code::FailedPrecondition);
+        if must_stop {
+            vm_power::stop(operation, id).await?;
+            outcome = send_update().await;
+        }
+
+        // A VM that was stopped for the update is started again even if the update failed.
+        let must_restart = was_up && must_stop;
+        let must_start = !was_up && update.new.flag("running") && outcome.is_ok();
+        let power_outcome = if update.new["running"] == Value::Bool(false) && outcome.is_ok() {
+            vm_power::stop(operation, id).await
+        } else if must_restart || must_start {
+            vm_power::start(operation, id, update.new.flag("queue")).await
+        } else {
+            Ok(())
         };
-        let power = match running {
-            Value::Bool(false) if outcome.is_ok() => vm_power::stop(job, id).await,
-            _ if (was_up && was_stopped) || (!was_up && update.new.flag("running") && outcome.is_ok()) => {
-                vm_power::start(job, id, update.new.flag("queue")).await
-            }
-            _ => Ok(()),
-        };
-        outcome.and(power)
+        outcome.and(power_outcome)
     }
 
-    async fn delete(&self, job: &Job<'_>, meant: &Object) -> Result {
-        call!(job.client, VmServiceClient.delete_vm, DeleteVmRequest { vm: meant.text("id") }).await?;
-        vm_power::until_gone(job, meant["id"].text()).await
+    async fn delete(&self, operation: &Operation<'_>, current: &Object) -> Result {
+        call!(operation.client, VmServiceClient.delete_vm, DeleteVmRequest { vm: current.text("id") }).await?;
+        vm_power::wait_until_deleted(operation, current["id"].text()).await
     }
 }
