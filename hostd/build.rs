@@ -18,7 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".gpucloud.hostd.Binding", SERDE)
         .type_attribute(".gpucloud.hostd.PinnedImage", SERDE)
         .compile_fds(protox::compile(
-            ["proto/record.proto", "proto/ledger.proto", "proto/membership.proto"],
+            ["proto/record.proto", "proto/gpu_state.proto", "proto/membership.proto"],
             ["proto", "../api/proto"],
         )?)?;
     let out = PathBuf::from(env::var("OUT_DIR")?);

@@ -10,10 +10,10 @@ pub(crate) const KEEPER: &CStr = c"gpucloud-keeper";
 pub(crate) const SHARE: &CStr = c"gpucloud-share";
 
 /// It still leads to this very program after an upgrade has replaced its file.
-pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
+pub(crate) const CURRENT_EXE: &str = "/proc/self/exe";
 
 pub(crate) fn command(name: &CStr) -> Command {
-    let mut command = Command::new(OWN_PROGRAM);
+    let mut command = Command::new(CURRENT_EXE);
     command.arg0(name.to_string_lossy().as_ref());
     command
 }

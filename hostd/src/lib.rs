@@ -1,24 +1,44 @@
-//! The host daemon: it links to a controller and makes its machine's VMs match the orders that it gets.
+//! The host daemon. It connects to a controller, and makes this machine's VMs match the orders that it receives.
+//!
+//! Start with `link`, which receives the orders, and `local`, which hands them to these parts:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `vm` | One task for each VM, which launches, supervises and releases it |
+//! | `keeper` | The process that looks after one running VM, and outlives the daemon |
+//! | `vmm` | QEMU, cloud-hypervisor and libvirt, and the sandbox around them |
+//! | `gpu` | Finding, cleaning and assigning cards |
+//! | `net` | Tenants' networks |
+//! | `stores` | Volumes, shares, snapshots, and moves between hosts |
+//! | `share` | The helper process that touches the files of shares |
+//! | `images` | Fetching, importing and deleting images |
+//!
+//! `simulated` is a host that boots no VM, and `doctor` checks whether a machine can pass GPUs through.
 
+mod bounded_log;
 mod capacity;
+mod command;
+mod data_dir;
 mod doctor;
 mod gpu;
 mod helpers;
+mod host_memory;
+mod images;
 mod keeper;
-mod library;
 mod link;
 mod local;
 mod membership;
 mod net;
 mod platform;
+mod process;
+mod qemu_version;
+mod records;
 mod reports;
-mod run;
 mod share;
 mod simulated;
-mod storage;
-mod stored;
 mod stores;
 mod streams;
+mod sysfs;
 mod vm;
 mod vmm;
 
@@ -26,19 +46,19 @@ pub use doctor::{Diagnosis, Verdict, diagnose, write_bundle};
 pub use gpu::cards::{GpuWish, Gpus, Hygiene};
 pub use gpu::survey::{Finding, Leeway};
 pub use helpers::run_if_helper;
-pub use keeper::find_virtiofsd;
 pub use link::{Backend, serve};
 pub use local::{LocalConfig, LocalHost};
 pub use membership::{Candidate, Membership};
 pub use net::{NetConfig, NetMode};
 pub use platform::{Platform, Rules, is_shutting_down};
+pub use share::virtiofsd::find_virtiofsd;
 pub use simulated::{HostRow, Row, Sheet, SimulatedHost, parse_fleet, read_hosts};
-pub use vmm::{Accel, Kind as VmmKind, Share};
+pub use vmm::{Accel, Share, VmmKind};
 
-/// What reads tenants' bytes, for the fuzzer.
+/// The functions that parse tenants' bytes. They are public so that the fuzzer can call them.
 pub mod parsers {
-    pub use crate::library::inspect::{firmware, qcow2_mib};
-    pub use crate::storage::checked_size;
+    pub use crate::data_dir::checked_size;
+    pub use crate::images::inspect::{firmware, qcow2_mib};
     pub use crate::vm::agent::session;
     pub use crate::vm::job_log::next_outputs;
 }

@@ -15,21 +15,19 @@ use gpucloud_common::ids::{self, HostId, VmId};
 use gpucloud_images::Cache;
 use tokio::sync::watch;
 
+use crate::data_dir::DataDir;
 use crate::gpu::cards::{Cards, Hygiene};
-use crate::gpu::survey::Form;
-use crate::gpu::sysfs;
-use crate::library::{Library, intake};
-use crate::membership::Uplink;
+use crate::gpu::survey::CardType;
+use crate::images::{ImageStore, intake};
+use crate::membership::ControllerClient;
 use crate::net::Networks;
+use crate::records::VmRecord;
 use crate::reports::Reports;
-use crate::share::watch::Filesystems;
-use crate::storage::Storage;
-use crate::stored::Record;
-use crate::stores::{self, Workers};
+use crate::share::monitor::FilesystemMonitor;
+use crate::stores::{self, StorageWorkers};
 use crate::streams::Duplex;
-use crate::vm::{Facilities, Handle, RecordOrDamage, ScrubVms, Vm, load_record};
-use crate::vmm::memory;
-use crate::{Backend, Gpus, NetConfig, Platform, Rules, capacity};
+use crate::vm::{HostServices, RecordOrDamage, ScrubVms, VmHandle, VmTask, load_record};
+use crate::{Backend, Gpus, NetConfig, Platform, Rules, capacity, host_memory, sysfs};
 
 const IMAGE_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -47,10 +45,10 @@ pub struct LocalHost {
     id: HostId,
     /// Without its images and GPUs, which change.
     inventory: Inventory,
-    pub(crate) facilities: Arc<Facilities>,
-    vms: Mutex<HashMap<VmId, Handle>>,
-    pub(crate) workers: Workers,
-    filesystems: Filesystems,
+    pub(crate) services: Arc<HostServices>,
+    vms: Mutex<HashMap<VmId, VmHandle>>,
+    pub(crate) workers: StorageWorkers,
+    filesystems: FilesystemMonitor,
 }
 
 impl LocalHost {
@@ -60,9 +58,11 @@ impl LocalHost {
         for (vm, _) in recovered {
             tokio::spawn(vm.run());
         }
-        let facilities = host.facilities.clone();
-        tokio::spawn(capacity::report_vitals(directory.to_owned(), facilities.cards.health.clone()));
-        tokio::spawn(async move { tokio::join!(facilities.networks.tend(), facilities.images.tend()) });
+        let services = host.services.clone();
+        tokio::spawn(capacity::report_vitals(directory.to_owned(), services.cards.health.clone()));
+        tokio::spawn(async move {
+            tokio::join!(services.networks.run_reconcile_loop(), services.images.run_background_tasks())
+        });
         Ok(host)
     }
 
@@ -71,7 +71,7 @@ impl LocalHost {
         // Nothing is launched, and each record says how its own run was set up.
         let idle = LocalConfig {
             name: String::new(),
-            gpus: Gpus::to_give_back(directory)?,
+            gpus: Gpus::load_for_shutdown(directory)?,
             hygiene: Hygiene { scrub: true, required: Cleaned::Reset },
             platform: Platform::idle(),
             rules: Rules { boot_timeout: Duration::from_secs(3600), ..Rules::default() },
@@ -80,23 +80,24 @@ impl LocalHost {
         };
         let (host, recovered) = Self::recover(directory, idle).await?;
         let were_running = join_all(recovered.into_iter().map(|(vm, handle)| vm.shut_down(handle))).await;
-        host.facilities.cards.until_idle().await;
+        host.services.cards.wait_until_idle().await;
         Ok(were_running.into_iter().filter(|was_running| *was_running).count())
     }
 
-    async fn recover(directory: &Path, config: LocalConfig) -> Result<(Self, Vec<(Vm, Handle)>)> {
-        let storage = Storage::open(directory)?;
+    async fn recover(directory: &Path, config: LocalConfig) -> Result<(Self, Vec<(VmTask, VmHandle)>)> {
+        let data_dir = DataDir::open(directory)?;
         let id = load_or_create_id(&directory.join("id"))?;
-        let load = |id: VmId| Ok((load_record(&storage.vm_dir(&id))?, id));
-        let records: Vec<_> = storage.vm_ids()?.into_iter().map(load).collect::<Result<_>>()?;
+        let load = |id: VmId| Ok((load_record(&data_dir.vm_dir(&id))?, id));
+        let records: Vec<_> = data_dir.vm_ids()?.into_iter().map(load).collect::<Result<_>>()?;
         let may_run = |record: &RecordOrDamage| record.as_ref().ok().is_none_or(|record| record.active.is_some());
         let holders: Vec<_> = records.iter().filter(|(record, _)| may_run(record)).map(|(_, id)| id.clone()).collect();
-        intake::clean_up(&storage)?;
-        let (images, platform) = (Arc::new(Library::new(config.images, storage.clone())), config.platform);
-        let real_gpus = config.gpus.offered().filter(|card| card.form != Form::Emulated).count();
-        let scrub_vms = ScrubVms::new(&storage, &images, &platform, config.rules.boot_timeout, real_gpus).await?;
+        intake::clean_up(&data_dir)?;
+        let images = Arc::new(ImageStore::new(config.images, data_dir.clone()));
+        let platform = config.platform;
+        let real_gpus = config.gpus.offered().filter(|card| card.card_type != CardType::Emulated).count();
+        let scrub_vms = ScrubVms::new(&data_dir, &images, &platform, config.rules.boot_timeout, real_gpus).await?;
         let findings = config.gpus.findings.clone();
-        let cards = Cards::start(directory, config.gpus, config.hygiene, scrub_vms, &holders).await?;
+        let cards = Cards::start(directory, config.gpus, config.hygiene, Box::new(scrub_vms), &holders).await?;
 
         let mut inventory = Inventory {
             name: config.name,
@@ -113,11 +114,11 @@ impl LocalHost {
             ..Inventory::default()
         };
         let is_emulated = inventory.gpus.iter().any(|gpu| gpu.kind() == Kind::Emulated);
-        let machine = capacity::measure(storage.room_for_disks_mib()?);
-        capacity::offer(machine, memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
-        let facilities = Arc::new(Facilities {
+        let machine = capacity::measure_machine(data_dir.room_for_disks_mib()?);
+        capacity::fill_in_sizes(machine, host_memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
+        let services = Arc::new(HostServices {
             images,
-            storage,
+            data_dir,
             networks: Networks::new(id.clone(), directory, config.net).await?,
             platform,
             rules: config.rules,
@@ -125,22 +126,23 @@ impl LocalHost {
             runs: Mutex::default(),
             reports: Reports::default(),
         });
-        let (mut recovered, mut handles) = (Vec::new(), HashMap::new());
+        let mut recovered = Vec::new();
+        let mut handles = HashMap::new();
         for (record, id) in records {
-            let (mut vm, handle) = Vm::new(&facilities, id.clone());
+            let (mut vm, handle) = VmTask::new(&services, id.clone());
             vm.recover(record).await?;
             handles.insert(id, handle.clone());
             recovered.push((vm, handle));
         }
         let (workers, filesystems) = Default::default();
-        Ok((Self { id, inventory, facilities, vms: handles.into(), workers, filesystems }, recovered))
+        Ok((Self { id, inventory, services, vms: handles.into(), workers, filesystems }, recovered))
     }
 
-    fn handle_of(&self, id: &str) -> Handle {
+    fn get_or_spawn_vm(&self, id: &str) -> VmHandle {
         let mut vms = self.vms.lock().unwrap();
-        vms.retain(|_, handle| !handle.is_gone());
+        vms.retain(|_, handle| !handle.is_deleted());
         let start = |id: &VmId| {
-            let (vm, handle) = Vm::new(&self.facilities, id.clone());
+            let (vm, handle) = VmTask::new(&self.services, id.clone());
             tokio::spawn(vm.load_and_run());
             handle
         };
@@ -149,10 +151,10 @@ impl LocalHost {
 
     /// Of one that belongs to another host now.
     pub(crate) async fn discard_vm(&self, id: &str) -> Result<()> {
-        ensure!(Record::load_in(&self.facilities.storage.dir_of(id))?.active.is_none(), "the VM runs on this host");
-        let handle = self.handle_of(id);
-        handle.order(VmOrder { goal: vm_order::Goal::Delete.into(), ..VmOrder::default() });
-        handle.until_gone().await;
+        ensure!(VmRecord::load_in(&self.services.data_dir.dir_of(id))?.active.is_none(), "the VM runs on this host");
+        let handle = self.get_or_spawn_vm(id);
+        handle.send_order(VmOrder { goal: vm_order::Goal::Delete.into(), ..VmOrder::default() });
+        handle.wait_until_deleted().await;
         Ok(())
     }
 }
@@ -169,43 +171,44 @@ impl Backend for LocalHost {
     }
 
     fn inventory(&self) -> Inventory {
-        let (gpus, models) = self.facilities.cards.inventory();
-        let (images, (built_images, blobs)) = (self.facilities.images.cache.names(), self.facilities.images.offer());
+        let (gpus, models) = self.services.cards.inventory();
+        let images = self.services.images.cache.names();
+        let (built_images, blobs) = self.services.images.inventory();
         let mut inventory = Inventory { gpus, models, images, built_images, blobs, ..self.inventory.clone() };
-        self.facilities.networks.describe(&mut inventory);
+        self.services.networks.fill_in_inventory(&mut inventory);
         inventory.filesystems = self.filesystems.sightings();
         inventory
     }
 
-    async fn locate(&self, controllers: Vec<String>) {
-        self.facilities.networks.locate(controllers).await;
+    async fn detect_address(&self, controllers: Vec<String>) {
+        self.services.networks.detect_address(controllers).await;
     }
 
-    fn ensure_networks(&self, networks: Vec<Network>, is_whole: bool) {
-        self.facilities.networks.order(networks, is_whole);
+    fn ensure_networks(&self, networks: Vec<Network>, is_full_list: bool) {
+        self.services.networks.set_wanted(networks, is_full_list);
     }
 
-    async fn inventory_change(&self, known: &Inventory) {
-        let mut cards = self.facilities.cards.changes();
+    async fn wait_for_inventory_change(&self, known: &Inventory) {
+        let mut cards = self.services.cards.changes();
         while self.inventory() == *known {
             tokio::time::timeout(IMAGE_SCAN_INTERVAL, cards.changed()).await.ok();
         }
     }
 
     fn reports(&self) -> &Reports {
-        &self.facilities.reports
+        &self.services.reports
     }
 
     fn health(&self) -> Option<watch::Receiver<HealthReport>> {
-        Some(self.facilities.cards.health.subscribe())
+        Some(self.services.cards.health.subscribe())
     }
 
-    fn ensure(self: &Arc<Self>, order: VmOrder) {
-        self.handle_of(&order.id).order(order);
+    fn ensure_vm(self: &Arc<Self>, order: VmOrder) {
+        self.get_or_spawn_vm(&order.id).send_order(order);
     }
 
-    fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, is_whole: bool) {
-        self.workers.ensure(self, orders, is_whole);
+    fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, is_full_list: bool) {
+        self.workers.ensure(self, orders, is_full_list);
     }
 
     fn watch_filesystems(&self, filesystems: Vec<Filesystem>) {
@@ -215,39 +218,39 @@ impl Backend for LocalHost {
     }
 
     async fn ensure_gpus(&self, orders: Vec<GpuOrder>) {
-        let cards = self.facilities.cards.clone();
+        let cards = self.services.cards.clone();
         // In a task, so that a link that breaks cannot cut a change to the ledger short.
-        tokio::spawn(async move { cards.obey(&orders).await }).await.ok();
+        tokio::spawn(async move { cards.apply_orders(&orders).await }).await.ok();
     }
 
     fn holdings(&self) -> Result<Option<Holdings>> {
-        let storage = &self.facilities.storage;
+        let data_dir = &self.services.data_dir;
         let holding = |id: VmId| {
-            let record = load_record(&storage.vm_dir(&id))?.unwrap_or_default();
+            let record = load_record(&data_dir.vm_dir(&id))?.unwrap_or_default();
             let order = VmOrder { id: id.to_string(), run: record.run, ..record.order.unwrap_or_default() };
             Ok(Holding { order: Some(order), active: record.active.is_some() })
         };
-        let vms = storage.vm_ids()?.into_iter().map(holding).collect::<Result<_>>()?;
-        Ok(Some(Holdings { vms, stores: stores::disk::holdings(storage)? }))
+        let vms = data_dir.vm_ids()?.into_iter().map(holding).collect::<Result<_>>()?;
+        Ok(Some(Holdings { vms, stores: stores::disk::holdings(data_dir)? }))
     }
 
-    fn supply(&self, uplink: &Uplink, stock: Option<Stock>) {
-        self.facilities.images.reach_through(uplink.clone());
-        stock.into_iter().for_each(|stock| self.facilities.images.follow(stock));
+    fn update_images(&self, controller: &ControllerClient, stock: Option<Stock>) {
+        self.services.images.set_client(controller.clone());
+        stock.into_iter().for_each(|stock| self.services.images.set_plan(stock));
     }
 
-    async fn open(&self, open: &Open) -> Result<Duplex> {
+    async fn open_stream(&self, open: &Open) -> Result<Duplex> {
         if let Some(range) = &open.blob {
-            return self.facilities.images.read(range).await;
+            return self.services.images.read(range).await;
         }
         if let Some(range) = &open.disk {
-            return Ok(stores::send(self.facilities.storage.clone(), range.clone()));
+            return Ok(stores::send(self.services.data_dir.clone(), range.clone()));
         }
         if let Some(dial) = &open.dial {
-            return self.facilities.networks.dial(dial).await;
+            return self.services.networks.dial(dial).await;
         }
         if let Some(header) = &open.upload {
-            return Ok(intake::upload(self.facilities.clone(), header.clone()));
+            return Ok(self.services.intake().upload(header.clone()));
         }
         let handle = self.vms.lock().unwrap().get(&(&open.vm_id).into()).cloned();
         handle.context("its host does not have this VM")?.open(open).await

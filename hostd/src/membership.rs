@@ -17,7 +17,7 @@ use gpucloud_common::node::{HOST_HEADER, NodeKey, PROTOCOL_HEADER, PROTOCOLS, Pr
 use tokio::time::Instant;
 use tonic::Status;
 
-use crate::stored::MembershipFile;
+use crate::records::MembershipFile;
 
 const MAX_GIVEN_ENDPOINTS: usize = 16;
 
@@ -117,11 +117,11 @@ impl Membership {
     }
 
     /// It is on disk before any order of that epoch is obeyed.
-    pub(crate) fn enter_epoch(&self, epoch: u64) -> Result<()> {
+    pub(crate) fn advance_epoch(&self, epoch: u64) -> Result<()> {
         self.change(|file| file.epoch = file.epoch.max(epoch))
     }
 
-    pub(crate) fn learn(&self, controllers: Vec<String>) {
+    pub(crate) fn remember_controllers(&self, controllers: Vec<String>) {
         self.dialer.learn(controllers.iter().map(String::as_str));
         if let Err(error) = self.change(|file| file.learned_endpoints = controllers) {
             tracing::warn!("cannot remember where the controllers are: {error:#}");
@@ -150,7 +150,8 @@ impl Membership {
 
     /// The certificate is not stored, and is asked for without one. So a host may be off for any length of time.
     async fn renew_if_due(&self) -> Result<(), Status> {
-        let (mut renew_at, certificate) = (self.renew_at.lock().await, &self.dialer.credentials.certificate);
+        let mut renew_at = self.renew_at.lock().await;
+        let certificate = &self.dialer.credentials.certificate;
         if renew_at.is_some_and(|at| Instant::now() < at) && certificate.get().is_some() {
             return Ok(());
         }
@@ -159,7 +160,8 @@ impl Membership {
             let anonymous = Credentials::with_trust(self.dialer.credentials.trust.clone());
             (Dialer::new(network.clone(), anonymous, self.dialer.endpoints()), key.clone())
         };
-        let (client, public_key) = (Client::for_node(dialer, self.protocols), key.public().to_vec());
+        let client = Client::for_node(dialer, self.protocols);
+        let public_key = key.public().to_vec();
         let issued = call!(client, NodeServiceClient.certify, CertifyRequest { public_key }).await?;
         certificate.set(vec![issued.certificate], &key).map_err(|error| Status::internal(error.to_string()))?;
         *renew_at = Instant::now().checked_add(Duration::from_millis(issued.renew_after_ms));
@@ -170,23 +172,24 @@ impl Membership {
 
 /// One host's way to the controllers.
 #[derive(Clone)]
-pub struct Uplink {
+pub struct ControllerClient {
     pub(crate) membership: Arc<Membership>,
     pub(crate) host: HostId,
 }
 
-impl Uplink {
+impl ControllerClient {
     /// On a new connection. Also returns where that leads.
     pub(crate) async fn dial(&self, purpose: Purpose) -> Result<(LinkServiceClient<Channel>, String), Status> {
         self.membership.renew_if_due().await?;
         let channel = self.membership.dialer.connect(purpose).await?;
-        let (endpoint, protocols) = (channel.endpoint().to_owned(), self.membership.protocols.to_string());
+        let endpoint = channel.endpoint().to_owned();
+        let protocols = self.membership.protocols.to_string();
         let channel = channel.with_header(HOST_HEADER, self.host.as_str()).with_header(PROTOCOL_HEADER, &protocols);
         Ok((LinkServiceClient::new(channel).max_decoding_message_size(usize::MAX), endpoint))
     }
 
     /// After a call to `endpoint` has failed.
-    pub(crate) fn distrust(&self, endpoint: &str, cause: &str) {
+    pub(crate) fn note_failure(&self, endpoint: &str, cause: &str) {
         self.membership.dialer.avoid(endpoint);
         // The controller's clock has jumped, or this machine was suspended and its own stood still.
         if cause.contains("alert") {

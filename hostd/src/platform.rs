@@ -6,12 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::v1::manifest::Firmware;
 
-use crate::gpu::cards::Taken;
-use crate::gpu::survey::Form;
-use crate::keeper::{self, cgroup, jail};
-use crate::stored::PinnedImage;
-use crate::vmm::{Accel, Choice, Kind, Share, UEFI_FIRMWARE, memory};
-use crate::{Gpus, NetMode};
+use crate::gpu::cards::VmCard;
+use crate::gpu::survey::CardType;
+use crate::records::PinnedImage;
+use crate::vmm::{Accel, SelectedVmm, Share, UEFI_FIRMWARE, VmmKind, cgroup, jail};
+use crate::{Gpus, NetMode, host_memory};
 
 /// The operator's rules for each VM.
 #[derive(Default)]
@@ -25,9 +24,9 @@ pub struct Rules {
 
 #[derive(Clone)]
 pub struct Platform {
-    pub(crate) vmm: Choice,
+    pub(crate) vmm: SelectedVmm,
     /// It runs scrub VMs, and the VMs that `vmm` cannot serve.
-    pub(crate) qemu: Option<Choice>,
+    pub(crate) qemu: Option<SelectedVmm>,
     pub(crate) accel: Accel,
     pub(crate) net: NetMode,
     /// Each VMM gets a user and a view of the files of its own.
@@ -38,18 +37,21 @@ pub struct Platform {
 impl Platform {
     /// Checks that this machine can run VMs so, and chooses where the operator did not. It changes nothing.
     pub fn probe(
-        vmm: Option<Kind>,
+        vmm: Option<VmmKind>,
         accel: Option<Accel>,
         net: Option<NetMode>,
         gpus: &Gpus,
         rules: &Rules,
     ) -> Result<Self> {
-        let (accel, net) = (Accel::resolve(accel)?, NetMode::resolve(net)?);
+        let accel = Accel::resolve(accel)?;
+        let net = NetMode::resolve(net)?;
         let cards: Vec<_> = gpus.offered().collect();
-        let vmm = Choice::resolve(vmm, accel, net, &cards)?;
+        let vmm = SelectedVmm::resolve(vmm, accel, net, &cards)?;
         let is_root = rustix::process::geteuid().is_root();
         let has_jails = match jail::probe().context("VMMs cannot be given users and mounts of their own here") {
-            Err(error) if vmm.kind == Kind::Libvirt || cards.iter().any(|card| card.form != Form::Emulated) => {
+            Err(error)
+                if vmm.kind == VmmKind::Libvirt || cards.iter().any(|card| card.card_type != CardType::Emulated) =>
+            {
                 return Err(error);
             }
             Err(error) if is_root => {
@@ -60,25 +62,26 @@ impl Platform {
         };
         if !rules.shares.is_empty() {
             ensure!(has_jails, "--host-share needs root");
-            keeper::find_virtiofsd().context("--host-share")?;
+            crate::find_virtiofsd().context("--host-share")?;
         }
-        let qemu = Choice::resolve(Some(Kind::Qemu), accel, net, &cards).ok();
+        let qemu = SelectedVmm::resolve(Some(VmmKind::Qemu), accel, net, &cards).ok();
         Ok(Self { vmm, qemu, accel, net, has_jails, has_limits: has_jails && cgroup::is_available() })
     }
 
     /// For a host that launches nothing.
     pub(crate) fn idle() -> Self {
-        let vmm = Choice { kind: Kind::Qemu, program: PathBuf::new(), reason: String::new(), has_cliques: false };
+        let vmm =
+            SelectedVmm { kind: VmmKind::Qemu, program: PathBuf::new(), reason: String::new(), has_cliques: false };
         Self { vmm, qemu: None, accel: Accel::Tcg, net: NetMode::User, has_jails: false, has_limits: false }
     }
 
     /// The host's VMM if that can serve such a VM, and else QEMU.
-    pub(crate) fn vmm_for(&self, image: &PinnedImage, cards: &[Taken], memory_mib: u32) -> Result<&Choice> {
-        let obstacle = if image.is_imported() && self.vmm.kind != Kind::Qemu {
+    pub(crate) fn vmm_for(&self, image: &PinnedImage, cards: &[VmCard], memory_mib: u32) -> Result<&SelectedVmm> {
+        let obstacle = if image.is_imported() && self.vmm.kind != VmmKind::Qemu {
             Some("boots no imported image".to_owned())
         } else {
             let for_card = cards.iter().find_map(|taken| self.vmm.kind.obstacle_for_card(&taken.card));
-            for_card.or(self.vmm.kind.obstacle_for_memory(memory_mib, memory::is_amd_cpu()))
+            for_card.or(self.vmm.kind.obstacle_for_memory(memory_mib, host_memory::is_amd_cpu()))
         };
         let Some(obstacle) = obstacle else { return Ok(&self.vmm) };
         let obstacle = format!("{} {obstacle}", self.vmm.kind.name());
@@ -94,7 +97,7 @@ impl Platform {
     pub(crate) fn confinement(&self) -> String {
         let identity = match (self.has_jails, self.vmm.kind) {
             (false, _) => "the daemon's user",
-            (true, Kind::Libvirt) => "own user, own devices",
+            (true, VmmKind::Libvirt) => "own user, own devices",
             (true, _) => "own user, own devices, own files",
         };
         format!("{identity}, seccomp, {}", if self.has_limits { "memory and CPU limits" } else { "no cgroup limits" })

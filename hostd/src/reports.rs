@@ -10,44 +10,44 @@ use tokio::sync::Notify;
 
 #[derive(Default)]
 pub struct Reports {
-    book: Mutex<Book>,
-    posted: Notify,
+    queue: Mutex<Queue>,
+    has_news: Notify,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Subject {
+enum ReportKey {
     Vm(String),
     Storage(String),
 }
 
 #[derive(Default)]
-struct Book {
-    latest: BTreeMap<Subject, Body>,
-    unsent: BTreeSet<Subject>,
+struct Queue {
+    latest: BTreeMap<ReportKey, Body>,
+    unsent: BTreeSet<ReportKey>,
 }
 
 impl Reports {
-    pub(crate) fn post(&self, report: VmReport) {
-        self.enter(Subject::Vm(report.id.clone()), Body::Report(report));
+    pub(crate) fn send_vm(&self, report: VmReport) {
+        self.insert(ReportKey::Vm(report.id.clone()), Body::Report(report));
     }
 
-    pub(crate) fn post_storage(&self, report: StorageReport) {
-        self.enter(Subject::Storage(report.id.clone()), Body::Storage(report));
+    pub(crate) fn send_storage(&self, report: StorageReport) {
+        self.insert(ReportKey::Storage(report.id.clone()), Body::Storage(report));
     }
 
-    fn enter(&self, subject: Subject, report: Body) {
-        let mut book = self.book.lock().unwrap();
-        if book.latest.get(&subject) != Some(&report) {
-            book.unsent.insert(subject.clone());
-            book.latest.insert(subject, report);
-            self.posted.notify_one();
+    fn insert(&self, key: ReportKey, report: Body) {
+        let mut queue = self.queue.lock().unwrap();
+        if queue.latest.get(&key) != Some(&report) {
+            queue.unsent.insert(key.clone());
+            queue.latest.insert(key, report);
+            self.has_news.notify_one();
         }
     }
 
     /// For a new link: the last one may have lost some.
     pub(crate) fn resend_all(&self) {
-        let mut book = self.book.lock().unwrap();
-        book.unsent = book.latest.keys().cloned().collect();
+        let mut queue = self.queue.lock().unwrap();
+        queue.unsent = queue.latest.keys().cloned().collect();
     }
 
     pub(crate) async fn next(&self) -> Body {
@@ -55,17 +55,17 @@ impl Reports {
             if let Some(report) = self.take() {
                 return report;
             }
-            self.posted.notified().await;
+            self.has_news.notified().await;
         }
     }
 
     fn take(&self) -> Option<Body> {
-        let mut book = self.book.lock().unwrap();
-        let subject = book.unsent.pop_first()?;
+        let mut queue = self.queue.lock().unwrap();
+        let key = queue.unsent.pop_first()?;
         // If word of a deletion or of finished work is lost, the controller orders it again.
-        match book.latest.get(&subject)? {
-            Body::Report(report) if report.phase() == Phase::Deleted => book.latest.remove(&subject),
-            Body::Storage(report) if report.has_ended => book.latest.remove(&subject),
+        match queue.latest.get(&key)? {
+            Body::Report(report) if report.phase() == Phase::Deleted => queue.latest.remove(&key),
+            Body::Storage(report) if report.has_ended => queue.latest.remove(&key),
             report => Some(report.clone()),
         }
     }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Backend;
-use crate::membership::Uplink;
+use crate::membership::ControllerClient;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -38,24 +38,24 @@ impl Duplex {
         Self { reader: self.reader.inspect(move |_| _ = &held).boxed(), ..self }
     }
 
-    pub(crate) fn of_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
-        Self::answering(tokio::io::sink(), messages)
+    pub(crate) fn from_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
+        Self::from_parts(tokio::io::sink(), messages)
     }
 
-    pub(crate) fn answering(writer: impl AsyncWrite + Send + 'static, messages: mpsc::Receiver<Vec<u8>>) -> Self {
+    pub(crate) fn from_parts(writer: impl AsyncWrite + Send + 'static, messages: mpsc::Receiver<Vec<u8>>) -> Self {
         Self { reader: ReceiverStream::new(messages).map(Ok).boxed(), writer: Box::pin(writer) }
     }
 }
 
-pub(crate) async fn attach(backend: Arc<impl Backend>, uplink: Uplink, open: Open) {
+pub(crate) async fn attach(backend: Arc<impl Backend>, controller: ControllerClient, open: Open) {
     let vm = open.vm_id.clone();
-    if let Err(error) = relay(&*backend, &uplink, open).await {
+    if let Err(error) = relay(&*backend, &controller, open).await {
         tracing::debug!(%vm, "a stream ended: {error:#}");
     }
 }
 
-async fn relay(backend: &impl Backend, uplink: &Uplink, open: Open) -> Result<()> {
-    let (opened, dialled) = tokio::join!(backend.open(&open), uplink.dial(Purpose::Bulk));
+async fn relay(backend: &impl Backend, controller: &ControllerClient, open: Open) -> Result<()> {
+    let (opened, dialled) = tokio::join!(backend.open_stream(&open), controller.dial(Purpose::Bulk));
     let error = opened.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
     let (outbox, messages) = mpsc::channel(4);
     outbox.send(AttachRequest { ticket: open.ticket, error, data: Vec::new() }).await?;

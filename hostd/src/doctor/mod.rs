@@ -2,7 +2,7 @@
 
 mod bundle;
 mod setup;
-mod subject;
+mod target;
 
 use std::path::Path;
 
@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::host;
 use serde::Serialize;
-use subject::Subject;
 
+use self::target::Target;
 use crate::gpu::survey::{Card, Finding, Leeway, Survey, finding};
-use crate::gpu::sysfs;
+use crate::sysfs;
 
 #[derive(Serialize)]
 pub struct Diagnosis {
@@ -42,9 +42,9 @@ pub struct Verdict {
 
 /// Judges `copy`, which is a copy of /sys or a bundle, or else this machine.
 pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Diagnosis> {
-    let subject = Subject::open(copy, catalogue, leeway)?;
-    let mut survey = Survey::of(&subject.machine, &subject.catalogue, subject.leeway, &[], |_| {})?;
-    if let Some(setup) = &subject.setup {
+    let target = Target::open(copy, catalogue, leeway)?;
+    let mut survey = Survey::of(&target.machine, &target.catalogue, target.leeway, &[], |_| {})?;
+    if let Some(setup) = &target.setup {
         setup.check(&mut survey);
     }
     if survey.cards.is_empty() {
@@ -75,8 +75,8 @@ pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> R
 
 /// Writes a bundle to `file`, from which [`diagnose`] gives the verdicts that it gives with these arguments.
 pub fn write_bundle(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway, file: &Path) -> Result<()> {
-    let subject = Subject::open(copy, catalogue, leeway)?;
-    bundle::write(&subject, file).with_context(|| format!("cannot write the bundle {}", file.display()))
+    let target = Target::open(copy, catalogue, leeway)?;
+    bundle::write(&target, file).with_context(|| format!("cannot write the bundle {}", file.display()))
 }
 
 impl Survey {

@@ -10,19 +10,19 @@ use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::survey::{Finding, Survey, finding};
-use crate::gpu::sysfs;
-use crate::vmm::{Accel, cloud_hypervisor, memory};
+use crate::vmm::{Accel, cloud_hypervisor};
+use crate::{host_memory, sysfs};
 
 /// Each program comes with the Debian package that has it.
-type Tool = (&'static str, &'static str);
-const NEEDED: [Tool; 3] = [("qemu-img", "qemu-utils"), ("ip", "iproute2"), ("nft", "nftables")];
-const QEMU: Tool = ("qemu-system-x86_64", "qemu-system-x86");
-const USEFUL: [Tool; 3] = [("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("wg", "wireguard-tools")];
+type RequiredTool = (&'static str, &'static str);
+const NEEDED: [RequiredTool; 3] = [("qemu-img", "qemu-utils"), ("ip", "iproute2"), ("nft", "nftables")];
+const QEMU: RequiredTool = ("qemu-system-x86_64", "qemu-system-x86");
+const USEFUL: [RequiredTool; 3] = [("mmdebstrap", "mmdebstrap"), ("mke2fs", "e2fsprogs"), ("wg", "wireguard-tools")];
 
 /// These facts are gathered first and judged afterwards, so that a bundle can carry them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Setup {
+pub struct HostSetup {
     kvm_obstacle: Option<Finding>,
     has_cloud_hypervisor: bool,
     missing_programs: BTreeSet<String>,
@@ -32,7 +32,7 @@ pub struct Setup {
     is_root: bool,
 }
 
-impl Setup {
+impl HostSetup {
     pub fn gather() -> Self {
         let kvm_obstacle = Accel::kvm_obstacle();
         let is_root = rustix::process::geteuid().is_root();
@@ -42,7 +42,7 @@ impl Setup {
             kvm_obstacle,
             missing_programs: programs.filter(|program| find_program(program).is_none()).map(String::from).collect(),
             low_memlock_mib: if is_root { low_memlock_mib() } else { None },
-            hugepages_mib: memory::pool_mib(Path::new(sysfs::ROOT)),
+            hugepages_mib: host_memory::pool_mib(Path::new(sysfs::ROOT)),
             is_root,
         }
     }
@@ -75,7 +75,7 @@ impl Setup {
         }
     }
 
-    fn if_missing(&self, (program, package): Tool) -> Option<Finding> {
+    fn if_missing(&self, (program, package): RequiredTool) -> Option<Finding> {
         let install = format!("Install it: sudo apt-get install {package}");
         self.missing_programs.contains(program).then(|| finding(format!("{program} is missing"), install))
     }
@@ -88,5 +88,5 @@ fn low_memlock_mib() -> Option<u32> {
         return None;
     }
     let limit_mib = u32::try_from(getrlimit(Resource::Memlock).maximum? >> 20).ok()?;
-    (limit_mib < crate::capacity::measure(0).memory_mib).then_some(limit_mib)
+    (limit_mib < crate::capacity::measure_machine(0).memory_mib).then_some(limit_mib)
 }

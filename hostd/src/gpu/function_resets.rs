@@ -8,7 +8,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::sysfs::value;
+use crate::sysfs::value;
 
 /// The file in sysfs that lists a function's kinds of reset. Linux has it from 5.15 on.
 pub const RESET_METHOD: &str = "reset_method";
@@ -33,11 +33,11 @@ pub fn restore(function: &Path, methods: &str) {
 }
 
 /// Function resets stay off until this is dropped. A guest can then reset its card again, as a change of MIG mode needs.
-pub struct Suspension {
+pub struct ResetsDisabled {
     previous_methods: Vec<(PathBuf, String)>,
 }
 
-impl Suspension {
+impl ResetsDisabled {
     pub fn of<'a>(functions: impl IntoIterator<Item = &'a PathBuf>) -> Self {
         let mut previous_methods = Vec::new();
         for function in functions {
@@ -48,7 +48,7 @@ impl Suspension {
     }
 }
 
-impl Drop for Suspension {
+impl Drop for ResetsDisabled {
     fn drop(&mut self) {
         for (function, methods) in &self.previous_methods {
             restore(function, methods);

@@ -5,89 +5,75 @@
 //! `console.sock` in the VM's directory.
 //! SIGTERM makes it kill the VMM, and SIGWINCH, which is harmless before it is handled, presses the power button.
 
-pub mod bays;
-pub mod cgroup;
-pub mod dns;
-pub mod jail;
-pub mod log;
 mod relay;
-mod resets;
-pub mod shares;
-pub mod stage;
+mod shares;
+pub mod volumes;
 
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stage::Stage;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-pub use self::shares::find_virtiofsd;
-use crate::vmm::{self, Machine, Nic, Vmm};
-
-/// Files in a VM's directory.
-pub const MACHINE: &str = "machine.json";
-pub const AGENT_SOCKET: &str = "agent.sock";
-pub const CONSOLE_SOCKET: &str = "console.sock";
-pub const CONSOLE_LOG: &str = "console.log";
-/// Left when the VMM has ended by itself and cleanly, for a daemon that was not there to see it.
-pub const POWERED_OFF: &str = "powered-off";
-pub const VMM_LOG: &str = "vmm.log";
-/// With user networking, the loopback port that leads to the guest's SSH.
-pub const SSH_PORT: &str = "ssh.port";
+use crate::data_dir::{AGENT_SOCKET, POWERED_OFF_FILE, VM_CONFIG_FILE};
+use crate::net::{Nic, dns};
+use crate::vmm::sandbox::Sandbox;
+use crate::vmm::{self, VmConfig, Vmm, cgroup, resets};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
-const ERRAND_PATIENCE: Duration = Duration::from_secs(30);
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const VMM_CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const CONSOLE_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs in the VM's directory, and in its tenant's network namespace. Fails unless the VMM ended cleanly.
 pub fn main() -> Result<()> {
-    let machine: Machine = serde_json::from_slice(&fs::read(MACHINE)?)?;
-    if machine.has_limits {
-        cgroup::enter(&machine).context("cannot set its limits")?;
+    let config: VmConfig = serde_json::from_slice(&fs::read(VM_CONFIG_FILE)?)?;
+    if config.has_limits {
+        cgroup::enter(&config).context("cannot set its limits")?;
     }
-    let stage = Stage::build(&machine).context("cannot confine its VMM")?;
+    let sandbox = Sandbox::build(&config).context("cannot confine its VMM")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(keep(&machine, &stage));
+    let outcome = runtime.block_on(keep(&config, &sandbox));
     runtime.shutdown_background();
-    outcome.and(vmm::clean_up(machine.kind, &machine.id))
+    outcome.and(vmm::clean_up(config.kind, &config.id))
 }
 
-async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
-    let (mut terminate, mut button) = (signal(SignalKind::terminate())?, signal(SignalKind::window_change())?);
+async fn keep(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut button = signal(SignalKind::window_change())?;
     let console = relay::Console::open()?;
-    let (agent, wishes) = (relay::listen(Path::new(AGENT_SOCKET))?, relay::listen(Path::new(bays::SOCKET))?);
-    if let Nic::Taps { names, .. } = &machine.nic {
+    let agent = relay::listen(Path::new(AGENT_SOCKET))?;
+    let wishes = relay::listen(Path::new(volumes::SOCKET))?;
+    if let Nic::Taps { names, .. } = &config.nic {
         dns::serve(names).context("cannot serve its network's names")?;
     }
-    shares::serve(machine, stage)?;
-    let suspension = resets::suspend_function_resets(&machine.layout);
-    let vmm: Box<dyn Vmm> = vmm::launch(machine, stage).await?;
+    shares::serve(config, sandbox)?;
+    let suspension = resets::suspend_function_resets(&config.layout);
+    let vmm: Box<dyn Vmm> = vmm::launch(config, sandbox).await?;
     let recording = async {
-        let first = stage.await_socket(vmm::SERIAL_SOCKET).await;
+        let first = sandbox.wait_for_socket(vmm::SERIAL_SOCKET).await;
         let boot = async {
             let booted = vmm.boot().await;
             drop(suspension);
             booted
         };
-        tokio::try_join!(boot, console.relay(stage, first)).map(drop)
+        tokio::try_join!(boot, console.relay(sandbox, first)).map(drop)
     };
     let run = async {
         vmm.create().await?;
-        let mut bays = bays::Bays::default();
-        for volume in &machine.volumes {
-            bays.grant(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
+        let mut bays = volumes::VolumeSlots::default();
+        for volume in &config.volumes {
+            bays.apply(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
         }
         let tend = async {
             loop {
                 let errand = match timeout(UPKEEP_INTERVAL, button.recv()).await {
                     Ok(_) => vmm.press_power_button(),
-                    Err(_) => vmm.upkeep(),
+                    Err(_) => vmm.check_guest(),
                 };
                 // Neither matters if it fails: the daemon presses again, and upkeep comes round again.
-                timeout(ERRAND_PATIENCE, errand).await.ok();
+                timeout(VMM_CALL_TIMEOUT, errand).await.ok();
             }
         };
         tokio::select! {
@@ -101,9 +87,9 @@ async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
     let stopped = tokio::select! {
         ended = vmm.exit() => {
             if ended.is_ok() {
-                fs::write(POWERED_OFF, "").ok();
+                fs::write(POWERED_OFF_FILE, "").ok();
             }
-            timeout(LAST_WORDS, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
+            timeout(CONSOLE_DRAIN_TIMEOUT, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
             return ended;
         }
         failed = &mut run => failed,

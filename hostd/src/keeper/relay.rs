@@ -11,8 +11,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::sleep;
 
-use super::stage::Stage;
-use super::{CONSOLE_LOG, CONSOLE_SOCKET, log};
+use crate::bounded_log;
+use crate::data_dir::{CONSOLE_LOG, CONSOLE_SOCKET};
+use crate::vmm::sandbox::Sandbox;
 use crate::vmm::{SERIAL_SOCKET, Vmm};
 
 const CHUNK_BYTES: usize = 4096;
@@ -31,7 +32,8 @@ pub async fn agent(listener: &UnixListener, vmm: &dyn Vmm) {
     loop {
         let Ok((mut daemon, _)) = listener.accept().await else { continue };
         let Ok(mut guest) = vmm.connect_agent().await else { continue };
-        let ((mut from_daemon, mut to_daemon), (mut from_guest, mut to_guest)) = (daemon.split(), guest.split());
+        let (mut from_daemon, mut to_daemon) = daemon.split();
+        let (mut from_guest, mut to_guest) = guest.split();
         tokio::select! {
             _ = copy(&mut from_daemon, &mut to_guest) => {}
             _ = copy(&mut from_guest, &mut to_daemon) => {}
@@ -56,9 +58,10 @@ impl Console {
     }
 
     /// Returns only if the log cannot be opened.
-    pub async fn relay(&self, stage: &Stage, mut serial: UnixStream) -> Result<()> {
-        let mut log = log::Writer::open(CONSOLE_LOG)?;
-        let (output, (input, mut typed)) = (broadcast::Sender::new(BACKLOG_CHUNKS), mpsc::channel::<Vec<u8>>(16));
+    pub async fn relay(&self, sandbox: &Sandbox, mut serial: UnixStream) -> Result<()> {
+        let mut log = bounded_log::Writer::open(CONSOLE_LOG)?;
+        let output = broadcast::Sender::new(BACKLOG_CHUNKS);
+        let (input, mut typed) = mpsc::channel::<Vec<u8>>(16);
         let welcome = async {
             loop {
                 if let Ok((viewer, _)) = self.listener.accept().await {
@@ -90,7 +93,7 @@ impl Console {
                 self.is_connected.send_replace(false);
                 // cloud-hypervisor makes the socket anew when its guest reboots.
                 sleep(Duration::from_millis(100)).await;
-                serial = stage.await_socket(SERIAL_SOCKET).await;
+                serial = sandbox.wait_for_socket(SERIAL_SOCKET).await;
             }
         };
         tokio::select! {

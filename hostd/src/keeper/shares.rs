@@ -1,48 +1,40 @@
 //! Serves the host's read-only directories and the tenant's shares to the guest, with a virtiofsd for each.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::chown;
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpucloud_images::find_program;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::io::AsyncReadExt;
 
-use super::stage::{self, Stage};
-use super::{VMM_LOG, log};
-use crate::share::Errand;
-use crate::vmm::{Machine, Share};
+use crate::bounded_log;
+use crate::data_dir::VMM_LOG;
+use crate::share::ShareCommand;
+use crate::share::virtiofsd::{self, SOURCE};
+use crate::vmm::sandbox::{self, Sandbox};
+use crate::vmm::{Share, VmConfig};
 
-/// Debian 13 has it as a package, and Debian 12 as a part of QEMU.
-const PLACES: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
-/// Where it finds the directory, among mounts of its own. Its options could not carry a path with a comma.
-pub const SOURCE: &CStr = c"/run";
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 
-pub fn find_virtiofsd() -> Result<PathBuf> {
-    let found = find_program("virtiofsd").or_else(|| PLACES.map(PathBuf::from).into_iter().find(|path| path.is_file()));
-    found.context("virtiofsd is missing; install it: sudo apt-get install virtiofsd")
-}
-
-pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
-    let tenants = machine.tenant_shares.iter().map(|share| Ok(Errand::Serve.command_with(&share.order)));
+pub fn serve(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
+    let tenants = config.tenant_shares.iter().map(|share| Ok(ShareCommand::Serve.command_with(&share.order)));
     for (index, server) in
-        machine.shares.iter().map(|share| read_only_server(&share.directory)).chain(tenants).enumerate()
+        config.shares.iter().map(|share| read_only_server(&share.directory)).chain(tenants).enumerate()
     {
-        let socket = stage.home.join(Share::socket(index));
+        let socket = sandbox.home.join(Share::socket(index));
         let listener = OwnedFd::from(UnixListener::bind(&socket)?);
-        chown(socket, machine.user, machine.user)?;
+        chown(socket, config.user, config.user)?;
         let mut command = tokio::process::Command::from(server?);
         command.stdin(listener).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut running = command.spawn().context("cannot serve a share")?;
-        let mut log = log::Writer::open(VMM_LOG)?;
+        let mut log = bounded_log::Writer::open(VMM_LOG)?;
         // It exits when the VMM disconnects, as cloud-hypervisor does when its guest reboots.
         tokio::spawn(async move {
             loop {
@@ -65,26 +57,14 @@ pub fn serve(machine: &Machine, stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-/// It serves [`SOURCE`] on the socket that is its stdin, and sandboxes itself.
-pub fn virtiofsd() -> Result<Command> {
-    let program = find_virtiofsd()?;
-    let mut command = Command::new(&program);
-    // QEMU's own would fill the VMM's log, and the other refuses the option.
-    if program == Path::new(PLACES[1]) {
-        command.args(["-o", "log_level=warn"]);
-    }
-    command.args(["--fd=0", "-o", &format!("source={}", SOURCE.to_string_lossy())]);
-    Ok(command)
-}
-
 /// Older ones have no read-only option, so the kernel sees to that.
 fn read_only_server(directory: &Path) -> Result<Command> {
-    let mut command = virtiofsd()?;
+    let mut command = virtiofsd::command()?;
     let directory = CString::new(directory.as_os_str().as_bytes())?;
     let prepare = move || {
-        stage::enter_own_mounts()?;
+        sandbox::unshare_mounts()?;
         rustix::mount::mount_bind(&directory, SOURCE)?;
-        stage::restrict(SOURCE, true)?;
+        sandbox::restrict(SOURCE, true)?;
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.

@@ -7,9 +7,9 @@ use anyhow::Result;
 use gpucloud_common::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER};
 use gpucloud_common::ids::VmId;
 
+use super::Tap;
 use super::overlay::DEVICE as OVERLAY;
 use super::tools::{Namespace, ip};
-use crate::vmm::Tap;
 
 pub const BRIDGE: &str = "tenant";
 /// Joins guests' second interfaces to a bridge of the host. Each VM has its own.
@@ -56,7 +56,9 @@ impl Guest {
 
 /// For a table of the bridge family. Each guest comes with its limit in Mbit/s, or 0.
 pub fn rules<'a>(guests: impl Iterator<Item = (&'a Guest, u32)>) -> Result<String> {
-    let (mut chains, mut incoming, mut outgoing) = (String::new(), String::new(), String::new());
+    let mut chains = String::new();
+    let mut incoming = String::new();
+    let mut outgoing = String::new();
     for (Guest { address, private: Tap { name, mac, .. }, lan }, mbit_per_s) in guests {
         let limit = match u64::from(mbit_per_s) * 125_000 {
             0 => String::new(),

@@ -8,7 +8,7 @@ use gpucloud_api::link::Overlay;
 use gpucloud_api::link::overlay::Kind;
 
 use super::namespace;
-use super::tools::tool;
+use super::tools::tool_command;
 use crate::Platform;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,7 +22,7 @@ impl NetMode {
     pub(crate) fn resolve(wanted: Option<Self>) -> Result<Self> {
         let check = || {
             namespace::create().context("it needs root, to make network namespaces")?;
-            tool("ip").and(tool("nft"))
+            tool_command("ip").and(tool_command("nft"))
         };
         match wanted {
             Some(Self::User) => Ok(Self::User),
@@ -76,12 +76,12 @@ impl NetConfig {
 
 fn check(kind: Kind) -> Result<Kind> {
     let (name, options) = if kind == Kind::Vxlan { ("vxlan", "id 1 dstport 1") } else { ("wireguard", "") };
-    let mut trial = tool("ip")?;
+    let mut trial = tool_command("ip")?;
     trial.args(["link", "add", "trial", "type", name]).args(options.split_whitespace());
     namespace::run_in(&mut trial, Arc::new(namespace::create()?));
     ensure!(trial.output()?.status.success(), "its kernel has no {name}; boot one that has");
     if kind == Kind::Wireguard {
-        tool("wg")?;
+        tool_command("wg")?;
     }
     Ok(kind)
 }

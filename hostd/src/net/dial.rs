@@ -19,15 +19,15 @@ use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
 use super::firewall::Firewall;
-use super::outside::Outside;
+use super::host_network::HostNetwork;
 use super::tools::Namespace;
 use super::uplink::{Policy, Uplink};
 use super::{Networks, namespace};
 use crate::streams::Duplex;
 
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 /// A file with it, named after the tenant, tells a later daemon of an uplink to remove.
-const MARK: &str = "dialer";
+const MARKER_EXTENSION: &str = "dialer";
 
 pub struct Dialer {
     /// Each connection holds it too.
@@ -36,30 +36,31 @@ pub struct Dialer {
 }
 
 async fn resolve(server: &str) -> Result<SocketAddrV4> {
-    let found = timeout(PATIENCE, lookup_host(server)).await.ok().and_then(Result::ok);
+    let found = timeout(TIMEOUT, lookup_host(server)).await.ok().and_then(Result::ok);
     let ipv4 = |address| if let SocketAddr::V4(address) = address { Some(address) } else { None };
     found.and_then(|mut all| all.find_map(ipv4)).context("the host finds no IPv4 address for that name")
 }
 
 impl Networks {
-    fn mark_of(&self, tenant_id: &str) -> PathBuf {
-        self.directory.join(tenant_id).with_extension(MARK)
+    fn marker_path(&self, tenant_id: &str) -> PathBuf {
+        self.directory.join(tenant_id).with_extension(MARKER_EXTENSION)
     }
 
-    fn dialers_uplink(&self, tenant_id: &str) -> Uplink {
-        Uplink::of(&self.host, &format!("{tenant_id}/{MARK}"))
+    fn dialer_uplink(&self, tenant_id: &str) -> Uplink {
+        Uplink::of(&self.host, &format!("{tenant_id}/{MARKER_EXTENSION}"))
     }
 
     pub async fn dial(&self, dial: &Dial) -> Result<Duplex> {
         ensure!(TenantId::from(&dial.tenant_id).is_well_formed(), "its tenant's id is malformed");
         ensure!(self.config.egress, "the host has --no-egress");
-        let (server, mut outside) = (resolve(&dial.server).await?, Outside::read().await?);
+        let server = resolve(&dial.server).await?;
+        let mut host_network = HostNetwork::read().await?;
         let mut allowed = dial.allowed_ranges.iter().map(|range| range.parse()).collect::<Result<Vec<Range>, _>>()?;
-        allowed.extend(outside.beyond(&dial.bridge));
+        allowed.extend(host_network.networks_on_bridge(&dial.bridge));
         let address = *server.ip();
         ensure!(!address.is_loopback() && address.octets()[0] != 0, "no VM can reach {address}");
         ensure!(
-            outside.admits(&allowed, address),
+            host_network.allows(&allowed, address),
             "this tenant may not reach {address}; an operator can let it, with `gcloudctl tenant update --bridge` or `--allow`"
         );
         if dial.only_source {
@@ -70,20 +71,20 @@ impl Networks {
             return Ok(Duplex::new(tokio::io::join(source, tokio::io::sink())));
         }
 
-        let mut made = self.made.lock().await;
-        if !made.dialers.contains_key(&dial.tenant_id) {
-            fs::write(self.mark_of(&dial.tenant_id), "")?;
-            let mut uplink = self.dialers_uplink(&dial.tenant_id);
+        let mut state = self.state.lock().await;
+        if !state.dialers.contains_key(&dial.tenant_id) {
+            fs::write(self.marker_path(&dial.tenant_id), "")?;
+            let mut uplink = self.dialer_uplink(&dial.tenant_id);
             uplink.remove(&Firewall::default()).await?;
-            made.dialers.insert(dial.tenant_id.clone(), Dialer { namespace: Arc::new(namespace::create()?), uplink });
+            state.dialers.insert(dial.tenant_id.clone(), Dialer { namespace: Arc::new(namespace::create()?), uplink });
         }
-        let Dialer { namespace, uplink } = made.dialers.get_mut(&dial.tenant_id).context("it was just made")?;
+        let Dialer { namespace, uplink } = state.dialers.get_mut(&dial.tenant_id).context("it was just made")?;
         // Another uplink may have taken a transit address since.
-        outside = Outside::read().await?;
-        uplink.ensure(namespace, &Policy { egress: true, allowed, ports: Vec::new() }, &mut outside).await?;
+        host_network = HostNetwork::read().await?;
+        uplink.ensure(namespace, &Policy { egress: true, allowed, ports: Vec::new() }, &mut host_network).await?;
         let namespace = namespace.clone();
-        drop(made);
-        let connecting = timeout(PATIENCE, namespace::tcp_socket(&namespace)?.connect(server.into()));
+        drop(state);
+        let connecting = timeout(TIMEOUT, namespace::tcp_socket(&namespace)?.connect(server.into()));
         let stream = connecting.await.ok().context("no answer")??;
         stream.set_nodelay(true)?;
         Ok(Duplex::new(stream).holding(namespace))
@@ -91,14 +92,15 @@ impl Networks {
 
     /// Those of an earlier daemon too.
     pub(super) async fn remove_idle_dialers(&self) {
-        let dialers = &mut self.made.lock().await.dialers;
+        let dialers = &mut self.state.lock().await.dialers;
         dialers.retain(|_, dialer| Arc::strong_count(&dialer.namespace) > 1);
         let marks = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let tenants = marks.filter_map(|name| Some(name.to_str()?.strip_suffix(MARK)?.strip_suffix('.')?.to_owned()));
+        let tenants =
+            marks.filter_map(|name| Some(name.to_str()?.strip_suffix(MARKER_EXTENSION)?.strip_suffix('.')?.to_owned()));
         for tenant_id in tenants.filter(|id| !dialers.contains_key(id)).collect::<Vec<_>>() {
             let removed = async {
-                self.dialers_uplink(&tenant_id).remove(&Firewall::read().await?).await?;
-                anyhow::Ok(files::if_present(fs::remove_file(self.mark_of(&tenant_id)))?)
+                self.dialer_uplink(&tenant_id).remove(&Firewall::read().await?).await?;
+                anyhow::Ok(files::if_present(fs::remove_file(self.marker_path(&tenant_id)))?)
             };
             if let Err(error) = removed.await {
                 tracing::warn!(tenant = tenant_id, "cannot remove an uplink: {error:#}");

@@ -6,11 +6,11 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::tools::{feed, tool};
+use super::tools::{run_tool, tool_command};
 
 async fn iptables(arguments: &str) -> Result<String> {
     let arguments: Vec<_> = ["-w"].into_iter().chain(arguments.split_whitespace()).collect();
-    feed("iptables", &arguments, None, "").await
+    run_tool("iptables", &arguments, None, "").await
 }
 
 /// What the host's firewall was at one moment.
@@ -23,11 +23,12 @@ pub struct Firewall {
 
 impl Firewall {
     pub async fn read() -> Result<Self> {
-        let listed = feed("nft", &["-j", "list", "chains"], None, "").await?;
+        let listed = run_tool("nft", &["-j", "list", "chains"], None, "").await?;
         let mut listed: Value = serde_json::from_str(&listed)?;
         let chains = listed["nftables"].as_array_mut().into_iter().flatten().map(|item| item["chain"].take()).collect();
         // It fails where the kernel lacks its back end, and then it has no rules either.
-        let rules = if tool("iptables").is_ok() { iptables("-S").await.unwrap_or_default() } else { String::new() };
+        let rules =
+            if tool_command("iptables").is_ok() { iptables("-S").await.unwrap_or_default() } else { String::new() };
         Ok(Self { lines: rules.lines().map(String::from).collect(), chains })
     }
 
@@ -37,7 +38,7 @@ impl Firewall {
 
     /// Makes the rules that carry `name` equal to those of `wanted` whose chains drop. Each is a chain and a match, in
     /// the order in which iptables prints its options.
-    pub async fn admit(&self, name: &str, wanted: &[(&str, String)]) -> Result<()> {
+    pub async fn ensure_accept_rules(&self, name: &str, wanted: &[(&str, String)]) -> Result<()> {
         let signature = format!("-m comment --comment {name} -j ACCEPT");
         let drops = |chain: &str| self.lines.contains(&format!("-P {chain} DROP"));
         let wanted = wanted.iter().filter(|(chain, _)| drops(chain));
@@ -52,7 +53,7 @@ impl Firewall {
     }
 
     /// A chain of nftables itself that drops forwarded packets by default. Only its owner can know whether it lets ours by.
-    pub fn foreign_drop(&self) -> Option<String> {
+    pub fn find_foreign_drop_chain(&self) -> Option<String> {
         let is_foreign = |chain: &&Value| chain["family"] != "ip6" && chain["name"] != "FORWARD";
         let chain =
             self.chains.iter().filter(is_foreign).find(|it| it["hook"] == "forward" && it["policy"] == "drop")?;

@@ -7,13 +7,15 @@
 mod bridge;
 mod config;
 mod dial;
+pub mod dns;
 mod firewall;
+mod host_network;
 mod lan;
 pub mod namespace;
-mod outside;
 mod overlay;
+mod reconcile;
+pub mod tap;
 mod tenant;
-mod tend;
 mod tools;
 mod uplink;
 
@@ -24,39 +26,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bridge::Guest;
-pub use bridge::mac_of;
-pub use config::{NetConfig, NetMode};
-use firewall::Firewall;
 use gpucloud_api::link::overlay::Kind;
 use gpucloud_api::link::{Inventory, Network, Overlay, Trouble};
 use gpucloud_common::files::{self, if_present};
 use gpucloud_common::ids::{HostId, TenantId, VmId};
-use outside::Outside;
-use overlay::Fabric;
-use tenant::TenantNetwork;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::{Mutex, watch};
-use tools::{Namespace, delete_link, ip};
-use uplink::Uplink;
 
-use crate::stored::Active;
-use crate::vmm::{Nic, Tap};
+use self::bridge::Guest;
+pub use self::bridge::mac_of;
+pub use self::config::{NetConfig, NetMode};
+use self::firewall::Firewall;
+use self::host_network::HostNetwork;
+use self::overlay::Fabric;
+pub use self::tap::{Nic, Tap};
+use self::tenant::TenantNetwork;
+use self::tools::{Namespace, delete_link};
+use self::uplink::Uplink;
+use crate::records::ActiveRun;
 
 /// From the host's directory. It has a file of names for each tenant.
 const NAMES: &str = "names";
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the inventory says of the network.
 #[derive(Default, PartialEq)]
-struct Condition {
+struct NetworkStatus {
     address: Option<Ipv4Addr>,
     bridges: Vec<String>,
     troubles: Vec<Trouble>,
 }
 
 #[derive(Default)]
-struct Made {
+struct NetworkState {
     tenants: BTreeMap<String, TenantNetwork>,
     fabric: Option<Fabric>,
     /// By tenant id.
@@ -70,17 +72,17 @@ pub(crate) struct Networks {
     private_key: String,
     /// By tenant id. `None` until a controller has been heard from.
     wanted: watch::Sender<Option<BTreeMap<String, Network>>>,
-    made: Mutex<Made>,
-    condition: watch::Sender<Condition>,
+    state: Mutex<NetworkState>,
+    status: watch::Sender<NetworkStatus>,
 }
 
 /// Where a routed VM's keeper is to run, and the fabric that it is to hold.
-pub(crate) struct Place {
+pub(crate) struct KeeperNamespaces {
     pub tenant: Namespace,
     pub fabric: Namespace,
 }
 
-fn guest_of(vm: &VmId, run: &Active) -> Guest {
+fn guest_of(vm: &VmId, run: &ActiveRun) -> Guest {
     Guest::new(vm, Ipv4Addr::from_bits(run.ip_address), !run.bridge.is_empty())
 }
 
@@ -89,22 +91,25 @@ impl Networks {
         files::create_private_dir(&directory.join(NAMES))?;
         let private_key =
             overlay::load_key(directory, config.overlay.as_mut().unwrap_or(&mut Overlay::default())).await?;
-        let condition = Condition { address: config.address, bridges: config.bridges().await, troubles: Vec::new() };
-        let (wanted, made, condition) = (watch::Sender::default(), Mutex::default(), watch::Sender::new(condition));
-        let networks = Self { host, directory: directory.join(NAMES), config, private_key, wanted, made, condition };
+        let status = NetworkStatus { address: config.address, bridges: config.bridges().await, troubles: Vec::new() };
+        let wanted = watch::Sender::default();
+        let state = Mutex::default();
+        let status = watch::Sender::new(status);
+        let networks = Self { host, directory: directory.join(NAMES), config, private_key, wanted, state, status };
         networks.remove_idle_dialers().await;
         Ok(networks)
     }
 
-    pub fn describe(&self, inventory: &mut Inventory) {
-        let Condition { address, bridges, troubles } = &*self.condition.borrow();
+    pub fn fill_in_inventory(&self, inventory: &mut Inventory) {
+        let NetworkStatus { address, bridges, troubles } = &*self.status.borrow();
         inventory.address = address.map(|address| address.to_string()).unwrap_or_default();
-        (inventory.bridges, inventory.troubles) = (bridges.clone(), troubles.clone());
+        inventory.bridges = bridges.clone();
+        inventory.troubles = troubles.clone();
         inventory.overlay = self.config.overlay.clone();
     }
 
     /// Unless the operator gave the host's address, it is the one that leads to a controller.
-    pub async fn locate(&self, mut controllers: Vec<String>) {
+    pub async fn detect_address(&self, mut controllers: Vec<String>) {
         controllers.sort();
         for controller in controllers.iter().filter(|_| self.config.address.is_none()) {
             // Connecting a UDP socket sends nothing.
@@ -112,17 +117,17 @@ impl Networks {
                 let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
                 socket.connect(controller).await.and_then(|()| socket.local_addr())
             };
-            let found = tokio::time::timeout(LOOKUP_PATIENCE, toward).await.ok().and_then(Result::ok);
+            let found = tokio::time::timeout(LOOKUP_TIMEOUT, toward).await.ok().and_then(Result::ok);
             if let Some(IpAddr::V4(address)) = found.map(|local| local.ip()).filter(|own| !own.is_loopback()) {
-                return self.condition.send_modify(|condition| condition.address = Some(address));
+                return self.status.send_modify(|status| status.address = Some(address));
             }
         }
     }
 
-    /// With `is_whole`, these are all that there are.
-    pub fn order(&self, networks: Vec<Network>, is_whole: bool) {
+    /// With `is_full_list`, these are all that there are.
+    pub fn set_wanted(&self, networks: Vec<Network>, is_full_list: bool) {
         self.wanted.send_modify(|wanted| {
-            let wanted = if is_whole { wanted.insert(BTreeMap::new()) } else { wanted.get_or_insert_default() };
+            let wanted = if is_full_list { wanted.insert(BTreeMap::new()) } else { wanted.get_or_insert_default() };
             wanted.extend(networks.into_iter().map(|network| (network.tenant_id.clone(), network)));
             wanted.retain(|_, network| !network.guests.is_empty());
         });
@@ -141,10 +146,10 @@ impl Networks {
     }
 
     /// Finds the namespaces again through a keeper.
-    pub async fn adopt(&self, vm: &VmId, run: &Active, keeper_pid: i32) {
+    pub async fn adopt(&self, vm: &VmId, run: &ActiveRun, keeper_pid: i32) {
         // One that is just exiting has no namespace to give.
         let Some(namespace) = namespace::of_process(keeper_pid).ok().filter(|_| run.routed) else { return };
-        let Made { tenants, fabric, .. } = &mut *self.made.lock().await;
+        let NetworkState { tenants, fabric, .. } = &mut *self.state.lock().await;
         let found = self.tenant_network(&run.tenant_id, namespace.into());
         tenants.entry(run.tenant_id.clone()).or_insert(found).guests.insert(vm.clone(), guest_of(vm, run));
         if fabric.is_none() {
@@ -152,21 +157,21 @@ impl Networks {
         }
     }
 
-    pub async fn attach(&self, vm: &VmId, run: &Active) -> Result<(Nic, Option<Place>)> {
+    pub async fn attach(&self, vm: &VmId, run: &ActiveRun) -> Result<(Nic, Option<KeeperNamespaces>)> {
         if !run.routed {
             return Ok((Nic::User { egress: self.config.egress }, None));
         }
         anyhow::ensure!(TenantId::from(&run.tenant_id).is_well_formed(), "its tenant's id is malformed");
-        let mut made = self.made.lock().await;
-        let fabric = self.ensure_fabric(&mut made.fabric)?.namespace.clone();
-        if !made.tenants.contains_key(&run.tenant_id) {
+        let mut state = self.state.lock().await;
+        let fabric = self.ensure_fabric(&mut state.fabric)?.namespace.clone();
+        if !state.tenants.contains_key(&run.tenant_id) {
             let mut fresh = self.tenant_network(&run.tenant_id, Arc::new(namespace::create()?));
             bridge::create(&fresh.namespace).await?;
             // That of a namespace that is just going would look whole.
             fresh.uplink.remove(&Firewall::default()).await?;
-            made.tenants.insert(run.tenant_id.clone(), fresh);
+            state.tenants.insert(run.tenant_id.clone(), fresh);
         }
-        let tenant = made.tenants.get_mut(&run.tenant_id).context("the network was just made")?;
+        let tenant = state.tenants.get_mut(&run.tenant_id).context("the network was just made")?;
         let guest = guest_of(vm, run);
         let nic = Nic::Taps {
             taps: [&guest.private].into_iter().chain(&guest.lan).cloned().collect(),
@@ -178,10 +183,10 @@ impl Networks {
         }
         tenant.guests.insert(vm.clone(), guest);
         let network = self.wanted.borrow().as_ref().and_then(|all| all.get(&run.tenant_id).cloned());
-        tenant.ensure(&network.unwrap_or_default(), self.config.egress, &mut Outside::read().await?).await?;
+        tenant.ensure(&network.unwrap_or_default(), self.config.egress, &mut HostNetwork::read().await?).await?;
         // The overlay follows while the guest boots.
         self.wanted.send_modify(|_| ());
-        Ok((nic, Some(Place { tenant: tenant.namespace.clone(), fabric })))
+        Ok((nic, Some(KeeperNamespaces { tenant: tenant.namespace.clone(), fabric })))
     }
 
     fn ensure_fabric<'a>(&self, fabric: &'a mut Option<Fabric>) -> Result<&'a mut Fabric> {
@@ -190,15 +195,16 @@ impl Networks {
     }
 
     /// Undoes any part of an attach. A tenant's network goes with its last VM, and the fabric with the last tenant.
-    pub async fn detach(&self, vm: &VmId, run: &Active) -> Result<()> {
+    pub async fn detach(&self, vm: &VmId, run: &ActiveRun) -> Result<()> {
         if !run.routed {
             return Ok(());
         }
-        let (mut made, guest) = (self.made.lock().await, guest_of(vm, run));
+        let mut state = self.state.lock().await;
+        let guest = guest_of(vm, run);
         // Without it only rules stay behind, where giving up would leave the whole network.
         let firewall = Firewall::read().await.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default();
         self.wanted.send_modify(|_| ());
-        let mut tenant = made.tenants.get_mut(&run.tenant_id);
+        let mut tenant = state.tenants.get_mut(&run.tenant_id);
         tenant.as_mut().map(|tenant| tenant.guests.remove(vm));
         if let Some(tap) = &guest.lan {
             lan::leave(tenant.as_ref().map(|tenant| &tenant.namespace), tap, &firewall).await?;
@@ -212,31 +218,18 @@ impl Networks {
             delete_link(Some(&tenant.namespace), overlay::DEVICE).await?;
             if_present(std::fs::remove_file(&tenant.names_file))?;
         }
-        let _namespace = made.tenants.remove(&run.tenant_id);
+        let _namespace = state.tenants.remove(&run.tenant_id);
         Uplink::of(&self.host, &run.tenant_id).remove(&firewall).await?;
-        if made.tenants.is_empty() {
-            self.ensure_fabric(&mut made.fabric)?.ensure(&[], &firewall).await?;
+        if state.tenants.is_empty() {
+            self.ensure_fabric(&mut state.fabric)?.ensure(&[], &firewall).await?;
         }
         Ok(())
     }
 
     /// Connects to a routed guest from inside its tenant's namespace.
-    pub async fn connect(&self, run: &Active, port: u16) -> Result<TcpStream> {
-        let found = self.made.lock().await.tenants.get(&run.tenant_id).map(|tenant| tenant.namespace.clone());
+    pub async fn connect(&self, run: &ActiveRun, port: u16) -> Result<TcpStream> {
+        let found = self.state.lock().await.tenants.get(&run.tenant_id).map(|tenant| tenant.namespace.clone());
         let address = SocketAddr::from((Ipv4Addr::from_bits(run.ip_address), port));
         Ok(namespace::tcp_socket(&*found.context("it has no network")?)?.connect(address).await?)
     }
-}
-
-/// In the caller's namespace.
-pub(crate) async fn make_tap(Tap { name, bridge, .. }: &Tap, owner: Option<u32>) -> Result<()> {
-    let owner = owner.map(|user| format!("user {user}")).unwrap_or_default();
-    ip(None, &format!("tuntap add {name} mode tap {owner}\nlink set {name} master {bridge} up")).await.map(drop)
-}
-
-/// Moves a tap from the namespace of the process `pid` to the caller's, onto its bridge.
-#[cfg(feature = "libvirt")]
-pub(crate) async fn fetch_tap(Tap { name, bridge, .. }: &Tap, pid: i32) -> Result<()> {
-    ip(Some(&namespace::of_process(pid)?.into()), &format!("link set {name} netns {}", std::process::id())).await?;
-    ip(None, &format!("link set {name} master {bridge} up")).await.map(drop)
 }

@@ -1,12 +1,11 @@
 //! Network namespaces without names. One lasts while a descriptor or a process holds it, so none can be left behind.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
-use std::thread;
+use std::{io, thread};
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tokio::net::TcpSocket;

@@ -26,19 +26,19 @@ use serde_json::Value;
 use super::bridge::{BRIDGE, mac_of};
 use super::firewall::Firewall;
 use super::namespace;
-use super::tools::{Namespace, delete_link, feed, for_set, into, ip, own_name, set_table};
+use super::tools::{Namespace, delete_link, derive_name, ip, netns_argument, rule_for_set, run_tool, set_table};
 
 /// In a tenant's namespace.
 pub const DEVICE: &str = "overlay";
 const FABRIC: &str = "fabric";
 const FABRIC_MTU: u32 = MTU + 50;
 /// The last VXLAN network identifier.
-const PROBES: u32 = 0xff_ffff;
-const EVERYONE: &str = "00:00:00:00:00:00";
+const PROBE_VNI: u32 = 0xff_ffff;
+const FLOOD_MAC: &str = "00:00:00:00:00:00";
 const KEY_FILE: &str = "wireguard.key";
 /// Keeps the way open to a host behind NAT.
 const KEEPALIVE_S: u32 = 25;
-const PROBE_PATIENCE: Duration = Duration::from_secs(12);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub struct Fabric {
     /// Each keeper holds it, so that it outlives the daemon.
@@ -60,16 +60,17 @@ pub async fn load_key(directory: &Path, overlay: &mut Overlay) -> Result<String>
     if overlay.kind() != Kind::Wireguard {
         return Ok(String::new());
     }
-    let (path, fresh) = (directory.join(KEY_FILE), feed("wg", &["genkey"], None, "").await?);
+    let path = directory.join(KEY_FILE);
+    let fresh = run_tool("wg", &["genkey"], None, "").await?;
     files::write_private_once(&path, || fresh)?;
     let private = fs::read_to_string(&path)?.trim().to_owned();
-    let public = feed("wg", &["pubkey"], None, &private).await;
+    let public = run_tool("wg", &["pubkey"], None, &private).await;
     overlay.public_key = public.with_context(|| format!("{} is damaged; delete it", path.display()))?.trim().to_owned();
     Ok(private)
 }
 
 /// The peer's address, or why no traffic can go there.
-pub fn way_to(own: &Overlay, peer: &Peer) -> Result<Ipv4Addr> {
+pub fn peer_address(own: &Overlay, peer: &Peer) -> Result<Ipv4Addr> {
     let theirs = peer.overlay.clone().unwrap_or_default();
     let name = |overlay: &Overlay| overlay.kind().as_str_name().to_lowercase();
     match (own.kind(), theirs.kind()) {
@@ -84,14 +85,14 @@ pub fn way_to(own: &Overlay, peer: &Peer) -> Result<Ipv4Addr> {
 }
 
 /// A network with the peers that traffic can go to, by their numbers.
-pub struct Reach<'a> {
+pub struct NetworkPeers<'a> {
     pub network: &'a Network,
     pub peers: BTreeMap<u32, (&'a Peer, Ipv4Addr)>,
 }
 
 impl Fabric {
     pub fn new(namespace: Namespace, host: &HostId, kind: Kind, private_key: String) -> Self {
-        Self { namespace, name: own_name(&[host.as_str(), FABRIC]), kind, private_key, made_from: None }
+        Self { namespace, name: derive_name(&[host.as_str(), FABRIC]), kind, private_key, made_from: None }
     }
 
     /// Where tenants' devices have their socket.
@@ -104,22 +105,27 @@ impl Fabric {
     }
 
     /// With no peers it leaves nothing on the host. Tenants' devices must have gone before that.
-    pub async fn ensure(&mut self, reaches: &[Reach<'_>], firewall: &Firewall) -> Result<()> {
-        let peers: BTreeMap<_, _> = reaches.iter().flat_map(|reach| &reach.peers).collect();
+    pub async fn ensure(&mut self, networks_with_peers: &[NetworkPeers<'_>], firewall: &Firewall) -> Result<()> {
+        let peers: BTreeMap<_, _> = networks_with_peers.iter().flat_map(|reachable| &reachable.peers).collect();
         let port = (!peers.is_empty()).then(|| ("INPUT", format!("-p udp -m udp --dport {OVERLAY_PORT}")));
-        firewall.admit(&self.name, port.as_slice()).await?;
-        let Some(own) =
-            reaches.first().map(|reach| fabric_address(reach.network.own_host_number)).filter(|_| port.is_some())
+        firewall.ensure_accept_rules(&self.name, port.as_slice()).await?;
+        let Some(own) = networks_with_peers
+            .first()
+            .map(|reachable| fabric_address(reachable.network.own_host_number))
+            .filter(|_| port.is_some())
         else {
             return self.remove(firewall).await;
         };
 
-        let heard = reaches.iter().flat_map(|reach| {
-            reach.peers.values().flat_map(|peer| [reach.network.number, PROBES].map(|vni| (self.remote(peer), vni)))
+        let heard = networks_with_peers.iter().flat_map(|reachable| {
+            reachable
+                .peers
+                .values()
+                .flat_map(|peer| [reachable.network.number, PROBE_VNI].map(|vni| (self.remote(peer), vni)))
         });
         // The network identifier is bytes 4 to 6 after the UDP header.
         let heard = heard.collect::<BTreeSet<_>>().into_iter().map(|(address, vni)| format!("{address} . {vni}"));
-        let filter = for_set(heard, |pairs| {
+        let filter = rule_for_set(heard, |pairs| {
             format!(
                 "chain input {{
                     type filter hook input priority filter - 1
@@ -130,7 +136,8 @@ impl Fabric {
         });
         let mut settings = format!("[Interface]\nPrivateKey={}\nListenPort={OVERLAY_PORT}\n", self.private_key);
         for (peer, address) in peers.values() {
-            let (key, inside) = (peer.overlay.clone().unwrap_or_default().public_key, fabric_address(peer.number));
+            let key = peer.overlay.clone().unwrap_or_default().public_key;
+            let inside = fabric_address(peer.number);
             writeln!(settings, "[Peer]\nPublicKey={key}\nEndpoint={address}:{OVERLAY_PORT}\nAllowedIPs={inside}/32")?;
             writeln!(settings, "PersistentKeepalive={KEEPALIVE_S}")?;
         }
@@ -144,10 +151,10 @@ impl Fabric {
         self.ensure_device(own).await?;
         match self.kind {
             Kind::Wireguard => {
-                drop(feed("wg", &["syncconf", FABRIC, "/dev/stdin"], Some(&self.namespace), &settings).await?)
+                drop(run_tool("wg", &["syncconf", FABRIC, "/dev/stdin"], Some(&self.namespace), &settings).await?)
             }
             _ => {
-                let everyone = peers.values().map(|(_, address)| (EVERYONE.to_owned(), *address));
+                let everyone = peers.values().map(|(_, address)| (FLOOD_MAC.to_owned(), *address));
                 set_destinations(&self.namespace, FABRIC, everyone.collect()).await?;
             }
         }
@@ -156,7 +163,8 @@ impl Fabric {
     }
 
     async fn ensure_device(&self, own: Ipv4Addr) -> Result<()> {
-        let (inside, bare) = (Some(&self.namespace), format!("vxlan id {PROBES} dstport {OVERLAY_PORT}"));
+        let inside = Some(&self.namespace);
+        let bare = format!("vxlan id {PROBE_VNI} dstport {OVERLAY_PORT}");
         let kind = if self.kind == Kind::Wireguard { "wireguard" } else { &bare };
         // The alias is set last, and tells what a former daemon made.
         let alias = format!("{}-{own}", self.kind.as_str_name());
@@ -164,10 +172,11 @@ impl Fabric {
             return Ok(());
         }
         delete_link(inside, FABRIC).await?;
-        ip(None, &format!("link add {FABRIC} mtu {FABRIC_MTU} {} type {kind}", into(&self.namespace))).await?;
+        ip(None, &format!("link add {FABRIC} mtu {FABRIC_MTU} {} type {kind}", netns_argument(&self.namespace)))
+            .await?;
         let key = format!("[Interface]\nPrivateKey={}\nListenPort={OVERLAY_PORT}", self.private_key);
         if self.kind == Kind::Wireguard {
-            feed("wg", &["setconf", FABRIC, "/dev/stdin"], inside, &key).await?;
+            run_tool("wg", &["setconf", FABRIC, "/dev/stdin"], inside, &key).await?;
         }
         let up = format!("address add {own}/8 dev {FABRIC}\nlink set {FABRIC} up\nlink set {FABRIC} alias {alias}");
         ip(inside, &up).await.with_context(|| format!("cannot use the UDP port {OVERLAY_PORT}")).map(drop)
@@ -185,15 +194,15 @@ impl Fabric {
     }
 
     /// Gives a tenant its device, and tells that where each guest of another host is.
-    pub async fn join(&self, tenant: &Namespace, Reach { network, peers }: &Reach<'_>) -> Result<()> {
+    pub async fn join(&self, tenant: &Namespace, NetworkPeers { network, peers }: &NetworkPeers<'_>) -> Result<()> {
         if !is_current(tenant, self.kind, network).await {
             let alias = tenant_alias(self.kind, network);
             delete_link(Some(tenant), DEVICE).await?;
             let vxlan = format!("vxlan id {} dstport {OVERLAY_PORT} nolearning", network.number);
-            ip(self.carrier(), &format!("link add {DEVICE} mtu {MTU} {} type {vxlan}", into(tenant))).await?;
+            ip(self.carrier(), &format!("link add {DEVICE} mtu {MTU} {} type {vxlan}", netns_argument(tenant))).await?;
             ip(Some(tenant), &format!("link set {DEVICE} master {BRIDGE} up\nlink set {DEVICE} alias {alias}")).await?;
         }
-        let everyone = peers.values().map(|peer| (EVERYONE.to_owned(), self.remote(peer)));
+        let everyone = peers.values().map(|peer| (FLOOD_MAC.to_owned(), self.remote(peer)));
         let guests = network.guests.iter().filter_map(|guest| {
             Some((mac_of(Ipv4Addr::from_bits(guest.address)), self.remote(peers.get(&guest.host_number)?)))
         });
@@ -214,7 +223,7 @@ pub async fn is_current(tenant: &Namespace, kind: Kind, network: &Network) -> bo
 pub async fn probe(fabric: &Namespace, host_number: u32) -> bool {
     const DISCARD: u16 = 9;
     let attempt = async { namespace::tcp_socket(fabric)?.connect((fabric_address(host_number), DISCARD).into()).await };
-    let answer = tokio::time::timeout(PROBE_PATIENCE, attempt).await;
+    let answer = tokio::time::timeout(PROBE_TIMEOUT, attempt).await;
     matches!(answer, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused)
 }
 
@@ -225,8 +234,9 @@ async fn alias_of(namespace: &Namespace, device: &str) -> Option<String> {
 
 /// `wanted` are MACs, each with a host that gets its frames.
 async fn set_destinations(namespace: &Namespace, device: &str, wanted: BTreeSet<(String, Ipv4Addr)>) -> Result<()> {
-    let listed = feed("bridge", &["-json", "fdb", "show", "dev", device], Some(namespace), "").await?;
-    let (mut script, mut present) = (String::new(), BTreeSet::new());
+    let listed = run_tool("bridge", &["-json", "fdb", "show", "dev", device], Some(namespace), "").await?;
+    let mut script = String::new();
+    let mut present = BTreeSet::new();
     for entry in serde_json::from_str::<Vec<Value>>(&listed)? {
         let mac = entry["mac"].as_str().unwrap_or_default().to_owned();
         match entry["dst"].as_str().and_then(|address| address.parse().ok()) {
@@ -235,7 +245,7 @@ async fn set_destinations(namespace: &Namespace, device: &str, wanted: BTreeSet<
             // The bridge has learned it, and its guest may have come to this host since.
             None if entry["state"] != "permanent" && wanted.iter().all(|(known, _)| *known != mac) => {
                 let forget = ["fdb", "delete", &mac, "dev", device, "master"];
-                feed("bridge", &forget, Some(namespace), "").await.ok();
+                run_tool("bridge", &forget, Some(namespace), "").await.ok();
             }
             None => {}
         }
@@ -243,5 +253,5 @@ async fn set_destinations(namespace: &Namespace, device: &str, wanted: BTreeSet<
     for (mac, address) in wanted.difference(&present) {
         writeln!(script, "fdb append {mac} dev {device} dst {address} self permanent")?;
     }
-    feed("bridge", &["-batch", "-"], Some(namespace), &script).await.map(drop)
+    run_tool("bridge", &["-batch", "-"], Some(namespace), &script).await.map(drop)
 }

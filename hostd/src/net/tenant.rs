@@ -9,11 +9,11 @@ use gpucloud_api::link::Network;
 use gpucloud_common::ids::VmId;
 
 use super::bridge::{self, Guest};
+use super::dns::Names;
+use super::host_network::HostNetwork;
 use super::lan;
-use super::outside::Outside;
 use super::tools::{Namespace, set_table};
 use super::uplink::{Policy, Uplink};
-use crate::keeper::dns::Names;
 
 pub struct TenantNetwork {
     pub namespace: Namespace,
@@ -34,7 +34,7 @@ impl TenantNetwork {
     }
 
     /// All but the overlay.
-    pub async fn ensure(&mut self, network: &Network, egress: bool, outside: &mut Outside) -> Result<()> {
+    pub async fn ensure(&mut self, network: &Network, egress: bool, host_network: &mut HostNetwork) -> Result<()> {
         let ordered = |guest: &Guest| network.guests.iter().find(|ordered| ordered.address == guest.address.to_bits());
         let limited = self.guests.values().map(|guest| (guest, ordered(guest).map_or(0, |it| it.mbit_per_s)));
         let guard = bridge::rules(limited)?;
@@ -44,14 +44,14 @@ impl TenantNetwork {
         }
 
         let addresses = network.guests.iter().map(|guest| (guest.name.clone(), Ipv4Addr::from_bits(guest.address)));
-        let names = Names { addresses: addresses.collect(), upstream: outside.resolver.filter(|_| egress) };
+        let names = Names { addresses: addresses.collect(), upstream: host_network.resolver.filter(|_| egress) };
         if self.names.as_ref() != Some(&names) {
             names.save(&self.names_file)?;
             self.names = Some(names);
         }
 
         for tap in self.guests.values().flat_map(|guest| &guest.lan) {
-            lan::admit(tap, &outside.firewall).await?;
+            lan::ensure_accept_rules(tap, &host_network.firewall).await?;
         }
         let mut ports = Vec::new();
         for guest in self.guests.values() {
@@ -60,9 +60,10 @@ impl TenantNetwork {
             }
         }
         let allowed = network.allowed_ranges.iter().map(|range| range.parse()).collect::<Result<_, _>>()?;
-        match egress || !ports.is_empty() {
-            true => self.uplink.ensure(&self.namespace, &Policy { egress, allowed, ports }, outside).await,
-            false => self.uplink.remove(&outside.firewall).await,
+        if egress || !ports.is_empty() {
+            self.uplink.ensure(&self.namespace, &Policy { egress, allowed, ports }, host_network).await
+        } else {
+            self.uplink.remove(&host_network.firewall).await
         }
     }
 }

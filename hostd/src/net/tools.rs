@@ -9,11 +9,11 @@ use gpucloud_common::hash::sha256;
 use gpucloud_images::require_program;
 
 use super::namespace;
-use crate::run::run;
+use crate::command::run_command_async;
 
 pub type Namespace = Arc<OwnedFd>;
 
-pub fn tool(name: &str) -> Result<Command> {
+pub fn tool_command(name: &str) -> Result<Command> {
     let package = match name {
         "nft" => "nftables",
         "wg" => "wireguard-tools",
@@ -23,21 +23,21 @@ pub fn tool(name: &str) -> Result<Command> {
     require_program(name, package).map(Command::new)
 }
 
-pub async fn feed(name: &str, arguments: &[&str], namespace: Option<&Namespace>, script: &str) -> Result<String> {
-    let mut command = tool(name)?;
+pub async fn run_tool(name: &str, arguments: &[&str], namespace: Option<&Namespace>, script: &str) -> Result<String> {
+    let mut command = tool_command(name)?;
     command.args(arguments);
     if let Some(namespace) = namespace {
         namespace::run_in(&mut command, namespace.clone());
     }
-    run(command, &format!("{script}\n")).await
+    run_command_async(command, &format!("{script}\n")).await
 }
 
 pub async fn ip(namespace: Option<&Namespace>, script: &str) -> Result<String> {
-    feed("ip", &["-json", "-batch", "-"], namespace, script).await
+    run_tool("ip", &["-json", "-batch", "-"], namespace, script).await
 }
 
 pub async fn nft(namespace: Option<&Namespace>, script: &str) -> Result<String> {
-    feed("nft", &["-f", "-"], namespace, script).await
+    run_tool("nft", &["-f", "-"], namespace, script).await
 }
 
 /// Replaces the table in one step. With no content, there is none afterwards.
@@ -55,17 +55,17 @@ pub async fn delete_link(namespace: Option<&Namespace>, name: &str) -> Result<()
 }
 
 /// How `ip` is told to put a link into `namespace`.
-pub fn into(namespace: &Namespace) -> String {
+pub fn netns_argument(namespace: &Namespace) -> String {
     format!("netns /proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd())
 }
 
 /// For an interface, a table or a rule on the host. It follows from `parts`, so that a later daemon can clean up.
-pub fn own_name(parts: &[&str]) -> String {
+pub fn derive_name(parts: &[&str]) -> String {
     format!("gpc{}", hex::encode(&sha256(parts.join("/").as_bytes())[..6]))
 }
 
 /// A rule that matches a set, or nothing if the set is empty.
-pub fn for_set(items: impl IntoIterator<Item = impl ToString>, rule: impl FnOnce(String) -> String) -> String {
+pub fn rule_for_set(items: impl IntoIterator<Item = impl ToString>, rule: impl FnOnce(String) -> String) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { String::new() } else { rule(format!("{{ {} }}", items.join(", "))) }
 }

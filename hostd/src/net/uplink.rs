@@ -14,9 +14,9 @@ use gpucloud_common::guest::MTU;
 use gpucloud_common::ids::HostId;
 
 use super::firewall::Firewall;
+use super::host_network::{HostNetwork, Route};
 use super::namespace;
-use super::outside::{Outside, Route};
-use super::tools::{Namespace, delete_link, for_set, ip, own_name, set_table};
+use super::tools::{Namespace, delete_link, derive_name, ip, rule_for_set, set_table};
 
 /// 169.254.64.0/18 as /30 networks.
 const FIRST_TRANSIT: Ipv4Addr = Ipv4Addr::new(169, 254, 64, 0);
@@ -40,21 +40,22 @@ pub struct Uplink {
 
 impl Uplink {
     pub fn of(host: &HostId, tenant_id: &str) -> Self {
-        Self { name: own_name(&[host.as_str(), tenant_id]), written: Default::default() }
+        Self { name: derive_name(&[host.as_str(), tenant_id]), written: Default::default() }
     }
 
-    pub async fn ensure(&mut self, tenant: &Namespace, policy: &Policy, outside: &mut Outside) -> Result<()> {
+    pub async fn ensure(&mut self, tenant: &Namespace, policy: &Policy, host_network: &mut HostNetwork) -> Result<()> {
         let name = self.name.clone();
         // The route appears in the last step below, so with it the uplink is whole.
-        let own_route = outside.on_link.iter().find(|route| route.dev == name);
+        let own_route = host_network.on_link.iter().find(|route| route.dev == name);
         let known = own_route.and_then(|route| route.dst.strip_suffix("/30")?.parse::<Ipv4Addr>().ok());
         let mut transits = (0..TRANSIT_NETWORKS).map(|index| Ipv4Addr::from_bits(FIRST_TRANSIT.to_bits() + 4 * index));
-        let is_free = |network: &Ipv4Addr| outside.on_link.iter().all(|route| route.dst != format!("{network}/30"));
+        let is_free =
+            |network: &Ipv4Addr| host_network.on_link.iter().all(|route| route.dst != format!("{network}/30"));
         let transit = known.or_else(|| transits.find(is_free)).context("this host has no transit address left")?;
         let [outer, inner] = [1, 2].map(|offset| Ipv4Addr::from_bits(transit.to_bits() + offset));
 
-        let rules = [self.host_rules(inner, policy, outside)?, tenant_rules(policy, outside)?];
-        if rules[0] != self.written[0] || !outside.firewall.has_table(&name) {
+        let rules = [self.host_rules(inner, policy, host_network)?, tenant_rules(policy, host_network)?];
+        if rules[0] != self.written[0] || !host_network.firewall.has_table(&name) {
             set_table(None, &format!("inet {name}"), &rules[0]).await?;
         }
         if rules[1] != self.written[1] {
@@ -63,7 +64,7 @@ impl Uplink {
         self.written = rules;
         let passes = [("FORWARD", format!("-i {name}")), ("FORWARD", format!("-o {name}"))];
         let to_host = (!policy.allowed.is_empty()).then(|| ("INPUT", format!("-i {name}")));
-        outside.firewall.admit(&name, &Vec::from_iter(passes.into_iter().chain(to_host))).await?;
+        host_network.firewall.ensure_accept_rules(&name, &Vec::from_iter(passes.into_iter().chain(to_host))).await?;
         if known.is_some() {
             return Ok(());
         }
@@ -83,7 +84,7 @@ impl Uplink {
         // So that published ports answer at localhost too.
         fs::write(format!("/proc/sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
         ip(None, &format!("address add {outer}/30 dev {name}\nlink set {name} up")).await?;
-        outside.on_link.push(Route { dst: format!("{transit}/30"), dev: name });
+        host_network.on_link.push(Route { dst: format!("{transit}/30"), dev: name });
         Ok(())
     }
 
@@ -95,18 +96,20 @@ impl Uplink {
         if firewall.has_table(name) {
             set_table(None, &format!("inet {name}"), "").await?;
         }
-        firewall.admit(name, &[]).await
+        firewall.ensure_accept_rules(name, &[]).await
     }
 
-    fn host_rules(&self, inner: Ipv4Addr, policy: &Policy, outside: &Outside) -> Result<String> {
-        let (name, mut published) = (&self.name, String::new());
+    fn host_rules(&self, inner: Ipv4Addr, policy: &Policy, host_network: &HostNetwork) -> Result<String> {
+        let name = &self.name;
+        let mut published = String::new();
         for (_, port) in &policy.ports {
-            let sources = for_set(&port.sources, |ranges| format!("ip saddr {ranges}"));
+            let sources = rule_for_set(&port.sources, |ranges| format!("ip saddr {ranges}"));
             writeln!(published, "{sources} {} dport {} dnat ip to {inner}", port.protocol_name(), port.host_port)?;
         }
-        let dns =
-            for_set(outside.resolver, |it| format!("ip daddr {it} meta l4proto {{ tcp, udp }} th dport 53 accept"));
-        let filter = filter(policy, outside);
+        let dns = rule_for_set(host_network.resolver, |it| {
+            format!("ip daddr {it} meta l4proto {{ tcp, udp }} th dport 53 accept")
+        });
+        let filter = filter(policy, host_network);
         Ok(format!(
             "chain from-tenant {{
                 meta nfproto ipv6 drop
@@ -147,19 +150,21 @@ impl Uplink {
 }
 
 /// For what leaves a tenant. Only answers are spared, so that withdrawing a range also ends its connections.
-fn filter(policy: &Policy, outside: &Outside) -> String {
-    let allowed = for_set(&policy.allowed, |ranges| format!("ip daddr {ranges} accept"));
-    let closed = for_set(outside.closed(), |ranges| format!("ip daddr {ranges} drop"));
+fn filter(policy: &Policy, host_network: &HostNetwork) -> String {
+    let allowed = rule_for_set(&policy.allowed, |ranges| format!("ip daddr {ranges} accept"));
+    let blocked_ranges = rule_for_set(host_network.blocked_ranges(), |ranges| format!("ip daddr {ranges} drop"));
     // After NAT such a packet would seem to come from the host itself, which other hosts trust.
     let overlay = format!("udp dport {OVERLAY_PORT} drop");
-    match policy.egress {
-        true => format!("{overlay}\nct direction reply accept\n{allowed}\n{closed}"),
-        false => format!("{overlay}\nct direction reply accept\ndrop"),
+    if policy.egress {
+        format!("{overlay}\nct direction reply accept\n{allowed}\n{blocked_ranges}")
+    } else {
+        format!("{overlay}\nct direction reply accept\ndrop")
     }
 }
 
-fn tenant_rules(policy: &Policy, outside: &Outside) -> Result<String> {
-    let (filter, mut published) = (filter(policy, outside), String::new());
+fn tenant_rules(policy: &Policy, host_network: &HostNetwork) -> Result<String> {
+    let filter = filter(policy, host_network);
+    let mut published = String::new();
     for (guest, port) in &policy.ports {
         writeln!(published, "{} dport {} dnat to {guest}:{}", port.protocol_name(), port.host_port, port.port)?;
     }

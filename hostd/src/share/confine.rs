@@ -45,20 +45,22 @@ const CHANGES_OF_OWNER: [i64; 7] = [
 ];
 
 /// The process must have one thread, and is root again afterwards.
-pub fn acting_as<T>(uid: u32, gid: u32, act: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn run_as_user<T>(uid: u32, gid: u32, act: impl FnOnce() -> Result<T>) -> Result<T> {
     ensure!(uid != 0 && gid != 0, "it will not act as root");
     thread::set_thread_groups(&[])?;
-    dying_with_its_parent(|| {
+    keep_parent_death_signal(|| {
         thread::set_thread_res_gid(Gid::ROOT, Gid::from_raw(gid), Gid::ROOT)?;
         Ok(thread::set_thread_res_uid(Uid::ROOT, Uid::from_raw(uid), Uid::ROOT)?)
     })?;
     let outcome = act();
-    dying_with_its_parent(|| Ok(thread::set_thread_uid(Uid::ROOT).and_then(|()| thread::set_thread_gid(Gid::ROOT))?))?;
+    keep_parent_death_signal(|| {
+        Ok(thread::set_thread_uid(Uid::ROOT).and_then(|()| thread::set_thread_gid(Gid::ROOT))?)
+    })?;
     outcome
 }
 
 /// A change of user makes the kernel forget that.
-pub fn dying_with_its_parent(change: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn keep_parent_death_signal(change: impl FnOnce() -> Result<()>) -> Result<()> {
     let parent = process::getppid();
     change()?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -70,7 +72,7 @@ pub fn dying_with_its_parent(change: impl FnOnce() -> Result<()>) -> Result<()> 
 pub fn become_guest_user(uid: u32, gid: u32) -> Result<()> {
     let most = |files| process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
     most(Some(MAX_OPEN_FILES)).or_else(|_| most(process::getrlimit(Resource::Nofile).maximum))?;
-    dying_with_its_parent(|| enter_namespace(uid, gid))?;
+    keep_parent_death_signal(|| enter_namespace(uid, gid))?;
     filter_system_calls()
 }
 
@@ -116,7 +118,8 @@ fn filter_system_calls() -> Result<()> {
     for (rules, errno) in
         [(special_modes, libc::EPERM), (always(&[libc::SYS_openat2]), libc::ENOSYS), (always(&CHANGES_OF_OWNER), 0)]
     {
-        let (action, architecture) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into()?);
+        let action = SeccompAction::Errno(errno as u32);
+        let architecture = std::env::consts::ARCH.try_into()?;
         let program: BpfProgram = SeccompFilter::new(rules, SeccompAction::Allow, action, architecture)?.try_into()?;
         seccompiler::apply_filter(&program)?;
     }

@@ -14,8 +14,8 @@ use gpucloud_common::ids;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
-use super::confine::acting_as;
-use crate::run::run_now;
+use super::confine::run_as_user;
+use crate::command::run_command;
 
 const MARKER: &str = ".gpucloud-filesystem";
 /// As statfs gives them.
@@ -59,11 +59,11 @@ fn read_marker(root: &OwnedFd, filesystem: &Filesystem) -> Result<String> {
 }
 
 pub fn fingerprint(filesystem: &Filesystem) -> Result<String> {
-    acting_as(filesystem.uid, filesystem.gid, || read_marker(&open_root(filesystem)?, filesystem))
+    run_as_user(filesystem.uid, filesystem.gid, || read_marker(&open_root(filesystem)?, filesystem))
 }
 
 fn open_verified(filesystem: &Filesystem) -> Result<OwnedFd> {
-    acting_as(filesystem.uid, filesystem.gid, || {
+    run_as_user(filesystem.uid, filesystem.gid, || {
         let root = open_root(filesystem)?;
         let is_same = read_marker(&root, filesystem)? == filesystem.fingerprint;
         ensure!(is_same, "what is mounted at {} is not the one that was added", filesystem.path);
@@ -74,9 +74,9 @@ fn open_verified(filesystem: &Filesystem) -> Result<OwnedFd> {
 /// Through no symbolic link, which a guest that has a directory above it could have made.
 pub fn open(directory: &Directory) -> Result<OwnedFd> {
     let Directory { path, uid, gid, .. } = directory;
-    let (root, flags) =
-        (directory.filesystem.as_ref().map(open_verified).transpose()?, OFlags::DIRECTORY | OFlags::CLOEXEC);
-    let opened = acting_as(*uid, *gid, || {
+    let root = directory.filesystem.as_ref().map(open_verified).transpose()?;
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let opened = run_as_user(*uid, *gid, || {
         Ok(match &root {
             Some(root) => {
                 let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
@@ -94,7 +94,7 @@ pub fn open(directory: &Directory) -> Result<OwnedFd> {
 pub fn make(directory: &Directory) -> Result<()> {
     if !directory.granted {
         let (above, name) = open_parent(directory)?;
-        acting_as(directory.uid, directory.gid, || make_below(&above, name, 0o755))?;
+        run_as_user(directory.uid, directory.gid, || make_below(&above, name, 0o755))?;
     }
     open(directory).map(drop)
 }
@@ -111,15 +111,15 @@ fn open_parent(directory: &Directory) -> Result<(OwnedFd, &str)> {
     let parts = directory.path.split_once('/').zip(directory.filesystem.as_ref());
     let ((above, name), filesystem) = parts.filter(|_| !directory.granted).context("it is not ours to change")?;
     let root = open_verified(filesystem)?;
-    acting_as(directory.uid, directory.gid, || make_below(&root, above, 0o700))?;
+    run_as_user(directory.uid, directory.gid, || make_below(&root, above, 0o700))?;
     Ok((open(&Directory { path: above.to_owned(), ..directory.clone() })?, name))
 }
 
 pub fn remove(directory: &Directory) -> Result<()> {
     let (above, name) = open_parent(directory)?;
-    acting_as(directory.uid, directory.gid, || Ok(rustix::process::fchdir(&above)?))?;
+    run_as_user(directory.uid, directory.gid, || Ok(rustix::process::fchdir(&above)?))?;
     let tool = |program: &str, options: &[&str]| {
-        run_now(Command::new(program).args(options).arg("--").arg(name).uid(directory.uid).gid(directory.gid), "")
+        run_command(Command::new(program).args(options).arg("--").arg(name).uid(directory.uid).gid(directory.gid), "")
     };
     // A guest may have closed directories to their owner. If this fails, rm says why.
     tool("chmod", &["-R", "u+rwx"]).ok();

@@ -13,7 +13,7 @@ use gpucloud_common::{Invalid, ids, invalid};
 use super::SimulatedHost;
 use super::sheet::{Row, Sheet};
 use crate::capacity::BASE_SIZES;
-use crate::gpu::{MAX_GPUS_PER_HOST, stand_ins};
+use crate::gpu::{MAX_GPUS_PER_HOST, make_fake_gpus};
 
 const COLUMNS: [&str; 5] = ["name", "gpu_model", "gpus", "vcpus", "memory_mib"];
 const MAX_HOSTS: usize = 20_000;
@@ -32,13 +32,17 @@ pub fn read_hosts<T>(
     catalogue: &Catalogue,
     convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, Invalid> {
-    let (sheet, mut names) = (Sheet::parse(text, &COLUMNS, MAX_HOSTS)?, BTreeSet::new());
+    let sheet = Sheet::parse(text, &COLUMNS, MAX_HOSTS)?;
+    let mut names = BTreeSet::new();
     if sheet.rows().len() == 0 {
         return Err(invalid!("it has no hosts"));
     }
     let read = |row: Row| {
-        let (name, model, gpus) = (row.text("name"), row.text("gpu_model"), row.number("gpus", 0..=MAX_GPUS_PER_HOST)?);
-        let (vcpus, memory_mib) = (row.number("vcpus", 1..=65_536)?, row.number("memory_mib", 512..=1 << 26)?);
+        let name = row.text("name");
+        let model = row.text("gpu_model");
+        let gpus = row.number("gpus", 0..=MAX_GPUS_PER_HOST)?;
+        let vcpus = row.number("vcpus", 1..=65_536)?;
+        let memory_mib = row.number("memory_mib", 512..=1 << 26)?;
         match name {
             "" => return Err(row.error("name", "the host has no name")),
             _ if !names.insert(name.to_lowercase()) => {
@@ -66,20 +70,24 @@ pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHos
 }
 
 fn inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
-    let (name, models) = (name.to_ascii_lowercase(), Vec::from_iter((count > 0).then_some(model)));
+    let name = name.to_ascii_lowercase();
+    let models = Vec::from_iter((count > 0).then_some(model));
     ids::check_name("host", &name).map_err(|cause| row.error("name", cause))?;
     models
         .iter()
         .try_for_each(|model| ids::check_name("GPU model", &model.name))
         .map_err(|cause| row.error("gpu_model", cause))?;
     let counted: Vec<_> = models.iter().map(|model| (model.clone(), count)).collect();
-    let mut gpus: Vec<_> = stand_ins(&counted, Kind::Simulated).map(|(gpu, _)| gpu).collect();
+    let mut gpus: Vec<_> = make_fake_gpus(&counted, Kind::Simulated).map(|(gpu, _)| gpu).collect();
     let group_size = |column| row.optional(column, |row, column| row.number(column, 1..=MAX_GPUS_PER_HOST));
-    let (link, switch, node) =
-        (group_size("gpus_per_nvlink")?, group_size("gpus_per_switch")?, group_size("gpus_per_numa_node")?);
+    let link = group_size("gpus_per_nvlink")?;
+    let switch = group_size("gpus_per_switch")?;
+    let node = group_size("gpus_per_numa_node")?;
     for (index, gpu) in (0..).zip(&mut gpus) {
         let group = |size: Option<u32>| size.map(|size| (index / size).to_string()).unwrap_or_default();
-        (gpu.nvlink, gpu.switch, gpu.numa_node) = (group(link), group(switch), node.map(|size| index / size));
+        gpu.nvlink = group(link);
+        gpu.switch = group(switch);
+        gpu.numa_node = node.map(|size| index / size);
     }
     let share = |total: u32| (total / count.max(1)).max(1);
     Ok(Inventory {

@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-pub use fleet_file::{HostRow, parse_fleet, read_hosts};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::*;
@@ -18,10 +17,11 @@ use gpucloud_api::v1::gpu;
 use gpucloud_common::guest::shutdown_time;
 use gpucloud_common::hash::sha256;
 use gpucloud_common::ids::{HostId, is_store_id};
-pub use sheet::{Row, Sheet};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
+pub use self::fleet_file::{HostRow, parse_fleet, read_hosts};
+pub use self::sheet::{Row, Sheet};
 use crate::Backend;
 use crate::reports::Reports;
 use crate::streams::Duplex;
@@ -51,9 +51,10 @@ impl SimulatedHost {
         }
     }
 
-    fn enter(&self, order: &VmOrder, phase: Phase) {
+    fn report_phase(&self, order: &VmOrder, phase: Phase) {
         let mut vms = self.vms.lock().unwrap();
-        let (vms, id) = (vms.get_or_insert_default(), order.id.clone());
+        let vms = vms.get_or_insert_default();
+        let id = order.id.clone();
         if phase == Phase::Deleted {
             vms.remove(&id);
         } else {
@@ -66,7 +67,7 @@ impl SimulatedHost {
         let done = |it: &VolumeOrder| VolumeOutcome { id: it.id.clone(), serial: it.serial, error: String::new() };
         let volumes = order.volumes.iter().map(done).collect();
         let written_disk_mib = (phase == Phase::Stopped).then_some(0);
-        self.reports.post(VmReport {
+        self.reports.send_vm(VmReport {
             id,
             run: order.run,
             phase: phase.into(),
@@ -76,17 +77,19 @@ impl SimulatedHost {
         });
     }
 
-    fn carry_out(&self, order: &StorageOrder) -> Result<()> {
+    fn execute_order(&self, order: &StorageOrder) -> Result<()> {
         use storage_order::Kind;
-        let (id, mut stores) = (order.id.clone(), self.stores.lock().unwrap());
+        let id = order.id.clone();
+        let mut stores = self.stores.lock().unwrap();
         match order.kind() {
             _ if order.directory.is_some() => bail!("a simulated host has no directories"),
             Kind::Discard if is_store_id(&id) => drop(stores.remove(&id)),
-            Kind::Discard => self.enter(&VmOrder { id, ..VmOrder::default() }, Phase::Deleted),
-            _ if !is_store_id(&id) => self.enter(&VmOrder { id, ..VmOrder::default() }, Phase::Stopped),
+            Kind::Discard => self.report_phase(&VmOrder { id, ..VmOrder::default() }, Phase::Deleted),
+            _ if !is_store_id(&id) => self.report_phase(&VmOrder { id, ..VmOrder::default() }, Phase::Stopped),
             kind => {
                 let held = stores.entry(id.clone()).or_default();
-                (held.id, held.size_mib) = (id, order.size_mib);
+                held.id = id;
+                held.size_mib = order.size_mib;
                 held.snapshots.extend(order.snapshot_ids.iter().map(|id| (id.clone(), order.size_mib)));
                 held.snapshots.retain(|id, _| kind != Kind::DropSnapshot || !order.snapshot_ids.contains(id));
             }
@@ -104,7 +107,7 @@ impl Backend for SimulatedHost {
         self.inventory.borrow().clone()
     }
 
-    async fn inventory_change(&self, known: &Inventory) {
+    async fn wait_for_inventory_change(&self, known: &Inventory) {
         self.inventory.subscribe().wait_for(|inventory| inventory != known).await.ok();
     }
 
@@ -122,7 +125,8 @@ impl Backend for SimulatedHost {
                     _ => gpu::State::Unspecified,
                 });
                 gpu.withheld = gpu.condition() != gpu::State::Unspecified;
-                (gpu.reason, gpu.order_seen) = (order.reason.clone(), order.serial);
+                gpu.reason = order.reason.clone();
+                gpu.order_seen = order.serial;
             }
         });
     }
@@ -131,7 +135,7 @@ impl Backend for SimulatedHost {
         &self.reports
     }
 
-    fn ensure(self: &Arc<Self>, order: VmOrder) {
+    fn ensure_vm(self: &Arc<Self>, order: VmOrder) {
         let mut notices = self.notices.lock().unwrap();
         let end_notice = |notices: &mut HashMap<_, (_, AbortHandle)>| {
             if let Some((_, notice)) = notices.remove(&order.id) {
@@ -144,11 +148,13 @@ impl Backend for SimulatedHost {
                 end_notice(&mut notices);
                 // Like a guest that keeps working until the power button is pressed.
                 let notice = Duration::from_secs(order.notice_s.into());
-                let (host, id, run) = (self.clone(), order.id.clone(), order.run);
-                self.enter(&order, Phase::Running);
+                let host = self.clone();
+                let id = order.id.clone();
+                let run = order.run;
+                self.report_phase(&order, Phase::Running);
                 let obey = async move {
                     tokio::time::sleep(notice - shutdown_time(notice)).await;
-                    host.enter(&order, Phase::Stopped);
+                    host.report_phase(&order, Phase::Stopped);
                 };
                 notices.insert(id, (run, tokio::spawn(obey).abort_handle()));
                 return;
@@ -159,13 +165,13 @@ impl Backend for SimulatedHost {
             Goal::Unspecified => return,
         };
         end_notice(&mut notices);
-        self.enter(&order, phase);
+        self.report_phase(&order, phase);
     }
 
     fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, _: bool) {
         for order in orders {
-            let error = self.carry_out(&order).err().map(|error| error.to_string()).unwrap_or_default();
-            self.reports.post_storage(StorageReport {
+            let error = self.execute_order(&order).err().map(|error| error.to_string()).unwrap_or_default();
+            self.reports.send_storage(StorageReport {
                 id: order.id,
                 step: order.step,
                 has_ended: true,
@@ -180,7 +186,7 @@ impl Backend for SimulatedHost {
         Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect(), stores }))
     }
 
-    async fn open(&self, open: &Open) -> Result<Duplex> {
+    async fn open_stream(&self, open: &Open) -> Result<Duplex> {
         if open.disk.is_some() {
             bail!("this volume is simulated, so it has no data");
         }

@@ -22,13 +22,14 @@ pub struct Row<'a> {
     record: &'a StringRecord,
 }
 
-fn squeezed(cell: &str) -> String {
+fn normalize_header(cell: &str) -> String {
     cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
 }
 
 /// A `#` alone does not make a comment, since `#12` can be a name.
 fn holds_data(row: &StringRecord) -> bool {
-    let (first, filled) = (row.get(0).unwrap_or_default(), row.iter().filter(|cell| !cell.is_empty()).count());
+    let first = row.get(0).unwrap_or_default();
+    let filled = row.iter().filter(|cell| !cell.is_empty()).count();
     filled > 0 && !first.starts_with("# ") && !(filled == 1 && first.starts_with('#'))
 }
 
@@ -42,9 +43,12 @@ impl<'a> Sheet<'a> {
             let mut builder = ReaderBuilder::new();
             builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
             let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
-            let is_header = |cells: &Vec<String>| required.iter().all(|name| cells.contains(&squeezed(name)));
-            let header =
-                rows.by_ref().take(MAX_TITLE_ROWS + 1).map(|row| row.iter().map(squeezed).collect()).find(is_header)?;
+            let is_header = |cells: &Vec<String>| required.iter().all(|name| cells.contains(&normalize_header(name)));
+            let header = rows
+                .by_ref()
+                .take(MAX_TITLE_ROWS + 1)
+                .map(|row| row.iter().map(normalize_header).collect())
+                .find(is_header)?;
             Some(Self { text, header, rows: rows.filter(holds_data).take(max_rows + 1).collect() })
         };
         let found = [b',', b';', b'\t', b'|'].into_iter().find_map(with);
@@ -86,7 +90,9 @@ impl<'a> Row<'a> {
         let cell = self.text(column);
         let whole = [".0", ",0", ".00", ",00"].iter().find_map(|zeros| cell.strip_suffix(zeros)).unwrap_or(cell);
         whole.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
-            let (shown, least, most) = (quoted(cell), range.start(), range.end());
+            let shown = quoted(cell);
+            let least = range.start();
+            let most = range.end();
             self.error(
                 column,
                 format!("{column} is {shown}; it must be a whole number from {least} to {most}, in digits alone"),

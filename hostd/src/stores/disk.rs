@@ -16,24 +16,24 @@ use gpucloud_common::ids::{ShareId, SnapshotId};
 use gpucloud_images::require_program;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{STEP, has_taken, sparse};
-use crate::run::run_now;
-use crate::share::{Errand, loop_device_of};
-use crate::storage::{Storage, names_in};
+use super::{STEP, has_applied_step, sparse};
+use crate::command::run_command;
+use crate::data_dir::{DataDir, list_names};
+use crate::share::{ShareCommand, loop_device_of};
 
 const STAGED: &str = "staged";
 /// The kernel unmounts a share a moment after its last VM has gone, once it has written all of it out.
-const UNMOUNT_PATIENCE: Duration = Duration::from_secs(120);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub fn holdings(storage: &Storage) -> Result<Vec<StoreHolding>> {
+pub fn holdings(data_dir: &DataDir) -> Result<Vec<StoreHolding>> {
     let holding = |id: String| {
-        let directory = storage.dir_of(&id);
+        let directory = data_dir.dir_of(&id);
         let mib_of = |name: &str| Some((directory.join(name).metadata().ok()?.len() >> 20) as u32);
-        let names = names_in(&directory).ok()?.into_iter().filter(|name| SnapshotId::from(name).is_well_formed());
+        let names = list_names(&directory).ok()?.into_iter().filter(|name| SnapshotId::from(name).is_well_formed());
         let snapshots = names.filter_map(|name| Some((name.clone(), mib_of(&name)?))).collect();
         Some(StoreHolding { size_mib: mib_of(STORE_DISK)?, id, snapshots })
     };
-    Ok(storage.store_ids()?.into_iter().filter_map(holding).collect())
+    Ok(data_dir.store_ids()?.into_iter().filter_map(holding).collect())
 }
 
 fn is_share(directory: &Path) -> bool {
@@ -41,11 +41,12 @@ fn is_share(directory: &Path) -> bool {
 }
 
 /// The controller orders nothing for a disk that is in use, but after a restore it may not know.
-pub fn await_idle(directory: &Path, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
-    let (disk, give_up) = (directory.join(STORE_DISK), Instant::now() + UNMOUNT_PATIENCE);
+pub fn wait_until_unused(directory: &Path, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+    let disk = directory.join(STORE_DISK);
+    let deadline = Instant::now() + UNMOUNT_TIMEOUT;
     ensure!(disk.metadata().context("its host does not have it")?.nlink() == 1, "a VM still uses it");
     while is_share(directory) && loop_device_of(&disk)?.is_some() {
-        ensure!(Instant::now() < give_up, "it is still mounted on its host");
+        ensure!(Instant::now() < deadline, "it is still mounted on its host");
         meanwhile()?;
         std::thread::sleep(Duration::from_millis(250));
     }
@@ -53,7 +54,7 @@ pub fn await_idle(directory: &Path, mut meanwhile: impl FnMut() -> Result<()>) -
 }
 
 /// The file gets its name only once it is whole and durable.
-fn write_whole(directory: &Path, name: &str, fill: impl FnOnce(&File, &Path) -> Result<()>) -> Result<()> {
+fn write_atomically(directory: &Path, name: &str, fill: impl FnOnce(&File, &Path) -> Result<()>) -> Result<()> {
     let staged = directory.join(STAGED);
     let write = || {
         // A new file, since a tool of a killed daemon may still be writing to the last.
@@ -73,13 +74,13 @@ fn extend(disk: &File, mib: u32) -> Result<()> {
 }
 
 /// Each can be done again after a crash.
-pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
+pub(super) fn apply_order(directory: &Path, order: &StorageOrder) -> Result<()> {
     let disk = directory.join(STORE_DISK);
     let snapshot = order.snapshot_ids.first().context("the order names no snapshot");
     match order.kind() {
         Kind::Make if !disk.exists() => {
             files::create_private_dir(directory)?;
-            write_whole(directory, STORE_DISK, |file, path| {
+            write_atomically(directory, STORE_DISK, |file, path| {
                 extend(file, order.size_mib)?;
                 if is_share(directory) { format(path) } else { Ok(()) }
             })
@@ -97,14 +98,14 @@ pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
             if directory.join(snapshot).exists() {
                 return Ok(());
             }
-            await_idle(directory, || Ok(()))?;
-            write_whole(directory, snapshot, |file, _| sparse::copy(&File::open(&disk)?, file))
+            wait_until_unused(directory, || Ok(()))?;
+            write_atomically(directory, snapshot, |file, _| sparse::copy(&File::open(&disk)?, file))
         }
-        Kind::Restore if has_taken(directory, order.step) => Ok(()),
+        Kind::Restore if has_applied_step(directory, order.step) => Ok(()),
         Kind::Restore => {
-            await_idle(directory, || Ok(()))?;
+            wait_until_unused(directory, || Ok(()))?;
             let source = File::open(directory.join(snapshot?)).context("its host does not have the snapshot")?;
-            write_whole(directory, STORE_DISK, |file, _| {
+            write_atomically(directory, STORE_DISK, |file, _| {
                 sparse::copy(&source, file).and(extend(file, order.size_mib))
             })?;
             Ok(files::write_private(&directory.join(STEP), order.step.to_string())?)
@@ -116,15 +117,15 @@ pub(super) fn change(directory: &Path, order: &StorageOrder) -> Result<()> {
 
 /// Only a mounted file system grows safely from a crash. Where a container forbids that, a copy of it is grown.
 fn grow_share(directory: &Path, disk: &File, mib: u32) -> Result<()> {
-    await_idle(directory, || Ok(()))?;
+    wait_until_unused(directory, || Ok(()))?;
     if capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE) {
         extend(disk, mib)?;
-        return run_now(Errand::Grow.command(&()).current_dir(directory), "").map(drop);
+        return run_command(ShareCommand::Grow.command(&()).current_dir(directory), "").map(drop);
     }
-    write_whole(directory, STORE_DISK, |copy, path| {
+    write_atomically(directory, STORE_DISK, |copy, path| {
         sparse::copy(disk, copy).and_then(|()| extend(copy, mib))?;
         let tool = |name, options: &[&str]| {
-            run_now(Command::new(require_program(name, "e2fsprogs")?).args(options).arg(path), "")
+            run_command(Command::new(require_program(name, "e2fsprogs")?).args(options).arg(path), "")
         };
         // It also fails when it has mended something. resize2fs refuses what is still damaged.
         tool("e2fsck", &["-fp"]).ok();
@@ -135,5 +136,5 @@ fn grow_share(directory: &Path, disk: &File, mib: u32) -> Result<()> {
 /// Its tables stay holes, which read as zeros.
 fn format(disk: &Path) -> Result<()> {
     let options = "-q -F -t ext4 -m 0 -b 4096 -i 16384 -E lazy_itable_init=1,lazy_journal_init=1,nodiscard";
-    run_now(Command::new(require_program("mke2fs", "e2fsprogs")?).args(options.split(' ')).arg(disk), "").map(drop)
+    run_command(Command::new(require_program("mke2fs", "e2fsprogs")?).args(options.split(' ')).arg(disk), "").map(drop)
 }

@@ -15,41 +15,43 @@ use gpucloud_api::link::storage_order::Kind;
 use gpucloud_api::link::{StorageOrder, StorageReport};
 use gpucloud_common::files::if_present;
 use gpucloud_common::ids::{VmId, is_store_id};
-pub use send::send;
 use tokio::sync::watch;
 
-use crate::run::{blocking, run};
-use crate::share::Errand;
-use crate::storage::names_in;
+pub use self::send::send;
+use crate::command::{blocking, run_command_async};
+use crate::data_dir::list_names;
+use crate::share::ShareCommand;
 use crate::{Backend, LocalHost};
 
 /// In the directory of a VM or a store: the step of the last order that replaced its disk, which must not happen twice.
 const STEP: &str = "step";
 
 #[derive(Default)]
-pub struct Workers(Mutex<HashMap<String, watch::Sender<StorageOrder>>>);
+pub struct StorageWorkers(Mutex<HashMap<String, watch::Sender<StorageOrder>>>);
 
-impl Workers {
-    pub fn ensure(&self, host: &Arc<LocalHost>, orders: Vec<StorageOrder>, is_whole: bool) {
+impl StorageWorkers {
+    pub fn ensure(&self, host: &Arc<LocalHost>, orders: Vec<StorageOrder>, is_full_list: bool) {
         let mut workers = self.0.lock().unwrap();
-        if is_whole {
+        if is_full_list {
             let is_ordered = |id: &str| orders.iter().any(|order| order.id == id);
             workers.retain(|id, _| is_ordered(id));
             // What has not arrived whole is never the only copy.
-            let storage = &host.facilities.storage;
+            let data_dir = &host.services.data_dir;
             // Uploads work there too, on streams of their own.
             let is_a_move = |id: &str| is_store_id(id) || VmId::from(id).is_well_formed();
-            for id in
-                names_in(&storage.incoming("")).unwrap_or_default().iter().filter(|id| is_a_move(id) && !is_ordered(id))
+            for id in list_names(&data_dir.incoming(""))
+                .unwrap_or_default()
+                .iter()
+                .filter(|id| is_a_move(id) && !is_ordered(id))
             {
-                let abandoned = storage.incoming(id);
+                let abandoned = data_dir.incoming(id);
                 tokio::task::spawn_blocking(move || fs::remove_dir_all(abandoned));
             }
         }
         for order in orders {
             let start = || {
                 let (sender, orders) = watch::channel(order.clone());
-                tokio::spawn(work(host.clone(), orders));
+                tokio::spawn(run_worker(host.clone(), orders));
                 sender
             };
             workers.entry(order.id.clone()).or_insert_with(start).send_replace(order);
@@ -57,7 +59,7 @@ impl Workers {
     }
 
     /// Whether a worker can end, since its disk is gone and no order waits.
-    fn dismiss(&self, orders: &watch::Receiver<StorageOrder>, last: Option<&StorageReport>) -> bool {
+    fn remove_if_done(&self, orders: &watch::Receiver<StorageOrder>, last: Option<&StorageReport>) -> bool {
         let mut workers = self.0.lock().unwrap();
         let is_gone = |last: &&StorageReport| last.error.is_empty() && orders.borrow().kind() == Kind::Discard;
         let done = last.filter(is_gone).filter(|_| matches!(orders.has_changed(), Ok(false)));
@@ -65,14 +67,14 @@ impl Workers {
     }
 }
 
-async fn work(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
+async fn run_worker(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
     let mut last: Option<StorageReport> = None;
     loop {
         let order = orders.borrow_and_update().clone();
         if last.as_ref().is_none_or(|last| last.step != order.step) {
             let mut later = orders.clone();
             let outcome = tokio::select! {
-                outcome = carry_out(&host, &order) => Some(outcome),
+                outcome = execute_order(&host, &order) => Some(outcome),
                 () = async { drop(later.wait_for(|now| now.step != order.step).await) }, if order.kind() == Kind::Receive => None,
             };
             last = outcome.map(|outcome| {
@@ -81,28 +83,31 @@ async fn work(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
                 StorageReport { id: order.id, step: order.step, has_ended: true, error, percent: 0 }
             });
         }
-        last.iter().for_each(|report| host.reports().post_storage(report.clone()));
-        if host.workers.dismiss(&orders, last.as_ref()) || orders.changed().await.is_err() {
+        last.iter().for_each(|report| host.reports().send_storage(report.clone()));
+        if host.workers.remove_if_done(&orders, last.as_ref()) || orders.changed().await.is_err() {
             return;
         }
     }
 }
 
-async fn carry_out(host: &LocalHost, order: &StorageOrder) -> Result<()> {
-    let storage = &host.facilities.storage;
+async fn execute_order(host: &LocalHost, order: &StorageOrder) -> Result<()> {
+    let data_dir = &host.services.data_dir;
     match (order.kind(), &order.directory) {
-        (Kind::Make, Some(directory)) => run(Errand::Make.command(directory), "").await.map(drop),
-        (Kind::Discard, Some(directory)) => run(Errand::Remove.command(directory), "").await.map(drop),
+        (Kind::Make, Some(directory)) => run_command_async(ShareCommand::Make.command(directory), "").await.map(drop),
+        (Kind::Discard, Some(directory)) => {
+            run_command_async(ShareCommand::Remove.command(directory), "").await.map(drop)
+        }
         (_, Some(_)) => bail!("that cannot be done to a directory"),
         (Kind::Receive, None) => receive::receive(host, order).await,
         (Kind::Discard, None) => {
-            let partial = storage.incoming(&order.id);
+            let partial = data_dir.incoming(&order.id);
             blocking(move || Ok(if_present(fs::remove_dir_all(partial))?)).await?;
             discard(host, &order.id).await
         }
         (_, None) => {
-            let (directory, order) = (storage.dir_of(&order.id), order.clone());
-            blocking(move || disk::change(&directory, &order)).await
+            let directory = data_dir.dir_of(&order.id);
+            let order = order.clone();
+            blocking(move || disk::apply_order(&directory, &order)).await
         }
     }
 }
@@ -112,16 +117,16 @@ async fn discard(host: &LocalHost, id: &str) -> Result<()> {
     if !is_store_id(id) {
         return host.discard_vm(id).await;
     }
-    let directory = host.facilities.storage.dir_of(id);
+    let directory = host.services.data_dir.dir_of(id);
     blocking(move || {
         if directory.join(STORE_DISK).exists() {
-            disk::await_idle(&directory, || Ok(()))?;
+            disk::wait_until_unused(&directory, || Ok(()))?;
         }
         Ok(if_present(fs::remove_dir_all(directory)).map(drop)?)
     })
     .await
 }
 
-fn has_taken(directory: &std::path::Path, step: u64) -> bool {
+fn has_applied_step(directory: &std::path::Path, step: u64) -> bool {
     fs::read_to_string(directory.join(STEP)).is_ok_and(|taken| taken == step.to_string())
 }

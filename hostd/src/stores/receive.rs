@@ -17,18 +17,18 @@ use gpucloud_common::ids::is_store_id;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 
-use super::{STEP, discard, has_taken, sparse};
-use crate::library::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL};
-use crate::run::blocking;
-use crate::storage::DISK;
-use crate::stored::{RECORD_FILE, Record};
+use super::{STEP, discard, has_applied_step, sparse};
+use crate::command::blocking;
+use crate::data_dir::DISK;
+use crate::images::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL_TIMEOUT};
+use crate::records::{RECORD_FILE, VmRecord};
 use crate::vm::job_log::{self, JOB_LOG};
 use crate::{Backend, LocalHost};
 
 /// A VM that never booted lacks some.
 pub(super) const VM_FILES: [&str; 4] = [RECORD_FILE, HOST_KEY_FILE, JOB_LOG, DISK];
 
-struct Arrival<'a> {
+struct IncomingMove<'a> {
     host: &'a LocalHost,
     order: &'a StorageOrder,
     directory: PathBuf,
@@ -43,22 +43,24 @@ enum Attempt {
 }
 
 pub async fn receive(host: &LocalHost, order: &StorageOrder) -> Result<()> {
-    let storage = &host.facilities.storage;
-    let (target, directory) = (storage.dir_of(&order.id), storage.incoming(&order.id));
-    if has_taken(&target, order.step) {
+    let data_dir = &host.services.data_dir;
+    let target = data_dir.dir_of(&order.id);
+    let directory = data_dir.incoming(&order.id);
+    if has_applied_step(&target, order.step) {
         return Ok(());
     }
     // It may have moved away from here so lately that the old copy has not gone yet.
     discard(host, &order.id).await?;
-    if !has_taken(&directory, order.step) {
+    if !has_applied_step(&directory, order.step) {
         if_present(fs::remove_dir_all(&directory))?;
         files::create_private_dir(&directory)?;
         files::write_private(&directory.join(STEP), order.step.to_string())?;
     }
-    let mut arrival = Arrival { host, order, directory, progress: (0, 0) };
-    match is_store_id(&order.id) {
-        true => arrival.fetch_store().await?,
-        false => arrival.fetch_vm().await?,
+    let mut arrival = IncomingMove { host, order, directory, progress: (0, 0) };
+    if is_store_id(&order.id) {
+        arrival.fetch_store().await?
+    } else {
+        arrival.fetch_vm().await?
     }
     // Without a pause between these, so that an order that calls the move off finds it in one place or the other.
     File::open(&arrival.directory)?.sync_all()?;
@@ -66,7 +68,7 @@ pub async fn receive(host: &LocalHost, order: &StorageOrder) -> Result<()> {
     Ok(File::open(target.join(".."))?.sync_all()?)
 }
 
-impl Arrival<'_> {
+impl IncomingMove<'_> {
     async fn fetch_store(&mut self) -> Result<()> {
         self.progress.1 = 1 + self.order.snapshot_ids.len() as u64;
         for name in self.order.snapshot_ids.iter().map(String::as_str).chain([STORE_DISK]) {
@@ -80,7 +82,7 @@ impl Arrival<'_> {
         self.fetch(RECORD_FILE).await?;
         self.fetch(HOST_KEY_FILE).await?;
         self.fetch(JOB_LOG).await?;
-        let record = Record::load_in(&self.directory)?;
+        let record = VmRecord::load_in(&self.directory)?;
         let parts: Vec<_> = record.image.iter().flat_map(|image| image.parts()).collect();
         ensure!(record.active.is_none() && parts.iter().all(|part| is_sha256_hex(part)), "its record is malformed");
         for part in parts {
@@ -94,17 +96,19 @@ impl Arrival<'_> {
 
     /// The cloud's image of that name may have been replaced since the disk was made.
     async fn fetch_image_part(&self, digest: &str) -> Result<()> {
-        let (storage, digest) = (self.host.facilities.storage.clone(), digest.to_owned());
-        let (cached, staged) = (self.host.facilities.images.cache.blob(&digest), self.directory.join(&digest));
-        if storage.image(&digest).exists() || cached.exists() {
+        let data_dir = self.host.services.data_dir.clone();
+        let digest = digest.to_owned();
+        let cached = self.host.services.images.cache.blob(&digest);
+        let staged = self.directory.join(&digest);
+        if data_dir.image(&digest).exists() || cached.exists() {
             if_present(fs::remove_file(staged))?;
-            return blocking(move || storage.take_image_part(&cached, &digest)).await;
+            return blocking(move || data_dir.add_image_part(&cached, &digest)).await;
         }
         ensure!(self.fetch(&digest).await?, "its host does not have its image");
         blocking(move || {
             ensure!(gpucloud_images::digest_of(&mut File::open(&staged)?)? == digest, "its image is damaged");
             fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
-            storage.take_image_part(&staged, &digest)?;
+            data_dir.add_image_part(&staged, &digest)?;
             Ok(fs::remove_file(staged)?)
         })
         .await
@@ -142,9 +146,11 @@ impl Arrival<'_> {
     }
 
     async fn attempt(&self, name: &str, file: &Arc<File>) -> Result<Attempt> {
-        let (id, offset) = (self.order.id.clone(), sparse::start_of_block(file.metadata()?.len()));
-        let (uplink, range) = (self.host.facilities.images.uplink()?, DiskRange { id, file: name.to_owned(), offset });
-        let mut pieces = match async { uplink.dial(Purpose::Bulk).await?.0.fetch_disk(range).await }.await {
+        let id = self.order.id.clone();
+        let offset = sparse::start_of_block(file.metadata()?.len());
+        let controller = self.host.services.images.controller()?;
+        let range = DiskRange { id, file: name.to_owned(), offset };
+        let mut pieces = match async { controller.dial(Purpose::Bulk).await?.0.fetch_disk(range).await }.await {
             Ok(response) => response.into_inner(),
             Err(refusal) => return Ok(Attempt::BrokeOff(refusal.message().to_owned())),
         };
@@ -153,7 +159,7 @@ impl Arrival<'_> {
         let most_bytes = (u64::from(self.order.size_mib) * 102 / 100 + 16) << 20;
         let too_large = || format!("its file {name} is larger than it should be");
         loop {
-            let piece = match timeout(STALL, pieces.message()).await {
+            let piece = match timeout(STALL_TIMEOUT, pieces.message()).await {
                 Ok(Ok(Some(chunk))) => Piece::decode(chunk.data.as_slice())?,
                 Ok(Err(broken)) => return Ok(Attempt::BrokeOff(broken.message().to_owned())),
                 _ => return Ok(Attempt::BrokeOff("its source stopped sending".to_owned())),
@@ -177,8 +183,10 @@ impl Arrival<'_> {
 
     fn show_progress(&self, tenths_of_file: u64) {
         if let Some(tenths) = (self.progress.0 * 10 + tenths_of_file.min(9)).checked_div(self.progress.1) {
-            let (id, step, percent) = (self.order.id.clone(), self.order.step, tenths as u32 * 10);
-            self.host.reports().post_storage(StorageReport { id, step, percent, ..StorageReport::default() });
+            let id = self.order.id.clone();
+            let step = self.order.step;
+            let percent = tenths as u32 * 10;
+            self.host.reports().send_storage(StorageReport { id, step, percent, ..StorageReport::default() });
         }
     }
 }

@@ -17,7 +17,8 @@ pub fn start_of_block(offset: u64) -> u64 {
 
 /// Visits each block that is not a hole. One of zeros comes without data. Returns the file's length.
 fn walk(file: &File, mut visit: impl FnMut(Block) -> Result<()>) -> Result<u64> {
-    let (length, mut offset) = (file.metadata()?.len(), 0);
+    let length = file.metadata()?.len();
+    let mut offset = 0;
     while offset < length {
         offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => break,
@@ -62,7 +63,8 @@ mod tests {
             file.set_len(length).unwrap();
             digest(&file, |_| Ok(())).unwrap().sha256
         };
-        let (far, length) = (5 << 20, (1 << 30) + 7);
+        let far = 5 << 20;
+        let length = (1 << 30) + 7;
         let original = digest_of(&[(far, b"data")], length);
         assert_eq!(original, digest_of(&[(0, &ZEROS), (far, b"data")], length));
         assert_ne!(original, digest_of(&[(far + BLOCK_BYTES as u64, b"data")], length));

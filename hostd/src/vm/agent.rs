@@ -14,8 +14,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::job_log::{self, JOB_LOG};
-use crate::keeper::AGENT_SOCKET;
-use crate::storage::VmDir;
+use crate::data_dir::{AGENT_SOCKET, VmDir};
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
 /// After each line, so that a guest cannot keep the host busy.
@@ -26,7 +25,7 @@ pub type Readings = (Vec<Reading>, Option<Pulse>);
 
 /// What the guest has confirmed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Confirmed {
+pub struct GuestStatus {
     pub has_spoken: bool,
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
@@ -42,7 +41,7 @@ pub struct Confirmed {
 }
 
 /// The revision follows from the content, so that it means the same after the daemon restarts.
-pub fn revised(settings: Settings) -> Settings {
+pub fn with_revision(settings: Settings) -> Settings {
     let digest = sha256(format!("{settings:?}").as_bytes());
     let revision = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) | 1;
     Settings { revision, ..settings }
@@ -50,17 +49,17 @@ pub fn revised(settings: Settings) -> Settings {
 
 /// Keeps the guest's settings equal to `wanted`, once there are any, and pulls its job's log once it `may_pull`.
 /// Never returns.
-pub async fn converse(
+pub async fn keep_in_sync(
     dir: &VmDir,
     mut wanted: watch::Receiver<Option<Settings>>,
     mut may_pull: watch::Receiver<bool>,
-    confirmed: &watch::Sender<Confirmed>,
+    guest_status: &watch::Sender<GuestStatus>,
     readings: &watch::Sender<Readings>,
 ) {
     loop {
         // It fails until the agent can be reached, and again when the VMM exits.
         if let Ok(mut stream) = dir.connect(AGENT_SOCKET).await {
-            session(stream.split(), &dir.file(JOB_LOG), &mut wanted, &mut may_pull, confirmed, readings).await.ok();
+            session(stream.split(), &dir.file(JOB_LOG), &mut wanted, &mut may_pull, guest_status, readings).await.ok();
         }
         sleep(RECONNECT_PAUSE).await;
     }
@@ -76,13 +75,15 @@ pub async fn session(
     log: &Path,
     wanted: &mut watch::Receiver<Option<Settings>>,
     may_pull: &mut watch::Receiver<bool>,
-    confirmed: &watch::Sender<Confirmed>,
+    guest_status: &watch::Sender<GuestStatus>,
     readings: &watch::Sender<Readings>,
 ) -> io::Result<()> {
     let mut reader = BufReader::new(reader).take(MAX_LINE_BYTES);
-    let (mut line, mut must_send, mut must_pull) = (Vec::new(), true, true);
-    let confirm = |change: &dyn Fn(Confirmed) -> Confirmed| {
-        confirmed.send_if_modified(|known| std::mem::replace(known, change(known.clone())) != *known);
+    let mut line = Vec::new();
+    let mut must_send = true;
+    let mut must_pull = true;
+    let confirm = |change: &dyn Fn(GuestStatus) -> GuestStatus| {
+        guest_status.send_if_modified(|known| std::mem::replace(known, change(known.clone())) != *known);
     };
     loop {
         // They may have changed during the pause after a line.
@@ -94,7 +95,7 @@ pub async fn session(
         if let Some(settings) = settings.as_ref().filter(|_| std::mem::take(&mut must_send)) {
             send(&mut writer, settings).await?;
         }
-        let is_pulling = *may_pull.borrow_and_update() && confirmed.borrow().exit_code.is_none();
+        let is_pulling = *may_pull.borrow_and_update() && guest_status.borrow().exit_code.is_none();
         if is_pulling && std::mem::take(&mut must_pull) {
             send(&mut writer, &Pull { log_from: job_log::length(log) }).await?;
         }
@@ -118,7 +119,7 @@ pub async fn session(
             if is_pulling && log_from == job_log::length(log) {
                 let log = log.to_owned();
                 tokio::task::spawn_blocking(move || job_log::append(&log, &text, exit_code.is_some())).await??;
-                confirm(&|known| Confirmed { exit_code, ..known });
+                confirm(&|known| GuestStatus { exit_code, ..known });
                 must_pull = true;
             }
         } else if let Ok(status) = serde_json::from_slice::<Status>(&line) {
@@ -136,8 +137,9 @@ pub async fn session(
                         is_flushed,
                         ..
                     } = status.clone();
-                    let (ssh_keys, exit_code) = (Some(settings.ssh_keys), known.exit_code);
-                    Confirmed {
+                    let ssh_keys = Some(settings.ssh_keys);
+                    let exit_code = known.exit_code;
+                    GuestStatus {
                         has_spoken: true,
                         ready,
                         ssh_keys,
@@ -152,7 +154,7 @@ pub async fn session(
                         is_flushed,
                     }
                 }
-                None => Confirmed { has_spoken: true, ..known },
+                None => GuestStatus { has_spoken: true, ..known },
             });
             readings.send_replace((status.gpus, status.pulse));
             must_send = status.revision == 0;
@@ -167,20 +169,22 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::storage::Storage;
+    use crate::data_dir::DataDir;
 
     #[tokio::test]
     async fn settings_that_change_while_the_guest_talks_reach_it() {
         let root = tempfile::tempdir().unwrap();
-        let dir = Storage::open(root.path()).unwrap().vm_dir(&"vm".into());
+        let dir = DataDir::open(root.path()).unwrap().vm_dir(&"vm".into());
         std::fs::create_dir(dir.path()).unwrap();
         let listener = UnixListener::bind(dir.file(AGENT_SOCKET)).unwrap();
         let (settings, wanted) = watch::channel(None);
-        let (confirmed, readings) = (watch::Sender::default(), watch::Sender::<Readings>::default());
+        let guest_status = watch::Sender::default();
+        let readings = watch::Sender::<Readings>::default();
         let never = watch::Sender::new(false);
         let guest = async {
             let (reader, mut writer) = listener.accept().await.unwrap().0.into_split();
-            let (mut lines, mut heard) = (BufReader::new(reader).lines(), readings.subscribe());
+            let mut lines = BufReader::new(reader).lines();
+            let mut heard = readings.subscribe();
             let status = serde_json::to_string(&Status { revision: 99, ..Status::default() }).unwrap() + "\n";
             for revision in 1..=20 {
                 // Once the first line has been heard, the host pauses after the second.
@@ -192,7 +196,7 @@ mod tests {
             }
         };
         tokio::select! {
-            () = converse(&dir, wanted, never.subscribe(), &confirmed, &readings) => unreachable!("it never returns"),
+            () = keep_in_sync(&dir, wanted, never.subscribe(), &guest_status, &readings) => unreachable!("it never returns"),
             ended = timeout(Duration::from_secs(60), guest) => ended.expect("the guest gets each revision"),
         }
     }

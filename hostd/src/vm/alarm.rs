@@ -81,7 +81,8 @@ impl Idleness {
         let Some(((since, timeout), (_, heard))) = self.since.zip(timeout).zip(self.last) else {
             return if matches!(before, Alarm::Stop { .. }) { before } else { Alarm::Fine };
         };
-        let (grace, limit) = (MAX_IDLE_GRACE.min(timeout / 2), format_duration(timeout));
+        let grace = MAX_IDLE_GRACE.min(timeout / 2);
+        let limit = format_duration(timeout);
         match before {
             Alarm::Stop { .. } => before,
             _ if now - since < timeout - grace => Alarm::Fine,
@@ -108,9 +109,13 @@ mod tests {
     /// One letter for each 10 s: idle, GPU use, SSH, other work, a GPU without a reading, or no report.
     /// Returns one for each alarm.
     fn alarms(story: &str) -> String {
-        let (start, mut idleness, mut alarm, mut pulse) = (Instant::now(), Idleness::default(), Alarm::Fine, None);
+        let start = Instant::now();
+        let mut idleness = Idleness::default();
+        let mut alarm = Alarm::Fine;
+        let mut pulse = None;
         let step = |(count, letter): (u64, char)| {
-            let (now, has_ssh_activity) = (start + Duration::from_secs(10 * count), letter == 's');
+            let now = start + Duration::from_secs(10 * count);
+            let has_ssh_activity = letter == 's';
             pulse = if letter == '-' {
                 pulse
             } else {

@@ -12,18 +12,18 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 
 use super::supervise::PRESS_INTERVAL;
-use super::{Vm, volumes};
-use crate::keeper::cgroup;
-use crate::run::blocking;
-use crate::storage::{DISK, VmDir};
-use crate::stored::{NewerFormat, RECORD_FILE, Record};
+use super::{VmTask, volumes};
+use crate::command::blocking;
+use crate::data_dir::{DISK, VmDir};
+use crate::records::{NewerFormat, RECORD_FILE, VmRecord};
+use crate::vmm::cgroup;
 
 /// A VM's record, or why it is unusable.
-pub type RecordOrDamage = Result<Record, String>;
+pub type RecordOrDamage = Result<VmRecord, String>;
 
 /// Returns an error only for a record from a newer release. Such a record is not damaged, so its VM must keep running.
 pub fn load_record(dir: &VmDir) -> Result<RecordOrDamage> {
-    let cause = match Record::load(dir) {
+    let cause = match VmRecord::load(dir) {
         // The image is recorded before the disk is made.
         Ok(record) if record.image.is_none() && dir.file(DISK).exists() => {
             anyhow!("{} is empty or missing", dir.file(RECORD_FILE).display())
@@ -35,7 +35,7 @@ pub fn load_record(dir: &VmDir) -> Result<RecordOrDamage> {
     Ok(Err(format!("{cause:#}")))
 }
 
-impl Vm {
+impl VmTask {
     /// Shuts the guest down if it still runs. Returns whether it ran.
     pub(super) async fn stop_damaged(&mut self) -> bool {
         let process = self.adopted.take();
@@ -55,7 +55,8 @@ impl Vm {
             }
         }
         // Only the record said which VMM it had, so the host's present one is the best guess.
-        let (id, kind) = (self.id.to_string(), self.host.platform.vmm.kind);
+        let id = self.id.to_string();
+        let kind = self.host.platform.vmm.kind;
         let ended = blocking(move || crate::vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
         self.warn_if_failed("clean up after its VMM", ended);
         self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
@@ -73,10 +74,10 @@ impl Vm {
             let order = self.orders.borrow_and_update().clone();
             match order {
                 Some(order) if order.goal() == Goal::Delete => {
-                    self.host.cards.give_back(&self.id).await;
+                    self.host.cards.release(&self.id).await;
                     return self.delete(order.run).await;
                 }
-                Some(order) => self.host.reports.post(self.report(order.run, Phase::Failed, reason)),
+                Some(order) => self.host.reports.send_vm(self.report(order.run, Phase::Failed, reason)),
                 None => {}
             }
             if self.orders.changed().await.is_err() {

@@ -6,7 +6,7 @@ use gpucloud_api::link::VmOrder;
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_common::guest::{FLUSH_TIME_MS, STOP_GRACE_MS, shutdown_time};
 
-use crate::stored::Active;
+use crate::records::ActiveRun;
 
 /// A notice is never extended, so its flush takes this part of the time between the power button and the kill.
 const FLUSH_PART_OF_SHUTDOWN: i64 = 6;
@@ -23,7 +23,7 @@ fn uptime() -> Duration {
 }
 
 impl RunClock {
-    pub fn of(active: &Active) -> Self {
+    pub fn of(active: &ActiveRun) -> Self {
         match active.boot_time_ms {
             0 => Self { boot_time_ms: jiff::Timestamp::now().as_millisecond() - uptime().as_millis() as i64 },
             boot_time_ms => Self { boot_time_ms },
@@ -31,7 +31,7 @@ impl RunClock {
     }
 
     /// Keeps this clock for the rest of the run, once the run has a deadline.
-    pub fn pin(self, active: &mut Active) {
+    pub fn pin(self, active: &mut ActiveRun) {
         if active.kill_at_ms != 0 {
             active.boot_time_ms = self.boot_time_ms;
         }
@@ -58,7 +58,7 @@ impl RunClock {
 /// Sets the deadlines that `order` calls for. They only ever move closer, so a repeated order changes nothing.
 ///
 /// Volumes and shares outlive their VM, so a VM that `has_storage` is shut down before it is deleted.
-pub fn plan_ending(active: &mut Active, run: u64, order: &VmOrder, has_storage: bool, now_ms: i64) {
+pub fn set_deadlines(active: &mut ActiveRun, run: u64, order: &VmOrder, has_storage: bool, now_ms: i64) {
     let after = |delay: Duration| now_ms + delay.as_millis() as i64;
     let (press, kill) = match order.goal() {
         Goal::Run if order.run <= run => return,
@@ -80,8 +80,8 @@ pub fn plan_ending(active: &mut Active, run: u64, order: &VmOrder, has_storage: 
 }
 
 /// When the flush before the kill begins, and when it is given up. It begins at 0 if the run has not been told to end.
-pub fn flush_window_ms(active: &Active) -> (i64, i64) {
-    let Active { press_power_at_ms, kill_at_ms, notice_deadline_ms, .. } = *active;
+pub fn flush_window_ms(active: &ActiveRun) -> (i64, i64) {
+    let ActiveRun { press_power_at_ms, kill_at_ms, notice_deadline_ms, .. } = *active;
     if notice_deadline_ms == 0 {
         return (kill_at_ms, kill_at_ms + FLUSH_TIME_MS);
     }
@@ -100,9 +100,9 @@ mod tests {
 
     #[test]
     fn no_later_order_extends_a_notice() {
-        let mut active = Active::default();
+        let mut active = ActiveRun::default();
         let mut after = |goal, now_s: i64| {
-            plan_ending(&mut active, 1, &order(goal), true, now_s * 1000);
+            set_deadlines(&mut active, 1, &order(goal), true, now_s * 1000);
             [active.press_power_at_ms, active.kill_at_ms, active.notice_deadline_ms].map(|ms| ms / 1000)
         };
         assert_eq!(after(Goal::Run, 1000), [0, 0, 0]);
@@ -116,9 +116,9 @@ mod tests {
     #[test]
     fn a_flush_follows_the_kill_time_but_ends_within_a_notice() {
         let window_s = |orders: &[(Goal, i64)]| {
-            let mut active = Active::default();
+            let mut active = ActiveRun::default();
             for (goal, now_s) in orders {
-                plan_ending(&mut active, 1, &order(*goal), true, now_s * 1000);
+                set_deadlines(&mut active, 1, &order(*goal), true, now_s * 1000);
             }
             let (start_ms, end_ms) = flush_window_ms(&active);
             (start_ms / 1000, end_ms / 1000)

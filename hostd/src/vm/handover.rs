@@ -16,15 +16,15 @@ use gpucloud_common::{files, guest, openssh};
 
 use super::job_log::{self, JOB_LOG};
 use super::seed;
-use crate::storage::VmDir;
-use crate::stored::PinnedImage;
-use crate::vmm::{HANDOVER, Share};
+use crate::data_dir::VmDir;
+use crate::records::PinnedImage;
+use crate::vmm::{HANDOVER_DISK, Share};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const SCRUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scrub"));
 
 /// A name, a mode and the content. Programs are borrowed: glibc would keep a freed copy's megabytes in each of its arenas.
-pub type Item = (String, u32, Cow<'static, [u8]>);
+pub type HandoverFile = (String, u32, Cow<'static, [u8]>);
 
 #[derive(Default)]
 pub struct Handover {
@@ -42,28 +42,34 @@ impl Handover {
     /// Makes the host key at the VM's first boot.
     pub fn write(&self, dir: &VmDir) -> Result<()> {
         files::write_private_once(&dir.file(HOST_KEY_FILE), openssh::generate_private_key)?;
-        let (order, host_key) = (&self.order, fs::read_to_string(dir.file(HOST_KEY_FILE))?);
-        let mut items: Vec<Item> = vec![
+        let order = &self.order;
+        let host_key = fs::read_to_string(dir.file(HOST_KEY_FILE))?;
+        let mut files_for_guest: Vec<HandoverFile> = vec![
             (AGENT_FILE.into(), 0o755, AGENT.into()),
             (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot())?.into()),
             (HOST_KEY_FILE.into(), 0o600, host_key.clone().into_bytes().into()),
         ];
         // The agent also checks with this program that each card can run a kernel.
         let has_driven_cards = !self.cards.is_empty() && self.image.driver() != manifest::Driver::NoDriver;
-        items.extend(has_driven_cards.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
+        files_for_guest.extend(has_driven_cards.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
         if let Some(job) = &order.job {
-            items.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?.into()));
+            files_for_guest.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?.into()));
         }
         if let Some(order) = &order.cluster {
-            items.push((cluster::FILE.into(), 0o600, serde_json::to_vec(&membership(order.clone())?)?.into()));
+            files_for_guest.push((
+                cluster::FILE.into(),
+                0o600,
+                serde_json::to_vec(&membership(order.clone())?)?.into(),
+            ));
         }
-        let mut disk = File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER))?;
+        let mut disk =
+            File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER_DISK))?;
         if self.image.is_imported() {
-            seed::write(&mut disk, order, &host_key, items)?;
+            seed::write(&mut disk, order, &host_key, files_for_guest)?;
         } else {
             let seed = seed::of_user(order).into_iter().filter(|_| !order.user_data.is_empty());
-            items.extend(seed.map(|(name, mode, content)| (format!("{SEED_DIR}/{name}"), mode, content)));
-            write_archive(&mut disk, items)?;
+            files_for_guest.extend(seed.map(|(name, mode, content)| (format!("{SEED_DIR}/{name}"), mode, content)));
+            write_archive(&mut disk, files_for_guest)?;
         }
         if let Some(workdir) = &self.workdir {
             ensure!(disk.metadata()?.len() <= WORKDIR_OFFSET, "the handover is too large");
@@ -155,9 +161,9 @@ fn membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrd
     Ok(Membership { server, ca, role })
 }
 
-fn write_archive(disk: &mut File, items: Vec<Item>) -> io::Result<()> {
+fn write_archive(disk: &mut File, files_for_guest: Vec<HandoverFile>) -> io::Result<()> {
     let mut archive = tar::Builder::new(disk);
-    for (name, mode, content) in items {
+    for (name, mode, content) in files_for_guest {
         let mut header = tar::Header::new_gnu();
         header.set_mode(mode);
         header.set_size(content.len() as u64);

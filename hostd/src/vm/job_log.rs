@@ -13,8 +13,8 @@ use gpucloud_common::files::if_present;
 use prost::Message;
 use tokio::sync::mpsc;
 
-use crate::keeper::log::punch;
-use crate::run::blocking;
+use crate::bounded_log::punch_hole;
+use crate::command::blocking;
 use crate::streams::Duplex;
 
 pub const JOB_LOG: &str = "job.log";
@@ -45,7 +45,7 @@ pub fn append(path: &Path, text: &str, is_last: bool) -> io::Result<()> {
     file.write_all(text.as_bytes())?;
     let now = file.metadata()?;
     // Where no hole can be made, all of it goes and only its length stays.
-    if punch(&file, KEEP_BYTES).is_err() && now.blocks() * 512 > KEEP_BYTES {
+    if punch_hole(&file, KEEP_BYTES).is_err() && now.blocks() * 512 > KEEP_BYTES {
         file.set_len(0).and_then(|()| file.set_len(now.len()))?;
     }
     if is_last { file.sync_all() } else { Ok(()) }
@@ -54,7 +54,8 @@ pub fn append(path: &Path, text: &str, is_last: bool) -> io::Result<()> {
 /// The next whole lines, with neighbours of one stream joined, and the offset after them.
 pub fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
     let Some(file) = if_present(File::open(path))? else { return Ok((Vec::new(), offset)) };
-    let (length, mut outputs) = (file.metadata()?.len(), Vec::<JobOutput>::new());
+    let length = file.metadata()?.len();
+    let mut outputs = Vec::<JobOutput>::new();
     let mut next_offset = offset.max(length.saturating_sub(KEEP_BYTES));
     if next_offset > offset {
         let data = b"gpucloud: the start of this log is no longer kept\n".to_vec();
@@ -83,7 +84,8 @@ pub fn read(path: PathBuf, mut offset: u64, more: impl Fn() -> bool + Send + 'st
     let (outbox, messages) = mpsc::channel(4);
     tokio::spawn(async move {
         while !outbox.is_closed() {
-            let (is_last, path) = (!more(), path.clone());
+            let is_last = !more();
+            let path = path.clone();
             let (outputs, end) = blocking(move || next_outputs(&path, offset)).await?;
             for output in outputs {
                 outbox.send(output.encode_to_vec()).await?;
@@ -96,7 +98,7 @@ pub fn read(path: PathBuf, mut offset: u64, more: impl Fn() -> bool + Send + 'st
         }
         anyhow::Ok(())
     });
-    Duplex::of_messages(messages)
+    Duplex::from_messages(messages)
 }
 
 #[cfg(test)]

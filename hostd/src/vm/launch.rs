@@ -14,39 +14,37 @@ use gpucloud_common::hash::sha256;
 use tokio::sync::watch;
 
 use super::handover::Handover;
-use super::{Process, Vm, volumes};
-use crate::gpu::cards::Taken;
-use crate::gpu::sysfs;
-use crate::keeper::bays::Wish;
-use crate::keeper::{CONSOLE_LOG, MACHINE, POWERED_OFF, SSH_PORT, VMM_LOG, jail};
-use crate::net::{NetMode, Place, namespace};
-use crate::run::blocking;
-use crate::storage::VmDir;
-use crate::stored::{Active, PinnedImage, boot_id};
+use super::{VmTask, volumes};
+use crate::command::blocking;
+use crate::data_dir::{CONSOLE_LOG, POWERED_OFF_FILE, SSH_PORT, VM_CONFIG_FILE, VMM_LOG, VmDir};
+use crate::gpu::cards::VmCard;
+use crate::host_memory::HostMemory;
+use crate::net::{KeeperNamespaces, NetMode, namespace};
+use crate::process::Process;
+use crate::records::{ActiveRun, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
-use crate::vmm::memory::HostMemory;
-use crate::vmm::{DiskLimits, Kind, Machine, TenantShare};
-use crate::{helpers, share};
+use crate::vmm::{DiskLimits, TenantShare, VmConfig, VmmKind, VolumeRequest, jail};
+use crate::{helpers, share, sysfs};
 
 /// From its id, so that other daemons of this machine are unlikely to choose the same.
-pub(super) fn user_for(id: &str, step: u32) -> u32 {
+pub(super) fn vmm_user_id(id: &str, step: u32) -> u32 {
     let first = u32::from_le_bytes(*sha256(id.as_bytes()).first_chunk().expect("a digest has 32 bytes"));
     jail::FIRST_USER + first.wrapping_add(step) % jail::USERS
 }
 
-pub(super) fn keeper_for(dir: &VmDir, machine: &Machine) -> Result<Command> {
-    fs::write(dir.file(MACHINE), serde_json::to_vec_pretty(machine)?)?;
+pub(super) fn keeper_command(dir: &VmDir, config: &VmConfig) -> Result<Command> {
+    fs::write(dir.file(VM_CONFIG_FILE), serde_json::to_vec_pretty(config)?)?;
     let mut keeper = helpers::command(helpers::KEEPER);
     let log = File::options().create(true).append(true).open(dir.file(VMM_LOG))?;
     keeper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     Ok(keeper)
 }
 
-impl Vm {
+impl VmTask {
     /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
     pub(super) async fn launch(&mut self, order: &VmOrder) -> Result<Option<Process>> {
         files::create_private_dir(self.dir.path())?;
-        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF] {
+        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF_FILE] {
             files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
         let (ssh_keys, image_parts, user_data, job, cluster) = Default::default();
@@ -68,11 +66,11 @@ impl Vm {
         let mut workdir = None;
         if let Some(blob) = order.job.as_ref().and_then(|job| job.workdir.as_ref()) {
             workdir = tokio::select! {
-                () = self.called_off() => return Ok(None),
+                () = self.wait_until_cancelled() => return Ok(None),
                 path = host.images.obtain(blob) => Some(path.context("cannot fetch the job's working directory")?),
             };
         }
-        let Some(cards) = self.await_cards(order).await? else { return Ok(None) };
+        let Some(cards) = self.wait_for_cards(order).await? else { return Ok(None) };
         let vmm = host.platform.vmm_for(&image, &cards, sizes.memory_mib)?;
         let (active, mut layout) = self.plan(order, &cards, vmm.kind);
         if !vmm.has_cliques {
@@ -81,7 +79,7 @@ impl Vm {
         let handover = Handover {
             order: order.clone(),
             image: image.clone(),
-            vsock: vmm.kind == Kind::CloudHypervisor,
+            vsock: vmm.kind == VmmKind::CloudHypervisor,
             shares: host.rules.shares.clone(),
             cards: layout.cards_for_guest(),
             workdir,
@@ -92,18 +90,20 @@ impl Vm {
         drop(in_use);
 
         Process::forget(&self.dir)?;
-        (self.record.run, self.record.active) = (order.run, Some(active.clone()));
+        self.record.run = order.run;
+        self.record.active = Some(active.clone());
         self.record.save(&self.dir).await?;
         self.host.cards.assign(&self.id, &order.tenant_id, &cards).await?;
 
         let mut wishes = Vec::new();
         for volume in order.volumes.iter().filter(|volume| !volume.detach) {
-            volumes::link(&self.host.storage, &self.dir, &volume.id, active.user)?;
-            wishes.push(Wish { id: volume.id.clone(), size_mib: Some(volume.size_mib) });
+            volumes::link(&self.host.data_dir, &self.dir, &volume.id, active.user)?;
+            wishes.push(VolumeRequest { id: volume.id.clone(), size_mib: Some(volume.size_mib) });
         }
         let (nic, place) = self.host.networks.attach(&self.id, &active).await?;
-        let (platform, limits) = (&self.host.platform, order.limits.unwrap_or_default());
-        let machine = Machine {
+        let platform = &self.host.platform;
+        let limits = order.limits.unwrap_or_default();
+        let config = VmConfig {
             id: self.id.to_string(),
             kind: vmm.kind,
             program: vmm.program.clone(),
@@ -126,12 +126,12 @@ impl Vm {
             tenant_shares: order
                 .shares
                 .iter()
-                .map(|it| TenantShare { id: it.id.clone(), order: share::encoded(it) })
+                .map(|it| TenantShare { id: it.id.clone(), order: share::encode_argument(it) })
                 .collect(),
             volumes: wishes,
         };
-        let mut keeper = keeper_for(&self.dir, &machine)?;
-        if let Some(Place { tenant, fabric }) = place {
+        let mut keeper = keeper_command(&self.dir, &config)?;
+        if let Some(KeeperNamespaces { tenant, fabric }) = place {
             keeper.stdin(fabric.try_clone()?);
             namespace::run_in(&mut keeper, tenant);
         }
@@ -140,7 +140,7 @@ impl Vm {
         Ok(Some(process))
     }
 
-    async fn called_off(&self) {
+    async fn wait_until_cancelled(&self) {
         self.orders.clone().wait_for(|order| order.as_ref().is_some_and(|order| order.goal() != Goal::Run)).await.ok();
     }
 
@@ -161,7 +161,7 @@ impl Vm {
             };
             tokio::select! {
                 biased;
-                () = self.called_off() => return Ok(None),
+                () = self.wait_until_cancelled() => return Ok(None),
                 pinned = obtain => return pinned.map(Some),
                 true = async { orders.wait_for(|now| parts_in(now) != parts).await.is_ok() } => {}
             }
@@ -169,7 +169,8 @@ impl Vm {
     }
 
     async fn pin_image(&self, run: u64, image: &Image) -> Result<PinnedImage> {
-        let (pin, mut tenths) = (self.host.images.pin(image), self.host.images.progress.subscribe());
+        let pin = self.host.images.pin(image);
+        let mut tenths = self.host.images.progress.subscribe();
         tokio::pin!(pin);
         if !self.host.images.has(image) {
             tenths.mark_changed();
@@ -179,7 +180,7 @@ impl Vm {
                 pinned = &mut pin => return pinned,
                 Ok(()) = tenths.changed() => {
                     let reason = format!("fetching the image {} from another host: {}%", image.name, *tenths.borrow() * 10);
-                    self.host.reports.post(self.report(run, Phase::Starting, &reason));
+                    self.host.reports.send_vm(self.report(run, Phase::Starting, &reason));
                 }
             }
         }
@@ -188,7 +189,8 @@ impl Vm {
     /// A build goes on after its VM has lost interest, since the next VM will want the image.
     async fn build_image(&self, order: &VmOrder) -> Result<()> {
         let (progress, mut steps) = watch::channel(String::new());
-        let (host, name) = (self.host.clone(), order.image.clone());
+        let host = self.host.clone();
+        let name = order.image.clone();
         let build = blocking(move || {
             host.images.cache.build_on_demand(&name, &|step| drop(progress.send_replace(step.to_owned())))
         });
@@ -199,34 +201,34 @@ impl Vm {
                 Ok(()) = steps.changed() => {
                     let reason = format!("building the image {} for its first use: {}", order.image, *steps.borrow());
                     tracing::info!("{reason}");
-                    self.host.reports.post(self.report(order.run, Phase::Starting, &reason));
+                    self.host.reports.send_vm(self.report(order.run, Phase::Starting, &reason));
                 }
             }
         }
     }
 
-    async fn await_cards(&self, order: &VmOrder) -> Result<Option<Vec<Taken>>> {
+    async fn wait_for_cards(&self, order: &VmOrder) -> Result<Option<Vec<VmCard>>> {
         let explain = async {
-            self.host.reports.post(self.report(order.run, Phase::Starting, "waiting for its GPUs to be cleaned"));
-            self.called_off().await;
+            self.host.reports.send_vm(self.report(order.run, Phase::Starting, "waiting for its GPUs to be cleaned"));
+            self.wait_until_cancelled().await;
         };
         tokio::select! {
             biased;
-            cards = self.host.cards.hold_when_clean(&self.id, &order.tenant_id, &order.gpu_addresses) => cards.map(Some),
+            cards = self.host.cards.reserve_when_clean(&self.id, &order.tenant_id, &order.gpu_addresses) => cards.map(Some),
             () = explain => Ok(None),
         }
     }
 
     /// Chooses its user and its memory, and claims them against the host's other runs.
-    fn plan(&self, order: &VmOrder, cards: &[Taken], vmm: Kind) -> (Active, Layout) {
+    fn plan(&self, order: &VmOrder, cards: &[VmCard], vmm: VmmKind) -> (ActiveRun, Layout) {
         let mut runs = self.host.runs.lock().unwrap();
         let sizes = order.sizes.unwrap_or_default();
         let promised = runs.values().flat_map(|run| run.hugepages.clone()).collect();
         let layout =
             Layout::plan(cards, sizes.vcpus, sizes.memory_mib, &HostMemory { root: Path::new(sysfs::ROOT), promised });
-        let mut users = (0..jail::USERS).map(|step| user_for(self.id.as_str(), step));
+        let mut users = (0..jail::USERS).map(|step| vmm_user_id(self.id.as_str(), step));
         let platform = &self.host.platform;
-        let active = Active {
+        let active = ActiveRun {
             tenant_id: if order.network_id.is_empty() { &order.tenant_id } else { &order.network_id }.clone(),
             ip_address: order.ip_address,
             routed: platform.net == NetMode::Routed,
@@ -238,7 +240,7 @@ impl Vm {
             boot_id: boot_id(),
             bridge: order.bridge.clone(),
             has_job: order.job.is_some(),
-            ..Active::default()
+            ..ActiveRun::default()
         };
         runs.insert(self.id.clone(), active.clone());
         (active, layout)

@@ -10,15 +10,14 @@
 //! The record says what a run takes before it takes it. After a crash the task resumes at supervise if the keeper
 //! lives, and at release if not.
 
-mod access;
 pub mod agent;
 mod alarm;
 mod damaged;
 mod deadlines;
+mod handle;
 mod handover;
 pub mod job_log;
 mod launch;
-mod process;
 mod scrub;
 mod seed;
 mod supervise;
@@ -28,29 +27,29 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use access::Handle;
 use anyhow::Result;
-pub use damaged::{RecordOrDamage, load_record};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{VmOrder, VmReport};
 use gpucloud_common::files::if_present;
 use gpucloud_common::ids::VmId;
 use gpucloud_common::units::GIB;
-pub use process::Process;
-pub use scrub::{ScrubRequest, ScrubVms};
 use tokio::sync::watch;
 
+pub use self::damaged::{RecordOrDamage, load_record};
+pub use self::handle::VmHandle;
+pub use self::scrub::ScrubVms;
+use crate::command::blocking;
+use crate::data_dir::{CONSOLE_LOG, DataDir, POWERED_OFF_FILE, VmDir};
 use crate::gpu::cards::Cards;
-use crate::keeper::{CONSOLE_LOG, POWERED_OFF, cgroup, log};
-use crate::library::Library;
+use crate::images::ImageStore;
+use crate::images::intake::ImageIntake;
 use crate::net::Networks;
+use crate::process::Process;
+use crate::records::{ActiveRun, VmRecord, boot_id};
 use crate::reports::Reports;
-use crate::run::blocking;
-use crate::storage::{Storage, VmDir};
-use crate::stored::{Active, Record, boot_id};
-use crate::vmm::{self, Kind};
-use crate::{Platform, Rules};
+use crate::vmm::{self, VmmKind, cgroup};
+use crate::{Platform, Rules, bounded_log};
 
 const SHUT_DOWN: &str = "its host was shut down";
 const DELETE_RETRY: Duration = Duration::from_secs(10);
@@ -66,44 +65,50 @@ fn boot_deadline(timeout: Duration, memory_mib: u32, real_gpus: usize, bars_mib:
 }
 
 /// What all of a host's VMs share.
-pub struct Facilities {
-    pub storage: Storage,
-    pub images: Arc<Library>,
+pub struct HostServices {
+    pub data_dir: DataDir,
+    pub images: Arc<ImageStore>,
     pub platform: Platform,
     pub rules: Rules,
     pub networks: Networks,
     pub cards: Arc<Cards>,
     /// Each run as it began, for the users and the hugepages that are taken.
-    pub runs: Mutex<HashMap<VmId, Active>>,
+    pub runs: Mutex<HashMap<VmId, ActiveRun>>,
     pub reports: Reports,
 }
 
-pub struct Vm {
+impl HostServices {
+    pub fn intake(&self) -> ImageIntake {
+        ImageIntake { data_dir: self.data_dir.clone(), has_jails: self.platform.has_jails }
+    }
+}
+
+pub struct VmTask {
     id: VmId,
     dir: VmDir,
-    host: Arc<Facilities>,
-    record: Record,
+    host: Arc<HostServices>,
+    record: VmRecord,
     /// Why its record could not be read, if it could not.
     damage: Option<String>,
     adopted: Option<Process>,
     /// `None` until the controller has been heard from.
     orders: watch::Receiver<Option<VmOrder>>,
     /// The run that can be reached now.
-    live: watch::Sender<Option<Active>>,
-    confirmed: watch::Sender<agent::Confirmed>,
+    live: watch::Sender<Option<ActiveRun>>,
+    guest_status: watch::Sender<agent::GuestStatus>,
     /// Touched by each SSH connection and console, which may be over before its guest next reports.
-    visits: watch::Sender<()>,
+    user_activity: watch::Sender<()>,
 }
 
 /// How a run ended.
-struct Ending {
+struct RunOutcome {
     phase: Phase,
     reason: String,
     /// Its host went down under it, so the controller may start it again.
     interrupted: bool,
 }
 
-impl Ending {
+impl RunOutcome {
     fn stopped(reason: &str) -> Self {
         Self { phase: Phase::Stopped, reason: reason.to_owned(), interrupted: false }
     }
@@ -117,22 +122,22 @@ impl Ending {
     }
 }
 
-impl Vm {
-    pub fn new(host: &Arc<Facilities>, id: VmId) -> (Self, Handle) {
+impl VmTask {
+    pub fn new(host: &Arc<HostServices>, id: VmId) -> (Self, VmHandle) {
         let (order_sender, orders) = watch::channel(None);
         let vm = Self {
-            dir: host.storage.vm_dir(&id),
+            dir: host.data_dir.vm_dir(&id),
             id,
             host: host.clone(),
-            record: Record::default(),
+            record: VmRecord::default(),
             damage: None,
             adopted: None,
             orders,
             live: watch::Sender::default(),
-            confirmed: watch::Sender::default(),
-            visits: watch::Sender::default(),
+            guest_status: watch::Sender::default(),
+            user_activity: watch::Sender::default(),
         };
-        let handle = Handle::new(&vm, order_sender);
+        let handle = VmHandle::new(&vm, order_sender);
         (vm, handle)
     }
 
@@ -174,15 +179,15 @@ impl Vm {
             let order = self.orders.borrow_and_update().clone();
             if !order.as_ref().is_some_and(|order| self.is_new_run(order)) {
                 // It may have kept its cards for a reboot that has been called off since.
-                self.host.cards.give_back(&self.id).await;
+                self.host.cards.release(&self.id).await;
             }
             match order {
                 Some(order) if order.goal() == Goal::Delete => return self.delete(order.run).await,
                 Some(order) if self.is_new_run(&order) => {
                     let ending = match self.launch(&order).await {
                         Ok(Some(process)) => self.supervise(process).await,
-                        Ok(None) => Ending::stopped(""),
-                        Err(error) => Ending::failed(format!("{error:#}")),
+                        Ok(None) => RunOutcome::stopped(""),
+                        Err(error) => RunOutcome::failed(format!("{error:#}")),
                     };
                     self.release(order.run, ending).await;
                     continue;
@@ -190,10 +195,10 @@ impl Vm {
                 Some(order) => {
                     let ending = self.record.ending.clone().filter(|ending| ending.run == order.run);
                     let ending = ending.unwrap_or_else(|| self.report(order.run, Phase::Stopped, ""));
-                    self.host.reports.post(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..ending });
+                    self.host.reports.send_vm(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..ending });
                 }
                 // It may be an orphan, which never gets an order.
-                None => self.record.ending.clone().into_iter().for_each(|ending| self.host.reports.post(ending)),
+                None => self.record.ending.clone().into_iter().for_each(|ending| self.host.reports.send_vm(ending)),
             }
             if self.orders.changed().await.is_err() {
                 return;
@@ -214,17 +219,18 @@ impl Vm {
     }
 
     /// Shuts the guest down without a controller. Returns whether it was running.
-    pub async fn shut_down(mut self, handle: Handle) -> bool {
+    pub async fn shut_down(mut self, handle: VmHandle) -> bool {
         if self.damage.is_some() {
             let was_running = self.stop_damaged().await;
-            self.host.cards.give_back(&self.id).await;
+            self.host.cards.release(&self.id).await;
             return was_running;
         }
         let was_running = self.adopted.is_some();
         if let Some(active) = self.record.active.as_mut().filter(|active| was_running && active.kill_at_ms == 0) {
-            (active.interrupted, active.stop_reason) = (true, SHUT_DOWN.to_owned());
+            active.interrupted = true;
+            active.stop_reason = SHUT_DOWN.to_owned();
         }
-        handle.order(VmOrder { run: self.record.run, goal: Goal::Stop.into(), ..VmOrder::default() });
+        handle.send_order(VmOrder { run: self.record.run, goal: Goal::Stop.into(), ..VmOrder::default() });
         self.finish_recovered_run().await;
         was_running
     }
@@ -234,52 +240,54 @@ impl Vm {
         let run = self.record.run;
         let (run, ending) = match self.adopted.take() {
             Some(process) => (run, self.supervise(process).await),
-            None if active.kill_at_ms != 0 => (run, Ending::stopped(&active.stop_reason)),
+            None if active.kill_at_ms != 0 => (run, RunOutcome::stopped(&active.stop_reason)),
             None if !["", &boot_id()].contains(&active.boot_id.as_str()) => {
-                (run, Ending::interrupted("its host restarted or lost power"))
+                (run, RunOutcome::interrupted("its host restarted or lost power"))
             }
-            None if self.dir.file(POWERED_OFF).exists() => (run, Ending::stopped("the guest powered off")),
+            None if self.dir.file(POWERED_OFF_FILE).exists() => (run, RunOutcome::stopped("the guest powered off")),
             None if Process::was_spawned(&self.dir) => {
-                (run, Ending::interrupted("it went off while its host was down"))
+                (run, RunOutcome::interrupted("it went off while its host was down"))
             }
             // The daemon died before it spawned the keeper, so that run is still to come.
-            None => (run.saturating_sub(1), Ending::stopped("")),
+            None => (run.saturating_sub(1), RunOutcome::stopped("")),
         };
         self.release(run, ending).await;
     }
 
     /// Gives back all that the run took. Only after this does the controller hear that it has ended.
-    async fn release(&mut self, run: u64, ending: Ending) {
+    async fn release(&mut self, run: u64, ending: RunOutcome) {
         let interrupted = ending.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
         let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
         let active = self.record.active.take();
         if let Some(active) = &active {
             self.report_exit(run);
-            let (id, kind) = (self.id.to_string(), Kind::named(&active.vmm));
+            let id = self.id.to_string();
+            let kind = VmmKind::named(&active.vmm);
             // A keeper that was killed could not do this.
             let ended = blocking(move || vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
             self.warn_if_failed("clean up after its VMM", ended);
-            active.gpu_ids.iter().for_each(|id| self.host.cards.set_hints(id, Default::default()));
+            active.gpu_ids.iter().for_each(|id| self.host.cards.set_guest_reading(id, Default::default()));
             tracing::info!(vm = %self.id, "exited");
         }
         if !self.is_rebooting(run) {
-            self.host.cards.give_back(&self.id).await;
+            self.host.cards.release(&self.id).await;
         }
         if let Some(active) = &active {
             self.warn_if_failed("clean up its network", self.host.networks.detach(&self.id, active).await);
         }
         self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
         // It holds the run's secrets, and a copy of any working directory.
-        if_present(std::fs::remove_file(self.dir.file(vmm::HANDOVER))).ok();
+        if_present(std::fs::remove_file(self.dir.file(vmm::HANDOVER_DISK))).ok();
         self.host.runs.lock().unwrap().remove(&self.id);
         let mut report = VmReport { interrupted, exit_code, ..self.report(run, ending.phase, &ending.reason) };
         if ending.phase == Phase::Failed {
             tracing::warn!(vm = %self.id, "failed: {}", ending.reason);
-            report.console_tail = log::tail(&self.dir.file(CONSOLE_LOG));
+            report.console_tail = bounded_log::tail(&self.dir.file(CONSOLE_LOG));
         } else {
             tracing::info!(vm = %self.id, "stopped");
         }
-        (self.record.run, self.record.ending) = (run, Some(report));
+        self.record.run = run;
+        self.record.ending = Some(report);
         self.save().await;
     }
 
@@ -287,7 +295,7 @@ impl Vm {
         loop {
             let path = self.dir.path().to_owned();
             match blocking(move || Ok(if_present(std::fs::remove_dir_all(path))?)).await {
-                Ok(_) => return self.host.reports.post(self.report(run, Phase::Deleted, "")),
+                Ok(_) => return self.host.reports.send_vm(self.report(run, Phase::Deleted, "")),
                 failed => self.warn_if_failed("delete its disk", failed.map(drop)),
             }
             tokio::time::sleep(DELETE_RETRY).await;
@@ -308,7 +316,7 @@ impl Vm {
 
     /// It stops the meter, which must not run while the GPUs are cleaned.
     fn report_exit(&self, run: u64) {
-        self.host.reports.post(VmReport { vmm: Vmm::Exited.into(), ..self.report(run, Phase::Unspecified, "") });
+        self.host.reports.send_vm(VmReport { vmm: Vmm::Exited.into(), ..self.report(run, Phase::Unspecified, "") });
     }
 
     /// For changes that must take effect even if the disk is full. A crash would then only repeat some work.

@@ -16,33 +16,26 @@ use rustix::process::Signal;
 use tokio::sync::{Semaphore, watch};
 
 use super::handover::Handover;
-use super::launch::{keeper_for, user_for};
-use super::{Process, agent, boot_deadline};
-use crate::Platform;
+use super::launch::{keeper_command, vmm_user_id};
+use super::{agent, boot_deadline};
 use crate::capacity::{self, scrub_vm_memory_mib};
-use crate::gpu::cards::Taken;
-use crate::gpu::sysfs;
-use crate::keeper::{VMM_LOG, cgroup, log};
-use crate::library::Library;
-use crate::run::blocking;
-use crate::storage::{Storage, VmDir, names_in};
+use crate::command::blocking;
+use crate::data_dir::{DataDir, VMM_LOG, VmDir, list_names};
+use crate::gpu::cards::{ScrubRequest, ScrubVmRunner};
+use crate::host_memory::HostMemory;
+use crate::images::ImageStore;
+use crate::net::Nic;
+use crate::process::Process;
 use crate::vmm::layout::Layout;
-use crate::vmm::memory::HostMemory;
-use crate::vmm::{DiskLimits, Kind, Machine, Nic};
+use crate::vmm::{DiskLimits, VmConfig, VmmKind, cgroup};
+use crate::{Platform, bounded_log, sysfs};
 
 /// The slowest cards write and check a GiB four times in a twentieth of this.
 const TIME_PER_GIB: Duration = Duration::from_secs(1);
 
-/// One card for a scrub VM.
-pub struct ScrubRequest {
-    pub taken: Taken,
-    /// The ECC mode that it must have afterwards.
-    pub ecc: Option<bool>,
-}
-
 pub struct ScrubVms {
-    storage: Storage,
-    images: Arc<Library>,
+    data_dir: DataDir,
+    images: Arc<ImageStore>,
     platform: Platform,
     boot_timeout: Duration,
     /// Scrub VMs run in the memory that the host keeps for itself. A permit is one MiB of it.
@@ -53,19 +46,19 @@ pub struct ScrubVms {
 impl ScrubVms {
     /// Ends those of an earlier daemon, whose cards are cleaned again from the start.
     pub async fn new(
-        storage: &Storage,
-        images: &Arc<Library>,
+        data_dir: &DataDir,
+        images: &Arc<ImageStore>,
         platform: &Platform,
         boot_timeout: Duration,
         real_gpus: usize,
     ) -> Result<Self> {
-        for id in names_in(storage.scrub_dir("").path())? {
-            let dir = storage.scrub_dir(&id);
+        for id in list_names(data_dir.scrub_dir("").path())? {
+            let dir = data_dir.scrub_dir(&id);
             remove(&id, &dir, Process::adopt(&dir)?).await?;
         }
-        let memory_mib = capacity::kept_memory_mib(capacity::measure(0).memory_mib, real_gpus);
+        let memory_mib = capacity::reserved_memory_mib(capacity::measure_machine(0).memory_mib, real_gpus);
         Ok(Self {
-            storage: storage.clone(),
+            data_dir: data_dir.clone(),
             images: images.clone(),
             platform: platform.clone(),
             boot_timeout,
@@ -73,31 +66,34 @@ impl ScrubVms {
             memory_mib,
         })
     }
+}
 
-    /// `None` if this host cannot run a scrub VM for the model just now.
-    pub fn image_for(&self, model: &GpuModel) -> Option<Image> {
-        self.platform.qemu.as_ref().and_then(|_| self.images.with_driver_for(model))
+#[tonic::async_trait]
+impl ScrubVmRunner for ScrubVms {
+    fn image_for(&self, model: &GpuModel) -> Option<Image> {
+        self.platform.qemu.as_ref().and_then(|_| self.images.find_scrub_image(model))
     }
 
-    /// Does what it can to get an image for the model. Returns what a card of that model waits for meanwhile.
-    pub fn get_image_for(&self, model: &GpuModel) -> String {
+    fn request_image_for(&self, model: &GpuModel) -> String {
         match self.platform.qemu {
-            Some(_) => self.images.get_driver_for(model),
+            Some(_) => self.images.request_scrub_image(model),
             None => "its host's daemon to run with QEMU installed".to_owned(),
         }
     }
 
-    /// Scrubs all the cards at once. The results are in the order of the requests.
-    pub async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub {
+    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub {
         let _memory = self.memory.acquire_many(scrub_vm_memory_mib(requests.len()).min(self.memory_mib)).await;
         let id = format!("scrub_{}", requests[0].taken.id);
-        let dir = self.storage.scrub_dir(&id);
+        let dir = self.data_dir.scrub_dir(&id);
         let mut process = None;
         let outcome = self.run(&id, &dir, image, requests, &mut process).await;
         let removed = remove(&id, &dir, process).await;
         removed.and(outcome).unwrap_or_else(|error| Scrub::Impossible(format!("{error:#}")))
     }
+}
 
+impl ScrubVms {
+    /// Boots the scrub VM and waits for its result. The keeper is left in `process`, for the caller to end.
     async fn run(
         &self,
         id: &str,
@@ -106,24 +102,24 @@ impl ScrubVms {
         requests: &[ScrubRequest],
         process: &mut Option<Process>,
     ) -> Result<Scrub> {
-        let machine = self.prepare(id, dir, image, requests).await?;
-        let process = process.insert(Process::spawn(dir, keeper_for(dir, &machine)?)?);
+        let config = self.prepare(id, dir, image, requests).await?;
+        let process = process.insert(Process::spawn(dir, keeper_command(dir, &config)?)?);
         let addresses: Vec<_> = requests.iter().map(|request| request.taken.card.address.as_str()).collect();
         tracing::info!(gpus = addresses.join(","), image = image.name, "starting a scrub VM");
 
-        let (_settings, wanted) = watch::channel(Some(agent::revised(Settings::default())));
-        let confirmed = watch::Sender::<agent::Confirmed>::default();
+        let (_settings, wanted) = watch::channel(Some(agent::with_revision(Settings::default())));
+        let guest_status = watch::Sender::<agent::GuestStatus>::default();
         let readings = Default::default();
         let never = watch::Sender::new(false);
-        let mut heard = confirmed.subscribe();
-        let layout = &machine.layout;
+        let mut heard = guest_status.subscribe();
+        let layout = &config.layout;
         let vram_gib: u32 = requests.iter().map(|request| request.taken.card.model.vram_mib.div_ceil(GIB)).sum();
         let limit = boot_deadline(self.boot_timeout, layout.memory_mib(), requests.len(), layout.bars_mib())
             + TIME_PER_GIB * vram_gib;
         let outcome = tokio::select! {
-            () = agent::converse(dir, wanted, never.subscribe(), &confirmed, &readings) => unreachable!("it never returns"),
+            () = agent::keep_in_sync(dir, wanted, never.subscribe(), &guest_status, &readings) => unreachable!("it never returns"),
             Some(outcome) = async { heard.wait_for(|guest| guest.scrub.is_some()).await.ok()?.scrub.clone() } => outcome,
-            _ = process.exit() => bail!("it went off: {}", log::tail(&dir.file(VMM_LOG))),
+            _ = process.exit() => bail!("it went off: {}", bounded_log::tail(&dir.file(VMM_LOG))),
             () = tokio::time::sleep(limit) => bail!("it did not finish within {}", format_duration(limit)),
         };
         tracing::info!(gpus = addresses.join(","), "ending the scrub VM");
@@ -134,10 +130,11 @@ impl ScrubVms {
     }
 
     /// Makes the VM's disks.
-    async fn prepare(&self, id: &str, dir: &VmDir, parts: &Image, requests: &[ScrubRequest]) -> Result<Machine> {
+    async fn prepare(&self, id: &str, dir: &VmDir, parts: &Image, requests: &[ScrubRequest]) -> Result<VmConfig> {
         let qemu = self.platform.qemu.as_ref().context("QEMU is not installed")?;
         let _in_use = self.images.in_use.read().await;
-        let (image, disk_mib) = (self.images.pin(parts).await?, parts.min_disk_mib());
+        let image = self.images.pin(parts).await?;
+        let disk_mib = parts.min_disk_mib();
         files::create_private_dir(dir.path())?;
         dir.ensure_disk(&image, disk_mib).await?;
         let order = VmOrder {
@@ -150,7 +147,7 @@ impl ScrubVms {
         // One vCPU makes one NUMA node and the shortest boot. The cards do the work.
         let memory = HostMemory { root: Path::new(sysfs::ROOT), promised: Vec::new() };
         let mut layout = Layout::plan(&cards, 1, scrub_vm_memory_mib(cards.len()), &memory);
-        layout.forgo_hugepages();
+        layout.disable_hugepages();
         layout.drop_cliques();
         let mut guests_cards = layout.cards_for_guest();
         for (card, slot) in guests_cards.iter_mut().zip(layout.gpus()) {
@@ -161,13 +158,13 @@ impl ScrubVms {
         let home = dir.clone();
         blocking(move || handover.write(&home)).await?;
 
-        Ok(Machine {
+        Ok(VmConfig {
             id: id.to_owned(),
-            kind: Kind::Qemu,
+            kind: VmmKind::Qemu,
             program: qemu.program.clone(),
             accel: self.platform.accel,
             // Above those of tenants' VMs, and of the converter.
-            user: self.platform.has_jails.then(|| user_for(id, 0) + crate::keeper::jail::USERS + 1),
+            user: self.platform.has_jails.then(|| vmm_user_id(id, 0) + crate::vmm::jail::USERS + 1),
             has_limits: self.platform.has_limits,
             allows_nesting: false,
             may_reset_cards: false,
@@ -188,10 +185,9 @@ impl ScrubVms {
 async fn remove(id: &str, dir: &VmDir, process: Option<Process>) -> Result<()> {
     if let Some(process) = process {
         process.signal(Signal::TERM);
-        tokio::time::timeout(super::supervise::EXIT_PATIENCE, process.exit())
-            .await
-            .context("it hangs in the kernel")?;
+        tokio::time::timeout(super::supervise::EXIT_TIMEOUT, process.exit()).await.context("it hangs in the kernel")?;
     }
-    let (id, path) = (id.to_owned(), dir.path().to_owned());
+    let id = id.to_owned();
+    let path = dir.path().to_owned();
     blocking(move || Ok(cgroup::remove(&id).and(if_present(fs::remove_dir_all(path))).map(drop)?)).await
 }

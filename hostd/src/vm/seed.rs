@@ -12,27 +12,27 @@ use gpucloud_common::guest::{GATEWAY, MTU, PREFIX_LENGTH, RESOLVER, SSH_USER};
 use gpucloud_common::openssh;
 use serde_json::{Value, json};
 
-use super::handover::Item;
+use super::handover::HandoverFile;
 
 const DISK_BYTES: u64 = 8 << 20;
 const START_AGENT: &str = include_str!("seed.sh");
 
-fn item(name: &str, content: impl Into<Vec<u8>>) -> Item {
+fn item(name: &str, content: impl Into<Vec<u8>>) -> HandoverFile {
     (name.to_owned(), 0o600, content.into().into())
 }
 
-fn with_keys(order: &VmOrder, keys: &[String]) -> [Item; 2] {
+fn with_keys(order: &VmOrder, keys: &[String]) -> [HandoverFile; 2] {
     let facts = json!({"instance-id": order.id, "local-hostname": order.name, "public-keys": keys});
     [item("meta-data", facts.to_string()), item("user-data", order.user_data.clone())]
 }
 
 /// For our own images, in which the agent does the rest.
-pub fn of_user(order: &VmOrder) -> [Item; 2] {
+pub fn of_user(order: &VmOrder) -> [HandoverFile; 2] {
     with_keys(order, &[])
 }
 
-/// For an imported image: a FAT file system, with `items` for the agent.
-pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, items: Vec<Item>) -> Result<()> {
+/// For an imported image: a FAT file system, with `files_for_guest` for the agent.
+pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, files_for_guest: Vec<HandoverFile>) -> Result<()> {
     let config = json!({
         "user": {"name": SSH_USER, "sudo": "ALL=(ALL) NOPASSWD:ALL"},
         "ssh_keys": {"ed25519_private": host_key, "ed25519_public": openssh::public_half(host_key)?.line},
@@ -50,7 +50,7 @@ pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, items: Vec<Item>)
     disk.set_len(DISK_BYTES)?;
     fatfs::format_volume(&mut *disk, FormatVolumeOptions::new().volume_label(*b"CIDATA     "))?;
     let volume = FileSystem::new(disk, FsOptions::new())?;
-    for (name, _, content) in with_keys(order, &keys).into_iter().chain(ours).chain(items) {
+    for (name, _, content) in with_keys(order, &keys).into_iter().chain(ours).chain(files_for_guest) {
         volume.root_dir().create_file(&name)?.write_all(&content)?;
     }
     Ok(volume.unmount()?)

@@ -14,54 +14,60 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::alarm::{Alarm, Idleness};
-use super::deadlines::{RunClock, flush_window_ms, plan_ending};
-use super::process::{Exit, Process};
-use super::volumes::{self, Progress, Tender};
-use super::{Ending, SHUT_DOWN, Vm, access, agent, boot_deadline};
-use crate::keeper::{VMM_LOG, log};
-use crate::stored::Active;
+use super::deadlines::{RunClock, flush_window_ms, set_deadlines};
+use super::volumes::{self, VolumeReconciler, VolumeStatus};
+use super::{RunOutcome, SHUT_DOWN, VmTask, agent, boot_deadline, handle};
+use crate::bounded_log;
+use crate::data_dir::VMM_LOG;
+use crate::process::{Exit, Process};
+use crate::records::ActiveRun;
 
 /// A guest that is still booting does not hear the button.
 pub(super) const PRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// However often a guest reports, it is heard this often.
 const READING_INTERVAL: Duration = Duration::from_secs(2);
 /// What a guest says goes into the controllers' log. After this many changes since its last order, it is heard seldom.
-const FREE_WORDS: u32 = 32;
-const WORD_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_UNTHROTTLED_UPDATES: u32 = 32;
+const THROTTLED_UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 /// Closing a card resets it, which may take 65 s for each.
-pub(super) const EXIT_PATIENCE: Duration = Duration::from_secs(600);
+pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 async fn next_word(
-    confirmed: &mut watch::Receiver<agent::Confirmed>,
-    volumes: &mut watch::Receiver<Progress>,
+    guest_status: &mut watch::Receiver<agent::GuestStatus>,
+    volumes: &mut watch::Receiver<VolumeStatus>,
     words: &mut u32,
 ) {
-    if *words >= FREE_WORDS {
-        sleep(WORD_INTERVAL).await;
+    if *words >= MAX_UNTHROTTLED_UPDATES {
+        sleep(THROTTLED_UPDATE_INTERVAL).await;
     }
     tokio::select! {
-        _ = confirmed.changed() => {}
+        _ = guest_status.changed() => {}
         _ = volumes.changed() => {}
     }
     *words = words.saturating_add(1);
 }
 
-impl Vm {
-    pub(super) async fn supervise(&mut self, process: Process) -> Ending {
-        let (dir, confirmed, host) = (self.dir.clone(), self.confirmed.clone(), self.host.clone());
+impl VmTask {
+    pub(super) async fn supervise(&mut self, process: Process) -> RunOutcome {
+        let dir = self.dir.clone();
+        let guest_status = self.guest_status.clone();
+        let host = self.host.clone();
         let (settings, wanted) = watch::channel(None);
         let (press_at, mut pressing) = watch::channel(None);
         let (may_pull, pulling) = watch::channel(false);
-        let (readings, alarms) = (watch::Sender::<agent::Readings>::default(), watch::Sender::<[Alarm; 2]>::default());
-        let (orders, mut visits) = (self.orders.clone(), self.visits.subscribe());
+        let readings = watch::Sender::<agent::Readings>::default();
+        let alarms = watch::Sender::<[Alarm; 2]>::default();
+        let orders = self.orders.clone();
+        let mut user_activity = self.user_activity.subscribe();
         let gpu_ids = self.record.active.iter().flat_map(|active| active.gpu_ids.clone()).collect::<Vec<_>>();
-        let (user, volumes) = (self.record.active.as_ref().and_then(|active| active.user), watch::Sender::default());
-        let tender = Tender {
-            storage: &host.storage,
+        let user = self.record.active.as_ref().and_then(|active| active.user);
+        let volumes = watch::Sender::default();
+        let tender = VolumeReconciler {
+            data_dir: &host.data_dir,
             dir: &dir,
             user,
             orders: self.orders.clone(),
-            confirmed: confirmed.subscribe(),
+            guest_status: guest_status.subscribe(),
         };
         // These wait on the guest, so they run beside the deadlines and cannot delay them.
         let errands = async {
@@ -81,12 +87,13 @@ impl Vm {
                 let mut idleness = Idleness::default();
                 loop {
                     sleep(READING_INTERVAL).await;
-                    let ((readings, pulse), now) = (readings.borrow().clone(), std::time::Instant::now());
+                    let (readings, pulse) = readings.borrow().clone();
+                    let now = std::time::Instant::now();
                     let of_cards = || gpu_ids.iter().zip(&readings);
-                    of_cards().for_each(|(id, reading)| host.cards.set_hints(id, reading.clone()));
+                    of_cards().for_each(|(id, reading)| host.cards.set_guest_reading(id, reading.clone()));
                     let hottest_c = of_cards().filter_map(|(_, reading)| reading.temperature_c).max();
                     idleness.hear(pulse, &readings, gpu_ids.len(), now);
-                    if visits.borrow_and_update().has_changed() {
+                    if user_activity.borrow_and_update().has_changed() {
                         idleness.reset();
                     }
                     let timeout_s =
@@ -100,7 +107,7 @@ impl Vm {
                 }
             };
             tokio::join!(
-                agent::converse(&dir, wanted, pulling, &confirmed, &readings),
+                agent::keep_in_sync(&dir, wanted, pulling, &guest_status, &readings),
                 press,
                 listen,
                 tender.run(&volumes)
@@ -112,10 +119,10 @@ impl Vm {
             _ = errands => unreachable!("the errands never end"),
         };
         self.live.send_replace(None);
-        self.confirmed.send_replace(agent::Confirmed::default());
+        self.guest_status.send_replace(agent::GuestStatus::default());
         // systemd may reach the VMM before it reaches the daemon.
         let was_unasked = self.record.active.as_ref().is_some_and(|active| active.kill_at_ms == 0);
-        if was_unasked && crate::is_shutting_down().await { Ending::interrupted(SHUT_DOWN) } else { ending }
+        if was_unasked && crate::is_shutting_down().await { RunOutcome::interrupted(SHUT_DOWN) } else { ending }
     }
 
     async fn follow(
@@ -125,18 +132,22 @@ impl Vm {
         press_at: &watch::Sender<Option<Duration>>,
         may_pull: &watch::Sender<bool>,
         mut alarms: watch::Receiver<[Alarm; 2]>,
-        mut volumes: watch::Receiver<Progress>,
-    ) -> Ending {
-        let (started, mut words) = (Instant::now(), 0);
-        let (mut confirmed, mut cards) = (self.confirmed.subscribe(), self.host.cards.changes());
+        mut volumes: watch::Receiver<VolumeStatus>,
+    ) -> RunOutcome {
+        let started = Instant::now();
+        let mut words = 0;
+        let mut guest_status = self.guest_status.subscribe();
+        let mut cards = self.host.cards.changes();
         let mut active = self.record.active.clone().unwrap_or_default();
-        let (host, dir, at_first) = (self.host.clone(), self.dir.clone(), active.clone());
-        let mut greeting = Box::pin(access::until_ssh_greets(&host, &dir, &at_first));
-        let (is_imported, mut has_booted) =
-            (self.record.image.as_ref().is_some_and(|image| image.is_imported()), false);
+        let host = self.host.clone();
+        let dir = self.dir.clone();
+        let at_first = active.clone();
+        let mut greeting = Box::pin(handle::wait_for_ssh_banner(&host, &dir, &at_first));
+        let is_imported = self.record.image.as_ref().is_some_and(|image| image.is_imported());
+        let mut has_booted = false;
         loop {
             let order = self.orders.borrow_and_update().clone();
-            let guest = confirmed.borrow_and_update().clone();
+            let guest = guest_status.borrow_and_update().clone();
             let progress = volumes.borrow_and_update().clone();
             if !active.ready && guest.ready && order.as_ref().is_none_or(|order| progress.covers(order)) {
                 tracing::info!(vm = %self.id, "running");
@@ -150,16 +161,16 @@ impl Vm {
             let has_storage = self.has_storage();
             let clock = RunClock::of(&active);
             if let Some(order) = &order {
-                plan_ending(&mut active, self.record.run, order, has_storage, clock.now_ms());
+                set_deadlines(&mut active, self.record.run, order, has_storage, clock.now_ms());
             }
             let raised = alarms.borrow_and_update().clone();
             if let [Alarm::Stop { reason }, _] | [_, Alarm::Stop { reason }] = &raised {
                 let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
-                plan_ending(&mut active, self.record.run, &stop, has_storage, clock.now_ms());
+                set_deadlines(&mut active, self.record.run, &stop, has_storage, clock.now_ms());
                 active.stop_reason = reason.clone();
             }
             clock.pin(&mut active);
-            let ssh_keys = order.as_ref().map(|order| access::ssh_keys_for(&active, order)).unwrap_or_default();
+            let ssh_keys = order.as_ref().map(|order| handle::ssh_keys_for(&active, order)).unwrap_or_default();
             if order.as_ref().is_some_and(|order| order.sizes.is_some() && !(order.adds_no_ssh_keys && active.ready)) {
                 active.ssh_key_digests = ssh_keys.iter().map(|key| sha256(key.as_bytes())).collect();
             }
@@ -181,8 +192,9 @@ impl Vm {
                         .map(String::from),
                 );
                 let notice = (active.notice_deadline_ms != 0).then_some(notice);
-                let (volumes, wants_pulse) = (progress.for_guest, order.idle_timeout_s > 0);
-                let wanted = agent::revised(Settings {
+                let volumes = progress.for_guest;
+                let wants_pulse = order.idle_timeout_s > 0;
+                let wanted = agent::with_revision(Settings {
                     ssh_keys,
                     notice,
                     warnings,
@@ -205,7 +217,7 @@ impl Vm {
                 .chain(errors);
             let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
             let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
-            self.host.reports.post(VmReport {
+            self.host.reports.send_vm(VmReport {
                 warning,
                 lan_address,
                 volumes: progress.outcomes,
@@ -225,8 +237,9 @@ impl Vm {
             let forced = tokio::select! {
                 // cloud-init starts the agent well before sshd. Without either, there is still the console.
                 _ = tokio::time::timeout_at(started + boot_time, &mut greeting), if may_lack_agent => {
-                    let is_alone = !self.confirmed.borrow().has_spoken;
-                    (active.ready, active.unmanaged) = (is_alone, is_alone);
+                    let is_alone = !self.guest_status.borrow().has_spoken;
+                    active.ready = is_alone;
+                    active.unmanaged = is_alone;
                     continue;
                 }
                 exit = process.exit() => return self.explain(exit, &active),
@@ -236,28 +249,28 @@ impl Vm {
                 }
                 Ok(()) = alarms.changed() => continue,
                 Ok(()) = cards.changed() => continue,
-                () = next_word(&mut confirmed, &mut volumes, &mut words) => continue,
+                () = next_word(&mut guest_status, &mut volumes, &mut words) => continue,
                 () = RunClock::until(clock.uptime_at(if must_flush { flush_at_ms } else { active.kill_at_ms })) => match active.press_power_at_ms < active.kill_at_ms {
-                    _ if !active.stop_reason.is_empty() => Ending::stopped(&active.stop_reason),
-                    true => Ending::stopped("the guest had not shut down by the deadline and was killed"),
-                    false => Ending::stopped(""),
+                    _ if !active.stop_reason.is_empty() => RunOutcome::stopped(&active.stop_reason),
+                    true => RunOutcome::stopped("the guest had not shut down by the deadline and was killed"),
+                    false => RunOutcome::stopped(""),
                 },
                 () = tokio::time::sleep_until(started + boot_time), if !has_booted && !may_lack_agent => {
-                    Ending::failed(format!("the guest did not come up within {}", format_duration(boot_time)))
+                    RunOutcome::failed(format!("the guest did not come up within {}", format_duration(boot_time)))
                 }
             };
             if must_flush && flush_at_ms != 0 {
-                settings.send_replace(Some(agent::revised(Settings { flush: true, ..Settings::default() })));
+                settings.send_replace(Some(agent::with_revision(Settings { flush: true, ..Settings::default() })));
                 tokio::select! {
-                    _ = confirmed.wait_for(|guest| guest.is_flushed) => {}
+                    _ = guest_status.wait_for(|guest| guest.is_flushed) => {}
                     () = RunClock::until(clock.uptime_at(flush_by_ms)) => tracing::warn!(vm = %self.id, "the guest has not flushed its volumes and shares in time"),
                     exit = process.exit() => return self.explain(exit, &active),
                 }
             }
             process.signal(Signal::TERM);
             self.report_exit(self.record.run);
-            if tokio::time::timeout(EXIT_PATIENCE, process.exit()).await.is_err() {
-                self.host.cards.quarantine_those_of(&self.id, "its VMM hangs in the kernel; reboot the host").await;
+            if tokio::time::timeout(EXIT_TIMEOUT, process.exit()).await.is_err() {
+                self.host.cards.quarantine_cards_of(&self.id, "its VMM hangs in the kernel; reboot the host").await;
                 process.exit().await;
             }
             return forced;
@@ -270,15 +283,15 @@ impl Vm {
         shares.any(|share| !share.read_only) || volumes::has_any(&self.dir)
     }
 
-    fn explain(&self, exit: Exit, active: &Active) -> Ending {
-        let said = log::tail(&self.dir.file(VMM_LOG));
+    fn explain(&self, exit: Exit, active: &ActiveRun) -> RunOutcome {
+        let said = bounded_log::tail(&self.dir.file(VMM_LOG));
         let with_log = |what: &str| if said.is_empty() { what.to_owned() } else { format!("{what}: {said}") };
         match exit {
-            _ if active.kill_at_ms != 0 => Ending::stopped(&active.stop_reason),
-            Exit::Crashed => Ending::failed(with_log("its VMM failed or was killed")),
-            _ if !active.ready => Ending::failed(with_log("the guest went off before it was ready")),
-            Exit::Clean => Ending::stopped("the guest powered off"),
-            Exit::Unknown => Ending::stopped("the guest powered off, or its VMM was ended"),
+            _ if active.kill_at_ms != 0 => RunOutcome::stopped(&active.stop_reason),
+            Exit::Crashed => RunOutcome::failed(with_log("its VMM failed or was killed")),
+            _ if !active.ready => RunOutcome::failed(with_log("the guest went off before it was ready")),
+            Exit::Clean => RunOutcome::stopped("the guest powered off"),
+            Exit::Unknown => RunOutcome::stopped("the guest powered off, or its VMM was ended"),
         }
     }
 }

@@ -7,10 +7,10 @@ use gpucloud_images::require_program;
 use serde::{Deserialize, Serialize};
 
 use super::cloud_hypervisor;
-use super::version::QemuVersion;
 use crate::NetMode;
-use crate::gpu::survey::{Card, Finding, Form, finding};
-use crate::gpu::sysfs::AMD;
+use crate::gpu::survey::{Card, CardType, Finding, finding};
+use crate::qemu_version::QemuVersion;
+use crate::sysfs::AMD;
 
 #[cfg(not(feature = "libvirt"))]
 pub const NO_LIBVIRT: &str = "this gpucloudd was built without libvirt; build it with --features libvirt";
@@ -66,13 +66,13 @@ fn has_virtualisation(cpuinfo: &str) -> bool {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum VmmKind {
     CloudHypervisor,
     Qemu,
     Libvirt,
 }
 
-impl Kind {
+impl VmmKind {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::CloudHypervisor => "cloud-hypervisor",
@@ -90,7 +90,7 @@ impl Kind {
         match self {
             Self::Qemu => None,
             Self::CloudHypervisor if accel != Accel::Kvm => Some("needs KVM".into()),
-            _ if cards.iter().any(|card| card.form == Form::Emulated) => Some("cannot emulate GPUs".into()),
+            _ if cards.iter().any(|card| card.card_type == CardType::Emulated) => Some("cannot emulate GPUs".into()),
             _ if net != NetMode::Routed => Some("needs --net routed, and so root".into()),
             _ => cards.iter().map(|card| self.obstacle_for_card(card)).collect::<Option<Vec<_>>>()?.pop(),
         }
@@ -104,7 +104,7 @@ impl Kind {
             Some(format!("has no PCIe root ports, which the {model} needs"))
         } else if card.physical.id.starts_with(AMD) {
             Some(format!("has no PCIe root ports, which the {model} needs for ROCm's atomic operations"))
-        } else if matches!(card.form, Form::Mediated | Form::VendorVirtual) {
+        } else if matches!(card.card_type, CardType::Mediated | CardType::VendorVirtual) {
             Some(format!("is not known to work with vGPUs such as the {model}"))
         } else {
             None
@@ -118,8 +118,8 @@ impl Kind {
 }
 
 #[derive(Debug, Clone)]
-pub struct Choice {
-    pub kind: Kind,
+pub struct SelectedVmm {
+    pub kind: VmmKind,
     /// With links resolved. Empty for libvirt, which runs its own.
     pub program: PathBuf,
     pub reason: String,
@@ -127,10 +127,10 @@ pub struct Choice {
     pub has_cliques: bool,
 }
 
-impl Choice {
+impl SelectedVmm {
     /// `None` chooses. It changes nothing, and runs cloud-hypervisor only where there is KVM.
-    pub fn resolve(wanted: Option<Kind>, accel: Accel, net: NetMode, cards: &[&Card]) -> Result<Self> {
-        let check = |kind: Kind| match kind.obstacle_for_host(accel, net, cards) {
+    pub fn resolve(wanted: Option<VmmKind>, accel: Accel, net: NetMode, cards: &[&Card]) -> Result<Self> {
+        let check = |kind: VmmKind| match kind.obstacle_for_host(accel, net, cards) {
             Some(obstacle) => bail!("{} {obstacle}", kind.name()),
             None => Self::find(kind),
         };
@@ -139,11 +139,11 @@ impl Choice {
                 let found = check(kind).with_context(|| format!("--vmm {}", kind.name()))?;
                 Self { reason: format!("the operator chose {}", found.reason), ..found }
             }
-            None => match check(Kind::CloudHypervisor) {
+            None => match check(VmmKind::CloudHypervisor) {
                 Ok(found) => {
                     Self { reason: format!("there is KVM, and {} suits this host's cards", found.reason), ..found }
                 }
-                Err(obstacle) => Self { reason: format!("{obstacle:#}"), ..check(Kind::Qemu)? },
+                Err(obstacle) => Self { reason: format!("{obstacle:#}"), ..check(VmmKind::Qemu)? },
             },
         };
         require_program("qemu-img", "qemu-utils")?;
@@ -151,24 +151,24 @@ impl Choice {
     }
 
     /// The installed program. Its `reason` is only the program's name and version.
-    fn find(kind: Kind) -> Result<Self> {
+    fn find(kind: VmmKind) -> Result<Self> {
         Ok(match kind {
-            Kind::Qemu => {
+            VmmKind::Qemu => {
                 let program = require_program("qemu-system-x86_64", "qemu-system-x86")?.canonicalize()?;
                 let version = QemuVersion::of(&program)?;
                 Self { kind, program, reason: version.to_string(), has_cliques: version >= QemuVersion::WITH_CLIQUES }
             }
-            Kind::CloudHypervisor => {
+            VmmKind::CloudHypervisor => {
                 let (program, reason) = cloud_hypervisor::find()?;
                 Self { kind, program, reason, has_cliques: true }
             }
             #[cfg(feature = "libvirt")]
-            Kind::Libvirt => {
+            VmmKind::Libvirt => {
                 let (reason, qemu) = super::libvirt::versions()?;
                 Self { kind, program: PathBuf::new(), reason, has_cliques: qemu >= QemuVersion::WITH_CLIQUES }
             }
             #[cfg(not(feature = "libvirt"))]
-            Kind::Libvirt => bail!(NO_LIBVIRT),
+            VmmKind::Libvirt => bail!(NO_LIBVIRT),
         })
     }
 }
@@ -183,8 +183,8 @@ mod tests {
         assert_eq!(["vmx", "svm", "svm_lock hypervisor"].map(with), [true, true, false]);
     }
 
-    fn card(name: &str, pci_id: &str, form: Form) -> Card {
-        let mut card = Card { form, ..Card::default() };
+    fn card(name: &str, pci_id: &str, card_type: CardType) -> Card {
+        let mut card = Card { card_type, ..Card::default() };
         card.model.name = name.to_owned();
         card.physical.id = pci_id.to_owned();
         card
@@ -193,25 +193,25 @@ mod tests {
     #[test]
     fn cloud_hypervisor_is_passed_over_for_cards_that_it_does_not_suit() {
         let obstacle = |cards: &[&Card]| {
-            Kind::CloudHypervisor.obstacle_for_host(Accel::Kvm, NetMode::Routed, cards).unwrap_or_default()
+            VmmKind::CloudHypervisor.obstacle_for_host(Accel::Kvm, NetMode::Routed, cards).unwrap_or_default()
         };
-        let h100 = card("h100-pcie", "10de:2331", Form::Whole);
-        let mi300x = card("mi300x", "1002:74a1", Form::Whole);
+        let h100 = card("h100-pcie", "10de:2331", CardType::Whole);
+        let mi300x = card("mi300x", "1002:74a1", CardType::Whole);
         assert_eq!(obstacle(&[]), "");
         assert_eq!(obstacle(&[&h100]), "");
         assert!(obstacle(&[&mi300x]).contains("atomic"));
         assert_eq!(obstacle(&[&h100, &mi300x]), "", "QEMU takes only the VMs with the AMD card");
-        assert!(obstacle(&[&card("b200", "10de:2901", Form::Whole)]).contains("root ports"));
-        assert!(obstacle(&[&card("vgpu-a40-8q", "10de:2235", Form::Mediated)]).contains("vGPUs"));
-        assert!(obstacle(&[&card("a6000", "", Form::Emulated)]).contains("cannot emulate"));
+        assert!(obstacle(&[&card("b200", "10de:2901", CardType::Whole)]).contains("root ports"));
+        assert!(obstacle(&[&card("vgpu-a40-8q", "10de:2235", CardType::Mediated)]).contains("vGPUs"));
+        assert!(obstacle(&[&card("a6000", "", CardType::Emulated)]).contains("cannot emulate"));
     }
 
     #[test]
     fn cloud_hypervisor_is_passed_over_for_a_terabyte_on_an_amd_cpu() {
-        let is_refused = |kind: Kind, gib: u32, is_amd| kind.obstacle_for_memory(gib << 10, is_amd).is_some();
-        assert!(is_refused(Kind::CloudHypervisor, 1900, true));
-        assert!(!is_refused(Kind::CloudHypervisor, 1000, true));
-        assert!(!is_refused(Kind::CloudHypervisor, 1900, false));
-        assert!(!is_refused(Kind::Qemu, 1900, true));
+        let is_refused = |kind: VmmKind, gib: u32, is_amd| kind.obstacle_for_memory(gib << 10, is_amd).is_some();
+        assert!(is_refused(VmmKind::CloudHypervisor, 1900, true));
+        assert!(!is_refused(VmmKind::CloudHypervisor, 1000, true));
+        assert!(!is_refused(VmmKind::CloudHypervisor, 1900, false));
+        assert!(!is_refused(VmmKind::Qemu, 1900, true));
     }
 }

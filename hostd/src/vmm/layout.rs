@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::memory::{HostMemory, PAGE_SIZES_MIB, cpu_address_bits};
-use crate::gpu::cards::Taken;
-use crate::gpu::survey::Form;
-use crate::gpu::sysfs::{AMD, link_name, value};
-use crate::stored::HugePages;
+use crate::gpu::cards::VmCard;
+use crate::gpu::survey::CardType;
+use crate::host_memory::{HostMemory, PAGE_SIZES_MIB, cpu_address_bits};
+use crate::records::HugePages;
+use crate::sysfs::{AMD, link_name, value};
 
 const MIN_NODE_MIB: u32 = 256;
 /// Every firmware places BARs that add up to less than this correctly.
@@ -98,8 +98,8 @@ impl Slot {
 }
 
 impl Layout {
-    pub fn plan(cards: &[Taken], vcpus: u32, memory_mib: u32, host: &HostMemory) -> Self {
-        let mut by_node: BTreeMap<Option<u32>, Vec<&Taken>> = BTreeMap::new();
+    pub fn plan(cards: &[VmCard], vcpus: u32, memory_mib: u32, host: &HostMemory) -> Self {
+        let mut by_node: BTreeMap<Option<u32>, Vec<&VmCard>> = BTreeMap::new();
         let is_numa = host.has_several_nodes();
         cards.iter().for_each(|taken| by_node.entry(taken.card.numa_node.filter(|_| is_numa)).or_default().push(taken));
         let count = by_node.len() as u32;
@@ -108,18 +108,22 @@ impl Layout {
         }
 
         // Each node gets the least that it needs, and of the rest the share that its cards have.
-        let (count, mut switch_numbers) = (by_node.len() as u32, 0..u8::MAX);
-        let up_to = |total: u32, least: u32, nodes: u32, cards_so_far: usize| match nodes == count {
-            true => total,
-            false => {
+        let count = by_node.len() as u32;
+        let mut switch_numbers = 0..u8::MAX;
+        let up_to = |total: u32, least: u32, nodes: u32, cards_so_far: usize| {
+            if nodes == count {
+                total
+            } else {
                 least * nodes + (u64::from(total - least * count) * cards_so_far as u64 / cards.len() as u64) as u32
             }
         };
-        let (mut nodes, mut cards_so_far, mut before) = (Vec::new(), 0, (0, 0));
+        let mut nodes = Vec::new();
+        let mut cards_so_far = 0;
+        let mut before = (0, 0);
         for (host_node, own) in by_node {
             cards_so_far += own.len();
             let index = nodes.len() as u32 + 1;
-            let whole_pages = |mib: u32| if index == count { mib } else { crate::capacity::in_whole_pages(mib) };
+            let whole_pages = |mib: u32| if index == count { mib } else { crate::capacity::round_down_to_pages(mib) };
             let ends = (
                 up_to(vcpus, 1, index, cards_so_far),
                 whole_pages(up_to(memory_mib, MIN_NODE_MIB, index, cards_so_far)),
@@ -148,7 +152,8 @@ impl Layout {
         let fit_anywhere = |size: &u32| host.free_pages(None, *size) >= self.memory_mib() / size;
         let fit_nodes =
             |size: &u32| self.nodes.iter().all(|n| host.free_pages(n.host_node, *size) >= n.memory_mib / size);
-        let (local, anywhere) = (sizes().filter(fit_anywhere).find(fit_nodes), sizes().find(fit_anywhere));
+        let local = sizes().filter(fit_anywhere).find(fit_nodes);
+        let anywhere = sizes().find(fit_anywhere);
         self.hugepage_mib = local.or(anywhere);
         for node in self.nodes.iter_mut().filter(|_| local.is_none()) {
             node.host_node =
@@ -186,7 +191,7 @@ impl Layout {
     }
 
     /// Takes ordinary memory from any node. It is for a scrub VM, since the hugepages are the tenants'.
-    pub fn forgo_hugepages(&mut self) {
+    pub fn disable_hugepages(&mut self) {
         self.hugepage_mib = None;
         self.nodes.iter_mut().for_each(|node| node.host_node = None);
     }
@@ -237,8 +242,8 @@ impl Layout {
 }
 
 /// The slots for the cards of one NUMA node, and then for the devices that go with them.
-fn slots(cards: &[&Taken], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
-    let mut by_switch: BTreeMap<&String, Vec<&Taken>> = BTreeMap::new();
+fn slots(cards: &[&VmCard], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
+    let mut by_switch: BTreeMap<&String, Vec<&VmCard>> = BTreeMap::new();
     for taken in cards {
         by_switch.entry(taken.card.switch.as_ref().unwrap_or(&taken.card.address)).or_default().push(taken);
     }
@@ -268,7 +273,7 @@ fn slots(cards: &[&Taken], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
     [gpus, companions].concat()
 }
 
-fn slot_of(Taken { id, card, has_bus_reset }: &Taken) -> Slot {
+fn slot_of(VmCard { id, card, has_bus_reset }: &VmCard) -> Slot {
     let function_resets = match has_bus_reset {
         false => FunctionResets::Always,
         true if card.model.generation == "Blackwell" => FunctionResets::Never,
@@ -277,7 +282,7 @@ fn slot_of(Taken { id, card, has_bus_reset }: &Taken) -> Slot {
     Slot {
         gpu_id: id.clone(),
         functions: card.functions.iter().map(|function| card.device_dir(function)).collect(),
-        is_mediated: card.form == Form::Mediated,
+        is_mediated: card.card_type == CardType::Mediated,
         clique: None,
         bars_mib: card.bars_mib,
         function_resets,

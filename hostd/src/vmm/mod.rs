@@ -1,14 +1,16 @@
-//! Virtual machine monitors. The daemon describes a [`Machine`], and that VM's keeper drives one of these with it.
+//! Virtual machine monitors. The daemon describes a [`VmConfig`], and that VM's keeper drives one of these with it.
 
+pub mod cgroup;
 mod choice;
 pub mod cloud_hypervisor;
+pub mod jail;
 pub mod layout;
 #[cfg(feature = "libvirt")]
 mod libvirt;
-pub mod memory;
 mod qemu;
 mod qmp;
-pub mod version;
+pub mod resets;
+pub mod sandbox;
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -16,16 +18,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-pub use choice::{Accel, Choice, Kind};
-use layout::Layout;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use crate::keeper::bays::{VOLUMES, Wish};
-use crate::keeper::stage::Stage;
-use crate::stored::PinnedImage;
+pub use self::choice::{Accel, SelectedVmm, VmmKind};
+use self::layout::Layout;
+use self::sandbox::Sandbox;
+use crate::data_dir::VOLUMES_DIR;
+use crate::net::{Nic, Tap};
+use crate::records::PinnedImage;
 
-pub const HANDOVER: &str = "handover.img";
+pub const HANDOVER_DISK: &str = "handover.img";
 pub const UEFI_FIRMWARE: &str = "/usr/share/ovmf/OVMF.fd";
 /// In its stage.
 pub const SERIAL_SOCKET: &str = "serial.sock";
@@ -45,22 +48,6 @@ const DISK_GROUP: &str = "disks";
 /// The VMM itself, with a software emulator's translation cache.
 const OVERHEAD_MIB: u64 = 768;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Nic {
-    /// The VMM's own user-space network.
-    User { egress: bool },
-    /// That of the private network, and then any on a LAN. `names` is the file that the keeper answers from.
-    Taps { taps: Vec<Tap>, names: PathBuf },
-}
-
-/// It is yet to be made, on a bridge of the namespace in which the keeper runs.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Tap {
-    pub name: String,
-    pub mac: String,
-    pub bridge: String,
-}
-
 /// For all of a VM's disks together. 0 is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskLimits {
@@ -77,7 +64,7 @@ pub struct Share {
 
 impl Share {
     pub(crate) fn socket(index: usize) -> String {
-        Stage::socket(&format!("share{index}.sock"))
+        Sandbox::socket(&format!("share{index}.sock"))
     }
 
     /// On the root bus.
@@ -93,6 +80,14 @@ pub struct TenantShare {
     pub order: String,
 }
 
+/// The state that the daemon wants a volume to be in. It is also the request in the keeper's volume protocol.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct VolumeRequest {
+    pub id: String,
+    /// The size at which the volume is to be attached, or `None` to detach the volume.
+    pub size_mib: Option<u32>,
+}
+
 pub struct Volume {
     pub id: String,
     /// On the volumes' bridge.
@@ -102,14 +97,14 @@ pub struct Volume {
 impl Volume {
     /// From the VMM's working directory.
     fn path(&self) -> String {
-        format!("{VOLUMES}/{}", self.id)
+        format!("{VOLUMES_DIR}/{}", self.id)
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Machine {
+pub struct VmConfig {
     pub id: String,
-    pub kind: Kind,
+    pub kind: VmmKind,
     pub program: PathBuf,
     pub accel: Accel,
     /// The VMM's own user and group id, where the host can give it one.
@@ -129,10 +124,10 @@ pub struct Machine {
     pub shares: Vec<Share>,
     pub tenant_shares: Vec<TenantShare>,
     /// Those that it boots with.
-    pub volumes: Vec<Wish>,
+    pub volumes: Vec<VolumeRequest>,
 }
 
-impl Machine {
+impl VmConfig {
     fn taps(&self) -> &[Tap] {
         if let Nic::Taps { taps, .. } = &self.nic { taps } else { &[] }
     }
@@ -172,32 +167,32 @@ pub trait Vmm {
     async fn unplug(&self, volume: &Volume) -> Result<()>;
     async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()>;
     /// Called every few seconds. The guest is paused while the host's disk is full, and goes on once it is not.
-    async fn upkeep(&self) -> Result<()>;
+    async fn check_guest(&self) -> Result<()>;
     fn kill(&self);
     /// Returns once the VMM has gone. Fails unless it ended cleanly.
     async fn exit(&self) -> Result<()>;
 }
 
-pub async fn launch<'a>(machine: &'a Machine, stage: &'a Stage) -> Result<Box<dyn Vmm + 'a>> {
-    for tap in machine.taps().iter().filter(|_| machine.kind != Kind::Libvirt) {
-        crate::net::make_tap(tap, machine.user).await?;
+pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Box<dyn Vmm + 'a>> {
+    for tap in config.taps().iter().filter(|_| config.kind != VmmKind::Libvirt) {
+        crate::net::tap::create(tap, config.user).await?;
     }
-    Ok(match machine.kind {
-        Kind::Qemu => Box::new(qemu::Qemu::spawn(machine, stage)?),
-        Kind::CloudHypervisor => Box::new(cloud_hypervisor::CloudHypervisor::spawn(machine, stage)?),
+    Ok(match config.kind {
+        VmmKind::Qemu => Box::new(qemu::Qemu::spawn(config, sandbox)?),
+        VmmKind::CloudHypervisor => Box::new(cloud_hypervisor::CloudHypervisor::spawn(config, sandbox)?),
         #[cfg(feature = "libvirt")]
-        Kind::Libvirt => Box::new(libvirt::Libvirt::new(machine, stage)),
+        VmmKind::Libvirt => Box::new(libvirt::Libvirt::new(config, sandbox)),
         #[cfg(not(feature = "libvirt"))]
-        Kind::Libvirt => anyhow::bail!(choice::NO_LIBVIRT),
+        VmmKind::Libvirt => anyhow::bail!(choice::NO_LIBVIRT),
     })
 }
 
 /// Removes what does not end with a keeper. It may be called again.
-pub fn clean_up(kind: Kind, vm_id: &str) -> Result<()> {
-    if kind == Kind::Libvirt {
+pub fn clean_up(kind: VmmKind, vm_id: &str) -> Result<()> {
+    if kind == VmmKind::Libvirt {
         #[cfg(feature = "libvirt")]
         libvirt::destroy(vm_id)?;
-        Stage::remove_shared(vm_id)?;
+        Sandbox::remove_shared(vm_id)?;
     }
     Ok(())
 }

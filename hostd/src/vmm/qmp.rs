@@ -4,16 +4,16 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::keeper::stage::Stage;
+use super::sandbox::Sandbox;
 
 pub const SOCKET: &str = "qmp.sock";
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 
 /// Connects anew each time, so that there is no session to lose. QEMU answers only once it has made the machine,
 /// which may take minutes as memory is pinned.
-pub async fn execute(stage: &Stage, command: &str, arguments: Value) -> Result<Value> {
+pub async fn execute(sandbox: &Sandbox, command: &str, arguments: Value) -> Result<Value> {
     let exchange = async {
-        let mut stream = stage.await_socket(SOCKET).await;
+        let mut stream = sandbox.wait_for_socket(SOCKET).await;
         let request = json!({"execute": command, "arguments": arguments, "id": command});
         stream.write_all(format!("{}\n{request}\n", json!({"execute": "qmp_capabilities"})).as_bytes()).await?;
         let mut lines = BufReader::new(stream.take(MAX_REPLY_BYTES)).lines();

@@ -11,18 +11,18 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use archive::Member;
-pub use archive::unpack;
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::files::if_present;
 use gpucloud_common::{ids, text};
 use serde::{Deserialize, Serialize};
 
-use super::setup::Setup;
-use super::subject::Subject;
+use self::archive::Member;
+pub use self::archive::unpack;
+use super::setup::HostSetup;
+use super::target::Target;
 use crate::gpu::survey::HostFacts;
-use crate::gpu::sysfs;
+use crate::sysfs;
 
 const MANIFEST: &str = "gpucloud.json";
 const FORMAT: u32 = 1;
@@ -34,7 +34,7 @@ pub struct Manifest {
     /// The release of the gpucloudd that wrote the bundle.
     release: String,
     pub host: Option<HostFacts>,
-    pub setup: Option<Setup>,
+    pub setup: Option<HostSetup>,
     /// The titles of the machine's GPUs in its own `pci.ids`.
     pub titles: Option<BTreeMap<String, String>>,
     /// The models that the operator has added to the catalogue or changed in it.
@@ -65,8 +65,8 @@ impl Manifest {
     }
 }
 
-pub fn write(subject: &Subject, file: &Path) -> Result<()> {
-    let machine = &subject.machine;
+pub fn write(target: &Target, file: &Path) -> Result<()> {
+    let machine = &target.machine;
     let devices = sysfs::scan(&machine.sysfs).context("cannot read the PCI devices")?;
     let built_in = Catalogue::builtin();
     // A built-in model that has only lost an id to one of the operator's loses it again in the replay.
@@ -80,11 +80,11 @@ pub fn write(subject: &Subject, file: &Path) -> Result<()> {
         format: FORMAT,
         release: gpucloud_common::node::RELEASE.to_owned(),
         host: machine.facts.clone().map(HostFacts::anonymous),
-        setup: subject.setup.clone(),
+        setup: target.setup.clone(),
         titles: Some(machine.titles_of(&devices)),
-        gpu_models: subject.catalogue.models().iter().filter(|model| !is_built_in(model)).cloned().collect(),
-        take_boot_display: subject.leeway.take_boot_display,
-        allow_acs_override: subject.leeway.allow_acs_override,
+        gpu_models: target.catalogue.models().iter().filter(|model| !is_built_in(model)).cloned().collect(),
+        take_boot_display: target.leeway.take_boot_display,
+        allow_acs_override: target.leeway.allow_acs_override,
     };
     let mut members = tree::copy(&machine.sysfs, &devices);
     members.insert(MANIFEST.into(), Member::File(serde_json::to_vec_pretty(&manifest)?));

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::archive::{Member, Members};
 use crate::gpu::survey::{HIVE_ID_FILE, hive_id};
-use crate::gpu::sysfs::{self, Function, link_name, value};
+use crate::sysfs::{self, Function, link_name, value};
 
 const DEVICE_FILES: [&str; 18] = [
     "boot_vga",

@@ -5,17 +5,17 @@ use gpucloud_api::link::{GpuOrder, HostGpu};
 use gpucloud_api::v1::gpu::{Cleaned, Kind, State};
 
 use crate::gpu::survey::Card;
-use crate::stored::CardRecord;
-use crate::stored::card_record::{Backlog, Step};
+use crate::records::CardRecord;
+use crate::records::card_record::{Backlog, Step};
 
 #[derive(Debug, Clone)]
-pub struct Entry {
+pub struct CardEntry {
     pub record: CardRecord,
     /// `None` while it is missing from the machine.
     pub card: Option<Card>,
 }
 
-impl Entry {
+impl CardEntry {
     /// A real card that this host has not had before.
     pub fn new(card: &Card) -> Self {
         let id = format!("gpu_{}", hex::encode(gpucloud_common::ids::random::<8>()));
@@ -33,7 +33,7 @@ impl Entry {
         self.card.as_ref().is_some_and(|card| card.address == address)
     }
 
-    pub fn tied_to(other: &Card) -> String {
+    pub fn incomplete_unit_message(other: &Card) -> String {
         format!("it now goes out only with {}; restart gpucloudd with both in --gpus, and release it", other.address)
     }
 
@@ -47,11 +47,13 @@ impl Entry {
     }
 
     /// Copies what is needed to recognise and list the card later.
-    pub fn note_description(&mut self) {
+    pub fn record_description(&mut self) {
         let (record, Some(card)) = (&mut self.record, &self.card) else { return };
         let learned_mib = record.model.as_ref().filter(|old| old.name == card.model.name).map_or(0, |old| old.vram_mib);
-        (record.address, record.place) = (card.address.clone(), card.place.clone());
-        (record.pci_id, record.model) = (card.physical.id.clone(), Some(card.model.clone()));
+        record.address = card.address.clone();
+        record.place = card.place.clone();
+        record.pci_id = card.physical.id.clone();
+        record.model = Some(card.model.clone());
         record.hive = card.hive.clone();
         if !card.serial.is_empty() {
             record.serial = card.serial.clone();
@@ -67,7 +69,7 @@ impl Entry {
         }
     }
 
-    pub fn let_go(&mut self) {
+    pub fn release_from_vm(&mut self) {
         self.record.kept_because.clear();
         if std::mem::take(&mut self.record.is_on_probation) {
             self.record.quarantine.clear();
@@ -87,7 +89,7 @@ impl Entry {
 
     /// Quarantines it for errors on its PCIe link. A guest can provoke those, and one tenant must not be able to take
     /// card after card out of the fleet. So they count for good only on a free card, or under a second tenant.
-    pub fn note_errors(&mut self, reason: &str) {
+    pub fn quarantine_for_errors(&mut self, reason: &str) {
         if self.is_quarantined() {
             return;
         }
@@ -99,7 +101,7 @@ impl Entry {
         }
     }
 
-    pub fn obey(&mut self, order: &GpuOrder) {
+    pub fn apply_order(&mut self, order: &GpuOrder) {
         let record = &mut self.record;
         record.order_seen = order.serial;
         record.is_on_probation &= order.goal() == Goal::Reclaim;
@@ -111,7 +113,8 @@ impl Entry {
                 (record.quarantine, record.reclaimed) = (String::new(), false)
             }
             Goal::Release => {
-                (record.retest, record.reclaimed) = (true, false);
+                record.retest = true;
+                record.reclaimed = false;
                 if order.forget_tenant {
                     record.last_tenant_id.clear();
                 }
@@ -121,7 +124,7 @@ impl Entry {
     }
 
     /// The tenant to which it is limited, since it has not been cleaned as far as `required`.
-    pub fn only_for(&self, required: Cleaned) -> Option<&str> {
+    pub fn restricted_tenant(&self, required: Cleaned) -> Option<&str> {
         let falls_short = self.is_real() && self.record.cleaned().max(Cleaned::Reset) < required;
         Some(self.record.last_tenant_id.as_str()).filter(|tenant| falls_short && !tenant.is_empty())
     }
@@ -144,7 +147,7 @@ impl Entry {
     }
 
     /// As the controller sees it. `all` are the host's entries.
-    pub fn to_host_gpu(&self, all: &[Entry], required: Cleaned) -> HostGpu {
+    pub fn to_host_gpu(&self, all: &[CardEntry], required: Cleaned) -> HostGpu {
         let record = &self.record;
         let sibling = all.iter().find(|other| other.unit() == self.unit() && other.is_quarantined());
         let quarantine = match sibling {
@@ -164,10 +167,10 @@ impl Entry {
         };
         let is_clean = matches!(record.step(), Step::Free | Step::Assigned) || condition == State::Reclaimed;
         // Another card may have come to have a missing one's address.
-        let is_taken = |other: &Entry| other.record.id != record.id && other.record.address == record.address;
+        let is_taken = |other: &CardEntry| other.record.id != record.id && other.record.address == record.address;
         let has_address = self.card.is_some() || !all.iter().any(is_taken);
         // Another tenant's VM may be placed on a card that will be scrubbed first, and may evict its holder.
-        let only_for = self.only_for(required).filter(|_| !self.is_ready_to_scrub());
+        let restricted_tenant = self.restricted_tenant(required).filter(|_| !self.is_ready_to_scrub());
         HostGpu {
             id: record.id.clone(),
             address: if has_address { &record.address } else { &record.id }.clone(),
@@ -179,7 +182,7 @@ impl Entry {
             is_lost: self.card.is_none() || (record.is_lost && record.step() == Step::Assigned),
             reason: quarantine.unwrap_or_else(|| if is_clean { self.cleaning_note() } else { String::new() }),
             cleaned: if is_clean { record.cleaned } else { Cleaned::Unspecified.into() },
-            only_for_tenant_id: only_for.unwrap_or_default().to_owned(),
+            only_for_tenant_id: restricted_tenant.unwrap_or_default().to_owned(),
             order_seen: record.order_seen,
             numa_node: self.card.as_ref().and_then(|card| card.numa_node),
             nvlink: record.nvlink.clone(),
@@ -191,7 +194,7 @@ impl Entry {
 
 /// Finds the real cards of `entries` among `present`: by serial number, else by slot, else as the one card of its
 /// model that has left a slot while one has appeared in another.
-pub fn recognise(entries: &mut [Entry], present: &[Card]) {
+pub fn match_cards(entries: &mut [CardEntry], present: &[Card]) {
     type Rule = fn(&CardRecord, &Card) -> bool;
     fn may_be(record: &CardRecord, card: &Card) -> bool {
         record.pci_id == card.physical.id && (record.serial.is_empty() || card.serial.is_empty())
@@ -221,13 +224,13 @@ mod tests {
 
     #[test]
     fn errors_quarantine_a_card_for_good_only_under_a_second_tenant() {
-        let mut entry = Entry { record: CardRecord::default(), card: None };
+        let mut entry = CardEntry { record: CardRecord::default(), card: None };
         let stays_quarantined_after = |tenant: &str| {
             entry.record.set_step(Step::Assigned);
             entry.record.last_tenant_id = tenant.to_owned();
-            entry.note_errors("uncorrected PCIe errors: 1");
+            entry.quarantine_for_errors("uncorrected PCIe errors: 1");
             assert!(entry.is_quarantined());
-            entry.let_go();
+            entry.release_from_vm();
             entry.is_quarantined()
         };
         assert_eq!(["first", "first", "second"].map(stays_quarantined_after), [false, false, true]);

@@ -10,11 +10,11 @@ use gpucloud_agent::Reading;
 use gpucloud_api::v1::GpuHealth;
 
 use super::Cards;
-use super::entry::Entry;
+use super::entry::CardEntry;
+use crate::command::blocking;
 use crate::gpu::survey::Card;
-use crate::gpu::sysfs::value;
-use crate::run::blocking;
-use crate::stored::card_record::Step;
+use crate::records::card_record::Step;
+use crate::sysfs::value;
 
 pub const GONE: &str = "it is gone from the PCI bus";
 const OFF_THE_BUS: &str = "it has fallen off the bus; power the machine off and on";
@@ -99,24 +99,26 @@ impl History {
 }
 
 impl Cards {
-    pub(super) async fn watch_health(self: Arc<Self>) {
+    pub(super) async fn run_health_loop(self: Arc<Self>) {
         // A quarantined card is left alone, because config reads of a dead one are where hosts lock up. A card that a VM
         // holds is watched all the same, since that VM pays for it for as long as it answers.
-        let is_watched = |entry: &Entry| match entry.record.step() {
+        let is_watched = |entry: &CardEntry| match entry.record.step() {
             Step::Free => entry.is_real() && !entry.is_quarantined(),
             step => entry.is_real() && step == Step::Assigned,
         };
-        let (mut histories, mut changes) = (HashMap::new(), self.entries.subscribe());
+        let mut histories = HashMap::new();
+        let mut changes = self.entries.subscribe();
         loop {
             let watched: Vec<_> = changes.borrow_and_update().iter().filter(|e| is_watched(e)).cloned().collect();
             histories.retain(|id, _| watched.iter().any(|entry| entry.record.id == *id));
-            for Entry { record, card } in watched {
+            for CardEntry { record, card } in watched {
                 let Some(card) = card else { continue };
                 let sample = tokio::time::timeout(READ_DEADLINE, blocking(move || Ok(Sample::of(&card)))).await;
                 let answers = matches!(sample, Ok(Ok(Sample { is_gone: false, is_silent: false, .. })));
                 let verdict = sample.unwrap_or_else(|_| Err(anyhow::anyhow!("reading it hangs"))).and_then(|sample| {
                     self.change_health(&record.id, |health| {
-                        (health.link_width, health.corrected_errors) = (sample.link_width, sample.corrected);
+                        health.link_width = sample.link_width;
+                        health.corrected_errors = sample.corrected;
                     });
                     // A guest's driver may narrow the link to save power. The cleaning after it checks again.
                     let width = record.link_width.filter(|_| record.step() == Step::Free);
@@ -126,17 +128,17 @@ impl Cards {
                         .or_insert_with(|| History::new(sample, now))
                         .judge(sample, width, now)
                 });
-                let is_it = |entry: &Entry| entry.record.id == record.id && is_watched(entry);
+                let is_it = |entry: &CardEntry| entry.record.id == record.id && is_watched(entry);
                 match verdict {
                     Err(fault) if !answers && !record.is_lost => {
                         self.change_each(is_it, |entry| {
                             entry.record.is_lost = true;
-                            entry.note_errors(&fault.to_string());
+                            entry.quarantine_for_errors(&fault.to_string());
                         })
                         .await;
                     }
                     Err(fault) if record.quarantine.is_empty() => {
-                        self.change_each(is_it, |entry| entry.note_errors(&fault.to_string())).await
+                        self.change_each(is_it, |entry| entry.quarantine_for_errors(&fault.to_string())).await
                     }
                     _ if answers && record.is_lost => {
                         self.change_each(is_it, |entry| entry.record.is_lost = false).await
@@ -159,9 +161,10 @@ impl Cards {
     }
 
     /// Shows what a guest says of a card. It is never a reason for quarantine.
-    pub fn set_hints(&self, id: &str, reading: Reading) {
+    pub fn set_guest_reading(&self, id: &str, reading: Reading) {
         self.change_health(id, |health| {
-            (health.temperature_c, health.power_watts) = (reading.temperature_c, reading.power_watts);
+            health.temperature_c = reading.temperature_c;
+            health.power_watts = reading.power_watts;
             health.utilization_percent = reading.utilization_percent;
             health.xids = reading.xids.into_iter().take(MAX_XIDS).collect();
         });
@@ -185,7 +188,8 @@ mod tests {
     #[test]
     fn growth_and_lasting_faults_condemn_a_card_but_old_counts_and_blips_do_not() {
         let good = Sample { link_width: Some(16), corrected: Some(50_000), uncorrected: 3, ..Sample::default() };
-        let (silent, narrow) = (Sample { is_silent: true, ..good }, Sample { link_width: Some(4), ..good });
+        let silent = Sample { is_silent: true, ..good };
+        let narrow = Sample { link_width: Some(4), ..good };
         let corrected = |more: u32| Sample { corrected: Some(50_000 + more), ..good };
         for (samples, expected) in [
             (vec![good, good], "fine"),

@@ -9,33 +9,33 @@
 //! A card stays ASSIGNED while its VM reboots. A FREE card that still lacks its scrub becomes DIRTY again as soon as
 //! the host has an image for a scrub VM.
 //!
-//! Callers only change the ledger. `tend` does what the ledger then calls for, so it resumes after any crash.
+//! Callers only change the ledger. `run_cleaning_loop` does what the ledger then calls for, so it resumes after any crash.
 
 mod backlog;
+mod cleaning;
 mod entry;
 mod health;
 mod scrub;
 mod scrub_vm;
 mod selection;
-mod tend;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use entry::Entry;
 use gpucloud_api::link::{GpuOrder, HealthReport, HostGpu};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_common::ids::VmId;
-pub use selection::{GpuWish, Gpus};
 use tokio::sync::{Mutex, watch};
 
-use super::survey::{Card, Form};
-use crate::stored::Ledger;
-use crate::stored::card_record::{Backlog, Step};
-use crate::vm::ScrubVms;
+use self::entry::CardEntry;
+pub use self::scrub_vm::{ScrubRequest, ScrubVmRunner};
+pub use self::selection::{GpuWish, Gpus};
+use super::survey::{Card, CardType};
+use crate::records::GpuStateFile;
+use crate::records::card_record::{Backlog, Step};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Hygiene {
@@ -48,8 +48,8 @@ pub struct Cards {
     directory: PathBuf,
     wish: GpuWish,
     hygiene: Hygiene,
-    scrub_vms: ScrubVms,
-    entries: watch::Sender<Vec<Entry>>,
+    scrub_vms: Box<dyn ScrubVmRunner>,
+    entries: watch::Sender<Vec<CardEntry>>,
     /// Held from reading the entries until their change is on disk.
     writing: Mutex<()>,
     /// Every card goes back to the host.
@@ -60,14 +60,14 @@ pub struct Cards {
 
 /// A card as a VM gets it.
 #[derive(Debug, Clone, Default)]
-pub struct Taken {
+pub struct VmCard {
     pub id: String,
     pub card: Card,
     pub has_bus_reset: bool,
 }
 
-impl Taken {
-    fn of(entry: &Entry) -> Option<Self> {
+impl VmCard {
+    fn of(entry: &CardEntry) -> Option<Self> {
         Some(Self { id: entry.record.id.clone(), card: entry.card.clone()?, has_bus_reset: entry.record.has_bus_reset })
     }
 }
@@ -78,7 +78,7 @@ impl Cards {
         directory: &Path,
         gpus: Gpus,
         hygiene: Hygiene,
-        scrub_vms: ScrubVms,
+        scrub_vms: Box<dyn ScrubVmRunner>,
         holders: &[VmId],
     ) -> Result<Arc<Self>> {
         let cards = Arc::new(Self {
@@ -92,11 +92,11 @@ impl Cards {
             health: watch::Sender::default(),
             _locks: gpus.locks,
         });
-        let recover = |entries: &mut Vec<Entry>| {
+        let recover = |entries: &mut Vec<CardEntry>| {
             for entry in entries {
                 entry.record.kept_because.clear();
                 if !holders.contains(&(&entry.record.holder_vm_id).into()) {
-                    entry.let_go();
+                    entry.release_from_vm();
                     entry.record.holder_vm_id.clear();
                 }
                 // The operator may have mended what kept a scrub VM from working.
@@ -109,14 +109,14 @@ impl Cards {
             }
         };
         cards.change(recover).await;
-        tokio::spawn(cards.clone().tend());
-        tokio::spawn(cards.clone().watch_health());
-        tokio::spawn(cards.clone().work_off_backlog());
+        tokio::spawn(cards.clone().run_cleaning_loop());
+        tokio::spawn(cards.clone().run_health_loop());
+        tokio::spawn(cards.clone().run_backlog_loop());
         Ok(cards)
     }
 
     /// Takes effect only if it is on disk.
-    async fn try_change<T>(&self, change: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
+    async fn try_change<T>(&self, change: impl FnOnce(&mut Vec<CardEntry>) -> Result<T>) -> Result<T> {
         let _writing = self.writing.lock().await;
         let mut entries = self.entries.borrow().clone();
         let outcome = change(&mut entries)?;
@@ -126,7 +126,7 @@ impl Cards {
     }
 
     /// Takes effect even if the disk is full. What stays on disk is then no cleaner than the card.
-    async fn change(&self, change: impl FnOnce(&mut Vec<Entry>)) {
+    async fn change(&self, change: impl FnOnce(&mut Vec<CardEntry>)) {
         let _writing = self.writing.lock().await;
         let mut entries = self.entries.borrow().clone();
         change(&mut entries);
@@ -136,22 +136,24 @@ impl Cards {
         self.entries.send_replace(entries);
     }
 
-    async fn change_each(&self, is_meant: impl Fn(&Entry) -> bool, change: impl FnMut(&mut Entry)) {
-        if self.entries.borrow().iter().any(&is_meant) {
-            self.change(|entries| entries.iter_mut().filter(|entry| is_meant(entry)).for_each(change)).await;
+    async fn change_each(&self, is_selected: impl Fn(&CardEntry) -> bool, change: impl FnMut(&mut CardEntry)) {
+        if self.entries.borrow().iter().any(&is_selected) {
+            self.change(|entries| entries.iter_mut().filter(|entry| is_selected(entry)).for_each(change)).await;
         }
     }
 
-    async fn save(&self, entries: &[Entry]) -> Result<()> {
+    async fn save(&self, entries: &[CardEntry]) -> Result<()> {
         let cards = entries.iter().map(|entry| entry.record.clone()).collect();
-        let (selection, nvlinks) = (self.wish.real.clone(), self.wish.nvlinks.clone());
-        Ledger { cards, selection, nvlinks, ..Ledger::default() }.save(&self.directory).await
+        let selection = self.wish.real.clone();
+        let nvlinks = self.wish.nvlinks.clone();
+        GpuStateFile { cards, selection, nvlinks, ..GpuStateFile::default() }.save(&self.directory).await
     }
 
-    /// Waits until there is no more to do for any card that `is_meant`.
-    async fn until_settled(&self, is_meant: impl Fn(&Entry) -> bool) {
-        let is_settled =
-            |all: &Vec<Entry>| all.iter().filter(|e| is_meant(e)).all(|e| self.need(all, e.unit()).is_none());
+    /// Waits until there is no more to do for any card that `is_selected`.
+    async fn wait_until_settled(&self, is_selected: impl Fn(&CardEntry) -> bool) {
+        let is_settled = |all: &Vec<CardEntry>| {
+            all.iter().filter(|e| is_selected(e)).all(|e| self.pending_work(all, e.unit()).is_none())
+        };
         self.entries.subscribe().wait_for(is_settled).await.expect("the sender is ours");
     }
 
@@ -172,15 +174,16 @@ impl Cards {
 
     /// Waits until the cards at these addresses are as clean as they will get for this tenant, and holds them for the VM
     /// until [`give_back`](Self::give_back). A card's last tenant does not wait for a scrub that has yet to start.
-    pub async fn hold_when_clean(&self, vm: &VmId, tenant_id: &str, addresses: &[String]) -> Result<Vec<Taken>> {
-        let is_meant = |entry: &Entry| entry.record.wanted && addresses.iter().any(|address| entry.is_at(address));
-        let must_wait = |all: &Vec<Entry>| {
-            let will_be_scrubbed = |entry: &Entry| {
-                let is_others = entry.only_for(self.hygiene.required).is_some_and(|only| only != tenant_id);
+    pub async fn reserve_when_clean(&self, vm: &VmId, tenant_id: &str, addresses: &[String]) -> Result<Vec<VmCard>> {
+        let is_selected =
+            |entry: &CardEntry| entry.record.wanted && addresses.iter().any(|address| entry.is_at(address));
+        let must_wait = |all: &Vec<CardEntry>| {
+            let will_be_scrubbed = |entry: &CardEntry| {
+                let is_others = entry.restricted_tenant(self.hygiene.required).is_some_and(|only| only != tenant_id);
                 is_others && self.can_start_scrub(all, entry)
             };
-            let mut meant = all.iter().filter(|entry| is_meant(entry));
-            meant.any(|entry| self.need(all, entry.unit()).is_some() || will_be_scrubbed(entry))
+            let mut meant = all.iter().filter(|entry| is_selected(entry));
+            meant.any(|entry| self.pending_work(all, entry.unit()).is_some() || will_be_scrubbed(entry))
         };
         loop {
             self.entries.subscribe().wait_for(|all| !must_wait(all)).await.expect("the sender is ours");
@@ -190,7 +193,7 @@ impl Cards {
             }
             // A hold only keeps a scrub from starting, so it need not be on disk.
             self.entries.send_if_modified(|all| {
-                for entry in all.iter_mut().filter(|entry| is_meant(entry) && entry.record.holder_vm_id.is_empty()) {
+                for entry in all.iter_mut().filter(|entry| is_selected(entry) && entry.record.holder_vm_id.is_empty()) {
                     entry.record.holder_vm_id = vm.to_string();
                 }
                 !addresses.is_empty()
@@ -200,40 +203,41 @@ impl Cards {
         let all = self.entries.borrow();
         let find = |address: &String| {
             let entry = all.iter().find(|entry| entry.record.wanted && entry.is_at(address));
-            entry.and_then(Taken::of).with_context(|| format!("this host no longer has the GPU {address}"))
+            entry.and_then(VmCard::of).with_context(|| format!("this host no longer has the GPU {address}"))
         };
         addresses.iter().map(find).collect()
     }
 
     /// The controller has checked all this, but it does not know of a VM that is missing from its state, or of what
     /// has just happened to a card.
-    pub async fn assign(&self, vm: &VmId, tenant_id: &str, cards: &[Taken]) -> Result<()> {
+    pub async fn assign(&self, vm: &VmId, tenant_id: &str, cards: &[VmCard]) -> Result<()> {
         if cards.is_empty() {
             return Ok(());
         }
         self.try_change(|all| {
-            for Taken { id, card, .. } in cards {
+            for VmCard { id, card, .. } in cards {
                 let index = all.iter().position(|entry| entry.record.id == *id).context("a GPU has vanished")?;
-                self.check_open(all, &all[index], vm, tenant_id)
+                self.check_assignable(all, &all[index], vm, tenant_id)
                     .with_context(|| format!("cannot have the GPU {}", card.address))?;
                 let record = &mut all[index].record;
                 record.set_step(Step::Assigned);
                 record.is_lost = false;
-                (record.holder_vm_id, record.last_tenant_id) = (vm.to_string(), tenant_id.to_owned());
+                record.holder_vm_id = vm.to_string();
+                record.last_tenant_id = tenant_id.to_owned();
             }
             Ok(())
         })
         .await?;
-        for Taken { card, .. } in cards.iter().filter(|taken| taken.card.form != Form::Emulated) {
+        for VmCard { card, .. } in cards.iter().filter(|taken| taken.card.card_type != CardType::Emulated) {
             tracing::info!(gpu = card.address, %vm, "assigned");
         }
         Ok(())
     }
 
-    fn check_open(&self, all: &[Entry], entry: &Entry, vm: &VmId, tenant_id: &str) -> Result<()> {
+    fn check_assignable(&self, all: &[CardEntry], entry: &CardEntry, vm: &VmId, tenant_id: &str) -> Result<()> {
         let record = &entry.record;
-        let is_held = |entry: &Entry| ![vm.as_str(), ""].contains(&entry.record.holder_vm_id.as_str());
-        let is_bridged = |other: &&Entry| !record.nvlink.is_empty() && other.record.nvlink == record.nvlink;
+        let is_held = |entry: &CardEntry| ![vm.as_str(), ""].contains(&entry.record.holder_vm_id.as_str());
+        let is_bridged = |other: &&CardEntry| !record.nvlink.is_empty() && other.record.nvlink == record.nvlink;
         if entry.is_quarantined() && !record.is_on_probation {
             bail!("it is quarantined: {}", record.quarantine);
         }
@@ -241,10 +245,10 @@ impl Cards {
         // A VM that reboots has kept its cards.
         let is_available = matches!(record.step(), Step::Free | Step::Assigned) && !is_held(entry);
         ensure!(is_available, "another VM on its host still has it");
-        let is_theirs = entry.only_for(self.hygiene.required).is_none_or(|only| only == tenant_id);
+        let is_theirs = entry.restricted_tenant(self.hygiene.required).is_none_or(|only| only == tenant_id);
         ensure!(is_theirs, "it could not be cleaned as far as its host requires: {}", record.note);
         // A VM that only waits for its turn has not touched a FREE card.
-        let is_strangers = |other: &Entry| {
+        let is_strangers = |other: &CardEntry| {
             is_held(other) && other.record.step() != Step::Free && other.record.last_tenant_id != tenant_id
         };
         ensure!(!all.iter().filter(is_bridged).any(is_strangers), "NVLink joins it to another tenant's");
@@ -252,20 +256,20 @@ impl Cards {
     }
 
     /// Returns once each card of the VM is clean or quarantined. Its VMM must have exited.
-    pub async fn give_back(&self, vm: &VmId) {
-        let is_its = |entry: &Entry| entry.record.holder_vm_id == vm.as_str();
-        self.change_each(is_its, Entry::let_go).await;
-        self.until_settled(is_its).await;
+    pub async fn release(&self, vm: &VmId) {
+        let is_its = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
+        self.change_each(is_its, CardEntry::release_from_vm).await;
+        self.wait_until_settled(is_its).await;
         self.change_each(is_its, |entry| entry.record.holder_vm_id.clear()).await;
     }
 
     /// Keeps the VM's cards as they are, and from other VMs, until [`give_back`](Self::give_back).
     pub async fn keep_for(&self, vm: &VmId, reason: &str) {
-        let is_its = |entry: &Entry| entry.record.holder_vm_id == vm.as_str();
+        let is_its = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
         self.change_each(is_its, |entry| entry.record.kept_because = reason.to_owned()).await;
     }
 
-    pub async fn quarantine_those_of(&self, vm: &VmId, reason: &str) {
+    pub async fn quarantine_cards_of(&self, vm: &VmId, reason: &str) {
         self.change_each(|entry| entry.record.holder_vm_id == vm.as_str(), |entry| entry.quarantine(reason)).await;
     }
 
@@ -273,21 +277,22 @@ impl Cards {
     pub fn warnings_for(&self, vm: &VmId) -> Vec<String> {
         let all = self.entries.borrow();
         let bad = all.iter().filter(|entry| entry.record.holder_vm_id == vm.as_str() && entry.is_quarantined());
-        bad.map(|Entry { record, .. }| format!("the GPU {} is quarantined: {}", record.address, record.quarantine))
+        bad.map(|CardEntry { record, .. }| format!("the GPU {} is quarantined: {}", record.address, record.quarantine))
             .collect()
     }
 
-    pub async fn obey(&self, orders: &[GpuOrder]) {
-        let news =
-            |entry: &Entry| orders.iter().find(|o| o.gpu_id == entry.record.id && o.serial != entry.record.order_seen);
+    pub async fn apply_orders(&self, orders: &[GpuOrder]) {
+        let new_order = |entry: &CardEntry| {
+            orders.iter().find(|o| o.gpu_id == entry.record.id && o.serial != entry.record.order_seen)
+        };
         self.change_each(
-            |entry| news(entry).is_some(),
-            |entry| news(entry).into_iter().for_each(|order| entry.obey(order)),
+            |entry| new_order(entry).is_some(),
+            |entry| new_order(entry).into_iter().for_each(|order| entry.apply_order(order)),
         )
         .await;
     }
 
-    pub async fn until_idle(&self) {
-        self.until_settled(|_| true).await;
+    pub async fn wait_until_idle(&self) {
+        self.wait_until_settled(|_| true).await;
     }
 }

@@ -6,28 +6,28 @@ use gpucloud_agent::CardScrub;
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_common::units::format_mib;
 
-use super::entry::Entry;
-use super::tend::{Unit, devices_of};
-use super::{Cards, Taken, health};
-use crate::gpu::survey::{Card, Form};
-use crate::gpu::sysfs::NVIDIA;
-use crate::gpu::worker::{self, BarScrub, BarScrubbed, Findings, Visit, is_kernel_locked_down};
-use crate::stored::card_record::Backlog;
+use super::cleaning::{Unit, devices_of};
+use super::entry::CardEntry;
+use super::{Cards, VmCard, health};
+use crate::gpu::survey::{Card, CardType};
+use crate::gpu::worker::{self, BarScrub, BarScrubbed, Inspection, InspectionResult, is_kernel_locked_down};
+use crate::records::card_record::Backlog;
+use crate::sysfs::NVIDIA;
 
 /// A driver keeps some memory for itself, and ECC takes a sixteenth on many cards.
 const LEAST_PERCENT_BY_DRIVER: u64 = 85;
 
 /// How far the cleaning of a unit's cards has come.
 #[derive(Default)]
-pub struct Progress {
+pub struct UnitProgress {
     pub cards: Vec<CardProgress>,
 }
 
 pub struct CardProgress {
     /// As it was when the scrub began.
-    pub entry: Entry,
-    pub taken: Taken,
-    pub stage: Stage,
+    pub entry: CardEntry,
+    pub taken: VmCard,
+    pub status: ScrubStatus,
     /// What its ECC register showed after the reset.
     pub ecc_in_register: Option<bool>,
     /// A tenant has changed one of its modes.
@@ -36,7 +36,7 @@ pub struct CardProgress {
     pub was_in_scrub_vm: bool,
 }
 
-pub enum Stage {
+pub enum ScrubStatus {
     ZeroedThroughBar,
     /// The operator has turned scrubbing off.
     Skipped,
@@ -52,9 +52,9 @@ pub enum Stage {
     },
 }
 
-impl Progress {
+impl UnitProgress {
     pub fn needs_scrub_vm(&self) -> bool {
-        self.cards.iter().any(|card| matches!(card.stage, Stage::NeedsScrubVm { .. }))
+        self.cards.iter().any(|card| matches!(card.status, ScrubStatus::NeedsScrubVm { .. }))
     }
 }
 
@@ -87,57 +87,61 @@ fn level_after_scrub_vm(result: &CardScrub, catalogue_mib: u32, why: &str) -> Re
 }
 
 /// Waits for the card's firmware and reads its modes. With `scrub` it also scrubs the card through its BAR.
-async fn visit(entry: &Entry, card: &Card, scrub: Option<BarScrub>) -> Result<Findings> {
-    let is_whole_nvidia_card = card.form == Form::Whole && card.physical.id.starts_with(NVIDIA);
+async fn inspect(entry: &CardEntry, card: &Card, scrub: Option<BarScrub>) -> Result<InspectionResult> {
+    let is_whole_nvidia_card = card.card_type == CardType::Whole && card.physical.id.starts_with(NVIDIA);
     if !is_whole_nvidia_card && scrub.is_none() {
-        return Ok(Findings::default());
+        return Ok(InspectionResult::default());
     }
-    let visit = Visit {
+    let inspection = Inspection {
         device: card.device_dir(&card.address),
         is_whole_nvidia_card,
         has_bus_reset: entry.record.has_bus_reset,
         ecc: entry.record.ecc_in_register,
         scrub,
     };
-    worker::visit(visit).await.with_context(|| format!("the scrub of {} failed", card.address))
+    worker::inspect(inspection).await.with_context(|| format!("the scrub of {} failed", card.address))
 }
 
 impl Cards {
     /// The unit has just been reset.
-    pub(super) async fn scrub_through_bars(&self, unit: &Unit, cards: &[Card]) -> Result<Progress> {
+    pub(super) async fn scrub_through_bars(&self, unit: &Unit, cards: &[Card]) -> Result<UnitProgress> {
         let members = self.members(unit);
-        let visit_all = async || {
-            let visits =
-                members.iter().zip(cards).map(|(entry, card)| visit(entry, card, self.bar_scrub_for(card).ok()));
-            join_all(visits).await.into_iter().collect::<Result<Vec<_>>>()
+        let inspect_all = async || {
+            let inspections =
+                members.iter().zip(cards).map(|(entry, card)| inspect(entry, card, self.bar_scrub_for(card).ok()));
+            join_all(inspections).await.into_iter().collect::<Result<Vec<_>>>()
         };
-        let is_confidential = |all: &[Findings]| all.iter().any(|findings| findings.modes.confidential);
-        let mut findings = visit_all().await?;
+        let is_confidential = |all: &[InspectionResult]| all.iter().any(|findings| findings.modes.confidential);
+        let mut findings = inspect_all().await?;
         if is_confidential(&findings) {
             tracing::info!(gpu = cards[0].address, "turning confidential-computing mode off");
             worker::reset(devices_of(cards)).await?;
-            findings = visit_all().await?;
+            findings = inspect_all().await?;
             if is_confidential(&findings) {
                 bail!("it stays in confidential-computing mode; turn that off through the server's BMC");
             }
         }
-        let progress = |((entry, card), findings): ((Entry, &Card), Findings)| CardProgress {
-            taken: Taken { id: entry.record.id.clone(), card: card.clone(), has_bus_reset: entry.record.has_bus_reset },
+        let progress = |((entry, card), findings): ((CardEntry, &Card), InspectionResult)| CardProgress {
+            taken: VmCard {
+                id: entry.record.id.clone(),
+                card: card.clone(),
+                has_bus_reset: entry.record.has_bus_reset,
+            },
             ecc_in_register: findings.modes.ecc,
             has_changed_mode: findings.modes.changed(entry.record.ecc_in_register).is_some(),
-            stage: self.stage_after_visit(card, findings.scrubbed),
+            status: self.status_after_inspection(card, findings.scrubbed),
             was_in_scrub_vm: false,
             entry,
         };
-        Ok(Progress { cards: members.into_iter().zip(cards).zip(findings).map(progress).collect() })
+        Ok(UnitProgress { cards: members.into_iter().zip(cards).zip(findings).map(progress).collect() })
     }
 
     /// The error is the stage of a card whose BAR is not to be tried.
-    fn bar_scrub_for(&self, card: &Card) -> Result<BarScrub, Stage> {
-        let needs_scrub_vm = |why: &str| Err(Stage::NeedsScrubVm { why: why.to_owned() });
+    fn bar_scrub_for(&self, card: &Card) -> Result<BarScrub, ScrubStatus> {
+        let needs_scrub_vm = |why: &str| Err(ScrubStatus::NeedsScrubVm { why: why.to_owned() });
         if !self.hygiene.scrub {
-            Err(Stage::Skipped)
-        } else if matches!(card.form, Form::Mediated | Form::VendorVirtual) {
+            Err(ScrubStatus::Skipped)
+        } else if matches!(card.card_type, CardType::Mediated | CardType::VendorVirtual) {
             needs_scrub_vm("its memory is managed by its vendor's driver")
         } else if card.model.vram_mib == 0 {
             needs_scrub_vm("its memory size is unknown")
@@ -146,42 +150,44 @@ impl Cards {
         }
     }
 
-    fn stage_after_visit(&self, card: &Card, scrubbed: Option<BarScrubbed>) -> Stage {
+    fn status_after_inspection(&self, card: &Card, scrubbed: Option<BarScrubbed>) -> ScrubStatus {
         match scrubbed {
-            None => self.bar_scrub_for(card).err().unwrap_or(Stage::Skipped),
+            None => self.bar_scrub_for(card).err().unwrap_or(ScrubStatus::Skipped),
             Some(BarScrubbed::Zeroed { mib, took }) => {
                 tracing::info!(gpu = card.address, mib, ms = took.as_millis(), "zeroed through its BAR");
-                Stage::ZeroedThroughBar
+                ScrubStatus::ZeroedThroughBar
             }
             Some(BarScrubbed::Reached(mib)) => {
                 let why = format!("its BAR reaches {} of {}", format_mib(mib), format_mib(card.model.vram_mib));
-                Stage::NeedsScrubVm { why }
+                ScrubStatus::NeedsScrubVm { why }
             }
-            Some(BarScrubbed::NeedsDriver(why)) => Stage::NeedsScrubVm { why },
+            Some(BarScrubbed::NeedsDriver(why)) => ScrubStatus::NeedsScrubVm { why },
         }
     }
 
     /// Checks the cards once more, and notes the level that each has reached.
-    pub(super) async fn record_cleaning(&self, progress: Progress) -> Result<()> {
+    pub(super) async fn record_cleaning(&self, progress: UnitProgress) -> Result<()> {
         if progress.cards.iter().any(|card| card.was_in_scrub_vm) {
             let cards: Vec<_> = progress.cards.iter().map(|card| card.taken.card.clone()).collect();
-            worker::await_closing_reset(devices_of(&cards)).await?;
+            worker::wait_for_closing_reset(devices_of(&cards)).await?;
         }
         join_all(progress.cards.iter().map(|card| self.record_card(card))).await.into_iter().collect()
     }
 
     async fn record_card(&self, progress: &CardProgress) -> Result<()> {
         let card = &progress.taken.card;
-        let (level, note) = match &progress.stage {
-            Stage::ZeroedThroughBar if self.hygiene.required == Cleaned::Verified => (Cleaned::Verified, String::new()),
-            Stage::ZeroedThroughBar => (Cleaned::Scrubbed, String::new()),
-            Stage::Skipped => (Cleaned::Reset, "not scrubbed: its host has --no-scrub".to_owned()),
-            Stage::NeedsScrubVm { why } => (Cleaned::Reset, format!("not scrubbed: {why}")),
-            Stage::HadScrubVm { why, result, .. } => level_after_scrub_vm(result, card.model.vram_mib, why)?,
+        let (level, note) = match &progress.status {
+            ScrubStatus::ZeroedThroughBar if self.hygiene.required == Cleaned::Verified => {
+                (Cleaned::Verified, String::new())
+            }
+            ScrubStatus::ZeroedThroughBar => (Cleaned::Scrubbed, String::new()),
+            ScrubStatus::Skipped => (Cleaned::Reset, "not scrubbed: its host has --no-scrub".to_owned()),
+            ScrubStatus::NeedsScrubVm { why } => (Cleaned::Reset, format!("not scrubbed: {why}")),
+            ScrubStatus::HadScrubVm { why, result, .. } => level_after_scrub_vm(result, card.model.vram_mib, why)?,
         };
         // Under lockdown a visit would only reset the card again, so it is worth it only to check a mode.
         if progress.was_in_scrub_vm && (progress.has_changed_mode || !is_kernel_locked_down()) {
-            let modes = visit(&progress.entry, card, None).await?.modes;
+            let modes = inspect(&progress.entry, card, None).await?.modes;
             if let Some(mode) = modes.changed(progress.entry.record.ecc_in_register).filter(|_| level > Cleaned::Reset)
             {
                 bail!("the {mode} mode of {} could not be restored", card.address);
@@ -190,7 +196,7 @@ impl Cards {
         let width = card.physical.link_widths().map(|(now, _)| now);
         health::check_width(progress.entry.record.link_width, width).with_context(|| card.address.clone())?;
 
-        let note_result = |entry: &mut Entry| {
+        let note_result = |entry: &mut CardEntry| {
             let record = &mut entry.record;
             record.set_cleaned(level);
             record.note = note.clone();
@@ -199,13 +205,13 @@ impl Cards {
             record.ecc_in_register = record.ecc_in_register.or(progress.ecc_in_register);
             record.waits_for.clear();
             record.set_backlog(Backlog::NoBacklog);
-            match &progress.stage {
-                Stage::NeedsScrubVm { .. } => record.set_backlog(Backlog::WaitsForImage),
-                Stage::HadScrubVm { image, .. } if level == Cleaned::Reset => {
+            match &progress.status {
+                ScrubStatus::NeedsScrubVm { .. } => record.set_backlog(Backlog::WaitsForImage),
+                ScrubStatus::HadScrubVm { image, .. } if level == Cleaned::Reset => {
                     record.set_backlog(Backlog::ScrubFailed);
                     record.failed_image = image.clone();
                 }
-                Stage::HadScrubVm { result: CardScrub::Covered { total_mib, ecc, .. }, .. } => {
+                ScrubStatus::HadScrubVm { result: CardScrub::Covered { total_mib, ecc, .. }, .. } => {
                     record.ecc_in_driver = progress.wanted_ecc().or(*ecc);
                     entry.learn_memory_size(*total_mib);
                 }

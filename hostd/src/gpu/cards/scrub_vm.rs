@@ -4,10 +4,28 @@ use std::collections::BTreeMap;
 
 use gpucloud_agent::{CardScrub, Scrub};
 use gpucloud_api::link::Image;
+use gpucloud_api::v1::GpuModel;
 
-use super::Cards;
-use super::scrub::{CardProgress, Progress, Stage};
-use crate::vm::ScrubRequest;
+use super::scrub::{CardProgress, ScrubStatus, UnitProgress};
+use super::{Cards, VmCard};
+
+/// One card that a scrub VM is to scrub.
+pub struct ScrubRequest {
+    pub taken: VmCard,
+    /// The ECC mode that the card must have afterwards. `None` leaves the mode as it is.
+    pub ecc: Option<bool>,
+}
+
+/// Runs scrub VMs. `vm::ScrubVms` implements this, so that the code for cards need not know how a VM is started.
+#[tonic::async_trait]
+pub trait ScrubVmRunner: Send + Sync {
+    /// Returns the image for scrubbing the model, or `None` if this host cannot run such a scrub VM just now.
+    fn image_for(&self, model: &GpuModel) -> Option<Image>;
+    /// Starts to get an image for the model, if that is possible. Returns what the model's cards wait for meanwhile.
+    fn request_image_for(&self, model: &GpuModel) -> String;
+    /// Scrubs all the cards in one VM. The results are in the order of the requests.
+    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub;
+}
 
 pub fn root_digest(image: &Image) -> &str {
     image.root.as_ref().map_or("", |root| &root.digest)
@@ -15,7 +33,7 @@ pub fn root_digest(image: &Image) -> &str {
 
 impl Cards {
     /// Runs one scrub VM for each driver that the units need. A card without an image keeps its stage.
-    pub(super) async fn run_scrub_vms(&self, units: &mut [Progress]) {
+    pub(super) async fn run_scrub_vms(&self, units: &mut [UnitProgress]) {
         // For each image, the cards that it serves, unit by unit.
         let mut by_image: BTreeMap<String, (Image, BTreeMap<usize, Vec<&mut CardProgress>>)> = BTreeMap::new();
         for (index, unit) in units.iter_mut().enumerate() {
@@ -51,8 +69,9 @@ impl Cards {
                 Scrub::Impossible(cause) => CardScrub::Impossible(cause.clone()),
             };
             card.was_in_scrub_vm = true;
-            if let Stage::NeedsScrubVm { why } | Stage::HadScrubVm { why, .. } = &card.stage {
-                card.stage = Stage::HadScrubVm { why: why.clone(), image: root_digest(image).to_owned(), result };
+            if let ScrubStatus::NeedsScrubVm { why } | ScrubStatus::HadScrubVm { why, .. } = &card.status {
+                card.status =
+                    ScrubStatus::HadScrubVm { why: why.clone(), image: root_digest(image).to_owned(), result };
             }
         }
         matches!(outcome, Scrub::Finished(_))

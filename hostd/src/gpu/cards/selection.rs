@@ -12,11 +12,11 @@ use gpucloud_api::v1::host;
 use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, files, invalid};
 
-use super::entry::{Entry, recognise};
-use crate::gpu::survey::{Card, Leeway, Machine, Survey};
-use crate::gpu::{MAX_GPUS_PER_HOST, stand_ins};
-use crate::stored::card_record::Step;
-use crate::stored::{self, CardRecord, Ledger};
+use super::entry::{CardEntry, match_cards};
+use crate::gpu::survey::{Card, Leeway, Survey, SurveyedMachine};
+use crate::gpu::{MAX_GPUS_PER_HOST, make_fake_gpus};
+use crate::records::card_record::Step;
+use crate::records::{self, CardRecord, GpuStateFile};
 
 /// A lock file for each card, so that two daemons of one machine cannot both take it.
 const LOCKS: &str = "/run/gpucloud/cards";
@@ -37,7 +37,7 @@ pub struct GpuWish {
 /// The cards of a host that is about to start. Nothing has been changed yet.
 pub struct Gpus {
     pub(super) wish: GpuWish,
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<CardEntry>,
     pub(super) locks: Vec<File>,
     /// Every card goes back to the host.
     pub(super) is_closing: bool,
@@ -47,9 +47,9 @@ pub struct Gpus {
 impl Gpus {
     /// `directory` is the host's, and need not exist.
     pub fn select(directory: &Path, wish: GpuWish) -> Result<Self> {
-        let ledger = Ledger::load(directory)?;
-        let survey = wish.survey(&ledger.cards)?;
-        let mut entries = choose(ledger, &survey, &wish)?;
+        let state_file = GpuStateFile::load(directory)?;
+        let survey = wish.survey(&state_file.cards)?;
+        let mut entries = select_cards(state_file, &survey, &wish)?;
         let real: Vec<_> = entries.iter().filter(|entry| entry.record.wanted && entry.is_real()).collect();
         let is_root = rustix::process::geteuid().is_root();
         ensure!(real.is_empty() || is_root, "--gpus needs root, to bind the cards to vfio-pci; use sudo");
@@ -62,14 +62,15 @@ impl Gpus {
     }
 
     /// As the last daemon had them.
-    pub(crate) fn to_give_back(directory: &Path) -> Result<Self> {
-        let ledger = Ledger::load(directory)?;
-        let (real, nvlinks) = (ledger.selection.clone(), ledger.nvlinks.clone());
+    pub(crate) fn load_for_shutdown(directory: &Path) -> Result<Self> {
+        let state_file = GpuStateFile::load(directory)?;
+        let real = state_file.selection.clone();
+        let nvlinks = state_file.nvlinks.clone();
         // They have been taken already.
         let leeway = Leeway { take_boot_display: true, allow_acs_override: true };
         let wish = GpuWish { real, nvlinks, leeway, ..GpuWish::default() };
-        let survey = wish.survey(&ledger.cards)?;
-        let mut entries = recall(ledger, &survey);
+        let survey = wish.survey(&state_file.cards)?;
+        let mut entries = recall(state_file, &survey);
         for entry in &mut entries {
             // The catalogue is not at hand.
             if let Some((card, model)) = entry.card.as_mut().zip(entry.record.model.clone()) {
@@ -93,7 +94,7 @@ fn lock(card: &Card) -> Result<File> {
 }
 
 /// A card that another daemon has taken meanwhile is no longer this one's to touch.
-fn lock_to_give_back(Entry { record, card }: &mut Entry) -> Option<File> {
+fn lock_to_give_back(CardEntry { record, card }: &mut CardEntry) -> Option<File> {
     let card = card.as_ref().filter(|_| record.kind() == Kind::Real && record.step() != Step::Returned)?;
     let lock = lock(card).ok();
     if lock.is_none() {
@@ -121,7 +122,7 @@ impl GpuWish {
         let mut catalogue = self.catalogue.clone();
         known.iter().filter_map(|record| record.model.as_ref()).for_each(|model| catalogue.learn(model));
         let named: Vec<_> = named.collect();
-        Survey::of(&Machine::this(), &catalogue, self.leeway, &named, |cards| hives::recall(&known, cards))
+        Survey::of(&SurveyedMachine::this(), &catalogue, self.leeway, &named, |cards| hives::recall(&known, cards))
     }
 
     fn takes_all(&self) -> bool {
@@ -129,11 +130,11 @@ impl GpuWish {
     }
 }
 
-fn recall(ledger: Ledger, survey: &Survey) -> Vec<Entry> {
-    let is_same_boot = ledger.boot_id == stored::boot_id();
-    let mut entries: Vec<_> = ledger.cards.into_iter().map(|record| Entry { record, card: None }).collect();
-    recognise(&mut entries, &survey.cards);
-    for Entry { record, .. } in entries.iter_mut().filter(|entry| entry.is_real()) {
+fn recall(state_file: GpuStateFile, survey: &Survey) -> Vec<CardEntry> {
+    let is_same_boot = state_file.boot_id == records::boot_id();
+    let mut entries: Vec<_> = state_file.cards.into_iter().map(|record| CardEntry { record, card: None }).collect();
+    match_cards(&mut entries, &survey.cards);
+    for CardEntry { record, .. } in entries.iter_mut().filter(|entry| entry.is_real()) {
         if !is_same_boot {
             record.bindings.clear();
             record.set_step(Step::Returned);
@@ -144,43 +145,44 @@ fn recall(ledger: Ledger, survey: &Survey) -> Vec<Entry> {
     entries
 }
 
-fn choose(ledger: Ledger, survey: &Survey, wish: &GpuWish) -> Result<Vec<Entry>, Invalid> {
-    let (same_cards, same_nvlinks) = (ledger.selection == wish.real, ledger.nvlinks == wish.nvlinks);
-    let mut entries = recall(ledger, survey);
+fn select_cards(state_file: GpuStateFile, survey: &Survey, wish: &GpuWish) -> Result<Vec<CardEntry>, Invalid> {
+    let same_cards = state_file.selection == wish.real;
+    let same_nvlinks = state_file.nvlinks == wish.nvlinks;
+    let mut entries = recall(state_file, survey);
     // Cards that the host does not take are noted too, so that none is ever mistaken for one that has moved.
     let is_new = |card: &&Card| entries.iter().all(|entry| !entry.is_at(&card.address));
-    let new: Vec<_> = survey.cards.iter().filter(is_new).map(Entry::new).collect();
+    let new: Vec<_> = survey.cards.iter().filter(is_new).map(CardEntry::new).collect();
     entries.extend(new);
     for entry in entries.iter_mut().filter(|entry| entry.card.is_none() && entry.is_real()) {
         entry.record.wanted &= !entry.record.reclaimed;
     }
     if !same_cards || wish.takes_all() {
-        choose_real(&mut entries, survey, wish, same_cards)?;
+        select_real_cards(&mut entries, survey, wish, same_cards)?;
     }
-    choose_emulated(&mut entries, wish).map_err(|cause| invalid!("--emulate-gpus: {cause}"))?;
+    select_emulated_cards(&mut entries, wish).map_err(|cause| invalid!("--emulate-gpus: {cause}"))?;
     if entries.iter().filter(|entry| entry.record.wanted).count() > MAX_GPUS_PER_HOST as usize {
         return Err(invalid!("a host can have at most {MAX_GPUS_PER_HOST} GPUs; name fewer with --gpus"));
     }
     if !(same_cards && same_nvlinks && wish.emulated.is_empty()) {
-        bridge(&mut entries, &wish.nvlinks)?;
+        assign_nvlink_groups(&mut entries, &wish.nvlinks)?;
     }
     entries.retain(|entry| entry.card.is_some() || entry.record.wanted || entry.is_quarantined());
-    entries.iter_mut().for_each(Entry::note_description);
+    entries.iter_mut().for_each(CardEntry::record_description);
     let left_out: Vec<_> = entries.iter().filter(|entry| !entry.record.wanted).filter_map(|e| e.card.clone()).collect();
     for entry in entries.iter_mut().filter(|entry| entry.record.wanted) {
         if let Some(other) = left_out.iter().find(|other| other.unit == entry.unit()) {
-            entry.quarantine(&Entry::tied_to(other));
+            entry.quarantine(&CardEntry::incomplete_unit_message(other));
         }
     }
     Ok(entries)
 }
 
 /// A named card that cannot be passed through is an error. With `all` it is skipped, with a warning.
-fn choose_real(entries: &mut [Entry], survey: &Survey, wish: &GpuWish, keep: bool) -> Result<(), Invalid> {
+fn select_real_cards(entries: &mut [CardEntry], survey: &Survey, wish: &GpuWish, keep: bool) -> Result<(), Invalid> {
     let named: Vec<_> = match wish.real.as_str() {
         "" => Vec::new(),
         _ if wish.takes_all() => survey.cards.iter().collect(),
-        list => list.split(',').map(|address| named(survey, address)).collect::<Result<_, _>>()?,
+        list => list.split(',').map(|address| find_named_card(survey, address)).collect::<Result<_, _>>()?,
     };
     entries.iter_mut().filter(|entry| entry.is_real()).for_each(|entry| entry.record.wanted &= keep);
     let mut obstacles = Vec::new();
@@ -210,7 +212,7 @@ fn choose_real(entries: &mut [Entry], survey: &Survey, wish: &GpuWish, keep: boo
     Ok(())
 }
 
-fn named<'a>(survey: &'a Survey, typed: &str) -> Result<&'a Card, Invalid> {
+fn find_named_card<'a>(survey: &'a Survey, typed: &str) -> Result<&'a Card, Invalid> {
     survey.cards.iter().find(|card| card.address == full_address(typed)).ok_or_else(|| {
         let present = survey.cards.iter().map(|card| card.address.as_str()).collect::<Vec<_>>().join(", ");
         let present = if present.is_empty() { "none" } else { &present };
@@ -218,24 +220,24 @@ fn named<'a>(survey: &'a Survey, typed: &str) -> Result<&'a Card, Invalid> {
     })
 }
 
-fn choose_emulated(entries: &mut Vec<Entry>, wish: &GpuWish) -> Result<(), Invalid> {
+fn select_emulated_cards(entries: &mut Vec<CardEntry>, wish: &GpuWish) -> Result<(), Invalid> {
     let items = wish.emulated.split(',').filter(|_| !wish.emulated.is_empty());
     let counted: Vec<_> = items.map(|item| parse_counted(&wish.catalogue, item)).collect::<Result<_, _>>()?;
     if counted.iter().map(|(_, count)| u64::from(*count)).sum::<u64>() > MAX_GPUS_PER_HOST.into() {
         return Err(invalid!("a host can have at most {MAX_GPUS_PER_HOST} GPUs"));
     }
     let before: Vec<_> = entries.extract_if(.., |entry| !entry.is_real()).collect();
-    for (gpu, model) in stand_ins(&counted, Kind::Emulated) {
+    for (gpu, model) in make_fake_gpus(&counted, Kind::Emulated) {
         let mut new = CardRecord { id: gpu.id, kind: gpu.kind, wanted: true, ..CardRecord::default() };
         new.set_step(Step::Free);
         let record = before.iter().find(|old| old.record.id == new.id).map_or(new, |old| old.record.clone());
         let card = Card { address: gpu.address, unit: gpu.unit, model: model.clone(), ..Card::default() };
-        entries.push(Entry { record, card: Some(card) });
+        entries.push(CardEntry { record, card: Some(card) });
     }
     Ok(())
 }
 
-fn bridge(entries: &mut [Entry], nvlinks: &str) -> Result<(), Invalid> {
+fn assign_nvlink_groups(entries: &mut [CardEntry], nvlinks: &str) -> Result<(), Invalid> {
     entries.iter_mut().for_each(|entry| entry.record.nvlink.clear());
     for (index, group) in nvlinks.split(',').filter(|_| !nvlinks.is_empty()).enumerate() {
         if !group.contains('+') {

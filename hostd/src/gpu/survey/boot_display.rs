@@ -1,7 +1,7 @@
 //! The card that shows the host's console, which stays with the host unless the operator gives it up.
 
 use super::{Card, Leeway, finding};
-use crate::gpu::sysfs::{Function, number};
+use crate::sysfs::{Function, number};
 
 pub fn check(card: &mut Card, devices: &[Function], leeway: Leeway) {
     if number(&card.dir, "boot_vga") != Some(1) {

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::holders::Holders;
 use super::names::installed_titles;
-use crate::gpu::sysfs::{self, Function, VFIO_DRIVER, value};
-use crate::vmm::memory::cpu_address_bits;
-use crate::vmm::version::QemuVersion;
+use crate::host_memory::cpu_address_bits;
+use crate::qemu_version::QemuVersion;
+use crate::sysfs::{self, Function, VFIO_DRIVER, value};
 
 /// The kernel arguments that bear on passthrough. Others are never kept, since they can name disks and hosts.
 const RELEVANT_ARGUMENTS: [&str; 19] = [
@@ -39,7 +39,7 @@ const RELEVANT_ARGUMENTS: [&str; 19] = [
 ];
 
 /// A machine to survey: this one, or a copy of another.
-pub struct Machine {
+pub struct SurveyedMachine {
     pub sysfs: PathBuf,
     /// A bare copy of /sys has none, and the checks that need them are skipped.
     pub facts: Option<HostFacts>,
@@ -47,7 +47,7 @@ pub struct Machine {
     pub titles: Option<BTreeMap<String, String>>,
 }
 
-impl Machine {
+impl SurveyedMachine {
     pub fn this() -> Self {
         Self { sysfs: sysfs::ROOT.into(), facts: Some(HostFacts::gather()), titles: None }
     }
@@ -87,7 +87,7 @@ impl HostFacts {
             remaps_interrupts: remaps_interrupts(&read("interrupts")),
             has_vfio_pci: has_vfio_pci(),
             cpu_address_bits: cpu_address_bits(),
-            memory_mib: crate::capacity::measure(0).memory_mib,
+            memory_mib: crate::capacity::measure_machine(0).memory_mib,
             qemu: qemu.map(|version| (version.major, version.minor)),
             holders: Holders::gather(),
         }

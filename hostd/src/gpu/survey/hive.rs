@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use gpucloud_api::gpu::Catalogue;
 
-use super::{Card, Form};
-use crate::gpu::sysfs::{AMD, Function, value};
+use super::{Card, CardType};
+use crate::sysfs::{AMD, Function, value};
 
 pub const ID_FILE: &str = "xgmi_hive_info/xgmi_hive_id";
 
@@ -31,7 +31,7 @@ pub fn ties(card: &Card, cards: &[Card]) -> BTreeSet<String> {
 /// The built-in catalogue is asked too, so that an operator who renames a model does not split its board.
 fn is_oam(card: &Card) -> bool {
     static BUILT_IN: LazyLock<Catalogue> = LazyLock::new(Catalogue::builtin);
-    if card.form != Form::Whole || !card.physical.id.starts_with(AMD) {
+    if card.card_type != CardType::Whole || !card.physical.id.starts_with(AMD) {
         return false;
     }
     let models = BUILT_IN.by_pci_id(&card.physical.id).into_iter().chain([&card.model]);

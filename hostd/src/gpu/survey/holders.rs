@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Card, Form, finding, nvidia_drm};
-use crate::gpu::sysfs::{self, link_name, value};
+use super::{Card, CardType, finding, nvidia_drm};
+use crate::sysfs::{self, link_name, value};
 
 /// The programs that use the machine's cards, each as a list for people to read.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -24,10 +24,10 @@ impl Holders {
     pub fn gather() -> Self {
         let mut found = Self::default();
         for gpu in sysfs::scan(Path::new(sysfs::ROOT)).unwrap_or_default().iter().filter(|gpu| gpu.has_gpu_class()) {
-            found.programs.insert(gpu.address.clone(), holders(&driver_nodes(&gpu.dir, &gpu.address)));
+            found.programs.insert(gpu.address.clone(), list_holders(&driver_nodes(&gpu.dir, &gpu.address)));
         }
         for group in sysfs::names(Path::new("/dev/vfio")).into_iter().filter(|name| name.parse::<u32>().is_ok()) {
-            let vmms = holders(&[Path::new("/dev/vfio").join(&group)]);
+            let vmms = list_holders(&[Path::new("/dev/vfio").join(&group)]);
             found.vmms.insert(group, vmms);
         }
         found.programs.retain(|_, programs| !programs.is_empty());
@@ -70,14 +70,14 @@ pub fn release_from_host_driver(card: &Card) -> Result<()> {
 /// Fails if a program uses the card through the host's driver.
 pub fn refuse_if_held(card: &Card) -> Result<()> {
     if will_be_unbound(card) {
-        let programs = holders(&driver_nodes(&card.dir, &card.address));
+        let programs = list_holders(&driver_nodes(&card.dir, &card.address));
         ensure!(programs.is_empty(), held_by(&programs));
     }
     Ok(())
 }
 
 pub(super) fn will_be_unbound(card: &Card) -> bool {
-    matches!(card.form, Form::Whole | Form::Virtual)
+    matches!(card.card_type, CardType::Whole | CardType::Virtual)
 }
 
 fn held_by(programs: &str) -> String {
@@ -93,7 +93,7 @@ fn driver_nodes(dir: &Path, address: &str) -> Vec<PathBuf> {
 }
 
 /// Only root sees other users' programs.
-fn holders(nodes: &[PathBuf]) -> String {
+fn list_holders(nodes: &[PathBuf]) -> String {
     if nodes.is_empty() {
         return String::new();
     }
@@ -115,8 +115,8 @@ mod tests {
     fn finds_the_process_that_has_a_node_open() {
         let (file, path) = tempfile::NamedTempFile::new().unwrap().into_parts();
         let nodes = [path.canonicalize().unwrap()];
-        assert!(super::holders(&nodes).contains(&format!("(process {})", std::process::id())));
+        assert!(super::list_holders(&nodes).contains(&format!("(process {})", std::process::id())));
         drop(file);
-        assert!(!super::holders(&nodes).contains(&format!("(process {})", std::process::id())));
+        assert!(!super::list_holders(&nodes).contains(&format!("(process {})", std::process::id())));
     }
 }

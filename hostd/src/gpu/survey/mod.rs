@@ -5,25 +5,25 @@ mod boot_display;
 mod facts;
 mod hive;
 mod holders;
-mod layout;
-mod machine;
+mod kernel;
 mod names;
 mod nvidia_drm;
 mod slices;
 mod software;
+mod units;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-pub use facts::{HostFacts, Machine};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
-pub use hive::{ID_FILE as HIVE_ID_FILE, id_of as hive_id};
-pub use holders::release_from_host_driver;
 use serde::{Deserialize, Serialize};
 
-use super::sysfs::{self, AMD, Function, NVIDIA};
+pub use self::facts::{HostFacts, SurveyedMachine};
+pub use self::hive::{ID_FILE as HIVE_ID_FILE, id_of as hive_id};
+pub use self::holders::release_from_host_driver;
+use crate::sysfs::{self, AMD, Function, NVIDIA};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
@@ -42,7 +42,7 @@ impl std::fmt::Display for Finding {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Form {
+pub enum CardType {
     #[default]
     Emulated,
     Whole,
@@ -57,7 +57,7 @@ pub enum Form {
 pub struct Card {
     /// A PCI address, or a mediated device's UUID.
     pub address: String,
-    pub form: Form,
+    pub card_type: CardType,
     pub dir: PathBuf,
     /// The physical function: the card's own, or the one that a slice is cut from.
     pub physical: Function,
@@ -83,7 +83,7 @@ pub struct Card {
 
 impl Card {
     pub fn is_slice(&self) -> bool {
-        !matches!(self.form, Form::Whole | Form::Emulated)
+        !matches!(self.card_type, CardType::Whole | CardType::Emulated)
     }
 
     /// Whether it can join a GPUDirect clique, and so copy straight to its neighbours. GeForce cards cannot.
@@ -93,18 +93,21 @@ impl Card {
         let number = self.model.family().strip_prefix("rtx").unwrap_or_default();
         let is_geforce =
             self.model.name.starts_with("gtx") || matches!(number.as_bytes(), [b'2'..=b'5', b'0', b'5'..=b'9', ..]);
-        self.form == Form::Whole && !is_geforce && GENERATIONS.contains(&self.model.generation.as_str())
+        self.card_type == CardType::Whole && !is_geforce && GENERATIONS.contains(&self.model.generation.as_str())
     }
 
     /// The functions that must be on vfio-pci.
     pub fn to_bind(&self) -> impl Iterator<Item = &String> {
-        self.functions.iter().chain(&self.nvswitches).filter(|_| matches!(self.form, Form::Whole | Form::Virtual))
+        self.functions
+            .iter()
+            .chain(&self.nvswitches)
+            .filter(|_| matches!(self.card_type, CardType::Whole | CardType::Virtual))
     }
 
     /// Each of `functions` and `nvswitches` as VFIO opens it.
     pub fn device_dir(&self, function: &str) -> PathBuf {
-        match self.form {
-            Form::Mediated => self.dir.clone(),
+        match self.card_type {
+            CardType::Mediated => self.dir.clone(),
             _ => sysfs::device_dir(Path::new(sysfs::ROOT), function),
         }
     }
@@ -131,7 +134,7 @@ impl Survey {
     /// The devices at the `named` addresses count as GPUs whoever made them. `recall` gets the cards before they are
     /// grouped into units, and can add what the caller remembers of them.
     pub fn of(
-        machine: &Machine,
+        machine: &SurveyedMachine,
         catalogue: &Catalogue,
         leeway: Leeway,
         named: &[String],
@@ -140,32 +143,32 @@ impl Survey {
         let root = machine.sysfs.as_path();
         let devices =
             sysfs::scan(root).with_context(|| format!("cannot read the PCI devices in {}", root.display()))?;
-        let mut survey = Self::unjudged(machine, &devices, catalogue, named);
+        let mut survey = Self::find_cards(machine, &devices, catalogue, named);
         recall(&mut survey.cards);
 
-        layout::judge(&mut survey, &devices, root, leeway);
-        machine::check_vfio_modes(&mut survey, root);
+        units::group_and_check(&mut survey, &devices, root, leeway);
+        kernel::check_vfio_modes(&mut survey, root);
         software::check_guest_drivers(&mut survey.cards);
         if let Some(facts) = &machine.facts {
-            machine::check_kernel(&mut survey, root, facts, leeway);
+            kernel::check_kernel(&mut survey, root, facts, leeway);
             software::check_versions(&mut survey, facts);
             facts.holders.check(&mut survey.cards);
         }
         nvidia_drm::check(&mut survey.cards, root);
-        layout::spread_problems(&mut survey.cards);
+        units::propagate_problems(&mut survey.cards);
         address_space::check(&mut survey, machine.facts.as_ref());
         Ok(survey)
     }
 
     /// Finds the whole cards and the slices among `devices`.
-    fn unjudged(machine: &Machine, devices: &[Function], catalogue: &Catalogue, named: &[String]) -> Self {
+    fn find_cards(machine: &SurveyedMachine, devices: &[Function], catalogue: &Catalogue, named: &[String]) -> Self {
         let titles = machine.titles_of(devices);
         let model_of = |device: &Function| names::model(&device.identity(), catalogue, &titles);
         let mut survey = Self::default();
         let mut slots = BTreeSet::new();
         let gpus = devices.iter().filter(|device| is_gpu(device, catalogue, named) && !device.is_virtual());
         for gpu in gpus.filter(|gpu| slots.insert(gpu.slot())) {
-            survey.cards.push(whole(gpu, model_of(gpu), devices));
+            survey.cards.push(whole_card(gpu, model_of(gpu), devices));
         }
         // The operator's catalogue may name any device whose slices are to be offered.
         let is_sliceable =
@@ -201,11 +204,11 @@ fn is_gpu(device: &Function, catalogue: &Catalogue, named: &[String]) -> bool {
             || (is_from_a_gpu_maker && !SERVER_BOARD_CHIPS.contains(&device.id.as_str())))
 }
 
-fn whole(gpu: &Function, model: GpuModel, devices: &[Function]) -> Card {
+fn whole_card(gpu: &Function, model: GpuModel, devices: &[Function]) -> Card {
     let own = || devices.iter().filter(|other| other.slot() == gpu.slot() && !other.is_bridge() && !other.is_virtual());
     Card {
         address: gpu.address.clone(),
-        form: Form::Whole,
+        card_type: CardType::Whole,
         dir: gpu.dir.clone(),
         physical: gpu.clone(),
         model,

@@ -15,8 +15,8 @@ use gpucloud_images::require_program;
 use super::facts::major_and_minor;
 use super::holders::will_be_unbound;
 use super::{Card, Finding, finding};
-use crate::gpu::sysfs::{link_name, value};
-use crate::run::run_now;
+use crate::command::run_command;
+use crate::sysfs::{link_name, value};
 
 /// From this release on, the driver tells `nvidia_drm` that a card is being removed. 580.95 does not yet.
 const FIRST_SAFE_DRIVER: (u32, u32) = (580, 105);
@@ -73,7 +73,7 @@ pub fn check(cards: &mut [Card], sysfs: &Path) {
 /// Unloads the module if it holds the card. Fails if the module still holds the card afterwards.
 pub fn release(card: &Card, sysfs: &Path) -> Result<()> {
     // `modprobe -r` would also unload `nvidia`, to which the card must be able to return.
-    let rmmod = || run_now(Command::new(require_program("rmmod", "kmod")?).arg("nvidia_drm"), "").map(drop);
+    let rmmod = || run_command(Command::new(require_program("rmmod", "kmod")?).arg("nvidia_drm"), "").map(drop);
     release_with(card, sysfs, Path::new(LOCK_DIRECTORY), rmmod)
 }
 
@@ -105,7 +105,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::gpu::survey::Form;
+    use crate::gpu::survey::CardType;
 
     fn held_card(users: &str) -> (TempDir, Card) {
         let sysfs = tempfile::tempdir().unwrap();
@@ -114,7 +114,7 @@ mod tests {
         fs::write(module.join("parameters/modeset"), "Y\n").unwrap();
         fs::write(module.join("refcnt"), users).unwrap();
         symlink("../nvidia", sysfs.path().join("driver")).unwrap();
-        let card = Card { form: Form::Whole, dir: sysfs.path().to_owned(), ..Card::default() };
+        let card = Card { card_type: CardType::Whole, dir: sysfs.path().to_owned(), ..Card::default() };
         (sysfs, card)
     }
 

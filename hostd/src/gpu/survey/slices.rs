@@ -8,11 +8,11 @@ use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::ids::nearest_name;
 
-use super::{Card, Form};
-use crate::gpu::sysfs::{self, Function, link_name, number, value};
+use super::{Card, CardType};
+use crate::sysfs::{self, Function, link_name, number, value};
 
 pub fn of(parent: &Function, model: &GpuModel, devices: &[Function], catalogue: &Catalogue) -> Vec<Card> {
-    let slice = |dir: &Path, form, name: &str, vram_mib| {
+    let slice = |dir: &Path, card_type, name: &str, vram_mib| {
         let address = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let name = nearest_name(name).unwrap_or_default();
         // The operator's catalogue may describe it further.
@@ -20,7 +20,7 @@ pub fn of(parent: &Function, model: &GpuModel, devices: &[Function], catalogue: 
         let rank = (u64::from(model.rank) * u64::from(vram_mib)).checked_div(model.vram_mib.into()).unwrap_or(0) as u32;
         let derived = GpuModel { name, vram_mib, rank, generation: model.generation.clone(), ..GpuModel::default() };
         Card {
-            form,
+            card_type,
             dir: dir.to_owned(),
             physical: parent.clone(),
             model: listed.unwrap_or(derived),
@@ -39,25 +39,25 @@ pub fn of(parent: &Function, model: &GpuModel, devices: &[Function], catalogue: 
             let title = value(&dir, "mdev_type/name").filter(|name| !name.is_empty()).unwrap_or(type_id);
             let title = title.trim_start_matches("GRID ").trim_start_matches("NVIDIA ");
             let vram_mib = framebuffer_mib(&value(&dir, "mdev_type/description").unwrap_or_default());
-            slice(&dir, Form::Mediated, &format!("vgpu-{title}"), vram_mib.unwrap_or(0))
+            slice(&dir, CardType::Mediated, &format!("vgpu-{title}"), vram_mib.unwrap_or(0))
         };
         with_type.map(card).collect::<Vec<_>>()
     };
 
     let mut slices = mediated(parent);
     for function in devices.iter().filter(|f| link_name(&f.dir, "physfn").as_ref() == Some(&parent.address)) {
-        let (form, name) = match number(&function.dir, "nvidia/current_vgpu_type") {
+        let (card_type, name) = match number(&function.dir, "nvidia/current_vgpu_type") {
             _ if function.dir.join("mdev_supported_types").exists() => {
                 slices.extend(mediated(function));
                 continue;
             }
             // No vGPU has been created on it.
             Some(0) => continue,
-            Some(vgpu_type) => (Form::VendorVirtual, format!("vgpu-{}-{vgpu_type}", model.name)),
-            None => (Form::Virtual, format!("vf-{}", model.name)),
+            Some(vgpu_type) => (CardType::VendorVirtual, format!("vgpu-{}-{vgpu_type}", model.name)),
+            None => (CardType::Virtual, format!("vf-{}", model.name)),
         };
-        let mut card = slice(&function.dir, form, &name, 0);
-        if form == Form::Virtual {
+        let mut card = slice(&function.dir, card_type, &name, 0);
+        if card_type == CardType::Virtual {
             // AMD's tools print a virtual function as "AMD Instinct MI300X VF".
             card.model.add_aliases_from(&format!("{} VF", model.name));
         }

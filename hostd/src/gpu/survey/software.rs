@@ -1,15 +1,15 @@
 //! Warnings that say what to install so that a guest can make full use of a card.
 
 use super::facts::HostFacts;
-use super::{Card, Form, Survey, finding};
-use crate::gpu::sysfs::AMD;
-use crate::vmm::version::QemuVersion;
+use super::{Card, CardType, Survey, finding};
+use crate::qemu_version::QemuVersion;
+use crate::sysfs::AMD;
 
 /// The first kernel whose VFIO tells QEMU which PCIe atomics a card can use.
 const KERNEL_WITH_ATOMICS: (u32, u32) = (6, 5);
 
 pub fn check_guest_drivers(cards: &mut [Card]) {
-    for card in cards.iter_mut().filter(|card| matches!(card.form, Form::Mediated | Form::VendorVirtual)) {
+    for card in cards.iter_mut().filter(|card| matches!(card.card_type, CardType::Mediated | CardType::VendorVirtual)) {
         card.warnings.push(finding(
             "it is a vGPU, which works only with NVIDIA's vGPU guest driver, and no built-in image has that driver",
             "Build an image from a recipe that installs the guest driver and has generations = [\"vGPU\"]",

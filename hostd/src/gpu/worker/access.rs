@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::vfio::{Groups, region_offset};
-use crate::gpu::function_resets::Suspension;
-use crate::gpu::sysfs::value;
+use crate::gpu::function_resets::ResetsDisabled;
+use crate::sysfs::value;
 
 const CONFIG_REGION: usize = 7;
 const COMMAND: u64 = 4;
@@ -40,7 +40,7 @@ impl OpenCard {
         let directory = directory.to_owned();
         let card = if is_kernel_locked_down() {
             let groups = Groups::open(std::slice::from_ref(&directory))?;
-            let _suspension = Suspension::of(has_bus_reset.then_some(&directory));
+            let _suspension = ResetsDisabled::of(has_bus_reset.then_some(&directory));
             let file = groups.device(&directory)?;
             Self { config_offset: region_offset(&file, CONFIG_REGION)?, file, groups: Some(groups), directory }
         } else {
@@ -63,7 +63,9 @@ impl OpenCard {
     pub fn bar_sizes(&self) -> Vec<usize> {
         let size = |line: &str| {
             let mut numbers = line.split(' ').map(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
-            let (start, end, flags) = (numbers.next()??, numbers.next()??, numbers.next()??);
+            let start = numbers.next()??;
+            let end = numbers.next()??;
+            let flags = numbers.next()??;
             (flags & IS_MEMORY != 0).then(|| (end - start + 1) as usize)
         };
         let table = value(&self.directory, "resource").unwrap_or_default();

@@ -10,13 +10,13 @@ use anyhow::{Context, Result, ensure};
 use gpucloud_images::require_program;
 
 use crate::gpu::function_resets::{self, RESET_METHOD};
-use crate::gpu::sysfs::{self, VFIO_DRIVER, link_name, value};
-pub use crate::stored::Binding as Move;
+pub use crate::records::Binding;
+use crate::sysfs::{self, VFIO_DRIVER, link_name, value};
 
 const D3COLD_ALLOWED: &str = "d3cold_allowed";
 const POWER_CONTROL: &str = "power/control";
 
-impl Move {
+impl Binding {
     /// How a function is now. It goes on disk before the function is touched.
     pub fn plan(address: &str) -> Self {
         let mut plan = Self { address: address.to_owned(), ..Self::default() };
@@ -64,12 +64,12 @@ impl Move {
     }
 }
 
-pub fn bind(moves: &[Move]) -> Result<()> {
+pub fn bind(bindings: &[Binding]) -> Result<()> {
     if !Path::new(sysfs::ROOT).join("bus/pci/drivers").join(VFIO_DRIVER).exists() {
         let modprobe = Command::new(require_program("modprobe", "kmod")?).arg(VFIO_DRIVER).output()?;
         ensure!(modprobe.status.success(), "modprobe failed: {}", String::from_utf8_lossy(&modprobe.stderr).trim());
     }
-    for function in moves {
+    for function in bindings {
         if function.driver() != VFIO_DRIVER {
             function.rebind(VFIO_DRIVER).with_context(|| format!("cannot bind {}", function.address))?;
         }
@@ -82,8 +82,8 @@ pub fn bind(moves: &[Move]) -> Result<()> {
 }
 
 /// Puts each function back as it was, from any point of a bind or of an earlier return.
-pub fn give_back(moves: &[Move]) -> Result<()> {
-    let give_back = |function: &Move| {
+pub fn give_back(bindings: &[Binding]) -> Result<()> {
+    let give_back = |function: &Binding| {
         // Function resets may have been left off.
         function_resets::restore(&function.dir(), &function.previous_reset_method);
         if function.has_host_driver() {
@@ -92,7 +92,7 @@ pub fn give_back(moves: &[Move]) -> Result<()> {
             function.rebind("\n")?;
         }
         function.set_power(&function.previous_d3cold_allowed, &function.previous_power_control);
-        let Move { address, previous_driver, .. } = function;
+        let Binding { address, previous_driver, .. } = function;
         ensure!(
             previous_driver.is_empty() || !function.driver().is_empty(),
             "{previous_driver} did not take {address}"
@@ -100,6 +100,6 @@ pub fn give_back(moves: &[Move]) -> Result<()> {
         Ok(())
     };
     // One failure must not strand the other functions.
-    let outcomes: Vec<_> = moves.iter().filter(|function| function.dir().exists()).map(give_back).collect();
+    let outcomes: Vec<_> = bindings.iter().filter(|function| function.dir().exists()).map(give_back).collect();
     outcomes.into_iter().collect()
 }

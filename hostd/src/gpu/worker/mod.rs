@@ -3,27 +3,27 @@
 
 mod access;
 mod bind;
+mod inspect;
 mod nvidia;
 mod reset;
 mod scrub;
 pub mod vfio;
-mod visit;
 
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-pub use access::is_kernel_locked_down;
 use anyhow::{Context, Result, anyhow, bail};
-pub use bind::Move;
-pub use reset::Devices;
 use rustix::process::{Signal, set_parent_process_death_signal};
-pub use scrub::{BarScrub, BarScrubbed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-pub use visit::{Findings, Visit};
 
+pub use self::access::is_kernel_locked_down;
+pub use self::bind::Binding;
+pub use self::inspect::{Inspection, InspectionResult};
+pub use self::reset::Devices;
+pub use self::scrub::{BarScrub, BarScrubbed};
 use crate::helpers;
 
 /// A function reset alone may take 65 s to give up.
@@ -32,37 +32,37 @@ const DEADLINE: Duration = Duration::from_secs(150);
 const SCRUB_TIME_PER_GIB: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Job {
-    Bind(Vec<Move>),
-    Return(Vec<Move>),
+enum WorkerRequest {
+    Bind(Vec<Binding>),
+    Return(Vec<Binding>),
     Reset(Devices),
     AwaitClosingReset(Devices),
-    Visit(Visit),
+    Inspection(Inspection),
 }
 
-pub async fn bind(moves: Vec<Move>) -> Result<()> {
-    Job::Bind(moves).run(DEADLINE).await
+pub async fn bind(bindings: Vec<Binding>) -> Result<()> {
+    WorkerRequest::Bind(bindings).run(DEADLINE).await
 }
 
-pub async fn give_back(moves: Vec<Move>) -> Result<()> {
-    Job::Return(moves).run(DEADLINE).await
+pub async fn give_back(bindings: Vec<Binding>) -> Result<()> {
+    WorkerRequest::Return(bindings).run(DEADLINE).await
 }
 
 /// Returns whether bus resets work for the whole unit.
 pub async fn reset(devices: Devices) -> Result<bool> {
-    Job::Reset(devices).run(DEADLINE).await.context("the reset failed")
+    WorkerRequest::Reset(devices).run(DEADLINE).await.context("the reset failed")
 }
 
-pub async fn await_closing_reset(devices: Devices) -> Result<()> {
-    Job::AwaitClosingReset(devices).run(DEADLINE).await.context("the reset failed")
+pub async fn wait_for_closing_reset(devices: Devices) -> Result<()> {
+    WorkerRequest::AwaitClosingReset(devices).run(DEADLINE).await.context("the reset failed")
 }
 
-pub async fn visit(visit: Visit) -> Result<Findings> {
-    let vram_gib = visit.scrub.as_ref().map_or(0, |scrub| scrub.vram_mib.div_ceil(1024));
-    Job::Visit(visit).run(DEADLINE + SCRUB_TIME_PER_GIB * vram_gib).await
+pub async fn inspect(inspection: Inspection) -> Result<InspectionResult> {
+    let vram_gib = inspection.scrub.as_ref().map_or(0, |scrub| scrub.vram_mib.div_ceil(1024));
+    WorkerRequest::Inspection(inspection).run(DEADLINE + SCRUB_TIME_PER_GIB * vram_gib).await
 }
 
-impl Job {
+impl WorkerRequest {
     async fn run<Answer: DeserializeOwned>(self, deadline: Duration) -> Result<Answer> {
         let mut command = tokio::process::Command::from(helpers::command(helpers::CARD_WORKER));
         command.arg(serde_json::to_string(&self)?).stdin(Stdio::null()).kill_on_drop(true);
@@ -78,11 +78,11 @@ impl Job {
 
     fn perform(self) -> Result<Value> {
         Ok(match self {
-            Self::Bind(moves) => json!(bind::bind(&moves)?),
-            Self::Return(moves) => json!(bind::give_back(&moves)?),
+            Self::Bind(bindings) => json!(bind::bind(&bindings)?),
+            Self::Return(bindings) => json!(bind::give_back(&bindings)?),
             Self::Reset(devices) => json!(devices.reset()?),
-            Self::AwaitClosingReset(devices) => json!(devices.await_closing_reset()?),
-            Self::Visit(visit) => json!(visit.perform()?),
+            Self::AwaitClosingReset(devices) => json!(devices.wait_for_closing_reset()?),
+            Self::Inspection(inspection) => json!(inspection.perform()?),
         })
     }
 }
@@ -91,7 +91,7 @@ impl Job {
 pub fn main(job: &str) -> Result<()> {
     // The next daemon starts this step again.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let answer = serde_json::from_str::<Job>(job)?.perform().map_err(|error| format!("{error:#}"));
+    let answer = serde_json::from_str::<WorkerRequest>(job)?.perform().map_err(|error| format!("{error:#}"));
     Ok(serde_json::to_writer(std::io::stdout(), &answer)?)
 }
 

@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::name_of;
 use super::vfio::{Groups, function_reset};
-use crate::gpu::function_resets::{Suspension, needs_vendor_reset};
-use crate::gpu::sysfs::Function;
+use crate::gpu::function_resets::{ResetsDisabled, needs_vendor_reset};
+use crate::sysfs::Function;
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(100);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The devices of one unit, as directories in sysfs.
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,14 +32,14 @@ impl Devices {
         for device in &self.to_reset {
             has_bus_reset &= reset_one(&groups, device)?;
         }
-        self.functions.iter().try_for_each(|function| await_answer(function))?;
+        self.functions.iter().try_for_each(|function| wait_until_responding(function))?;
         Ok(has_bus_reset)
     }
 
     /// Waits until the VMM that had the unit has closed it, which makes VFIO reset it, and until the cards answer.
-    pub fn await_closing_reset(&self) -> Result<()> {
+    pub fn wait_for_closing_reset(&self) -> Result<()> {
         Groups::open(&self.functions)?;
-        self.functions.iter().try_for_each(|function| await_answer(function))
+        self.functions.iter().try_for_each(|function| wait_until_responding(function))
     }
 }
 
@@ -48,7 +48,7 @@ fn reset_one(groups: &Groups, path: &PathBuf) -> Result<bool> {
     let is_whole_card = Function::read(path).is_some_and(|function| !function.is_virtual());
     let mut bus_failure = String::new();
     if is_whole_card && !needs_vendor_reset(path) {
-        let _suspension = Suspension::of([path]);
+        let _suspension = ResetsDisabled::of([path]);
         match groups.bus_reset(&groups.device(path)?) {
             Ok(()) => return Ok(true),
             Err(error) => bus_failure = format!(" ({error:#})"),
@@ -60,12 +60,12 @@ fn reset_one(groups: &Groups, path: &PathBuf) -> Result<bool> {
 }
 
 /// It asks sysfs, since VFIO serves the ids from a copy.
-fn await_answer(device: &Path) -> Result<()> {
-    let give_up = Instant::now() + ANSWER_PATIENCE;
+fn wait_until_responding(device: &Path) -> Result<()> {
+    let deadline = Instant::now() + ANSWER_TIMEOUT;
     // A mediated device is no PCI function.
     while !device.exists() || Function::read(device).is_some_and(|function| function.is_off_the_bus()) {
-        ensure!(Instant::now() < give_up, "{} does not answer; power the machine off and on", name_of(device));
-        sleep(POLL);
+        ensure!(Instant::now() < deadline, "{} does not answer; power the machine off and on", name_of(device));
+        sleep(POLL_INTERVAL);
     }
     Ok(())
 }

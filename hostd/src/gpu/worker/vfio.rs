@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::name_of;
-use crate::gpu::sysfs::link_name;
+use crate::sysfs::link_name;
 
 /// The numbers of linux/vfio.h: `_IO(';', 100 + n)`.
 const fn request(number: u8) -> libc::Ioctl {
@@ -29,8 +29,8 @@ pub const DEVICE_PCI_HOT_RESET: libc::Ioctl = request(13);
 const TYPE1_V2_IOMMU: usize = 3;
 
 /// A VMM that has just been killed holds its groups until its own closing reset is over.
-const BUSY_PATIENCE: Duration = Duration::from_secs(75);
-const POLL: Duration = Duration::from_millis(20);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(75);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// The kernel refuses a group that is not viable, or whose interrupts cannot be isolated.
 const REFUSED: &str = "VFIO refuses it; run `gpucloudd doctor`";
 
@@ -50,12 +50,12 @@ pub fn function_reset(device: &File) -> io::Result<()> {
 
 fn open_when_free(name: &str) -> Result<File> {
     let path = Path::new("/dev/vfio").join(name);
-    let give_up = Instant::now() + BUSY_PATIENCE;
+    let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match File::options().read(true).write(true).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                ensure!(Instant::now() < give_up, "another program has {} open", path.display());
-                sleep(POLL);
+                ensure!(Instant::now() < deadline, "another program has {} open", path.display());
+                sleep(POLL_INTERVAL);
             }
             opened => return opened.with_context(|| format!("cannot open {}", path.display())),
         }

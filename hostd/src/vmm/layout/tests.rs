@@ -27,11 +27,11 @@ fn host(pages: [u32; 2]) -> tempfile::TempDir {
 }
 
 /// Each is a model, a NUMA node and a switch.
-fn cards(rows: &[(&str, u32, &str)]) -> Vec<Taken> {
+fn cards(rows: &[(&str, u32, &str)]) -> Vec<VmCard> {
     let card = |(index, (model, node, switch)): (usize, &(&str, u32, &str))| Card {
         address: index.to_string(),
         functions: vec![index.to_string()],
-        form: Form::Whole,
+        card_type: CardType::Whole,
         model: Catalogue::builtin().stand_in(model).unwrap(),
         numa_node: Some(*node),
         switch: Some(switch.to_string()).filter(|switch| !switch.is_empty()),
@@ -41,7 +41,7 @@ fn cards(rows: &[(&str, u32, &str)]) -> Vec<Taken> {
     rows.iter()
         .enumerate()
         .map(card)
-        .map(|card| Taken { id: card.address.clone(), card, has_bus_reset: true })
+        .map(|card| VmCard { id: card.address.clone(), card, has_bus_reset: true })
         .collect()
 }
 

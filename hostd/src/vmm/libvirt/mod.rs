@@ -18,12 +18,12 @@ use virt::sys::{
     VIR_DOMAIN_START_PAUSED,
 };
 
-use super::version::QemuVersion;
 use super::*;
-use crate::gpu::sysfs;
-use crate::keeper::{VMM_LOG, log};
-use crate::run::blocking;
-use crate::vm::Process;
+use crate::command::blocking;
+use crate::data_dir::VMM_LOG;
+use crate::process::Process;
+use crate::qemu_version::QemuVersion;
+use crate::{bounded_log, sysfs};
 
 const URI: &str = "qemu:///system";
 /// 8.7 has `maxphysaddr`.
@@ -90,23 +90,23 @@ fn open_state_directory() -> io::Result<()> {
 }
 
 pub struct Libvirt<'a> {
-    machine: &'a Machine,
-    stage: &'a Stage,
+    config: &'a VmConfig,
+    sandbox: &'a Sandbox,
     /// libvirt's QEMU, once there is one.
     qemu: watch::Sender<Option<std::rc::Rc<Process>>>,
     is_killed: watch::Sender<bool>,
 }
 
 impl<'a> Libvirt<'a> {
-    pub fn new(machine: &'a Machine, stage: &'a Stage) -> Self {
-        Self { machine, stage, qemu: watch::Sender::new(None), is_killed: watch::Sender::new(false) }
+    pub fn new(config: &'a VmConfig, sandbox: &'a Sandbox) -> Self {
+        Self { config, sandbox, qemu: watch::Sender::new(None), is_killed: watch::Sender::new(false) }
     }
 
     async fn act<T: Send + 'static>(
         &self,
         act: impl FnOnce(&Domain) -> Answer<T> + Send + 'static,
     ) -> Result<Option<T>> {
-        let id = self.machine.id.clone();
+        let id = self.config.id.clone();
         blocking(move || with_domain(&id, act)).await
     }
 
@@ -118,10 +118,10 @@ impl<'a> Libvirt<'a> {
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
-        let said = log::tail(&Path::new(LOG_FILES).join(name(&self.machine.id) + ".log"));
+        let said = bounded_log::tail(&Path::new(LOG_FILES).join(name(&self.config.id) + ".log"));
         if said.ends_with("reason=crashed") || said.ends_with("reason=failed") {
             let last: Vec<_> = said.lines().rev().take(3).collect();
-            log::Writer::open(VMM_LOG)?.write(last.into_iter().rev().collect::<Vec<_>>().join("\n").as_bytes());
+            bounded_log::Writer::open(VMM_LOG)?.write(last.into_iter().rev().collect::<Vec<_>>().join("\n").as_bytes());
             bail!("QEMU crashed");
         }
         Ok(())
@@ -131,17 +131,18 @@ impl<'a> Libvirt<'a> {
 #[tonic::async_trait(?Send)]
 impl Vmm for Libvirt<'_> {
     async fn create(&self) -> Result<()> {
-        let (machine, domain) = (self.machine, xml::domain(self.machine, &self.stage.home)?);
+        let config = self.config;
+        let domain = xml::domain(self.config, &self.sandbox.home)?;
         open_state_directory().context(STATE)?;
         let create = move |libvirt: &Connect| Domain::create_xml(libvirt, &domain, VIR_DOMAIN_START_PAUSED).map(drop);
         blocking(move || Ok(with_connection(create)??)).await.context("libvirt cannot start it")?;
 
         let pid =
-            sysfs::number(Path::new(PID_FILES), &(name(&machine.id) + ".pid")).context("libvirt wrote no pid file")?;
+            sysfs::number(Path::new(PID_FILES), &(name(&config.id) + ".pid")).context("libvirt wrote no pid file")?;
         self.qemu
             .send_replace(Some(Process::open(Pid::from_raw(pid as i32).context("libvirt wrote a bad pid")?)?.into()));
-        for tap in machine.taps() {
-            crate::net::fetch_tap(tap, pid as i32).await?;
+        for tap in config.taps() {
+            crate::net::tap::take_from_process(tap, pid as i32).await?;
         }
         Ok(())
     }
@@ -151,7 +152,7 @@ impl Vmm for Libvirt<'_> {
     }
 
     async fn connect_agent(&self) -> io::Result<UnixStream> {
-        self.stage.connect(CHANNEL_SOCKET).await
+        self.sandbox.connect(CHANNEL_SOCKET).await
     }
 
     async fn press_power_button(&self) -> Result<()> {
@@ -159,12 +160,12 @@ impl Vmm for Libvirt<'_> {
     }
 
     async fn plug(&self, volume: &Volume) -> Result<()> {
-        let disk = xml::volume(self.machine, &self.stage.home, volume);
+        let disk = xml::volume(self.config, &self.sandbox.home, volume);
         self.act(move |domain| domain.attach_device(&disk)).await.map(drop)
     }
 
     async fn unplug(&self, volume: &Volume) -> Result<()> {
-        let disk = xml::volume(self.machine, &self.stage.home, volume);
+        let disk = xml::volume(self.config, &self.sandbox.home, volume);
         // It fails if an earlier request is pending or done.
         self.act(move |domain| domain.detach_device(&disk)).await.ok();
         while self.act(|domain| domain.get_xml_desc(0)).await?.is_some_and(|now| now.contains(&volume.id)) {
@@ -178,7 +179,7 @@ impl Vmm for Libvirt<'_> {
         self.act(move |domain| domain.block_resize(&target, bytes, VIR_DOMAIN_BLOCK_RESIZE_BYTES)).await.map(drop)
     }
 
-    async fn upkeep(&self) -> Result<()> {
+    async fn check_guest(&self) -> Result<()> {
         let resume = |domain: &Domain| {
             let is_starved = domain.get_state()? == (VIR_DOMAIN_PAUSED, VIR_DOMAIN_PAUSED_IOERROR as i32);
             if is_starved { domain.resume().map(drop) } else { Ok(()) }

@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpucloud_agent::PORT_NAME;
 
-use crate::keeper::cgroup::CPU_PERIOD_US;
-use crate::keeper::stage::Stage;
-use crate::storage::{DISK, image_part};
+use crate::data_dir::{DISK, image_part_path};
+use crate::net::Tap;
+use crate::vmm::cgroup::CPU_PERIOD_US;
 use crate::vmm::layout::{Layout, Port, Slot};
+use crate::vmm::sandbox::Sandbox;
 use crate::vmm::*;
 
 /// The stage has given each file its owner, and an image is shared.
-const AS_IT_IS: &str = "<seclabel model='dac' relabel='no'/>";
+const NO_RELABEL: &str = "<seclabel model='dac' relabel='no'/>";
 
 const MULTIFUNCTION: &str = " multifunction='on'";
 
@@ -28,34 +29,40 @@ fn list(numbers: impl IntoIterator<Item = u32>) -> String {
     numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
 }
 
-pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
-    let Machine { id, vcpus, layout, image, .. } = machine;
-    let (name, uuid, home) = (super::name(id), super::uuid(id), home.display());
-    let user = machine.user.context("libvirt needs a user for each VM")?;
-    let (kind, cpu, group) = match machine.accel {
+pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
+    let VmConfig { id, vcpus, layout, image, .. } = config;
+    let name = super::name(id);
+    let uuid = super::uuid(id);
+    let home = home.display();
+    let user = config.user.context("libvirt needs a user for each VM")?;
+    let (kind, cpu, group) = match config.accel {
         // Its /dev/kvm is a copy of the host's, which opens to that group.
         Accel::Kvm => ("kvm", "host-passthrough", Path::new("/dev/kvm").metadata()?.gid()),
         Accel::Tcg => ("qemu", "maximum", user),
     };
-    let width = match (machine.accel, layout.max_address_bits) {
+    let width = match (config.accel, layout.max_address_bits) {
         (Accel::Tcg, _) => String::new(),
         (_, Some(bits)) => format!("<maxphysaddr mode='emulate' bits='{bits}'/>"),
         (_, None) => "<maxphysaddr mode='passthrough'/>".to_owned(),
     };
-    let nesting = match machine.allows_nesting {
-        true => "",
-        false => "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>",
+    let nesting = if config.allows_nesting {
+        ""
+    } else {
+        "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>"
     };
     let group = if group == 0 { user } else { group };
     let [root, kernel, initramfs] =
-        [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part(digest)));
+        [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part_path(digest)));
     let format = image.root_format();
-    let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Stage::socket(socket)));
-    let (limits, memory_mib, window_kib) = (disk_limits(machine), layout.memory_mib(), layout.mmio_window_mib() << 10);
+    let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Sandbox::socket(socket)));
+    let limits = disk_limits(config);
+    let memory_mib = layout.memory_mib();
+    let window_kib = layout.mmio_window_mib() << 10;
     let [ports, disk, handover] = [1, 2, 3].map(|slot| address(0, slot, 0));
-    let (tuning, cells) = (tuning(machine)?, cells(layout)?);
+    let tuning = tuning(config)?;
+    let cells = cells(layout)?;
     let (mut devices, mut overrides) = cards(layout)?;
-    for (Tap { name, mac, .. }, slot) in machine.taps().iter().zip([4, LAN_SLOT]) {
+    for (Tap { name, mac, .. }, slot) in config.taps().iter().zip([4, LAN_SLOT]) {
         write!(
             devices,
             "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
@@ -63,7 +70,8 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
             address(0, slot, 0)
         )?;
     }
-    let (bus, place) = (volume_bus(layout), address(0, VOLUME_BRIDGE_SLOT, 0));
+    let bus = volume_bus(layout);
+    let place = address(0, VOLUME_BRIDGE_SLOT, 0);
     write!(
         devices,
         "<controller type='pci' index='{bus}' model='pci-bridge'><alias name='ua-volumes'/>{place}</controller>"
@@ -72,9 +80,10 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
         // The QEMU back end says why.
         overrides += &qemu_property("ua-volumes", "shpc", "bool", false);
     }
-    for (index, tag) in machine.share_tags().enumerate() {
+    for (index, tag) in config.share_tags().enumerate() {
         let (slot, function) = Share::slot_and_function(index);
-        let (socket, place) = (Share::socket(index), address(0, slot, function));
+        let socket = Share::socket(index);
+        let place = address(0, slot, function);
         write!(
             devices,
             "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
@@ -98,12 +107,12 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
             <controller type='virtio-serial' ports='2'>{ports}</controller>
             <disk type='file'>
               <driver name='qemu' type='qcow2' discard='unmap' error_policy='enospace'/>
-              <source file='{home}/{DISK}'>{AS_IT_IS}</source>
-              <backingStore type='file'><format type='{format}'/><source file='{root}'>{AS_IT_IS}</source><backingStore/></backingStore>
+              <source file='{home}/{DISK}'>{NO_RELABEL}</source>
+              <backingStore type='file'><format type='{format}'/><source file='{root}'>{NO_RELABEL}</source><backingStore/></backingStore>
               <target dev='vda' bus='virtio'/>{limits}{disk}
             </disk>
             <disk type='file'>
-              <driver name='qemu' type='raw'/><source file='{home}/{HANDOVER}'>{AS_IT_IS}</source><readonly/>
+              <driver name='qemu' type='raw'/><source file='{home}/{HANDOVER_DISK}'>{NO_RELABEL}</source><readonly/>
               <target dev='vdb' bus='virtio'/>{handover}
             </disk>
             <serial type='unix'><source mode='bind' path='{serial}'/></serial>
@@ -125,20 +134,22 @@ pub fn target(volume: &Volume) -> String {
     format!("vd{}", char::from(b'b' + volume.slot))
 }
 
-pub fn volume(machine: &Machine, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
-    let (path, target, limits, bus) =
-        (home.join(volume.path()), target(volume), disk_limits(machine), volume_bus(&machine.layout));
+pub fn volume(config: &VmConfig, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
+    let path = home.join(volume.path());
+    let target = target(volume);
+    let limits = disk_limits(config);
+    let bus = volume_bus(&config.layout);
     format!(
         "<disk type='file'>
-          <driver name='qemu' type='raw' discard='unmap' error_policy='enospace'/><source file='{}'>{AS_IT_IS}</source>
+          <driver name='qemu' type='raw' discard='unmap' error_policy='enospace'/><source file='{}'>{NO_RELABEL}</source>
           <target dev='{target}' bus='virtio'/><serial>{id}</serial>{limits}<address type='pci' bus='{bus}' slot='{slot}'/>
         </disk>",
         path.display()
     )
 }
 
-fn disk_limits(machine: &Machine) -> String {
-    match machine.disk_limits {
+fn disk_limits(config: &VmConfig) -> String {
+    match config.disk_limits {
         DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
         DiskLimits { bytes_per_s, operations_per_s } => format!(
             "<iotune><total_bytes_sec>{bytes_per_s}</total_bytes_sec><total_iops_sec>{operations_per_s}</total_iops_sec>\
@@ -160,29 +171,32 @@ fn cells(layout: &Layout) -> Result<String> {
     Ok(cells)
 }
 
-fn tuning(machine: &Machine) -> Result<String> {
-    let (mut cpu, mut numa, mut backing, mut memory) = (String::new(), String::new(), String::new(), String::new());
-    for (index, node) in machine.layout.nodes.iter().enumerate() {
+fn tuning(config: &VmConfig) -> Result<String> {
+    let mut cpu = String::new();
+    let mut numa = String::new();
+    let mut backing = String::new();
+    let mut memory = String::new();
+    for (index, node) in config.layout.nodes.iter().enumerate() {
         for vcpu in node.vcpus.clone().filter(|_| !node.host_cpus.is_empty()) {
             write!(cpu, "<vcpupin vcpu='{vcpu}' cpuset='{}'/>", list(node.host_cpus.clone()))?;
         }
         numa.extend(node.host_node.map(|host| format!("<memnode cellid='{index}' mode='strict' nodeset='{host}'/>")));
     }
     // This also keeps libvirt from asking a node without CPUs to fault its own memory in.
-    let near = list(machine.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
+    let near = list(config.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
     if !near.is_empty() {
         write!(cpu, "<emulatorpin cpuset='{near}'/>")?;
     }
-    if let Some(page_mib) = machine.layout.hugepage_mib {
+    if let Some(page_mib) = config.layout.hugepage_mib {
         write!(backing, "<hugepages><page size='{page_mib}' unit='MiB'/></hugepages><allocation mode='immediate'/>")?;
     }
-    if machine.layout.hugepage_mib.is_some() || machine.shares_memory() {
+    if config.layout.hugepage_mib.is_some() || config.shares_memory() {
         backing += "<source type='memfd'/><access mode='shared'/>";
     }
-    if machine.has_limits {
-        let quota = machine.cpu_limit() * CPU_PERIOD_US;
+    if config.has_limits {
+        let quota = config.cpu_limit() * CPU_PERIOD_US;
         write!(cpu, "<global_period>{CPU_PERIOD_US}</global_period><global_quota>{quota}</global_quota>")?;
-        write!(memory, "<hard_limit unit='MiB'>{}</hard_limit>", machine.memory_limit_mib())?;
+        write!(memory, "<hard_limit unit='MiB'>{}</hard_limit>", config.memory_limit_mib())?;
     }
     let parts = [("cputune", cpu), ("numatune", numa), ("memoryBacking", backing), ("memtune", memory)];
     Ok(parts

@@ -2,14 +2,15 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;
-use crate::gpu::survey::{Form, finding};
+use crate::gpu::survey::{CardType, finding};
 
 /// Each card is a bus number, a slot and a serial.
 fn machine(cards: &[(u8, &str, &str)]) -> Survey {
     let card = |(bus, place, serial): &(u8, &str, &str)| {
         let address = format!("0000:{bus:02}:00.0");
-        let (place, serial) = (place.to_string(), serial.to_string());
-        Card { unit: address.clone(), address, place, serial, form: Form::Whole, ..Card::default() }
+        let place = place.to_string();
+        let serial = serial.to_string();
+        Card { unit: address.clone(), address, place, serial, card_type: CardType::Whole, ..Card::default() }
     };
     Survey { cards: cards.iter().map(card).collect(), ..Survey::default() }
 }
@@ -19,14 +20,16 @@ fn wish(real: &str, nvlinks: &str) -> GpuWish {
 }
 
 /// Starts on `before`, quarantines the first card, and starts again on `after`.
-fn restart(wish: &GpuWish, before: &Survey, after: &Survey) -> Vec<Entry> {
-    let mut cards: Vec<_> = choose(Ledger::default(), before, wish).unwrap().into_iter().map(|e| e.record).collect();
+fn restart(wish: &GpuWish, before: &Survey, after: &Survey) -> Vec<CardEntry> {
+    let mut cards: Vec<_> =
+        select_cards(GpuStateFile::default(), before, wish).unwrap().into_iter().map(|e| e.record).collect();
     cards[0].quarantine = "bad".into();
-    let ledger = Ledger { cards, selection: wish.real.clone(), nvlinks: wish.nvlinks.clone(), ..Ledger::default() };
-    choose(ledger, after, wish).unwrap()
+    let state_file =
+        GpuStateFile { cards, selection: wish.real.clone(), nvlinks: wish.nvlinks.clone(), ..GpuStateFile::default() };
+    select_cards(state_file, after, wish).unwrap()
 }
 
-fn buses(entries: &[Entry], filter: impl Fn(&CardRecord) -> bool) -> Vec<&str> {
+fn buses(entries: &[CardEntry], filter: impl Fn(&CardRecord) -> bool) -> Vec<&str> {
     entries.iter().filter(|e| filter(&e.record)).map(|e| e.card.as_ref().map_or("gone", |c| &c.address[5..7])).collect()
 }
 
@@ -59,8 +62,8 @@ fn all_skips_a_card_that_a_list_would_be_refused_for() {
     let mut survey = machine(&[(1, "a", ""), (2, "b", ""), (3, "c", "")]);
     survey.cards[0].problems.push(finding("it is the boot display", "Fix"));
     survey.cards[2].unit = survey.cards[1].unit.clone();
-    let choose = |real, nvlinks| choose(Ledger::default(), &survey, &wish(real, nvlinks));
-    assert_eq!(buses(&choose("all", "").unwrap(), |record| record.wanted), ["02", "03"]);
+    let select_cards = |real, nvlinks| select_cards(GpuStateFile::default(), &survey, &wish(real, nvlinks));
+    assert_eq!(buses(&select_cards("all", "").unwrap(), |record| record.wanted), ["02", "03"]);
     for (real, nvlinks, cause) in [
         ("01:00.0", "", "boot display"),
         ("02:00.0", "", "only with 0000:03:00.0. Name that GPU too"),
@@ -69,12 +72,12 @@ fn all_skips_a_card_that_a_list_would_be_refused_for() {
         ("all", "02:00.0,03:00.0", "with +"),
         ("all", "02:00.0+02:00.0", "twice"),
     ] {
-        assert!(choose(real, nvlinks).unwrap_err().0.contains(cause), "{real} {nvlinks}");
+        assert!(select_cards(real, nvlinks).unwrap_err().0.contains(cause), "{real} {nvlinks}");
     }
 }
 
 /// Starts a host with `--gpus all` on MI210s, each given as its driver and the hive id that sysfs shows for it.
-fn start_on_mi210s(known: &[Entry], cards: [(&str, &str); 3]) -> Vec<Entry> {
+fn start_on_mi210s(known: &[CardEntry], cards: [(&str, &str); 3]) -> Vec<CardEntry> {
     let sysfs = tempfile::tempdir().unwrap();
     for (bus, (driver, hive)) in (1..).zip(cards) {
         let dir = sysfs.path().join(format!("bus/pci/devices/0000:0{bus}:00.0"));
@@ -87,15 +90,15 @@ fn start_on_mi210s(known: &[Entry], cards: [(&str, &str); 3]) -> Vec<Entry> {
         symlink(format!("../{driver}"), dir.join("driver")).unwrap();
         symlink(format!("../{bus}"), dir.join("iommu_group")).unwrap();
     }
-    let machine = Machine { sysfs: sysfs.path().to_owned(), facts: None, titles: None };
+    let machine = SurveyedMachine { sysfs: sysfs.path().to_owned(), facts: None, titles: None };
     let known: Vec<_> = known.iter().map(|entry| entry.record.clone()).collect();
     let recall = |cards: &mut [Card]| hives::recall(&known, cards);
     let survey = Survey::of(&machine, &Catalogue::builtin(), Leeway::default(), &[], recall).unwrap();
-    choose(Ledger { cards: known, ..Ledger::default() }, &survey, &wish("all", "")).unwrap()
+    select_cards(GpuStateFile { cards: known, ..GpuStateFile::default() }, &survey, &wish("all", "")).unwrap()
 }
 
 #[test]
-fn a_hive_stays_one_unit_until_amdgpu_shows_that_it_is_gone() {
+fn a_hive_stays_one_unit_until_amdgpu_shows_that_it_is_deleted() {
     let mut entries = Vec::new();
     for (when, cards, units) in [
         ("the first start", [("amdgpu", "77"), ("amdgpu", "77"), ("amdgpu", "")], ["01", "01", "03"]),

@@ -8,14 +8,14 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use security_processor::SecurityProcessor;
 use serde::{Deserialize, Serialize};
 
+use self::security_processor::SecurityProcessor;
 use super::access::{Mapping, OpenCard};
 
 /// NVIDIA's own tools wait 5 to 10 s for each stage.
-const PATIENCE: Duration = Duration::from_secs(15);
-const POLL: Duration = Duration::from_millis(10);
+const TIMEOUT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const REGISTER_BYTES: usize = 16 << 20;
 
 const CHIP_ID: usize = 0;
@@ -73,12 +73,12 @@ impl Chip {
 
 /// Returns whether the condition came true in time.
 fn wait_until(mut condition: impl FnMut() -> bool) -> bool {
-    let give_up = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
-        if Instant::now() > give_up {
+        if Instant::now() > deadline {
             return false;
         }
-        sleep(POLL);
+        sleep(POLL_INTERVAL);
     }
     true
 }
@@ -113,7 +113,7 @@ pub struct NvidiaCard {
 
 impl NvidiaCard {
     /// Waits for the card to finish starting after a reset. `None` if it shows no registers.
-    pub fn await_start(card: &OpenCard) -> Result<Option<Self>> {
+    pub fn wait_until_started(card: &OpenCard) -> Result<Option<Self>> {
         if card.bar_sizes().first().is_none_or(|bytes| *bytes < REGISTER_BYTES) {
             return Ok(None);
         }

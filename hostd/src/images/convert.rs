@@ -1,0 +1,131 @@
+//! Runs qemu-img and other tools on a tenant's disk: as a user with no rights, without a network, and with limits.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Output, Stdio};
+use std::time::Duration;
+
+use anyhow::Result;
+use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
+use gpucloud_common::invalid;
+use gpucloud_common::text::printable;
+use gpucloud_common::units::{format_duration, format_mib};
+use gpucloud_images::require_program;
+use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::vmm::jail;
+
+pub const RAW: &str = "raw";
+const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// How `qemu-img check` ends when a file is sound but for wasted space.
+const ONLY_LEAKS: i32 = 3;
+const MAX_MESSAGE_BYTES: u64 = 4096;
+pub const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const MEMORY_LIMIT_BYTES: u64 = 2 << 30;
+
+pub struct Converter<'a> {
+    /// The user can write to nothing in it but its output.
+    pub directory: &'a Path,
+    /// `None` where the daemon has no other to give.
+    pub user: Option<u32>,
+    pub free_bytes: u64,
+}
+
+impl Converter<'_> {
+    /// Into a qcow2 file that stands alone.
+    pub async fn flatten(&self, source: &str, format: &str) -> Result<PathBuf> {
+        // A conversion reads zeros where a file has been cut short.
+        if format == "qcow2" {
+            self.run(&["check", "-q", "-U", "-f", format, source], "flat").await?;
+        }
+        // Without -U it would hold a lock, and a VM that started meanwhile would fail.
+        self.run(&["convert", "-U", "-f", format, "-O", "qcow2", source, "flat"], "flat").await
+    }
+
+    pub async fn first_sector(&self) -> Result<Vec<u8>> {
+        let arguments = ["dd", "-f", "qcow2", "-O", "raw", "bs=512", "count=1", "if=flat", "of=sector"];
+        Ok(fs::read(self.run(&arguments, "sector").await?)?)
+    }
+
+    /// Copies a qcow2 disk into the sparse file [`RAW`], which stays the user's to change.
+    pub async fn unpack(&self, source: &str) -> Result<()> {
+        self.run(&["check", "-q", "-U", "-f", "qcow2", source], "flat").await?;
+        self.create_output(RAW)?;
+        // A limit on its length would count the holes too.
+        self.qemu_img(&["convert", "-U", "-f", "qcow2", "-O", "raw", source, RAW], None).await
+    }
+
+    fn create_output(&self, name: &str) -> Result<PathBuf> {
+        let output = self.directory.join(name);
+        File::create(&output)?.set_permissions(fs::Permissions::from_mode(0o644))?;
+        chown(&output, self.user, self.user)?;
+        Ok(output)
+    }
+
+    async fn run(&self, arguments: &[&str], output: &str) -> Result<PathBuf> {
+        let output = self.create_output(output)?;
+        self.qemu_img(arguments, Some(self.free_bytes.min(u64::from(MAX_IMAGE_MIB) << 20))).await?;
+        let root = self.user.map(|_| 0);
+        chown(&output, root, root)?;
+        Ok(output)
+    }
+
+    async fn qemu_img(&self, arguments: &[&str], most_bytes: Option<u64>) -> Result<()> {
+        let Output { status, stderr, .. } =
+            self.run_confined(&require_program("qemu-img", "qemu-utils")?, arguments, most_bytes).await?;
+        let said = printable(&String::from_utf8_lossy(&stderr));
+        let is_too_large = status.signal() == Some(libc::SIGXFSZ) || said.contains("File too large");
+        match most_bytes {
+            _ if matches!(status.code(), Some(0 | ONLY_LEAKS)) => Ok(()),
+            Some(most_bytes) if is_too_large => Err(invalid!(
+                "the disk holds more than {}, which is all that an image may take here",
+                format_mib(whole_mib(most_bytes))
+            ))?,
+            _ => Err(invalid!("the disk is damaged or cut short: {}", said.lines().next().unwrap_or_default()))?,
+        }
+    }
+
+    /// Runs a program that reads the tenant's bytes. No file that it writes can be longer than `most_bytes`.
+    pub async fn run_confined(&self, program: &Path, arguments: &[&str], most_bytes: Option<u64>) -> Result<Output> {
+        let user = self.user;
+        let confine = move || -> io::Result<()> {
+            for (resource, limit) in
+                [(Resource::Fsize, most_bytes), (Resource::Data, Some(MEMORY_LIMIT_BYTES)), (Resource::Core, Some(0))]
+            {
+                if limit.is_some() {
+                    setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+                }
+            }
+            if let Some(user) = user {
+                // SAFETY: only unsharing the descriptor table is unsafe, and these flags do not.
+                unsafe { unshare_unsafe(UnshareFlags::NEWNET | UnshareFlags::NEWIPC) }?;
+                jail::become_user(user)?;
+            }
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        let mut command = tokio::process::Command::new(program);
+        command.args(arguments).current_dir(self.directory).env_clear().stdin(Stdio::null()).kill_on_drop(true);
+        // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(confine) };
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let stdout = first_bytes(child.stdout.take().expect("it is piped"), MAX_OUTPUT_BYTES);
+        let stderr = first_bytes(child.stderr.take().expect("it is piped"), MAX_MESSAGE_BYTES);
+        let finish = async { tokio::try_join!(stdout, stderr, child.wait()) };
+        let late = |_| invalid!("the disk was not converted within {}", format_duration(TIME_LIMIT));
+        let (stdout, stderr, status) = tokio::time::timeout(TIME_LIMIT, finish).await.map_err(late)??;
+        Ok(Output { status, stdout, stderr })
+    }
+}
+
+/// Reads a pipe to its end, and keeps only the beginning. A damaged disk can cause a line for each of its blocks.
+async fn first_bytes(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (&mut pipe).take(limit).read_to_end(&mut bytes).await?;
+    tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
+    Ok(bytes)
+}

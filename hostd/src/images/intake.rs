@@ -1,0 +1,220 @@
+//! New blobs from tenants: uploads, and copies of a VM's disk. Each answers with one [`Intake`].
+
+use std::fs::{self, File, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpucloud_api::link::{Blob, Image, Intake};
+use gpucloud_api::v1::upload_header::Kind;
+use gpucloud_api::v1::{Manifest, Strings, UploadHeader};
+use gpucloud_common::{Invalid, invalid};
+use prost::Message;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, DuplexStream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::convert::{Converter, RAW};
+use super::credentials;
+use super::gc::UNCLAIMED;
+use super::inspect::{self, HEAD_BYTES};
+use crate::command::blocking;
+use crate::data_dir::{DISK, DataDir, checked_size, image_part_path, list_names};
+use crate::records::VmRecord;
+use crate::streams::Duplex;
+use crate::vmm::jail;
+
+const PREFIX: &str = "intake-";
+/// The user after those of VMMs.
+const CONVERTER: u32 = jail::FIRST_USER + jail::USERS;
+const PIECE_BYTES: usize = 1 << 20;
+/// For each piece, so an upload as a whole has a limit too.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const FULL: &str = "the host that was to keep it has no room";
+
+/// Removes what an earlier daemon left half done.
+pub fn clean_up(data_dir: &DataDir) -> Result<()> {
+    let mut left = list_names(&data_dir.incoming(""))?.into_iter().filter(|name| name.starts_with(PREFIX));
+    Ok(left.try_for_each(|name| fs::remove_dir_all(data_dir.incoming(&name)))?)
+}
+
+/// Turns uploads and VMs' disks into image parts in the data directory.
+pub struct ImageIntake {
+    pub data_dir: DataDir,
+    /// Whether the tools that read a tenant's disk can run as a user of their own.
+    pub has_jails: bool,
+}
+
+impl ImageIntake {
+    /// Returns a stream that takes the uploaded bytes, and replies with one [`Intake`].
+    pub fn upload(self, header: UploadHeader) -> Duplex {
+        let (writer, mut bytes) = tokio::io::duplex(PIECE_BYTES);
+        let (outbox, messages) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let received = async {
+                let image = receive(&self, &header, &mut bytes).await?;
+                Ok(Intake { image: Some(image), ..Intake::default() })
+            };
+            send_outcome(outbox, received).await;
+            // Read the rest of a refused upload. A failed write would end the stream before the refusal had gone out.
+            tokio::io::copy(&mut bytes, &mut tokio::io::sink()).await.ok();
+        });
+        Duplex::from_parts(writer, messages)
+    }
+
+    /// Copies a stopped VM's disk into a new image. The returned stream replies with one [`Intake`].
+    pub fn capture(self, vm_id: String, keeps_credentials: bool) -> Duplex {
+        let (outbox, messages) = mpsc::channel(1);
+        tokio::spawn(async move { send_outcome(outbox, copy_disk(&self, &vm_id, keeps_credentials)).await });
+        Duplex::from_messages(messages)
+    }
+}
+
+async fn send_outcome(outbox: mpsc::Sender<Vec<u8>>, work: impl Future<Output = Result<Intake>>) {
+    let intake = tokio::select! {
+        () = outbox.closed() => return,
+        outcome = work => outcome.unwrap_or_else(|error| Intake {
+            error: format!("{error:#}"),
+            is_invalid: error.is::<Invalid>(),
+            ..Intake::default()
+        }),
+    };
+    outbox.send(intake.encode_to_vec()).await.ok();
+}
+
+/// Its parent keeps other users out.
+fn create_work_dir(data_dir: &DataDir) -> Result<TempDir> {
+    let directory = tempfile::Builder::new().prefix(PREFIX).tempdir_in(data_dir.incoming(""))?;
+    make_world_readable(directory.path()).map(|()| directory)
+}
+
+pub(super) fn make_world_readable(path: &Path) -> Result<()> {
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
+}
+
+async fn receive(host: &ImageIntake, header: &UploadHeader, bytes: &mut DuplexStream) -> Result<Image> {
+    let data_dir = &host.data_dir;
+    ensure!(header.check()? < data_dir.free_bytes()?, FULL);
+    let work = create_work_dir(data_dir)?;
+    let mut files = Vec::new();
+    for (index, length) in header.lengths.iter().enumerate() {
+        let path = work.path().join(index.to_string());
+        receive_file(data_dir, bytes, &path, *length, header.kind() == Kind::Disk).await?;
+        files.push(path);
+    }
+    if header.kind() == Kind::Workdir {
+        // After the archive's end. No two jobs then share a blob, which the first to end would discard.
+        File::options().append(true).open(&files[0])?.write_all(&gpucloud_common::ids::random::<512>())?;
+    }
+    let mut image = Image::default();
+    if header.kind() == Kind::Disk {
+        let user = host.has_jails.then_some(CONVERTER);
+        let converter = Converter { directory: work.path(), user, free_bytes: data_dir.free_bytes()? };
+        let format = if qcow2_mib(&files[0])?.is_some() { "qcow2" } else { "raw" };
+        files[0] = converter.flatten("0", format).await?;
+        image.qcow2_mib = qcow2_mib(&files[0])?.context("qemu-img wrote no qcow2 file")?;
+        let firmware = inspect::firmware(&converter.first_sector().await?, image.qcow2_mib)?.into();
+        image.manifest = Some(Manifest { firmware, ..Manifest::default() });
+    }
+    for (part, path) in [&mut image.root, &mut image.kernel, &mut image.initramfs].into_iter().zip(files) {
+        *part = Some(store_blob(data_dir, path).await?);
+    }
+    Ok(image)
+}
+
+async fn receive_file(
+    data_dir: &DataDir,
+    bytes: &mut DuplexStream,
+    path: &Path,
+    length: u64,
+    is_disk: bool,
+) -> Result<()> {
+    let file = Arc::new(File::create(path)?);
+    file.set_len(length)?;
+    for offset in (0..length).step_by(PIECE_BYTES) {
+        let mut piece = vec![0; (length - offset).min(PIECE_BYTES as u64) as usize];
+        let read = timeout(TIMEOUT, bytes.read_exact(&mut piece)).await;
+        read.map_err(|_| invalid!("the upload has stalled"))?.map_err(|_| invalid!("the upload ended early"))?;
+        if is_disk && offset == 0 {
+            inspect::qcow2_mib(&piece)?;
+        }
+        ensure!(data_dir.free_bytes()? > 0, FULL);
+        let file = file.clone();
+        blocking(move || Ok(if piece == vec![0; piece.len()] { Ok(()) } else { file.write_all_at(&piece, offset) }?))
+            .await?;
+    }
+    make_world_readable(path)
+}
+
+fn qcow2_mib(path: &Path) -> Result<Option<u32>> {
+    let mut head = Vec::new();
+    File::open(path)?.take(HEAD_BYTES as u64).read_to_end(&mut head)?;
+    Ok(inspect::qcow2_mib(&head)?)
+}
+
+async fn copy_disk(host: &ImageIntake, vm_id: &str, keeps_credentials: bool) -> Result<Intake> {
+    let data_dir = &host.data_dir;
+    let dir = host.data_dir.vm_dir(&vm_id.into());
+    let record = VmRecord::load(&dir)?;
+    let disk = dir.file(DISK);
+    let pinned = record.image.filter(|_| disk.exists()).context("the VM has never booted")?;
+    ensure!(record.active.is_none(), "the VM still runs");
+    let base = image_part_path(&pinned.root);
+    let before = disk.metadata()?;
+    checked_size(&disk, &base)?;
+
+    // Laid out as the host's directory is, so that the disk finds its base and nothing else.
+    let work = create_work_dir(data_dir)?;
+    let home = work.path().join("vms/vm");
+    for directory in ["images", "vms", "vms/vm"].map(|name| work.path().join(name)) {
+        fs::create_dir(&directory).map_err(Into::into).and_then(|()| make_world_readable(&directory))?;
+    }
+    [DISK, &base].iter().try_for_each(|name| fs::hard_link(dir.file(name), home.join(name)))?;
+    // Its last VMM's user has it, unless it has come from another host since.
+    let user = host.has_jails.then_some(if before.uid() == 0 { CONVERTER } else { before.uid() });
+    std::os::unix::fs::chown(&disk, user.filter(|user| *user == CONVERTER), None)?;
+    let converter = || anyhow::Ok(Converter { directory: &home, user, free_bytes: data_dir.free_bytes()? });
+    let (flat, left_out) = if keeps_credentials {
+        (converter()?.flatten(DISK, "qcow2").await?, None)
+    } else {
+        let written_bytes = (before.blocks() + dir.file(&base).metadata()?.blocks()) * 512;
+        ensure!(written_bytes < data_dir.free_bytes()?, FULL);
+        converter()?.unpack(DISK).await?;
+        let values = credentials::remove_from(&converter()?)
+            .await
+            .context("cannot leave out credentials, and --keep-credentials was not given")?;
+        (converter()?.flatten(RAW, "raw").await?, Some(Strings { values }))
+    };
+    let is_untouched = disk.metadata()?.modified()? == before.modified()? && VmRecord::load(&dir)?.run == record.run;
+    ensure!(is_untouched, "the VM was started meanwhile");
+
+    let part = |digest: &String| {
+        let length = data_dir.image(digest).metadata().ok().filter(|_| !digest.is_empty())?.len();
+        Some(Blob { digest: digest.clone(), bytes: length })
+    };
+    let image = Image {
+        qcow2_mib: qcow2_mib(&flat)?.context("qemu-img wrote no qcow2 file")?,
+        root: Some(store_blob(data_dir, flat).await?),
+        kernel: part(&pinned.kernel),
+        initramfs: part(&pinned.initramfs),
+        ..Image::default()
+    };
+    Ok(Intake { image: Some(image), left_out, ..Intake::default() })
+}
+
+async fn store_blob(data_dir: &DataDir, path: PathBuf) -> Result<Blob> {
+    let data_dir = data_dir.clone();
+    blocking(move || {
+        let mut file = File::open(&path)?;
+        let digest = gpucloud_images::digest_of(&mut file)?;
+        file.set_permissions(Permissions::from_mode(0o444)).and_then(|()| file.sync_all())?;
+        File::create(data_dir.image(&digest).with_extension(UNCLAIMED.0))?;
+        data_dir.add_image_part(&path, &digest)?;
+        Ok(Blob { digest, bytes: file.metadata()?.len() })
+    })
+    .await
+}

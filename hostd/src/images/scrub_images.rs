@@ -1,0 +1,76 @@
+//! The images for scrub VMs. The cloud chooses them, so they obey the operator's policy. The host builds one that the
+//! cloud does not have yet.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpucloud_api::link::Image;
+use gpucloud_api::v1::GpuModel;
+use gpucloud_images::built_in_manifests;
+
+use super::ImageStore;
+
+/// A failed build is tried again after this.
+const BUILD_PAUSE: Duration = Duration::from_secs(3600);
+
+pub(super) enum Build {
+    /// With the step that it has reached.
+    Running(String),
+    Failed {
+        cause: String,
+        at: Instant,
+    },
+}
+
+impl ImageStore {
+    /// A public image that is on this host and has the model's driver.
+    pub fn find_scrub_image(&self, model: &GpuModel) -> Option<Image> {
+        let stock = self.saved_image_plan();
+        let will_do = |image: &Image| image.tenant_id.is_empty() && image.manifest().serves(model) && self.has(image);
+        // The cloud does not adopt what a provider's host has built.
+        let built_here =
+            || self.inventory().0.into_iter().filter(|image| stock.buildable.contains(&image.name)).find(will_do);
+        stock.ahead.iter().find(|image| will_do(image)).cloned().or_else(built_here)
+    }
+
+    /// Starts to build an image with the model's driver, unless one is on its way. Returns what a card waits for.
+    pub fn request_scrub_image(self: &Arc<Self>, model: &GpuModel) -> String {
+        let Some(stock) = self.stock.borrow().clone() else { return "its host's link to a controller".to_owned() };
+        if let Some(image) = stock.ahead.iter().find(|image| image.manifest().serves(model)) {
+            return format!("the image {}, which its host is fetching", image.name);
+        }
+        let serves = |name: &&String| built_in_manifests().get(*name).is_some_and(|manifest| manifest.serves(model));
+        let Some(name) = stock.buildable.iter().find(serves) else {
+            return format!("a public image with a driver for the {}", model.name);
+        };
+        if stock.has_one_tenant {
+            return format!("the image {name}, which its host builds once the cloud has a second tenant");
+        }
+        let mut builds = self.builds.lock().unwrap();
+        match builds.get(name) {
+            Some(Build::Running(step)) => format!("the image {name}, which its host is building: {step}"),
+            Some(Build::Failed { cause, at }) if at.elapsed() < BUILD_PAUSE => {
+                format!("the image {name}, which its host tries to build every hour: {cause}")
+            }
+            _ => {
+                builds.insert(name.clone(), Build::Running("starting".to_owned()));
+                let library = self.clone();
+                let image = name.clone();
+                tokio::task::spawn_blocking(move || library.build(&image));
+                format!("the image {name}, which its host is building: starting")
+            }
+        }
+    }
+
+    fn build(&self, name: &str) {
+        tracing::info!("building the image {name} for scrub VMs");
+        let note = |build| drop(self.builds.lock().unwrap().insert(name.to_owned(), build));
+        match self.cache.build_on_demand(name, &|step| note(Build::Running(step.to_owned()))) {
+            Ok(_) => drop(self.builds.lock().unwrap().remove(name)),
+            Err(error) => {
+                tracing::warn!("{error:#}");
+                note(Build::Failed { cause: format!("{error:#}"), at: Instant::now() });
+            }
+        }
+    }
+}

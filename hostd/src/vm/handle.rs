@@ -1,0 +1,146 @@
+//! How the rest of the daemon reaches a VM: giving it orders, and opening SSH, a port, its console or its log.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use gpucloud_api::link::open::Target;
+use gpucloud_api::link::vm_order::Goal;
+use gpucloud_api::link::{Open, VmOrder};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::agent::GuestStatus;
+use super::job_log::{self, JOB_LOG};
+use super::{HostServices, VmTask};
+use crate::bounded_log;
+use crate::data_dir::{CONSOLE_LOG, CONSOLE_SOCKET, VmDir};
+use crate::records::ActiveRun;
+use crate::streams::Duplex;
+
+const SSH_PORT: u16 = 22;
+const PROBE_PAUSE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct VmHandle {
+    dir: VmDir,
+    host: Arc<HostServices>,
+    orders: watch::Sender<Option<VmOrder>>,
+    live: watch::Receiver<Option<ActiveRun>>,
+    guest_status: watch::Receiver<GuestStatus>,
+    user_activity: watch::Sender<()>,
+}
+
+impl VmHandle {
+    pub(super) fn new(vm: &VmTask, orders: watch::Sender<Option<VmOrder>>) -> Self {
+        let live = vm.live.subscribe();
+        let guest_status = vm.guest_status.subscribe();
+        Self {
+            dir: vm.dir.clone(),
+            host: vm.host.clone(),
+            orders,
+            live,
+            guest_status,
+            user_activity: vm.user_activity.clone(),
+        }
+    }
+
+    pub fn send_order(&self, order: VmOrder) {
+        self.orders.send_replace(Some(order));
+    }
+
+    /// Whether the VM's task has ended, which it does on deletion.
+    pub fn is_deleted(&self) -> bool {
+        self.orders.is_closed()
+    }
+
+    pub async fn wait_until_deleted(&self) {
+        self.orders.closed().await;
+    }
+
+    pub async fn open(mut self, open: &Open) -> Result<Duplex> {
+        let target = open.target();
+        match target {
+            Target::Ssh => {
+                let run = self.running().await?;
+                // A guest whose agent is broken may still accept the keys that it has.
+                let keys = self.orders.borrow().as_ref().map(|order| ssh_keys_for(&run, order));
+                timeout(TIMEOUT, self.guest_status.wait_for(|now| run.unmanaged || now.ssh_keys == keys)).await.ok();
+                let connected = connect_ssh(&self.host, &self.dir, &run).await;
+                connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
+            }
+            Target::Port => {
+                // It is no visit: the cloud's own calls must not keep a VM from being idle.
+                let run =
+                    self.live.borrow().clone().filter(|run| run.routed).context("the VM has not begun to boot")?;
+                let connecting = timeout(TIMEOUT, self.host.networks.connect(&run, open.port.try_into()?));
+                let stream = connecting.await.ok().context("no answer")??;
+                stream.set_nodelay(true)?;
+                Ok(Duplex::new(stream))
+            }
+            Target::Console => {
+                self.running().await?;
+                Ok(Duplex::new(self.dir.connect(CONSOLE_SOCKET).await.context("cannot open the console")?))
+            }
+            Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
+            Target::JobLog | Target::FollowJobLog => {
+                let path = self.dir.file(JOB_LOG);
+                let follow = target == Target::FollowJobLog;
+                let offset = open.offset.max(job_log::start_of_tail(&path, open.tail_bytes));
+                Ok(job_log::read(path, offset, move || follow && self.may_write_more()))
+            }
+            Target::Capture => Ok(self.host.intake().capture(open.vm_id.clone(), open.keeps_credentials)),
+            _ => bail!("this host does not know that kind of stream"),
+        }
+    }
+
+    async fn running(&mut self) -> Result<ActiveRun> {
+        self.user_activity.send_replace(());
+        let live = timeout(TIMEOUT, self.live.wait_for(Option::is_some)).await;
+        live.ok().and_then(|live| live.ok()?.clone()).context("the guest has not begun to boot; try again shortly")
+    }
+
+    fn may_write_more(&self) -> bool {
+        self.live.borrow().is_some() || self.orders.borrow().as_ref().is_some_and(|order| order.goal() == Goal::Run)
+    }
+
+    fn read_log(self, follow: bool) -> Duplex {
+        let (near, mut far) = tokio::io::duplex(64 << 10);
+        tokio::spawn(async move {
+            let more = || follow && self.may_write_more();
+            // A failure means that the reader has gone.
+            bounded_log::copy(&self.dir.file(CONSOLE_LOG), &mut far, more).await.ok();
+        });
+        Duplex::new(near)
+    }
+}
+
+async fn connect_ssh(host: &HostServices, dir: &VmDir, run: &ActiveRun) -> Result<TcpStream> {
+    let stream = if run.routed {
+        timeout(TIMEOUT, host.networks.connect(run, SSH_PORT)).await??
+    } else {
+        let port: u16 = std::fs::read_to_string(dir.file(crate::data_dir::SSH_PORT))?.parse()?;
+        timeout(TIMEOUT, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await??
+    };
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// How a guest without an agent shows that it is up.
+pub(super) async fn wait_for_ssh_banner(host: &HostServices, dir: &VmDir, run: &ActiveRun) {
+    let greets = async || timeout(TIMEOUT, connect_ssh(host, dir, run).await.ok()?.read_u8()).await.ok()?.ok();
+    while greets().await.is_none() {
+        tokio::time::sleep(PROBE_PAUSE).await;
+    }
+}
+
+/// The keys that open the guest. After a restore, a guest that is up gains none until the operator has confirmed it.
+pub fn ssh_keys_for(active: &ActiveRun, order: &VmOrder) -> Vec<String> {
+    let is_known = |key: &str| active.ssh_key_digests.contains(&gpucloud_common::hash::sha256(key.as_bytes()));
+    let may_gain_keys = !(order.adds_no_ssh_keys && active.ready);
+    order.ssh_keys.iter().filter(|key| may_gain_keys || is_known(key)).cloned().collect()
+}
