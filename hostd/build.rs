@@ -1,3 +1,8 @@
+//! Generates the types that the host stores, and compiles the two programs that it hands to guests.
+//!
+//! The agent is embedded in the daemon and reaches a guest on a second disk at each boot. The agent therefore always
+//! matches the daemon, and the scheme works with any VMM, since every VMM can attach a disk.
+
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -5,7 +10,7 @@ use std::{env, fs};
 
 /// Guests are x86-64, and the gnu target is the one that every toolchain there has.
 const GUEST_TARGET: &str = "x86_64-unknown-linux-gnu";
-/// For what the host tells its helper processes. What is stored is always protobuf.
+/// Some types also travel to the host's helper processes, as JSON. Durable state is always protobuf.
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,7 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             ["proto", "../api/proto"],
         )?)?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    build_agent(&out).and_then(|()| build_scrub(&out))
+    build_agent(&out)?;
+    build_scrub(&out)
 }
 
 fn build_scrub(out: &Path) -> Result<(), Box<dyn Error>> {
@@ -35,7 +41,7 @@ fn build_scrub(out: &Path) -> Result<(), Box<dyn Error>> {
     if status.success() { Ok(()) } else { Err("cannot build the scrub program".into()) }
 }
 
-/// Stable cargo has no artifact dependencies, so this runs a cargo of its own.
+/// Builds the static agent. Stable cargo has no artifact dependencies, so this function runs a second cargo.
 fn build_agent(out: &Path) -> Result<(), Box<dyn Error>> {
     for input in ["agent", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed=../{input}");
@@ -47,7 +53,7 @@ fn build_agent(out: &Path) -> Result<(), Box<dyn Error>> {
         .arg(&target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-        // Set by clippy, which lints the agent as a workspace member already.
+        // Clippy sets this variable, and it already lints the agent as a member of the workspace.
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {

@@ -1,4 +1,4 @@
-//! Logs that a guest can make grow without end. Only their last part is kept and read.
+//! Logs that a guest can make grow without end, such as its console. Only the end of such a log is kept and read.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -16,7 +16,7 @@ const TAIL_BYTES: u64 = 3900;
 const TAIL_LINES: usize = 50;
 const FOLLOW_POLL: Duration = Duration::from_millis(200);
 
-/// What has been written from `offset` on, but at most the last `limit` bytes, and the offset after it.
+/// Reads from `offset` to the end, but at most the last `limit` bytes. Returns the bytes and the offset after them.
 pub fn read_from(path: &Path, offset: u64, limit: u64) -> io::Result<(Vec<u8>, u64)> {
     let Some(mut file) = if_present(File::open(path))? else { return Ok((Vec::new(), 0)) };
     let length = file.metadata()?.len();
@@ -28,7 +28,7 @@ pub fn read_from(path: &Path, offset: u64, limit: u64) -> io::Result<(Vec<u8>, u
     Ok((bytes, end))
 }
 
-/// The last lines, safe to print.
+/// Returns the last lines of a log, without any characters that are unsafe to print.
 pub fn tail(path: &Path) -> String {
     let (bytes, _) = read_from(path, 0, TAIL_BYTES).unwrap_or_default();
     let text = printable(&String::from_utf8_lossy(&bytes));
@@ -36,9 +36,10 @@ pub fn tail(path: &Path) -> String {
     lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
 }
 
-/// It takes at most a quarter more than [`KEEP_BYTES`] of the disk. What cannot be written is lost.
+/// Appends to a log, which takes at most a quarter more than [`KEEP_BYTES`] on disk. What cannot be written is lost.
 pub struct Writer {
     file: File,
+    /// The bytes written since the log was last trimmed.
     untrimmed: u64,
 }
 
@@ -58,7 +59,7 @@ impl Writer {
     }
 }
 
-/// Frees all but the end of a file.
+/// Frees the disk space of all but the last `keep_bytes` of a file. The file keeps its length.
 pub fn punch_hole(file: &File, keep_bytes: u64) -> io::Result<()> {
     match file.metadata()?.len().saturating_sub(keep_bytes) {
         0 => Ok(()),
@@ -66,11 +67,11 @@ pub fn punch_hole(file: &File, keep_bytes: u64) -> io::Result<()> {
     }
 }
 
-/// Copies the log to `sink`, and goes on for as long as `more` says that it may grow.
-pub async fn copy(path: &Path, sink: &mut DuplexStream, more: impl Fn() -> bool) -> io::Result<()> {
+/// Copies the log to `sink`, and follows it for as long as `may_grow` returns true.
+pub async fn copy(path: &Path, sink: &mut DuplexStream, may_grow: impl Fn() -> bool) -> io::Result<()> {
     let mut offset = 0;
     loop {
-        let is_last = !more();
+        let is_last = !may_grow();
         let (bytes, end) = read_from(path, offset, KEEP_BYTES)?;
         sink.write_all(&bytes).await?;
         if is_last {

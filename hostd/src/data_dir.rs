@@ -1,5 +1,12 @@
-//! The host's directory: `images/DIGEST` for the parts that disks pin, `vms/ID/` for each VM, `stores/ID/` for each volume
-//! and share, `incoming/ID/` for what is arriving, and `scrubs/ID/` for each scrub VM.
+//! The layout of the host's data directory, and the root disks in it.
+//!
+//! | Path | Content |
+//! |---|---|
+//! | `images/DIGEST` | One part of an image: a root disk, a kernel or an initramfs |
+//! | `vms/ID/` | One VM's record, disk, logs and sockets |
+//! | `stores/ID/` | One volume or share |
+//! | `incoming/ID/` | A move or an upload that has not finished |
+//! | `scrubs/ID/` | One scrub VM |
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -37,9 +44,9 @@ pub const POWERED_OFF_FILE: &str = "powered-off";
 pub const SSH_PORT: &str = "ssh.port";
 /// This directory has a hard link to the disk of each attached volume. It has the same name in the VMM's sandbox.
 pub const VOLUMES_DIR: &str = "volumes";
-/// Among a qcow2 header's incompatible features.
+/// The bit, among a qcow2 header's incompatible features, that says that the data is in another file.
 pub const EXTERNAL_DATA_FILE: u64 = 1 << 2;
-/// For images, logs and the controller's store.
+/// The space that is kept free for images, logs and the controller's store.
 const HEADROOM_MIB: u64 = 2048;
 
 #[derive(Clone)]
@@ -53,9 +60,9 @@ pub struct VmDir(PathBuf);
 
 impl DataDir {
     pub fn open(root: &Path) -> Result<Self> {
-        ["images", "incoming", "scrubs", "stores", "vms"]
-            .iter()
-            .try_for_each(|name| files::create_private_dir(&root.join(name)))?;
+        for name in ["images", "incoming", "scrubs", "stores", "vms"] {
+            files::create_private_dir(&root.join(name))?;
+        }
         Ok(Self { root: root.to_owned() })
     }
 
@@ -67,13 +74,13 @@ impl DataDir {
         VmDir(self.root.join("scrubs").join(id))
     }
 
-    /// Beyond the headroom.
+    /// Returns the free space beyond the headroom.
     pub fn free_bytes(&self) -> std::io::Result<u64> {
         let stats = rustix::fs::statvfs(&self.root)?;
         Ok((stats.f_bavail * stats.f_frsize).saturating_sub(HEADROOM_MIB << 20))
     }
 
-    /// Of a VM or a store.
+    /// Returns the directory of a VM, a volume or a share.
     pub fn dir_of(&self, id: &str) -> PathBuf {
         self.root.join(if is_store_id(id) { "stores" } else { "vms" }).join(id)
     }
@@ -90,15 +97,17 @@ impl DataDir {
         Ok(list_names(&self.root.join("stores"))?.into_iter().filter(|id| is_store_id(id)).collect())
     }
 
-    /// What is free, plus what the disks take up now.
+    /// Returns the space that disks can have in all: what is free, plus what they take up now.
     pub fn room_for_disks_mib(&self) -> Result<u32> {
         let stats = rustix::fs::statvfs(&self.root)?;
-        let inside = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path());
-        let others = ["stores", "incoming"].into_iter().flat_map(|name| inside(self.root.join(name))).flat_map(inside);
-        let disks = self.vm_ids()?.into_iter().map(|id| self.vm_dir(&id).file(DISK)).chain(others);
-        let taken = disks.filter_map(|disk| disk.metadata().ok()).map(|disk| disk.blocks() * 512);
-        let bytes = stats.f_bavail * stats.f_frsize + taken.sum::<u64>();
-        // In whole GiB, so that a restart seldom changes the inventory.
+        let entries_of =
+            |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+        let store_files =
+            ["stores", "incoming"].into_iter().flat_map(|name| entries_of(self.root.join(name))).flat_map(entries_of);
+        let disks = self.vm_ids()?.into_iter().map(|id| self.vm_dir(&id).file(DISK)).chain(store_files);
+        let used_bytes = disks.filter_map(|disk| disk.metadata().ok()).map(|disk| disk.blocks() * 512);
+        let bytes = stats.f_bavail * stats.f_frsize + used_bytes.sum::<u64>();
+        // Round down to whole GiB, so that a restart seldom changes the inventory.
         Ok(u32::try_from((bytes >> 20).saturating_sub(HEADROOM_MIB)).unwrap_or(u32::MAX) & !1023)
     }
 
@@ -111,7 +120,7 @@ impl DataDir {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_sha256_hex(name)).collect()
     }
 
-    /// By a link where that works, and else by a copy.
+    /// Adds `source` to `images/`. It is hard-linked where that works, and copied otherwise.
     pub fn add_image_part(&self, source: &Path, digest: &str) -> Result<()> {
         let target = self.image(digest);
         if fs::hard_link(source, &target).is_err() && !target.exists() {
@@ -128,13 +137,13 @@ impl DataDir {
     }
 }
 
-/// Sorted.
+/// Returns the sorted names of a directory's entries.
 pub fn list_names(directory: &Path) -> std::io::Result<Vec<String>> {
     let name = |entry: std::io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
     fs::read_dir(directory)?.map(name).collect::<std::io::Result<BTreeSet<_>>>().map(Vec::from_iter)
 }
 
-/// An image part as seen from a VM's directory. Being relative, it lets the data directory move.
+/// Returns the path of an image part from a VM's directory. The path is relative so that the data directory can move.
 pub fn image_part_path(digest: &str) -> String {
     format!("../../images/{digest}")
 }
@@ -144,9 +153,8 @@ impl VmDir {
         &self.0
     }
 
-    /// What its files really take, which for a sparse disk is less than its size.
+    /// Returns the space that the VM's files really take, which for a sparse disk is less than the disk's size.
     pub fn written_mib(&self) -> std::io::Result<u32> {
-        use std::os::unix::fs::MetadataExt;
         let mut bytes = 0;
         for entry in fs::read_dir(self.path())? {
             bytes += entry?.metadata()?.blocks() * 512;
@@ -158,13 +166,16 @@ impl VmDir {
         self.0.join(name)
     }
 
-    /// Goes through a descriptor, since a socket's path may have only 107 bytes and a data directory's any number.
+    /// Connects to a socket in this directory.
+    ///
+    /// It goes through a descriptor, because a socket's path may have only 107 bytes and a data directory's path may be
+    /// longer.
     pub async fn connect(&self, socket: &str) -> std::io::Result<UnixStream> {
         let directory = File::open(&self.0)?;
         UnixStream::connect(format!("/proc/self/fd/{}/{socket}", directory.as_raw_fd())).await
     }
 
-    /// Makes the copy-on-write disk, or grows it.
+    /// Creates the VM's copy-on-write root disk, or grows the existing disk to `size_mib`.
     pub async fn ensure_disk(&self, image: &PinnedImage, size_mib: u32) -> Result<()> {
         let qemu_img = async |arguments: &[&str]| {
             let mut command = Command::new(require_program("qemu-img", "qemu-utils")?);
@@ -173,16 +184,16 @@ impl VmDir {
         };
         let base = image_part_path(&image.root);
         if self.file(DISK).exists() {
-            return if checked_size(&self.file(DISK), &base)? == u64::from(size_mib) << 20 {
-                Ok(())
-            } else {
-                qemu_img(&["resize", "-q", "-f", "qcow2", DISK]).await
-            };
+            if checked_size(&self.file(DISK), &base)? != u64::from(size_mib) << 20 {
+                qemu_img(&["resize", "-q", "-f", "qcow2", DISK]).await?;
+            }
+            return Ok(());
         }
         let base_mib = image.qcow2_mib.max(whole_mib(self.file(&base).metadata()?.len()));
         ensure!(size_mib >= base_mib, "the image needs a disk of {}; raise --disk", format_mib(base_mib));
-        // Named only when whole: half a disk would fail every later start. The staged name is new each time, since
-        // a qemu-img of a killed daemon may still be writing to the last.
+        // The disk gets its name only when it is complete, because half a disk would fail every later start. The
+        // temporary name differs for each daemon, since the qemu-img of a killed daemon may still be writing to its
+        // file.
         let staged = format!("disk-{}.new", std::process::id());
         qemu_img(&["create", "-q", "-f", "qcow2", "-F", image.root_format(), "-b", &base, &staged]).await?;
         File::open(self.file(&staged))?.sync_all()?;
@@ -190,26 +201,27 @@ impl VmDir {
     }
 }
 
-/// The size in a qcow2 header. The last VMM could write that header, and qemu-img runs unconfined, so a header that
-/// names any file but `base` is refused.
+/// Reads the virtual size from a qcow2 header, and refuses a header that names any file but `base`.
+///
+/// The VM's last VMM could write that header, and qemu-img runs unconfined, so it would open any file that is named.
 pub fn checked_size(disk: &Path, base: &str) -> Result<u64> {
     let file = File::open(disk)?;
-    let number = |offset| {
+    let read_u64 = |offset| {
         let mut bytes = [0; 8];
         file.read_exact_at(&mut bytes, offset).map(|()| u64::from_be_bytes(bytes))
     };
-    let is_ours = || -> std::io::Result<bool> {
-        let name_offset = number(8)?;
-        let name_length = number(16)? >> 32;
-        let features = number(72)?;
+    let names_only_base = || -> std::io::Result<bool> {
+        let name_offset = read_u64(8)?;
+        let name_length = read_u64(16)? >> 32;
+        let features = read_u64(72)?;
         let mut name = vec![0; base.len()];
         file.read_exact_at(&mut name, name_offset)?;
         Ok(name_length == base.len() as u64 && name == base.as_bytes() && features & EXTERNAL_DATA_FILE == 0)
     };
     ensure!(
-        is_ours().unwrap_or(false),
-        "the header of {} is damaged, or names another file than its image",
+        names_only_base().unwrap_or(false),
+        "the header of {} is damaged, or names another file than its image; delete the VM and create it again",
         disk.display()
     );
-    Ok(number(24)?)
+    Ok(read_u64(24)?)
 }

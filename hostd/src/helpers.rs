@@ -1,4 +1,6 @@
-//! The host's own child processes. Each is this same program, started under another name.
+//! Starts the host's helper processes: the keeper, the card worker and the share helper.
+//!
+//! Each helper is this same program, started with the helper's name as `argv[0]`.
 
 use std::env;
 use std::ffi::CStr;
@@ -9,7 +11,7 @@ pub(crate) const CARD_WORKER: &CStr = c"gpucloud-card";
 pub(crate) const KEEPER: &CStr = c"gpucloud-keeper";
 pub(crate) const SHARE: &CStr = c"gpucloud-share";
 
-/// It still leads to this very program after an upgrade has replaced its file.
+/// This path leads to the running program even after an upgrade has replaced the program's file.
 pub(crate) const CURRENT_EXE: &str = "/proc/self/exe";
 
 pub(crate) fn command(name: &CStr) -> Command {
@@ -18,19 +20,24 @@ pub(crate) fn command(name: &CStr) -> Command {
     command
 }
 
-/// Must come first in `main`, before any thread is started. It returns only if this process is no helper.
+/// If this process was started as a helper, runs that helper and exits. Otherwise returns.
+///
+/// Call it first in `main`, before any thread is started.
 pub fn run_if_helper() {
     let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    let own = arguments.next().unwrap_or_default();
-    let Some(name) = [CARD_WORKER, KEEPER, SHARE].into_iter().find(|name| name.to_bytes() == own.as_bytes()) else {
+    let program = arguments.next().unwrap_or_default();
+    let Some(name) = [CARD_WORKER, KEEPER, SHARE].into_iter().find(|name| name.to_bytes() == program.as_bytes()) else {
         return;
     };
     rustix::thread::set_name(name).ok();
-    let mut next = || arguments.next().unwrap_or_default();
-    let outcome = match name {
-        _ if name == KEEPER => crate::keeper::main(),
-        _ if name == SHARE => crate::share::main(&next(), &next()),
-        _ => crate::gpu::worker::main(&next()),
+    let first = arguments.next().unwrap_or_default();
+    let second = arguments.next().unwrap_or_default();
+    let outcome = if name == KEEPER {
+        crate::keeper::main()
+    } else if name == SHARE {
+        crate::share::main(&first, &second)
+    } else {
+        crate::gpu::worker::main(&first)
     };
     if let Err(error) = &outcome {
         eprintln!("{error:#}");

@@ -41,6 +41,7 @@ mod streams;
 mod sysfs;
 mod vm;
 mod vmm;
+mod watch_ext;
 
 pub use doctor::{Diagnosis, Verdict, diagnose, write_bundle};
 pub use gpu::cards::{GpuWish, Gpus, Hygiene};

@@ -1,4 +1,7 @@
-//! The host's end of its stream to the controller.
+//! The host's end of its stream to a controller.
+//!
+//! [`serve`] keeps the stream open. It passes the orders that arrive to a [`Backend`], and sends the backend's
+//! inventory, reports and health the other way.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +24,10 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 const PULSE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What runs a host's VMs: this machine, or a simulation.
+/// A host that carries out orders: either this machine, or a simulated host.
+///
+/// The methods that are not async must not wait. They start the work in the background, and the same order may arrive
+/// again.
 pub trait Backend: Send + Sync + 'static {
     fn id(&self) -> &HostId;
     fn inventory(&self) -> Inventory;
@@ -29,28 +35,31 @@ pub trait Backend: Send + Sync + 'static {
     fn wait_for_inventory_change(&self, known: &Inventory) -> impl Future<Output = ()> + Send;
     fn reports(&self) -> &Reports;
     fn health(&self) -> Option<watch::Receiver<HealthReport>>;
-    /// Returns once the inventory shows that they were seen. The same orders may come again.
+    /// Applies the operator's orders for cards. Returns once the inventory shows that the orders were seen.
     fn ensure_gpus(&self, orders: Vec<GpuOrder>) -> impl Future<Output = ()> + Send;
-    /// Works out its own address from those of the controllers.
+    /// Works out the host's own address from the addresses of the controllers.
     fn detect_address(&self, _controllers: Vec<String>) -> impl Future<Output = ()> + Send {
         async {}
     }
-    /// Must not wait. With `is_full_list`, those that are not given are empty.
-    fn ensure_networks(&self, _networks: Vec<Network>, _is_whole: bool) {}
-    /// Must not wait: the work goes on in the background, and the same order may come again.
+    /// Updates tenants' networks. With `is_full_list`, any network that is not in the list has no guests.
+    fn ensure_networks(&self, _networks: Vec<Network>, _is_full_list: bool) {}
+    /// Makes one VM match its order.
     fn ensure_vm(self: &Arc<Self>, order: VmOrder);
-    /// Likewise. With `is_full_list`, work that is not given is called off.
+    /// Starts work on volumes, shares and moves. With `is_full_list`, any work that is not in the list is cancelled.
     fn ensure_storage(self: &Arc<Self>, orders: Vec<StorageOrder>, is_full_list: bool);
-    /// Must not wait.
+    /// Sets the network file systems that the host checks for its inventory.
     fn watch_filesystems(&self, _filesystems: Vec<Filesystem>) {}
-    /// `None` if it has forgotten them, and takes its orders as the truth.
+    /// Lists the VMs and stores on the host. `None` means that the host has forgotten them, and trusts its orders.
     fn holdings(&self) -> Result<Option<Holdings>>;
-    /// Gives it the means to fetch images, and any news of which to have. Must not wait.
-    fn update_images(&self, _uplink: &ControllerClient, _stock: Option<Stock>) {}
+    /// Gives the host a client for fetching images and, if it has changed, the list of images to keep.
+    fn update_images(&self, _controller: &ControllerClient, _stock: Option<Stock>) {}
+    /// Opens what a controller has asked for, such as SSH, a console, a log or a disk.
     fn open_stream(&self, open: &Open) -> impl Future<Output = Result<Duplex>> + Send;
 }
 
-/// Keeps the host linked, and signals `linked` the first time. Returns only if the cloud turns the host away.
+/// Keeps the host linked to a controller, and signals `linked` the first time that orders arrive.
+///
+/// Returns only if the cloud refuses the host.
 pub async fn serve(
     backend: Arc<impl Backend>,
     membership: Arc<Membership>,
@@ -73,7 +82,7 @@ pub async fn serve(
             link.controller.note_failure(&endpoint, &cause);
         }
         if link.retry == FIRST_RETRY || cause != last_cause {
-            tracing::warn!(host = %link.backend.id(), "no link to a controller: {cause}");
+            tracing::warn!(host = %link.backend.id(), "no link to a controller, so the host keeps trying: {cause}");
         }
         last_cause = cause;
         sleep(link.retry).await;
@@ -81,36 +90,43 @@ pub async fn serve(
     }
 }
 
-/// Ids become file names.
-fn is_well_formed(vms: &[VmOrder], storage_orders: &[StorageOrder]) -> bool {
+/// Checks the ids in the orders, because the host uses them as file names.
+fn has_valid_ids(vm_orders: &[VmOrder], storage_orders: &[StorageOrder]) -> bool {
     let is_vm_id = |id: &str| VmId::from(id).is_well_formed();
-    let mut stores =
-        vms.iter().flat_map(|vm| vm.volumes.iter().map(|it| &it.id).chain(vm.shares.iter().map(|it| &it.id)));
-    vms.iter().all(|vm| is_vm_id(&vm.id))
-        && vms.iter().flat_map(|vm| &vm.job).all(|job| JobId::from(&job.id).is_well_formed())
-        && stores.all(|id| is_store_id(id))
-        && storage_orders.iter().all(|order| is_vm_id(&order.id) || is_store_id(&order.id))
-        && storage_orders.iter().flat_map(|order| &order.snapshot_ids).all(|id| SnapshotId::from(id).is_well_formed())
+    let is_valid_vm = |vm: &VmOrder| {
+        is_vm_id(&vm.id)
+            && vm.job.iter().all(|job| JobId::from(&job.id).is_well_formed())
+            && vm.volumes.iter().all(|volume| is_store_id(&volume.id))
+            && vm.shares.iter().all(|share| is_store_id(&share.id))
+    };
+    let is_valid_storage = |order: &StorageOrder| {
+        (is_vm_id(&order.id) || is_store_id(&order.id))
+            && order.snapshot_ids.iter().all(|id| SnapshotId::from(id).is_well_formed())
+    };
+    vm_orders.iter().all(is_valid_vm) && storage_orders.iter().all(is_valid_storage)
 }
 
+/// The state that lasts from one connection to the next.
 struct Link<B> {
     backend: Arc<B>,
     controller: ControllerClient,
     linked: Option<oneshot::Sender<()>>,
+    /// The epoch and the counter of the newest orders. Older orders are refused.
     generation: (u64, u64),
     retry: Duration,
-    /// Where this session's connection leads.
+    /// The controller that the current connection leads to.
     endpoint: Option<String>,
 }
 
 impl<B: Backend> Link<B> {
+    /// Connects to a controller, and exchanges messages with it until the connection fails.
     async fn session(&mut self) -> Result<std::convert::Infallible> {
         let backend = self.backend.clone();
         let (mut client, endpoint) = self.controller.dial(Purpose::Link).await?;
         self.endpoint = Some(endpoint);
         let (outbox, messages) = mpsc::channel(16);
         let send = async |body| {
-            // The stream has ended, and `inbox` is about to say why.
+            // If the send fails, the stream has ended. Wait a moment, because `inbox` is about to say why.
             if outbox.send(Box::new(HostMessage { body: Some(body) })).await.is_err() {
                 sleep(SLOWEST_RETRY).await;
                 bail!("the controller no longer listens");
@@ -125,13 +141,14 @@ impl<B: Backend> Link<B> {
         let mut inbox = client.link(ReceiverStream::new(messages).map(|message| *message)).await?.into_inner();
         backend.reports().resend_all();
 
-        let news = async {
+        let reports = async {
             loop {
                 let report = tokio::select! {
                     () = backend.wait_for_inventory_change(&inventory) => None,
                     report = backend.reports().next() => Some(report),
                 };
-                // First, so that the controller hears of a quarantine before it hears that the card's VM has gone.
+                // Send the inventory first, so that the controller hears of a quarantine before it hears that the
+                // card's VM has gone.
                 let now = backend.inventory();
                 if now != inventory {
                     inventory = now;
@@ -161,52 +178,63 @@ impl<B: Backend> Link<B> {
         let orders = async {
             let mut is_first = true;
             while let Some(message) = inbox.message().await? {
-                if let Some(controller_message::Body::Desired(desired)) = &message.body {
-                    desired.wants_pulse.map(|wants| wants_pulse.send_replace(wants));
+                if let Some(controller_message::Body::Desired(desired)) = &message.body
+                    && let Some(wants) = desired.wants_pulse
+                {
+                    wants_pulse.send_replace(wants);
                 }
                 self.handle_message(message.body, &mut is_first).await?;
             }
             bail!("the controller closed the stream")
         };
         tokio::select! {
-            ended = news => ended,
+            ended = reports => ended,
             ended = health => ended,
             ended = pulse => ended,
             ended = orders => ended,
         }
     }
 
+    /// The first orders on a connection are a full list. Later orders hold only what has changed.
+    async fn apply_orders(&mut self, desired: Desired, is_full_list: bool) -> Result<()> {
+        let generation = (desired.epoch, desired.counter);
+        let is_current = generation >= self.generation && desired.epoch >= self.controller.membership.epoch();
+        ensure!(is_current, "the controller's orders are older than ones that this host has seen");
+        if desired.epoch > self.generation.0 {
+            self.controller.membership.advance_epoch(desired.epoch)?;
+        }
+        self.generation = generation;
+        self.retry = FIRST_RETRY;
+        if !desired.gpu_orders.is_empty() {
+            self.backend.ensure_gpus(desired.gpu_orders).await;
+        }
+        self.backend.update_images(&self.controller, desired.stock);
+        // Networks come before VMs, so that no VM starts without its bandwidth limit.
+        if is_full_list || !desired.networks.is_empty() {
+            self.backend.ensure_networks(desired.networks, is_full_list);
+        }
+        ensure!(has_valid_ids(&desired.orders, &desired.storage_orders), "the controller sent a malformed id");
+        for order in desired.orders {
+            self.backend.ensure_vm(order);
+        }
+        self.backend.ensure_storage(desired.storage_orders, is_full_list);
+        if let Some(linked) = self.linked.take() {
+            linked.send(()).ok();
+        }
+        Ok(())
+    }
+
     async fn handle_message(&mut self, body: Option<controller_message::Body>, is_first: &mut bool) -> Result<()> {
         match body {
             Some(controller_message::Body::Desired(desired)) => {
-                let generation = (desired.epoch, desired.counter);
-                let is_current = generation >= self.generation && desired.epoch >= self.controller.membership.epoch();
-                ensure!(is_current, "its orders are older than ones that this host has seen");
-                if desired.epoch > self.generation.0 {
-                    self.controller.membership.advance_epoch(desired.epoch)?;
-                }
-                self.generation = generation;
-                self.retry = FIRST_RETRY;
-                if !desired.gpu_orders.is_empty() {
-                    self.backend.ensure_gpus(desired.gpu_orders).await;
-                }
-                self.backend.update_images(&self.controller, desired.stock);
-                // Before the VMs, so that none starts without its limits.
-                let is_full_list = std::mem::take(is_first);
-                if is_full_list || !desired.networks.is_empty() {
-                    self.backend.ensure_networks(desired.networks, is_full_list);
-                }
-                ensure!(is_well_formed(&desired.orders, &desired.storage_orders), "it sent a malformed id");
-                desired.orders.into_iter().for_each(|order| self.backend.ensure_vm(order));
-                self.backend.ensure_storage(desired.storage_orders, is_full_list);
-                self.linked.take().map(|linked| linked.send(()));
+                self.apply_orders(desired, std::mem::take(is_first)).await?;
             }
             Some(controller_message::Body::Open(open)) => {
                 tokio::spawn(streams::attach(self.backend.clone(), self.controller.clone(), open));
             }
             Some(controller_message::Body::Surroundings(Surroundings { controllers, filesystems, ca_pin })) => {
                 if let Err(error) = self.controller.membership.trust_ca(ca_pin) {
-                    tracing::warn!("cannot remember the cloud's CA: {error:#}");
+                    tracing::warn!("cannot save the cloud's CA in the data directory: {error:#}");
                 }
                 self.backend.watch_filesystems(filesystems);
                 self.controller.membership.remember_controllers(controllers);

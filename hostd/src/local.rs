@@ -1,4 +1,5 @@
-//! This machine as a host.
+//! This machine as a host. [`LocalHost`] recovers what an earlier daemon left, and then routes each order from the link
+//! to the part that handles it.
 
 use std::collections::HashMap;
 use std::fs;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use gpucloud_api::link::*;
 use gpucloud_api::v1::gpu::{Cleaned, Kind};
+use gpucloud_api::v1::host::Finding;
 use gpucloud_common::files;
 use gpucloud_common::ids::{self, HostId, VmId};
 use gpucloud_images::Cache;
@@ -43,7 +45,7 @@ pub struct LocalConfig {
 
 pub struct LocalHost {
     id: HostId,
-    /// Without its images and GPUs, which change.
+    /// The part of the inventory that never changes. Images, GPUs and networks are added on each read.
     inventory: Inventory,
     pub(crate) services: Arc<HostServices>,
     vms: Mutex<HashMap<VmId, VmHandle>>,
@@ -52,7 +54,7 @@ pub struct LocalHost {
 }
 
 impl LocalHost {
-    /// Adopts the VMs that an earlier daemon left running.
+    /// Starts the host, and adopts the VMs that an earlier daemon left running.
     pub async fn start(directory: &Path, config: LocalConfig) -> Result<Self> {
         let (host, recovered) = Self::recover(directory, config).await?;
         for (vm, _) in recovered {
@@ -68,7 +70,7 @@ impl LocalHost {
 
     /// Shuts down the VMs of a daemon that is not running, and gives its cards back. Returns how many VMs were up.
     pub async fn shut_down(directory: &Path) -> Result<usize> {
-        // Nothing is launched, and each record says how its own run was set up.
+        // These settings hardly matter: nothing is launched, and each record says how its own run was set up.
         let idle = LocalConfig {
             name: String::new(),
             gpus: Gpus::load_for_shutdown(directory)?,
@@ -84,38 +86,24 @@ impl LocalHost {
         Ok(were_running.into_iter().filter(|was_running| *was_running).count())
     }
 
+    /// Loads the host's state from `directory`. Returns the host and its VMs, whose tasks have not been started yet.
     async fn recover(directory: &Path, config: LocalConfig) -> Result<(Self, Vec<(VmTask, VmHandle)>)> {
         let data_dir = DataDir::open(directory)?;
         let id = load_or_create_id(&directory.join("id"))?;
         let load = |id: VmId| Ok((load_record(&data_dir.vm_dir(&id))?, id));
         let records: Vec<_> = data_dir.vm_ids()?.into_iter().map(load).collect::<Result<_>>()?;
         let may_run = |record: &RecordOrDamage| record.as_ref().ok().is_none_or(|record| record.active.is_some());
-        let holders: Vec<_> = records.iter().filter(|(record, _)| may_run(record)).map(|(_, id)| id.clone()).collect();
+        let card_holders: Vec<_> =
+            records.iter().filter(|(record, _)| may_run(record)).map(|(_, id)| id.clone()).collect();
         intake::clean_up(&data_dir)?;
         let images = Arc::new(ImageStore::new(config.images, data_dir.clone()));
         let platform = config.platform;
         let real_gpus = config.gpus.offered().filter(|card| card.card_type != CardType::Emulated).count();
         let scrub_vms = ScrubVms::new(&data_dir, &images, &platform, config.rules.boot_timeout, real_gpus).await?;
         let findings = config.gpus.findings.clone();
-        let cards = Cards::start(directory, config.gpus, config.hygiene, Box::new(scrub_vms), &holders).await?;
+        let cards = Cards::start(directory, config.gpus, config.hygiene, Box::new(scrub_vms), &card_holders).await?;
 
-        let mut inventory = Inventory {
-            name: config.name,
-            findings,
-            gpus: cards.inventory().0,
-            vmm: platform.vmm.kind.name().to_owned(),
-            vmm_reason: platform.vmm.reason.clone(),
-            confinement: platform.confinement(),
-            accel: platform.accel.name().to_owned(),
-            net: platform.net.name().to_owned(),
-            serves_shares: platform.has_jails && crate::find_virtiofsd().is_ok(),
-            firmware: platform.firmware().map(Into::into).collect(),
-            release: gpucloud_common::node::RELEASE.to_owned(),
-            ..Inventory::default()
-        };
-        let is_emulated = inventory.gpus.iter().any(|gpu| gpu.kind() == Kind::Emulated);
-        let machine = capacity::measure_machine(data_dir.room_for_disks_mib()?);
-        capacity::fill_in_sizes(machine, host_memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
+        let inventory = fixed_inventory(config.name, findings, &platform, &cards, &data_dir)?;
         let services = Arc::new(HostServices {
             images,
             data_dir,
@@ -134,8 +122,15 @@ impl LocalHost {
             handles.insert(id, handle.clone());
             recovered.push((vm, handle));
         }
-        let (workers, filesystems) = Default::default();
-        Ok((Self { id, inventory, services, vms: handles.into(), workers, filesystems }, recovered))
+        let host = Self {
+            id,
+            inventory,
+            services,
+            vms: Mutex::new(handles),
+            workers: StorageWorkers::default(),
+            filesystems: FilesystemMonitor::default(),
+        };
+        Ok((host, recovered))
     }
 
     fn get_or_spawn_vm(&self, id: &str) -> VmHandle {
@@ -149,9 +144,12 @@ impl LocalHost {
         vms.entry(id.into()).or_insert_with_key(start).clone()
     }
 
-    /// Of one that belongs to another host now.
+    /// Deletes this host's copy of a VM that has moved to another host.
     pub(crate) async fn discard_vm(&self, id: &str) -> Result<()> {
-        ensure!(VmRecord::load_in(&self.services.data_dir.dir_of(id))?.active.is_none(), "the VM runs on this host");
+        ensure!(
+            VmRecord::load_in(&self.services.data_dir.dir_of(id))?.active.is_none(),
+            "the VM still runs on this host; stop it first"
+        );
         let handle = self.get_or_spawn_vm(id);
         handle.send_order(VmOrder { goal: vm_order::Goal::Delete.into(), ..VmOrder::default() });
         handle.wait_until_deleted().await;
@@ -159,10 +157,44 @@ impl LocalHost {
     }
 }
 
+/// Builds the part of the inventory that does not change while the daemon runs.
+fn fixed_inventory(
+    name: String,
+    findings: Vec<Finding>,
+    platform: &Platform,
+    cards: &Cards,
+    data_dir: &DataDir,
+) -> Result<Inventory> {
+    let (gpus, _) = cards.inventory();
+    let is_emulated = gpus.iter().any(|gpu| gpu.kind() == Kind::Emulated);
+    let mut inventory = Inventory {
+        name,
+        findings,
+        gpus,
+        vmm: platform.vmm.kind.name().to_owned(),
+        vmm_reason: platform.vmm.reason.clone(),
+        confinement: platform.confinement(),
+        accel: platform.accel.name().to_owned(),
+        net: platform.net.name().to_owned(),
+        serves_shares: platform.has_jails && crate::find_virtiofsd().is_ok(),
+        firmware: platform.firmware().map(Into::into).collect(),
+        release: gpucloud_common::node::RELEASE.to_owned(),
+        ..Inventory::default()
+    };
+    let machine = capacity::measure_machine(data_dir.room_for_disks_mib()?);
+    capacity::fill_in_sizes(machine, host_memory::pool_mib(Path::new(sysfs::ROOT)), is_emulated, &mut inventory);
+    Ok(inventory)
+}
+
 fn load_or_create_id(path: &Path) -> Result<HostId> {
     files::write_private_once(path, || HostId::from_entropy(ids::random()).to_string())?;
     let id = HostId::from(fs::read_to_string(path)?.trim());
-    Some(id).filter(HostId::is_well_formed).with_context(|| format!("{} is damaged", path.display()))
+    ensure!(
+        id.is_well_formed(),
+        "{} is damaged; write this host's id into it, as the controllers list it",
+        path.display()
+    );
+    Ok(id)
 }
 
 impl Backend for LocalHost {
@@ -219,7 +251,7 @@ impl Backend for LocalHost {
 
     async fn ensure_gpus(&self, orders: Vec<GpuOrder>) {
         let cards = self.services.cards.clone();
-        // In a task, so that a link that breaks cannot cut a change to the ledger short.
+        // A separate task does this, so that a link that breaks cannot cut a change to the GPU state file short.
         tokio::spawn(async move { cards.apply_orders(&orders).await }).await.ok();
     }
 
@@ -236,7 +268,9 @@ impl Backend for LocalHost {
 
     fn update_images(&self, controller: &ControllerClient, stock: Option<Stock>) {
         self.services.images.set_client(controller.clone());
-        stock.into_iter().for_each(|stock| self.services.images.set_plan(stock));
+        if let Some(stock) = stock {
+            self.services.images.set_plan(stock);
+        }
     }
 
     async fn open_stream(&self, open: &Open) -> Result<Duplex> {
@@ -253,6 +287,6 @@ impl Backend for LocalHost {
             return Ok(self.services.intake().upload(header.clone()));
         }
         let handle = self.vms.lock().unwrap().get(&(&open.vm_id).into()).cloned();
-        handle.context("its host does not have this VM")?.open(open).await
+        handle.context("the VM's host does not have this VM yet; try again shortly")?.open(open).await
     }
 }

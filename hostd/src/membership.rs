@@ -1,4 +1,7 @@
-//! A machine's place in a cloud: its key, its certificate, and where the controllers are. Its hosts share it.
+//! A machine's membership of a cloud: its key, its certificate and the controllers' addresses.
+//!
+//! A machine starts as a [`Candidate`], and becomes a [`Membership`] once it has joined. All hosts of one daemon share
+//! that membership, and each host calls the controllers through its own [`ControllerClient`].
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -23,7 +26,7 @@ const MAX_GIVEN_ENDPOINTS: usize = 16;
 
 /// A machine that may not have joined yet.
 pub struct Candidate {
-    /// `None` in a simulation.
+    /// Where the membership is stored. A simulation stores nothing.
     path: Option<PathBuf>,
     file: MembershipFile,
     key: NodeKey,
@@ -32,7 +35,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// It writes nothing.
+    /// Loads the machine's membership, or makes a new key if there is none. Nothing is written yet.
     pub fn load(path: Option<&Path>, network: Arc<dyn Network>) -> Result<Self> {
         let mut file = path.map(MembershipFile::load).transpose()?.unwrap_or_default();
         let key = if file.key.is_empty() { NodeKey::generate() } else { NodeKey::from_pkcs8(&file.key)? };
@@ -44,6 +47,7 @@ impl Candidate {
         !self.file.ca_pin.is_empty()
     }
 
+    /// Fails if the machine has joined a cloud other than the one with this CA pin.
     pub fn check_cloud(&self, cloud_pin: &[u8]) -> Result<()> {
         ensure!(
             !self.has_joined() || self.file.ca_pin == cloud_pin,
@@ -52,7 +56,7 @@ impl Candidate {
         Ok(())
     }
 
-    /// A token that this machine has used before is ignored.
+    /// Joins the cloud that the token names. A token that this machine has used before is ignored.
     pub async fn join_with(&mut self, token: &Token, request: JoinHostsRequest) -> Result<()> {
         self.check_cloud(token.cloud_pin())?;
         if self.file.spent_tokens.contains(&sha256(&token.secret)) {
@@ -70,7 +74,7 @@ impl Candidate {
         self.save()
     }
 
-    /// The inner error is the cloud's answer.
+    /// Asks a controller to admit this machine. The inner error is the cloud's refusal, and the outer one is local.
     pub async fn join_through(
         &mut self,
         client: &Client,
@@ -78,7 +82,7 @@ impl Candidate {
         request: JoinHostsRequest,
     ) -> Result<Result<(), Status>> {
         self.check_cloud(cloud_pin)?;
-        // Before the call, so that a second try can use the token that a first one spent.
+        // Save the key before the call, so that a second try can use the token that the first try spent.
         self.save()?;
         let request = JoinHostsRequest { public_key: self.key.public().to_vec(), ..request };
         if let Err(refusal) = call!(client, NodeServiceClient.join_hosts, request).await {
@@ -93,62 +97,69 @@ impl Candidate {
         self.path.as_deref().map_or(Ok(()), |path| self.file.save(path))
     }
 
-    /// `own_controller` is where a controller in this very process listens.
+    /// `own_controller` is the address of a controller that runs in this same process, if there is one.
     pub fn into_member(self, own_controller: Option<String>) -> Arc<Membership> {
         let given = own_controller.into_iter().chain(self.file.given_endpoints.clone()).collect();
         let MembershipFile { ca_pin, present_ca_pin, .. } = &self.file;
         let credentials = Credentials::new(if present_ca_pin.is_empty() { ca_pin } else { present_ca_pin });
         let dialer = Dialer::new(self.network.clone(), credentials, given);
         dialer.learn(self.file.learned_endpoints.iter().map(String::as_str));
-        Arc::new(Membership { dialer, protocols: self.protocols, machine: self.into(), renew_at: Default::default() })
+        Arc::new(Membership { dialer, protocols: self.protocols, identity: self.into(), renew_at: Default::default() })
     }
 }
 
+/// A machine that has joined a cloud.
 pub struct Membership {
     pub(crate) dialer: Dialer,
     protocols: Protocols,
-    machine: Mutex<Candidate>,
+    identity: Mutex<Candidate>,
+    /// When the certificate is due for renewal. The lock also keeps two hosts from renewing at once.
     renew_at: tokio::sync::Mutex<Option<Instant>>,
 }
 
 impl Membership {
     pub(crate) fn epoch(&self) -> u64 {
-        self.machine.lock().unwrap().file.epoch
+        self.identity.lock().unwrap().file.epoch
     }
 
-    /// It is on disk before any order of that epoch is obeyed.
+    /// Saves the epoch. Call it before obeying any order of that epoch.
     pub(crate) fn advance_epoch(&self, epoch: u64) -> Result<()> {
-        self.change(|file| file.epoch = file.epoch.max(epoch))
+        self.update_file(|file| file.epoch = file.epoch.max(epoch))
     }
 
     pub(crate) fn remember_controllers(&self, controllers: Vec<String>) {
         self.dialer.learn(controllers.iter().map(String::as_str));
-        if let Err(error) = self.change(|file| file.learned_endpoints = controllers) {
-            tracing::warn!("cannot remember where the controllers are: {error:#}");
+        if let Err(error) = self.update_file(|file| file.learned_endpoints = controllers) {
+            tracing::warn!("cannot save the controllers' addresses in the data directory: {error:#}");
         }
     }
 
-    /// From now on it trusts this CA alone. A controller of an older release names none.
+    /// Trusts only this CA from now on. Controllers of the previous release send an empty pin, which changes nothing.
     pub(crate) fn trust_ca(&self, ca_pin: Vec<u8>) -> Result<()> {
         if ca_pin.is_empty() {
             return Ok(());
         }
         self.dialer.credentials.trust.set_ca_pin(ca_pin.clone());
-        self.change(|file| file.present_ca_pin = ca_pin)
+        self.update_file(|file| file.present_ca_pin = ca_pin)
     }
 
-    fn change(&self, change: impl FnOnce(&mut MembershipFile)) -> Result<()> {
-        let mut machine = self.machine.lock().unwrap();
-        let mut file = machine.file.clone();
+    fn update_file(&self, change: impl FnOnce(&mut MembershipFile)) -> Result<()> {
+        let mut identity = self.identity.lock().unwrap();
+        let mut file = identity.file.clone();
         change(&mut file);
-        if let Some(path) = machine.path.as_deref().filter(|_| file != machine.file) {
+        if file != identity.file
+            && let Some(path) = &identity.path
+        {
             file.save(path)?;
         }
-        machine.file = file;
+        identity.file = file;
         Ok(())
     }
 
-    /// The certificate is not stored, and is asked for without one. So a host may be off for any length of time.
+    /// Gets a new certificate if the machine needs one.
+    ///
+    /// The certificate is not stored, and the request needs no certificate. A host may therefore be off for any length
+    /// of time.
     async fn renew_if_due(&self) -> Result<(), Status> {
         let mut renew_at = self.renew_at.lock().await;
         let certificate = &self.dialer.credentials.certificate;
@@ -156,7 +167,7 @@ impl Membership {
             return Ok(());
         }
         let (dialer, key) = {
-            let Candidate { network, key, .. } = &*self.machine.lock().unwrap();
+            let Candidate { network, key, .. } = &*self.identity.lock().unwrap();
             let anonymous = Credentials::with_trust(self.dialer.credentials.trust.clone());
             (Dialer::new(network.clone(), anonymous, self.dialer.endpoints()), key.clone())
         };
@@ -170,7 +181,7 @@ impl Membership {
     }
 }
 
-/// One host's way to the controllers.
+/// Makes one host's calls to the controllers.
 #[derive(Clone)]
 pub struct ControllerClient {
     pub(crate) membership: Arc<Membership>,
@@ -178,7 +189,7 @@ pub struct ControllerClient {
 }
 
 impl ControllerClient {
-    /// On a new connection. Also returns where that leads.
+    /// Opens a new connection to a controller. Returns the client and the controller's address.
     pub(crate) async fn dial(&self, purpose: Purpose) -> Result<(LinkServiceClient<Channel>, String), Status> {
         self.membership.renew_if_due().await?;
         let channel = self.membership.dialer.connect(purpose).await?;
@@ -188,10 +199,11 @@ impl ControllerClient {
         Ok((LinkServiceClient::new(channel).max_decoding_message_size(usize::MAX), endpoint))
     }
 
-    /// After a call to `endpoint` has failed.
+    /// Records that a call to `endpoint` has failed, so that the next call tries another controller first.
     pub(crate) fn note_failure(&self, endpoint: &str, cause: &str) {
         self.membership.dialer.avoid(endpoint);
-        // The controller's clock has jumped, or this machine was suspended and its own stood still.
+        // A TLS alert means that the controller refuses the certificate. Either the controller's clock has jumped, or
+        // this machine was suspended and its own clock stood still.
         if cause.contains("alert") {
             self.membership.dialer.credentials.certificate.clear();
         }

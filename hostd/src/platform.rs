@@ -1,4 +1,5 @@
-//! How this machine runs VMs.
+//! How this machine runs VMs: which VMM, accelerator, network mode and confinement it uses. The daemon probes these
+//! once, when it starts.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use crate::{Gpus, NetMode, host_memory};
 pub struct Rules {
     pub boot_timeout: Duration,
     pub max_gpu_temperature_c: Option<u32>,
+    /// The host's directories that every guest may read.
     pub shares: Vec<Share>,
     /// Guests may run VMs of their own.
     pub allows_nesting: bool,
@@ -24,18 +26,20 @@ pub struct Rules {
 
 #[derive(Clone)]
 pub struct Platform {
+    /// The VMM that runs the host's VMs.
     pub(crate) vmm: SelectedVmm,
-    /// It runs scrub VMs, and the VMs that `vmm` cannot serve.
+    /// QEMU, if it is installed. It runs scrub VMs, and the VMs that `vmm` cannot serve.
     pub(crate) qemu: Option<SelectedVmm>,
     pub(crate) accel: Accel,
     pub(crate) net: NetMode,
-    /// Each VMM gets a user and a view of the files of its own.
+    /// Each VMM runs as a user of its own, and sees only its own files.
     pub(crate) has_jails: bool,
+    /// Each VM gets a cgroup with memory and CPU limits.
     pub(crate) has_limits: bool,
 }
 
 impl Platform {
-    /// Checks that this machine can run VMs so, and chooses where the operator did not. It changes nothing.
+    /// Checks the operator's choices against this machine, and chooses where an argument is `None`. Changes nothing.
     pub fn probe(
         vmm: Option<VmmKind>,
         accel: Option<Accel>,
@@ -47,40 +51,39 @@ impl Platform {
         let net = NetMode::resolve(net)?;
         let cards: Vec<_> = gpus.offered().collect();
         let vmm = SelectedVmm::resolve(vmm, accel, net, &cards)?;
+        let needs_jails = vmm.kind == VmmKind::Libvirt || cards.iter().any(|card| card.card_type != CardType::Emulated);
         let is_root = rustix::process::geteuid().is_root();
         let has_jails = match jail::probe().context("VMMs cannot be given users and mounts of their own here") {
-            Err(error)
-                if vmm.kind == VmmKind::Libvirt || cards.iter().any(|card| card.card_type != CardType::Emulated) =>
-            {
-                return Err(error);
-            }
-            Err(error) if is_root => {
-                tracing::warn!("they will run as root, which suits one trusted user: {error:#}");
+            Ok(()) => true,
+            Err(error) if needs_jails => return Err(error),
+            Err(error) => {
+                if is_root {
+                    tracing::warn!("VMMs will run as root, which suits only one trusted user: {error:#}");
+                }
                 false
             }
-            jail => jail.is_ok(),
         };
         if !rules.shares.is_empty() {
-            ensure!(has_jails, "--host-share needs root");
+            ensure!(has_jails, "--host-share needs root; run gpucloudd with sudo");
             crate::find_virtiofsd().context("--host-share")?;
         }
         let qemu = SelectedVmm::resolve(Some(VmmKind::Qemu), accel, net, &cards).ok();
         Ok(Self { vmm, qemu, accel, net, has_jails, has_limits: has_jails && cgroup::is_available() })
     }
 
-    /// For a host that launches nothing.
+    /// The platform of a host that only shuts VMs down, and launches none.
     pub(crate) fn idle() -> Self {
         let vmm =
             SelectedVmm { kind: VmmKind::Qemu, program: PathBuf::new(), reason: String::new(), has_cliques: false };
         Self { vmm, qemu: None, accel: Accel::Tcg, net: NetMode::User, has_jails: false, has_limits: false }
     }
 
-    /// The host's VMM if that can serve such a VM, and else QEMU.
+    /// Chooses the VMM for one VM: the host's VMM if that can serve the VM, and otherwise QEMU.
     pub(crate) fn vmm_for(&self, image: &PinnedImage, cards: &[VmCard], memory_mib: u32) -> Result<&SelectedVmm> {
         let obstacle = if image.is_imported() && self.vmm.kind != VmmKind::Qemu {
             Some("boots no imported image".to_owned())
         } else {
-            let for_card = cards.iter().find_map(|taken| self.vmm.kind.obstacle_for_card(&taken.card));
+            let for_card = cards.iter().find_map(|vm_card| self.vmm.kind.obstacle_for_card(&vm_card.card));
             for_card.or(self.vmm.kind.obstacle_for_memory(memory_mib, host_memory::is_amd_cpu()))
         };
         let Some(obstacle) = obstacle else { return Ok(&self.vmm) };
@@ -89,11 +92,19 @@ impl Platform {
         self.qemu.as_ref().with_context(|| format!("{obstacle}; install qemu-system-x86 on its host"))
     }
 
+    /// Lists the kinds of firmware with which this host can boot imported images. Only QEMU boots those.
     pub(crate) fn firmware(&self) -> impl Iterator<Item = Firmware> {
-        let uefi = Path::new(UEFI_FIRMWARE).exists().then_some(Firmware::Uefi);
-        [Firmware::Bios].into_iter().chain(uefi).filter(|_| self.qemu.is_some())
+        let mut kinds = Vec::new();
+        if self.qemu.is_some() {
+            kinds.push(Firmware::Bios);
+            if Path::new(UEFI_FIRMWARE).exists() {
+                kinds.push(Firmware::Uefi);
+            }
+        }
+        kinds.into_iter()
     }
 
+    /// Describes how VMMs are confined, for the inventory.
     pub(crate) fn confinement(&self) -> String {
         let identity = match (self.has_jails, self.vmm.kind) {
             (false, _) => "the daemon's user",
@@ -106,6 +117,6 @@ impl Platform {
 
 /// Whether systemd is taking the machine down.
 pub async fn is_shutting_down() -> bool {
-    let asked = tokio::process::Command::new("systemctl").arg("is-system-running").output();
-    asked.await.is_ok_and(|answer| answer.stdout.trim_ascii() == b"stopping")
+    let output = tokio::process::Command::new("systemctl").arg("is-system-running").output();
+    output.await.is_ok_and(|output| output.stdout.trim_ascii() == b"stopping")
 }

@@ -1,7 +1,8 @@
-//! A process that outlives the daemon, and can be recognised by the next one.
+//! A keeper's process, which outlives the daemon and which the next daemon can find again.
 //!
-//! Its identity is the boot id, its pid and its start time. The child writes that itself, between fork and exec,
-//! while it still shares the daemon's lock on the data directory. So however the daemon dies, the next one finds it.
+//! A process is identified by the boot id, its pid and its start time. The child writes these down itself, between fork
+//! and exec, while it still shares the daemon's lock on the data directory. However the daemon dies, the next daemon
+//! therefore finds the process.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -20,7 +21,7 @@ use tokio::io::unix::AsyncFd;
 use crate::data_dir::VmDir;
 use crate::records::boot_id;
 
-/// The boot id on one line, then the process's /proc/PID/stat.
+/// This file has the boot id on one line, and then the process's /proc/PID/stat.
 const IDENTITY: &str = "keeper.identity";
 
 pub struct Process {
@@ -32,7 +33,7 @@ pub struct Process {
 pub enum Exit {
     Clean,
     Crashed,
-    /// Only a parent learns how a process ended.
+    /// The process was adopted, and only a process's parent learns how it ended.
     Unknown,
 }
 
@@ -40,8 +41,8 @@ impl Process {
     pub fn spawn(dir: &VmDir, mut command: Command) -> Result<Self> {
         let mut identity = File::create(dir.file(IDENTITY))?;
         identity.write_all(boot_id().as_bytes())?;
-        let introduce = move || {
-            // A session of its own keeps the terminal's Ctrl-C away from it.
+        let write_identity = move || {
+            // A session of its own keeps the terminal's Ctrl-C away from the child.
             rustix::process::setsid()?;
             let stat = rustix::fs::open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
             let mut buffer = [0; 2048];
@@ -50,7 +51,7 @@ impl Process {
             Ok(())
         };
         // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
-        let child = unsafe { command.pre_exec(introduce) }.current_dir(dir.path()).spawn()?;
+        let child = unsafe { command.pre_exec(write_identity) }.current_dir(dir.path()).spawn()?;
         Ok(Self::open(Pid::from_child(&child))?)
     }
 
@@ -69,7 +70,7 @@ impl Process {
         if_present(fs::remove_file(dir.file(IDENTITY))).map(drop)
     }
 
-    /// The process that was spawned here, if it still exists.
+    /// Finds the process that was spawned in `dir`, if it still runs.
     pub fn adopt(dir: &VmDir) -> Result<Option<Self>> {
         let identity = if_present(fs::read_to_string(dir.file(IDENTITY)))?.unwrap_or_default();
         let Some((pid, start)) = identity.strip_prefix(&boot_id()).and_then(pid_and_start) else {
@@ -82,11 +83,12 @@ impl Process {
             }
             opened => opened?,
         };
-        // Checked after opening, so that the descriptor is known to be this very process's.
+        // The identity is checked after opening, so that the descriptor is known to belong to this very process.
         let now = fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap_or_default();
-        // A container's init may never reap it.
+        // A zombie counts as gone, because a container's init may never reap it.
         let is_zombie = now.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('Z'));
-        Ok((pid_and_start(&now) == Some((pid, start)) && !is_zombie).then_some(process))
+        let is_same_process = pid_and_start(&now) == Some((pid, start));
+        Ok(if is_same_process && !is_zombie { Some(process) } else { None })
     }
 
     pub fn pid(&self) -> i32 {
@@ -94,11 +96,12 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        // It fails only if the process has gone already.
+        // Sending fails only if the process has gone already.
         pidfd_send_signal(&self.pidfd, signal).ok();
     }
 
-    pub async fn exit(&self) -> Exit {
+    /// Waits for the process to exit.
+    pub async fn wait_for_exit(&self) -> Exit {
         self.pidfd.readable().await.expect("the runtime is running").retain_ready();
         match waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG) {
             Ok(Some(status)) if status.exit_status() == Some(0) => Exit::Clean,
@@ -108,7 +111,7 @@ impl Process {
     }
 }
 
-/// Fields 1 and 22 of a stat file. Field 2 is the program's name in brackets, and may hold anything.
+/// Parses fields 1 and 22 of a stat file. Field 2 is the program's name in brackets, and may hold any character.
 fn pid_and_start(stat: &str) -> Option<(Pid, u64)> {
     let pid = Pid::from_raw(stat.split(' ').next()?.parse().ok()?)?;
     Some((pid, stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?))
@@ -138,6 +141,6 @@ mod tests {
         adopted.signal(Signal::KILL);
         adopted.pidfd.readable().await.unwrap().retain_ready();
         assert!(Process::adopt(&dir).unwrap().is_none(), "it is dead, though not yet reaped");
-        assert_eq!(spawned.exit().await, Exit::Crashed);
+        assert_eq!(spawned.wait_for_exit().await, Exit::Crashed);
     }
 }

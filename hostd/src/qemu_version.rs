@@ -1,4 +1,4 @@
-//! The version of QEMU, which decides what it can do for a GPU.
+//! Reads QEMU's version, which decides what QEMU can do for a GPU.
 
 use std::fmt;
 use std::path::Path;
@@ -24,7 +24,8 @@ impl QemuVersion {
     /// Runs `program --version`, which starts no machine and does not open /dev/kvm.
     pub fn of(program: &Path) -> Result<Self> {
         let printed = run_command(Command::new(program).arg("--version"), "")?;
-        Self::parse(&printed).with_context(|| format!("{} does not tell its version", program.display()))
+        Self::parse(&printed)
+            .with_context(|| format!("{} does not tell its version; reinstall qemu-system-x86", program.display()))
     }
 
     /// Reads `QEMU emulator version 7.2.22 (Debian 1:7.2+dfsg-7)`.

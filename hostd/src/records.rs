@@ -1,4 +1,6 @@
-//! The host's durable state: a record for each VM, the ledger of its GPUs, and its membership of a cloud.
+//! Loads and saves the host's durable state: a record for each VM, the GPU state file, and the membership of a cloud.
+//!
+//! The messages are defined in `hostd/proto`. Each has a format number, and a newer format is refused.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,6 +27,7 @@ const GPU_STATE_FILE: &str = "gpus";
 const GPU_STATE_FORMAT: u32 = 1;
 const MEMBERSHIP_FORMAT: u32 = 1;
 
+/// The error for a file that a newer release has written.
 #[derive(Debug)]
 pub struct NewerFormat(u32);
 
@@ -34,7 +37,7 @@ impl std::fmt::Display for NewerFormat {
     }
 }
 
-/// A missing file is an empty message.
+/// Reads a message from a file. A missing file gives the default message.
 fn load<T: Message + Default>(path: &Path, format_of: fn(&T) -> u32, newest: u32) -> Result<T> {
     let read = || {
         let message = T::decode(files::if_present(fs::read(path))?.unwrap_or_default().as_slice())?;
@@ -72,6 +75,7 @@ impl PinnedImage {
         Self { root, kernel, initramfs, qcow2_mib: image.qcow2_mib, firmware, driver }
     }
 
+    /// Lists the digests of the image's parts.
     pub fn parts(&self) -> impl Iterator<Item = &str> {
         [&self.root, &self.kernel, &self.initramfs].into_iter().map(String::as_str).filter(|part| !part.is_empty())
     }
@@ -80,6 +84,7 @@ impl PinnedImage {
         if self.qcow2_mib > 0 { "qcow2" } else { "raw" }
     }
 
+    /// Whether the image is a disk that a tenant has uploaded, which boots through firmware.
     pub fn is_imported(&self) -> bool {
         self.firmware() != Firmware::NoFirmware
     }
@@ -105,7 +110,7 @@ impl MembershipFile {
     }
 }
 
-/// With its newline.
+/// Returns the kernel's id for this boot of the machine, with its trailing newline.
 pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").expect("Linux has a boot id")
 }

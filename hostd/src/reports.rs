@@ -1,4 +1,5 @@
-//! The latest word on each VM and on each piece of storage work, waiting to go to the controller.
+//! The queue of reports to the controller. It holds only the latest report on each VM and on each piece of storage
+//! work, so it stays bounded while the link is down.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -44,12 +45,13 @@ impl Reports {
         }
     }
 
-    /// For a new link: the last one may have lost some.
+    /// Marks every report as unsent. A new link calls this, since the previous link may have lost some reports.
     pub(crate) fn resend_all(&self) {
         let mut queue = self.queue.lock().unwrap();
         queue.unsent = queue.latest.keys().cloned().collect();
     }
 
+    /// Waits for the next unsent report.
     pub(crate) async fn next(&self) -> Body {
         loop {
             if let Some(report) = self.take() {
@@ -62,7 +64,7 @@ impl Reports {
     fn take(&self) -> Option<Body> {
         let mut queue = self.queue.lock().unwrap();
         let key = queue.unsent.pop_first()?;
-        // If word of a deletion or of finished work is lost, the controller orders it again.
+        // Final reports need not be kept. If such a report is lost, the controller sends its order again.
         match queue.latest.get(&key)? {
             Body::Report(report) if report.phase() == Phase::Deleted => queue.latest.remove(&key),
             Body::Storage(report) if report.has_ended => queue.latest.remove(&key),

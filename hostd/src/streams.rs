@@ -1,4 +1,6 @@
-//! Carries SSH, a console, a log, a disk or part of an image to the controller, on a connection of its own.
+//! Carries SSH, a console, a log, a disk or part of an image between the host and a controller.
+//!
+//! Each stream gets a connection of its own, so that it cannot delay the link's orders and reports.
 
 use std::io;
 use std::pin::Pin;
@@ -17,9 +19,11 @@ use crate::membership::ControllerClient;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// The host's end of a stream.
 pub struct Duplex {
-    /// Each item travels as one message.
+    /// The data for the controller. Each item travels as one message.
     reader: BoxStream<'static, io::Result<Vec<u8>>>,
+    /// Takes the data from the controller.
     writer: Pin<Box<dyn AsyncWrite + Send>>,
 }
 
@@ -33,11 +37,12 @@ impl Duplex {
         Self { reader: chunks.boxed(), writer: Box::pin(writer) }
     }
 
-    /// `held` is dropped when the stream ends.
+    /// Keeps `held` alive until the stream ends.
     pub(crate) fn holding(self, held: impl Send + 'static) -> Self {
         Self { reader: self.reader.inspect(move |_| _ = &held).boxed(), ..self }
     }
 
+    /// Makes a stream that sends `messages`, and discards whatever the controller sends.
     pub(crate) fn from_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
         Self::from_parts(tokio::io::sink(), messages)
     }
@@ -47,6 +52,7 @@ impl Duplex {
     }
 }
 
+/// Opens the stream that a controller has asked for, and relays it until it ends.
 pub(crate) async fn attach(backend: Arc<impl Backend>, controller: ControllerClient, open: Open) {
     let vm = open.vm_id.clone();
     if let Err(error) = relay(&*backend, &controller, open).await {

@@ -1,4 +1,4 @@
-//! Reads PCI devices from sysfs. It changes nothing.
+//! Reads values and PCI devices from sysfs, or from a copy of it. It changes nothing.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -18,16 +18,18 @@ pub const SERIAL_NUMBER_CAPABILITY: u32 = 3;
 /// The two ports of the switch inside each Navi card.
 const NAVI_SWITCH: [&str; 2] = ["1002:1478", "1002:1479"];
 
+/// One PCI function.
 #[derive(Debug, Clone, Default)]
 pub struct Function {
-    /// With links resolved, so that its ancestors are the bridges above it.
+    /// The function's directory, with links resolved, so that its ancestors are the bridges above the function.
     pub dir: PathBuf,
     pub address: String,
-    /// As `10de:2230`.
+    /// The vendor and device id, such as `10de:2230`.
     pub id: String,
     /// The base class and the subclass.
     pub class: u16,
     pub driver: Option<String>,
+    /// The IOMMU group.
     pub group: Option<String>,
 }
 
@@ -35,12 +37,13 @@ pub fn device_dir(root: &Path, address: &str) -> PathBuf {
     root.join("bus/pci/devices").join(address)
 }
 
-pub fn value(dir: &Path, name: &str) -> Option<String> {
+/// Reads a file, without its trailing newline. Returns `None` if the file cannot be read.
+pub fn read_value(dir: &Path, name: &str) -> Option<String> {
     Some(fs::read_to_string(dir.join(name)).ok()?.trim().to_owned())
 }
 
-pub fn number(dir: &Path, name: &str) -> Option<u32> {
-    value(dir, name)?.parse().ok()
+pub fn read_number(dir: &Path, name: &str) -> Option<u32> {
+    read_value(dir, name)?.parse().ok()
 }
 
 /// The last part of the link `name` in a device's directory.
@@ -48,15 +51,15 @@ pub fn link_name(dir: &Path, name: &str) -> Option<String> {
     Some(fs::read_link(dir.join(name)).ok()?.file_name()?.to_string_lossy().into_owned())
 }
 
-/// The names in a directory, sorted. One that cannot be read has none.
-pub fn names(dir: &Path) -> Vec<String> {
+/// Returns the sorted names in a directory, or none if the directory cannot be read.
+pub fn list_dir(dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
     names
 }
 
-/// By address. A device that cannot be read, such as one that is being removed, is left out.
+/// Lists all PCI functions by address. A device that cannot be read, such as one that is being removed, is left out.
 pub fn scan(root: &Path) -> io::Result<Vec<Function>> {
     let mut functions = Vec::new();
     for entry in if_present(fs::read_dir(device_dir(root, "")))?.into_iter().flatten() {
@@ -68,7 +71,7 @@ pub fn scan(root: &Path) -> io::Result<Vec<Function>> {
 
 impl Function {
     pub fn read(dir: &Path) -> Option<Self> {
-        let hex = |name| u32::from_str_radix(value(dir, name)?.trim_start_matches("0x"), 16).ok();
+        let hex = |name| u32::from_str_radix(read_value(dir, name)?.trim_start_matches("0x"), 16).ok();
         let id = format!("{:04x}:{:04x}", hex("vendor")?, hex("device")?);
         let class = hex("class")?;
         let dir = fs::canonicalize(dir).ok()?;
@@ -84,7 +87,7 @@ impl Function {
 
     /// Reads the ids by which the catalogue tells cards apart.
     pub fn identity(&self) -> PciIdentity {
-        let hex = |name| u16::from_str_radix(value(&self.dir, name)?.trim_start_matches("0x"), 16).ok();
+        let hex = |name| u16::from_str_radix(read_value(&self.dir, name)?.trim_start_matches("0x"), 16).ok();
         let subsystem = hex("subsystem_vendor").zip(hex("subsystem_device"));
         PciIdentity {
             id: self.id.clone(),
@@ -93,12 +96,12 @@ impl Function {
         }
     }
 
-    /// VGA, 3D, other display, and the accelerators that AMD's Instinct cards claim to be.
+    /// Whether the class is VGA, 3D, other display, or accelerator, which is the class of AMD's Instinct cards.
     pub fn has_gpu_class(&self) -> bool {
         matches!(self.class, 0x0300 | 0x0302 | 0x0380 | 0x1200)
     }
 
-    /// Only 0604: NVSwitches are 0680.
+    /// Only class 0604 counts as a bridge. NVSwitches have class 0680.
     pub fn is_bridge(&self) -> bool {
         self.class == 0x0604
     }
@@ -117,32 +120,33 @@ impl Function {
     }
 
     pub fn numa_node(&self) -> Option<u32> {
-        number(&self.dir, "numa_node")
+        read_number(&self.dir, "numa_node")
     }
 
-    /// The bridges above it, nearest first.
+    /// Lists the bridges above this function, nearest first.
     pub fn bridges(&self) -> Vec<Self> {
         self.dir.ancestors().skip(1).map_while(Self::read).collect()
     }
 
-    /// The first port of the outermost PCIe switch above it.
+    /// Returns the upstream port of the outermost PCIe switch above this function.
     pub fn switch(&self) -> Option<String> {
         let mut bridges = self.bridges();
         bridges.retain(|bridge| !NAVI_SWITCH.contains(&bridge.id.as_str()));
-        // A root port, then the switch's upstream and downstream ports.
-        (bridges.len() >= 3).then(|| bridges[bridges.len() - 2].address.clone())
+        // Below a switch there are at least three bridges: the switch's downstream and upstream ports, and a root port.
+        if bridges.len() >= 3 { Some(bridges[bridges.len() - 2].address.clone()) } else { None }
     }
 
-    /// The narrowest link on its way to the CPU, and the widest that the card can do.
+    /// Returns the width of the narrowest link on the way to the CPU, and the widest link that the card supports.
     pub fn link_widths(&self) -> Option<(u32, u32)> {
-        let width = |function: &Self, name| number(&function.dir, name).filter(|lanes| (1..=32).contains(lanes));
+        let width = |function: &Self, name| read_number(&function.dir, name).filter(|lanes| (1..=32).contains(lanes));
         let bridges = self.bridges();
         let edge = bridges.iter().find(|bridge| bridge.id == NAVI_SWITCH[0]).unwrap_or(self);
         let narrowest = bridges.iter().chain([self]).filter_map(|hop| width(hop, "current_link_width")).min();
         narrowest.zip(width(edge, "max_link_width"))
     }
 
-    /// The way to it from the root bus, without the bus numbers that change when other cards come and go.
+    /// Returns the path to this function from the root bus. It has no bus numbers, which change when other cards come
+    /// and go.
     pub fn place(&self) -> String {
         let hops: Vec<_> = [self.clone()].into_iter().chain(self.bridges()).collect();
         let root_bus = hops.last().and_then(|top| top.address.rsplit_once(':')).unwrap_or_default().0;
@@ -150,20 +154,23 @@ impl Function {
         [root_bus].into_iter().chain(devices).collect::<Vec<_>>().join("/")
     }
 
-    /// Only root reads beyond the first 64 bytes.
+    /// Reads the start of the config space. Only root can read beyond the first 64 bytes.
     pub fn config(&self, length: u64) -> Vec<u8> {
         let mut bytes = Vec::new();
         File::open(self.dir.join("config")).and_then(|file| file.take(length).read_to_end(&mut bytes)).ok();
         bytes
     }
 
-    /// The ids in sysfs are cached, and a virtual function's read as all ones in config space, so this reads further.
+    /// Whether the config space reads as all ones.
+    ///
+    /// The id files in sysfs are cached, and a virtual function's ids are all ones anyway, so this reads beyond the
+    /// ids.
     pub fn is_off_the_bus(&self) -> bool {
         let header = self.config(16);
         !header.is_empty() && header.iter().all(|byte| *byte == 0xff)
     }
 
-    /// From the PCIe capability "Device Serial Number".
+    /// Reads the PCIe capability "Device Serial Number".
     pub fn serial(&self) -> Option<String> {
         let config = self.config(4096);
         let word = |at: usize| Some(u32::from_le_bytes(*config.get(at..)?.first_chunk()?));
@@ -172,16 +179,17 @@ impl Function {
         let mut capabilities = std::iter::successors(Some(FIRST_EXTENDED_CAPABILITY), next).take(480);
         let at = capabilities.find(|at| word(*at).is_some_and(|header| header & 0xffff == SERIAL_NUMBER_CAPABILITY))?;
         let serial = u64::from(word(at + 8)?) << 32 | u64::from(word(at + 4)?);
-        (serial != 0 && serial != u64::MAX).then(|| format!("{serial:016x}"))
+        if serial == 0 || serial == u64::MAX { None } else { Some(format!("{serial:016x}")) }
     }
 
-    /// How many address bits its IOMMU translates, where that says so. Intel's do, in bits 16 to 21 of a register.
+    /// Returns how many address bits the function's IOMMU translates. Only Intel's IOMMUs tell, in bits 16 to 21 of a
+    /// register.
     pub fn iommu_address_bits(&self) -> Option<u32> {
-        let capabilities = u64::from_str_radix(&value(&self.dir, "iommu/intel-iommu/cap")?, 16).ok()?;
+        let capabilities = u64::from_str_radix(&read_value(&self.dir, "iommu/intel-iommu/cap")?, 16).ok()?;
         Some((capabilities >> 16 & 0x3f) as u32 + 1)
     }
 
-    /// The sum of its six BARs.
+    /// Returns the total size of the function's six BARs.
     pub fn bars_mib(&self) -> u64 {
         let size = |line: &str| {
             let mut numbers = line.split_whitespace().map(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16));
@@ -189,6 +197,6 @@ impl Function {
             let end = numbers.next()?.ok()?;
             end.checked_sub(start).filter(|size| *size > 0).map(|size| (size >> 20) + 1)
         };
-        value(&self.dir, "resource").unwrap_or_default().lines().take(6).filter_map(size).sum()
+        read_value(&self.dir, "resource").unwrap_or_default().lines().take(6).filter_map(size).sum()
     }
 }

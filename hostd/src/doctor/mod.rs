@@ -1,4 +1,7 @@
-//! Can this machine pass GPUs through? It changes nothing.
+//! `gpucloudd doctor`: checks whether a machine can pass its GPUs through, and says how to fix what is wrong.
+//!
+//! It changes nothing. The checks of the cards come from `gpu::survey`, so a host applies the same checks when it
+//! starts.
 
 mod bundle;
 mod setup;
@@ -23,6 +26,7 @@ pub struct Diagnosis {
     pub warnings: Vec<Finding>,
 }
 
+/// The result for one card.
 #[derive(Serialize)]
 pub struct Verdict {
     pub address: String,
@@ -32,7 +36,7 @@ pub struct Verdict {
     pub driver: Option<String>,
     pub usable: bool,
     pub slice: bool,
-    /// With its board's NVSwitches, on the board's first card.
+    /// The PCI functions that go to a VM with the card. A board's NVSwitches are listed with the board's first card.
     pub functions: Vec<String>,
     pub unit: String,
     pub numa_node: Option<u32>,
@@ -40,10 +44,10 @@ pub struct Verdict {
     pub warnings: Vec<Finding>,
 }
 
-/// Judges `copy`, which is a copy of /sys or a bundle, or else this machine.
+/// Checks `copy`, which is a copy of /sys or a bundle. Without `copy`, checks this machine.
 pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Diagnosis> {
     let target = Target::open(copy, catalogue, leeway)?;
-    let mut survey = Survey::of(&target.machine, &target.catalogue, target.leeway, &[], |_| {})?;
+    let mut survey = Survey::run(&target.machine, &target.catalogue, target.leeway, &[], |_| {})?;
     if let Some(setup) = &target.setup {
         setup.check(&mut survey);
     }
@@ -80,19 +84,19 @@ pub fn write_bundle(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway, 
 }
 
 impl Survey {
-    /// As the cloud shows them.
+    /// Lists all problems and warnings in the form in which the cloud shows them.
     pub(crate) fn findings(&self) -> Vec<host::Finding> {
-        let of_cards = self.cards.iter().map(|card| (card.address.as_str(), &card.problems, &card.warnings));
         let mut all = Vec::new();
-        for (gpu, problems, warnings) in [("", &self.problems, &self.warnings)].into_iter().chain(of_cards) {
-            let found =
-                problems.iter().map(|it| (true, it.clone())).chain(warnings.iter().map(|it| (false, it.clone())));
-            all.extend(found.map(|(is_problem, Finding { message, fix })| host::Finding {
-                gpu: gpu.to_owned(),
-                is_problem,
-                message,
-                fix,
-            }));
+        let mut add = |gpu: &str, is_problem: bool, findings: &[Finding]| {
+            for Finding { message, fix } in findings.iter().cloned() {
+                all.push(host::Finding { gpu: gpu.to_owned(), is_problem, message, fix });
+            }
+        };
+        add("", true, &self.problems);
+        add("", false, &self.warnings);
+        for card in &self.cards {
+            add(&card.address, true, &card.problems);
+            add(&card.address, false, &card.warnings);
         }
         all
     }

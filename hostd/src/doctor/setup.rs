@@ -1,4 +1,4 @@
-//! What running guests needs besides the cards: KVM, tools, locked memory and hugepages.
+//! Checks what running guests needs besides the cards: KVM, tools, locked memory and hugepages.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::gpu::survey::{Finding, Survey, finding};
 use crate::vmm::{Accel, cloud_hypervisor};
 use crate::{host_memory, sysfs};
 
-/// Each program comes with the Debian package that has it.
+/// A program, with the Debian package that has it.
 type RequiredTool = (&'static str, &'static str);
 const NEEDED: [RequiredTool; 3] = [("qemu-img", "qemu-utils"), ("ip", "iproute2"), ("nft", "nftables")];
 const QEMU: RequiredTool = ("qemu-system-x86_64", "qemu-system-x86");
@@ -49,11 +49,11 @@ impl HostSetup {
 
     pub fn check(&self, Survey { problems, warnings, .. }: &mut Survey) {
         problems.extend(self.kvm_obstacle.clone());
-        problems.extend(NEEDED.into_iter().filter_map(|tool| self.if_missing(tool)));
+        problems.extend(NEEDED.into_iter().filter_map(|tool| self.missing_tool_finding(tool)));
         if !self.has_cloud_hypervisor {
-            problems.extend(self.if_missing(QEMU));
+            problems.extend(self.missing_tool_finding(QEMU));
         }
-        warnings.extend(USEFUL.into_iter().filter_map(|tool| self.if_missing(tool)));
+        warnings.extend(USEFUL.into_iter().filter_map(|tool| self.missing_tool_finding(tool)));
 
         if let Some(limit_mib) = self.low_memlock_mib {
             problems.push(finding(
@@ -75,9 +75,11 @@ impl HostSetup {
         }
     }
 
-    fn if_missing(&self, (program, package): RequiredTool) -> Option<Finding> {
-        let install = format!("Install it: sudo apt-get install {package}");
-        self.missing_programs.contains(program).then(|| finding(format!("{program} is missing"), install))
+    fn missing_tool_finding(&self, (program, package): RequiredTool) -> Option<Finding> {
+        if !self.missing_programs.contains(program) {
+            return None;
+        }
+        Some(finding(format!("{program} is missing"), format!("Install it: sudo apt-get install {package}")))
     }
 }
 

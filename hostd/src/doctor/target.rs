@@ -1,4 +1,4 @@
-//! The machine that doctor judges: this one, a copy of /sys, or a bundle.
+//! Opens the machine that doctor checks: this machine, a copy of /sys, or a bundle.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ use crate::sysfs;
 
 pub struct Target {
     pub machine: SurveyedMachine,
-    /// A bare copy of /sys has none.
+    /// The machine's tools and limits. A bare copy of /sys does not tell them.
     pub setup: Option<HostSetup>,
     pub catalogue: Catalogue,
     pub leeway: Leeway,
@@ -23,7 +23,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// `copy` is a directory or a bundle. Without it, the subject is this machine.
+    /// `copy` is a copy of /sys or a bundle. Without it, the target is this machine.
     pub fn open(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Self> {
         let catalogue = catalogue.clone();
         let Some(copy) = copy else {

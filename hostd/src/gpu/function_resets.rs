@@ -8,17 +8,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::sysfs::value;
+use crate::sysfs::read_value;
 
 /// The file in sysfs that lists a function's kinds of reset. Linux has it from 5.15 on.
 pub const RESET_METHOD: &str = "reset_method";
 
 /// Whether the function needs a reset of its vendor's own, as cards with the vendor-reset module do.
 pub fn needs_vendor_reset(function: &Path) -> bool {
-    value(function, RESET_METHOD).is_some_and(|methods| methods.contains("device_specific"))
+    read_value(function, RESET_METHOD).is_some_and(|methods| methods.contains("device_specific"))
 }
 
-/// A function without the file keeps its resets, which costs time but does no harm.
+/// Turns a function's resets off. A function without the file keeps its resets, which costs time but does no harm.
 pub fn turn_off(function: &Path) {
     fs::write(function.join(RESET_METHOD), "\n").ok();
 }
@@ -32,7 +32,8 @@ pub fn restore(function: &Path, methods: &str) {
     fs::write(&file, methods).or_else(|_| fs::write(&file, "default")).ok();
 }
 
-/// Function resets stay off until this is dropped. A guest can then reset its card again, as a change of MIG mode needs.
+/// Keeps function resets off until it is dropped. A guest can then reset its card again, which a change of MIG mode
+/// needs.
 pub struct ResetsDisabled {
     previous_methods: Vec<(PathBuf, String)>,
 }
@@ -41,7 +42,7 @@ impl ResetsDisabled {
     pub fn of<'a>(functions: impl IntoIterator<Item = &'a PathBuf>) -> Self {
         let mut previous_methods = Vec::new();
         for function in functions {
-            previous_methods.extend(value(function, RESET_METHOD).map(|methods| (function.clone(), methods)));
+            previous_methods.extend(read_value(function, RESET_METHOD).map(|methods| (function.clone(), methods)));
             turn_off(function);
         }
         Self { previous_methods }

@@ -1,5 +1,8 @@
-//! GPUs: what the machine has (`survey`), which of them the host offers and in what condition (`cards`), and the
-//! child process that touches them (`worker`).
+//! The host's GPUs.
+//!
+//! - `survey` finds the machine's cards, and checks whether they can be passed through.
+//! - `cards` tracks the cards that the host offers, and cleans them between VMs.
+//! - `worker` is the child process that binds, resets and scrubs a card.
 
 pub(crate) mod cards;
 pub(crate) mod function_resets;
@@ -12,7 +15,7 @@ use gpucloud_api::v1::gpu::Kind;
 
 pub(crate) const MAX_GPUS_PER_HOST: u32 = 64;
 
-/// GPUs that are not real, each a unit of its own, with their models.
+/// Makes emulated or simulated GPUs, each with its model. Each such GPU is a unit of its own.
 pub(crate) fn make_fake_gpus(counted: &[(GpuModel, u32)], kind: Kind) -> impl Iterator<Item = (HostGpu, &GpuModel)> {
     let prefix = if kind == Kind::Emulated { "emu" } else { "sim" };
     let each = counted.iter().flat_map(|(model, count)| std::iter::repeat_n(model, *count as usize));

@@ -1,4 +1,5 @@
-//! Runs qemu-img and other tools on a tenant's disk: as a user with no rights, without a network, and with limits.
+//! Runs qemu-img and other tools on a tenant's disk. The tools run as a user with no rights, without a network, and
+//! with limits on their time, memory and output.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,43 +21,44 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::vmm::jail;
 
+/// The name of the raw copy of a disk, in the converter's directory.
 pub const RAW: &str = "raw";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
-/// How `qemu-img check` ends when a file is sound but for wasted space.
+/// The exit code of `qemu-img check` for a file that is sound except for wasted space.
 const ONLY_LEAKS: i32 = 3;
 const MAX_MESSAGE_BYTES: u64 = 4096;
 pub const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 const MEMORY_LIMIT_BYTES: u64 = 2 << 30;
 
 pub struct Converter<'a> {
-    /// The user can write to nothing in it but its output.
+    /// The working directory. The user can write only to the output files that are created for it there.
     pub directory: &'a Path,
-    /// `None` where the daemon has no other to give.
+    /// The user who runs the tools. It is `None` if the daemon cannot change users.
     pub user: Option<u32>,
     pub free_bytes: u64,
 }
 
 impl Converter<'_> {
-    /// Into a qcow2 file that stands alone.
+    /// Converts `source` into a qcow2 file that has no backing file, and returns that file's path.
     pub async fn flatten(&self, source: &str, format: &str) -> Result<PathBuf> {
-        // A conversion reads zeros where a file has been cut short.
+        // Check the file first, because a conversion silently reads zeros where a file has been cut short.
         if format == "qcow2" {
-            self.run(&["check", "-q", "-U", "-f", format, source], "flat").await?;
+            self.run_into_file(&["check", "-q", "-U", "-f", format, source], "flat").await?;
         }
-        // Without -U it would hold a lock, and a VM that started meanwhile would fail.
-        self.run(&["convert", "-U", "-f", format, "-O", "qcow2", source, "flat"], "flat").await
+        // Without -U, qemu-img would lock the disk, and a VM that started meanwhile would fail.
+        self.run_into_file(&["convert", "-U", "-f", format, "-O", "qcow2", source, "flat"], "flat").await
     }
 
     pub async fn first_sector(&self) -> Result<Vec<u8>> {
         let arguments = ["dd", "-f", "qcow2", "-O", "raw", "bs=512", "count=1", "if=flat", "of=sector"];
-        Ok(fs::read(self.run(&arguments, "sector").await?)?)
+        Ok(fs::read(self.run_into_file(&arguments, "sector").await?)?)
     }
 
-    /// Copies a qcow2 disk into the sparse file [`RAW`], which stays the user's to change.
+    /// Copies a qcow2 disk into the sparse file [`RAW`], which the user may go on changing.
     pub async fn unpack(&self, source: &str) -> Result<()> {
-        self.run(&["check", "-q", "-U", "-f", "qcow2", source], "flat").await?;
+        self.run_into_file(&["check", "-q", "-U", "-f", "qcow2", source], "flat").await?;
         self.create_output(RAW)?;
-        // A limit on its length would count the holes too.
+        // The file's length is not limited, since such a limit would count the holes too.
         self.qemu_img(&["convert", "-U", "-f", "qcow2", "-O", "raw", source, RAW], None).await
     }
 
@@ -67,7 +69,7 @@ impl Converter<'_> {
         Ok(output)
     }
 
-    async fn run(&self, arguments: &[&str], output: &str) -> Result<PathBuf> {
+    async fn run_into_file(&self, arguments: &[&str], output: &str) -> Result<PathBuf> {
         let output = self.create_output(output)?;
         self.qemu_img(arguments, Some(self.free_bytes.min(u64::from(MAX_IMAGE_MIB) << 20))).await?;
         let root = self.user.map(|_| 0);
@@ -75,28 +77,35 @@ impl Converter<'_> {
         Ok(output)
     }
 
-    async fn qemu_img(&self, arguments: &[&str], most_bytes: Option<u64>) -> Result<()> {
+    async fn qemu_img(&self, arguments: &[&str], max_file_bytes: Option<u64>) -> Result<()> {
         let Output { status, stderr, .. } =
-            self.run_confined(&require_program("qemu-img", "qemu-utils")?, arguments, most_bytes).await?;
-        let said = printable(&String::from_utf8_lossy(&stderr));
-        let is_too_large = status.signal() == Some(libc::SIGXFSZ) || said.contains("File too large");
-        match most_bytes {
+            self.run_confined(&require_program("qemu-img", "qemu-utils")?, arguments, max_file_bytes).await?;
+        let messages = printable(&String::from_utf8_lossy(&stderr));
+        let is_too_large = status.signal() == Some(libc::SIGXFSZ) || messages.contains("File too large");
+        match max_file_bytes {
             _ if matches!(status.code(), Some(0 | ONLY_LEAKS)) => Ok(()),
-            Some(most_bytes) if is_too_large => Err(invalid!(
+            Some(max_file_bytes) if is_too_large => Err(invalid!(
                 "the disk holds more than {}, which is all that an image may take here",
-                format_mib(whole_mib(most_bytes))
+                format_mib(whole_mib(max_file_bytes))
             ))?,
-            _ => Err(invalid!("the disk is damaged or cut short: {}", said.lines().next().unwrap_or_default()))?,
+            _ => Err(invalid!("the disk is damaged or cut short: {}", messages.lines().next().unwrap_or_default()))?,
         }
     }
 
-    /// Runs a program that reads the tenant's bytes. No file that it writes can be longer than `most_bytes`.
-    pub async fn run_confined(&self, program: &Path, arguments: &[&str], most_bytes: Option<u64>) -> Result<Output> {
+    /// Runs a program that reads the tenant's bytes. No file that it writes can be longer than `max_file_bytes`.
+    pub async fn run_confined(
+        &self,
+        program: &Path,
+        arguments: &[&str],
+        max_file_bytes: Option<u64>,
+    ) -> Result<Output> {
         let user = self.user;
         let confine = move || -> io::Result<()> {
-            for (resource, limit) in
-                [(Resource::Fsize, most_bytes), (Resource::Data, Some(MEMORY_LIMIT_BYTES)), (Resource::Core, Some(0))]
-            {
+            for (resource, limit) in [
+                (Resource::Fsize, max_file_bytes),
+                (Resource::Data, Some(MEMORY_LIMIT_BYTES)),
+                (Resource::Core, Some(0)),
+            ] {
                 if limit.is_some() {
                     setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
                 }
@@ -116,13 +125,14 @@ impl Converter<'_> {
         let stdout = first_bytes(child.stdout.take().expect("it is piped"), MAX_OUTPUT_BYTES);
         let stderr = first_bytes(child.stderr.take().expect("it is piped"), MAX_MESSAGE_BYTES);
         let finish = async { tokio::try_join!(stdout, stderr, child.wait()) };
-        let late = |_| invalid!("the disk was not converted within {}", format_duration(TIME_LIMIT));
-        let (stdout, stderr, status) = tokio::time::timeout(TIME_LIMIT, finish).await.map_err(late)??;
+        let timed_out = |_| invalid!("the disk was not converted within {}", format_duration(TIME_LIMIT));
+        let (stdout, stderr, status) = tokio::time::timeout(TIME_LIMIT, finish).await.map_err(timed_out)??;
         Ok(Output { status, stdout, stderr })
     }
 }
 
-/// Reads a pipe to its end, and keeps only the beginning. A damaged disk can cause a line for each of its blocks.
+/// Reads a pipe to its end, but keeps only the first `limit` bytes. A damaged disk can cause a line of output for each
+/// of its blocks.
 async fn first_bytes(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     (&mut pipe).take(limit).read_to_end(&mut bytes).await?;

@@ -1,4 +1,4 @@
-//! Takes credentials out of the copy of a VM's disk, before that becomes an image for the whole tenant.
+//! Removes credentials from the copy of a VM's disk, before that copy becomes an image for the whole tenant.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use super::convert::Converter;
 use super::ext4::{Entry, FileSystem};
 
-/// In each user's home. A name may have one `*`. docs/images.md describes these.
+/// The files that are removed from each user's home. Each part of a path may have one `*`. docs/images.md describes
+/// them.
 const IN_HOMES: &[&str] = &[
     ".*_history",
     ".aws/*/cache/*",
@@ -48,9 +49,9 @@ const IN_HOMES: &[&str] = &[
     ".terraformrc",
     ".vault-token",
 ];
-/// These match a pattern above, and hold no secret.
+/// Paths with these endings match a pattern above, but hold no secret.
 const HARMLESS: [&str; 3] = [".ssh/config", ".ssh/known_hosts", ".pub"];
-/// The VM's user data, and its credentials as part of a Kubernetes cluster.
+/// The files outside homes that are removed: the VM's user data, and its credentials as part of a Kubernetes cluster.
 const ELSEWHERE: [&str; 7] = [
     "etc/kubernetes/*.conf",
     "var/lib/cloud/instances/*/*.pkl",
@@ -71,8 +72,9 @@ fn matches(pattern: &str, name: &str) -> bool {
     }
 }
 
-/// What an entry of `directory` leads to, through any symbolic links. People often link to their dotfiles.
-async fn follow(files: &mut FileSystem<'_>, mut directory: Entry, mut entry: Entry) -> Result<Option<Entry>> {
+/// Resolves an entry of `directory` through any symbolic links, because people often link to their dotfiles. Returns
+/// `None` for a broken link.
+async fn resolve_links(files: &mut FileSystem<'_>, mut directory: Entry, mut entry: Entry) -> Result<Option<Entry>> {
     let mut names_left: Vec<String> = Vec::new();
     let mut links = 0;
     loop {
@@ -97,14 +99,14 @@ async fn follow(files: &mut FileSystem<'_>, mut directory: Entry, mut entry: Ent
     }
 }
 
-/// The regular files that match a pattern, each with its path and its inode.
-async fn find(files: &mut FileSystem<'_>, pattern: &str) -> Result<Vec<(String, u32)>> {
+/// Finds the regular files that match a pattern. Returns the path and the inode of each.
+async fn find_files(files: &mut FileSystem<'_>, pattern: &str) -> Result<Vec<(String, u32)>> {
     let mut found = vec![(String::new(), Entry::root())];
     for part in pattern.split('/') {
         for (path, directory) in std::mem::take(&mut found).into_iter().filter(|(_, entry)| entry.is(libc::S_IFDIR)) {
             for entry in files.list(&directory).await?.into_iter().filter(|entry| matches(part, &entry.name)) {
                 let path = format!("{path}/{}", entry.name);
-                found.extend(follow(files, directory.clone(), entry).await?.map(|target| (path, target)));
+                found.extend(resolve_links(files, directory.clone(), entry).await?.map(|target| (path, target)));
             }
         }
     }
@@ -121,14 +123,14 @@ pub async fn remove_from(converter: &Converter<'_>) -> Result<Vec<String>> {
     let mut has_root = false;
     for mut files in FileSystem::all_on(converter).await? {
         files.repair().await?;
-        let is_root = !find(&mut files, "etc/passwd").await?.is_empty();
+        let is_root = !find_files(&mut files, "etc/passwd").await?.is_empty();
         has_root |= is_root;
         // Any other partition may be the one for /home.
         let homes: &[&str] = if is_root { &["root", "home/*"] } else { &["*"] };
         let in_homes = homes.iter().flat_map(|home| IN_HOMES.iter().map(move |file| format!("{home}/{file}")));
         let mut found = BTreeMap::new();
         for pattern in Vec::from_iter(in_homes.chain(ELSEWHERE.map(String::from))) {
-            found.extend(find(&mut files, &pattern).await?);
+            found.extend(find_files(&mut files, &pattern).await?);
         }
         found.retain(|path, _| !HARMLESS.iter().any(|end| path.ends_with(end)));
         files.delete_and_wipe(found.values().copied().collect()).await?;

@@ -1,7 +1,8 @@
-//! Fetches images ahead of need, and collects the blobs that nothing needs.
+//! Deletes the image parts, or blobs, that nothing needs any more.
 //!
-//! One that the cloud has discarded goes at once. One that the cloud merely does not know, as after a restore, waits
-//! for a week beside a mark. One that a disk stands on stays.
+//! A blob that the cloud has discarded is deleted at once. A blob that the cloud merely does not know, as after a
+//! restore from a backup, gets a marker file and is deleted a week later. A blob that a VM's disk depends on always
+//! stays.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,90 +11,57 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpucloud_api::link::Stock;
-use gpucloud_common::files::{self, if_present};
-use prost::Message;
-use tokio::time::{sleep, timeout};
+use gpucloud_common::files::if_present;
+use tokio::time::timeout;
 
 use super::ImageStore;
 use crate::command::blocking;
 use crate::data_dir::{DataDir, list_names};
 use crate::records::VmRecord;
 
-/// What was last to be fetched ahead, for the scrubs that come before a link.
-const AHEAD_FILE: &str = "ahead";
-/// The extensions of marks, and for how long each keeps its blob. An upload's ticket is good for half of that.
-pub(super) const UNCLAIMED: (&str, Duration) = ("unclaimed", Duration::from_secs(2 * 3600));
-const UNKNOWN: (&str, Duration) = ("unknown", Duration::from_secs(7 * 86_400));
-const FETCH_PAUSE: Duration = Duration::from_secs(60);
+/// A kind of marker file. The file is named after its blob, and keeps that blob for a while.
+pub(super) struct Marker {
+    pub extension: &'static str,
+    lifetime: Duration,
+}
+
+/// Marks an upload that no image names yet. An upload's ticket is valid for half of this time.
+pub(super) const UNCLAIMED: Marker = Marker { extension: "unclaimed", lifetime: Duration::from_secs(2 * 3600) };
+/// Marks a blob that the cloud does not know.
+const UNKNOWN: Marker = Marker { extension: "unknown", lifetime: Duration::from_secs(7 * 86_400) };
 const COLLECT_INTERVAL: Duration = Duration::from_secs(10);
 
+impl Marker {
+    /// Returns `None` if the blob has no marker of this kind.
+    fn has_expired(&self, blob: &Path) -> Option<bool> {
+        Some(age(&blob.with_extension(self.extension))? > self.lifetime)
+    }
+}
+
 impl ImageStore {
-    pub fn set_plan(&self, stock: Stock) {
-        self.stock.send_replace(Some(stock));
-    }
-
-    /// The images that the cloud last told this host to have or to build, even before a restart.
-    pub(super) fn saved_image_plan(&self) -> Stock {
-        Stock::decode(fs::read(self.data_dir.image(AHEAD_FILE)).unwrap_or_default().as_slice()).unwrap_or_default()
-    }
-
     /// Never returns.
-    pub async fn run_background_tasks(&self) {
-        tokio::join!(self.fetch_ahead(), self.keep_collecting());
-    }
-
-    async fn fetch_ahead(&self) {
-        let mut stock = self.stock.subscribe();
-        let ahead_in = |stock: &Option<Stock>| {
-            let Stock { ahead, buildable, .. } = stock.clone()?;
-            Some(Stock { ahead, buildable, ..Stock::default() })
-        };
-        loop {
-            let ahead = ahead_in(&stock.borrow());
-            let fetch = async {
-                if let Some(ahead) = &ahead {
-                    let path = self.data_dir.image(AHEAD_FILE);
-                    let bytes = ahead.encode_to_vec();
-                    warn_if_failed(blocking(move || Ok(files::write_private(&path, bytes)?)).await);
-                }
-                loop {
-                    for image in ahead.iter().flat_map(|stock| &stock.ahead).filter(|image| !self.has(image)) {
-                        warn_if_failed(self.pin(image).await.map(drop));
-                    }
-                    sleep(FETCH_PAUSE).await;
-                }
-            };
-            tokio::select! {
-                _ = fetch => {}
-                () = async { stock.wait_for(|now| ahead_in(now) != ahead).await.ok(); } => {}
-            }
-        }
-    }
-
-    async fn keep_collecting(&self) {
-        let mut changes = self.stock.subscribe();
+    pub(super) async fn run_gc_loop(&self) {
+        let mut changes = self.plan.subscribe();
         loop {
             timeout(COLLECT_INTERVAL, changes.changed()).await.ok();
-            let stock = changes.borrow_and_update().clone();
+            let Some(plan) = changes.borrow_and_update().clone() else { continue };
+            // Skip this pass if a launch is using a blob that no record names yet.
+            let Ok(_exclusive) = self.in_use.try_write() else { continue };
             let data_dir = self.data_dir.clone();
-            if let (Some(stock), Ok(_alone)) = (stock, self.in_use.try_write()) {
-                warn_if_failed(blocking(move || collect(&data_dir, &stock)).await);
+            if let Err(error) = blocking(move || collect_garbage(&data_dir, &plan)).await {
+                tracing::warn!("cannot delete unused images: {error:#}");
             }
         }
     }
 }
 
-fn warn_if_failed(result: Result<()>) {
-    if let Err(error) = result {
-        tracing::warn!("{error:#}");
-    }
-}
-
-/// By disks, and by those on their way here. A record that cannot be read stops the collection.
-fn pinned(data_dir: &DataDir) -> Result<BTreeSet<String>> {
+/// Lists the blobs that VMs' disks depend on, including disks that are moving here.
+///
+/// It fails if a record cannot be read, which stops the collection.
+fn pinned_digests(data_dir: &DataDir) -> Result<BTreeSet<String>> {
     let incoming = data_dir.incoming("");
     let mut digests = BTreeSet::new();
-    // In the order in which a disk passes them.
+    // The directories are read in the order in which a moving disk passes through them, so that no disk is missed.
     let mut directories: Vec<PathBuf> = list_names(&incoming)?.iter().map(|name| incoming.join(name)).collect();
     directories.extend(list_names(&incoming)?.iter().map(|name| data_dir.dir_of(name)));
     directories.extend(data_dir.vm_ids()?.iter().map(|id| data_dir.dir_of(id.as_str())));
@@ -107,32 +75,46 @@ fn age(path: &Path) -> Option<Duration> {
     Some(path.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default())
 }
 
-fn collect(data_dir: &DataDir, stock: &Stock) -> Result<()> {
-    let (kept, others): (Vec<_>, Vec<_>) = data_dir.image_digests().into_iter().partition(|it| stock.keep.contains(it));
-    let pinned = if others.is_empty() { BTreeSet::new() } else { pinned(data_dir)? };
-    let unmark = |blob: &Path| {
-        [UNCLAIMED, UNKNOWN]
-            .iter()
-            .try_for_each(|(mark, _)| if_present(fs::remove_file(blob.with_extension(mark))).map(drop))
-    };
+fn remove_markers(blob: &Path) -> Result<()> {
+    for marker in [UNCLAIMED, UNKNOWN] {
+        if_present(fs::remove_file(blob.with_extension(marker.extension)))?;
+    }
+    Ok(())
+}
+
+fn collect_garbage(data_dir: &DataDir, plan: &Stock) -> Result<()> {
+    let (kept, others): (Vec<_>, Vec<_>) =
+        data_dir.image_digests().into_iter().partition(|digest| plan.keep.contains(digest));
+    let pinned = if others.is_empty() { BTreeSet::new() } else { pinned_digests(data_dir)? };
     for digest in kept.iter().chain(&pinned) {
-        unmark(&data_dir.image(digest))?;
+        remove_markers(&data_dir.image(digest))?;
     }
     for digest in others.iter().filter(|digest| !pinned.contains(*digest)) {
         let blob = data_dir.image(digest);
-        let is_over = |(mark, limit): (&str, Duration)| age(&blob.with_extension(mark)).map(|age| age > limit);
-        match is_over(UNCLAIMED).or(stock.discard.contains(digest).then_some(true)).or(is_over(UNKNOWN)) {
-            None => drop(File::create(blob.with_extension(UNKNOWN.0))?),
-            Some(false) => {}
-            Some(true) => {
-                tracing::info!("collecting {digest}");
-                fs::remove_file(&blob).and_then(|()| unmark(&blob))?;
-            }
+        let must_delete = if let Some(has_expired) = UNCLAIMED.has_expired(&blob) {
+            has_expired
+        } else if plan.discard.contains(digest) {
+            true
+        } else if let Some(has_expired) = UNKNOWN.has_expired(&blob) {
+            has_expired
+        } else {
+            File::create(blob.with_extension(UNKNOWN.extension))?;
+            false
+        };
+        if must_delete {
+            tracing::info!("collecting {digest}");
+            fs::remove_file(&blob)?;
+            remove_markers(&blob)?;
         }
     }
-    let halves = list_names(&data_dir.image(""))?.into_iter().filter(|name| name.ends_with(".part"));
-    let mut abandoned = halves.map(|name| data_dir.image(&name)).filter(|path| age(path) > Some(UNKNOWN.1));
-    Ok(abandoned.try_for_each(fs::remove_file)?)
+    // A partial fetch that nothing has resumed for a week is abandoned.
+    for name in list_names(&data_dir.image(""))? {
+        let path = data_dir.image(&name);
+        if name.ends_with(".part") && age(&path) > Some(UNKNOWN.lifetime) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -151,7 +133,7 @@ mod tests {
         for digest in [&kept, &discarded, &under_a_disk, &unknown, &uploaded] {
             fs::write(data_dir.image(digest), "").unwrap();
         }
-        fs::write(data_dir.image(&uploaded).with_extension(UNCLAIMED.0), "").unwrap();
+        fs::write(data_dir.image(&uploaded).with_extension(UNCLAIMED.extension), "").unwrap();
         let dir = data_dir.vm_dir(&"vm_00000000000000aa".into());
         fs::create_dir(dir.path()).unwrap();
         let image = Some(PinnedImage { root: under_a_disk.clone(), ..PinnedImage::default() });
@@ -163,7 +145,7 @@ mod tests {
                 let then = SystemTime::now() - Duration::from_secs(hours * 3600);
                 File::open(data_dir.image(&name)).unwrap().set_modified(then).unwrap();
             }
-            collect(&data_dir, &stock).unwrap();
+            collect_garbage(&data_dir, &stock).unwrap();
             data_dir.image_digests().iter().map(|digest| &digest[..1]).collect::<String>()
         };
         assert_eq!([0, 3, 167, 169].map(left_after), ["1345", "134", "134", "13"]);

@@ -1,4 +1,6 @@
-//! What the first bytes of an uploaded disk say of it. They are a tenant's, and no other program has seen them yet.
+//! Checks the first bytes of an uploaded disk: its format, its size, and how it boots.
+//!
+//! The bytes are a tenant's, and are checked here before any other program reads them.
 
 use gpucloud_api::images::whole_mib;
 use gpucloud_api::v1::manifest::Firmware;
@@ -12,7 +14,7 @@ const QCOW2_MAGIC: &[u8] = b"QFI\xfb";
 const MAX_DISK_MIB: u32 = GIB * GIB;
 const UNPACK: &str = "unpack it first";
 const CONVERT: &str = "convert it with `qemu-img convert -O qcow2`";
-/// Each with the offset of its signature.
+/// Formats that are refused. Each row has a signature's offset, the signature, the format's name, and advice.
 const OTHER_FORMATS: [(usize, &[u8], &str, &str); 12] = [
     (0, b"\xfd7zXZ", "compressed with xz", UNPACK),
     (0, b"\x1f\x8b", "compressed with gzip", UNPACK),
@@ -28,7 +30,7 @@ const OTHER_FORMATS: [(usize, &[u8], &str, &str); 12] = [
     (0x8001, b"CD001", "an ISO", "use the distribution's cloud image"),
 ];
 
-/// The size of the disk in a qcow2 file, or `None` for a raw disk.
+/// Returns the virtual size of a qcow2 file, or `None` for a raw disk. Any other file is refused.
 pub fn qcow2_mib(head: &[u8]) -> Result<Option<u32>, Invalid> {
     if !head.starts_with(QCOW2_MAGIC) {
         let has = |offset: usize, signature| head.get(offset..).is_some_and(|rest| rest.starts_with(signature));
@@ -37,28 +39,34 @@ pub fn qcow2_mib(head: &[u8]) -> Result<Option<u32>, Invalid> {
         }
         return firmware(head, u32::MAX).map(|_| None);
     }
-    let header = head.first_chunk::<80>().ok_or_else(|| invalid!("the qcow2 file is cut short"))?;
+    let header = head.first_chunk::<80>().ok_or_else(|| invalid!("the qcow2 file is cut short; download it again"))?;
+    // The header has the version at byte 4, a backing file's offset at 8, the size at 24, the encryption method at 32,
+    // and the incompatible features at 72.
     let number =
         |at: usize, bytes: usize| header[at..at + bytes].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
     let version = number(4, 4);
     let mib = whole_mib(number(24, 8));
-    let fault = match () {
-        () if !(2..=3).contains(&version) => format!("is of version {version}; {CONVERT}"),
-        () if number(8, 8) != 0 => format!("has a backing file; {CONVERT}"),
-        () if version == 3 && number(72, 8) & EXTERNAL_DATA_FILE != 0 => {
-            format!("has an external data file; {CONVERT}")
-        }
-        () if number(32, 4) != 0 => "is encrypted".to_owned(),
-        () if !(1..=MAX_DISK_MIB).contains(&mib) => format!("must hold a disk of at most {}", format_mib(MAX_DISK_MIB)),
-        () => return Ok(Some(mib)),
+    let fault = if !(2..=3).contains(&version) {
+        format!("is of version {version}; {CONVERT}")
+    } else if number(8, 8) != 0 {
+        format!("has a backing file; {CONVERT}")
+    } else if version == 3 && number(72, 8) & EXTERNAL_DATA_FILE != 0 {
+        format!("has an external data file; {CONVERT}")
+    } else if number(32, 4) != 0 {
+        "is encrypted; upload a decrypted copy".to_owned()
+    } else if !(1..=MAX_DISK_MIB).contains(&mib) {
+        format!("must hold a disk of at most {}", format_mib(MAX_DISK_MIB))
+    } else {
+        return Ok(Some(mib));
     };
     Err(invalid!("the qcow2 file {fault}"))
 }
 
-/// By the disk's first sector: one with code in it boots through a BIOS.
+/// Tells from a disk's first sector how the disk boots. A sector with code in it boots through a BIOS, and any other
+/// through UEFI.
 pub fn firmware(sector: &[u8], disk_mib: u32) -> Result<Firmware, Invalid> {
     let number = |at: usize| u64::from(u32::from_le_bytes([0, 1, 2, 3].map(|byte| sector[at + byte])));
-    // GPT's stand-in for its partitions may claim the largest size that there is.
+    // Skip GPT's protective entry, which may claim the largest possible size.
     let partitions = || [454, 470, 486, 502].into_iter().filter(|at| number(at + 4) != u64::from(u32::MAX));
     match sector.get(510..512) {
         Some([0x55, 0xaa]) if partitions().any(|at| whole_mib((number(at) + number(at + 4)) * 512) > disk_mib) => {

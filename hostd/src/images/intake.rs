@@ -1,4 +1,6 @@
-//! New blobs from tenants: uploads, and copies of a VM's disk. Each answers with one [`Intake`].
+//! Makes new image parts from tenants' data: from uploads, and from copies of a VM's disk.
+//!
+//! Each request is answered with one [`Intake`] message, which describes the new parts or the error.
 
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
@@ -7,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpucloud_api::link::{Blob, Image, Intake};
 use gpucloud_api::v1::upload_header::Kind;
 use gpucloud_api::v1::{Manifest, Strings, UploadHeader};
@@ -23,23 +25,28 @@ use super::credentials;
 use super::gc::UNCLAIMED;
 use super::inspect::{self, HEAD_BYTES};
 use crate::command::blocking;
-use crate::data_dir::{DISK, DataDir, checked_size, image_part_path, list_names};
+use crate::data_dir::{DISK, DataDir, VmDir, checked_size, image_part_path, list_names};
 use crate::records::VmRecord;
 use crate::streams::Duplex;
 use crate::vmm::jail;
 
+/// The prefix of this module's working directories in `incoming/`.
 const PREFIX: &str = "intake-";
-/// The user after those of VMMs.
+/// The user who runs the tools on a tenant's disk. Its id comes just after those of the VMMs.
 const CONVERTER: u32 = jail::FIRST_USER + jail::USERS;
 const PIECE_BYTES: usize = 1 << 20;
-/// For each piece, so an upload as a whole has a limit too.
+/// The time allowed for each piece of an upload, which also limits the upload as a whole.
 const TIMEOUT: Duration = Duration::from_secs(60);
-const FULL: &str = "the host that was to keep it has no room";
+const NO_ROOM: &str = "the host that was to keep it has no room; an operator must free some disk space there";
 
-/// Removes what an earlier daemon left half done.
+/// Removes the working directories that an earlier daemon left.
 pub fn clean_up(data_dir: &DataDir) -> Result<()> {
-    let mut left = list_names(&data_dir.incoming(""))?.into_iter().filter(|name| name.starts_with(PREFIX));
-    Ok(left.try_for_each(|name| fs::remove_dir_all(data_dir.incoming(&name)))?)
+    for name in list_names(&data_dir.incoming(""))? {
+        if name.starts_with(PREFIX) {
+            fs::remove_dir_all(data_dir.incoming(&name))?;
+        }
+    }
+    Ok(())
 }
 
 /// Turns uploads and VMs' disks into image parts in the data directory.
@@ -74,6 +81,7 @@ impl ImageIntake {
     }
 }
 
+/// Sends the result of `work`. The work is cancelled if the controller stops listening.
 async fn send_outcome(outbox: mpsc::Sender<Vec<u8>>, work: impl Future<Output = Result<Intake>>) {
     let intake = tokio::select! {
         () = outbox.closed() => return,
@@ -86,19 +94,21 @@ async fn send_outcome(outbox: mpsc::Sender<Vec<u8>>, work: impl Future<Output = 
     outbox.send(intake.encode_to_vec()).await.ok();
 }
 
-/// Its parent keeps other users out.
+/// Creates a working directory that the converter's user can read. Its private parent keeps other users out.
 fn create_work_dir(data_dir: &DataDir) -> Result<TempDir> {
     let directory = tempfile::Builder::new().prefix(PREFIX).tempdir_in(data_dir.incoming(""))?;
-    make_world_readable(directory.path()).map(|()| directory)
+    make_world_readable(directory.path())?;
+    Ok(directory)
 }
 
 pub(super) fn make_world_readable(path: &Path) -> Result<()> {
     Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
 }
 
-async fn receive(host: &ImageIntake, header: &UploadHeader, bytes: &mut DuplexStream) -> Result<Image> {
-    let data_dir = &host.data_dir;
-    ensure!(header.check()? < data_dir.free_bytes()?, FULL);
+/// Receives an upload's files, converts a disk to qcow2, and stores the results.
+async fn receive(intake: &ImageIntake, header: &UploadHeader, bytes: &mut DuplexStream) -> Result<Image> {
+    let data_dir = &intake.data_dir;
+    ensure!(header.check()? < data_dir.free_bytes()?, NO_ROOM);
     let work = create_work_dir(data_dir)?;
     let mut files = Vec::new();
     for (index, length) in header.lengths.iter().enumerate() {
@@ -107,12 +117,13 @@ async fn receive(host: &ImageIntake, header: &UploadHeader, bytes: &mut DuplexSt
         files.push(path);
     }
     if header.kind() == Kind::Workdir {
-        // After the archive's end. No two jobs then share a blob, which the first to end would discard.
+        // Random bytes after the archive's end make each blob unique. Two jobs must not share a blob, because the first
+        // job to end would discard it.
         File::options().append(true).open(&files[0])?.write_all(&gpucloud_common::ids::random::<512>())?;
     }
     let mut image = Image::default();
     if header.kind() == Kind::Disk {
-        let user = host.has_jails.then_some(CONVERTER);
+        let user = intake.has_jails.then_some(CONVERTER);
         let converter = Converter { directory: work.path(), user, free_bytes: data_dir.free_bytes()? };
         let format = if qcow2_mib(&files[0])?.is_some() { "qcow2" } else { "raw" };
         files[0] = converter.flatten("0", format).await?;
@@ -138,14 +149,21 @@ async fn receive_file(
     for offset in (0..length).step_by(PIECE_BYTES) {
         let mut piece = vec![0; (length - offset).min(PIECE_BYTES as u64) as usize];
         let read = timeout(TIMEOUT, bytes.read_exact(&mut piece)).await;
-        read.map_err(|_| invalid!("the upload has stalled"))?.map_err(|_| invalid!("the upload ended early"))?;
+        read.map_err(|_| invalid!("the upload has stalled; check the connection and try again"))?
+            .map_err(|_| invalid!("the upload ended early; try again"))?;
         if is_disk && offset == 0 {
             inspect::qcow2_mib(&piece)?;
         }
-        ensure!(data_dir.free_bytes()? > 0, FULL);
+        ensure!(data_dir.free_bytes()? > 0, NO_ROOM);
         let file = file.clone();
-        blocking(move || Ok(if piece == vec![0; piece.len()] { Ok(()) } else { file.write_all_at(&piece, offset) }?))
-            .await?;
+        let write = move || {
+            // A piece of zeros stays a hole.
+            if piece != vec![0; piece.len()] {
+                file.write_all_at(&piece, offset)?;
+            }
+            Ok(())
+        };
+        blocking(write).await?;
     }
     make_world_readable(path)
 }
@@ -156,33 +174,33 @@ fn qcow2_mib(path: &Path) -> Result<Option<u32>> {
     Ok(inspect::qcow2_mib(&head)?)
 }
 
-async fn copy_disk(host: &ImageIntake, vm_id: &str, keeps_credentials: bool) -> Result<Intake> {
-    let data_dir = &host.data_dir;
-    let dir = host.data_dir.vm_dir(&vm_id.into());
+/// Flattens a stopped VM's disk and its base into a new root disk. Credentials are left out unless they are to be kept.
+async fn copy_disk(intake: &ImageIntake, vm_id: &str, keeps_credentials: bool) -> Result<Intake> {
+    let data_dir = &intake.data_dir;
+    let dir = intake.data_dir.vm_dir(&vm_id.into());
     let record = VmRecord::load(&dir)?;
     let disk = dir.file(DISK);
-    let pinned = record.image.filter(|_| disk.exists()).context("the VM has never booted")?;
-    ensure!(record.active.is_none(), "the VM still runs");
+    let pinned = match record.image {
+        Some(pinned) if disk.exists() => pinned,
+        _ => bail!("the VM has never booted, so it has no disk to copy"),
+    };
+    ensure!(record.active.is_none(), "the VM still runs; stop it first");
     let base = image_part_path(&pinned.root);
     let before = disk.metadata()?;
     checked_size(&disk, &base)?;
 
-    // Laid out as the host's directory is, so that the disk finds its base and nothing else.
     let work = create_work_dir(data_dir)?;
-    let home = work.path().join("vms/vm");
-    for directory in ["images", "vms", "vms/vm"].map(|name| work.path().join(name)) {
-        fs::create_dir(&directory).map_err(Into::into).and_then(|()| make_world_readable(&directory))?;
-    }
-    [DISK, &base].iter().try_for_each(|name| fs::hard_link(dir.file(name), home.join(name)))?;
-    // Its last VMM's user has it, unless it has come from another host since.
-    let user = host.has_jails.then_some(if before.uid() == 0 { CONVERTER } else { before.uid() });
+    let home = link_disk_and_base(&dir, &base, work.path())?;
+    // The disk belongs to the user of its last VMM, and the tools run as that user. A disk that has since come from
+    // another host belongs to root, and is given to the converter's user.
+    let user = intake.has_jails.then_some(if before.uid() == 0 { CONVERTER } else { before.uid() });
     std::os::unix::fs::chown(&disk, user.filter(|user| *user == CONVERTER), None)?;
     let converter = || anyhow::Ok(Converter { directory: &home, user, free_bytes: data_dir.free_bytes()? });
     let (flat, left_out) = if keeps_credentials {
         (converter()?.flatten(DISK, "qcow2").await?, None)
     } else {
         let written_bytes = (before.blocks() + dir.file(&base).metadata()?.blocks()) * 512;
-        ensure!(written_bytes < data_dir.free_bytes()?, FULL);
+        ensure!(written_bytes < data_dir.free_bytes()?, NO_ROOM);
         converter()?.unpack(DISK).await?;
         let values = credentials::remove_from(&converter()?)
             .await
@@ -190,10 +208,13 @@ async fn copy_disk(host: &ImageIntake, vm_id: &str, keeps_credentials: bool) -> 
         (converter()?.flatten(RAW, "raw").await?, Some(Strings { values }))
     };
     let is_untouched = disk.metadata()?.modified()? == before.modified()? && VmRecord::load(&dir)?.run == record.run;
-    ensure!(is_untouched, "the VM was started meanwhile");
+    ensure!(is_untouched, "the VM was started meanwhile; stop it and try again");
 
     let part = |digest: &String| {
-        let length = data_dir.image(digest).metadata().ok().filter(|_| !digest.is_empty())?.len();
+        if digest.is_empty() {
+            return None;
+        }
+        let length = data_dir.image(digest).metadata().ok()?.len();
         Some(Blob { digest: digest.clone(), bytes: length })
     };
     let image = Image {
@@ -206,13 +227,29 @@ async fn copy_disk(host: &ImageIntake, vm_id: &str, keeps_credentials: bool) -> 
     Ok(Intake { image: Some(image), left_out, ..Intake::default() })
 }
 
+/// Links a VM's disk and its base into `work`, and returns the directory that has the disk.
+///
+/// `work` gets the layout of the data directory, so that the disk finds its base and nothing else.
+fn link_disk_and_base(dir: &VmDir, base: &str, work: &Path) -> Result<PathBuf> {
+    for name in ["images", "vms", "vms/vm"] {
+        fs::create_dir(work.join(name))?;
+        make_world_readable(&work.join(name))?;
+    }
+    let home = work.join("vms/vm");
+    for name in [DISK, base] {
+        fs::hard_link(dir.file(name), home.join(name))?;
+    }
+    Ok(home)
+}
+
+/// Adds a file to the host's image parts, with a marker that keeps it until the cloud has claimed it.
 async fn store_blob(data_dir: &DataDir, path: PathBuf) -> Result<Blob> {
     let data_dir = data_dir.clone();
     blocking(move || {
         let mut file = File::open(&path)?;
         let digest = gpucloud_images::digest_of(&mut file)?;
         file.set_permissions(Permissions::from_mode(0o444)).and_then(|()| file.sync_all())?;
-        File::create(data_dir.image(&digest).with_extension(UNCLAIMED.0))?;
+        File::create(data_dir.image(&digest).with_extension(UNCLAIMED.extension))?;
         data_dir.add_image_part(&path, &digest)?;
         Ok(Blob { digest, bytes: file.metadata()?.len() })
     })

@@ -1,4 +1,7 @@
 //! A host's images: those that its machine has built, and the parts that it fetches from other hosts by digest.
+//!
+//! Hosts hold the images, and the controllers hold only their digests. That keeps the controllers' log and backups
+//! small.
 
 mod convert;
 mod credentials;
@@ -6,6 +9,7 @@ mod ext4;
 mod gc;
 pub mod inspect;
 pub mod intake;
+mod prefetch;
 mod scrub_images;
 
 use std::collections::HashMap;
@@ -27,33 +31,55 @@ use crate::data_dir::DataDir;
 use crate::membership::ControllerClient;
 use crate::records::PinnedImage;
 use crate::streams::Duplex;
+use crate::watch_ext::send_if_changed;
 
-/// A fetch fails once it has got nothing for this long.
+/// A fetch fails once it has received nothing for this long, over all of its attempts.
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// One attempt is given up once it has received nothing for this long.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub const MAX_WRONG_COPIES: u32 = 3;
 
 pub struct ImageStore {
+    /// The images that were built on this machine.
     pub cache: Cache,
     data_dir: DataDir,
     controller: Mutex<Option<ControllerClient>>,
-    /// One fetch at a time, so that two VMs never fetch one part.
-    turn: tokio::sync::Mutex<()>,
-    /// Of the part that is being fetched, in tens of percent.
+    /// Only one fetch runs at a time, so that two VMs never fetch the same part.
+    fetch_lock: tokio::sync::Mutex<()>,
+    /// How much of the current part has been fetched, in tenths.
     pub progress: watch::Sender<u64>,
-    /// Held from taking a blob until a record names it, or it is no longer needed. Nothing is collected meanwhile.
+    /// A user of a blob holds this lock until a record names the blob, or until the blob is no longer needed. No blob
+    /// is deleted meanwhile.
     pub in_use: RwLock<()>,
-    /// `None` until a controller has been heard from.
-    stock: watch::Sender<Option<Stock>>,
-    /// The images that it builds for scrub VMs, by name.
+    /// Which images to fetch, keep and discard. It is `None` until a controller has said.
+    plan: watch::Sender<Option<Stock>>,
+    /// The images that this host is building for scrub VMs, by name.
     builds: Mutex<HashMap<String, scrub_images::Build>>,
 }
 
 impl ImageStore {
     pub fn new(cache: Cache, data_dir: DataDir) -> Self {
-        let (controller, turn, progress, in_use, stock, builds) = Default::default();
-        Self { cache, data_dir, controller, turn, progress, in_use, stock, builds }
+        Self {
+            cache,
+            data_dir,
+            controller: Mutex::default(),
+            fetch_lock: tokio::sync::Mutex::default(),
+            progress: watch::Sender::default(),
+            in_use: RwLock::default(),
+            plan: watch::Sender::default(),
+            builds: Mutex::default(),
+        }
+    }
+
+    /// Takes a controller's new list of the images to fetch, keep and discard.
+    pub fn set_plan(&self, plan: Stock) {
+        self.plan.send_replace(Some(plan));
+    }
+
+    /// Fetches images ahead of need, and deletes those that nothing needs. Never returns.
+    pub async fn run_background_tasks(&self) {
+        tokio::join!(self.run_prefetch_loop(), self.run_gc_loop());
     }
 
     pub fn set_client(&self, controller: ControllerClient) {
@@ -61,10 +87,10 @@ impl ImageStore {
     }
 
     pub fn controller(&self) -> Result<ControllerClient> {
-        self.controller.lock().unwrap().clone().context("the host has no link")
+        self.controller.lock().unwrap().clone().context("the host has no link to a controller yet")
     }
 
-    /// What it has built, and the digests of all that it can give to others.
+    /// Returns the images that this machine has built, and the digests of all parts that it can give to other hosts.
     pub fn inventory(&self) -> (Vec<Image>, Vec<String>) {
         let blob = |digest: &str| {
             Some(Blob { bytes: self.cache.blob(digest).metadata().ok()?.len(), digest: digest.to_owned() })
@@ -84,44 +110,53 @@ impl ImageStore {
         (built, blobs.into_iter().collect())
     }
 
-    pub fn has(&self, image: &Image) -> bool {
+    /// Whether all parts of the image are on this machine.
+    pub fn has_all_parts(&self, image: &Image) -> bool {
         image.parts().all(|part| self.data_dir.image(&part.digest).exists() || self.cache.blob(&part.digest).exists())
     }
 
+    /// Streams a part to another host.
     pub async fn read(&self, range: &BlobRange) -> Result<Duplex> {
-        ensure!(is_sha256_hex(&range.digest), "that is not a digest");
-        let path = Some(self.data_dir.image(&range.digest)).filter(|path| path.exists());
-        let mut file = tokio::fs::File::open(path.unwrap_or_else(|| self.cache.blob(&range.digest))).await?;
+        ensure!(is_sha256_hex(&range.digest), "the controller sent a malformed digest");
+        let mut path = self.data_dir.image(&range.digest);
+        if !path.exists() {
+            path = self.cache.blob(&range.digest);
+        }
+        let mut file = tokio::fs::File::open(path).await?;
         file.seek(std::io::SeekFrom::Start(range.offset)).await?;
         Ok(Duplex::new(tokio::io::join(file, tokio::io::sink())))
     }
 
-    /// Takes an image's parts into the data directory, so that clearing the cache cannot break a disk.
+    /// Puts an image's parts into the data directory, so that clearing the cache cannot break a disk.
     pub async fn pin(&self, image: &Image) -> Result<PinnedImage> {
         ensure!(image.is_well_formed(), "the controller's description of the image is malformed");
         for part in image.parts() {
-            self.obtain(part).await.with_context(|| format!("cannot fetch the image {}", image.name))?;
+            self.ensure_part(part).await.with_context(|| format!("cannot fetch the image {}", image.name))?;
         }
         Ok(PinnedImage::of(image))
     }
 
-    /// Returns its path.
-    pub async fn obtain(&self, blob: &Blob) -> Result<PathBuf> {
-        ensure!(is_sha256_hex(&blob.digest), "that is not a digest");
+    /// Puts one part into the data directory, from the cache or from another host. Returns the part's path.
+    pub async fn ensure_part(&self, blob: &Blob) -> Result<PathBuf> {
+        ensure!(is_sha256_hex(&blob.digest), "the controller sent a malformed digest");
         let data_dir = self.data_dir.clone();
         let source = self.cache.blob(&blob.digest);
         let digest = blob.digest.clone();
         let target = data_dir.image(&digest);
-        match () {
-            () if target.exists() => {}
-            () if source.exists() => blocking(move || data_dir.add_image_part(&source, &digest)).await?,
-            () => self.fetch(blob).await?,
+        if target.exists() {
+            return Ok(target);
+        }
+        if source.exists() {
+            blocking(move || data_dir.add_image_part(&source, &digest)).await?;
+        } else {
+            self.fetch(blob).await?;
         }
         Ok(target)
     }
 
+    /// Fetches a part from another host. It resumes after a broken connection, and starts again after a wrong digest.
     async fn fetch(&self, blob: &Blob) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _fetching = self.fetch_lock.lock().await;
         let target = self.data_dir.image(&blob.digest);
         let mut deadline = Instant::now() + TIMEOUT;
         let mut wrong_copies = 0;
@@ -142,11 +177,12 @@ impl ImageStore {
                 }
             }
             let data_dir = self.data_dir.clone();
-            if !blocking(move || {
-                incoming.finish().and_then(|is_right| data_dir.sync_images().map(|()| is_right)).map_err(Into::into)
-            })
-            .await?
-            {
+            let verify = move || {
+                let is_right = incoming.finish()?;
+                data_dir.sync_images()?;
+                Ok(is_right)
+            };
+            if !blocking(verify).await? {
                 wrong_copies += 1;
                 tracing::warn!("what arrived does not have the digest {}, and is discarded", blob.digest);
                 if wrong_copies == MAX_WRONG_COPIES {
@@ -160,7 +196,9 @@ impl ImageStore {
         Ok(())
     }
 
-    /// One attempt, and why it broke off. Only a failure of the disk is an error.
+    /// Makes one attempt to receive the rest of a part. Also returns why the attempt broke off, if it did.
+    ///
+    /// Only a failure on this host is an error.
     async fn receive(&self, blob: &Blob, mut incoming: Incoming) -> Result<(Incoming, Option<String>)> {
         let controller = self.controller()?;
         let range = BlobRange { digest: blob.digest.clone(), offset: incoming.length() };
@@ -177,7 +215,7 @@ impl ImageStore {
             };
             incoming = blocking(move || Ok(incoming.append(&piece.data).map(|()| incoming)?)).await?;
             let tenths = incoming.length() * 10 / blob.bytes;
-            self.progress.send_if_modified(|shown| std::mem::replace(shown, tenths) != tenths);
+            send_if_changed(&self.progress, tenths);
         }
         Ok((incoming, None))
     }

@@ -1,5 +1,5 @@
-//! The images for scrub VMs. The cloud chooses them, so they obey the operator's policy. The host builds one that the
-//! cloud does not have yet.
+//! Finds the images for scrub VMs. The cloud chooses these images, so they obey the operator's policy. If the cloud
+//! does not have the image yet, the host builds it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,11 +10,11 @@ use gpucloud_images::built_in_manifests;
 
 use super::ImageStore;
 
-/// A failed build is tried again after this.
+/// A failed build is tried again after this long.
 const BUILD_PAUSE: Duration = Duration::from_secs(3600);
 
 pub(super) enum Build {
-    /// With the step that it has reached.
+    /// The build is running, and has reached this step.
     Running(String),
     Failed {
         cause: String,
@@ -23,19 +23,20 @@ pub(super) enum Build {
 }
 
 impl ImageStore {
-    /// A public image that is on this host and has the model's driver.
+    /// Finds a public image that is on this host and has the model's driver.
     pub fn find_scrub_image(&self, model: &GpuModel) -> Option<Image> {
         let stock = self.saved_image_plan();
-        let will_do = |image: &Image| image.tenant_id.is_empty() && image.manifest().serves(model) && self.has(image);
-        // The cloud does not adopt what a provider's host has built.
+        let is_usable =
+            |image: &Image| image.tenant_id.is_empty() && image.manifest().serves(model) && self.has_all_parts(image);
+        // An image that was built here counts too, because the cloud does not adopt what a provider's host has built.
         let built_here =
-            || self.inventory().0.into_iter().filter(|image| stock.buildable.contains(&image.name)).find(will_do);
-        stock.ahead.iter().find(|image| will_do(image)).cloned().or_else(built_here)
+            || self.inventory().0.into_iter().filter(|image| stock.buildable.contains(&image.name)).find(is_usable);
+        stock.ahead.iter().find(|image| is_usable(image)).cloned().or_else(built_here)
     }
 
     /// Starts to build an image with the model's driver, unless one is on its way. Returns what a card waits for.
     pub fn request_scrub_image(self: &Arc<Self>, model: &GpuModel) -> String {
-        let Some(stock) = self.stock.borrow().clone() else { return "its host's link to a controller".to_owned() };
+        let Some(stock) = self.plan.borrow().clone() else { return "its host's link to a controller".to_owned() };
         if let Some(image) = stock.ahead.iter().find(|image| image.manifest().serves(model)) {
             return format!("the image {}, which its host is fetching", image.name);
         }
@@ -54,9 +55,9 @@ impl ImageStore {
             }
             _ => {
                 builds.insert(name.clone(), Build::Running("starting".to_owned()));
-                let library = self.clone();
+                let images = self.clone();
                 let image = name.clone();
-                tokio::task::spawn_blocking(move || library.build(&image));
+                tokio::task::spawn_blocking(move || images.build(&image));
                 format!("the image {name}, which its host is building: starting")
             }
         }
@@ -64,12 +65,12 @@ impl ImageStore {
 
     fn build(&self, name: &str) {
         tracing::info!("building the image {name} for scrub VMs");
-        let note = |build| drop(self.builds.lock().unwrap().insert(name.to_owned(), build));
-        match self.cache.build_on_demand(name, &|step| note(Build::Running(step.to_owned()))) {
+        let set_state = |build| drop(self.builds.lock().unwrap().insert(name.to_owned(), build));
+        match self.cache.build_on_demand(name, &|step| set_state(Build::Running(step.to_owned()))) {
             Ok(_) => drop(self.builds.lock().unwrap().remove(name)),
             Err(error) => {
-                tracing::warn!("{error:#}");
-                note(Build::Failed { cause: format!("{error:#}"), at: Instant::now() });
+                tracing::warn!("no image for scrub VMs was built, and the host tries again in an hour: {error:#}");
+                set_state(Build::Failed { cause: format!("{error:#}"), at: Instant::now() });
             }
         }
     }

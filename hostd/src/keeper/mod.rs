@@ -1,9 +1,18 @@
-//! The keeper: a small process for each running VM, which lives exactly as long as its VMM.
+//! The keeper: a small process for each running VM, which lives exactly as long as the VM's VMM.
 //!
-//! It makes every back end look the same to the daemon, and goes on when the daemon is gone. It launches the VMM in
-//! its confinement, keeps its logs bounded, answers its guest's DNS questions, and serves `agent.sock`, `bays.sock` and
-//! `console.sock` in the VM's directory.
-//! SIGTERM makes it kill the VMM, and SIGWINCH, which is harmless before it is handled, presses the power button.
+//! The keeper launches the VMM in its sandbox, keeps the logs bounded, and answers the guest's DNS queries. It is a
+//! process of its own because a launch takes several calls, and logs must stay bounded, even when the daemon dies. The
+//! daemon then needs no VMM's protocol, so an upgraded daemon need not speak to an older VMM.
+//!
+//! A daemon may adopt the keeper of an earlier release, so this interface must not change:
+//!
+//! | Input | Effect |
+//! |---|---|
+//! | `agent.sock` | Relayed to the guest's agent |
+//! | `console.sock` | Relayed to the guest's serial console |
+//! | `bays.sock` | Attaches, resizes and detaches volumes |
+//! | SIGTERM | Kills the VMM |
+//! | SIGWINCH | Presses the power button. This signal is harmless if it arrives before its handler is set |
 
 mod relay;
 mod shares;
@@ -14,7 +23,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::data_dir::{AGENT_SOCKET, POWERED_OFF_FILE, VM_CONFIG_FILE};
@@ -22,70 +31,64 @@ use crate::net::{Nic, dns};
 use crate::vmm::sandbox::Sandbox;
 use crate::vmm::{self, VmConfig, Vmm, cgroup, resets};
 
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const VMM_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONSOLE_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Runs in the VM's directory, and in its tenant's network namespace. Fails unless the VMM ended cleanly.
+/// The keeper's entry point. It runs in the VM's directory, and in the tenant's network namespace.
+///
+/// It fails unless the VMM ended cleanly.
 pub fn main() -> Result<()> {
     let config: VmConfig = serde_json::from_slice(&fs::read(VM_CONFIG_FILE)?)?;
     if config.has_limits {
-        cgroup::enter(&config).context("cannot set its limits")?;
+        cgroup::enter(&config).context("cannot set the VM's cgroup limits")?;
     }
-    let sandbox = Sandbox::build(&config).context("cannot confine its VMM")?;
+    let sandbox = Sandbox::build(&config).context("cannot build the VMM's sandbox")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(keep(&config, &sandbox));
+    let outcome = runtime.block_on(run_vmm(&config, &sandbox));
     runtime.shutdown_background();
     outcome.and(vmm::clean_up(config.kind, &config.id))
 }
 
-async fn keep(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
+/// Starts the VMM, and serves the daemon until the VMM exits or SIGTERM arrives.
+async fn run_vmm(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut button = signal(SignalKind::window_change())?;
     let console = relay::Console::open()?;
-    let agent = relay::listen(Path::new(AGENT_SOCKET))?;
-    let wishes = relay::listen(Path::new(volumes::SOCKET))?;
+    let agent_listener = relay::listen(Path::new(AGENT_SOCKET))?;
+    let volume_listener = relay::listen(Path::new(volumes::SOCKET))?;
     if let Nic::Taps { names, .. } = &config.nic {
-        dns::serve(names).context("cannot serve its network's names")?;
+        dns::serve(names).context("cannot start the guests' name server")?;
     }
     shares::serve(config, sandbox)?;
-    let suspension = resets::suspend_function_resets(&config.layout);
+    let resets_disabled = resets::suspend_function_resets(&config.layout);
     let vmm: Box<dyn Vmm> = vmm::launch(config, sandbox).await?;
-    let recording = async {
-        let first = sandbox.wait_for_socket(vmm::SERIAL_SOCKET).await;
+    // The guest boots only once its serial port is connected, so that the console log misses nothing.
+    let boot_and_relay_console = async {
+        let serial = sandbox.wait_for_socket(vmm::SERIAL_SOCKET).await;
         let boot = async {
             let booted = vmm.boot().await;
-            drop(suspension);
+            drop(resets_disabled);
             booted
         };
-        tokio::try_join!(boot, console.relay(sandbox, first)).map(drop)
+        tokio::try_join!(boot, console.relay(sandbox, serial)).map(drop)
     };
     let run = async {
         vmm.create().await?;
-        let mut bays = volumes::VolumeSlots::default();
+        let mut slots = volumes::VolumeSlots::default();
         for volume in &config.volumes {
-            bays.apply(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
+            slots.apply(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
         }
-        let tend = async {
-            loop {
-                let errand = match timeout(UPKEEP_INTERVAL, button.recv()).await {
-                    Ok(_) => vmm.press_power_button(),
-                    Err(_) => vmm.check_guest(),
-                };
-                // Neither matters if it fails: the daemon presses again, and upkeep comes round again.
-                timeout(VMM_CALL_TIMEOUT, errand).await.ok();
-            }
-        };
         tokio::select! {
-            failed = recording => failed,
-            () = relay::agent(&agent, &*vmm) => Ok(()),
-            () = bays.serve(&wishes, &*vmm) => Ok(()),
-            () = tend => Ok(()),
+            failed = boot_and_relay_console => failed,
+            () = relay::relay_agent(&agent_listener, &*vmm) => Ok(()),
+            () = slots.serve(&volume_listener, &*vmm) => Ok(()),
+            () = serve_power_button(&mut button, &*vmm) => Ok(()),
         }
     };
     tokio::pin!(run);
     let stopped = tokio::select! {
-        ended = vmm.exit() => {
+        ended = vmm.wait_for_exit() => {
             if ended.is_ok() {
                 fs::write(POWERED_OFF_FILE, "").ok();
             }
@@ -96,6 +99,18 @@ async fn keep(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
         _ = terminate.recv() => Ok(()),
     };
     vmm.kill();
-    vmm.exit().await.ok();
+    vmm.wait_for_exit().await.ok();
     stopped
+}
+
+/// Presses the power button at each SIGWINCH, and checks on the guest in between. Never returns.
+async fn serve_power_button(button: &mut Signal, vmm: &dyn Vmm) {
+    loop {
+        let call = match timeout(CHECK_INTERVAL, button.recv()).await {
+            Ok(_) => vmm.press_power_button(),
+            Err(_) => vmm.check_guest(),
+        };
+        // A failure does not matter: the daemon presses the button again, and the next check comes soon.
+        timeout(VMM_CALL_TIMEOUT, call).await.ok();
+    }
 }

@@ -1,4 +1,4 @@
-//! Joins the daemon's sockets to the VMM's.
+//! Relays the keeper's sockets, which the daemon connects to, to the VMM's sockets for the agent and the console.
 
 use std::io;
 use std::path::Path;
@@ -17,9 +17,9 @@ use crate::vmm::sandbox::Sandbox;
 use crate::vmm::{SERIAL_SOCKET, Vmm};
 
 const CHUNK_BYTES: usize = 4096;
-/// A serial port sends byte by byte. This gathers them, and bounds what a guest can make the keeper do.
+/// A serial port sends byte by byte. This pause gathers the bytes, and bounds the work that a guest can cause.
 const PACE: Duration = Duration::from_millis(1);
-/// For each viewer. One that falls further behind misses some output.
+/// How far each viewer of the console may fall behind. A viewer that is slower misses some output.
 const BACKLOG_CHUNKS: usize = 256;
 
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -27,8 +27,8 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     UnixListener::bind(path)
 }
 
-/// One daemon at a time. Never returns.
-pub async fn agent(listener: &UnixListener, vmm: &dyn Vmm) {
+/// Relays between the daemon and the guest's agent, for one connection at a time. Never returns.
+pub async fn relay_agent(listener: &UnixListener, vmm: &dyn Vmm) {
     loop {
         let Ok((mut daemon, _)) = listener.accept().await else { continue };
         let Ok(mut guest) = vmm.connect_agent().await else { continue };
@@ -41,7 +41,7 @@ pub async fn agent(listener: &UnixListener, vmm: &dyn Vmm) {
     }
 }
 
-/// The serial console goes to its log and to every viewer, and takes input from all of them.
+/// Copies the serial console's output to its log and to every viewer, and takes input from all viewers.
 pub struct Console {
     listener: UnixListener,
     is_connected: watch::Sender<bool>,
@@ -57,23 +57,23 @@ impl Console {
         self.is_connected.subscribe().wait_for(|is_connected| !is_connected).await.ok();
     }
 
-    /// Returns only if the log cannot be opened.
+    /// Relays the console. Returns only if the log cannot be opened.
     pub async fn relay(&self, sandbox: &Sandbox, mut serial: UnixStream) -> Result<()> {
         let mut log = bounded_log::Writer::open(CONSOLE_LOG)?;
         let output = broadcast::Sender::new(BACKLOG_CHUNKS);
         let (input, mut typed) = mpsc::channel::<Vec<u8>>(16);
-        let welcome = async {
+        let accept_viewers = async {
             loop {
                 if let Ok((viewer, _)) = self.listener.accept().await {
                     tokio::spawn(serve_viewer(viewer, output.subscribe(), input.clone()));
                 }
             }
         };
-        let carry = async {
+        let relay_serial = async {
             loop {
                 self.is_connected.send_replace(true);
                 let (mut reader, mut writer) = serial.split();
-                let show = async {
+                let copy_output = async {
                     let mut buffer = [0; CHUNK_BYTES];
                     while let Ok(read @ 1..) = reader.read(&mut buffer).await {
                         log.write(&buffer[..read]);
@@ -81,14 +81,14 @@ impl Console {
                         sleep(PACE).await;
                     }
                 };
-                let send = async {
+                let copy_input = async {
                     while let Some(bytes) = typed.recv().await {
                         writer.write_all(&bytes).await.ok();
                     }
                 };
                 tokio::select! {
-                    () = show => {}
-                    () = send => {}
+                    () = copy_output => {}
+                    () = copy_input => {}
                 }
                 self.is_connected.send_replace(false);
                 // cloud-hypervisor makes the socket anew when its guest reboots.
@@ -97,15 +97,15 @@ impl Console {
             }
         };
         tokio::select! {
-            () = welcome => Ok(()),
-            () = carry => Ok(()),
+            () = accept_viewers => Ok(()),
+            () = relay_serial => Ok(()),
         }
     }
 }
 
 async fn serve_viewer(mut viewer: UnixStream, mut output: broadcast::Receiver<Vec<u8>>, input: mpsc::Sender<Vec<u8>>) {
     let (mut reader, mut writer) = viewer.split();
-    let show = async {
+    let copy_output = async {
         loop {
             match output.recv().await {
                 Ok(bytes) if writer.write_all(&bytes).await.is_ok() => {}
@@ -114,14 +114,14 @@ async fn serve_viewer(mut viewer: UnixStream, mut output: broadcast::Receiver<Ve
             }
         }
     };
-    let send = async {
+    let copy_input = async {
         let mut buffer = [0; CHUNK_BYTES];
         while let Ok(read @ 1..) = reader.read(&mut buffer).await {
             input.send(buffer[..read].to_vec()).await.ok();
         }
     };
     tokio::select! {
-        () = show => {}
-        () = send => {}
+        () = copy_output => {}
+        () = copy_input => {}
     }
 }

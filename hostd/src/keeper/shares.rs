@@ -23,41 +23,48 @@ use crate::vmm::{Share, VmConfig};
 
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 
+/// Starts a virtiofsd for each share: the host's shares first, and then the tenant's, in the order of their sockets.
 pub fn serve(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
-    let tenants = config.tenant_shares.iter().map(|share| Ok(ShareCommand::Serve.command_with(&share.order)));
-    for (index, server) in
-        config.shares.iter().map(|share| read_only_server(&share.directory)).chain(tenants).enumerate()
-    {
+    let host_servers = config.shares.iter().map(|share| read_only_server(&share.directory));
+    let tenant_servers = config.tenant_shares.iter().map(|share| Ok(ShareCommand::Serve.command_with(&share.order)));
+    for (index, server) in host_servers.chain(tenant_servers).enumerate() {
         let socket = sandbox.home.join(Share::socket(index));
         let listener = OwnedFd::from(UnixListener::bind(&socket)?);
         chown(socket, config.user, config.user)?;
         let mut command = tokio::process::Command::from(server?);
         command.stdin(listener).stdout(Stdio::null()).stderr(Stdio::piped());
-        let mut running = command.spawn().context("cannot serve a share")?;
-        let mut log = bounded_log::Writer::open(VMM_LOG)?;
-        // It exits when the VMM disconnects, as cloud-hypervisor does when its guest reboots.
-        tokio::spawn(async move {
-            loop {
-                let mut buffer = [0; 4096];
-                while let Some(messages) = &mut running.stderr
-                    && let Ok(read @ 1..) = messages.read(&mut buffer).await
-                {
-                    log.write(&buffer[..read]);
-                }
-                // After a failure the socket closes, and the VMM fails instead of waiting.
-                if !running.wait().await.is_ok_and(|status| status.success()) {
-                    return;
-                }
-                tokio::time::sleep(RESTART_PAUSE).await;
-                let Ok(next) = command.spawn() else { return };
-                running = next;
-            }
-        });
+        let child = command.spawn().context("cannot serve a share")?;
+        tokio::spawn(log_and_restart(command, child, bounded_log::Writer::open(VMM_LOG)?));
     }
     Ok(())
 }
 
-/// Older ones have no read-only option, so the kernel sees to that.
+/// Copies a virtiofsd's messages to the log, and restarts it whenever it exits cleanly.
+///
+/// virtiofsd exits when the VMM disconnects, which cloud-hypervisor does each time that its guest reboots.
+async fn log_and_restart(
+    mut command: tokio::process::Command,
+    mut child: tokio::process::Child,
+    mut log: bounded_log::Writer,
+) {
+    loop {
+        let mut buffer = [0; 4096];
+        while let Some(messages) = &mut child.stderr
+            && let Ok(read @ 1..) = messages.read(&mut buffer).await
+        {
+            log.write(&buffer[..read]);
+        }
+        // After a failure, returning closes the socket, so that the VMM fails instead of waiting.
+        if !child.wait().await.is_ok_and(|status| status.success()) {
+            return;
+        }
+        tokio::time::sleep(RESTART_PAUSE).await;
+        let Ok(restarted) = command.spawn() else { return };
+        child = restarted;
+    }
+}
+
+/// Serves one of the host's directories. Older virtiofsds have no read-only option, so a read-only mount enforces that.
 fn read_only_server(directory: &Path) -> Result<Command> {
     let mut command = virtiofsd::command()?;
     let directory = CString::new(directory.as_os_str().as_bytes())?;

@@ -12,13 +12,14 @@ use super::overlay::DEVICE as OVERLAY;
 use super::tools::{Namespace, ip};
 
 pub const BRIDGE: &str = "tenant";
-/// Joins guests' second interfaces to a bridge of the host. Each VM has its own.
+/// The prefix of the bridge that joins a guest's second interface to a bridge of the host. Each such VM has its own.
 const LAN_PREFIX: &str = "br";
-/// A tap passes packets of up to 64 KiB, and one that is larger than the burst could never pass.
+/// A tap passes packets of up to 64 KiB, and a packet that is larger than the burst could never pass the rate limit.
 const BURST_BYTES: u32 = 128 << 10;
 
 pub async fn create(namespace: &Namespace) -> Result<()> {
-    // A bridge otherwise takes its MAC from whichever taps it has, and guests would keep the old one.
+    // The bridge gets a fixed MAC. It would otherwise take the MAC of one of its taps, and guests would keep using that
+    // MAC after the tap had gone.
     let script = format!(
         "link add {BRIDGE} address 02:67:00:00:00:01 mtu {MTU} up type bridge
          address add {GATEWAY}/{PREFIX_LENGTH} dev {BRIDGE}
@@ -40,7 +41,8 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// The taps' names are unique on the host too, where libvirt makes them.
+    /// Derives the interfaces from the VM's id. The taps' names are then also unique on the host, where libvirt creates
+    /// them.
     pub fn new(vm: &VmId, address: Ipv4Addr, has_lan: bool) -> Self {
         let digits = &vm.as_str()[vm.as_str().len() - 12..];
         let octets: Vec<_> = (2..12).step_by(2).map(|start| &digits[start..start + 2]).collect();
@@ -54,7 +56,7 @@ impl Guest {
     }
 }
 
-/// For a table of the bridge family. Each guest comes with its limit in Mbit/s, or 0.
+/// Builds the content of the bridge's nftables table. Each guest comes with its limit in Mbit/s, or 0 for no limit.
 pub fn rules<'a>(guests: impl Iterator<Item = (&'a Guest, u32)>) -> Result<String> {
     let mut chains = String::new();
     let mut incoming = String::new();
@@ -76,7 +78,7 @@ pub fn rules<'a>(guests: impl Iterator<Item = (&'a Guest, u32)>) -> Result<Strin
             chain to-{name} {{
                 {limit}
             }}",
-            // The LAN, and not the cloud, gives out its addresses.
+            // Only the MAC is checked on a LAN, because the LAN gives out the IP addresses there.
             lan.as_ref()
                 .map(|lan| format!("iifname \"{}\" ether saddr {} accept", lan.name, lan.mac))
                 .unwrap_or_default()
@@ -86,7 +88,7 @@ pub fn rules<'a>(guests: impl Iterator<Item = (&'a Guest, u32)>) -> Result<Strin
             writeln!(outgoing, "oifname \"{tap}\" goto to-{name}")?;
         }
     }
-    // Every host has a gateway with the same addresses, so each serves only its own guests.
+    // Every host has a gateway with the same addresses, so each gateway must serve only the guests of its own host.
     Ok(format!(
         "{chains}
         chain prerouting {{

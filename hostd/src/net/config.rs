@@ -1,4 +1,4 @@
-//! How the operator wants guests' networks, checked against the machine.
+//! The operator's settings for guests' networks, checked against what this machine can do.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -18,21 +18,18 @@ pub enum NetMode {
 }
 
 impl NetMode {
-    /// `None` chooses: routed where it can work.
+    /// Checks the operator's choice. If `wanted` is `None`, chooses routed mode where that can work.
     pub(crate) fn resolve(wanted: Option<Self>) -> Result<Self> {
-        let check = || {
-            namespace::create().context("it needs root, to make network namespaces")?;
-            tool_command("ip").and(tool_command("nft"))
-        };
-        match wanted {
-            Some(Self::User) => Ok(Self::User),
-            Some(Self::Routed) => {
-                check().map(|_| Self::Routed).context("--net routed cannot work here; --net user can")
-            }
-            None => Ok(check().map(|_| Self::Routed).unwrap_or_else(|error| {
+        if wanted == Some(Self::User) {
+            return Ok(Self::User);
+        }
+        match check_routed_mode() {
+            Ok(()) => Ok(Self::Routed),
+            Err(error) if wanted.is_some() => Err(error.context("--net routed cannot work here; --net user can")),
+            Err(error) => {
                 tracing::warn!("using --net user, which suits one trusted user, and not --net routed: {error}");
-                Self::User
-            })),
+                Ok(Self::User)
+            }
         }
     }
 
@@ -46,14 +43,17 @@ impl NetMode {
 
 #[derive(Default)]
 pub struct NetConfig {
+    /// Guests may reach the internet.
     pub(super) egress: bool,
-    /// `None` unless the network is routed. It has no key yet.
+    /// The overlay, still without its key. It is `None` unless the network is routed.
     pub(super) overlay: Option<Overlay>,
+    /// The host's address for other hosts, if the operator gave one.
     pub(super) address: Option<Ipv4Addr>,
 }
 
 impl NetConfig {
-    /// An `overlay` of `None` chooses, and never chooses one that is not encrypted. It changes nothing.
+    /// Checks the settings, and changes nothing. If `overlay` is `None`, chooses WireGuard or no overlay, and never an
+    /// overlay that is unencrypted.
     pub fn probe(platform: &Platform, overlay: Option<Kind>, address: Option<Ipv4Addr>, egress: bool) -> Result<Self> {
         let (kind, reason) = match overlay {
             Some(Kind::Wireguard | Kind::Vxlan) if platform.net != NetMode::Routed => {
@@ -61,8 +61,8 @@ impl NetConfig {
             }
             _ if platform.net != NetMode::Routed => return Ok(Self { egress, overlay: None, address }),
             Some(Kind::None) => (Kind::None, "the operator chose --overlay none".to_owned()),
-            Some(kind) => (check(kind).context("--overlay")?, String::new()),
-            None => check(Kind::Wireguard).map(|kind| (kind, String::new())).unwrap_or_else(|obstacle| {
+            Some(kind) => (check_overlay(kind).context("--overlay")?, String::new()),
+            None => check_overlay(Kind::Wireguard).map(|kind| (kind, String::new())).unwrap_or_else(|obstacle| {
                 (Kind::None, format!("{obstacle}, or on a LAN that you trust give every host --overlay vxlan"))
             }),
         };
@@ -74,7 +74,15 @@ impl NetConfig {
     }
 }
 
-fn check(kind: Kind) -> Result<Kind> {
+fn check_routed_mode() -> Result<()> {
+    namespace::create().context("it needs root, to make network namespaces")?;
+    tool_command("ip")?;
+    tool_command("nft")?;
+    Ok(())
+}
+
+/// Checks that the kernel has this kind of link, by creating one in a temporary namespace.
+fn check_overlay(kind: Kind) -> Result<Kind> {
     let (name, options) = if kind == Kind::Vxlan { ("vxlan", "id 1 dstport 1") } else { ("wireguard", "") };
     let mut trial = tool_command("ip")?;
     trial.args(["link", "add", "trial", "type", name]).args(options.split_whitespace());

@@ -1,7 +1,7 @@
-//! Connections that a controller makes on a tenant's behalf, as to its Kubernetes cluster.
+//! Opens the connections that a controller makes on a tenant's behalf, such as to the tenant's Kubernetes cluster.
 //!
-//! They leave from a namespace of that tenant's with an uplink like its VMs', so the same firewall judges them. It is
-//! not its VMs' own, since it may have none here.
+//! A connection leaves from a namespace with an uplink like that of the tenant's VMs, so the same firewall rules apply.
+//! That namespace is separate from the VMs' namespace, since the tenant may have no VM on this host.
 
 use std::fs;
 use std::io::Cursor;
@@ -26,11 +26,11 @@ use super::{Networks, namespace};
 use crate::streams::Duplex;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
-/// A file with it, named after the tenant, tells a later daemon of an uplink to remove.
+/// A file with this extension, named after the tenant, tells a later daemon that there is an uplink to remove.
 const MARKER_EXTENSION: &str = "dialer";
 
 pub struct Dialer {
-    /// Each connection holds it too.
+    /// Each open connection also holds the namespace, so the count of references shows whether the dialer is idle.
     namespace: Namespace,
     uplink: Uplink,
 }
@@ -38,7 +38,9 @@ pub struct Dialer {
 async fn resolve(server: &str) -> Result<SocketAddrV4> {
     let found = timeout(TIMEOUT, lookup_host(server)).await.ok().and_then(Result::ok);
     let ipv4 = |address| if let SocketAddr::V4(address) = address { Some(address) } else { None };
-    found.and_then(|mut all| all.find_map(ipv4)).context("the host finds no IPv4 address for that name")
+    found
+        .and_then(|mut all| all.find_map(ipv4))
+        .context("the host finds no IPv4 address for that name; check the server's name, or give its IPv4 address")
 }
 
 impl Networks {
@@ -52,9 +54,9 @@ impl Networks {
 
     pub async fn dial(&self, dial: &Dial) -> Result<Duplex> {
         ensure!(TenantId::from(&dial.tenant_id).is_well_formed(), "its tenant's id is malformed");
-        ensure!(self.config.egress, "the host has --no-egress");
+        ensure!(self.config.egress, "the host has --no-egress, so it opens no connections for tenants");
         let server = resolve(&dial.server).await?;
-        let mut host_network = HostNetwork::read().await?;
+        let host_network = HostNetwork::read().await?;
         let mut allowed = dial.allowed_ranges.iter().map(|range| range.parse()).collect::<Result<Vec<Range>, _>>()?;
         allowed.extend(host_network.networks_on_bridge(&dial.bridge));
         let address = *server.ip();
@@ -71,32 +73,36 @@ impl Networks {
             return Ok(Duplex::new(tokio::io::join(source, tokio::io::sink())));
         }
 
-        let mut state = self.state.lock().await;
-        if !state.dialers.contains_key(&dial.tenant_id) {
-            fs::write(self.marker_path(&dial.tenant_id), "")?;
-            let mut uplink = self.dialer_uplink(&dial.tenant_id);
-            uplink.remove(&Firewall::default()).await?;
-            state.dialers.insert(dial.tenant_id.clone(), Dialer { namespace: Arc::new(namespace::create()?), uplink });
-        }
-        let Dialer { namespace, uplink } = state.dialers.get_mut(&dial.tenant_id).context("it was just made")?;
-        // Another uplink may have taken a transit address since.
-        host_network = HostNetwork::read().await?;
-        uplink.ensure(namespace, &Policy { egress: true, allowed, ports: Vec::new() }, &mut host_network).await?;
-        let namespace = namespace.clone();
-        drop(state);
+        let namespace = self.ensure_dialer(&dial.tenant_id, allowed).await?;
         let connecting = timeout(TIMEOUT, namespace::tcp_socket(&namespace)?.connect(server.into()));
-        let stream = connecting.await.ok().context("no answer")??;
+        let stream = connecting.await.ok().with_context(|| format!("no answer came from {server}"))??;
         stream.set_nodelay(true)?;
         Ok(Duplex::new(stream).holding(namespace))
     }
 
-    /// Those of an earlier daemon too.
+    /// Returns the tenant's namespace for dialling, with an uplink that allows the `allowed` ranges.
+    async fn ensure_dialer(&self, tenant_id: &str, allowed: Vec<Range>) -> Result<Namespace> {
+        let mut state = self.state.lock().await;
+        if !state.dialers.contains_key(tenant_id) {
+            fs::write(self.marker_path(tenant_id), "")?;
+            let mut uplink = self.dialer_uplink(tenant_id);
+            uplink.remove(&Firewall::default()).await?;
+            state.dialers.insert(tenant_id.to_owned(), Dialer { namespace: Arc::new(namespace::create()?), uplink });
+        }
+        let Dialer { namespace, uplink } = state.dialers.get_mut(tenant_id).context("the dialer was just made")?;
+        // The host's network is read under the lock, because another uplink may just have taken a transit address.
+        let mut host_network = HostNetwork::read().await?;
+        uplink.ensure(namespace, &Policy { egress: true, allowed, ports: Vec::new() }, &mut host_network).await?;
+        Ok(namespace.clone())
+    }
+
+    /// Removes the dialers that have no open connection, including those that an earlier daemon left.
     pub(super) async fn remove_idle_dialers(&self) {
         let dialers = &mut self.state.lock().await.dialers;
         dialers.retain(|_, dialer| Arc::strong_count(&dialer.namespace) > 1);
-        let marks = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let tenants =
-            marks.filter_map(|name| Some(name.to_str()?.strip_suffix(MARKER_EXTENSION)?.strip_suffix('.')?.to_owned()));
+        let file_names = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let tenants = file_names
+            .filter_map(|name| Some(name.to_str()?.strip_suffix(MARKER_EXTENSION)?.strip_suffix('.')?.to_owned()));
         for tenant_id in tenants.filter(|id| !dialers.contains_key(id)).collect::<Vec<_>>() {
             let removed = async {
                 self.dialer_uplink(&tenant_id).remove(&Firewall::read().await?).await?;

@@ -1,6 +1,7 @@
-//! The guests' name server. It knows the tenant's VMs, as `NAME` and `NAME.internal`, and asks the host's server the rest.
+//! The guests' name server, which runs in each keeper. It resolves the tenant's VMs as `NAME` and `NAME.internal`, and
+//! forwards other queries to the host's name server.
 //!
-//! All of a tenant's keepers on a host share its address, so names resolve for as long as any VM runs.
+//! All of a tenant's keepers on a host listen on the same address, so names resolve for as long as any of its VMs runs.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -24,10 +25,11 @@ const PORT: u16 = 53;
 const DOMAIN: &str = ".internal";
 const TTL_S: u32 = 5;
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Further questions are dropped.
+/// The most queries that are handled at once. Further queries are dropped.
 const MAX_WAITING: usize = 256;
 const MAX_DATAGRAM_BYTES: usize = 4096;
 
+/// What the name server knows. The daemon writes it to a file, and the keepers read that file.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Names {
@@ -41,35 +43,38 @@ enum Action {
 }
 
 impl Names {
-    /// It is made again at each start, so it need not be durable.
+    /// Replaces the file atomically. The daemon writes the file again at each start, so it need not be synced.
     pub fn save(&self, path: &Path) -> io::Result<()> {
         let staged = path.with_extension("new");
         fs::write(&staged, serde_json::to_vec(self)?)?;
         fs::rename(staged, path)
     }
 
-    /// `None` for what is not a question.
+    /// Decides what to do with a DNS message. Returns `None` if the message is not a single query.
     fn resolve(&self, message: &[u8]) -> Option<Action> {
         let mut reply =
             Packet::parse(message).ok().filter(|packet| !packet.has_flags(PacketFlag::RESPONSE))?.into_reply();
         let [question] = reply.questions.as_slice() else { return None };
         let asked = question.qname.to_string().to_ascii_lowercase();
+        // A reverse query names an address with its octets in reverse order.
         let reversed = asked.strip_suffix(".in-addr.arpa").and_then(|octets| octets.parse::<Ipv4Addr>().ok());
         let reversed = reversed.map(|address| Ipv4Addr::from_bits(address.to_bits().swap_bytes()));
-        let owner = self.addresses.iter().find(|(_, address)| Some(**address) == reversed);
+        let reverse_match = self.addresses.iter().find(|(_, address)| Some(**address) == reversed);
 
-        let record = match (self.addresses.get(asked.strip_suffix(DOMAIN).unwrap_or(&asked)), owner, self.upstream) {
-            (Some(address), ..) => Some((TYPE::A, RData::A((*address).into()))),
-            (_, Some((name, _)), _) => Some((TYPE::PTR, RData::PTR(Name::new_unchecked(name).into()))),
-            (.., Some(server)) => return Some(Action::Forward((server, PORT).into())),
-            _ => None,
-        };
+        let record =
+            match (self.addresses.get(asked.strip_suffix(DOMAIN).unwrap_or(&asked)), reverse_match, self.upstream) {
+                (Some(address), ..) => Some((TYPE::A, RData::A((*address).into()))),
+                (_, Some((name, _)), _) => Some((TYPE::PTR, RData::PTR(Name::new_unchecked(name).into()))),
+                (.., Some(server)) => return Some(Action::Forward((server, PORT).into())),
+                _ => None,
+            };
         let code = if record.is_some() { RCODE::NoError } else { RCODE::NameError };
+        // A VM's name exists for every type of query, but has an answer only for its own type.
         let record = record.filter(|(kind, _)| question.qtype == QTYPE::TYPE(*kind));
         reply.answers =
             Vec::from_iter(record.map(|(_, data)| ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_S, data)));
-        reply.name_servers = Vec::new();
-        reply.additional_records = Vec::new();
+        reply.name_servers.clear();
+        reply.additional_records.clear();
         *reply.rcode_mut() = code;
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.build_bytes_vec().ok().map(Action::Reply)
@@ -78,7 +83,7 @@ impl Names {
 
 struct Server {
     file: PathBuf,
-    /// With the time and the inode of the file as it was read.
+    /// The names, with the modification time and the inode that their file had when it was read.
     loaded: Mutex<(Option<(SystemTime, u64)>, Names)>,
     waiting: Arc<Semaphore>,
 }
@@ -88,19 +93,23 @@ impl Server {
         let (version, names) = &mut *self.loaded.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let now = self.file.metadata().ok().and_then(|file| Some((file.modified().ok()?, file.ino())));
         if now != *version {
-            *version = now;
             *names = serde_json::from_slice(&fs::read(&self.file).ok()?).ok()?;
+            *version = now;
         }
         names.resolve(message)
     }
 
+    /// Handles one query in the background, unless too many are being handled already.
     fn spawn(&self, work: impl Future<Output = io::Result<()>> + Send + 'static) {
         if let Ok(permit) = self.waiting.clone().try_acquire_owned() {
-            tokio::spawn(async move { (timeout(TIMEOUT, work).await.ok(), drop(permit)) });
+            tokio::spawn(async move {
+                timeout(TIMEOUT, work).await.ok();
+                drop(permit);
+            });
         }
     }
 
-    async fn serve_datagrams(self: Arc<Self>, socket: Arc<UdpSocket>) {
+    async fn serve_udp(self: Arc<Self>, socket: Arc<UdpSocket>) {
         loop {
             let mut message = Vec::with_capacity(MAX_DATAGRAM_BYTES);
             let Ok((_, client)) = socket.recv_buf_from(&mut message).await else { continue };
@@ -110,11 +119,11 @@ impl Server {
                 match server.resolve(&message) {
                     Some(Action::Reply(reply)) => message = reply,
                     Some(Action::Forward(upstream)) => {
-                        let onward = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
-                        onward.connect(upstream).await?;
-                        onward.send(&message).await?;
+                        let upstream_socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
+                        upstream_socket.connect(upstream).await?;
+                        upstream_socket.send(&message).await?;
                         message.clear();
-                        onward.recv_buf(&mut message).await?;
+                        upstream_socket.recv_buf(&mut message).await?;
                     }
                     None => return Ok(()),
                 }
@@ -123,7 +132,7 @@ impl Server {
         }
     }
 
-    async fn serve_streams(self: Arc<Self>, listener: TcpListener) {
+    async fn serve_tcp(self: Arc<Self>, listener: TcpListener) {
         loop {
             let Ok((mut client, _)) = listener.accept().await else {
                 sleep(TIMEOUT).await;
@@ -136,9 +145,9 @@ impl Server {
                     let reply = match server.resolve(&message) {
                         Some(Action::Reply(reply)) => reply,
                         Some(Action::Forward(upstream)) => {
-                            let mut onward = TcpStream::connect(upstream).await?;
-                            write_framed(&mut onward, &message).await?;
-                            read_framed(&mut onward).await?
+                            let mut upstream_socket = TcpStream::connect(upstream).await?;
+                            write_framed(&mut upstream_socket, &message).await?;
+                            read_framed(&mut upstream_socket).await?
                         }
                         None => return Ok(()),
                     };
@@ -158,6 +167,7 @@ async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> 
     stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
 }
 
+/// Starts the name server in the background. It answers from the [`Names`] in `file`.
 pub fn serve(file: &Path) -> io::Result<()> {
     let bind = |kind| {
         let socket =
@@ -170,7 +180,7 @@ pub fn serve(file: &Path) -> io::Result<()> {
     rustix::net::listen(&streams, 64)?;
     let waiting = Semaphore::new(MAX_WAITING).into();
     let server = Arc::new(Server { file: file.to_owned(), loaded: Mutex::default(), waiting });
-    tokio::spawn(server.clone().serve_datagrams(UdpSocket::from_std(datagrams.into())?.into()));
-    tokio::spawn(server.serve_streams(TcpListener::from_std(streams.into())?));
+    tokio::spawn(server.clone().serve_udp(UdpSocket::from_std(datagrams.into())?.into()));
+    tokio::spawn(server.serve_tcp(TcpListener::from_std(streams.into())?));
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! Gets past another program's firewall on the host.
+//! Lets tenants' packets through a firewall that another program has set up on the host.
 //!
-//! A packet must be accepted by every table, so ours cannot overrule the DROP policy that Docker and ufw set through
-//! iptables. Rules with our name go at the end of such a chain, where they come after all of the operator's.
+//! Every nftables table must accept a packet, so our tables cannot overrule the DROP policy that Docker and ufw set
+//! through iptables. The host therefore appends its own rules to such a chain, where they come after all of the
+//! operator's rules.
 
 use anyhow::Result;
 use serde_json::Value;
@@ -13,11 +14,12 @@ async fn iptables(arguments: &str) -> Result<String> {
     run_tool("iptables", &arguments, None, "").await
 }
 
-/// What the host's firewall was at one moment.
+/// A snapshot of the host's firewall.
 #[derive(Default)]
 pub struct Firewall {
-    /// As `iptables -S` prints them.
+    /// The iptables rules, as `iptables -S` prints them.
     lines: Vec<String>,
+    /// The nftables chains, as `nft -j` prints them.
     chains: Vec<Value>,
 }
 
@@ -26,7 +28,7 @@ impl Firewall {
         let listed = run_tool("nft", &["-j", "list", "chains"], None, "").await?;
         let mut listed: Value = serde_json::from_str(&listed)?;
         let chains = listed["nftables"].as_array_mut().into_iter().flatten().map(|item| item["chain"].take()).collect();
-        // It fails where the kernel lacks its back end, and then it has no rules either.
+        // iptables fails where the kernel lacks its back end, and then it has no rules either.
         let rules =
             if tool_command("iptables").is_ok() { iptables("-S").await.unwrap_or_default() } else { String::new() };
         Ok(Self { lines: rules.lines().map(String::from).collect(), chains })
@@ -36,8 +38,10 @@ impl Firewall {
         self.chains.iter().any(|chain| chain["table"] == name)
     }
 
-    /// Makes the rules that carry `name` equal to those of `wanted` whose chains drop. Each is a chain and a match, in
-    /// the order in which iptables prints its options.
+    /// Makes the iptables rules that are tagged with `name` equal to `wanted`. Only chains whose policy is DROP get
+    /// rules.
+    ///
+    /// Each wanted rule is a chain and a match. The match's options must be in the order in which iptables prints them.
     pub async fn ensure_accept_rules(&self, name: &str, wanted: &[(&str, String)]) -> Result<()> {
         let signature = format!("-m comment --comment {name} -j ACCEPT");
         let drops = |chain: &str| self.lines.contains(&format!("-P {chain} DROP"));
@@ -52,11 +56,15 @@ impl Firewall {
         Ok(())
     }
 
-    /// A chain of nftables itself that drops forwarded packets by default. Only its owner can know whether it lets ours by.
+    /// Names a native nftables chain that drops forwarded packets by default. Only that chain's owner can know whether
+    /// it lets tenants' packets through.
     pub fn find_foreign_drop_chain(&self) -> Option<String> {
         let is_foreign = |chain: &&Value| chain["family"] != "ip6" && chain["name"] != "FORWARD";
-        let chain =
-            self.chains.iter().filter(is_foreign).find(|it| it["hook"] == "forward" && it["policy"] == "drop")?;
+        let chain = self
+            .chains
+            .iter()
+            .filter(is_foreign)
+            .find(|chain| chain["hook"] == "forward" && chain["policy"] == "drop")?;
         Some(["family", "table", "name"].map(|key| chain[key].as_str().unwrap_or_default()).join(" "))
     }
 }

@@ -1,4 +1,5 @@
-//! The host's own network, which guests must not reach.
+//! Reads the host's own network: its routes, addresses, name server and firewall. The uplinks' rules use these to keep
+//! guests away from the host and its LAN.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,8 +24,9 @@ pub struct Route {
     pub dev: String,
 }
 
-/// What the host's own network was at one moment.
+/// A snapshot of the host's own network.
 pub struct HostNetwork {
+    /// The routes to networks that the host is directly attached to.
     pub on_link: Vec<Route>,
     addresses: Vec<String>,
     pub resolver: Option<Ipv4Addr>,
@@ -37,30 +39,33 @@ impl HostNetwork {
         let (routes, links) = listed.split_once('\n').context("ip listed no addresses")?;
         let links: Vec<Value> = serde_json::from_str(links)?;
         let addresses = links.iter().filter_map(|link| link["addr_info"].as_array()).flatten();
-        let addresses = addresses.filter(|it| it["family"] == "inet").filter_map(|it| it["local"].as_str());
+        let addresses =
+            addresses.filter(|address| address["family"] == "inet").filter_map(|address| address["local"].as_str());
         let addresses = addresses.map(String::from).collect();
         Ok(Self { on_link: serde_json::from_str(routes)?, addresses, resolver: upstream_resolver(), firewall })
     }
 
-    /// The networks that the host has on a bridge.
+    /// Lists the networks that the host reaches directly through a bridge.
     pub fn networks_on_bridge(&self, bridge: &str) -> impl Iterator<Item = Range> {
         self.on_link.iter().filter(move |route| route.dev == bridge).filter_map(|route| route.dst.parse().ok())
     }
 
-    /// As an uplink's filter judges it.
+    /// Whether an uplink's filter would let a packet through to `address`.
     pub fn allows(&self, allowed: &[Range], address: Ipv4Addr) -> bool {
         let mut blocked_ranges = self.blocked_ranges().into_iter().filter_map(|range| range.parse::<Range>().ok());
         allowed.iter().any(|range| range.contains(address)) || !blocked_ranges.any(|range| range.contains(address))
     }
 
-    /// The host and its LAN may have public addresses.
+    /// Lists the ranges that guests may not reach. The host's own networks are among them, since those may have public
+    /// addresses.
     pub fn blocked_ranges(&self) -> BTreeSet<&str> {
         let own = self.on_link.iter().map(|route| &route.dst).chain(&self.addresses).map(String::as_str);
         own.filter(|range| *range != "default" && !range.starts_with("169.254.")).chain(NOT_THE_INTERNET).collect()
     }
 }
 
-/// The host's name server. Guests cannot reach one on loopback, so for systemd-resolved it is the one behind that.
+/// Finds the host's name server. Guests cannot reach a server on loopback, so with systemd-resolved this is the server
+/// behind it.
 fn upstream_resolver() -> Option<Ipv4Addr> {
     let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
     files.into_iter().filter_map(|path| fs::read_to_string(path).ok()).find_map(|text| {

@@ -1,8 +1,10 @@
-//! Guests' networks.
+//! Guests' networks, in one of two modes.
 //!
-//! Routed: each tenant has a namespace with a bridge, its VMs' taps and their keepers, an uplink to the host and an
-//! overlay to other hosts. All of it goes on without the daemon, which changes nothing until it has had its orders.
-//! User: each VMM has a user-space network of its own, which needs no root.
+//! In *routed* mode, each tenant has a network namespace. It holds a bridge with the VMs' taps, the VMs' keepers, an
+//! uplink to the host, and an overlay to other hosts. All of that keeps working without the daemon, and a new daemon
+//! changes nothing until it has had its orders.
+//!
+//! In *user* mode, each VMM has a user-space network of its own, which needs no root.
 
 mod bridge;
 mod config;
@@ -45,11 +47,11 @@ use self::tools::{Namespace, delete_link};
 use self::uplink::Uplink;
 use crate::records::ActiveRun;
 
-/// From the host's directory. It has a file of names for each tenant.
+/// The directory, inside the data directory, that has a file of DNS names for each tenant.
 const NAMES: &str = "names";
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What the inventory says of the network.
+/// What the inventory says about the host's network.
 #[derive(Default, PartialEq)]
 struct NetworkStatus {
     address: Option<Ipv4Addr>,
@@ -57,26 +59,28 @@ struct NetworkStatus {
     troubles: Vec<Trouble>,
 }
 
+/// What exists on this host now.
 #[derive(Default)]
 struct NetworkState {
     tenants: BTreeMap<String, TenantNetwork>,
     fabric: Option<Fabric>,
-    /// By tenant id.
+    /// The namespaces for the controllers' connections, by tenant id.
     dialers: BTreeMap<String, dial::Dialer>,
 }
 
+/// All tenants' networks on this host.
 pub(crate) struct Networks {
     host: HostId,
     directory: PathBuf,
     config: NetConfig,
     private_key: String,
-    /// By tenant id. `None` until a controller has been heard from.
+    /// The ordered networks, by tenant id. It is `None` until a controller has sent orders.
     wanted: watch::Sender<Option<BTreeMap<String, Network>>>,
     state: Mutex<NetworkState>,
     status: watch::Sender<NetworkStatus>,
 }
 
-/// Where a routed VM's keeper is to run, and the fabric that it is to hold.
+/// The namespace in which a routed VM's keeper runs, and the fabric's namespace, which the keeper holds open.
 pub(crate) struct KeeperNamespaces {
     pub tenant: Namespace,
     pub fabric: Namespace,
@@ -92,10 +96,15 @@ impl Networks {
         let private_key =
             overlay::load_key(directory, config.overlay.as_mut().unwrap_or(&mut Overlay::default())).await?;
         let status = NetworkStatus { address: config.address, bridges: config.bridges().await, troubles: Vec::new() };
-        let wanted = watch::Sender::default();
-        let state = Mutex::default();
-        let status = watch::Sender::new(status);
-        let networks = Self { host, directory: directory.join(NAMES), config, private_key, wanted, state, status };
+        let networks = Self {
+            host,
+            directory: directory.join(NAMES),
+            config,
+            private_key,
+            wanted: watch::Sender::default(),
+            state: Mutex::default(),
+            status: watch::Sender::new(status),
+        };
         networks.remove_idle_dialers().await;
         Ok(networks)
     }
@@ -108,23 +117,27 @@ impl Networks {
         inventory.overlay = self.config.overlay.clone();
     }
 
-    /// Unless the operator gave the host's address, it is the one that leads to a controller.
+    /// Takes the address from which this host reaches a controller as the host's own, unless the operator gave an
+    /// address.
     pub async fn detect_address(&self, mut controllers: Vec<String>) {
+        if self.config.address.is_some() {
+            return;
+        }
         controllers.sort();
-        for controller in controllers.iter().filter(|_| self.config.address.is_none()) {
+        for controller in &controllers {
             // Connecting a UDP socket sends nothing.
-            let toward = async {
+            let local_address = async {
                 let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
                 socket.connect(controller).await.and_then(|()| socket.local_addr())
             };
-            let found = tokio::time::timeout(LOOKUP_TIMEOUT, toward).await.ok().and_then(Result::ok);
+            let found = tokio::time::timeout(LOOKUP_TIMEOUT, local_address).await.ok().and_then(Result::ok);
             if let Some(IpAddr::V4(address)) = found.map(|local| local.ip()).filter(|own| !own.is_loopback()) {
                 return self.status.send_modify(|status| status.address = Some(address));
             }
         }
     }
 
-    /// With `is_full_list`, these are all that there are.
+    /// Stores the ordered networks. With `is_full_list` they replace all earlier orders.
     pub fn set_wanted(&self, networks: Vec<Network>, is_full_list: bool) {
         self.wanted.send_modify(|wanted| {
             let wanted = if is_full_list { wanted.insert(BTreeMap::new()) } else { wanted.get_or_insert_default() };
@@ -133,30 +146,34 @@ impl Networks {
         });
     }
 
-    fn tenant_network(&self, tenant_id: &str, namespace: Namespace) -> TenantNetwork {
+    fn new_tenant_network(&self, tenant_id: &str, namespace: Namespace) -> TenantNetwork {
         TenantNetwork::new(namespace, Uplink::of(&self.host, tenant_id), self.directory.join(tenant_id))
     }
 
-    fn kind(&self) -> Kind {
+    fn overlay_kind(&self) -> Kind {
         self.config.overlay.as_ref().map(Overlay::kind).unwrap_or_default()
     }
 
-    fn fabric(&self, namespace: Namespace) -> Fabric {
-        Fabric::new(namespace, &self.host, self.kind(), self.private_key.clone())
+    fn new_fabric(&self, namespace: Namespace) -> Fabric {
+        Fabric::new(namespace, &self.host, self.overlay_kind(), self.private_key.clone())
     }
 
-    /// Finds the namespaces again through a keeper.
+    /// After a restart of the daemon, finds a VM's namespaces again through its keeper.
     pub async fn adopt(&self, vm: &VmId, run: &ActiveRun, keeper_pid: i32) {
-        // One that is just exiting has no namespace to give.
-        let Some(namespace) = namespace::of_process(keeper_pid).ok().filter(|_| run.routed) else { return };
+        if !run.routed {
+            return;
+        }
+        // A keeper that is just exiting no longer has a namespace.
+        let Ok(namespace) = namespace::of_process(keeper_pid) else { return };
         let NetworkState { tenants, fabric, .. } = &mut *self.state.lock().await;
-        let found = self.tenant_network(&run.tenant_id, namespace.into());
+        let found = self.new_tenant_network(&run.tenant_id, namespace.into());
         tenants.entry(run.tenant_id.clone()).or_insert(found).guests.insert(vm.clone(), guest_of(vm, run));
         if fabric.is_none() {
-            *fabric = namespace::held_by(keeper_pid).map(|namespace| self.fabric(namespace.into()));
+            *fabric = namespace::held_by(keeper_pid).map(|namespace| self.new_fabric(namespace.into()));
         }
     }
 
+    /// Adds a VM to its tenant's network, and creates that network if the VM is the tenant's first on this host.
     pub async fn attach(&self, vm: &VmId, run: &ActiveRun) -> Result<(Nic, Option<KeeperNamespaces>)> {
         if !run.routed {
             return Ok((Nic::User { egress: self.config.egress }, None));
@@ -165,9 +182,10 @@ impl Networks {
         let mut state = self.state.lock().await;
         let fabric = self.ensure_fabric(&mut state.fabric)?.namespace.clone();
         if !state.tenants.contains_key(&run.tenant_id) {
-            let mut fresh = self.tenant_network(&run.tenant_id, Arc::new(namespace::create()?));
+            let mut fresh = self.new_tenant_network(&run.tenant_id, Arc::new(namespace::create()?));
             bridge::create(&fresh.namespace).await?;
-            // That of a namespace that is just going would look whole.
+            // Remove any earlier uplink. The uplink of a namespace that the kernel is still deleting would look
+            // complete.
             fresh.uplink.remove(&Firewall::default()).await?;
             state.tenants.insert(run.tenant_id.clone(), fresh);
         }
@@ -178,34 +196,47 @@ impl Networks {
             names: format!("../../{NAMES}/{}", run.tenant_id).into(),
         };
         if let Some(tap) = &guest.lan {
-            anyhow::ensure!(self.config.egress, "--no-egress keeps this host's guests off its bridges");
+            anyhow::ensure!(
+                self.config.egress,
+                "--no-egress keeps this host's guests off its bridges; an operator must restart its gpucloudd without that flag"
+            );
             lan::join(&tenant.namespace, tap, &run.bridge).await?;
         }
         tenant.guests.insert(vm.clone(), guest);
         let network = self.wanted.borrow().as_ref().and_then(|all| all.get(&run.tenant_id).cloned());
         tenant.ensure(&network.unwrap_or_default(), self.config.egress, &mut HostNetwork::read().await?).await?;
-        // The overlay follows while the guest boots.
-        self.wanted.send_modify(|_| ());
+        // The reconcile loop sets up the overlay while the guest boots.
+        self.wake_reconcile_loop();
         Ok((nic, Some(KeeperNamespaces { tenant: tenant.namespace.clone(), fabric })))
     }
 
+    fn wake_reconcile_loop(&self) {
+        self.wanted.send_modify(|_| ());
+    }
+
     fn ensure_fabric<'a>(&self, fabric: &'a mut Option<Fabric>) -> Result<&'a mut Fabric> {
-        let found = fabric.take().map_or_else(|| namespace::create().map(|new| self.fabric(new.into())), Ok)?;
+        let found = match fabric.take() {
+            Some(existing) => existing,
+            None => self.new_fabric(namespace::create()?.into()),
+        };
         Ok(fabric.insert(found))
     }
 
-    /// Undoes any part of an attach. A tenant's network goes with its last VM, and the fabric with the last tenant.
+    /// Undoes an attach, even one that was cut short. A tenant's network is removed with its last VM, and the fabric
+    /// with the last tenant.
     pub async fn detach(&self, vm: &VmId, run: &ActiveRun) -> Result<()> {
         if !run.routed {
             return Ok(());
         }
         let mut state = self.state.lock().await;
         let guest = guest_of(vm, run);
-        // Without it only rules stay behind, where giving up would leave the whole network.
+        // Go on if the firewall cannot be read. Then only some rules stay behind, and not the whole network.
         let firewall = Firewall::read().await.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default();
-        self.wanted.send_modify(|_| ());
+        self.wake_reconcile_loop();
         let mut tenant = state.tenants.get_mut(&run.tenant_id);
-        tenant.as_mut().map(|tenant| tenant.guests.remove(vm));
+        if let Some(tenant) = &mut tenant {
+            tenant.guests.remove(vm);
+        }
         if let Some(tap) = &guest.lan {
             lan::leave(tenant.as_ref().map(|tenant| &tenant.namespace), tap, &firewall).await?;
         }
@@ -214,7 +245,7 @@ impl Networks {
             if !tenant.guests.is_empty() {
                 return Ok(());
             }
-            // The kernel would take it away with the namespace, but only a moment later.
+            // The kernel would delete the device with the namespace, but only a moment later.
             delete_link(Some(&tenant.namespace), overlay::DEVICE).await?;
             if_present(std::fs::remove_file(&tenant.names_file))?;
         }
@@ -230,6 +261,6 @@ impl Networks {
     pub async fn connect(&self, run: &ActiveRun, port: u16) -> Result<TcpStream> {
         let found = self.state.lock().await.tenants.get(&run.tenant_id).map(|tenant| tenant.namespace.clone());
         let address = SocketAddr::from((Ipv4Addr::from_bits(run.ip_address), port));
-        Ok(namespace::tcp_socket(&*found.context("it has no network")?)?.connect(address).await?)
+        Ok(namespace::tcp_socket(&*found.context("the VM has no network on this host")?)?.connect(address).await?)
     }
 }

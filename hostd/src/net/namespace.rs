@@ -1,4 +1,7 @@
-//! Network namespaces without names. One lasts while a descriptor or a process holds it, so none can be left behind.
+//! Creates and enters network namespaces.
+//!
+//! The namespaces have no names. A namespace lasts while a descriptor or a process holds it, and the keepers hold each
+//! tenant's. It therefore survives the daemon, and can never be left behind.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,7 +15,7 @@ use tokio::net::TcpSocket;
 
 pub const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
-/// A thread that has changed its namespace must not go back to a pool.
+/// Runs `work` on a new thread, because a thread that has changed its namespace must not go back to a pool.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| scope.spawn(work).join().expect("the work does not panic"))
 }
@@ -21,7 +24,7 @@ fn enter(namespace: &OwnedFd) -> io::Result<()> {
     Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
-/// A new namespace that routes.
+/// Creates a namespace with IP forwarding turned on.
 pub fn create() -> io::Result<OwnedFd> {
     on_own_thread(|| {
         // SAFETY: only unsharing the descriptor table is unsafe, and this flag does not.
@@ -31,15 +34,18 @@ pub fn create() -> io::Result<OwnedFd> {
     })
 }
 
+/// Opens the namespace in which a process runs.
 pub fn of_process(pid: i32) -> io::Result<OwnedFd> {
     File::open(format!("/proc/{pid}/ns/net")).map(Into::into)
 }
 
-/// The one that the process has as its standard input.
+/// Opens the namespace that a process holds as its stdin, if it holds one.
 pub fn held_by(pid: i32) -> Option<OwnedFd> {
     let path = format!("/proc/{pid}/fd/0");
-    let is_namespace = fs::read_link(&path).ok()?.to_string_lossy().starts_with("net:");
-    File::open(path).ok().filter(|_| is_namespace).map(Into::into)
+    if !fs::read_link(&path).ok()?.to_string_lossy().starts_with("net:") {
+        return None;
+    }
+    File::open(path).ok().map(Into::into)
 }
 
 pub fn run_in(command: &mut Command, namespace: Arc<OwnedFd>) {
@@ -47,6 +53,7 @@ pub fn run_in(command: &mut Command, namespace: Arc<OwnedFd>) {
     unsafe { command.pre_exec(move || enter(&namespace)) };
 }
 
+/// Creates a socket inside the namespace. The socket stays there, whichever thread uses it.
 pub fn tcp_socket(namespace: &OwnedFd) -> io::Result<TcpSocket> {
     on_own_thread(|| enter(namespace).and_then(|()| TcpSocket::new_v4()))
 }

@@ -1,4 +1,5 @@
-//! Keeps the networks as they are ordered, mends what others break, and finds out which hosts cannot be reached.
+//! The loop that keeps the networks as they were ordered. It also repairs what other programs break, and finds out
+//! which other hosts cannot be reached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,10 +15,12 @@ use super::host_network::HostNetwork;
 use super::overlay::{self, NetworkPeers, peer_address, probe};
 use super::tools::delete_link;
 use super::{NetworkState, Networks};
+use crate::watch_ext::send_if_changed;
 
-/// Other programs reload the firewall and change the host's addresses without a word.
+/// The loop runs at least this often, because other programs reload the firewall and change the host's addresses
+/// without notice.
 const INTERVAL: Duration = Duration::from_secs(10);
-/// One probe may fail only because the other host has not yet had its orders.
+/// A single probe may fail only because the other host has not had its orders yet.
 const PROBES_TO_FAIL: u32 = 2;
 
 fn trouble(tenant_id: &str, text: String) -> Trouble {
@@ -27,36 +30,42 @@ fn trouble(tenant_id: &str, text: String) -> Trouble {
 impl Networks {
     /// Never returns.
     pub async fn run_reconcile_loop(&self) {
-        let mut wanted = self.wanted.subscribe();
-        let (found, mut silent) = watch::channel(BTreeSet::new());
-        let follow = async {
-            let mut advice = None;
-            loop {
-                let has_orders = wanted.borrow_and_update().is_some();
-                let silent_now = silent.borrow_and_update().clone();
-                let troubles = if has_orders { self.ensure_all(&silent_now, &mut advice).await } else { Vec::new() };
-                self.remove_idle_dialers().await;
-                let bridges = self.config.bridges().await;
-                self.status.send_modify(|status| {
-                    let new = troubles.iter().filter(|trouble| !status.troubles.contains(trouble));
-                    new.for_each(|trouble| tracing::warn!(tenant = trouble.tenant_id, "{}", trouble.text));
-                    status.troubles = troubles;
-                    status.bridges = bridges;
-                });
-                tokio::select! {
-                    _ = timeout(INTERVAL, wanted.changed()) => {}
-                    _ = silent.changed() => {}
-                }
-            }
-        };
-        tokio::join!(follow, self.probe_peers(found));
+        let (silent_sender, silent) = watch::channel(BTreeSet::new());
+        tokio::join!(self.follow_orders(silent), self.probe_peers(silent_sender));
     }
 
+    /// `silent` holds the numbers of the hosts that do not answer probes.
+    async fn follow_orders(&self, mut silent: watch::Receiver<BTreeSet<u32>>) {
+        let mut wanted = self.wanted.subscribe();
+        let mut last_advice = None;
+        loop {
+            let has_orders = wanted.borrow_and_update().is_some();
+            let silent_now = silent.borrow_and_update().clone();
+            let troubles = if has_orders { self.ensure_all(&silent_now, &mut last_advice).await } else { Vec::new() };
+            self.remove_idle_dialers().await;
+            let bridges = self.config.bridges().await;
+            self.status.send_modify(|status| {
+                for trouble in troubles.iter().filter(|trouble| !status.troubles.contains(trouble)) {
+                    tracing::warn!(tenant = trouble.tenant_id, "{}", trouble.text);
+                }
+                status.troubles = troubles;
+                status.bridges = bridges;
+            });
+            tokio::select! {
+                _ = timeout(INTERVAL, wanted.changed()) => {}
+                _ = silent.changed() => {}
+            }
+        }
+    }
+
+    /// Probes the other hosts, and keeps the numbers of those that do not answer in `silent`. Never returns.
     async fn probe_peers(&self, silent: watch::Sender<BTreeSet<u32>>) {
         let mut failures = BTreeMap::new();
         loop {
             sleep(INTERVAL / 2).await;
-            let Some(fabric) = self.state.lock().await.fabric.as_ref().map(|it| it.namespace.clone()) else { continue };
+            let Some(fabric) = self.state.lock().await.fabric.as_ref().map(|fabric| fabric.namespace.clone()) else {
+                continue;
+            };
             let numbers: BTreeSet<_> = {
                 let wanted = self.wanted.borrow();
                 let peers = wanted.iter().flat_map(BTreeMap::values).flat_map(|network| &network.peers);
@@ -67,29 +76,33 @@ impl Networks {
             failures = failed.map(|(number, _)| (number, failures.get(&number).unwrap_or(&0) + 1)).collect();
             let now =
                 failures.iter().filter(|(_, count)| **count >= PROBES_TO_FAIL).map(|(number, _)| *number).collect();
-            silent.send_if_modified(|before| std::mem::replace(before, now) != *before);
+            send_if_changed(&silent, now);
         }
     }
 
-    /// `advice` is the last that was logged.
-    async fn ensure_all(&self, silent: &BTreeSet<u32>, advice: &mut Option<String>) -> Vec<Trouble> {
+    /// Makes every tenant's network match its order, and returns what went wrong.
+    async fn ensure_all(&self, silent: &BTreeSet<u32>, last_advice: &mut Option<String>) -> Vec<Trouble> {
         let mut state = self.state.lock().await;
         if state.tenants.is_empty() {
             return Vec::new();
         }
         let ordered = |id: &String| self.wanted.borrow().as_ref().and_then(|all| all.get(id).cloned());
-        let or_empty = |id: &String| ordered(id).unwrap_or(Network { tenant_id: id.clone(), ..Network::default() });
-        let networks: Vec<_> = state.tenants.keys().map(or_empty).collect();
-        let for_all = |why: String| networks.iter().map(|it| trouble(&it.tenant_id, why.clone())).collect::<Vec<_>>();
+        let order_or_empty =
+            |id: &String| ordered(id).unwrap_or(Network { tenant_id: id.clone(), ..Network::default() });
+        let networks: Vec<_> = state.tenants.keys().map(order_or_empty).collect();
+        let trouble_for_all =
+            |why: String| networks.iter().map(|network| trouble(&network.tenant_id, why.clone())).collect::<Vec<_>>();
         let mut host_network = match HostNetwork::read().await {
             Ok(host_network) => host_network,
-            Err(error) => return for_all(format!("its host cannot read its own network: {error:#}")),
+            Err(error) => return trouble_for_all(format!("its host cannot read its own network: {error:#}")),
         };
-        let now = self.advise(&host_network);
-        if let Some(text) = now.as_ref().filter(|_| now != *advice) {
+        let advice = self.advice_for_operator(&host_network);
+        if advice != *last_advice
+            && let Some(text) = &advice
+        {
             tracing::warn!("{text}");
         }
-        *advice = now;
+        *last_advice = advice;
 
         let mut troubles = Vec::new();
         let mut networks_with_peers = Vec::new();
@@ -97,24 +110,32 @@ impl Networks {
             if let Err(error) = tenant.ensure(network, self.config.egress, &mut host_network).await {
                 troubles.push(trouble(&network.tenant_id, format!("its host cannot set up its network: {error:#}")));
             }
-            networks_with_peers.push(self.reachable(network, silent, &mut troubles));
+            networks_with_peers.push(self.find_peers(network, silent, &mut troubles));
         }
         if let Err(error) = self.ensure_overlay(&mut state, networks_with_peers, &host_network).await {
-            troubles.extend(for_all(format!("its host cannot set up the way to other hosts: {error:#}")));
+            troubles.extend(trouble_for_all(format!("its host cannot set up the overlay to other hosts: {error:#}")));
         }
         troubles
     }
 
-    fn advise(&self, host_network: &HostNetwork) -> Option<String> {
-        let advice = match host_network.firewall.find_foreign_drop_chain() {
-            Some(chain) => format!("the nftables chain {chain} drops forwarded packets; it must accept those of gpc*"),
-            None if host_network.resolver.is_some() => return None,
-            None => "guests can look up only each other: /etc/resolv.conf names no IPv4 server beyond loopback".into(),
-        };
-        self.config.egress.then_some(advice)
+    /// Names a setting of the host that keeps guests from the internet, if there is such a setting.
+    fn advice_for_operator(&self, host_network: &HostNetwork) -> Option<String> {
+        if !self.config.egress {
+            None
+        } else if let Some(chain) = host_network.firewall.find_foreign_drop_chain() {
+            Some(format!("the nftables chain {chain} drops forwarded packets; it must accept those of gpc*"))
+        } else if host_network.resolver.is_none() {
+            Some(
+                "guests can look up only each other: /etc/resolv.conf names no IPv4 server beyond loopback; add one"
+                    .into(),
+            )
+        } else {
+            None
+        }
     }
 
-    fn reachable<'a>(
+    /// Finds the address of each of the network's peers, and adds a trouble for each peer that cannot be reached.
+    fn find_peers<'a>(
         &self,
         network: &'a Network,
         silent: &BTreeSet<u32>,
@@ -123,21 +144,26 @@ impl Networks {
         let own = self.config.overlay.clone().unwrap_or_default();
         let mut peers = BTreeMap::new();
         for peer in &network.peers {
-            let cause =
-                match peer_address(&own, peer).inspect(|address| _ = peers.insert(peer.number, (peer, *address))) {
-                    Ok(address) if silent.contains(&peer.number) => {
-                        format!("nothing comes back from UDP port {OVERLAY_PORT} of {address}")
+            let cause = match peer_address(&own, peer) {
+                Ok(address) => {
+                    peers.insert(peer.number, (peer, address));
+                    if !silent.contains(&peer.number) {
+                        continue;
                     }
-                    Ok(_) => continue,
-                    Err(obstacle) => obstacle.to_string(),
-                };
+                    format!(
+                        "nothing comes back from UDP port {OVERLAY_PORT} of {address}; check the firewalls between the hosts"
+                    )
+                }
+                Err(obstacle) => obstacle.to_string(),
+            };
             let text = format!("this host cannot reach the VMs on the host {}: {cause}", peer.name);
             troubles.push(trouble(&network.tenant_id, text));
         }
         NetworkPeers { network, peers }
     }
 
-    /// No device exists without the filter before it.
+    /// Removes stale overlay devices, then updates the fabric and its filter, and only then creates devices. In this
+    /// order, no device ever exists without its filter.
     async fn ensure_overlay(
         &self,
         state: &mut NetworkState,
@@ -146,9 +172,9 @@ impl Networks {
     ) -> Result<()> {
         let NetworkState { tenants, fabric, .. } = state;
         for (tenant, reachable) in tenants.values_mut().zip(&networks_with_peers) {
-            let is_former = tenant.joined.is_none()
-                && !overlay::is_current(&tenant.namespace, self.kind(), reachable.network).await;
-            if is_former || (reachable.peers.is_empty() && tenant.joined != Some(Network::default())) {
+            let is_stale = tenant.joined.is_none()
+                && !overlay::is_current(&tenant.namespace, self.overlay_kind(), reachable.network).await;
+            if is_stale || (reachable.peers.is_empty() && tenant.joined != Some(Network::default())) {
                 delete_link(Some(&tenant.namespace), overlay::DEVICE).await?;
                 tenant.joined = Some(Network::default());
             }

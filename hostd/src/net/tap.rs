@@ -11,11 +11,12 @@ use super::tools::ip;
 pub enum Nic {
     /// The VMM's own user-space network.
     User { egress: bool },
-    /// That of the private network, and then any on a LAN. `names` is the file that the keeper answers from.
+    /// The tap on the private network, and then any tap on a LAN. The keeper's name server answers from the file
+    /// `names`.
     Taps { taps: Vec<Tap>, names: PathBuf },
 }
 
-/// It is yet to be made, on a bridge of the namespace in which the keeper runs.
+/// A tap device that is yet to be created, on a bridge of the network namespace in which the keeper runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tap {
     pub name: String,
@@ -23,7 +24,7 @@ pub struct Tap {
     pub bridge: String,
 }
 
-/// In the caller's namespace.
+/// Creates a tap in the caller's network namespace.
 pub(crate) async fn create(Tap { name, bridge, .. }: &Tap, owner: Option<u32>) -> Result<()> {
     let owner = owner.map(|user| format!("user {user}")).unwrap_or_default();
     ip(None, &format!("tuntap add {name} mode tap {owner}\nlink set {name} master {bridge} up")).await.map(drop)

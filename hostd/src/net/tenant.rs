@@ -1,4 +1,4 @@
-//! One tenant's network on this host.
+//! One tenant's network on this host: its bridge's rules, its names, its guests' LAN rules and its uplink.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -19,32 +19,42 @@ pub struct TenantNetwork {
     pub namespace: Namespace,
     pub guests: BTreeMap<VmId, Guest>,
     pub uplink: Uplink,
-    /// Its keepers answer from this file.
+    /// The file from which the tenant's keepers answer DNS queries.
     pub names_file: PathBuf,
-    /// What its overlay device was last made from. It has none with a network that is empty.
+    /// The network for which the overlay device was last set up. An empty network means that there is no device, and
+    /// `None` that the device's state is unknown.
     pub joined: Option<Network>,
-    /// Writing the same rules again would reset the guests' limits.
-    guard: String,
+    /// The bridge's rules as they were last written. Writing the same rules again would reset the guests' rate limits.
+    bridge_rules: String,
     names: Option<Names>,
 }
 
 impl TenantNetwork {
     pub fn new(namespace: Namespace, uplink: Uplink, names_file: PathBuf) -> Self {
-        Self { namespace, guests: BTreeMap::new(), uplink, names_file, joined: None, guard: String::new(), names: None }
+        Self {
+            namespace,
+            guests: BTreeMap::new(),
+            uplink,
+            names_file,
+            joined: None,
+            bridge_rules: String::new(),
+            names: None,
+        }
     }
 
-    /// All but the overlay.
+    /// Makes everything but the overlay match `network`.
     pub async fn ensure(&mut self, network: &Network, egress: bool, host_network: &mut HostNetwork) -> Result<()> {
         let ordered = |guest: &Guest| network.guests.iter().find(|ordered| ordered.address == guest.address.to_bits());
-        let limited = self.guests.values().map(|guest| (guest, ordered(guest).map_or(0, |it| it.mbit_per_s)));
-        let guard = bridge::rules(limited)?;
-        if guard != self.guard {
-            set_table(Some(&self.namespace), "bridge guests", &guard).await?;
-            self.guard = guard;
+        let limited = self.guests.values().map(|guest| (guest, ordered(guest).map_or(0, |order| order.mbit_per_s)));
+        let bridge_rules = bridge::rules(limited)?;
+        if bridge_rules != self.bridge_rules {
+            set_table(Some(&self.namespace), "bridge guests", &bridge_rules).await?;
+            self.bridge_rules = bridge_rules;
         }
 
         let addresses = network.guests.iter().map(|guest| (guest.name.clone(), Ipv4Addr::from_bits(guest.address)));
-        let names = Names { addresses: addresses.collect(), upstream: host_network.resolver.filter(|_| egress) };
+        let upstream = if egress { host_network.resolver } else { None };
+        let names = Names { addresses: addresses.collect(), upstream };
         if self.names.as_ref() != Some(&names) {
             names.save(&self.names_file)?;
             self.names = Some(names);

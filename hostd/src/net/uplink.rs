@@ -1,7 +1,8 @@
-//! A tenant's way out and in: a veth pair to the host, with NAT and a firewall at both ends.
+//! Connects a tenant's namespace to the outside: a veth pair to the host, with NAT and a firewall at both ends.
 //!
-//! Tenants all use the same addresses, so the first NAT maps each to a link-local address of its own. The tenant's end
-//! filters all that the host's does, since a reload of the host's firewall may flush our table there.
+//! All tenants use the same private addresses, so the first NAT maps each tenant to a link-local address of its own.
+//! The tenant's end repeats the filter of the host's end, since a reload of the host's firewall may flush our table
+//! there.
 
 use std::fmt::Write;
 use std::fs;
@@ -18,58 +19,88 @@ use super::host_network::{HostNetwork, Route};
 use super::namespace;
 use super::tools::{Namespace, delete_link, derive_name, ip, rule_for_set, set_table};
 
-/// 169.254.64.0/18 as /30 networks.
+/// Each veth pair gets a transit network: a /30 out of 169.254.64.0/18.
 const FIRST_TRANSIT: Ipv4Addr = Ipv4Addr::new(169, 254, 64, 0);
 const TRANSIT_NETWORKS: u32 = 4096;
 const MAX_SEGMENT: u32 = MTU - 40;
 
-/// What may pass.
+/// What may pass through an uplink.
 pub struct Policy {
     pub egress: bool,
+    /// The ranges that the tenant may reach although they are otherwise blocked.
     pub allowed: Vec<Range>,
-    /// Each with its guest's address.
+    /// The published ports, each with its guest's address.
     pub ports: Vec<(Ipv4Addr, Port)>,
 }
 
 pub struct Uplink {
-    /// Of the host's end, its nftables table and its iptables rules.
+    /// The name of the host's end of the pair, of the host's nftables table, and of the iptables rules.
     name: String,
-    /// What was last written to the host's table and to the tenant's.
-    written: [String; 2],
+    /// The rules that were last written to the host's table.
+    written_host_rules: String,
+    /// The rules that were last written to the tenant's table.
+    written_tenant_rules: String,
 }
 
 impl Uplink {
     pub fn of(host: &HostId, tenant_id: &str) -> Self {
-        Self { name: derive_name(&[host.as_str(), tenant_id]), written: Default::default() }
+        Self {
+            name: derive_name(&[host.as_str(), tenant_id]),
+            written_host_rules: String::new(),
+            written_tenant_rules: String::new(),
+        }
     }
 
+    /// Creates the uplink if it is missing, and makes its rules match the policy.
     pub async fn ensure(&mut self, tenant: &Namespace, policy: &Policy, host_network: &mut HostNetwork) -> Result<()> {
-        let name = self.name.clone();
-        // The route appears in the last step below, so with it the uplink is whole.
-        let own_route = host_network.on_link.iter().find(|route| route.dev == name);
-        let known = own_route.and_then(|route| route.dst.strip_suffix("/30")?.parse::<Ipv4Addr>().ok());
-        let mut transits = (0..TRANSIT_NETWORKS).map(|index| Ipv4Addr::from_bits(FIRST_TRANSIT.to_bits() + 4 * index));
-        let is_free =
-            |network: &Ipv4Addr| host_network.on_link.iter().all(|route| route.dst != format!("{network}/30"));
-        let transit = known.or_else(|| transits.find(is_free)).context("this host has no transit address left")?;
-        let [outer, inner] = [1, 2].map(|offset| Ipv4Addr::from_bits(transit.to_bits() + offset));
+        // The host's route appears in the last step of `create_link`, so an uplink that has its route is complete.
+        let own_route = host_network.on_link.iter().find(|route| route.dev == self.name);
+        let existing = own_route.and_then(|route| route.dst.strip_suffix("/30")?.parse::<Ipv4Addr>().ok());
+        let transit = match existing {
+            Some(transit) => transit,
+            None => {
+                find_free_transit(host_network).context("this host has no transit address left for another tenant")?
+            }
+        };
+        // The rules come first, so that the link never exists without them.
+        self.write_rules(tenant, transit, policy, host_network).await?;
+        if existing.is_none() {
+            self.create_link(tenant, transit).await?;
+            host_network.on_link.push(Route { dst: format!("{transit}/30"), dev: self.name.clone() });
+        }
+        Ok(())
+    }
 
-        let rules = [self.host_rules(inner, policy, host_network)?, tenant_rules(policy, host_network)?];
-        if rules[0] != self.written[0] || !host_network.firewall.has_table(&name) {
-            set_table(None, &format!("inet {name}"), &rules[0]).await?;
+    async fn write_rules(
+        &mut self,
+        tenant: &Namespace,
+        transit: Ipv4Addr,
+        policy: &Policy,
+        host_network: &HostNetwork,
+    ) -> Result<()> {
+        let name = &self.name;
+        let host_rules = self.host_rules(tenant_end(transit), policy, host_network)?;
+        let tenant_rules = tenant_rules(policy, host_network)?;
+        if host_rules != self.written_host_rules || !host_network.firewall.has_table(name) {
+            set_table(None, &format!("inet {name}"), &host_rules).await?;
         }
-        if rules[1] != self.written[1] {
-            set_table(Some(tenant), "ip uplink", &rules[1]).await?;
+        if tenant_rules != self.written_tenant_rules {
+            set_table(Some(tenant), "ip uplink", &tenant_rules).await?;
         }
-        self.written = rules;
-        let passes = [("FORWARD", format!("-i {name}")), ("FORWARD", format!("-o {name}"))];
-        let to_host = (!policy.allowed.is_empty()).then(|| ("INPUT", format!("-i {name}")));
-        host_network.firewall.ensure_accept_rules(&name, &Vec::from_iter(passes.into_iter().chain(to_host))).await?;
-        if known.is_some() {
-            return Ok(());
+        self.written_host_rules = host_rules;
+        self.written_tenant_rules = tenant_rules;
+        let mut accepted = vec![("FORWARD", format!("-i {name}")), ("FORWARD", format!("-o {name}"))];
+        if !policy.allowed.is_empty() {
+            accepted.push(("INPUT", format!("-i {name}")));
         }
+        host_network.firewall.ensure_accept_rules(name, &accepted).await
+    }
 
-        delete_link(None, &name).await?;
+    async fn create_link(&self, tenant: &Namespace, transit: Ipv4Addr) -> Result<()> {
+        let name = &self.name;
+        let outer = host_end(transit);
+        let inner = tenant_end(transit);
+        delete_link(None, name).await?;
         let pair = format!(
             "link add uplink up type veth peer name {name} netns {}
              address add {inner}/30 dev uplink
@@ -81,18 +112,18 @@ impl Uplink {
             tracing::info!("turning on net.ipv4.ip_forward, which guests need to reach the internet");
             fs::write(namespace::FORWARDING, "1")?;
         }
-        // So that published ports answer at localhost too.
+        // This makes published ports answer at localhost too.
         fs::write(format!("/proc/sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
         ip(None, &format!("address add {outer}/30 dev {name}\nlink set {name} up")).await?;
-        host_network.on_link.push(Route { dst: format!("{transit}/30"), dev: name });
         Ok(())
     }
 
     pub async fn remove(&mut self, firewall: &Firewall) -> Result<()> {
         let name = &self.name;
-        // The link goes first, so that it is never without its firewall. It may have gone with its namespace.
+        // The link goes first, so that it is never without its firewall. It may already have gone with its namespace.
         delete_link(None, name).await?;
-        self.written = Default::default();
+        self.written_host_rules.clear();
+        self.written_tenant_rules.clear();
         if firewall.has_table(name) {
             set_table(None, &format!("inet {name}"), "").await?;
         }
@@ -106,10 +137,10 @@ impl Uplink {
             let sources = rule_for_set(&port.sources, |ranges| format!("ip saddr {ranges}"));
             writeln!(published, "{sources} {} dport {} dnat ip to {inner}", port.protocol_name(), port.host_port)?;
         }
-        let dns = rule_for_set(host_network.resolver, |it| {
-            format!("ip daddr {it} meta l4proto {{ tcp, udp }} th dport 53 accept")
+        let dns = rule_for_set(host_network.resolver, |resolver| {
+            format!("ip daddr {resolver} meta l4proto {{ tcp, udp }} th dport 53 accept")
         });
-        let filter = filter(policy, host_network);
+        let filter = egress_filter(policy, host_network);
         Ok(format!(
             "chain from-tenant {{
                 meta nfproto ipv6 drop
@@ -149,11 +180,27 @@ impl Uplink {
     }
 }
 
-/// For what leaves a tenant. Only answers are spared, so that withdrawing a range also ends its connections.
-fn filter(policy: &Policy, host_network: &HostNetwork) -> String {
+fn find_free_transit(host_network: &HostNetwork) -> Option<Ipv4Addr> {
+    let mut transits = (0..TRANSIT_NETWORKS).map(|index| Ipv4Addr::from_bits(FIRST_TRANSIT.to_bits() + 4 * index));
+    transits.find(|network| host_network.on_link.iter().all(|route| route.dst != format!("{network}/30")))
+}
+
+fn host_end(transit: Ipv4Addr) -> Ipv4Addr {
+    Ipv4Addr::from_bits(transit.to_bits() + 1)
+}
+
+fn tenant_end(transit: Ipv4Addr) -> Ipv4Addr {
+    Ipv4Addr::from_bits(transit.to_bits() + 2)
+}
+
+/// Returns the rules for packets that leave a tenant.
+///
+/// Only replies are exempt, and not all established connections, so that withdrawing a range also ends the connections
+/// to it.
+fn egress_filter(policy: &Policy, host_network: &HostNetwork) -> String {
     let allowed = rule_for_set(&policy.allowed, |ranges| format!("ip daddr {ranges} accept"));
     let blocked_ranges = rule_for_set(host_network.blocked_ranges(), |ranges| format!("ip daddr {ranges} drop"));
-    // After NAT such a packet would seem to come from the host itself, which other hosts trust.
+    // After NAT, a packet to the overlay's port would seem to come from the host itself, which other hosts trust.
     let overlay = format!("udp dport {OVERLAY_PORT} drop");
     if policy.egress {
         format!("{overlay}\nct direction reply accept\n{allowed}\n{blocked_ranges}")
@@ -163,7 +210,7 @@ fn filter(policy: &Policy, host_network: &HostNetwork) -> String {
 }
 
 fn tenant_rules(policy: &Policy, host_network: &HostNetwork) -> Result<String> {
-    let filter = filter(policy, host_network);
+    let filter = egress_filter(policy, host_network);
     let mut published = String::new();
     for (guest, port) in &policy.ports {
         writeln!(published, "{} dport {} dnat to {guest}:{}", port.protocol_name(), port.host_port, port.port)?;

@@ -1,7 +1,10 @@
-//! Makes a virtiofsd, which does all that its guest asks, harmless to the host.
+//! Confines a virtiofsd, which does whatever its guest asks, so that it cannot harm the host.
 //!
-//! It runs as the share's user, in a user namespace where that user is the guest's own. So it is never root to an NFS
-//! server, it can make no device node, and it can open only what that user could.
+//! virtiofsd runs as the share's user, in a user namespace that maps this user to the guest's own. It is therefore
+//! never root to an NFS server, it cannot create device nodes, and it can open only what that user could.
+//!
+//! The namespace and the seccomp filter are set up here because virtiofsd cannot do the job itself: Debian 12's version
+//! has no id mapping, and no version refuses setuid files.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,14 +17,15 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-/// virtiofsd holds one for each file that its guest has looked up.
+/// virtiofsd holds a descriptor for each file that its guest has looked up.
 const MAX_OPEN_FILES: u64 = 1 << 20;
+
 /// How many files a virtiofsd can count on holding. It gets more only if the daemon may raise its own limit.
 pub fn max_open_files() -> u64 {
     process::getrlimit(Resource::Nofile).maximum.map_or(MAX_OPEN_FILES, |limit| limit.min(MAX_OPEN_FILES))
 }
 
-/// Each with the position of its mode.
+/// The system calls that set a file's mode, each with the position of its mode argument.
 const CALLS_WITH_A_MODE: [(i64, u8); 9] = [
     (libc::SYS_chmod, 1),
     (libc::SYS_fchmod, 1),
@@ -33,7 +37,7 @@ const CALLS_WITH_A_MODE: [(i64, u8); 9] = [
     (libc::SYS_mknod, 1),
     (libc::SYS_mknodat, 2),
 ];
-/// These succeed and do nothing, so that every user of the guest acts as the one that there is.
+/// These system calls succeed and do nothing, so that every user of the guest acts as the share's only user.
 const CHANGES_OF_OWNER: [i64; 7] = [
     libc::SYS_setresuid,
     libc::SYS_setresgid,
@@ -44,9 +48,9 @@ const CHANGES_OF_OWNER: [i64; 7] = [
     libc::SYS_lchown,
 ];
 
-/// The process must have one thread, and is root again afterwards.
+/// Runs `act` with this effective user and group, and then becomes root again. The process must have only one thread.
 pub fn run_as_user<T>(uid: u32, gid: u32, act: impl FnOnce() -> Result<T>) -> Result<T> {
-    ensure!(uid != 0 && gid != 0, "it will not act as root");
+    ensure!(uid != 0 && gid != 0, "the host will not act as root on a share; choose another user and group");
     thread::set_thread_groups(&[])?;
     keep_parent_death_signal(|| {
         thread::set_thread_res_gid(Gid::ROOT, Gid::from_raw(gid), Gid::ROOT)?;
@@ -59,25 +63,25 @@ pub fn run_as_user<T>(uid: u32, gid: u32, act: impl FnOnce() -> Result<T>) -> Re
     outcome
 }
 
-/// A change of user makes the kernel forget that.
+/// Runs `change`, and then makes sure that this process dies with its parent. A change of user clears that setting.
 pub fn keep_parent_death_signal(change: impl FnOnce() -> Result<()>) -> Result<()> {
     let parent = process::getppid();
     change()?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    ensure!(process::getppid() == parent, "its parent has gone");
+    ensure!(process::getppid() == parent, "the share helper's parent has exited");
     Ok(())
 }
 
-/// For good, and for the program that it runs next.
+/// Confines this process permanently, along with the program that it runs next.
 pub fn become_guest_user(uid: u32, gid: u32) -> Result<()> {
-    let most = |files| process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
-    most(Some(MAX_OPEN_FILES)).or_else(|_| most(process::getrlimit(Resource::Nofile).maximum))?;
+    let set_limit = |files| process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
+    set_limit(Some(MAX_OPEN_FILES)).or_else(|_| set_limit(process::getrlimit(Resource::Nofile).maximum))?;
     keep_parent_death_signal(|| enter_namespace(uid, gid))?;
     filter_system_calls()
 }
 
 fn enter_namespace(uid: u32, gid: u32) -> Result<()> {
-    // With root's capabilities, since many systems let nobody else make a user namespace.
+    // Root's capabilities are kept for now, since many systems let nobody else create a user namespace.
     thread::set_keep_capabilities(true)?;
     thread::set_thread_groups(&[])?;
     thread::set_thread_gid(Gid::from_raw(gid))?;
@@ -89,7 +93,7 @@ fn enter_namespace(uid: u32, gid: u32) -> Result<()> {
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{USER_ID} {uid} 1"))?;
     fs::write("/proc/self/gid_map", format!("{USER_ID} {gid} 1"))?;
-    // Those of the new namespace, with which virtiofsd builds its own sandbox.
+    // virtiofsd inherits the capabilities of the new namespace, and builds its own sandbox with them.
     for capability in enable_capabilities()?.iter_names() {
         thread::configure_capability_in_ambient_set(capability.1, true)?;
     }
@@ -102,7 +106,8 @@ fn enable_capabilities() -> Result<CapabilitySet> {
     Ok(all)
 }
 
-/// A setuid or setgid file would let anyone who can reach it on a host run a tenant's program as the share's user.
+/// Installs the seccomp filters, which above all refuse setuid and setgid files. Such a file would let anyone who can
+/// reach it on a host run a tenant's program as the share's user.
 fn filter_system_calls() -> Result<()> {
     let has_bit = |position, bit: u32| {
         let is_set =
@@ -114,7 +119,7 @@ fn filter_system_calls() -> Result<()> {
         special_modes.insert(call, vec![has_bit(position, libc::S_ISUID)?, has_bit(position, libc::S_ISGID)?]);
     }
     let always = |calls: &[i64]| calls.iter().map(|call| (*call, Vec::new())).collect();
-    // A filter cannot see openat2's mode. virtiofsd does without it.
+    // openat2 is turned off because a filter cannot see its mode. virtiofsd manages without that call.
     for (rules, errno) in
         [(special_modes, libc::EPERM), (always(&[libc::SYS_openat2]), libc::ENOSYS), (always(&CHANGES_OF_OWNER), 0)]
     {

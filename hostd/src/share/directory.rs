@@ -1,4 +1,5 @@
-//! Shares that are directories of the host, or of a network file system that it has mounted.
+//! Opens, creates and removes the shares that are directories: of the host, or of a network file system that the host
+//! has mounted. This code runs only in the share helper.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -7,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpucloud_api::link::{Directory, Filesystem};
 use gpucloud_common::hash::sha256;
 use gpucloud_common::ids;
@@ -17,15 +18,18 @@ use rustix::io::Errno;
 use super::confine::run_as_user;
 use crate::command::run_command;
 
+/// A file at the root of a filesystem, by which hosts recognise that filesystem.
 const MARKER: &str = ".gpucloud-filesystem";
-/// As statfs gives them.
+/// The types that statfs reports for NFS and CephFS.
 const NETWORK_TYPES: [i64; 2] = [libc::NFS_SUPER_MAGIC, 0x00c3_6400];
-const PLACE: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// All else goes through this descriptor, so that an unmount in between cannot lead it to the bare mount point.
+/// Opens a filesystem's root, and checks that something is mounted there.
+///
+/// All later calls go through this descriptor, so that an unmount in between cannot lead them to the bare mount point.
 fn open_root(filesystem: &Filesystem) -> Result<OwnedFd> {
     let path = &filesystem.path;
-    let root = rustix::fs::open(path, PLACE, Mode::empty()).with_context(|| format!("cannot open {path}"))?;
+    let root = rustix::fs::open(path, PATH_ONLY, Mode::empty()).with_context(|| format!("cannot open {path}"))?;
     let attributes = rustix::fs::statx(&root, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?.stx_attributes;
     // Unlike most calls, statfs always asks the server.
     let is_remote = NETWORK_TYPES.contains(&rustix::fs::fstatfs(&root)?.f_type);
@@ -33,7 +37,9 @@ fn open_root(filesystem: &Filesystem) -> Result<OwnedFd> {
     Ok(root)
 }
 
-/// With the marker's inode number, which a copy of the files does not keep.
+/// Returns the filesystem's fingerprint, and creates the marker for a filesystem that is being added.
+///
+/// The fingerprint covers the marker's inode number too, which a copy of the files does not keep.
 fn read_marker(root: &OwnedFd, filesystem: &Filesystem) -> Result<String> {
     let Filesystem { path, uid, .. } = filesystem;
     let open = |flags| rustix::fs::openat(root, MARKER, flags | OFlags::NOFOLLOW | OFlags::NONBLOCK, Mode::from(0o444));
@@ -71,7 +77,8 @@ fn open_verified(filesystem: &Filesystem) -> Result<OwnedFd> {
     })
 }
 
-/// Through no symbolic link, which a guest that has a directory above it could have made.
+/// Opens a share's directory. No symbolic link is followed, because a guest that has a directory above this one could
+/// have made the link.
 pub fn open(directory: &Directory) -> Result<OwnedFd> {
     let Directory { path, uid, gid, .. } = directory;
     let root = directory.filesystem.as_ref().map(open_verified).transpose()?;
@@ -91,33 +98,37 @@ pub fn open(directory: &Directory) -> Result<OwnedFd> {
     })
 }
 
+/// Creates the share's directory unless an operator has granted an existing one, and checks that it can be opened.
 pub fn make(directory: &Directory) -> Result<()> {
     if !directory.granted {
-        let (above, name) = open_parent(directory)?;
-        run_as_user(directory.uid, directory.gid, || make_below(&above, name, 0o755))?;
+        let (parent, name) = open_parent(directory)?;
+        run_as_user(directory.uid, directory.gid, || make_subdirectory(&parent, name, 0o755))?;
     }
     open(directory).map(drop)
 }
 
-fn make_below(above: &OwnedFd, name: &str, mode: u32) -> Result<()> {
-    match rustix::fs::mkdirat(above, name, Mode::from(mode)) {
+fn make_subdirectory(parent: &OwnedFd, name: &str, mode: u32) -> Result<()> {
+    match rustix::fs::mkdirat(parent, name, Mode::from(mode)) {
         Ok(()) | Err(Errno::EXIST) => Ok(()),
         failed => failed.context("the filesystem's user cannot make a directory there"),
     }
 }
 
-/// The directory that holds all created shares, and this one's name in it.
+/// Opens the directory that holds all created shares. Returns it with this share's name in it.
 fn open_parent(directory: &Directory) -> Result<(OwnedFd, &str)> {
     let parts = directory.path.split_once('/').zip(directory.filesystem.as_ref());
-    let ((above, name), filesystem) = parts.filter(|_| !directory.granted).context("it is not ours to change")?;
+    let ((parent, name), filesystem) = match parts {
+        Some(parts) if !directory.granted => parts,
+        _ => bail!("gpucloud did not create this directory, so it does not change it"),
+    };
     let root = open_verified(filesystem)?;
-    run_as_user(directory.uid, directory.gid, || make_below(&root, above, 0o700))?;
-    Ok((open(&Directory { path: above.to_owned(), ..directory.clone() })?, name))
+    run_as_user(directory.uid, directory.gid, || make_subdirectory(&root, parent, 0o700))?;
+    Ok((open(&Directory { path: parent.to_owned(), ..directory.clone() })?, name))
 }
 
 pub fn remove(directory: &Directory) -> Result<()> {
-    let (above, name) = open_parent(directory)?;
-    run_as_user(directory.uid, directory.gid, || Ok(rustix::process::fchdir(&above)?))?;
+    let (parent, name) = open_parent(directory)?;
+    run_as_user(directory.uid, directory.gid, || Ok(rustix::process::fchdir(&parent)?))?;
     let tool = |program: &str, options: &[&str]| {
         run_command(Command::new(program).args(options).arg("--").arg(name).uid(directory.uid).gid(directory.gid), "")
     };

@@ -1,5 +1,7 @@
-//! The helper that touches tenants' shares. It is a process of its own because a network file system can make any call
-//! wait for good, and because it must act as a user other than root.
+//! The share helper: a child process that does all work on the files of tenants' shares.
+//!
+//! It is a separate process because a network file system can make any call hang for ever, and because the work must be
+//! done as a user other than root.
 
 mod confine;
 mod directory;
@@ -26,21 +28,23 @@ use crate::command::run_command;
 use crate::helpers;
 use crate::vmm::{jail, sandbox};
 
-/// It owns the files on shares' disks, and is no VMM's user.
+/// The user who owns the files on shares' disks. No VMM has this user id.
 const OWNER: u32 = jail::FIRST_USER - 1;
-/// On a share's disk, so that guests do not see lost+found.
+/// The directory on a share's disk that guests get. They do not get the disk's root, which has lost+found.
 const FILES: &str = "files";
 
+/// What the share helper is to do.
 #[derive(Debug, Clone, Copy)]
 pub enum ShareCommand {
     /// Prints the fingerprint of a `Filesystem`.
     Fingerprint,
-    /// These two take a `Directory`.
+    /// Creates a `Directory`.
     Make,
+    /// Deletes a `Directory` with its content.
     Remove,
-    /// In a share's directory: grows the file system to the size of the disk.
+    /// Grows a share's file system to the size of its disk. It runs in the share's directory.
     Grow,
-    /// In a VM's directory: becomes the virtiofsd for a `ShareOrder`, on the socket that is its stdin.
+    /// Becomes the virtiofsd for a `ShareOrder`, on the socket that is its stdin. It runs in the VM's directory.
     Serve,
 }
 
@@ -49,63 +53,71 @@ impl ShareCommand {
         self.command_with(&encode_argument(argument))
     }
 
-    pub fn command_with(self, encode_argument: &str) -> Command {
+    pub fn command_with(self, encoded_argument: &str) -> Command {
         let mut command = helpers::command(helpers::SHARE);
-        command.args([&format!("{self:?}"), encode_argument]);
+        command.args([&format!("{self:?}"), encoded_argument]);
         command
     }
 }
 
+/// Encodes a message as the helper's command-line argument.
 pub fn encode_argument(argument: &impl Message) -> String {
     hex::encode(argument.encode_to_vec())
 }
 
+/// The share helper's entry point.
 pub fn main(command_name: &str, argument: &str) -> Result<()> {
     use ShareCommand::*;
     let argument = &hex::decode(argument)?[..];
     match [Fingerprint, Make, Remove, Grow, Serve].into_iter().find(|known| format!("{known:?}") == command_name) {
-        Some(Fingerprint) => directory::fingerprint(&Filesystem::decode(argument)?).map(|seen| print!("{seen}")),
+        Some(Fingerprint) => {
+            directory::fingerprint(&Filesystem::decode(argument)?).map(|fingerprint| print!("{fingerprint}"))
+        }
         Some(Make) => directory::make(&Directory::decode(argument)?),
         Some(Remove) => directory::remove(&Directory::decode(argument)?),
         Some(Grow) => grow(),
         Some(Serve) => serve(&ShareOrder::decode(argument)?).context("cannot serve a share"),
-        None => bail!("there is no such errand"),
+        None => bail!("the share helper has no command {command_name}"),
     }
 }
 
+/// Returns the loop device that is attached to `disk`, if there is one.
 pub fn loop_device_of(disk: &Path) -> Result<Option<String>> {
     let mut losetup = Command::new(require_program("losetup", "mount")?);
     let listed = run_command(losetup.args(["--noheadings", "--output", "NAME", "--associated"]).arg(disk), "")?;
     Ok(listed.split_whitespace().next().map(String::from))
 }
 
-/// Among mounts of its own, so that it is unmounted when the last process that has it ends. mount reuses the loop device
-/// that a file has, so that all of its VMs share one file system; the lock keeps two from each making one.
+/// Mounts a share's disk, and returns the directory that guests get.
+///
+/// The caller has a mount namespace of its own, so the disk is unmounted when the last process that uses it ends.
+/// `mount` reuses a file's existing loop device, so all VMs of the share see one file system. The lock keeps two
+/// helpers from each creating a loop device.
 fn mount_disk(store: &Path) -> Result<PathBuf> {
-    let turn = File::open(store).context("this host does not have it")?;
-    let place = Path::new(SOURCE.to_str()?);
-    turn.lock()?;
+    let lock = File::open(store).context("this host does not have the share's disk")?;
+    let mount_point = Path::new(SOURCE.to_str()?);
+    lock.lock()?;
     let mut mount = Command::new(require_program("mount", "mount")?);
     mount.args(["-n", "-t", "ext4", "-o", "loop,nosuid,nodev,discard,noinit_itable"]);
-    run_command(mount.arg(store.join(STORE_DISK)).arg(place), "")?;
-    if if_present(place.join(FILES).metadata())?.is_none() {
-        fs::create_dir(place.join(FILES))?;
+    run_command(mount.arg(store.join(STORE_DISK)).arg(mount_point), "")?;
+    if if_present(mount_point.join(FILES).metadata())?.is_none() {
+        fs::create_dir(mount_point.join(FILES))?;
     }
-    chown(place.join(FILES), Some(OWNER), Some(OWNER))?;
-    Ok(place.join(FILES))
+    chown(mount_point.join(FILES), Some(OWNER), Some(OWNER))?;
+    Ok(mount_point.join(FILES))
 }
 
 fn grow() -> Result<()> {
     sandbox::unshare_mounts()?;
     mount_disk(Path::new("."))?;
-    let device = loop_device_of(Path::new(STORE_DISK))?.context("it has no loop device")?;
+    let device = loop_device_of(Path::new(STORE_DISK))?.context("the share's disk has no loop device")?;
     run_command(Command::new(require_program("resize2fs", "e2fsprogs")?).arg(device), "").map(drop)
 }
 
 fn serve(order: &ShareOrder) -> Result<()> {
     confine::keep_parent_death_signal(|| Ok(sandbox::unshare_mounts()?))?;
     let (files, uid, gid): (OwnedFd, _, _) = match &order.directory {
-        Some(it) => (directory::open(it)?, it.uid, it.gid),
+        Some(shared) => (directory::open(shared)?, shared.uid, shared.gid),
         None => (File::open(mount_disk(&Path::new("../../stores").join(&order.id))?)?.into(), OWNER, OWNER),
     };
     rustix::mount::mount_bind(format!("/proc/self/fd/{}", files.as_raw_fd()), SOURCE)?;

@@ -1,4 +1,5 @@
-//! Looks at each of the cloud's filesystems now and then, for the inventory.
+//! Checks each of the cloud's filesystems every few seconds, so that the inventory can say which of them this host has
+//! mounted.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -17,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Watched {
     filesystem: Filesystem,
-    /// `None` until the first look has ended.
+    /// The result of the latest check. It is `None` until the first check has ended.
     seen: Arc<Mutex<Option<Sighting>>>,
     task: AbortHandle,
 }
@@ -32,6 +33,7 @@ impl Drop for Watched {
 pub struct FilesystemMonitor(Mutex<BTreeMap<String, Watched>>);
 
 impl FilesystemMonitor {
+    /// Sets the filesystems to check. The checks of a filesystem that has not changed go on undisturbed.
     pub fn watch(&self, filesystems: Vec<Filesystem>) {
         let mut watched = self.0.lock().unwrap();
         let mut before = std::mem::take(&mut *watched);
@@ -39,11 +41,12 @@ impl FilesystemMonitor {
             let renewed = match before.remove(&filesystem.id) {
                 Some(same) if same.filesystem == filesystem => same,
                 old => {
-                    // What was seen holds until the next look, unless the operator has just asked for a new one.
-                    let seen = old
-                        .filter(|_| !filesystem.fingerprint.is_empty())
-                        .map(|old| old.seen.clone())
-                        .unwrap_or_default();
+                    // The last result holds until the next check. An empty fingerprint means that the operator has just
+                    // asked for a new one, and then the last result is void.
+                    let seen = match old {
+                        Some(old) if !filesystem.fingerprint.is_empty() => old.seen.clone(),
+                        _ => Arc::default(),
+                    };
                     let task = tokio::spawn(monitor_filesystem(filesystem.clone(), seen.clone())).abort_handle();
                     Watched { filesystem, seen, task }
                 }
@@ -58,25 +61,30 @@ impl FilesystemMonitor {
 }
 
 async fn monitor_filesystem(filesystem: Filesystem, seen: Arc<Mutex<Option<Sighting>>>) {
-    let note = |found: Result<String>| {
-        let (fingerprint, problem) =
-            found.map_or_else(|error| (String::new(), error.to_string()), |it| (it, String::new()));
+    let record = |found: Result<String>| {
+        let (fingerprint, problem) = match found {
+            Ok(fingerprint) => (fingerprint, String::new()),
+            Err(error) => (String::new(), error.to_string()),
+        };
         *seen.lock().unwrap() = Some(Sighting { filesystem_id: filesystem.id.clone(), fingerprint, problem });
     };
     loop {
-        note(look(&filesystem, &note).await);
+        record(read_fingerprint(&filesystem, &record).await);
         sleep(INTERVAL).await;
     }
 }
 
-/// It returns only once its helper has gone, so that those that are stuck in the kernel cannot pile up.
-async fn look(filesystem: &Filesystem, note: &(impl Fn(Result<String>) + Sync)) -> Result<String> {
+/// Runs the share helper to read the filesystem's fingerprint.
+///
+/// It returns only once the helper has exited, so that helpers that are stuck in the kernel cannot pile up. A timeout
+/// is therefore also passed to `record` at once.
+async fn read_fingerprint(filesystem: &Filesystem, record: &(impl Fn(Result<String>) + Sync)) -> Result<String> {
     let mut command = tokio::process::Command::from(ShareCommand::Fingerprint.command(filesystem));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut helper = command.spawn()?;
     if timeout(TIMEOUT, helper.wait()).await.is_err() {
         let problem = format!("its server does not answer at {}", filesystem.path);
-        note(Err(anyhow::anyhow!(problem.clone())));
+        record(Err(anyhow::anyhow!(problem.clone())));
         helper.kill().await?;
         bail!(problem);
     }

@@ -7,10 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use gpucloud_images::find_program;
 
-/// Debian 13 has it as a package, and Debian 12 as a part of QEMU.
+/// Debian 13 has virtiofsd as a package, and Debian 12 has it as a part of QEMU. Neither is on the PATH.
 const KNOWN_PATHS: [&str; 2] = ["/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd"];
 
-/// Where it finds the directory, among mounts of its own. Its options could not carry a path with a comma.
+/// The shared directory is mounted here, in virtiofsd's own mount namespace. A fixed path is used because virtiofsd's
+/// options cannot carry a path with a comma.
 pub const SOURCE: &CStr = c"/run";
 
 pub fn find_virtiofsd() -> Result<PathBuf> {
@@ -19,11 +20,11 @@ pub fn find_virtiofsd() -> Result<PathBuf> {
     found.context("virtiofsd is missing; install it: sudo apt-get install virtiofsd")
 }
 
-/// It serves [`SOURCE`] on the socket that is its stdin, and sandboxes itself.
+/// Returns a command that serves [`SOURCE`] on the socket that is its stdin. virtiofsd sandboxes itself.
 pub fn command() -> Result<Command> {
     let program = find_virtiofsd()?;
     let mut command = Command::new(&program);
-    // QEMU's own would fill the VMM's log, and the other refuses the option.
+    // QEMU's virtiofsd would otherwise fill the VMM's log. The standalone virtiofsd refuses this option.
     if program == Path::new(KNOWN_PATHS[1]) {
         command.args(["-o", "log_level=warn"]);
     }

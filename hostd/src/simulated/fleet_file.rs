@@ -1,4 +1,4 @@
-//! The CSV file of hosts, for `--simulate` and for `plan`.
+//! Reads the CSV file of hosts that `--simulate` and `plan` take.
 
 use std::collections::BTreeSet;
 
@@ -20,13 +20,13 @@ const MAX_HOSTS: usize = 20_000;
 
 pub struct HostRow {
     pub name: String,
-    /// It need not be in the catalogue.
+    /// The model of the host's GPUs, which need not be in the catalogue.
     pub model: GpuModel,
     pub gpus: u32,
     pub capacity: Sizes,
 }
 
-/// `convert` gets each row, and may refuse it.
+/// Checks each row, and passes it to `convert`, which may also refuse the row.
 pub fn read_hosts<T>(
     text: &str,
     catalogue: &Catalogue,
@@ -66,17 +66,16 @@ fn unlisted_model(typed: &str) -> GpuModel {
 }
 
 pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHost>, Invalid> {
-    read_hosts(text, catalogue, |host, row| inventory(host, row).map(SimulatedHost::new))
+    read_hosts(text, catalogue, |host, row| build_inventory(host, row).map(SimulatedHost::new))
 }
 
-fn inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
+fn build_inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
     let name = name.to_ascii_lowercase();
-    let models = Vec::from_iter((count > 0).then_some(model));
+    let models = if count > 0 { vec![model] } else { Vec::new() };
     ids::check_name("host", &name).map_err(|cause| row.error("name", cause))?;
-    models
-        .iter()
-        .try_for_each(|model| ids::check_name("GPU model", &model.name))
-        .map_err(|cause| row.error("gpu_model", cause))?;
+    for model in &models {
+        ids::check_name("GPU model", &model.name).map_err(|cause| row.error("gpu_model", cause))?;
+    }
     let counted: Vec<_> = models.iter().map(|model| (model.clone(), count)).collect();
     let mut gpus: Vec<_> = make_fake_gpus(&counted, Kind::Simulated).map(|(gpu, _)| gpu).collect();
     let group_size = |column| row.optional(column, |row, column| row.number(column, 1..=MAX_GPUS_PER_HOST));

@@ -1,6 +1,7 @@
-//! A host with no VMs: it speaks the real protocol and does as it is told at once.
+//! A simulated host. It speaks the real protocol, boots no VM, and reports each order as done at once.
 //!
-//! It keeps nothing on disk. After a restart it takes its orders as the truth, so its VMs outlive the restart.
+//! A simulated host keeps nothing on disk. After a restart it takes its orders as the truth, so its VMs outlive the
+//! restart.
 
 mod fleet_file;
 mod sheet;
@@ -30,15 +31,16 @@ pub struct SimulatedHost {
     id: HostId,
     inventory: watch::Sender<Inventory>,
     reports: Reports,
-    /// Each with the run that it ends: a VM can start and be preempted again between two orders.
+    /// The timer of each running spot notice, by VM id. Each has the number of the run that it ends, because a VM can
+    /// start and be preempted again between two orders.
     notices: Mutex<HashMap<String, (u64, AbortHandle)>>,
-    /// `None` until it has had its first orders.
+    /// The VMs that the host has. It is `None` until the first order for a VM.
     vms: Mutex<Option<BTreeMap<String, Holding>>>,
     stores: Mutex<BTreeMap<String, StoreHolding>>,
 }
 
 impl SimulatedHost {
-    /// Its id follows from its name, so that it is the same host at the next start.
+    /// The host's id is derived from its name, so that it is the same host at the next start.
     fn new(inventory: Inventory) -> Self {
         let entropy = *sha256(inventory.name.as_bytes()).first_chunk().expect("a digest has 32 bytes");
         Self {
@@ -59,14 +61,18 @@ impl SimulatedHost {
             vms.remove(&id);
         } else {
             let held = vms.entry(id.clone()).or_default();
-            // An order without sizes is a bare goal.
-            let known = held.order.take().filter(|_| order.sizes.is_none()).unwrap_or_else(|| order.clone());
+            // An order without sizes is only a goal, so the VM's earlier order is kept.
+            let known = match held.order.take() {
+                Some(earlier) if order.sizes.is_none() => earlier,
+                _ => order.clone(),
+            };
             held.order = Some(VmOrder { run: order.run, ssh_keys: Vec::new(), ..known });
             held.active = phase == Phase::Running;
         }
-        let done = |it: &VolumeOrder| VolumeOutcome { id: it.id.clone(), serial: it.serial, error: String::new() };
+        let done =
+            |volume: &VolumeOrder| VolumeOutcome { id: volume.id.clone(), serial: volume.serial, error: String::new() };
         let volumes = order.volumes.iter().map(done).collect();
-        let written_disk_mib = (phase == Phase::Stopped).then_some(0);
+        let written_disk_mib = if phase == Phase::Stopped { Some(0) } else { None };
         self.reports.send_vm(VmReport {
             id,
             run: order.run,
@@ -146,17 +152,17 @@ impl Backend for SimulatedHost {
             Goal::Preempt if notices.get(&order.id).is_some_and(|(run, _)| *run == order.run) => return,
             Goal::Preempt => {
                 end_notice(&mut notices);
-                // Like a guest that keeps working until the power button is pressed.
+                // The VM acts like a guest that keeps working until its power button is pressed.
                 let notice = Duration::from_secs(order.notice_s.into());
                 let host = self.clone();
                 let id = order.id.clone();
                 let run = order.run;
                 self.report_phase(&order, Phase::Running);
-                let obey = async move {
+                let shut_down_later = async move {
                     tokio::time::sleep(notice - shutdown_time(notice)).await;
                     host.report_phase(&order, Phase::Stopped);
                 };
-                notices.insert(id, (run, tokio::spawn(obey).abort_handle()));
+                notices.insert(id, (run, tokio::spawn(shut_down_later).abort_handle()));
                 return;
             }
             Goal::Run => Phase::Running,

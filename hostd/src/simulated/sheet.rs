@@ -1,4 +1,5 @@
-//! CSV files as spreadsheets save them: any usual separator, title rows, empty rows, and headers in any case and order.
+//! Reads CSV files as spreadsheets save them: with any usual separator, with title rows and empty rows, and with
+//! headers in any case and order.
 
 use std::ops::RangeInclusive;
 
@@ -11,7 +12,7 @@ const MAX_TITLE_ROWS: usize = 1000;
 
 pub struct Sheet<'a> {
     text: &'a str,
-    /// Without case, spaces and punctuation.
+    /// The columns' names, without case, spaces and punctuation.
     header: Vec<String>,
     rows: Vec<StringRecord>,
 }
@@ -26,7 +27,7 @@ fn normalize_header(cell: &str) -> String {
     cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
 }
 
-/// A `#` alone does not make a comment, since `#12` can be a name.
+/// Whether a row is neither empty nor a comment. A `#` alone does not make a comment, since `#12` can be a name.
 fn holds_data(row: &StringRecord) -> bool {
     let first = row.get(0).unwrap_or_default();
     let filled = row.iter().filter(|cell| !cell.is_empty()).count();
@@ -39,7 +40,7 @@ impl<'a> Sheet<'a> {
         if let Some(line) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
             return Err(invalid!("line {} is longer than {} KiB", line + 1, MAX_LINE_BYTES >> 10));
         }
-        let with = |delimiter| {
+        let parse_with = |delimiter| {
             let mut builder = ReaderBuilder::new();
             builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
             let mut rows = builder.from_reader(text.as_bytes()).into_records().flatten();
@@ -51,7 +52,7 @@ impl<'a> Sheet<'a> {
                 .find(is_header)?;
             Some(Self { text, header, rows: rows.filter(holds_data).take(max_rows + 1).collect() })
         };
-        let found = [b',', b';', b'\t', b'|'].into_iter().find_map(with);
+        let found = [b',', b';', b'\t', b'|'].into_iter().find_map(parse_with);
         match found {
             None => Err(invalid!("there is no header row with the columns {}", required.join(", "))),
             Some(sheet) if sheet.rows.len() > max_rows => Err(invalid!("it can have at most {max_rows} rows")),
@@ -69,19 +70,20 @@ impl<'a> Row<'a> {
         self.sheet.header.iter().position(|name| name.chars().eq(column.chars().filter(|c| *c != '_')))
     }
 
-    /// Empty if the sheet has no such column.
+    /// Returns the cell in `column`. It is empty if the sheet has no such column.
     pub fn text(self, column: &str) -> &'a str {
         self.position(column).and_then(|position| self.record.get(position)).unwrap_or_default()
     }
 
+    /// Makes an error that names the cell's line and column.
     pub fn error(self, column: &str, cause: impl std::fmt::Display) -> Invalid {
-        // A record's own position is before any empty lines that precede it.
+        // The csv crate gives a record's position before any empty lines that precede the record.
         let skipped = |start| self.sheet.text.bytes().skip(start).take_while(|byte| *byte == b'\n').count() as u64;
         let line = self.record.position().map_or(0, |position| position.line() + skipped(position.byte() as usize));
         invalid!("line {line}, column {}: {cause}", self.position(column).map_or(0, |position| position + 1))
     }
 
-    /// `4,096` and `4.096` are refused, since either is a fraction somewhere.
+    /// Parses a whole number. `4,096` and `4.096` are refused, since each of them is a fraction in some countries.
     pub fn number<T: std::str::FromStr + PartialOrd + std::fmt::Display>(
         self,
         column: &str,
@@ -100,15 +102,19 @@ impl<'a> Row<'a> {
         })
     }
 
-    /// `None` for an empty cell.
+    /// Parses the cell with `read`, or returns `None` if the cell is empty.
     pub fn optional<T>(
         self,
         column: &str,
         read: impl FnOnce(Self, &str) -> Result<T, Invalid>,
     ) -> Result<Option<T>, Invalid> {
-        (!self.text(column).is_empty()).then(|| read(self, column)).transpose()
+        if self.text(column).is_empty() {
+            return Ok(None);
+        }
+        read(self, column).map(Some)
     }
 
+    /// Parses a boolean, in any of the spellings that spreadsheets use. An empty cell is false.
     pub fn truth(self, column: &str) -> Result<bool, Invalid> {
         match self.text(column).to_lowercase().as_str() {
             "true" | "yes" | "1" | "wahr" | "vrai" => Ok(true),

@@ -1,5 +1,11 @@
-//! A store's directory: its raw, sparse disk, and a copy of that for each snapshot, named by its id. A VM that uses a
-//! volume holds a second link to the disk.
+//! Creates, grows, snapshots and restores the disk of a store, which is a volume or a share on one host.
+//!
+//! A store's directory holds a sparse raw disk, and a copy of that disk for each snapshot, named by the snapshot's id.
+//! A VM that uses a volume holds a second hard link to the disk.
+//!
+//! A snapshot is a copy and not a qcow2 layer. Any VMM can then open the disk, and nothing on the host parses a format
+//! that a guest could write. A share is an ext4 image, so that its size holds on any file system of the host, and so
+//! that it moves as a volume does.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -16,15 +22,17 @@ use gpucloud_common::ids::{ShareId, SnapshotId};
 use gpucloud_images::require_program;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{STEP, has_applied_step, sparse};
+use super::{STEP_FILE, has_applied_step, sparse};
 use crate::command::run_command;
 use crate::data_dir::{DataDir, list_names};
 use crate::share::{ShareCommand, loop_device_of};
 
+/// The temporary name of a file that is being written.
 const STAGED: &str = "staged";
-/// The kernel unmounts a share a moment after its last VM has gone, once it has written all of it out.
+/// The kernel unmounts a share some time after its last VM has gone, once it has written all of the share's data out.
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Lists the stores on this host, with their snapshots.
 pub fn holdings(data_dir: &DataDir) -> Result<Vec<StoreHolding>> {
     let holding = |id: String| {
         let directory = data_dir.dir_of(&id);
@@ -40,40 +48,50 @@ fn is_share(directory: &Path) -> bool {
     ShareId::from(&directory.file_name().unwrap_or_default().to_string_lossy()).is_well_formed()
 }
 
-/// The controller orders nothing for a disk that is in use, but after a restore it may not know.
-pub fn wait_until_unused(directory: &Path, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+/// Fails if a VM uses the store, and waits until a share is unmounted. It calls `while_waiting` at each poll.
+///
+/// A controller orders no work on a disk that is in use, but after a restore from a backup it may not know of the VM.
+pub fn wait_until_unused(directory: &Path, mut while_waiting: impl FnMut() -> Result<()>) -> Result<()> {
     let disk = directory.join(STORE_DISK);
     let deadline = Instant::now() + UNMOUNT_TIMEOUT;
-    ensure!(disk.metadata().context("its host does not have it")?.nlink() == 1, "a VM still uses it");
+    ensure!(
+        disk.metadata().context("its host does not have its disk")?.nlink() == 1,
+        "a VM still uses it; stop that VM, or detach it"
+    );
     while is_share(directory) && loop_device_of(&disk)?.is_some() {
-        ensure!(Instant::now() < deadline, "it is still mounted on its host");
-        meanwhile()?;
+        ensure!(Instant::now() < deadline, "it is still mounted on its host; try again later");
+        while_waiting()?;
         std::thread::sleep(Duration::from_millis(250));
     }
     Ok(())
 }
 
-/// The file gets its name only once it is whole and durable.
+/// Writes a file under a temporary name, and gives it its real name only once it is complete and synced.
 fn write_atomically(directory: &Path, name: &str, fill: impl FnOnce(&File, &Path) -> Result<()>) -> Result<()> {
     let staged = directory.join(STAGED);
     let write = || {
-        // A new file, since a tool of a killed daemon may still be writing to the last.
+        // The file is created anew, since a tool of a killed daemon may still be writing to the old file.
         if_present(fs::remove_file(&staged))?;
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&staged)?;
         fill(&file, &staged)?;
         file.sync_all()?;
         fs::rename(&staged, directory.join(name))?;
-        directory.ancestors().take(2).try_for_each(|above| File::open(above)?.sync_all()).map_err(Into::into)
+        for changed in directory.ancestors().take(2) {
+            File::open(changed)?.sync_all()?;
+        }
+        anyhow::Ok(())
     };
     write().inspect_err(|_| drop(fs::remove_file(&staged)))
 }
 
-fn extend(disk: &File, mib: u32) -> Result<()> {
+fn grow_file(disk: &File, mib: u32) -> Result<()> {
     let length = disk.metadata()?.len().max(u64::from(mib) << 20);
-    disk.set_len(length).and_then(|()| disk.sync_all()).context("its host cannot hold a file of that size")
+    disk.set_len(length)
+        .and_then(|()| disk.sync_all())
+        .context("its host cannot hold a file of that size; choose a smaller size")
 }
 
-/// Each can be done again after a crash.
+/// Carries out an order on the store in `directory`. Every kind of order can safely be repeated after a crash.
 pub(super) fn apply_order(directory: &Path, order: &StorageOrder) -> Result<()> {
     let disk = directory.join(STORE_DISK);
     let snapshot = order.snapshot_ids.first().context("the order names no snapshot");
@@ -81,16 +99,16 @@ pub(super) fn apply_order(directory: &Path, order: &StorageOrder) -> Result<()> 
         Kind::Make if !disk.exists() => {
             files::create_private_dir(directory)?;
             write_atomically(directory, STORE_DISK, |file, path| {
-                extend(file, order.size_mib)?;
-                if is_share(directory) { format(path) } else { Ok(()) }
+                grow_file(file, order.size_mib)?;
+                if is_share(directory) { make_ext4(path) } else { Ok(()) }
             })
         }
         Kind::Make | Kind::Grow => {
-            let file = File::options().read(true).write(true).open(&disk).context("its host does not have it")?;
+            let file = File::options().read(true).write(true).open(&disk).context("its host does not have its disk")?;
             if is_share(directory) {
                 grow_share(directory, &file, order.size_mib)
             } else {
-                extend(&file, order.size_mib)
+                grow_file(&file, order.size_mib)
             }
         }
         Kind::Snapshot => {
@@ -106,35 +124,37 @@ pub(super) fn apply_order(directory: &Path, order: &StorageOrder) -> Result<()> 
             wait_until_unused(directory, || Ok(()))?;
             let source = File::open(directory.join(snapshot?)).context("its host does not have the snapshot")?;
             write_atomically(directory, STORE_DISK, |file, _| {
-                sparse::copy(&source, file).and(extend(file, order.size_mib))
+                sparse::copy(&source, file).and(grow_file(file, order.size_mib))
             })?;
-            Ok(files::write_private(&directory.join(STEP), order.step.to_string())?)
+            Ok(files::write_private(&directory.join(STEP_FILE), order.step.to_string())?)
         }
         Kind::DropSnapshot => Ok(if_present(fs::remove_file(directory.join(snapshot?))).map(drop)?),
-        _ => bail!("this host does not know that kind of work"),
+        _ => bail!("this host does not know that kind of work; upgrade gpucloudd on the host"),
     }
 }
 
-/// Only a mounted file system grows safely from a crash. Where a container forbids that, a copy of it is grown.
+/// Grows a share's file system.
+///
+/// Only the growth of a mounted file system survives a crash. Where a container forbids that, a copy is grown instead.
 fn grow_share(directory: &Path, disk: &File, mib: u32) -> Result<()> {
     wait_until_unused(directory, || Ok(()))?;
     if capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE) {
-        extend(disk, mib)?;
+        grow_file(disk, mib)?;
         return run_command(ShareCommand::Grow.command(&()).current_dir(directory), "").map(drop);
     }
     write_atomically(directory, STORE_DISK, |copy, path| {
-        sparse::copy(disk, copy).and_then(|()| extend(copy, mib))?;
+        sparse::copy(disk, copy).and_then(|()| grow_file(copy, mib))?;
         let tool = |name, options: &[&str]| {
             run_command(Command::new(require_program(name, "e2fsprogs")?).args(options).arg(path), "")
         };
-        // It also fails when it has mended something. resize2fs refuses what is still damaged.
+        // e2fsck also fails when it has repaired something. resize2fs refuses a file system that is still damaged.
         tool("e2fsck", &["-fp"]).ok();
         tool("resize2fs", &[]).map(drop)
     })
 }
 
-/// Its tables stay holes, which read as zeros.
-fn format(disk: &Path) -> Result<()> {
+/// Formats a share's disk. The inode tables and the journal stay holes, which read as zeros.
+fn make_ext4(disk: &Path) -> Result<()> {
     let options = "-q -F -t ext4 -m 0 -b 4096 -i 16384 -E lazy_itable_init=1,lazy_journal_init=1,nodiscard";
     run_command(Command::new(require_program("mke2fs", "e2fsprogs")?).args(options.split(' ')).arg(disk), "").map(drop)
 }

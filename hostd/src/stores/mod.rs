@@ -1,4 +1,4 @@
-//! Carries out storage orders: a worker for each volume, share or moving VM, which does one at a time.
+//! Carries out storage orders. Each volume, share or moving VM has one worker task, which handles one order at a time.
 
 pub mod disk;
 mod receive;
@@ -19,34 +19,26 @@ use tokio::sync::watch;
 
 pub use self::send::send;
 use crate::command::{blocking, run_command_async};
-use crate::data_dir::list_names;
+use crate::data_dir::{DataDir, list_names};
 use crate::share::ShareCommand;
 use crate::{Backend, LocalHost};
 
-/// In the directory of a VM or a store: the step of the last order that replaced its disk, which must not happen twice.
-const STEP: &str = "step";
+/// A file in the directory of a VM or a store. It holds the step of the last order that replaced the disk, because such
+/// an order must not be carried out twice.
+const STEP_FILE: &str = "step";
 
+/// The running workers, by the id of their VM or store.
 #[derive(Default)]
 pub struct StorageWorkers(Mutex<HashMap<String, watch::Sender<StorageOrder>>>);
 
 impl StorageWorkers {
+    /// Hands each order to its worker. With `is_full_list`, all other work is cancelled.
     pub fn ensure(&self, host: &Arc<LocalHost>, orders: Vec<StorageOrder>, is_full_list: bool) {
         let mut workers = self.0.lock().unwrap();
         if is_full_list {
             let is_ordered = |id: &str| orders.iter().any(|order| order.id == id);
             workers.retain(|id, _| is_ordered(id));
-            // What has not arrived whole is never the only copy.
-            let data_dir = &host.services.data_dir;
-            // Uploads work there too, on streams of their own.
-            let is_a_move = |id: &str| is_store_id(id) || VmId::from(id).is_well_formed();
-            for id in list_names(&data_dir.incoming(""))
-                .unwrap_or_default()
-                .iter()
-                .filter(|id| is_a_move(id) && !is_ordered(id))
-            {
-                let abandoned = data_dir.incoming(id);
-                tokio::task::spawn_blocking(move || fs::remove_dir_all(abandoned));
-            }
+            remove_abandoned_moves(&host.services.data_dir, is_ordered);
         }
         for order in orders {
             let start = || {
@@ -58,24 +50,41 @@ impl StorageWorkers {
         }
     }
 
-    /// Whether a worker can end, since its disk is gone and no order waits.
+    /// Removes a worker whose disk has been discarded and for which no order waits. Returns whether it did.
     fn remove_if_done(&self, orders: &watch::Receiver<StorageOrder>, last: Option<&StorageReport>) -> bool {
         let mut workers = self.0.lock().unwrap();
-        let is_gone = |last: &&StorageReport| last.error.is_empty() && orders.borrow().kind() == Kind::Discard;
-        let done = last.filter(is_gone).filter(|_| matches!(orders.has_changed(), Ok(false)));
-        done.and_then(|last| workers.remove(&last.id)).is_some()
+        let Some(last) = last else { return false };
+        let is_discarded = last.error.is_empty() && orders.borrow().kind() == Kind::Discard;
+        let has_no_new_order = matches!(orders.has_changed(), Ok(false));
+        is_discarded && has_no_new_order && workers.remove(&last.id).is_some()
     }
 }
 
+/// Deletes the partial copies of moves that are no longer ordered. A partial copy is never the only copy.
+fn remove_abandoned_moves(data_dir: &DataDir, is_ordered: impl Fn(&str) -> bool) {
+    for id in list_names(&data_dir.incoming("")).unwrap_or_default() {
+        // Uploads use the same directory, and must be left alone.
+        let is_a_move = is_store_id(&id) || VmId::from(&id).is_well_formed();
+        if is_a_move && !is_ordered(&id) {
+            let abandoned = data_dir.incoming(&id);
+            tokio::task::spawn_blocking(move || fs::remove_dir_all(abandoned));
+        }
+    }
+}
+
+/// Carries out each new step once, and repeats its report when the same step is ordered again.
+///
+/// Only a move is cancelled by a later step. All other work runs to its end.
 async fn run_worker(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrder>) {
     let mut last: Option<StorageReport> = None;
     loop {
         let order = orders.borrow_and_update().clone();
         if last.as_ref().is_none_or(|last| last.step != order.step) {
             let mut later = orders.clone();
+            let superseded = async { drop(later.wait_for(|now| now.step != order.step).await) };
             let outcome = tokio::select! {
                 outcome = execute_order(&host, &order) => Some(outcome),
-                () = async { drop(later.wait_for(|now| now.step != order.step).await) }, if order.kind() == Kind::Receive => None,
+                () = superseded, if order.kind() == Kind::Receive => None,
             };
             last = outcome.map(|outcome| {
                 let error = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
@@ -83,7 +92,9 @@ async fn run_worker(host: Arc<LocalHost>, mut orders: watch::Receiver<StorageOrd
                 StorageReport { id: order.id, step: order.step, has_ended: true, error, percent: 0 }
             });
         }
-        last.iter().for_each(|report| host.reports().send_storage(report.clone()));
+        if let Some(report) = &last {
+            host.reports().send_storage(report.clone());
+        }
         if host.workers.remove_if_done(&orders, last.as_ref()) || orders.changed().await.is_err() {
             return;
         }
@@ -97,7 +108,7 @@ async fn execute_order(host: &LocalHost, order: &StorageOrder) -> Result<()> {
         (Kind::Discard, Some(directory)) => {
             run_command_async(ShareCommand::Remove.command(directory), "").await.map(drop)
         }
-        (_, Some(_)) => bail!("that cannot be done to a directory"),
+        (_, Some(_)) => bail!("that cannot be done to a share that is a directory"),
         (Kind::Receive, None) => receive::receive(host, order).await,
         (Kind::Discard, None) => {
             let partial = data_dir.incoming(&order.id);
@@ -112,7 +123,7 @@ async fn execute_order(host: &LocalHost, order: &StorageOrder) -> Result<()> {
     }
 }
 
-/// Its blocks go back to the host's file system, which gives the next file zeros in their place.
+/// Deletes a VM or a store. Its blocks need no wiping, since the host's file system gives the next file zeros instead.
 async fn discard(host: &LocalHost, id: &str) -> Result<()> {
     if !is_store_id(id) {
         return host.discard_vm(id).await;
@@ -127,6 +138,7 @@ async fn discard(host: &LocalHost, id: &str) -> Result<()> {
     .await
 }
 
+/// Whether the order with this step has already replaced the disk in `directory`.
 fn has_applied_step(directory: &std::path::Path, step: u64) -> bool {
-    fs::read_to_string(directory.join(STEP)).is_ok_and(|taken| taken == step.to_string())
+    fs::read_to_string(directory.join(STEP_FILE)).is_ok_and(|applied| applied == step.to_string())
 }

@@ -1,4 +1,5 @@
-//! The destination's end of a move. Files gather in `incoming/ID`, which takes its place once each has been verified.
+//! The destination's end of a move. The files are collected in `incoming/ID`, and that directory is moved into place
+//! once every file has been verified.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -17,7 +18,7 @@ use gpucloud_common::ids::is_store_id;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 
-use super::{STEP, discard, has_applied_step, sparse};
+use super::{STEP_FILE, discard, has_applied_step, sparse};
 use crate::command::blocking;
 use crate::data_dir::DISK;
 use crate::images::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL_TIMEOUT};
@@ -25,19 +26,24 @@ use crate::records::{RECORD_FILE, VmRecord};
 use crate::vm::job_log::{self, JOB_LOG};
 use crate::{Backend, LocalHost};
 
-/// A VM that never booted lacks some.
+/// The files that move with a VM. A VM that has never booted lacks some of them.
 pub(super) const VM_FILES: [&str; 4] = [RECORD_FILE, HOST_KEY_FILE, JOB_LOG, DISK];
 
 struct IncomingMove<'a> {
     host: &'a LocalHost,
     order: &'a StorageOrder,
     directory: PathBuf,
-    /// How many of the large files have come, and how many there are.
-    progress: (u64, u64),
+    /// The number of large files that have arrived.
+    files_done: u64,
+    /// The number of large files in all. It is 0 while small files arrive, for which no progress is shown.
+    files_total: u64,
 }
 
+/// How one attempt to fetch a file ended.
 enum Attempt {
+    /// The whole file has arrived. This closing block has the file's length and digest.
     Ended(Block),
+    /// The source does not have the file.
     Absent,
     BrokeOff(String),
 }
@@ -49,31 +55,32 @@ pub async fn receive(host: &LocalHost, order: &StorageOrder) -> Result<()> {
     if has_applied_step(&target, order.step) {
         return Ok(());
     }
-    // It may have moved away from here so lately that the old copy has not gone yet.
+    // The VM or store may have left this host so recently that its old copy is still here.
     discard(host, &order.id).await?;
     if !has_applied_step(&directory, order.step) {
         if_present(fs::remove_dir_all(&directory))?;
         files::create_private_dir(&directory)?;
-        files::write_private(&directory.join(STEP), order.step.to_string())?;
+        files::write_private(&directory.join(STEP_FILE), order.step.to_string())?;
     }
-    let mut arrival = IncomingMove { host, order, directory, progress: (0, 0) };
+    let mut incoming = IncomingMove { host, order, directory, files_done: 0, files_total: 0 };
     if is_store_id(&order.id) {
-        arrival.fetch_store().await?
+        incoming.fetch_store().await?
     } else {
-        arrival.fetch_vm().await?
+        incoming.fetch_vm().await?
     }
-    // Without a pause between these, so that an order that calls the move off finds it in one place or the other.
-    File::open(&arrival.directory)?.sync_all()?;
-    fs::rename(&arrival.directory, &target)?;
+    // There is no await between these steps, so an order that cancels the move finds the directory in one place or the
+    // other.
+    File::open(&incoming.directory)?.sync_all()?;
+    fs::rename(&incoming.directory, &target)?;
     Ok(File::open(target.join(".."))?.sync_all()?)
 }
 
 impl IncomingMove<'_> {
     async fn fetch_store(&mut self) -> Result<()> {
-        self.progress.1 = 1 + self.order.snapshot_ids.len() as u64;
+        self.files_total = 1 + self.order.snapshot_ids.len() as u64;
         for name in self.order.snapshot_ids.iter().map(String::as_str).chain([STORE_DISK]) {
             ensure!(self.fetch(name).await?, "its host does not have the file {name}");
-            self.progress.0 += 1;
+            self.files_done += 1;
         }
         Ok(())
     }
@@ -84,17 +91,21 @@ impl IncomingMove<'_> {
         self.fetch(JOB_LOG).await?;
         let record = VmRecord::load_in(&self.directory)?;
         let parts: Vec<_> = record.image.iter().flat_map(|image| image.parts()).collect();
-        ensure!(record.active.is_none() && parts.iter().all(|part| is_sha256_hex(part)), "its record is malformed");
+        ensure!(
+            record.active.is_none() && parts.iter().all(|part| is_sha256_hex(part)),
+            "the record that the source host sent is malformed"
+        );
         for part in parts {
             self.fetch_image_part(part).await?;
         }
-        self.progress.1 = 1;
+        self.files_total = 1;
         let has_disk = self.fetch(DISK).await?;
         ensure!(has_disk || !self.directory.join(HOST_KEY_FILE).exists(), "its host does not have its disk");
         Ok(())
     }
 
-    /// The cloud's image of that name may have been replaced since the disk was made.
+    /// Gets one part of the VM's image, from the source unless this host has it. The source is asked because the
+    /// cloud's image of that name may have been replaced since the disk was made.
     async fn fetch_image_part(&self, digest: &str) -> Result<()> {
         let data_dir = self.host.services.data_dir.clone();
         let digest = digest.to_owned();
@@ -114,14 +125,16 @@ impl IncomingMove<'_> {
         .await
     }
 
-    /// Returns whether the source has it. It waits for as long as the source or the controllers are away.
+    /// Fetches and verifies one file, and returns whether the source has that file.
+    ///
+    /// It retries for as long as the source or the controllers cannot be reached.
     async fn fetch(&self, name: &str) -> Result<bool> {
         let path = self.directory.join(name);
         let file =
             Arc::new(File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?);
         let mut wrong_copies = 0;
         loop {
-            let last = match self.attempt(name, &file).await? {
+            let last = match self.try_fetch(name, &file).await? {
                 Attempt::Ended(last) => last,
                 Attempt::Absent => return Ok(fs::remove_file(path).map(|()| false)?),
                 Attempt::BrokeOff(cause) => {
@@ -145,7 +158,8 @@ impl IncomingMove<'_> {
         }
     }
 
-    async fn attempt(&self, name: &str, file: &Arc<File>) -> Result<Attempt> {
+    /// Receives a file from where the previous attempt broke off.
+    async fn try_fetch(&self, name: &str, file: &Arc<File>) -> Result<Attempt> {
         let id = self.order.id.clone();
         let offset = sparse::start_of_block(file.metadata()?.len());
         let controller = self.host.services.images.controller()?;
@@ -156,8 +170,8 @@ impl IncomingMove<'_> {
         };
         tracing::info!(id = self.order.id, "receiving {name} from byte {offset}");
         // A full qcow2 is a little larger than its content.
-        let most_bytes = (u64::from(self.order.size_mib) * 102 / 100 + 16) << 20;
-        let too_large = || format!("its file {name} is larger than it should be");
+        let max_bytes = (u64::from(self.order.size_mib) * 102 / 100 + 16) << 20;
+        let too_large = || format!("the file {name} that the source host sends is larger than it should be");
         loop {
             let piece = match timeout(STALL_TIMEOUT, pieces.message()).await {
                 Ok(Ok(Some(chunk))) => Piece::decode(chunk.data.as_slice())?,
@@ -165,24 +179,24 @@ impl IncomingMove<'_> {
                 _ => return Ok(Attempt::BrokeOff("its source stopped sending".to_owned())),
             };
             let block = match piece.block {
-                // The start of a long log is a hole.
+                // The start of a long log is a hole, so a log is limited by its blocks and not by its length.
                 Some(_) if name == JOB_LOG && file.metadata()?.blocks() * 512 > 2 * job_log::KEEP_BYTES => {
                     bail!(too_large())
                 }
-                Some(block) if name != JOB_LOG && block.offset > most_bytes => bail!(too_large()),
+                Some(block) if name != JOB_LOG && block.offset > max_bytes => bail!(too_large()),
                 Some(block) if block.is_last() => return Ok(Attempt::Ended(block)),
                 Some(block) => block,
                 None if piece.absent => return Ok(Attempt::Absent),
                 None => bail!(piece.error),
             };
-            self.show_progress(block.offset.saturating_mul(10) / piece.length.max(1));
+            self.report_progress(block.offset.saturating_mul(10) / piece.length.max(1));
             let file = file.clone();
-            blocking(move || file.write_all_at(&block.data, block.offset).context("cannot write it")).await?;
+            blocking(move || file.write_all_at(&block.data, block.offset).context("cannot write the copy")).await?;
         }
     }
 
-    fn show_progress(&self, tenths_of_file: u64) {
-        if let Some(tenths) = (self.progress.0 * 10 + tenths_of_file.min(9)).checked_div(self.progress.1) {
+    fn report_progress(&self, tenths_of_file: u64) {
+        if let Some(tenths) = (self.files_done * 10 + tenths_of_file.min(9)).checked_div(self.files_total) {
             let id = self.order.id.clone();
             let step = self.order.step;
             let percent = tenths as u32 * 10;

@@ -1,4 +1,4 @@
-//! The source's end of a move or an export.
+//! The source's end of a move or an export: it streams one file of a VM or a store, as blocks.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -19,29 +19,31 @@ use crate::data_dir::DataDir;
 use crate::records::VmRecord;
 use crate::streams::Duplex;
 
-/// It has nothing to send while it hashes what the receiver has already.
+/// While the source hashes what the receiver already has, it sends an empty block this often to show that it is alive.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A failure here is told in the stream, which lets the receiver tell it from a broken connection.
+/// Streams the requested file. An error is sent inside the stream, so that the receiver can tell it from a broken
+/// connection.
 pub fn send(data_dir: DataDir, range: DiskRange) -> Duplex {
     let (outbox, pieces) = mpsc::channel(8);
     tokio::task::spawn_blocking(move || {
-        let post = |piece: Piece| Ok(outbox.blocking_send(piece.encode_to_vec())?);
-        if let Err(error) = read(&data_dir, &range, &post) {
-            post(Piece { error: format!("{error:#}"), ..Piece::default() }).ok();
+        let send_piece = |piece: Piece| Ok(outbox.blocking_send(piece.encode_to_vec())?);
+        if let Err(error) = send_file(&data_dir, &range, &send_piece) {
+            send_piece(Piece { error: format!("{error:#}"), ..Piece::default() }).ok();
         }
     });
     Duplex::from_messages(pieces)
 }
 
-fn locate(data_dir: &DataDir, DiskRange { id, file, .. }: &DiskRange) -> Result<PathBuf> {
+/// Returns the path of the requested file. Only the files that belong to a move can be requested.
+fn resolve_path(data_dir: &DataDir, DiskRange { id, file, .. }: &DiskRange) -> Result<PathBuf> {
     let directory = data_dir.dir_of(id);
     if is_store_id(id) && (file == STORE_DISK || SnapshotId::from(file).is_well_formed()) {
         return Ok(directory.join(file));
     }
     ensure!(VmId::from(id).is_well_formed(), "there is no such file");
     let record = VmRecord::load_in(&directory)?;
-    ensure!(record.active.is_none(), "the VM still runs");
+    ensure!(record.active.is_none(), "the VM still runs; stop it first");
     match record.image {
         _ if VM_FILES.contains(&file.as_str()) => Ok(directory.join(file)),
         Some(image) if image.parts().any(|part| part == file) => Ok(data_dir.image(file)),
@@ -49,17 +51,19 @@ fn locate(data_dir: &DataDir, DiskRange { id, file, .. }: &DiskRange) -> Result<
     }
 }
 
-fn read(data_dir: &DataDir, range: &DiskRange, post: &impl Fn(Piece) -> Result<()>) -> Result<()> {
-    let path = locate(data_dir, range)?;
+fn send_file(data_dir: &DataDir, range: &DiskRange, send_piece: &impl Fn(Piece) -> Result<()>) -> Result<()> {
+    let path = resolve_path(data_dir, range)?;
     if range.file == STORE_DISK {
         disk::wait_until_unused(&data_dir.dir_of(&range.id), || {
-            post(Piece { block: Some(Block::default()), ..Piece::default() })
+            send_piece(Piece { block: Some(Block::default()), ..Piece::default() })
         })?;
     }
-    let Some(file) = if_present(File::open(path))? else { return post(Piece { absent: true, ..Piece::default() }) };
+    let Some(file) = if_present(File::open(path))? else {
+        return send_piece(Piece { absent: true, ..Piece::default() });
+    };
     let before = file.metadata()?;
     let mut last_sent = Instant::now();
-    let post = |block| post(Piece { block: Some(block), length: before.len(), ..Piece::default() });
+    let send_block = |block| send_piece(Piece { block: Some(block), length: before.len(), ..Piece::default() });
     let last = sparse::digest(&file, |mut block| {
         if block.offset < range.offset {
             block.data.clear();
@@ -68,8 +72,11 @@ fn read(data_dir: &DataDir, range: &DiskRange, post: &impl Fn(Piece) -> Result<(
             return Ok(());
         }
         last_sent = Instant::now();
-        post(block)
+        send_block(block)
     })?;
-    ensure!(file.metadata()?.modified()? == before.modified()?, "a VM wrote to it meanwhile");
-    post(last)
+    ensure!(
+        file.metadata()?.modified()? == before.modified()?,
+        "a VM wrote to the disk while it was being copied; stop that VM and try again"
+    );
+    send_block(last)
 }

@@ -1,4 +1,4 @@
-//! Reading and copying files that are mostly holes.
+//! Reads, hashes and copies files that are mostly holes, such as the disks of volumes.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -15,7 +15,7 @@ pub fn start_of_block(offset: u64) -> u64 {
     offset - offset % BLOCK_BYTES as u64
 }
 
-/// Visits each block that is not a hole. One of zeros comes without data. Returns the file's length.
+/// Calls `visit` for each block that is not a hole, and returns the file's length. A block of zeros comes without data.
 fn walk(file: &File, mut visit: impl FnMut(Block) -> Result<()>) -> Result<u64> {
     let length = file.metadata()?.len();
     let mut offset = 0;
@@ -33,7 +33,7 @@ fn walk(file: &File, mut visit: impl FnMut(Block) -> Result<()>) -> Result<u64> 
     Ok(length)
 }
 
-/// Visits the same blocks, and returns the last one, which has their digest.
+/// Calls `visit` for each block that is not a hole. Returns a closing block, which has the file's length and digest.
 pub fn digest(file: &File, mut visit: impl FnMut(Block) -> Result<()>) -> Result<Block> {
     let mut digest = Digest::default();
     let length = walk(file, |block| {
@@ -43,7 +43,7 @@ pub fn digest(file: &File, mut visit: impl FnMut(Block) -> Result<()>) -> Result
     Ok(digest.finish(length))
 }
 
-/// Into an empty file. It takes no time where the file system can share the blocks, as XFS and Btrfs can.
+/// Copies a file into an empty file. This is instant where the file system can share blocks, as XFS and Btrfs can.
 pub fn copy(from: &File, to: &File) -> Result<()> {
     if rustix::fs::ioctl_ficlone(to, from).is_err() {
         to.set_len(walk(from, |block| Ok(to.write_all_at(&block.data, block.offset)?))?)?;

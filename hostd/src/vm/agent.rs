@@ -1,4 +1,7 @@
-//! The host's end of the channel to a guest's agent. What comes from there is the tenant's, and is bounded.
+//! The host's end of the channel to a guest's agent: lines of JSON in both directions.
+//!
+//! The host sends settings, and the agent sends its status and a job's log. Whatever the agent sends is the tenant's
+//! input, so its size and its rate are bounded.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -15,18 +18,21 @@ use tokio::time::sleep;
 
 use super::job_log::{self, JOB_LOG};
 use crate::data_dir::{AGENT_SOCKET, VmDir};
+use crate::watch_ext::send_if_changed;
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
-/// After each line, so that a guest cannot keep the host busy.
+/// The host pauses this long after each line, so that a guest cannot keep the host busy.
 const PACE: Duration = Duration::from_millis(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
+/// The guest's reading of each GPU, and its latest report of activity.
 pub type Readings = (Vec<Reading>, Option<Pulse>);
 
-/// What the guest has confirmed.
+/// What the agent has reported. Most fields change only when the agent has the latest settings.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GuestStatus {
-    pub has_spoken: bool,
+    /// The agent has sent at least one status.
+    pub has_connected: bool,
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
     pub lan_address: Option<Ipv4Addr>,
@@ -40,15 +46,38 @@ pub struct GuestStatus {
     pub is_flushed: bool,
 }
 
-/// The revision follows from the content, so that it means the same after the daemon restarts.
+impl GuestStatus {
+    /// Takes in a status from the agent. `sent` are the latest settings, and a status for any other revision is out of
+    /// date.
+    fn updated(self, status: &Status, sent: Option<&Settings>) -> Self {
+        let Some(sent) = sent.filter(|sent| sent.revision == status.revision) else {
+            return Self { has_connected: true, ..self };
+        };
+        Self {
+            has_connected: true,
+            ready: status.ready,
+            ssh_keys: Some(sent.ssh_keys.clone()),
+            lan_address: status.lan_address,
+            volumes: status.volumes.clone(),
+            share_error: status.share_error.clone(),
+            driver_error: status.driver_error.clone(),
+            user_data_error: status.user_data_error.clone(),
+            cluster_error: status.cluster_error.clone(),
+            scrub: status.scrub.clone(),
+            exit_code: self.exit_code,
+            is_flushed: status.is_flushed,
+        }
+    }
+}
+
+/// Sets the revision of the settings. It is a digest of their content, so it means the same after the daemon restarts.
 pub fn with_revision(settings: Settings) -> Settings {
     let digest = sha256(format!("{settings:?}").as_bytes());
     let revision = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) | 1;
     Settings { revision, ..settings }
 }
 
-/// Keeps the guest's settings equal to `wanted`, once there are any, and pulls its job's log once it `may_pull`.
-/// Never returns.
+/// Keeps the guest's settings equal to `wanted`, and pulls its job's log while `may_pull` is true. Never returns.
 pub async fn keep_in_sync(
     dir: &VmDir,
     mut wanted: watch::Receiver<Option<Settings>>,
@@ -57,7 +86,7 @@ pub async fn keep_in_sync(
     readings: &watch::Sender<Readings>,
 ) {
     loop {
-        // It fails until the agent can be reached, and again when the VMM exits.
+        // Connecting fails until the agent can be reached, and again once the VMM has exited.
         if let Ok(mut stream) = dir.connect(AGENT_SOCKET).await {
             session(stream.split(), &dir.file(JOB_LOG), &mut wanted, &mut may_pull, guest_status, readings).await.ok();
         }
@@ -70,6 +99,7 @@ async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) 
     writer.write_all(format!("\n{}\n", serde_json::to_string(message)?).as_bytes()).await
 }
 
+/// Talks to the agent over one connection, until that connection ends.
 pub async fn session(
     (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     log: &Path,
@@ -82,17 +112,15 @@ pub async fn session(
     let mut line = Vec::new();
     let mut must_send = true;
     let mut must_pull = true;
-    let confirm = |change: &dyn Fn(GuestStatus) -> GuestStatus| {
-        guest_status.send_if_modified(|known| std::mem::replace(known, change(known.clone())) != *known);
-    };
     loop {
-        // They may have changed during the pause after a line.
+        // The settings may have changed during the pause after a line.
         let settings = {
             let seen = wanted.borrow_and_update();
             must_send |= seen.has_changed();
             seen.clone()
         };
-        if let Some(settings) = settings.as_ref().filter(|_| std::mem::take(&mut must_send)) {
+        if must_send && let Some(settings) = &settings {
+            must_send = false;
             send(&mut writer, settings).await?;
         }
         let is_pulling = *may_pull.borrow_and_update() && guest_status.borrow().exit_code.is_none();
@@ -101,7 +129,8 @@ pub async fn session(
         }
         let read = tokio::select! {
             changed = wanted.changed() => {
-                must_send = changed.map(|()| true).map_err(io::Error::other)?;
+                changed.map_err(io::Error::other)?;
+                must_send = true;
                 continue;
             }
             Ok(()) = may_pull.changed() => continue,
@@ -113,50 +142,21 @@ pub async fn session(
         let line = std::mem::take(&mut line);
         reader.set_limit(MAX_LINE_BYTES);
         sleep(PACE).await;
-        // First, since anything would pass for a status.
+        // Try a piece of the log first, since any JSON object would parse as a status.
         if let Ok(Piece { log_from, text, exit_code }) = serde_json::from_slice(&line) {
-            // Another is the answer to a pull that was sent twice.
+            // A piece from any other offset answers a pull that was sent twice.
             if is_pulling && log_from == job_log::length(log) {
                 let log = log.to_owned();
                 tokio::task::spawn_blocking(move || job_log::append(&log, &text, exit_code.is_some())).await??;
-                confirm(&|known| GuestStatus { exit_code, ..known });
+                let known = guest_status.borrow().clone();
+                send_if_changed(guest_status, GuestStatus { exit_code, ..known });
                 must_pull = true;
             }
         } else if let Ok(status) = serde_json::from_slice::<Status>(&line) {
-            confirm(&|known| match settings.clone().filter(|settings| settings.revision == status.revision) {
-                Some(settings) => {
-                    let Status {
-                        ready,
-                        lan_address,
-                        volumes,
-                        share_error,
-                        driver_error,
-                        user_data_error,
-                        cluster_error,
-                        scrub,
-                        is_flushed,
-                        ..
-                    } = status.clone();
-                    let ssh_keys = Some(settings.ssh_keys);
-                    let exit_code = known.exit_code;
-                    GuestStatus {
-                        has_spoken: true,
-                        ready,
-                        ssh_keys,
-                        lan_address,
-                        volumes,
-                        share_error,
-                        driver_error,
-                        user_data_error,
-                        cluster_error,
-                        scrub,
-                        exit_code,
-                        is_flushed,
-                    }
-                }
-                None => GuestStatus { has_spoken: true, ..known },
-            });
+            let known = guest_status.borrow().clone();
+            send_if_changed(guest_status, known.updated(&status, settings.as_ref()));
             readings.send_replace((status.gpus, status.pulse));
+            // Revision 0 means that the agent has just started, and has no settings.
             must_send = status.revision == 0;
             must_pull |= must_send;
         }

@@ -1,11 +1,14 @@
-//! What makes a host warn a guest and then stop it: GPUs that are too hot, and a VM that nobody uses.
+//! Decides when the host warns a guest and then stops it: when a GPU is too hot, and when nobody uses the VM.
+//!
+//! The host judges idleness, and not a controller. The readings then stay out of the controllers' log, and an idle
+//! timeout still holds while the controllers are down.
 
 use std::time::{Duration, Instant};
 
 use gpucloud_agent::{Pulse, Reading};
 use gpucloud_common::units::format_duration;
 
-/// From a warning to the stop.
+/// The time from a warning about heat to the stop.
 const GRACE: Duration = Duration::from_secs(60);
 const MAX_IDLE_GRACE: Duration = Duration::from_secs(600);
 /// A guest that has not reported for this long counts as busy.
@@ -15,7 +18,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(40);
 pub enum Alarm {
     #[default]
     Fine,
-    /// A warning stays for the whole grace, so that a guest cannot make it flap.
+    /// A warning about heat stays for the whole grace period, so that a guest cannot make it flap.
     Warned {
         since: Instant,
         warning: String,
@@ -26,16 +29,18 @@ pub enum Alarm {
 }
 
 impl Alarm {
+    /// Returns the next state of the heat alarm, given the temperature of the VM's hottest GPU.
     pub fn after_heat(self, hottest_c: Option<u32>, limit_c: Option<u32>, now: Instant) -> Self {
         let over = hottest_c.zip(limit_c).filter(|(hottest, limit)| hottest >= limit);
-        let fact = over.map(|(hottest, limit)| format!("a GPU is at {hottest} C, and its host's limit is {limit} C"));
-        match (self, fact) {
-            (Self::Fine, Some(fact)) => {
-                let warning = format!("{fact}; the VM is stopped if that still holds in {} s", GRACE.as_secs());
+        let too_hot =
+            over.map(|(hottest, limit)| format!("a GPU is at {hottest} C, and its host's limit is {limit} C"));
+        match (self, too_hot) {
+            (Self::Fine, Some(cause)) => {
+                let warning = format!("{cause}; the VM is stopped if that still holds in {} s", GRACE.as_secs());
                 Self::Warned { since: now, warning }
             }
-            (Self::Warned { since, .. }, fact) if now - since >= GRACE => {
-                fact.map_or(Self::Fine, |fact| Self::Stop { reason: format!("stopped because {fact}") })
+            (Self::Warned { since, .. }, too_hot) if now - since >= GRACE => {
+                too_hot.map_or(Self::Fine, |cause| Self::Stop { reason: format!("stopped because {cause}") })
             }
             (unchanged, _) => unchanged,
         }
@@ -49,12 +54,12 @@ impl Alarm {
     }
 }
 
-/// For how long a guest is known to have been idle.
+/// Tracks how long a guest is known to have been idle.
 #[derive(Default)]
 pub struct Idleness {
-    /// The last pulse, and when it came.
+    /// The last pulse, and when it came. A *pulse* is the agent's periodic report of SSH activity and other work.
     last: Option<(Pulse, Instant)>,
-    /// From the first idle pulse of a row.
+    /// When the current unbroken series of idle pulses began.
     since: Option<Instant>,
 }
 
@@ -63,22 +68,23 @@ impl Idleness {
         self.since = None;
     }
 
-    /// `gpus` is how many it has.
-    pub fn hear(&mut self, pulse: Option<Pulse>, readings: &[Reading], gpus: usize, now: Instant) {
+    /// Takes in the guest's latest pulse and readings. `gpus` is the number of GPUs that the VM has.
+    pub fn observe(&mut self, pulse: Option<Pulse>, readings: &[Reading], gpus: usize, now: Instant) {
         match (pulse, self.last) {
             (Some(pulse), last) if last.is_none_or(|(known, _)| known.count != pulse.count) => {
                 let is_unused = readings.len() >= gpus && readings.iter().all(|gpu| gpu.utilization_percent == Some(0));
-                self.since =
-                    (is_unused && !pulse.has_ssh_activity && !pulse.has_workload).then(|| self.since.unwrap_or(now));
+                let is_idle = is_unused && !pulse.has_ssh_activity && !pulse.has_workload;
+                self.since = if is_idle { self.since.or(Some(now)) } else { None };
                 self.last = Some((pulse, now));
             }
-            (Some(_), Some((_, heard))) if now - heard < MAX_SILENCE => {}
+            (Some(_), Some((_, last_pulse_at))) if now - last_pulse_at < MAX_SILENCE => {}
             _ => self.reset(),
         }
     }
 
+    /// Returns the next state of the idle alarm.
     pub fn alarm(&self, before: Alarm, timeout: Option<Duration>, now: Instant) -> Alarm {
-        let Some(((since, timeout), (_, heard))) = self.since.zip(timeout).zip(self.last) else {
+        let Some(((since, timeout), (_, last_pulse_at))) = self.since.zip(timeout).zip(self.last) else {
             return if matches!(before, Alarm::Stop { .. }) { before } else { Alarm::Fine };
         };
         let grace = MAX_IDLE_GRACE.min(timeout / 2);
@@ -93,8 +99,9 @@ impl Idleness {
                 );
                 Alarm::Warned { since: now, warning }
             }
-            // On a report from after the grace, so that what a user did in answer is never missed.
-            Alarm::Warned { since: warned, .. } if heard >= warned + grace => {
+            // Stop only on a pulse from after the grace period, so that a user's reaction to the warning is never
+            // missed.
+            Alarm::Warned { since: warned, .. } if last_pulse_at >= warned + grace => {
                 Alarm::Stop { reason: format!("stopped because it was idle for {limit}") }
             }
             Alarm::Warned { .. } => before,
@@ -106,8 +113,8 @@ impl Idleness {
 mod tests {
     use super::*;
 
-    /// One letter for each 10 s: idle, GPU use, SSH, other work, a GPU without a reading, or no report.
-    /// Returns one for each alarm.
+    /// `story` has one letter for each 10 s: idle, GPU use, SSH, other work, a GPU without a reading, or no report.
+    /// Returns the first letter of the alarm's state after each step.
     fn alarms(story: &str) -> String {
         let start = Instant::now();
         let mut idleness = Idleness::default();
@@ -122,7 +129,7 @@ mod tests {
                 Some(Pulse { count, has_ssh_activity, has_workload: letter == 'w' })
             };
             let utilization_percent = (letter != '?').then_some(u32::from(letter == 'g'));
-            idleness.hear(pulse, &[Reading { utilization_percent, ..Reading::default() }], 1, now);
+            idleness.observe(pulse, &[Reading { utilization_percent, ..Reading::default() }], 1, now);
             alarm = idleness.alarm(alarm.clone(), Some(Duration::from_secs(40)), now);
             format!("{alarm:?}").remove(0)
         };

@@ -1,4 +1,5 @@
-//! A VM whose record cannot be read. It fails alone, and keeps its disk and its cards until it is deleted.
+//! Handles a VM whose record cannot be read. Only that VM fails, and it keeps its disk and its cards until it is
+//! deleted.
 //!
 //! Only the record says which kernel and base image the disk was made from, so the VM must not start again without it.
 
@@ -11,12 +12,10 @@ use gpucloud_common::guest::STOP_GRACE_MS;
 use rustix::process::Signal;
 use tokio::time::timeout;
 
-use super::supervise::PRESS_INTERVAL;
+use super::monitor::PRESS_INTERVAL;
 use super::{VmTask, volumes};
-use crate::command::blocking;
 use crate::data_dir::{DISK, VmDir};
 use crate::records::{NewerFormat, RECORD_FILE, VmRecord};
-use crate::vmm::cgroup;
 
 /// A VM's record, or why it is unusable.
 pub type RecordOrDamage = Result<VmRecord, String>;
@@ -47,25 +46,22 @@ impl VmTask {
                 }
             };
             tokio::select! {
-                _ = process.exit() => {}
+                _ = process.wait_for_exit() => {}
                 _ = timeout(Duration::from_millis(STOP_GRACE_MS.unsigned_abs()), press) => {
                     process.signal(Signal::TERM);
-                    process.exit().await;
+                    process.wait_for_exit().await;
                 }
             }
         }
-        // Only the record said which VMM it had, so the host's present one is the best guess.
-        let id = self.id.to_string();
-        let kind = self.host.platform.vmm.kind;
-        let ended = blocking(move || crate::vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
-        self.warn_if_failed("clean up after its VMM", ended);
-        self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
+        // Only the record said which VMM the VM had, so the host's present VMM is the best guess.
+        self.clean_up_vmm(self.host.platform.vmm.kind).await;
+        self.warn_if_failed("release the VM's volumes", volumes::unlink_all(&self.dir));
         process.is_some()
     }
 
     /// Answers every order but a delete with a failure.
     pub(super) async fn run_damaged(mut self, cause: String) {
-        tracing::error!(vm = %self.id, "its record is damaged, so it is shut down, and its disk is kept: {cause}");
+        tracing::error!(vm = %self.id, "the VM's record is damaged, so the VM is shut down, and its disk is kept: {cause}");
         let kept = format!("it is kept for {}, whose record is damaged, until that VM is deleted", self.id);
         self.host.cards.keep_for(&self.id, &kept).await;
         self.stop_damaged().await;

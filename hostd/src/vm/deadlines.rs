@@ -1,4 +1,8 @@
-//! When a run that has been told to end gets its power button, its last flush and its kill.
+//! Works out the deadlines of a run that has been told to end: when to press the power button, when to flush, and when
+//! to kill the VMM.
+//!
+//! The host keeps these deadlines in the VM's record, so they hold without a controller. A deleted Kubernetes node gets
+//! a spot notice for the same reason.
 
 use std::time::Duration;
 
@@ -8,11 +12,14 @@ use gpucloud_common::guest::{FLUSH_TIME_MS, STOP_GRACE_MS, shutdown_time};
 
 use crate::records::ActiveRun;
 
-/// A notice is never extended, so its flush takes this part of the time between the power button and the kill.
+/// A notice is never extended, so the flush must fit inside it. The flush gets the last sixth of the time between the
+/// power button and the kill.
 const FLUSH_PART_OF_SHUTDOWN: i64 = 6;
 
-/// The time by which a run's deadlines count. It starts out as the wall clock, and from the first deadline on it follows
-/// the machine's uptime. A jump of the wall clock therefore neither shortens nor extends a notice.
+/// The clock by which a run's deadlines count.
+///
+/// It starts out as the wall clock, and from the first deadline on it follows the machine's uptime. A jump of the wall
+/// clock therefore neither shortens nor extends a notice.
 #[derive(Clone, Copy)]
 pub struct RunClock {
     boot_time_ms: i64,
@@ -41,12 +48,15 @@ impl RunClock {
         self.boot_time_ms + uptime().as_millis() as i64
     }
 
-    /// The machine's uptime at a deadline, or `None` for 0, which means that there is no deadline.
+    /// Returns the machine's uptime at a deadline. A deadline of 0 means that there is none.
     pub fn uptime_at(self, deadline_ms: i64) -> Option<Duration> {
-        (deadline_ms != 0).then(|| Duration::from_millis((deadline_ms - self.boot_time_ms).try_into().unwrap_or(0)))
+        if deadline_ms == 0 {
+            return None;
+        }
+        Some(Duration::from_millis((deadline_ms - self.boot_time_ms).try_into().unwrap_or(0)))
     }
 
-    /// Returns when the machine has that uptime.
+    /// Sleeps until the machine's uptime is `deadline`. With `None`, it sleeps for ever.
     pub async fn until(deadline: Option<Duration>) {
         match deadline {
             Some(deadline) => tokio::time::sleep(deadline.saturating_sub(uptime())).await,
@@ -67,6 +77,8 @@ pub fn set_deadlines(active: &mut ActiveRun, run: u64, order: &VmOrder, has_stor
         Goal::Delete if has_storage => (now_ms, now_ms + STOP_GRACE_MS),
         Goal::Kill | Goal::Delete => (now_ms, now_ms),
         Goal::Preempt => {
+            // The notice counts from when the host first sees it, so neither clock skew nor a daemon that was down can
+            // shorten it.
             let notice = Duration::from_secs(order.notice_s.into());
             (after(notice - shutdown_time(notice)), after(notice))
         }
@@ -79,7 +91,7 @@ pub fn set_deadlines(active: &mut ActiveRun, run: u64, order: &VmOrder, has_stor
     }
 }
 
-/// When the flush before the kill begins, and when it is given up. It begins at 0 if the run has not been told to end.
+/// Returns when the flush before the kill begins, and when it is given up. The start is 0 if the run has no deadline.
 pub fn flush_window_ms(active: &ActiveRun) -> (i64, i64) {
     let ActiveRun { press_power_at_ms, kill_at_ms, notice_deadline_ms, .. } = *active;
     if notice_deadline_ms == 0 {

@@ -1,4 +1,5 @@
-//! How the rest of the daemon reaches a VM: giving it orders, and opening SSH, a port, its console or its log.
+//! [`VmHandle`] is how the rest of the daemon reaches a VM's task: to give it orders, and to open the VM's SSH, a port,
+//! its console or its logs.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -53,7 +54,7 @@ impl VmHandle {
         self.orders.send_replace(Some(order));
     }
 
-    /// Whether the VM's task has ended, which it does on deletion.
+    /// Whether the VM's task has ended, which happens when the VM is deleted.
     pub fn is_deleted(&self) -> bool {
         self.orders.is_closed()
     }
@@ -65,25 +66,10 @@ impl VmHandle {
     pub async fn open(mut self, open: &Open) -> Result<Duplex> {
         let target = open.target();
         match target {
-            Target::Ssh => {
-                let run = self.running().await?;
-                // A guest whose agent is broken may still accept the keys that it has.
-                let keys = self.orders.borrow().as_ref().map(|order| ssh_keys_for(&run, order));
-                timeout(TIMEOUT, self.guest_status.wait_for(|now| run.unmanaged || now.ssh_keys == keys)).await.ok();
-                let connected = connect_ssh(&self.host, &self.dir, &run).await;
-                connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
-            }
-            Target::Port => {
-                // It is no visit: the cloud's own calls must not keep a VM from being idle.
-                let run =
-                    self.live.borrow().clone().filter(|run| run.routed).context("the VM has not begun to boot")?;
-                let connecting = timeout(TIMEOUT, self.host.networks.connect(&run, open.port.try_into()?));
-                let stream = connecting.await.ok().context("no answer")??;
-                stream.set_nodelay(true)?;
-                Ok(Duplex::new(stream))
-            }
+            Target::Ssh => self.open_ssh().await,
+            Target::Port => self.open_port(open.port).await,
             Target::Console => {
-                self.running().await?;
+                self.wait_until_running().await?;
                 Ok(Duplex::new(self.dir.connect(CONSOLE_SOCKET).await.context("cannot open the console")?))
             }
             Target::Log | Target::FollowLog => Ok(self.read_log(target == Target::FollowLog)),
@@ -94,28 +80,50 @@ impl VmHandle {
                 Ok(job_log::read(path, offset, move || follow && self.may_write_more()))
             }
             Target::Capture => Ok(self.host.intake().capture(open.vm_id.clone(), open.keeps_credentials)),
-            _ => bail!("this host does not know that kind of stream"),
+            _ => bail!("this host does not know that kind of stream; upgrade gpucloudd on the host"),
         }
     }
 
-    async fn running(&mut self) -> Result<ActiveRun> {
+    async fn open_ssh(&mut self) -> Result<Duplex> {
+        let run = self.wait_until_running().await?;
+        // Wait a while for the latest keys, but go on without them. A guest whose agent is broken may still accept the
+        // keys that it has.
+        let keys = self.orders.borrow().as_ref().map(|order| ssh_keys_for(&run, order));
+        timeout(TIMEOUT, self.guest_status.wait_for(|guest| run.unmanaged || guest.ssh_keys == keys)).await.ok();
+        let connected = connect_ssh(&self.host, &self.dir, &run).await;
+        connected.map(Duplex::new).context("the guest's SSH server does not answer; try `gcloudctl vm console`")
+    }
+
+    /// This does not count as a user's activity, because the cloud's own calls must not keep a VM from being idle.
+    async fn open_port(&self, port: u32) -> Result<Duplex> {
+        let run = self.live.borrow().clone().filter(|run| run.routed).context("the VM has not begun to boot")?;
+        let connecting = timeout(TIMEOUT, self.host.networks.connect(&run, port.try_into()?));
+        let stream =
+            connecting.await.ok().with_context(|| format!("no answer came from the guest's port {port}"))??;
+        stream.set_nodelay(true)?;
+        Ok(Duplex::new(stream))
+    }
+
+    /// Notes a user's activity, and waits briefly for the VM's keeper to run.
+    async fn wait_until_running(&mut self) -> Result<ActiveRun> {
         self.user_activity.send_replace(());
         let live = timeout(TIMEOUT, self.live.wait_for(Option::is_some)).await;
         live.ok().and_then(|live| live.ok()?.clone()).context("the guest has not begun to boot; try again shortly")
     }
 
+    /// Whether the VM's logs can still grow, because the VM runs or is about to run.
     fn may_write_more(&self) -> bool {
         self.live.borrow().is_some() || self.orders.borrow().as_ref().is_some_and(|order| order.goal() == Goal::Run)
     }
 
     fn read_log(self, follow: bool) -> Duplex {
-        let (near, mut far) = tokio::io::duplex(64 << 10);
+        let (reader, mut writer) = tokio::io::duplex(64 << 10);
         tokio::spawn(async move {
-            let more = || follow && self.may_write_more();
+            let may_grow = || follow && self.may_write_more();
             // A failure means that the reader has gone.
-            bounded_log::copy(&self.dir.file(CONSOLE_LOG), &mut far, more).await.ok();
+            bounded_log::copy(&self.dir.file(CONSOLE_LOG), &mut writer, may_grow).await.ok();
         });
-        Duplex::new(near)
+        Duplex::new(reader)
     }
 }
 
@@ -130,15 +138,22 @@ async fn connect_ssh(host: &HostServices, dir: &VmDir, run: &ActiveRun) -> Resul
     Ok(stream)
 }
 
-/// How a guest without an agent shows that it is up.
-pub(super) async fn wait_for_ssh_banner(host: &HostServices, dir: &VmDir, run: &ActiveRun) {
-    let greets = async || timeout(TIMEOUT, connect_ssh(host, dir, run).await.ok()?.read_u8()).await.ok()?.ok();
-    while greets().await.is_none() {
+/// Waits until the guest's SSH server sends its first byte. This is how a guest without an agent shows that it is up.
+pub(super) async fn wait_for_ssh_banner(host: Arc<HostServices>, dir: VmDir, run: ActiveRun) {
+    loop {
+        if let Ok(mut stream) = connect_ssh(&host, &dir, &run).await
+            && let Ok(Ok(_)) = timeout(TIMEOUT, stream.read_u8()).await
+        {
+            return;
+        }
         tokio::time::sleep(PROBE_PAUSE).await;
     }
 }
 
-/// The keys that open the guest. After a restore, a guest that is up gains none until the operator has confirmed it.
+/// Returns the SSH keys that may log in to the guest.
+///
+/// After the cloud is restored from a backup, a running guest gains no key until the operator has confirmed the
+/// restore.
 pub fn ssh_keys_for(active: &ActiveRun, order: &VmOrder) -> Vec<String> {
     let is_known = |key: &str| active.ssh_key_digests.contains(&gpucloud_common::hash::sha256(key.as_bytes()));
     let may_gain_keys = !(order.adds_no_ssh_keys && active.ready);

@@ -1,10 +1,13 @@
-//! The disk that a guest gets at each boot: the agent, its settings, the VM's SSH host key, and what the VM is to do.
+//! Writes the handover disk, which a guest gets at each boot. It holds the agent, the agent's settings, the VM's SSH
+//! host key, and any job or cluster membership.
+//!
+//! The agent travels on a disk so that it always matches the daemon, and because any VMM can attach a disk.
 
 use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use gpucloud_agent::cluster::{self, Membership, PodNetwork, Role};
@@ -23,76 +26,87 @@ use crate::vmm::{HANDOVER_DISK, Share};
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const SCRUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scrub"));
 
-/// A name, a mode and the content. Programs are borrowed: glibc would keep a freed copy's megabytes in each of its arenas.
+/// A file on the handover disk: its name, its mode and its content.
+///
+/// The embedded programs are borrowed and not copied, because glibc would keep the freed megabytes in each of its
+/// arenas.
 pub type HandoverFile = (String, u32, Cow<'static, [u8]>);
 
 #[derive(Default)]
 pub struct Handover {
     pub order: VmOrder,
     pub image: PinnedImage,
+    /// The agent talks to the host over vsock, and not over virtio-serial.
     pub vsock: bool,
     pub shares: Vec<Share>,
     /// The real GPUs, in the order in which the guest finds them.
     pub cards: Vec<Card>,
+    /// The archive of a job's working directory.
     pub workdir: Option<PathBuf>,
-    pub scrubs: bool,
+    pub is_scrub_vm: bool,
 }
 
 impl Handover {
-    /// Makes the host key at the VM's first boot.
+    /// Writes the disk into the VM's directory.
     pub fn write(&self, dir: &VmDir) -> Result<()> {
+        // The host makes the SSH host key, at the VM's first boot. The key that clients are told therefore never
+        // depends on what the guest says, and it is never on the guest's root disk.
         files::write_private_once(&dir.file(HOST_KEY_FILE), openssh::generate_private_key)?;
-        let order = &self.order;
         let host_key = fs::read_to_string(dir.file(HOST_KEY_FILE))?;
-        let mut files_for_guest: Vec<HandoverFile> = vec![
-            (AGENT_FILE.into(), 0o755, AGENT.into()),
-            (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot())?.into()),
-            (HOST_KEY_FILE.into(), 0o600, host_key.clone().into_bytes().into()),
-        ];
-        // The agent also checks with this program that each card can run a kernel.
-        let has_driven_cards = !self.cards.is_empty() && self.image.driver() != manifest::Driver::NoDriver;
-        files_for_guest.extend(has_driven_cards.then(|| (SCRUB_FILE.into(), 0o755, SCRUB.into())));
-        if let Some(job) = &order.job {
-            files_for_guest.push((job::FILE.into(), 0o600, serde_json::to_vec(&self.job(job, dir))?.into()));
-        }
-        if let Some(order) = &order.cluster {
-            files_for_guest.push((
-                cluster::FILE.into(),
-                0o600,
-                serde_json::to_vec(&membership(order.clone())?)?.into(),
-            ));
-        }
+        let mut contents = self.agent_files(dir, &host_key)?;
         let mut disk =
             File::options().read(true).write(true).create(true).truncate(true).open(dir.file(HANDOVER_DISK))?;
         if self.image.is_imported() {
-            seed::write(&mut disk, order, &host_key, files_for_guest)?;
+            seed::write(&mut disk, &self.order, &host_key, contents)?;
         } else {
-            let seed = seed::of_user(order).into_iter().filter(|_| !order.user_data.is_empty());
-            files_for_guest.extend(seed.map(|(name, mode, content)| (format!("{SEED_DIR}/{name}"), mode, content)));
-            write_archive(&mut disk, files_for_guest)?;
+            if !self.order.user_data.is_empty() {
+                for (name, mode, content) in seed::user_data_files(&self.order) {
+                    contents.push((format!("{SEED_DIR}/{name}"), mode, content));
+                }
+            }
+            write_archive(&mut disk, contents)?;
         }
         if let Some(workdir) = &self.workdir {
-            ensure!(disk.metadata()?.len() <= WORKDIR_OFFSET, "the handover is too large");
-            disk.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
-            io::copy(&mut File::open(workdir)?, &mut disk)?;
-            disk.set_len(disk.metadata()?.len().next_multiple_of(512))?;
+            append_workdir(&mut disk, workdir)?;
         }
         Ok(())
     }
 
-    fn boot(&self) -> Boot {
+    /// Returns the agent, and the files that it reads.
+    fn agent_files(&self, dir: &VmDir, host_key: &str) -> Result<Vec<HandoverFile>> {
+        let mut contents: Vec<HandoverFile> = vec![
+            (AGENT_FILE.into(), 0o755, AGENT.into()),
+            (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot_settings())?.into()),
+            (HOST_KEY_FILE.into(), 0o600, host_key.as_bytes().to_vec().into()),
+        ];
+        // Ordinary VMs get the scrub program too, because the agent uses it to check that each card can run a kernel.
+        if !self.cards.is_empty() && self.image.driver() != manifest::Driver::NoDriver {
+            contents.push((SCRUB_FILE.into(), 0o755, SCRUB.into()));
+        }
+        if let Some(job) = &self.order.job {
+            let json = serde_json::to_vec(&self.job_settings(job, dir))?;
+            contents.push((job::FILE.into(), 0o600, json.into()));
+        }
+        if let Some(cluster) = &self.order.cluster {
+            let json = serde_json::to_vec(&cluster_membership(cluster.clone())?)?;
+            contents.push((cluster::FILE.into(), 0o600, json.into()));
+        }
+        Ok(contents)
+    }
+
+    fn boot_settings(&self) -> Boot {
         let order = &self.order;
         let max_open_files = crate::share::max_open_files();
-        let of_host = self.shares.iter().map(|it| Mount {
+        let host_shares = self.shares.iter().map(|share| Mount {
             max_open_files,
-            tag: it.name.clone(),
-            path: format!("/mnt/{}", it.name),
+            tag: share.name.clone(),
+            path: format!("/mnt/{}", share.name),
             read_only: true,
         });
-        let of_tenant = order.shares.iter().map(|it| Mount {
-            tag: it.id.clone(),
-            path: it.path.clone(),
-            read_only: it.read_only,
+        let tenant_shares = order.shares.iter().map(|share| Mount {
+            tag: share.id.clone(),
+            path: share.path.clone(),
+            read_only: share.read_only,
             max_open_files,
         });
         let driver = match self.image.driver() {
@@ -112,14 +126,14 @@ impl Handover {
             mtu: guest::MTU,
             lan: !order.bridge.is_empty() && !self.image.is_imported(),
             vsock: self.vsock,
-            shares: of_host.chain(of_tenant).collect(),
+            shares: host_shares.chain(tenant_shares).collect(),
             imported: self.image.is_imported(),
-            is_scrub_vm: self.scrubs,
+            is_scrub_vm: self.is_scrub_vm,
             gpus: Gpus { driver, count: self.cards.len(), mig: order.mig.clone(), cards: self.cards.clone() },
         }
     }
 
-    fn job(&self, job: &JobOrder, dir: &VmDir) -> Job {
+    fn job_settings(&self, job: &JobOrder, dir: &VmDir) -> Job {
         let JobOrder { id, name, command, env, container, run, rank, nodes, first_address, .. } = job.clone();
         let volumes = self.order.volumes.iter().map(|volume| volume.path.clone()).filter(|path| !path.is_empty());
         Job {
@@ -128,7 +142,7 @@ impl Handover {
             command,
             env: String::from_utf8_lossy(&env).split_terminator('\0').map(String::from).collect(),
             container,
-            mounts: self.boot().shares.into_iter().map(|share| share.path).chain(volumes).collect(),
+            mounts: self.boot_settings().shares.into_iter().map(|share| share.path).chain(volumes).collect(),
             has_workdir: self.workdir.is_some(),
             run,
             rank,
@@ -139,7 +153,7 @@ impl Handover {
     }
 }
 
-fn membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrder) -> Result<Membership> {
+fn cluster_membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrder) -> Result<Membership> {
     let role = match node {
         None => Role::ControlPlane { ca_key: String::from_utf8(ca_key)?, tunnel_name },
         Some(node) => Role::Node(cluster::Node {
@@ -161,9 +175,21 @@ fn membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrd
     Ok(Membership { server, ca, role })
 }
 
-fn write_archive(disk: &mut File, files_for_guest: Vec<HandoverFile>) -> io::Result<()> {
+/// Copies the archive of a job's working directory to the fixed offset at which the agent looks for it.
+fn append_workdir(disk: &mut File, workdir: &Path) -> Result<()> {
+    ensure!(
+        disk.metadata()?.len() <= WORKDIR_OFFSET,
+        "the job's settings are too large for the handover disk; shorten its command or its environment"
+    );
+    disk.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
+    io::copy(&mut File::open(workdir)?, disk)?;
+    // A disk's size must be a whole number of sectors.
+    Ok(disk.set_len(disk.metadata()?.len().next_multiple_of(512))?)
+}
+
+fn write_archive(disk: &mut File, contents: Vec<HandoverFile>) -> io::Result<()> {
     let mut archive = tar::Builder::new(disk);
-    for (name, mode, content) in files_for_guest {
+    for (name, mode, content) in contents {
         let mut header = tar::Header::new_gnu();
         header.set_mode(mode);
         header.set_size(content.len() as u64);
@@ -172,7 +198,7 @@ fn write_archive(disk: &mut File, files_for_guest: Vec<HandoverFile>) -> io::Res
     archive.finish()
 }
 
-/// Empty before the first boot.
+/// Returns the public half of the VM's SSH host key. It is empty before the VM's first boot.
 pub fn public_host_key(dir: &VmDir) -> String {
     let private = fs::read_to_string(dir.file(HOST_KEY_FILE)).unwrap_or_default();
     openssh::public_half(&private).map(|key| key.line).unwrap_or_default()

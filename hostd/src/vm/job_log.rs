@@ -1,4 +1,7 @@
-//! The host's copy of a job's log. [`gpucloud_agent::job`] has its format.
+//! The host's copy of a job's log. [`gpucloud_agent::job`] defines the format.
+//!
+//! The agent runs the job and the host pulls the log from it. A job therefore goes on without a client, without a
+//! controller, and without its host's daemon.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -18,7 +21,7 @@ use crate::command::blocking;
 use crate::streams::Duplex;
 
 pub const JOB_LOG: &str = "job.log";
-/// 192 MiB of output, in base64.
+/// How much of the log's end is kept. The log is in base64, so this holds 192 MiB of output.
 pub const KEEP_BYTES: u64 = 256 << 20;
 const READ_BYTES: usize = 256 << 10;
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
@@ -27,31 +30,40 @@ pub fn length(path: &Path) -> u64 {
     path.metadata().map_or(0, |file| file.len())
 }
 
-/// 0 for a tail of 0. It allows for base64, and for a line that is cut.
+/// Returns an offset from which the log holds at least its last `tail_bytes` of output. A tail of 0 means the whole
+/// log.
 pub fn start_of_tail(path: &Path, tail_bytes: u32) -> u64 {
-    let span = (tail_bytes > 0).then(|| u64::from(tail_bytes) * 2 + READ_BYTES as u64 / 2);
-    span.map_or(0, |span| line_after(path, length(path).saturating_sub(span)))
+    if tail_bytes == 0 {
+        return 0;
+    }
+    // Allow for base64, and for a first line that is cut.
+    let span = u64::from(tail_bytes) * 2 + READ_BYTES as u64 / 2;
+    start_of_next_line(path, length(path).saturating_sub(span))
 }
 
-fn line_after(path: &Path, offset: u64) -> u64 {
-    let mut bytes = vec![0; if offset == 0 { 0 } else { READ_BYTES }];
+fn start_of_next_line(path: &Path, offset: u64) -> u64 {
+    if offset == 0 {
+        return 0;
+    }
+    let mut bytes = vec![0; READ_BYTES];
     let read = File::open(path).and_then(|file| file.read_at(&mut bytes, offset)).unwrap_or(0);
     offset + bytes[..read].iter().position(|byte| *byte == b'\n').map_or(0, |end| end as u64 + 1)
 }
 
-/// `is_last` makes all of it durable.
+/// Appends `text` to the log. With `is_last`, the whole log is also synced to disk.
 pub fn append(path: &Path, text: &str, is_last: bool) -> io::Result<()> {
     let mut file = File::options().create(true).append(true).open(path)?;
     file.write_all(text.as_bytes())?;
     let now = file.metadata()?;
-    // Where no hole can be made, all of it goes and only its length stays.
+    // Where the file system cannot make holes, drop the whole content and keep only the length, so offsets stay valid.
     if punch_hole(&file, KEEP_BYTES).is_err() && now.blocks() * 512 > KEEP_BYTES {
         file.set_len(0).and_then(|()| file.set_len(now.len()))?;
     }
     if is_last { file.sync_all() } else { Ok(()) }
 }
 
-/// The next whole lines, with neighbours of one stream joined, and the offset after them.
+/// Reads the next complete lines from `offset`, and joins neighbours that are of the same stream. Returns them with the
+/// offset after them.
 pub fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
     let Some(file) = if_present(File::open(path))? else { return Ok((Vec::new(), offset)) };
     let length = file.metadata()?.len();
@@ -63,9 +75,9 @@ pub fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
     }
     let mut bytes = vec![0; length.saturating_sub(next_offset).min(READ_BYTES as u64) as usize];
     file.read_exact_at(&mut bytes, next_offset)?;
-    // No line of the agent's is that long.
-    for line in bytes.split_inclusive(|byte| *byte == b'\n').filter(|it| it.ends_with(b"\n") || it.len() == READ_BYTES)
-    {
+    // The agent writes no line as long as the buffer, so a line of that length is skipped and not waited for.
+    let is_complete = |line: &&[u8]| line.ends_with(b"\n") || line.len() == READ_BYTES;
+    for line in bytes.split_inclusive(|byte| *byte == b'\n').filter(is_complete) {
         next_offset += line.len() as u64;
         let Some((stderr, data)) = parse_log_line(line.trim_ascii_end()) else { continue };
         match outputs.last_mut().filter(|last| last.stderr == stderr) {
@@ -79,21 +91,23 @@ pub fn next_outputs(path: &Path, offset: u64) -> Result<(Vec<JobOutput>, u64)> {
     Ok((outputs, next_offset))
 }
 
-/// Goes on for as long as `more` says that the log may grow.
-pub fn read(path: PathBuf, mut offset: u64, more: impl Fn() -> bool + Send + 'static) -> Duplex {
+/// Streams the log from `offset`, and follows it for as long as `may_grow` returns true.
+pub fn read(path: PathBuf, mut offset: u64, may_grow: impl Fn() -> bool + Send + 'static) -> Duplex {
     let (outbox, messages) = mpsc::channel(4);
     tokio::spawn(async move {
         while !outbox.is_closed() {
-            let is_last = !more();
+            let is_last = !may_grow();
             let path = path.clone();
             let (outputs, end) = blocking(move || next_outputs(&path, offset)).await?;
             for output in outputs {
                 outbox.send(output.encode_to_vec()).await?;
             }
-            match std::mem::replace(&mut offset, end) == end {
-                true if is_last => break,
-                true => tokio::time::sleep(FOLLOW_POLL).await,
-                false => {}
+            if end != offset {
+                offset = end;
+            } else if is_last {
+                break;
+            } else {
+                tokio::time::sleep(FOLLOW_POLL).await;
             }
         }
         anyhow::Ok(())
@@ -113,7 +127,12 @@ mod tests {
         let path = directory.path().join(JOB_LOG);
         let read = |offset| {
             let (outputs, end) = next_outputs(&path, offset).unwrap();
-            (Vec::from_iter(outputs.into_iter().map(|it| (it.stderr, String::from_utf8(it.data).unwrap()))), end)
+            (
+                Vec::from_iter(
+                    outputs.into_iter().map(|output| (output.stderr, String::from_utf8(output.data).unwrap())),
+                ),
+                end,
+            )
         };
         let whole = [log_line(false, b"a\0"), "oYWJ\n\n".into(), log_line(false, b"b"), log_line(true, b"c")].concat();
         append(&path, &format!("{whole}oZ"), false).unwrap();

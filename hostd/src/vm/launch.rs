@@ -1,4 +1,4 @@
-//! From an order to a running keeper.
+//! Launches a run. It gets the image, makes the disk, takes the cards, joins the network, and starts the keeper.
 
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
@@ -23,15 +23,17 @@ use crate::net::{KeeperNamespaces, NetMode, namespace};
 use crate::process::Process;
 use crate::records::{ActiveRun, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
-use crate::vmm::{DiskLimits, TenantShare, VmConfig, VmmKind, VolumeRequest, jail};
+use crate::vmm::{DiskLimits, SelectedVmm, TenantShare, VmConfig, VmmKind, VolumeRequest, jail};
 use crate::{helpers, share, sysfs};
 
-/// From its id, so that other daemons of this machine are unlikely to choose the same.
+/// Derives a user id for a VMM from the VM's id, so that other daemons on this machine are unlikely to choose the same
+/// user. Each `step` gives the next candidate.
 pub(super) fn vmm_user_id(id: &str, step: u32) -> u32 {
     let first = u32::from_le_bytes(*sha256(id.as_bytes()).first_chunk().expect("a digest has 32 bytes"));
     jail::FIRST_USER + first.wrapping_add(step) % jail::USERS
 }
 
+/// Writes the VM's configuration into its directory, and returns the command that starts its keeper.
 pub(super) fn keeper_command(dir: &VmDir, config: &VmConfig) -> Result<Command> {
     fs::write(dir.file(VM_CONFIG_FILE), serde_json::to_vec_pretty(config)?)?;
     let mut keeper = helpers::command(helpers::KEEPER);
@@ -40,39 +42,40 @@ pub(super) fn keeper_command(dir: &VmDir, config: &VmConfig) -> Result<Command> 
     Ok(keeper)
 }
 
+/// Returns the part of an order that is kept in the VM's record.
+fn without_secrets(order: &VmOrder) -> VmOrder {
+    VmOrder {
+        ssh_keys: Vec::new(),
+        image_parts: None,
+        user_data: Default::default(),
+        job: None,
+        cluster: None,
+        ..order.clone()
+    }
+}
+
 impl VmTask {
-    /// `None` if the order changed during a wait. The caller releases whatever the record says was taken.
+    /// Returns the running keeper, or `None` if the order was cancelled during a wait.
+    ///
+    /// Whatever the result, the caller must release the resources that the record lists.
     pub(super) async fn launch(&mut self, order: &VmOrder) -> Result<Option<Process>> {
-        files::create_private_dir(self.dir.path())?;
-        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF_FILE] {
-            files::if_present(fs::remove_file(self.dir.file(stale)))?;
-        }
-        let (ssh_keys, image_parts, user_data, job, cluster) = Default::default();
-        self.record.order = Some(VmOrder { ssh_keys, image_parts, user_data, job, cluster, ..order.clone() });
+        self.prepare_directory()?;
+        self.record.order = Some(without_secrets(order));
         let host = self.host.clone();
-        let in_use = host.images.in_use.read().await;
-        let image = match self.record.image.clone() {
-            Some(image) => image,
-            None => {
-                let Some(image) = self.fetch_image(order).await? else { return Ok(None) };
-                // Before the disk exists, so that no disk is ever without its kernel.
-                self.record.image = Some(image.clone());
-                self.record.save(&self.dir).await?;
-                image
-            }
-        };
+        let images_in_use = host.images.in_use.read().await;
+        let Some(image) = self.ensure_image(order).await? else { return Ok(None) };
         let sizes = order.sizes.unwrap_or_default();
         self.dir.ensure_disk(&image, sizes.disk_mib).await?;
         let mut workdir = None;
         if let Some(blob) = order.job.as_ref().and_then(|job| job.workdir.as_ref()) {
             workdir = tokio::select! {
                 () = self.wait_until_cancelled() => return Ok(None),
-                path = host.images.obtain(blob) => Some(path.context("cannot fetch the job's working directory")?),
+                path = host.images.ensure_part(blob) => Some(path.context("cannot fetch the job's working directory")?),
             };
         }
         let Some(cards) = self.wait_for_cards(order).await? else { return Ok(None) };
         let vmm = host.platform.vmm_for(&image, &cards, sizes.memory_mib)?;
-        let (active, mut layout) = self.plan(order, &cards, vmm.kind);
+        let (active, mut layout) = self.reserve_user_and_memory(order, &cards, vmm.kind);
         if !vmm.has_cliques {
             layout.drop_cliques();
         }
@@ -83,34 +86,67 @@ impl VmTask {
             shares: host.rules.shares.clone(),
             cards: layout.cards_for_guest(),
             workdir,
-            scrubs: false,
+            is_scrub_vm: false,
         };
         let dir = self.dir.clone();
         blocking(move || handover.write(&dir)).await?;
-        drop(in_use);
+        drop(images_in_use);
 
+        // The record lists the run's resources before they are taken, so that a crash cannot leak any.
         Process::forget(&self.dir)?;
         self.record.run = order.run;
         self.record.active = Some(active.clone());
         self.record.save(&self.dir).await?;
-        self.host.cards.assign(&self.id, &order.tenant_id, &cards).await?;
+        host.cards.assign(&self.id, &order.tenant_id, &cards).await?;
+        self.start_keeper(order, &active, vmm, layout, image).await.map(Some)
+    }
 
-        let mut wishes = Vec::new();
-        for volume in order.volumes.iter().filter(|volume| !volume.detach) {
-            volumes::link(&self.host.data_dir, &self.dir, &volume.id, active.user)?;
-            wishes.push(VolumeRequest { id: volume.id.clone(), size_mib: Some(volume.size_mib) });
+    /// Creates the VM's directory, and removes what the previous run left in it.
+    fn prepare_directory(&self) -> Result<()> {
+        files::create_private_dir(self.dir.path())?;
+        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF_FILE] {
+            files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
-        let (nic, place) = self.host.networks.attach(&self.id, &active).await?;
-        let platform = &self.host.platform;
+        Ok(())
+    }
+
+    /// Returns the image that the VM is pinned to, and fetches it on the VM's first run. `None` means cancelled.
+    async fn ensure_image(&mut self, order: &VmOrder) -> Result<Option<PinnedImage>> {
+        if self.record.image.is_none() {
+            let Some(image) = self.fetch_image(order).await? else { return Ok(None) };
+            // The image is recorded before the disk exists, so that no disk is ever without its kernel.
+            self.record.image = Some(image);
+            self.record.save(&self.dir).await?;
+        }
+        Ok(self.record.image.clone())
+    }
+
+    /// Links the VM's volumes, attaches the VM to its network, and spawns the keeper.
+    async fn start_keeper(
+        &self,
+        order: &VmOrder,
+        active: &ActiveRun,
+        vmm: &SelectedVmm,
+        layout: Layout,
+        image: PinnedImage,
+    ) -> Result<Process> {
+        let host = &self.host;
+        let mut volume_requests = Vec::new();
+        for volume in order.volumes.iter().filter(|volume| !volume.detach) {
+            volumes::link(&host.data_dir, &self.dir, &volume.id, active.user)?;
+            volume_requests.push(VolumeRequest { id: volume.id.clone(), size_mib: Some(volume.size_mib) });
+        }
+        let (nic, namespaces) = host.networks.attach(&self.id, active).await?;
+        let sizes = order.sizes.unwrap_or_default();
         let limits = order.limits.unwrap_or_default();
         let config = VmConfig {
             id: self.id.to_string(),
             kind: vmm.kind,
             program: vmm.program.clone(),
-            accel: platform.accel,
+            accel: host.platform.accel,
             user: active.user,
-            has_limits: platform.has_limits,
-            allows_nesting: self.host.rules.allows_nesting,
+            has_limits: host.platform.has_limits,
+            allows_nesting: host.rules.allows_nesting,
             may_reset_cards: true,
             vcpus: sizes.vcpus,
             disk_mib: sizes.disk_mib,
@@ -122,29 +158,34 @@ impl VmTask {
             image,
             nic,
             address: Ipv4Addr::from_bits(order.ip_address),
-            shares: self.host.rules.shares.clone(),
+            shares: host.rules.shares.clone(),
             tenant_shares: order
                 .shares
                 .iter()
-                .map(|it| TenantShare { id: it.id.clone(), order: share::encode_argument(it) })
+                .map(|share| TenantShare { id: share.id.clone(), order: share::encode_argument(share) })
                 .collect(),
-            volumes: wishes,
+            volumes: volume_requests,
         };
         let mut keeper = keeper_command(&self.dir, &config)?;
-        if let Some(KeeperNamespaces { tenant, fabric }) = place {
+        if let Some(KeeperNamespaces { tenant, fabric }) = namespaces {
+            // The keeper holds the fabric's namespace as its stdin, which keeps that namespace alive without the
+            // daemon.
             keeper.stdin(fabric.try_clone()?);
             namespace::run_in(&mut keeper, tenant);
         }
-        let process = Process::spawn(&self.dir, keeper).context("cannot start its keeper")?;
+        let process = Process::spawn(&self.dir, keeper).context("cannot start the VM's keeper")?;
         tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "booting");
-        Ok(Some(process))
+        Ok(process)
     }
 
     async fn wait_until_cancelled(&self) {
         self.orders.clone().wait_for(|order| order.as_ref().is_some_and(|order| order.goal() != Goal::Run)).await.ok();
     }
 
-    /// The controller says which bytes the image's name means. While it knows of none, this host builds them.
+    /// Gets the order's image onto this host. `None` means that the order was cancelled.
+    ///
+    /// The controller says which parts the image's name stands for. If it knows of none, this host builds the image,
+    /// and the controller then sends a new order with the parts.
     async fn fetch_image(&self, order: &VmOrder) -> Result<Option<PinnedImage>> {
         let mut orders = self.orders.clone();
         let parts_in = |order: &Option<VmOrder>| order.as_ref().and_then(|order| order.image_parts.clone());
@@ -168,11 +209,12 @@ impl VmTask {
         }
     }
 
+    /// Fetches any missing parts of the image, and reports the progress.
     async fn pin_image(&self, run: u64, image: &Image) -> Result<PinnedImage> {
         let pin = self.host.images.pin(image);
         let mut tenths = self.host.images.progress.subscribe();
         tokio::pin!(pin);
-        if !self.host.images.has(image) {
+        if !self.host.images.has_all_parts(image) {
             tenths.mark_changed();
         }
         loop {
@@ -186,7 +228,9 @@ impl VmTask {
         }
     }
 
-    /// A build goes on after its VM has lost interest, since the next VM will want the image.
+    /// Builds the order's image, and reports each step.
+    ///
+    /// The build goes on even if this VM no longer waits for it, since the next VM will want the image.
     async fn build_image(&self, order: &VmOrder) -> Result<()> {
         let (progress, mut steps) = watch::channel(String::new());
         let host = self.host.clone();
@@ -207,33 +251,38 @@ impl VmTask {
         }
     }
 
+    /// Waits until the order's cards are clean, and reserves them. `None` means that the order was cancelled.
     async fn wait_for_cards(&self, order: &VmOrder) -> Result<Option<Vec<VmCard>>> {
-        let explain = async {
+        let report_waiting = async {
             self.host.reports.send_vm(self.report(order.run, Phase::Starting, "waiting for its GPUs to be cleaned"));
             self.wait_until_cancelled().await;
         };
         tokio::select! {
             biased;
             cards = self.host.cards.reserve_when_clean(&self.id, &order.tenant_id, &order.gpu_addresses) => cards.map(Some),
-            () = explain => Ok(None),
+            () = report_waiting => Ok(None),
         }
     }
 
-    /// Chooses its user and its memory, and claims them against the host's other runs.
-    fn plan(&self, order: &VmOrder, cards: &[VmCard], vmm: VmmKind) -> (ActiveRun, Layout) {
+    /// Chooses the VMM's user and the guest's memory, and registers them so that no other run takes the same.
+    fn reserve_user_and_memory(&self, order: &VmOrder, cards: &[VmCard], vmm: VmmKind) -> (ActiveRun, Layout) {
         let mut runs = self.host.runs.lock().unwrap();
         let sizes = order.sizes.unwrap_or_default();
         let promised = runs.values().flat_map(|run| run.hugepages.clone()).collect();
         let layout =
             Layout::plan(cards, sizes.vcpus, sizes.memory_mib, &HostMemory { root: Path::new(sysfs::ROOT), promised });
-        let mut users = (0..jail::USERS).map(|step| vmm_user_id(self.id.as_str(), step));
         let platform = &self.host.platform;
+        let mut user = None;
+        if platform.has_jails {
+            let mut candidates = (0..jail::USERS).map(|step| vmm_user_id(self.id.as_str(), step));
+            user = candidates.find(|candidate| runs.values().all(|run| run.user != Some(*candidate)));
+        }
         let active = ActiveRun {
             tenant_id: if order.network_id.is_empty() { &order.tenant_id } else { &order.network_id }.clone(),
             ip_address: order.ip_address,
             routed: platform.net == NetMode::Routed,
             vmm: vmm.name().to_owned(),
-            user: users.find(|user| runs.values().all(|run| run.user != Some(*user))).filter(|_| platform.has_jails),
+            user,
             hugepages: layout.hugepages(),
             gpu_ids: layout.gpus().map(|slot| slot.gpu_id.clone()).collect(),
             bars_mib: layout.bars_mib(),

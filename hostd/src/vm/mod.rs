@@ -1,4 +1,5 @@
-//! One task for each VM, and the only writer of its directory.
+//! The life of a VM on its host. Each VM has one task, [`VmTask`], which is the only writer of the VM's directory. The
+//! rest of the daemon reaches that task through a [`VmHandle`].
 //!
 //! ```text
 //!        order: RUN, a new run            keeper spawned        it exits
@@ -7,8 +8,8 @@
 //!   └─ order: DELETE ─► gone
 //! ```
 //!
-//! The record says what a run takes before it takes it. After a crash the task resumes at supervise if the keeper
-//! lives, and at release if not.
+//! A *run* lasts from one boot until the VMM exits. The VM's record lists a run's resources before the run takes them.
+//! After the daemon crashes, the task therefore resumes at supervise if the keeper still lives, and at release if not.
 
 pub mod agent;
 mod alarm;
@@ -18,6 +19,7 @@ mod handle;
 mod handover;
 pub mod job_log;
 mod launch;
+mod monitor;
 mod scrub;
 mod seed;
 mod supervise;
@@ -64,7 +66,7 @@ fn boot_deadline(timeout: Duration, memory_mib: u32, real_gpus: usize, bars_mib:
     timeout + PER_GIB * (memory_mib / GIB + (bars_mib >> 10) as u32) + PER_GPU * real_gpus as u32
 }
 
-/// What all of a host's VMs share.
+/// The parts of a host that all of its VMs share.
 pub struct HostServices {
     pub data_dir: DataDir,
     pub images: Arc<ImageStore>,
@@ -72,7 +74,7 @@ pub struct HostServices {
     pub rules: Rules,
     pub networks: Networks,
     pub cards: Arc<Cards>,
-    /// Each run as it began, for the users and the hugepages that are taken.
+    /// The active runs as they began. A new run looks here to see which user ids and hugepages are taken.
     pub runs: Mutex<HashMap<VmId, ActiveRun>>,
     pub reports: Reports,
 }
@@ -83,20 +85,22 @@ impl HostServices {
     }
 }
 
+/// The task that makes one VM match its orders.
 pub struct VmTask {
     id: VmId,
     dir: VmDir,
     host: Arc<HostServices>,
     record: VmRecord,
-    /// Why its record could not be read, if it could not.
+    /// Why the VM's record could not be read, if it could not.
     damage: Option<String>,
+    /// The keeper that an earlier daemon left running, until this task begins to supervise it.
     adopted: Option<Process>,
-    /// `None` until the controller has been heard from.
+    /// The latest order. It is `None` until a controller has sent one.
     orders: watch::Receiver<Option<VmOrder>>,
-    /// The run that can be reached now.
+    /// The current run, while its keeper is being supervised and so can be connected to.
     live: watch::Sender<Option<ActiveRun>>,
     guest_status: watch::Sender<agent::GuestStatus>,
-    /// Touched by each SSH connection and console, which may be over before its guest next reports.
+    /// Signalled by each SSH or console connection, which may be over before the guest next reports its activity.
     user_activity: watch::Sender<()>,
 }
 
@@ -104,7 +108,7 @@ pub struct VmTask {
 struct RunOutcome {
     phase: Phase,
     reason: String,
-    /// Its host went down under it, so the controller may start it again.
+    /// The host went down during the run, so the controller may start the VM again.
     interrupted: bool,
 }
 
@@ -141,7 +145,7 @@ impl VmTask {
         (vm, handle)
     }
 
-    /// Takes charge of what the VM's record holds. All VMs must be recovered before any runs.
+    /// Takes over the resources that the VM's record lists. Every VM must be recovered before any VM's task runs.
     pub async fn recover(&mut self, record: RecordOrDamage) -> Result<()> {
         match record {
             Ok(record) => self.record = record,
@@ -159,12 +163,12 @@ impl VmTask {
         Ok(())
     }
 
-    /// For one that is new, or has come from another host.
+    /// Runs the task of a VM that was not here when the daemon started: a new VM, or one that has moved here.
     pub async fn load_and_run(mut self) {
         match load_record(&self.dir) {
             Ok(Ok(record)) => self.record = record,
             Ok(Err(cause)) => self.damage = Some(cause),
-            failed => return self.warn_if_failed("take charge of it", failed.map(drop)),
+            failed => return self.warn_if_failed("load the VM's record", failed.map(drop)),
         }
         self.run().await;
     }
@@ -178,27 +182,31 @@ impl VmTask {
         loop {
             let order = self.orders.borrow_and_update().clone();
             if !order.as_ref().is_some_and(|order| self.is_new_run(order)) {
-                // It may have kept its cards for a reboot that has been called off since.
+                // The VM may have kept its cards for a reboot that has since been cancelled.
                 self.host.cards.release(&self.id).await;
             }
             match order {
                 Some(order) if order.goal() == Goal::Delete => return self.delete(order.run).await,
                 Some(order) if self.is_new_run(&order) => {
-                    let ending = match self.launch(&order).await {
+                    let outcome = match self.launch(&order).await {
                         Ok(Some(process)) => self.supervise(process).await,
                         Ok(None) => RunOutcome::stopped(""),
                         Err(error) => RunOutcome::failed(format!("{error:#}")),
                     };
-                    self.release(order.run, ending).await;
+                    self.release(order.run, outcome).await;
                     continue;
                 }
                 Some(order) => {
-                    let ending = self.record.ending.clone().filter(|ending| ending.run == order.run);
-                    let ending = ending.unwrap_or_else(|| self.report(order.run, Phase::Stopped, ""));
-                    self.host.reports.send_vm(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..ending });
+                    let outcome = self.record.ending.clone().filter(|outcome| outcome.run == order.run);
+                    let outcome = outcome.unwrap_or_else(|| self.report(order.run, Phase::Stopped, ""));
+                    self.host.reports.send_vm(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..outcome });
                 }
-                // It may be an orphan, which never gets an order.
-                None => self.record.ending.clone().into_iter().for_each(|ending| self.host.reports.send_vm(ending)),
+                // The VM may be an orphan, which never gets an order.
+                None => {
+                    if let Some(outcome) = self.record.ending.clone() {
+                        self.host.reports.send_vm(outcome);
+                    }
+                }
             }
             if self.orders.changed().await.is_err() {
                 return;
@@ -210,7 +218,7 @@ impl VmTask {
         order.goal() == Goal::Run && order.run > self.record.run
     }
 
-    /// Whether it is to run again at once on the cards that it has, which then need no scrub.
+    /// Whether the VM is to run again at once on the same cards, which then need no scrub.
     fn is_rebooting(&self, ended_run: u64) -> bool {
         let cards = self.record.order.as_ref().map(|order| &order.gpu_addresses);
         let is_reboot =
@@ -226,7 +234,10 @@ impl VmTask {
             return was_running;
         }
         let was_running = self.adopted.is_some();
-        if let Some(active) = self.record.active.as_mut().filter(|active| was_running && active.kill_at_ms == 0) {
+        if was_running
+            && let Some(active) = &mut self.record.active
+            && active.kill_at_ms == 0
+        {
             active.interrupted = true;
             active.stop_reason = SHUT_DOWN.to_owned();
         }
@@ -235,15 +246,14 @@ impl VmTask {
         was_running
     }
 
+    /// Supervises the run that an earlier daemon left, or works out how that run ended, and then releases it.
     async fn finish_recovered_run(&mut self) {
         let Some(active) = &self.record.active else { return };
         let run = self.record.run;
-        let (run, ending) = match self.adopted.take() {
+        let (run, outcome) = match self.adopted.take() {
             Some(process) => (run, self.supervise(process).await),
             None if active.kill_at_ms != 0 => (run, RunOutcome::stopped(&active.stop_reason)),
-            None if !["", &boot_id()].contains(&active.boot_id.as_str()) => {
-                (run, RunOutcome::interrupted("its host restarted or lost power"))
-            }
+            None if active.boot_id != boot_id() => (run, RunOutcome::interrupted("its host restarted or lost power")),
             None if self.dir.file(POWERED_OFF_FILE).exists() => (run, RunOutcome::stopped("the guest powered off")),
             None if Process::was_spawned(&self.dir) => {
                 (run, RunOutcome::interrupted("it went off while its host was down"))
@@ -251,37 +261,35 @@ impl VmTask {
             // The daemon died before it spawned the keeper, so that run is still to come.
             None => (run.saturating_sub(1), RunOutcome::stopped("")),
         };
-        self.release(run, ending).await;
+        self.release(run, outcome).await;
     }
 
-    /// Gives back all that the run took. Only after this does the controller hear that it has ended.
-    async fn release(&mut self, run: u64, ending: RunOutcome) {
-        let interrupted = ending.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
+    /// Gives back all resources of the run. Only after this does the controller hear that the run has ended.
+    async fn release(&mut self, run: u64, outcome: RunOutcome) {
+        let interrupted = outcome.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
         let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
         let active = self.record.active.take();
         if let Some(active) = &active {
             self.report_exit(run);
-            let id = self.id.to_string();
-            let kind = VmmKind::named(&active.vmm);
-            // A keeper that was killed could not do this.
-            let ended = blocking(move || vmm::clean_up(kind, &id).and(Ok(cgroup::remove(&id)?))).await;
-            self.warn_if_failed("clean up after its VMM", ended);
-            active.gpu_ids.iter().for_each(|id| self.host.cards.set_guest_reading(id, Default::default()));
+            self.clean_up_vmm(VmmKind::from_name(&active.vmm)).await;
+            for id in &active.gpu_ids {
+                self.host.cards.set_guest_reading(id, Default::default());
+            }
             tracing::info!(vm = %self.id, "exited");
         }
         if !self.is_rebooting(run) {
             self.host.cards.release(&self.id).await;
         }
         if let Some(active) = &active {
-            self.warn_if_failed("clean up its network", self.host.networks.detach(&self.id, active).await);
+            self.warn_if_failed("clean up the VM's network", self.host.networks.detach(&self.id, active).await);
         }
-        self.warn_if_failed("let go of its volumes", volumes::unlink_all(&self.dir));
-        // It holds the run's secrets, and a copy of any working directory.
+        self.warn_if_failed("release the VM's volumes", volumes::unlink_all(&self.dir));
+        // The handover disk holds the run's secrets, and a copy of a job's working directory.
         if_present(std::fs::remove_file(self.dir.file(vmm::HANDOVER_DISK))).ok();
         self.host.runs.lock().unwrap().remove(&self.id);
-        let mut report = VmReport { interrupted, exit_code, ..self.report(run, ending.phase, &ending.reason) };
-        if ending.phase == Phase::Failed {
-            tracing::warn!(vm = %self.id, "failed: {}", ending.reason);
+        let mut report = VmReport { interrupted, exit_code, ..self.report(run, outcome.phase, &outcome.reason) };
+        if outcome.phase == Phase::Failed {
+            tracing::warn!(vm = %self.id, "failed: {}", outcome.reason);
             report.console_tail = bounded_log::tail(&self.dir.file(CONSOLE_LOG));
         } else {
             tracing::info!(vm = %self.id, "stopped");
@@ -291,12 +299,24 @@ impl VmTask {
         self.save().await;
     }
 
+    /// Removes the VM's cgroup and libvirt domain. A keeper that was killed has left them behind.
+    async fn clean_up_vmm(&self, kind: VmmKind) {
+        let id = self.id.to_string();
+        let cleaned = blocking(move || {
+            let vmm_removed = vmm::clean_up(kind, &id);
+            cgroup::remove(&id)?;
+            vmm_removed
+        });
+        self.warn_if_failed("clean up after the VM's VMM", cleaned.await);
+    }
+
+    /// Removes the VM's directory, and tries again until that succeeds.
     async fn delete(self, run: u64) {
         loop {
             let path = self.dir.path().to_owned();
             match blocking(move || Ok(if_present(std::fs::remove_dir_all(path))?)).await {
                 Ok(_) => return self.host.reports.send_vm(self.report(run, Phase::Deleted, "")),
-                failed => self.warn_if_failed("delete its disk", failed.map(drop)),
+                failed => self.warn_if_failed("delete the VM's disk", failed.map(drop)),
             }
             tokio::time::sleep(DELETE_RETRY).await;
         }
@@ -314,14 +334,16 @@ impl VmTask {
         }
     }
 
-    /// It stops the meter, which must not run while the GPUs are cleaned.
+    /// Reports that the VMM has exited. This stops the VM's bill, which must not run while the GPUs are cleaned.
     fn report_exit(&self, run: u64) {
         self.host.reports.send_vm(VmReport { vmm: Vmm::Exited.into(), ..self.report(run, Phase::Unspecified, "") });
     }
 
-    /// For changes that must take effect even if the disk is full. A crash would then only repeat some work.
+    /// Saves the record, and only warns if that fails.
+    ///
+    /// Use it for changes that must take effect even when the disk is full. A crash would then only repeat some work.
     async fn save(&self) {
-        self.warn_if_failed("save its record", self.record.save(&self.dir).await);
+        self.warn_if_failed("save the VM's record", self.record.save(&self.dir).await);
     }
 
     fn warn_if_failed(&self, doing: &str, result: Result<()>) {

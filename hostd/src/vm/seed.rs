@@ -1,4 +1,6 @@
-//! Seeds for cloud-init's NoCloud source. They are written as JSON, which is YAML and needs no care with users' text.
+//! Writes the seed files for cloud-init's NoCloud source, which go on the handover disk.
+//!
+//! The files are written as JSON, which is valid YAML and needs no special care with users' text.
 
 use std::fs::File;
 use std::io::Write;
@@ -17,22 +19,23 @@ use super::handover::HandoverFile;
 const DISK_BYTES: u64 = 8 << 20;
 const START_AGENT: &str = include_str!("seed.sh");
 
-fn item(name: &str, content: impl Into<Vec<u8>>) -> HandoverFile {
+fn seed_file(name: &str, content: impl Into<Vec<u8>>) -> HandoverFile {
     (name.to_owned(), 0o600, content.into().into())
 }
 
-fn with_keys(order: &VmOrder, keys: &[String]) -> [HandoverFile; 2] {
+fn meta_and_user_data(order: &VmOrder, keys: &[String]) -> [HandoverFile; 2] {
     let facts = json!({"instance-id": order.id, "local-hostname": order.name, "public-keys": keys});
-    [item("meta-data", facts.to_string()), item("user-data", order.user_data.clone())]
+    [seed_file("meta-data", facts.to_string()), seed_file("user-data", order.user_data.clone())]
 }
 
-/// For our own images, in which the agent does the rest.
-pub fn of_user(order: &VmOrder) -> [HandoverFile; 2] {
-    with_keys(order, &[])
+/// Returns the seed for an image that gpucloud has built. There the agent sets up the keys and the network.
+pub fn user_data_files(order: &VmOrder) -> [HandoverFile; 2] {
+    meta_and_user_data(order, &[])
 }
 
-/// For an imported image: a FAT file system, with `files_for_guest` for the agent.
-pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, files_for_guest: Vec<HandoverFile>) -> Result<()> {
+/// Writes the whole handover disk for an imported image: a FAT file system with the seed, and with `agent_files` for
+/// the agent.
+pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, agent_files: Vec<HandoverFile>) -> Result<()> {
     let config = json!({
         "user": {"name": SSH_USER, "sudo": "ALL=(ALL) NOPASSWD:ALL"},
         "ssh_keys": {"ed25519_private": host_key, "ed25519_public": openssh::public_half(host_key)?.line},
@@ -41,22 +44,22 @@ pub fn write(disk: &mut File, order: &VmOrder, host_key: &str, files_for_guest: 
         {"type": "text/cloud-boothook", "content": START_AGENT},
         {"type": "text/cloud-config", "content": format!("#cloud-config\n{config}\n")},
     ]);
-    let ours = [
-        item("vendor-data", format!("#cloud-config-archive\n{parts}\n")),
-        item("network-config", network(order.ip_address.into()).to_string()),
+    let vendor_files = [
+        seed_file("vendor-data", format!("#cloud-config-archive\n{parts}\n")),
+        seed_file("network-config", network_config(order.ip_address.into()).to_string()),
     ];
     let keys: Vec<_> = order.ssh_keys.iter().map(|key| format!("{key} {KEY_MARK}")).collect();
 
     disk.set_len(DISK_BYTES)?;
     fatfs::format_volume(&mut *disk, FormatVolumeOptions::new().volume_label(*b"CIDATA     "))?;
     let volume = FileSystem::new(disk, FsOptions::new())?;
-    for (name, _, content) in with_keys(order, &keys).into_iter().chain(ours).chain(files_for_guest) {
+    for (name, _, content) in meta_and_user_data(order, &keys).into_iter().chain(vendor_files).chain(agent_files) {
         volume.root_dir().create_file(&name)?.write_all(&content)?;
     }
     Ok(volume.unmount()?)
 }
 
-fn network(address: Ipv4Addr) -> Value {
+fn network_config(address: Ipv4Addr) -> Value {
     json!({"version": 2, "ethernets": {"eth0": {
         "match": {"macaddress": crate::net::mac_of(address)},
         "set-name": "eth0",

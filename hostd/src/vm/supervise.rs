@@ -1,4 +1,8 @@
-//! Watches over a running keeper until it exits: readiness, the spot notice, the power button and the deadlines.
+//! Supervises a run until its keeper exits: it reports readiness, passes the spot notice on, and enforces the
+//! deadlines.
+//!
+//! [`Vm::supervise`] runs one main loop, which handles orders and deadlines, beside several loops that wait on the
+//! guest. A guest that hangs therefore cannot delay a deadline.
 
 use std::time::Duration;
 
@@ -11,269 +15,272 @@ use gpucloud_common::hash::sha256;
 use gpucloud_common::units::format_duration;
 use rustix::process::Signal;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::alarm::{Alarm, Idleness};
+use super::agent::{self, GuestStatus};
 use super::deadlines::{RunClock, flush_window_ms, set_deadlines};
+use super::monitor::{Alarms, ReadingsMonitor, press_power_button};
 use super::volumes::{self, VolumeReconciler, VolumeStatus};
-use super::{RunOutcome, SHUT_DOWN, VmTask, agent, boot_deadline, handle};
+use super::{RunOutcome, SHUT_DOWN, VmTask, boot_deadline, handle};
 use crate::bounded_log;
 use crate::data_dir::VMM_LOG;
 use crate::process::{Exit, Process};
 use crate::records::ActiveRun;
+use crate::watch_ext::send_if_changed;
 
-/// A guest that is still booting does not hear the button.
-pub(super) const PRESS_INTERVAL: Duration = Duration::from_secs(2);
-/// However often a guest reports, it is heard this often.
-const READING_INTERVAL: Duration = Duration::from_secs(2);
-/// What a guest says goes into the controllers' log. After this many changes since its last order, it is heard seldom.
+/// Each change in a guest's status goes into the controllers' log. After this many changes since the VM's last order,
+/// further changes are read only once in each [`THROTTLED_UPDATE_INTERVAL`].
 const MAX_UNTHROTTLED_UPDATES: u32 = 32;
 const THROTTLED_UPDATE_INTERVAL: Duration = Duration::from_secs(30);
-/// Closing a card resets it, which may take 65 s for each.
+/// How long a killed VMM may take to exit. Closing a card resets it, which may take 65 s for each card.
 pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(600);
 
-async fn next_word(
-    guest_status: &mut watch::Receiver<agent::GuestStatus>,
-    volumes: &mut watch::Receiver<VolumeStatus>,
-    words: &mut u32,
-) {
-    if *words >= MAX_UNTHROTTLED_UPDATES {
-        sleep(THROTTLED_UPDATE_INTERVAL).await;
-    }
-    tokio::select! {
-        _ = guest_status.changed() => {}
-        _ = volumes.changed() => {}
-    }
-    *words = words.saturating_add(1);
+/// The channels between the main loop and the loops that wait on the guest.
+#[derive(Default)]
+struct Channels {
+    /// The settings that the agent should have.
+    settings: watch::Sender<Option<Settings>>,
+    /// The machine's uptime at which the power button is to be pressed.
+    press_at: watch::Sender<Option<Duration>>,
+    may_pull_job_log: watch::Sender<bool>,
+    alarms: watch::Sender<Alarms>,
+    volumes: watch::Sender<VolumeStatus>,
+}
+
+/// What the main loop reads at the start of each pass.
+struct Observed {
+    order: Option<VmOrder>,
+    guest: GuestStatus,
+    volumes: VolumeStatus,
+    alarms: Alarms,
 }
 
 impl VmTask {
-    pub(super) async fn supervise(&mut self, process: Process) -> RunOutcome {
+    /// Returns once the keeper has exited.
+    pub(super) async fn supervise(&mut self, keeper: Process) -> RunOutcome {
         let dir = self.dir.clone();
-        let guest_status = self.guest_status.clone();
         let host = self.host.clone();
-        let (settings, wanted) = watch::channel(None);
-        let (press_at, mut pressing) = watch::channel(None);
-        let (may_pull, pulling) = watch::channel(false);
+        let guest_status = self.guest_status.clone();
+        let active = self.record.active.clone().unwrap_or_default();
+        let channels = Channels::default();
         let readings = watch::Sender::<agent::Readings>::default();
-        let alarms = watch::Sender::<[Alarm; 2]>::default();
-        let orders = self.orders.clone();
-        let mut user_activity = self.user_activity.subscribe();
-        let gpu_ids = self.record.active.iter().flat_map(|active| active.gpu_ids.clone()).collect::<Vec<_>>();
-        let user = self.record.active.as_ref().and_then(|active| active.user);
-        let volumes = watch::Sender::default();
-        let tender = VolumeReconciler {
+        let monitor = ReadingsMonitor {
+            host: &host,
+            gpu_ids: active.gpu_ids,
+            readings: readings.subscribe(),
+            orders: self.orders.clone(),
+            user_activity: self.user_activity.subscribe(),
+        };
+        let volume_reconciler = VolumeReconciler {
             data_dir: &host.data_dir,
             dir: &dir,
-            user,
+            user: active.user,
             orders: self.orders.clone(),
             guest_status: guest_status.subscribe(),
         };
-        // These wait on the guest, so they run beside the deadlines and cannot delay them.
-        let errands = async {
-            let press = async {
-                loop {
-                    let at = *pressing.borrow_and_update();
-                    tokio::select! {
-                        _ = pressing.changed() => {}
-                        () = RunClock::until(at) => {
-                            process.signal(Signal::WINCH);
-                            sleep(PRESS_INTERVAL).await;
-                        }
-                    }
-                }
-            };
-            let listen = async {
-                let mut idleness = Idleness::default();
-                loop {
-                    sleep(READING_INTERVAL).await;
-                    let (readings, pulse) = readings.borrow().clone();
-                    let now = std::time::Instant::now();
-                    let of_cards = || gpu_ids.iter().zip(&readings);
-                    of_cards().for_each(|(id, reading)| host.cards.set_guest_reading(id, reading.clone()));
-                    let hottest_c = of_cards().filter_map(|(_, reading)| reading.temperature_c).max();
-                    idleness.hear(pulse, &readings, gpu_ids.len(), now);
-                    if user_activity.borrow_and_update().has_changed() {
-                        idleness.reset();
-                    }
-                    let timeout_s =
-                        orders.borrow().as_ref().map(|order| order.idle_timeout_s).filter(|seconds| *seconds > 0);
-                    let [heat, idle] = alarms.borrow().clone();
-                    let next = [
-                        heat.after_heat(hottest_c, host.rules.max_gpu_temperature_c, now),
-                        idleness.alarm(idle, timeout_s.map(|seconds| Duration::from_secs(seconds.into())), now),
-                    ];
-                    alarms.send_if_modified(|alarms| std::mem::replace(alarms, next) != *alarms);
-                }
-            };
+        let settings = channels.settings.subscribe();
+        let may_pull = channels.may_pull_job_log.subscribe();
+        let press_at = channels.press_at.subscribe();
+        let guest_loops = async {
             tokio::join!(
-                agent::keep_in_sync(&dir, wanted, pulling, &guest_status, &readings),
-                press,
-                listen,
-                tender.run(&volumes)
+                agent::keep_in_sync(&dir, settings, may_pull, &guest_status, &readings),
+                press_power_button(&keeper, press_at),
+                monitor.run(&channels.alarms),
+                volume_reconciler.run(&channels.volumes)
             )
         };
         self.live.send_replace(self.record.active.clone());
-        let ending = tokio::select! {
-            ending = self.follow(&process, &settings, &press_at, &may_pull, alarms.subscribe(), volumes.subscribe()) => ending,
-            _ = errands => unreachable!("the errands never end"),
+        let outcome = tokio::select! {
+            outcome = self.run_main_loop(&keeper, &channels) => outcome,
+            _ = guest_loops => unreachable!("these loops never end"),
         };
         self.live.send_replace(None);
-        self.guest_status.send_replace(agent::GuestStatus::default());
-        // systemd may reach the VMM before it reaches the daemon.
-        let was_unasked = self.record.active.as_ref().is_some_and(|active| active.kill_at_ms == 0);
-        if was_unasked && crate::is_shutting_down().await { RunOutcome::interrupted(SHUT_DOWN) } else { ending }
+        self.guest_status.send_replace(GuestStatus::default());
+        // When the machine shuts down, systemd may end the VMM before it tells the daemon.
+        let was_unexpected = self.record.active.as_ref().is_some_and(|active| active.kill_at_ms == 0);
+        if was_unexpected && crate::is_shutting_down().await { RunOutcome::interrupted(SHUT_DOWN) } else { outcome }
     }
 
-    async fn follow(
-        &mut self,
-        process: &Process,
-        settings: &watch::Sender<Option<Settings>>,
-        press_at: &watch::Sender<Option<Duration>>,
-        may_pull: &watch::Sender<bool>,
-        mut alarms: watch::Receiver<[Alarm; 2]>,
-        mut volumes: watch::Receiver<VolumeStatus>,
-    ) -> RunOutcome {
+    async fn run_main_loop(&mut self, keeper: &Process, channels: &Channels) -> RunOutcome {
         let started = Instant::now();
-        let mut words = 0;
+        let mut guest_updates = 0;
         let mut guest_status = self.guest_status.subscribe();
+        let mut alarms = channels.alarms.subscribe();
+        let mut volumes = channels.volumes.subscribe();
         let mut cards = self.host.cards.changes();
         let mut active = self.record.active.clone().unwrap_or_default();
-        let host = self.host.clone();
-        let dir = self.dir.clone();
-        let at_first = active.clone();
-        let mut greeting = Box::pin(handle::wait_for_ssh_banner(&host, &dir, &at_first));
+        let mut ssh_banner = Box::pin(handle::wait_for_ssh_banner(self.host.clone(), self.dir.clone(), active.clone()));
         let is_imported = self.record.image.as_ref().is_some_and(|image| image.is_imported());
         let mut has_booted = false;
         loop {
-            let order = self.orders.borrow_and_update().clone();
-            let guest = guest_status.borrow_and_update().clone();
-            let progress = volumes.borrow_and_update().clone();
-            if !active.ready && guest.ready && order.as_ref().is_none_or(|order| progress.covers(order)) {
-                tracing::info!(vm = %self.id, "running");
-                active.ready = true;
-            }
-            // Its owner can log in and see what is wrong with the driver.
-            has_booted |= active.ready || !guest.driver_error.is_empty();
-            active.unmanaged &= !guest.has_spoken;
-            active.exit_code = active.exit_code.or(guest.exit_code);
-            may_pull.send_if_modified(|may| std::mem::replace(may, active.ready && active.has_job) != *may);
+            let observed = Observed {
+                order: self.orders.borrow_and_update().clone(),
+                guest: guest_status.borrow_and_update().clone(),
+                volumes: volumes.borrow_and_update().clone(),
+                alarms: alarms.borrow_and_update().clone(),
+            };
+            self.apply_guest_status(&mut active, &observed);
+            // A guest whose GPU driver failed stays up, so that its owner can log in and see what is wrong.
+            has_booted |= active.ready || !observed.guest.driver_error.is_empty();
+            send_if_changed(&channels.may_pull_job_log, active.ready && active.has_job);
             let has_storage = self.has_storage();
-            let clock = RunClock::of(&active);
-            if let Some(order) = &order {
-                set_deadlines(&mut active, self.record.run, order, has_storage, clock.now_ms());
-            }
-            let raised = alarms.borrow_and_update().clone();
-            if let [Alarm::Stop { reason }, _] | [_, Alarm::Stop { reason }] = &raised {
-                let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
-                set_deadlines(&mut active, self.record.run, &stop, has_storage, clock.now_ms());
-                active.stop_reason = reason.clone();
-            }
-            clock.pin(&mut active);
-            let ssh_keys = order.as_ref().map(|order| handle::ssh_keys_for(&active, order)).unwrap_or_default();
-            if order.as_ref().is_some_and(|order| order.sizes.is_some() && !(order.adds_no_ssh_keys && active.ready)) {
-                active.ssh_key_digests = ssh_keys.iter().map(|key| sha256(key.as_bytes())).collect();
-            }
+            let clock = self.update_deadlines(&mut active, &observed, has_storage);
+            let ssh_keys = update_ssh_keys(&mut active, observed.order.as_ref());
             if self.record.active.as_ref() != Some(&active) {
                 self.record.active = Some(active.clone());
                 self.save().await;
                 self.live.send_replace(Some(active.clone()));
             }
-            if let Some(order) = &order {
-                let deletes = order.on_preempt() == OnPreempt::Delete;
-                let notice = Notice { deadline_unix_s: active.notice_deadline_ms / 1000, deletes };
-                let mut warnings = self.host.cards.warnings_for(&self.id);
-                warnings.extend(
-                    raised
-                        .iter()
-                        .map(Alarm::warning)
-                        .chain([&*order.cause])
-                        .filter(|it| !it.is_empty())
-                        .map(String::from),
-                );
-                let notice = (active.notice_deadline_ms != 0).then_some(notice);
-                let volumes = progress.for_guest;
-                let wants_pulse = order.idle_timeout_s > 0;
-                let wanted = agent::with_revision(Settings {
-                    ssh_keys,
-                    notice,
-                    warnings,
-                    volumes,
-                    wants_pulse,
-                    ..Settings::default()
-                });
-                // An order without sizes is a bare goal, and says nothing about keys.
-                settings.send_replace(Some(wanted).filter(|_| order.sizes.is_some()));
+            if let Some(order) = &observed.order {
+                channels.settings.send_replace(self.guest_settings(&active, order, &observed, ssh_keys));
             }
-            press_at.send_if_modified(|at| std::mem::replace(at, clock.uptime_at(active.press_power_at_ms)) != *at);
-            let (phase, driver_error) =
-                if active.ready { (Phase::Running, String::new()) } else { (Phase::Starting, guest.driver_error) };
-            let reason = if active.ready { "" } else { "booting" };
-            let errors = progress.outcomes.iter().map(|outcome| outcome.error.as_str());
-            let warnings = raised
-                .iter()
-                .map(Alarm::warning)
-                .chain([&*guest.share_error, &guest.user_data_error, &guest.cluster_error])
-                .chain(errors);
-            let warning = warnings.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("; ");
-            let lan_address = guest.lan_address.map(|address| address.to_string()).unwrap_or_default();
-            self.host.reports.send_vm(VmReport {
-                warning,
-                lan_address,
-                volumes: progress.outcomes,
-                driver_error,
-                unmanaged: active.unmanaged,
-                exit_code: active.exit_code,
-                vmm: Vmm::Started.into(),
-                ..self.report(self.record.run, phase, reason)
-            });
+            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms));
+            self.report_progress(&active, &observed);
 
-            let memory_mib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib);
-            let real_gpus = if active.bars_mib > 0 { active.gpu_ids.len() } else { 0 };
-            let boot_time = boot_deadline(self.host.rules.boot_timeout, memory_mib, real_gpus, active.bars_mib);
-            let may_lack_agent = is_imported && !has_booted && !guest.has_spoken;
-            let must_flush = has_storage && guest.has_spoken;
+            let boot_time = self.allowed_boot_time(&active, observed.order.as_ref());
+            let may_lack_agent = is_imported && !has_booted && !observed.guest.has_connected;
+            let must_flush = has_storage && observed.guest.has_connected;
             let (flush_at_ms, flush_by_ms) = flush_window_ms(&active);
-            let forced = tokio::select! {
-                // cloud-init starts the agent well before sshd. Without either, there is still the console.
-                _ = tokio::time::timeout_at(started + boot_time, &mut greeting), if may_lack_agent => {
-                    let is_alone = !self.guest_status.borrow().has_spoken;
-                    active.ready = is_alone;
-                    active.unmanaged = is_alone;
+            let end_at_ms = if must_flush { flush_at_ms } else { active.kill_at_ms };
+            let forced_outcome = tokio::select! {
+                // cloud-init starts the agent well before sshd, so a guest whose sshd answers first has no agent. A
+                // guest with neither also counts as ready in the end, since its console may still work.
+                _ = timeout_at(started + boot_time, &mut ssh_banner), if may_lack_agent => {
+                    let has_no_agent = !self.guest_status.borrow().has_connected;
+                    active.ready = has_no_agent;
+                    active.unmanaged = has_no_agent;
                     continue;
                 }
-                exit = process.exit() => return self.explain(exit, &active),
+                exit = keeper.wait_for_exit() => return self.explain_exit(exit, &active),
                 Ok(()) = self.orders.changed() => {
-                    words = 0;
+                    guest_updates = 0;
                     continue;
                 }
                 Ok(()) = alarms.changed() => continue,
                 Ok(()) = cards.changed() => continue,
-                () = next_word(&mut guest_status, &mut volumes, &mut words) => continue,
-                () = RunClock::until(clock.uptime_at(if must_flush { flush_at_ms } else { active.kill_at_ms })) => match active.press_power_at_ms < active.kill_at_ms {
-                    _ if !active.stop_reason.is_empty() => RunOutcome::stopped(&active.stop_reason),
-                    true => RunOutcome::stopped("the guest had not shut down by the deadline and was killed"),
-                    false => RunOutcome::stopped(""),
-                },
-                () = tokio::time::sleep_until(started + boot_time), if !has_booted && !may_lack_agent => {
-                    RunOutcome::failed(format!("the guest did not come up within {}", format_duration(boot_time)))
+                () = wait_for_guest_update(&mut guest_status, &mut volumes, &mut guest_updates) => continue,
+                () = RunClock::until(clock.uptime_at(end_at_ms)) => explain_kill(&active),
+                () = sleep_until(started + boot_time), if !has_booted && !may_lack_agent => {
+                    explain_boot_timeout(boot_time)
                 }
             };
             if must_flush && flush_at_ms != 0 {
-                settings.send_replace(Some(agent::with_revision(Settings { flush: true, ..Settings::default() })));
-                tokio::select! {
-                    _ = guest_status.wait_for(|guest| guest.is_flushed) => {}
-                    () = RunClock::until(clock.uptime_at(flush_by_ms)) => tracing::warn!(vm = %self.id, "the guest has not flushed its volumes and shares in time"),
-                    exit = process.exit() => return self.explain(exit, &active),
+                let flush_by = clock.uptime_at(flush_by_ms);
+                if let Some(exit) = self.flush_guest(keeper, channels, flush_by).await {
+                    return self.explain_exit(exit, &active);
                 }
             }
-            process.signal(Signal::TERM);
-            self.report_exit(self.record.run);
-            if tokio::time::timeout(EXIT_TIMEOUT, process.exit()).await.is_err() {
-                self.host.cards.quarantine_cards_of(&self.id, "its VMM hangs in the kernel; reboot the host").await;
-                process.exit().await;
+            self.kill_vmm(keeper).await;
+            return forced_outcome;
+        }
+    }
+
+    fn apply_guest_status(&self, active: &mut ActiveRun, observed: &Observed) {
+        let guest = &observed.guest;
+        let has_its_volumes = observed.order.as_ref().is_none_or(|order| observed.volumes.covers(order));
+        if !active.ready && guest.ready && has_its_volumes {
+            tracing::info!(vm = %self.id, "running");
+            active.ready = true;
+        }
+        if guest.has_connected {
+            active.unmanaged = false;
+        }
+        active.exit_code = active.exit_code.or(guest.exit_code);
+    }
+
+    /// Sets the deadlines that the order and the alarms call for. Returns the clock by which the deadlines count.
+    fn update_deadlines(&self, active: &mut ActiveRun, observed: &Observed, has_storage: bool) -> RunClock {
+        let clock = RunClock::of(active);
+        if let Some(order) = &observed.order {
+            set_deadlines(active, self.record.run, order, has_storage, clock.now_ms());
+        }
+        if let Some(reason) = observed.alarms.stop_reason() {
+            let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
+            set_deadlines(active, self.record.run, &stop, has_storage, clock.now_ms());
+            active.stop_reason = reason.to_owned();
+        }
+        clock.pin(active);
+        clock
+    }
+
+    /// Returns `None` for an order without sizes. Such an order is only a goal, and says nothing about SSH keys.
+    fn guest_settings(
+        &self,
+        active: &ActiveRun,
+        order: &VmOrder,
+        observed: &Observed,
+        ssh_keys: Vec<String>,
+    ) -> Option<Settings> {
+        order.sizes?;
+        let mut notice = None;
+        if active.notice_deadline_ms != 0 {
+            let deletes = order.on_preempt() == OnPreempt::Delete;
+            notice = Some(Notice { deadline_unix_s: active.notice_deadline_ms / 1000, deletes });
+        }
+        let mut warnings = self.host.cards.warnings_for(&self.id);
+        let others = observed.alarms.warnings().into_iter().chain([order.cause.as_str()]);
+        warnings.extend(others.filter(|text| !text.is_empty()).map(String::from));
+        Some(agent::with_revision(Settings {
+            ssh_keys,
+            notice,
+            warnings,
+            volumes: observed.volumes.for_guest.clone(),
+            wants_pulse: order.idle_timeout_s > 0,
+            ..Settings::default()
+        }))
+    }
+
+    fn report_progress(&self, active: &ActiveRun, observed: &Observed) {
+        let Observed { guest, volumes, alarms, .. } = observed;
+        let mut warnings = Vec::from(alarms.warnings());
+        warnings.extend([guest.share_error.as_str(), &guest.user_data_error, &guest.cluster_error]);
+        warnings.extend(volumes.outcomes.iter().map(|outcome| outcome.error.as_str()));
+        warnings.retain(|text| !text.is_empty());
+        let report = if active.ready {
+            self.report(self.record.run, Phase::Running, "")
+        } else {
+            let driver_error = guest.driver_error.clone();
+            VmReport { driver_error, ..self.report(self.record.run, Phase::Starting, "booting") }
+        };
+        self.host.reports.send_vm(VmReport {
+            warning: warnings.join("; "),
+            lan_address: guest.lan_address.map(|address| address.to_string()).unwrap_or_default(),
+            volumes: volumes.outcomes.clone(),
+            unmanaged: active.unmanaged,
+            exit_code: active.exit_code,
+            vmm: Vmm::Started.into(),
+            ..report
+        });
+    }
+
+    fn allowed_boot_time(&self, active: &ActiveRun, order: Option<&VmOrder>) -> Duration {
+        let memory_mib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib);
+        let real_gpus = if active.bars_mib > 0 { active.gpu_ids.len() } else { 0 };
+        boot_deadline(self.host.rules.boot_timeout, memory_mib, real_gpus, active.bars_mib)
+    }
+
+    /// Asks the guest to flush its volumes and shares, and waits until the machine's uptime is `flush_by` at most.
+    /// Returns the keeper's exit if the keeper ends meanwhile.
+    async fn flush_guest(&self, keeper: &Process, channels: &Channels, flush_by: Option<Duration>) -> Option<Exit> {
+        let mut guest_status = self.guest_status.subscribe();
+        channels.settings.send_replace(Some(agent::with_revision(Settings { flush: true, ..Settings::default() })));
+        tokio::select! {
+            _ = guest_status.wait_for(|guest| guest.is_flushed) => None,
+            () = RunClock::until(flush_by) => {
+                tracing::warn!(vm = %self.id, "the guest has not flushed its volumes and shares in time");
+                None
             }
-            return forced;
+            exit = keeper.wait_for_exit() => Some(exit),
+        }
+    }
+
+    /// Tells the keeper to kill the VMM, and waits for as long as that takes.
+    async fn kill_vmm(&self, keeper: &Process) {
+        keeper.signal(Signal::TERM);
+        self.report_exit(self.record.run);
+        if timeout(EXIT_TIMEOUT, keeper.wait_for_exit()).await.is_err() {
+            self.host.cards.quarantine_cards_of(&self.id, "its VMM hangs in the kernel; reboot the host").await;
+            keeper.wait_for_exit().await;
         }
     }
 
@@ -283,9 +290,10 @@ impl VmTask {
         shares.any(|share| !share.read_only) || volumes::has_any(&self.dir)
     }
 
-    fn explain(&self, exit: Exit, active: &ActiveRun) -> RunOutcome {
-        let said = bounded_log::tail(&self.dir.file(VMM_LOG));
-        let with_log = |what: &str| if said.is_empty() { what.to_owned() } else { format!("{what}: {said}") };
+    /// Explains a keeper's exit that the host did not force.
+    fn explain_exit(&self, exit: Exit, active: &ActiveRun) -> RunOutcome {
+        let vmm_log = bounded_log::tail(&self.dir.file(VMM_LOG));
+        let with_log = |what: &str| if vmm_log.is_empty() { what.to_owned() } else { format!("{what}: {vmm_log}") };
         match exit {
             _ if active.kill_at_ms != 0 => RunOutcome::stopped(&active.stop_reason),
             Exit::Crashed => RunOutcome::failed(with_log("its VMM failed or was killed")),
@@ -294,4 +302,48 @@ impl VmTask {
             Exit::Unknown => RunOutcome::stopped("the guest powered off, or its VMM was ended"),
         }
     }
+}
+
+/// Explains why the host kills a VMM whose deadline has come.
+fn explain_kill(active: &ActiveRun) -> RunOutcome {
+    if !active.stop_reason.is_empty() {
+        RunOutcome::stopped(&active.stop_reason)
+    } else if active.press_power_at_ms < active.kill_at_ms {
+        RunOutcome::stopped("the guest had not shut down by the deadline and was killed")
+    } else {
+        // The order was to kill the VM at once, which needs no explanation.
+        RunOutcome::stopped("")
+    }
+}
+
+fn explain_boot_timeout(boot_time: Duration) -> RunOutcome {
+    let limit = format_duration(boot_time);
+    RunOutcome::failed(format!("the guest did not come up within {limit}; `gcloudctl vm logs` shows its console"))
+}
+
+/// Returns the SSH keys that the guest should have, and notes their digests in `active`.
+fn update_ssh_keys(active: &mut ActiveRun, order: Option<&VmOrder>) -> Vec<String> {
+    let Some(order) = order else { return Vec::new() };
+    let ssh_keys = handle::ssh_keys_for(active, order);
+    let may_gain_keys = !(order.adds_no_ssh_keys && active.ready);
+    if order.sizes.is_some() && may_gain_keys {
+        active.ssh_key_digests = ssh_keys.iter().map(|key| sha256(key.as_bytes())).collect();
+    }
+    ssh_keys
+}
+
+/// Waits for a change in the guest's status or volumes. `count` is the number of changes since the VM's last order.
+async fn wait_for_guest_update(
+    guest_status: &mut watch::Receiver<GuestStatus>,
+    volumes: &mut watch::Receiver<VolumeStatus>,
+    count: &mut u32,
+) {
+    if *count >= MAX_UNTHROTTLED_UPDATES {
+        sleep(THROTTLED_UPDATE_INTERVAL).await;
+    }
+    tokio::select! {
+        _ = guest_status.changed() => {}
+        _ = volumes.changed() => {}
+    }
+    *count = count.saturating_add(1);
 }

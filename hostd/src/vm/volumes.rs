@@ -1,5 +1,7 @@
-//! The volumes of a running VM. Its directory has a link to each disk, which its keeper plugs in and its agent mounts.
-//! A detach goes the other way, and is reported only once that link has gone.
+//! Attaches volumes to a running VM, and detaches them.
+//!
+//! To attach a volume, the host hard-links its disk into the VM's directory, the keeper plugs it in, and the agent
+//! mounts it. A detach takes those steps in reverse, and is reported only once the link has gone.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -14,35 +16,44 @@ use tokio::sync::watch;
 
 use super::agent::GuestStatus;
 use crate::data_dir::{DataDir, VOLUMES_DIR, VmDir};
+use crate::keeper::volumes::send_request;
 use crate::vmm::VolumeRequest;
+use crate::watch_ext::send_if_changed;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default, Clone, PartialEq)]
 pub struct VolumeStatus {
+    /// The volumes that the agent should mount or unmount.
     pub for_guest: Vec<gpucloud_agent::Volume>,
+    /// The result of each attach or detach that has finished.
     pub outcomes: Vec<VolumeOutcome>,
 }
 
 impl VolumeStatus {
+    /// Whether every volume in the order has an outcome.
     pub fn covers(&self, order: &VmOrder) -> bool {
-        order
-            .volumes
-            .iter()
-            .all(|volume| self.outcomes.iter().any(|it| (&it.id, it.serial) == (&volume.id, volume.serial)))
+        let has_outcome = |volume: &VolumeOrder| {
+            self.outcomes.iter().any(|outcome| outcome.id == volume.id && outcome.serial == volume.serial)
+        };
+        order.volumes.iter().all(has_outcome)
     }
 }
 
-fn link_of(dir: &VmDir, id: &str) -> PathBuf {
+fn link_path(dir: &VmDir, id: &str) -> PathBuf {
     dir.file(VOLUMES_DIR).join(id)
 }
 
+/// Links a volume's disk into the VM's directory, and gives the disk to the VMM's user.
 pub fn link(data_dir: &DataDir, dir: &VmDir, id: &str, user: Option<u32>) -> Result<()> {
     let disk = data_dir.dir_of(id).join(STORE_DISK);
-    let link = link_of(dir, id);
+    let link = link_path(dir, id);
     if !link.exists() {
         let links = disk.metadata().with_context(|| format!("its host does not have the volume {id}"))?.nlink();
-        ensure!(links == 1, "another VM of its host still has the volume {id}");
+        ensure!(
+            links == 1,
+            "another VM of its host still has the volume {id}; detach it from that VM, or stop that VM"
+        );
         fs::create_dir_all(dir.file(VOLUMES_DIR))?;
         fs::hard_link(disk, &link)?;
     }
@@ -57,6 +68,7 @@ pub fn unlink_all(dir: &VmDir) -> Result<()> {
     Ok(if_present(fs::remove_dir_all(dir.file(VOLUMES_DIR))).map(drop)?)
 }
 
+/// Makes a running VM's volumes match its order.
 pub struct VolumeReconciler<'a> {
     pub data_dir: &'a DataDir,
     pub dir: &'a VmDir,
@@ -67,17 +79,21 @@ pub struct VolumeReconciler<'a> {
 
 impl VolumeReconciler<'_> {
     /// Never returns.
-    pub async fn run(mut self, progress: &watch::Sender<VolumeStatus>) {
+    pub async fn run(mut self, status_sender: &watch::Sender<VolumeStatus>) {
         loop {
             let volumes =
                 self.orders.borrow_and_update().as_ref().map(|order| order.volumes.clone()).unwrap_or_default();
-            let said = self.guest_status.borrow_and_update().volumes.clone();
-            let mut now = VolumeStatus::default();
+            let guest_outcomes = self.guest_status.borrow_and_update().volumes.clone();
+            let mut status = VolumeStatus::default();
             let mut must_retry = false;
             for volume in volumes {
                 let VolumeOrder { id, path, size_mib, serial, detach } = volume.clone();
-                let word = said.iter().find(|it| (&it.id, it.serial, it.detach) == (&id, serial, detach));
-                let error = match self.advance(&volume, word.map(|word| word.error.clone())).await {
+                let guest_error = guest_outcomes
+                    .iter()
+                    .find(|outcome| outcome.id == id && outcome.serial == serial && outcome.detach == detach)
+                    .map(|outcome| outcome.error.clone());
+                let guest_has_answered = guest_error.is_some();
+                let error = match self.advance(&volume, guest_error).await {
                     Ok(error) => error,
                     Err(error) => {
                         tracing::debug!("the volume {id} must wait: {error:#}");
@@ -85,12 +101,12 @@ impl VolumeReconciler<'_> {
                         None
                     }
                 };
-                if word.is_some() || error.is_none() {
-                    now.for_guest.push(gpucloud_agent::Volume { id: id.clone(), path, size_mib, serial, detach });
+                if guest_has_answered || error.is_none() {
+                    status.for_guest.push(gpucloud_agent::Volume { id: id.clone(), path, size_mib, serial, detach });
                 }
-                now.outcomes.extend(error.map(|error| VolumeOutcome { id, serial, error }));
+                status.outcomes.extend(error.map(|error| VolumeOutcome { id, serial, error }));
             }
-            progress.send_if_modified(|before| std::mem::replace(before, now) != *before);
+            send_if_changed(status_sender, status);
             tokio::select! {
                 Ok(()) = self.orders.changed() => {}
                 Ok(()) = self.guest_status.changed() => {}
@@ -100,31 +116,30 @@ impl VolumeReconciler<'_> {
         }
     }
 
-    /// `word` is the guest's, and empty for success. Returns the outcome in the same way, once there is one.
-    async fn advance(&self, volume: &VolumeOrder, word: Option<String>) -> Result<Option<String>> {
+    /// Takes the next step for one volume.
+    ///
+    /// `guest_error` is the guest's answer, and the result is the volume's outcome. Both are `None` while there is no
+    /// answer yet, empty for success, and otherwise the error.
+    async fn advance(&self, volume: &VolumeOrder, guest_error: Option<String>) -> Result<Option<String>> {
         let id = volume.id.clone();
-        let own = link_of(self.dir, &volume.id);
+        let link_file = link_path(self.dir, &volume.id);
         if !volume.detach {
             if let Err(error) = link(self.data_dir, self.dir, &id, self.user) {
                 return Ok(Some(format!("{error:#}")));
             }
-            return Ok(crate::keeper::volumes::send_request(
-                self.dir,
-                &VolumeRequest { id, size_mib: Some(volume.size_mib) },
-            )
-            .await?
-            .err()
-            .or(word));
+            let request = VolumeRequest { id, size_mib: Some(volume.size_mib) };
+            let keeper_error = send_request(self.dir, &request).await?.err();
+            return Ok(keeper_error.or(guest_error));
         }
-        if own.exists() {
-            if word.as_ref().is_none_or(|error| !error.is_empty()) {
-                return Ok(word);
+        if link_file.exists() {
+            // The volume is unplugged only once the guest has unmounted it.
+            if guest_error.as_ref().is_none_or(|error| !error.is_empty()) {
+                return Ok(guest_error);
             }
-            // The guest may act on the request at any later time, so this is never given up.
-            crate::keeper::volumes::send_request(self.dir, &VolumeRequest { id, size_mib: None })
-                .await?
-                .map_err(anyhow::Error::msg)?;
-            fs::remove_file(own)?;
+            // The guest may act on an unplug request at any later time, so the host retries and never reports a
+            // failure.
+            send_request(self.dir, &VolumeRequest { id, size_mib: None }).await?.map_err(anyhow::Error::msg)?;
+            fs::remove_file(link_file)?;
         }
         Ok(Some(String::new()))
     }

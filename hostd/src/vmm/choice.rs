@@ -1,4 +1,4 @@
-//! Which VMM and which accelerator a host uses, and why.
+//! Chooses the VMM and the accelerator that a host uses, and says why.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::sysfs::AMD;
 
 #[cfg(not(feature = "libvirt"))]
 pub const NO_LIBVIRT: &str = "this gpucloudd was built without libvirt; build it with --features libvirt";
-/// These fail to initialise without a PCIe root port above them.
+/// These models fail to initialise unless there is a PCIe root port above them.
 const NEED_ROOT_PORTS: [&str; 2] = ["b200", "b300"];
 /// AMD's CPUs reserve the addresses from 1012 GiB to 1 TiB, and cloud-hypervisor does not move memory past them. A
 /// guest's memory ends 1 GiB above its size, because of the gap below 4 GiB.
@@ -27,7 +27,7 @@ pub enum Accel {
 }
 
 impl Accel {
-    /// `None` chooses.
+    /// Checks the operator's choice, or chooses if `wanted` is `None`.
     pub(crate) fn resolve(wanted: Option<Self>) -> Result<Self> {
         if wanted == Some(Self::Tcg) {
             return Ok(Self::Tcg);
@@ -40,8 +40,10 @@ impl Accel {
         Ok(Self::Tcg)
     }
 
-    /// The CPU's flags decide before /dev/kvm is touched: some sandboxes have that device with no hardware behind it,
-    /// and using it can take the machine down.
+    /// Says why KVM cannot be used, if it cannot.
+    ///
+    /// The CPU's flags are checked before /dev/kvm is touched. Some sandboxes have that device with no hardware behind
+    /// it, and using it there can take the machine down.
     pub(crate) fn kvm_obstacle() -> Option<Finding> {
         if !has_virtualisation(&std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default()) {
             let fix = "Turn on VT-x (Intel) or SVM (AMD) in the firmware";
@@ -49,7 +51,10 @@ impl Accel {
         }
         let access = rustix::fs::access("/dev/kvm", rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK);
         let fix = "Load kvm_intel or kvm_amd, and run as root or in the group kvm";
-        access.is_err().then(|| finding("there is no KVM: /dev/kvm is missing or closed to this user", fix))
+        if access.is_err() {
+            return Some(finding("there is no KVM: /dev/kvm is missing or closed to this user", fix));
+        }
+        None
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -81,17 +86,19 @@ impl VmmKind {
         }
     }
 
-    pub(crate) fn named(name: &str) -> Self {
+    pub(crate) fn from_name(name: &str) -> Self {
         [Self::CloudHypervisor, Self::Libvirt].into_iter().find(|kind| kind.name() == name).unwrap_or(Self::Qemu)
     }
 
-    /// Why it cannot serve such a host. It is enough that it serves one of the cards, since QEMU takes the others.
+    /// Says why this VMM cannot serve the host, if it cannot. Serving one of the cards is enough, since QEMU takes the
+    /// VMs that have the other cards.
     fn obstacle_for_host(self, accel: Accel, net: NetMode, cards: &[&Card]) -> Option<String> {
         match self {
             Self::Qemu => None,
             Self::CloudHypervisor if accel != Accel::Kvm => Some("needs KVM".into()),
             _ if cards.iter().any(|card| card.card_type == CardType::Emulated) => Some("cannot emulate GPUs".into()),
             _ if net != NetMode::Routed => Some("needs --net routed, and so root".into()),
+            // There is an obstacle only if every card has one.
             _ => cards.iter().map(|card| self.obstacle_for_card(card)).collect::<Option<Vec<_>>>()?.pop(),
         }
     }
@@ -113,22 +120,26 @@ impl VmmKind {
 
     pub(crate) fn obstacle_for_memory(self, memory_mib: u32, is_amd_cpu: bool) -> Option<String> {
         let is_too_large = self == Self::CloudHypervisor && is_amd_cpu && memory_mib > MAX_MEMORY_MIB_BELOW_AMD_HOLE;
-        is_too_large.then(|| "cannot give a guest more than 1011G of memory on an AMD CPU".to_owned())
+        if is_too_large { Some("cannot give a guest more than 1011G of memory on an AMD CPU".to_owned()) } else { None }
     }
 }
 
+/// A VMM that is installed and suits the host.
 #[derive(Debug, Clone)]
 pub struct SelectedVmm {
     pub kind: VmmKind,
-    /// With links resolved. Empty for libvirt, which runs its own.
+    /// The VMM's path, with links resolved. It is empty for libvirt, which runs a QEMU of its own.
     pub program: PathBuf,
+    /// Why this VMM was chosen, for the inventory.
     pub reason: String,
-    /// It can tell a guest's driver which cards may copy straight to each other.
+    /// The VMM can tell a guest's driver which cards may copy directly to each other.
     pub has_cliques: bool,
 }
 
 impl SelectedVmm {
-    /// `None` chooses. It changes nothing, and runs cloud-hypervisor only where there is KVM.
+    /// Checks the operator's choice, or chooses if `wanted` is `None`.
+    ///
+    /// It changes nothing, and runs cloud-hypervisor only where there is KVM.
     pub fn resolve(wanted: Option<VmmKind>, accel: Accel, net: NetMode, cards: &[&Card]) -> Result<Self> {
         let check = |kind: VmmKind| match kind.obstacle_for_host(accel, net, cards) {
             Some(obstacle) => bail!("{} {obstacle}", kind.name()),
@@ -150,7 +161,7 @@ impl SelectedVmm {
         Ok(choice)
     }
 
-    /// The installed program. Its `reason` is only the program's name and version.
+    /// Finds the installed program. The result's `reason` is only the program's name and version.
     fn find(kind: VmmKind) -> Result<Self> {
         Ok(match kind {
             VmmKind::Qemu => {

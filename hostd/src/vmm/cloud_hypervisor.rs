@@ -1,4 +1,4 @@
-//! The cloud-hypervisor back end.
+//! The cloud-hypervisor back end, which drives cloud-hypervisor through the HTTP API on its Unix socket.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -24,16 +24,17 @@ use super::layout::Node;
 use super::*;
 use crate::data_dir::{DISK, image_part_path};
 
-/// Older ones ignore fields that they do not know, such as those that make an overlay safe, and have CVE-2026-45782.
+/// Older versions have CVE-2026-45782. They also ignore fields that they do not know, such as those that make an
+/// overlay disk safe.
 const MIN_VERSION: u32 = 52;
 const API_SOCKET: &str = "api.sock";
 const MAX_REPLY_BYTES: usize = 1 << 20;
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// It would pass a failed write on to the guest. So this much is kept allocated beyond the end of the disk's file, and
-/// the guest is paused when that cannot be topped up.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// cloud-hypervisor would pass a failed write on to the guest. The keeper therefore keeps this much allocated beyond
+/// the end of the disk's file, and pauses the guest when it cannot top that reserve up.
 const RESERVE_BYTES: u64 = 1 << 30;
 
-/// The program, and its name with its version. Call it only where there is KVM.
+/// Returns the program's path, and its name with its version. It runs the program, so call it only where there is KVM.
 pub fn find() -> Result<(PathBuf, String)> {
     let program = find_program("cloud-hypervisor").context("cloud-hypervisor is not on the PATH")?.canonicalize()?;
     let output = Command::new(&program).arg("--version").output();
@@ -47,7 +48,7 @@ fn check_version(output: &str) -> Result<String> {
         .split('.')
         .next()
         .and_then(|major| major.parse().ok())
-        .context("cloud-hypervisor does not tell its version")?;
+        .context("cloud-hypervisor does not tell its version; reinstall it")?;
     ensure!(major >= MIN_VERSION, "cloud-hypervisor {version} is too old; install {MIN_VERSION} or later");
     Ok(format!("cloud-hypervisor {version}"))
 }
@@ -70,6 +71,7 @@ impl<'a> CloudHypervisor<'a> {
         })
     }
 
+    /// Returns whether the reserve is complete. If it is not, the host's disk is full.
     fn top_up_reserve(&self) -> io::Result<bool> {
         let disk = File::options().write(true).open(DISK)?;
         let file = disk.metadata()?;
@@ -77,7 +79,7 @@ impl<'a> CloudHypervisor<'a> {
         // A full qcow2 is a little larger than its content.
         let largest = (u64::from(self.config.disk_mib) << 20) / 100 * 101;
         let wanted = largest.saturating_sub(file.len()).min(RESERVE_BYTES);
-        // Root could still allocate where the VMM cannot.
+        // The keeper is root, and could still allocate space that the VMM's user cannot.
         if space.f_bavail * space.f_frsize < wanted {
             return Ok(false);
         }
@@ -93,37 +95,85 @@ impl<'a> CloudHypervisor<'a> {
     ///
     /// There is no timeout, because a call may take minutes while the guest's memory is pinned.
     async fn request(&self, method: Method, action: &str, body: &str) -> Result<Bytes> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("/api/v1/{action}"))
-            .header(HOST, "localhost")
-            .body(Full::new(Bytes::from(body.to_owned())))?;
         let stream = self.sandbox.wait_for_socket(API_SOCKET).await;
-        let exchange = async {
-            let (mut sender, connection) =
-                http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(connection);
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| anyhow!(error))?;
-            anyhow::Ok((head.status, body.to_bytes()))
-        };
-        let (status, reply) = exchange.await.with_context(|| format!("cloud-hypervisor did not answer {action}"))?;
-        ensure!(status.is_success(), "cloud-hypervisor refused {action}: {}", String::from_utf8_lossy(&reply));
-        Ok(reply)
+        call_api(stream, method, action, body).await
     }
+}
+
+async fn call_api(stream: UnixStream, method: Method, action: &str, body: &str) -> Result<Bytes> {
+    let request = Request::builder()
+        .method(method)
+        .uri(format!("/api/v1/{action}"))
+        .header(HOST, "localhost")
+        .body(Full::new(Bytes::from(body.to_owned())))?;
+    let exchange = async {
+        let (mut sender, connection) =
+            http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+        anyhow::Ok((head.status, body.to_bytes()))
+    };
+    let (status, reply) = exchange.await.with_context(|| format!("cloud-hypervisor did not answer {action}"))?;
+    ensure!(status.is_success(), "cloud-hypervisor refused {action}: {}", String::from_utf8_lossy(&reply));
+    Ok(reply)
 }
 
 fn disk_group(config: &VmConfig) -> Option<&str> {
     (config.disk_limits != DiskLimits::default()).then_some(DISK_GROUP)
 }
 
-/// It has no bridges. Each NUMA node's cards get a PCI segment, which takes a share of the address space by weight.
+/// Builds the body of the call `vm.create`.
 fn create_request(config: &VmConfig) -> Value {
+    let bucket = |size: u64| if size > 0 { json!({"size": size, "refill_time": 1000}) } else { Value::Null };
+    let DiskLimits { bytes_per_s, operations_per_s } = config.disk_limits;
+    let limiter = json!({"bandwidth": bucket(bytes_per_s), "ops": bucket(operations_per_s)});
+    let mut request = json!({
+        "payload": {
+            "kernel": image_part_path(&config.image.kernel),
+            "initramfs": image_part_path(&config.image.initramfs),
+            "cmdline": KERNEL_COMMAND_LINE,
+        },
+        "cpus": cpus_json(config),
+        "memory": {"size": 0, "zones": memory_zones_json(config)},
+        "disks": [
+            {"path": DISK, "image_type": "Qcow2", "backing_files": true, "rate_limit_group": disk_group(config)},
+            {"path": HANDOVER_DISK, "image_type": "Raw", "readonly": true, "sparse": false},
+        ],
+        "rate_limit_groups": disk_group(config).map(|id| json!([{"id": id, "rate_limiter_config": limiter}])),
+        "net": config.taps().iter().map(|tap| json!({"tap": tap.name, "mac": tap.mac})).collect::<Vec<_>>(),
+        "fs": shares_json(config),
+        "devices": devices_json(&config.layout),
+        "vsock": {"cid": 3, "socket": Sandbox::socket(CHANNEL_SOCKET)},
+        "serial": {"mode": "Socket", "socket": Sandbox::socket(SERIAL_SOCKET)},
+        "console": {"mode": "Off"},
+    });
+    if config.layout.nodes.len() > 1 {
+        add_numa_nodes(&mut request, config);
+    }
+    request
+}
+
+fn cpus_json(config: &VmConfig) -> Value {
     let layout = &config.layout;
-    let nodes = || layout.nodes.iter().enumerate();
-    let pinned = layout.nodes.iter().filter(|node| !node.host_cpus.is_empty());
-    let affinity =
-        pinned.flat_map(|node| node.vcpus.clone().map(|vcpu| json!({"vcpu": vcpu, "host_cpus": node.host_cpus})));
+    let mut affinity = Vec::new();
+    for node in layout.nodes.iter().filter(|node| !node.host_cpus.is_empty()) {
+        affinity.extend(node.vcpus.clone().map(|vcpu| json!({"vcpu": vcpu, "host_cpus": node.host_cpus})));
+    }
+    // The guest needs addresses for its memory and its BARs. A MiB takes 20 bits, and one more bit leaves room to
+    // spare.
+    let needed_bits = 21 + (u64::from(layout.memory_mib()) + layout.mmio_window_mib()).next_power_of_two().ilog2();
+    json!({
+        "boot_vcpus": config.vcpus,
+        "max_vcpus": config.vcpus,
+        "max_phys_bits": needed_bits.max(46).min(layout.max_address_bits.unwrap_or(52)),
+        "nested": config.allows_nesting,
+        "affinity": affinity,
+    })
+}
+
+fn memory_zones_json(config: &VmConfig) -> Value {
+    let layout = &config.layout;
     let zone = |(index, node): (usize, &Node)| {
         json!({
             "id": format!("node{index}"),
@@ -132,71 +182,58 @@ fn create_request(config: &VmConfig) -> Value {
             "shared": config.shares_memory(),
             "hugepages": layout.hugepage_mib.is_some(),
             "hugepage_size": layout.hugepage_mib.map(|mib| u64::from(mib) << 20),
-            // In parallel, where VFIO would fault the pages in one by one.
+            // Prefaulting touches the pages in parallel, whereas VFIO would touch them one by one.
             "prefault": layout.hugepage_mib.is_some() || layout.has_real_cards(),
         })
     };
-    let mut devices = Vec::new();
-    for (segment, slot) in nodes().flat_map(|(index, node)| node.slots.iter().map(move |slot| (index, slot))) {
-        for (number, path) in slot.functions.iter().enumerate() {
-            let clique = slot.clique.filter(|_| number == 0);
-            devices.push(json!({"path": path, "pci_segment": segment, "x_nv_gpudirect_clique": clique}));
-        }
+    layout.nodes.iter().enumerate().map(zone).collect()
+}
+
+fn shares_json(config: &VmConfig) -> Value {
+    if !config.shares_memory() {
+        return Value::Null;
     }
     let share = |(index, tag)| json!({"tag": tag, "socket": Share::socket(index), "num_queues": 1, "queue_size": 1024});
-    let bucket = |size: u64| (size > 0).then(|| json!({"size": size, "refill_time": 1000}));
-    let DiskLimits { bytes_per_s, operations_per_s } = config.disk_limits;
-    let limiter = json!({"bandwidth": bucket(bytes_per_s), "ops": bucket(operations_per_s)});
-    let needed_bits = 21 + (u64::from(layout.memory_mib()) + layout.mmio_window_mib()).next_power_of_two().ilog2();
-    let mut request = json!({
-        "payload": {
-            "kernel": image_part_path(&config.image.kernel),
-            "initramfs": image_part_path(&config.image.initramfs),
-            "cmdline": KERNEL_COMMAND_LINE,
-        },
-        "cpus": {
-            "boot_vcpus": config.vcpus,
-            "max_vcpus": config.vcpus,
-            "max_phys_bits": needed_bits.max(46).min(layout.max_address_bits.unwrap_or(52)),
-            "nested": config.allows_nesting,
-            "affinity": affinity.collect::<Vec<_>>(),
-        },
-        "memory": {"size": 0, "zones": nodes().map(zone).collect::<Vec<_>>()},
-        "disks": [
-            {"path": DISK, "image_type": "Qcow2", "backing_files": true, "rate_limit_group": disk_group(config)},
-            {"path": HANDOVER_DISK, "image_type": "Raw", "readonly": true, "sparse": false},
-        ],
-        "rate_limit_groups": disk_group(config).map(|id| json!([{"id": id, "rate_limiter_config": limiter}])),
-        "net": config.taps().iter().map(|tap| json!({"tap": tap.name, "mac": tap.mac})).collect::<Vec<_>>(),
-        "fs": config.shares_memory().then(|| config.share_tags().enumerate().map(share).collect::<Vec<_>>()),
-        "devices": devices,
-        "vsock": {"cid": 3, "socket": Sandbox::socket(CHANNEL_SOCKET)},
-        "serial": {"mode": "Socket", "socket": Sandbox::socket(SERIAL_SOCKET)},
-        "console": {"mode": "Off"},
-    });
-    if layout.nodes.len() > 1 {
-        let numa = |(index, node): (usize, &Node)| {
-            let cpus = Vec::from_iter(node.vcpus.clone());
-            let zone = format!("node{index}");
-            json!({"guest_numa_id": index, "cpus": cpus, "memory_zones": [zone], "pci_segments": [index]})
-        };
-        let segment = |(index, node): (usize, &Node)| {
-            let weight = node.slots.len().max(1);
-            json!({"pci_segment": index, "mmio32_aperture_weight": weight, "mmio64_aperture_weight": weight})
-        };
-        request["numa"] = nodes().map(numa).collect();
-        request["pci_segments"] = nodes().map(segment).collect();
-        request["platform"] = json!({"num_pci_segments": layout.nodes.len()});
-        request["cpus"]["topology"] =
-            json!({"threads_per_core": 1, "cores_per_die": 1, "dies_per_package": 1, "packages": config.vcpus});
+    config.share_tags().enumerate().map(share).collect()
+}
+
+/// cloud-hypervisor has no PCI bridges, so the cards of each NUMA node get a PCI segment of their own.
+fn devices_json(layout: &Layout) -> Value {
+    let mut devices = Vec::new();
+    for (segment, node) in layout.nodes.iter().enumerate() {
+        for slot in &node.slots {
+            for (number, path) in slot.functions.iter().enumerate() {
+                let clique = if number == 0 { slot.clique } else { None };
+                devices.push(json!({"path": path, "pci_segment": segment, "x_nv_gpudirect_clique": clique}));
+            }
+        }
     }
-    request
+    Value::Array(devices)
+}
+
+/// Each node's PCI segment takes a share of the address space in proportion to its devices.
+fn add_numa_nodes(request: &mut Value, config: &VmConfig) {
+    let nodes = &config.layout.nodes;
+    let numa = |(index, node): (usize, &Node)| {
+        let cpus = Vec::from_iter(node.vcpus.clone());
+        let zone = format!("node{index}");
+        json!({"guest_numa_id": index, "cpus": cpus, "memory_zones": [zone], "pci_segments": [index]})
+    };
+    let segment = |(index, node): (usize, &Node)| {
+        let weight = node.slots.len().max(1);
+        json!({"pci_segment": index, "mmio32_aperture_weight": weight, "mmio64_aperture_weight": weight})
+    };
+    request["numa"] = nodes.iter().enumerate().map(numa).collect();
+    request["pci_segments"] = nodes.iter().enumerate().map(segment).collect();
+    request["platform"] = json!({"num_pci_segments": nodes.len()});
+    request["cpus"]["topology"] =
+        json!({"threads_per_core": 1, "cores_per_die": 1, "dies_per_package": 1, "packages": config.vcpus});
 }
 
 #[tonic::async_trait(?Send)]
 impl Vmm for CloudHypervisor<'_> {
     async fn create(&self) -> Result<()> {
-        ensure!(self.top_up_reserve()?, "its host's disk is full");
+        ensure!(self.top_up_reserve()?, "its host's disk is full; an operator must free some space there");
         self.put("vm.create", &create_request(self.config).to_string()).await
     }
 
@@ -208,11 +245,11 @@ impl Vmm for CloudHypervisor<'_> {
         let handshake = async {
             let mut stream = self.sandbox.connect(CHANNEL_SOCKET).await?;
             stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-            // "OK" and a port. The guest's own bytes follow at once, so none may be read ahead.
+            // The reply is "OK" and a port. The guest's own bytes follow at once, so nothing may be read ahead.
             while stream.read_u8().await? != b'\n' {}
             Ok(stream)
         };
-        timeout(TIMEOUT, handshake).await?
+        timeout(HANDSHAKE_TIMEOUT, handshake).await?
     }
 
     async fn press_power_button(&self) -> Result<()> {
@@ -227,15 +264,15 @@ impl Vmm for CloudHypervisor<'_> {
     }
 
     async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
-        // It fails if an earlier request is done.
+        // This call fails if an earlier request has already removed the device.
         self.put("vm.remove-device", &json!({"id": id}).to_string()).await.ok();
-        while serde_json::from_slice::<Value>(&self.request(Method::GET, "vm.info", "").await?)?["device_tree"]
-            .get(id)
-            .is_some()
-        {
+        loop {
+            let info: Value = serde_json::from_slice(&self.request(Method::GET, "vm.info", "").await?)?;
+            if info["device_tree"].get(id).is_none() {
+                return Ok(());
+            }
             tokio::time::sleep(UNPLUG_POLL).await;
         }
-        Ok(())
     }
 
     async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()> {
@@ -255,9 +292,9 @@ impl Vmm for CloudHypervisor<'_> {
         self.child.kill();
     }
 
-    async fn exit(&self) -> Result<()> {
-        let ended = self.child.exit().await;
-        // Setting the length frees what is allocated beyond it.
+    async fn wait_for_exit(&self) -> Result<()> {
+        let ended = self.child.wait_for_exit().await;
+        // Setting the file's length frees the reserve beyond its end.
         let disk = File::options().write(true).open(DISK)?;
         disk.set_len(disk.metadata()?.len())?;
         ended
@@ -266,7 +303,36 @@ impl Vmm for CloudHypervisor<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::check_version;
+    use super::*;
+
+    /// Answers one call with `reply` and keeps the connection open, as cloud-hypervisor does. Returns the request and
+    /// the call's result.
+    async fn exchange(method: Method, body: &str, reply: &str) -> (String, Result<Bytes>) {
+        let (client, mut server) = UnixStream::pair().unwrap();
+        let serve = async {
+            let mut request = String::new();
+            while !request.ends_with(&format!("\r\n\r\n{body}")) {
+                request.push(server.read_u8().await.unwrap().into());
+            }
+            server.write_all(reply.as_bytes()).await.unwrap();
+            request
+        };
+        tokio::join!(serve, call_api(client, method, "vm.test", body))
+    }
+
+    #[tokio::test]
+    async fn a_call_ends_with_its_reply_although_the_connection_stays_open() {
+        let (request, reply) = exchange(Method::PUT, "", "HTTP/1.1 204 \r\nConnection: keep-alive\r\n\r\n").await;
+        assert_eq!(request, "PUT /api/v1/vm.test HTTP/1.1\r\nHost: localhost\r\n\r\n");
+        assert_eq!(reply.unwrap(), "");
+
+        let (request, reply) = exchange(Method::PUT, "{}", "HTTP/1.1 200 \r\nContent-Length: 2\r\n\r\n[]").await;
+        assert_eq!(request, "PUT /api/v1/vm.test HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}");
+        assert_eq!(reply.unwrap(), "[]");
+
+        let (_, reply) = exchange(Method::GET, "", "HTTP/1.1 500 \r\nContent-Length: 4\r\n\r\nbusy").await;
+        assert_eq!(reply.unwrap_err().to_string(), "cloud-hypervisor refused vm.test: busy");
+    }
 
     #[test]
     fn an_old_or_nameless_version_is_refused() {

@@ -1,7 +1,8 @@
-//! A guest's shape, after the host's: a NUMA node for each node that its cards are on, and a root port for each card.
+//! Plans a guest's NUMA nodes and PCIe tree, for all back ends. The guest mirrors the host: it has a NUMA node for each
+//! host node that its cards are on, and a root port for each card.
 //!
-//! The guest has no PCIe switches. QEMU's claim a link of 2.5 GT/s x1, carry no atomic operations, and cannot reserve
-//! room for a large BAR. The agent tells NCCL about the host's switches in a topology file instead.
+//! The guest has no PCIe switches. QEMU's switches claim a link of 2.5 GT/s x1, carry no atomic operations, and cannot
+//! reserve room for a large BAR. The agent tells NCCL about the host's switches in a topology file instead.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -9,16 +10,17 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::capacity::round_down_to_pages;
 use crate::gpu::cards::VmCard;
 use crate::gpu::survey::CardType;
 use crate::host_memory::{HostMemory, PAGE_SIZES_MIB, cpu_address_bits};
 use crate::records::HugePages;
-use crate::sysfs::{AMD, link_name, value};
+use crate::sysfs::{AMD, link_name, read_value};
 
 const MIN_NODE_MIB: u32 = 256;
 /// Every firmware places BARs that add up to less than this correctly.
 const LARGE_BARS_MIB: u64 = 256;
-/// For the devices that are no cards.
+/// The address space that is left for devices other than cards.
 const SPARE_MMIO_WINDOW_MIB: u64 = 32 << 10;
 /// The root bus's lower slots are for the disks and the network.
 const FIRST_PORT_SLOT: u8 = 8;
@@ -27,27 +29,31 @@ const FIRST_PORT_SLOT: u8 = 8;
 pub struct Layout {
     pub nodes: Vec<Node>,
     pub hugepage_mib: Option<u32>,
-    /// Where the IOMMU reaches less far than the CPU, as in desktops. Memory and BARs must all be within its reach.
+    /// Set if the IOMMU has fewer address bits than the CPU, as in desktops. The guest's memory and BARs must then fit
+    /// in this many bits.
     pub max_address_bits: Option<u32>,
 }
 
+/// One of the guest's NUMA nodes.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Node {
     pub vcpus: Range<u32>,
-    /// Empty to let them run anywhere.
+    /// The host's CPUs to which the vCPUs are pinned. If it is empty, they run anywhere.
     pub host_cpus: Vec<u32>,
     pub memory_mib: u32,
-    /// Where its memory must be.
+    /// The host's NUMA node to which the memory is bound, if it is bound.
     pub host_node: Option<u32>,
-    /// Cards under one switch of the host are next to each other.
+    /// The node's devices. Cards that are under one switch of the host are next to each other.
     pub slots: Vec<Slot>,
 }
 
+/// One device that is passed through, under a root port of its own.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Slot {
-    /// Empty for a device that is no GPU: an NVSwitch, or an AMD card's audio function.
+    /// The GPU's id. It is empty for a device that is not a GPU: an NVSwitch, or an AMD card's audio function.
     pub gpu_id: String,
-    /// In sysfs, in the order of the guest's function numbers. An emulated card has none.
+    /// The PCI functions' directories in sysfs, in the order of the guest's function numbers. An emulated card has
+    /// none.
     pub functions: Vec<PathBuf>,
     pub is_mediated: bool,
     /// Cards with the same number may copy straight to each other.
@@ -63,9 +69,9 @@ pub enum FunctionResets {
     /// The card has no other kind of reset.
     #[default]
     Always,
-    /// They are off only while the VMM opens the card.
+    /// Function resets are off only while the VMM opens the card.
     OnceOpen,
-    /// One can hang the host of a Blackwell card, so not even the guest gets to start it.
+    /// A function reset of a Blackwell card can hang the host, so not even the guest may start one.
     Never,
 }
 
@@ -78,100 +84,68 @@ pub enum Port<'a> {
     Root(&'a Slot),
 }
 
-/// Bridges are numbered from 1, in their order. 0 is the root bus.
+/// A bridge in the guest's PCIe tree. Bridges are numbered from 1 in their order, and 0 is the root bus.
 pub struct Bridge<'a> {
     pub port: Port<'a>,
     pub parent: usize,
-    /// Its slot and function number on the parent's bus.
+    /// The bridge's slot on its parent's bus.
     pub slot: u8,
     pub function: u8,
 }
 
 impl Slot {
-    /// The address space that its root port reserves, if its BARs are large.
+    /// Returns the address space that the slot's root port reserves, if the slot's BARs are large.
     ///
     /// SeaBIOS 1.16.3 lays the ports' windows end to end, the largest first, without aligning them to the BARs inside.
     /// A guest cannot use a misaligned BAR. Windows whose sizes are powers of two come out aligned all the same.
     pub fn window_mib(&self) -> Option<u64> {
-        (self.bars_mib >= LARGE_BARS_MIB).then(|| self.bars_mib.next_power_of_two())
+        if self.bars_mib >= LARGE_BARS_MIB { Some(self.bars_mib.next_power_of_two()) } else { None }
     }
 }
 
 impl Layout {
     pub fn plan(cards: &[VmCard], vcpus: u32, memory_mib: u32, host: &HostMemory) -> Self {
-        let mut by_node: BTreeMap<Option<u32>, Vec<&VmCard>> = BTreeMap::new();
-        let is_numa = host.has_several_nodes();
-        cards.iter().for_each(|taken| by_node.entry(taken.card.numa_node.filter(|_| is_numa)).or_default().push(taken));
-        let count = by_node.len() as u32;
-        if count == 0 || vcpus < count || memory_mib < count * MIN_NODE_MIB {
-            by_node = [(None, cards.iter().collect())].into();
-        }
-
-        // Each node gets the least that it needs, and of the rest the share that its cards have.
-        let count = by_node.len() as u32;
-        let mut switch_numbers = 0..u8::MAX;
-        let up_to = |total: u32, least: u32, nodes: u32, cards_so_far: usize| {
-            if nodes == count {
-                total
-            } else {
-                least * nodes + (u64::from(total - least * count) * cards_so_far as u64 / cards.len() as u64) as u32
-            }
-        };
-        let mut nodes = Vec::new();
-        let mut cards_so_far = 0;
-        let mut before = (0, 0);
-        for (host_node, own) in by_node {
-            cards_so_far += own.len();
-            let index = nodes.len() as u32 + 1;
-            let whole_pages = |mib: u32| if index == count { mib } else { crate::capacity::round_down_to_pages(mib) };
-            let ends = (
-                up_to(vcpus, 1, index, cards_so_far),
-                whole_pages(up_to(memory_mib, MIN_NODE_MIB, index, cards_so_far)),
-            );
-            let host_cpus = host_node.map(|node| host.cpus(node)).filter(|cpus| cpus.len() as u32 >= ends.0 - before.0);
-            nodes.push(Node {
-                vcpus: before.0..ends.0,
-                host_cpus: host_cpus.unwrap_or_default(),
-                memory_mib: ends.1 - before.1,
-                host_node,
-                slots: slots(&own, &mut switch_numbers),
-            });
-            before = ends;
-        }
-        let iommu_bits = cards.iter().filter_map(|taken| taken.card.physical.iommu_address_bits()).min();
+        let iommu_bits = cards.iter().filter_map(|vm_card| vm_card.card.physical.iommu_address_bits()).min();
         let max_address_bits = iommu_bits.filter(|bits| cpu_address_bits().is_some_and(|cpu| *bits < cpu));
+        let nodes = plan_nodes(cards, vcpus, memory_mib, host);
         let mut layout = Self { nodes, hugepage_mib: None, max_address_bits };
         layout.place_memory(host);
         layout
     }
 
-    /// Hugepages on the cards' nodes, else hugepages anywhere, else ordinary memory on each node that has enough.
+    /// Chooses the best memory that the host can still give: hugepages on the cards' nodes, then hugepages on any node,
+    /// and then ordinary memory, which is bound to each node that has enough.
     fn place_memory(&mut self, host: &HostMemory) {
         let divides = |size: &u32| self.nodes.iter().all(|node| node.memory_mib % size == 0);
-        let sizes = || PAGE_SIZES_MIB.into_iter().filter(divides);
-        let fit_anywhere = |size: &u32| host.free_pages(None, *size) >= self.memory_mib() / size;
-        let fit_nodes =
-            |size: &u32| self.nodes.iter().all(|n| host.free_pages(n.host_node, *size) >= n.memory_mib / size);
-        let local = sizes().filter(fit_anywhere).find(fit_nodes);
-        let anywhere = sizes().find(fit_anywhere);
-        self.hugepage_mib = local.or(anywhere);
-        for node in self.nodes.iter_mut().filter(|_| local.is_none()) {
-            node.host_node =
-                node.host_node.filter(|id| anywhere.is_none() && host.available_mib(*id) >= node.memory_mib);
+        let fits_host = |size: &u32| host.free_pages(None, *size) >= self.memory_mib() / size;
+        let fits_nodes =
+            |size: &u32| self.nodes.iter().all(|node| host.free_pages(node.host_node, *size) >= node.memory_mib / size);
+        let usable_sizes: Vec<_> = PAGE_SIZES_MIB.into_iter().filter(divides).filter(fits_host).collect();
+        if let Some(size) = usable_sizes.iter().copied().find(fits_nodes) {
+            self.hugepage_mib = Some(size);
+            return;
+        }
+        self.hugepage_mib = usable_sizes.first().copied();
+        for node in &mut self.nodes {
+            let has_room = |id: u32| host.available_mib(id) >= node.memory_mib;
+            if self.hugepage_mib.is_some() || !node.host_node.is_some_and(has_room) {
+                node.host_node = None;
+            }
         }
     }
 
+    /// Lists the hugepages that the guest takes from the host.
     pub fn hugepages(&self) -> Vec<HugePages> {
-        let of =
-            |node: &Node, page_mib| HugePages { node: node.host_node, page_mib, count: node.memory_mib / page_mib };
-        self.nodes.iter().filter_map(|node| Some(of(node, self.hugepage_mib?))).collect()
+        let Some(page_mib) = self.hugepage_mib else { return Vec::new() };
+        let pages_of = |node: &Node| HugePages { node: node.host_node, page_mib, count: node.memory_mib / page_mib };
+        self.nodes.iter().map(pages_of).collect()
     }
 
     pub fn memory_mib(&self) -> u32 {
         self.nodes.iter().map(|node| node.memory_mib).sum()
     }
 
-    /// In the order of the guest's PCI addresses.
+    /// Lists the slots in the order of the guest's PCI addresses.
     pub fn slots(&self) -> impl Iterator<Item = &Slot> {
         self.nodes.iter().flat_map(|node| &node.slots)
     }
@@ -187,13 +161,17 @@ impl Layout {
     }
 
     pub fn drop_cliques(&mut self) {
-        self.nodes.iter_mut().flat_map(|node| &mut node.slots).for_each(|slot| slot.clique = None);
+        for slot in self.nodes.iter_mut().flat_map(|node| &mut node.slots) {
+            slot.clique = None;
+        }
     }
 
-    /// Takes ordinary memory from any node. It is for a scrub VM, since the hugepages are the tenants'.
+    /// Takes ordinary memory from any node. A scrub VM does this, since the hugepages are for tenants.
     pub fn disable_hugepages(&mut self) {
         self.hugepage_mib = None;
-        self.nodes.iter_mut().for_each(|node| node.host_node = None);
+        for node in &mut self.nodes {
+            node.host_node = None;
+        }
     }
 
     pub fn has_real_cards(&self) -> bool {
@@ -215,10 +193,13 @@ impl Layout {
         (for_cards + SPARE_MMIO_WINDOW_MIB).next_multiple_of(1024)
     }
 
-    /// The bridges of a machine with real cards.
+    /// Lists the guest's bridges. A guest without real cards has none.
     pub fn pcie_tree(&self) -> Vec<Bridge<'_>> {
         let mut bridges: Vec<Bridge> = Vec::new();
-        for (index, node) in self.nodes.iter().enumerate().filter(|_| self.has_real_cards()) {
+        if !self.has_real_cards() {
+            return bridges;
+        }
+        for (index, node) in self.nodes.iter().enumerate() {
             let mut parent = 0;
             let mut first_slot = FIRST_PORT_SLOT;
             if self.nodes.len() > 1 {
@@ -241,28 +222,86 @@ impl Layout {
     }
 }
 
-/// The slots for the cards of one NUMA node, and then for the devices that go with them.
-fn slots(cards: &[&VmCard], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
+/// Groups the cards by the host's NUMA node. There is only one group if the VM is too small to have a node for each.
+fn group_by_node<'a>(
+    cards: &'a [VmCard],
+    vcpus: u32,
+    memory_mib: u32,
+    host: &HostMemory,
+) -> BTreeMap<Option<u32>, Vec<&'a VmCard>> {
+    let is_numa = host.has_several_nodes();
+    let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for vm_card in cards {
+        let node = if is_numa { vm_card.card.numa_node } else { None };
+        by_node.entry(node).or_default().push(vm_card);
+    }
+    let count = by_node.len() as u32;
+    if count == 0 || vcpus < count || memory_mib < count * MIN_NODE_MIB {
+        return BTreeMap::from([(None, cards.iter().collect())]);
+    }
+    by_node
+}
+
+/// Divides the vCPUs and the memory among the guest's nodes. Each node gets a minimum, and a share of the rest in
+/// proportion to its cards.
+fn plan_nodes(cards: &[VmCard], vcpus: u32, memory_mib: u32, host: &HostMemory) -> Vec<Node> {
+    let by_node = group_by_node(cards, vcpus, memory_mib, host);
+    let node_count = by_node.len() as u32;
+    let mut switch_numbers = 0..u8::MAX;
+    let mut nodes = Vec::new();
+    let mut cards_so_far = 0;
+    let mut vcpus_start = 0;
+    let mut memory_start_mib = 0;
+    for (nodes_so_far, (host_node, node_cards)) in (1..).zip(by_node) {
+        cards_so_far += node_cards.len() as u64;
+        // The part of `total` that this node and the nodes before it get together.
+        let share_so_far = |total: u32, minimum: u32| {
+            let rest = u64::from(total - minimum * node_count);
+            minimum * nodes_so_far + (rest * cards_so_far / cards.len() as u64) as u32
+        };
+        let is_last = nodes_so_far == node_count;
+        let vcpus_end = if is_last { vcpus } else { share_so_far(vcpus, 1) };
+        let memory_end_mib =
+            if is_last { memory_mib } else { round_down_to_pages(share_so_far(memory_mib, MIN_NODE_MIB)) };
+        // Pin the vCPUs only if the host's node has a CPU for each of them.
+        let host_cpus =
+            host_node.map(|node| host.cpus(node)).filter(|cpus| cpus.len() as u32 >= vcpus_end - vcpus_start);
+        nodes.push(Node {
+            vcpus: vcpus_start..vcpus_end,
+            host_cpus: host_cpus.unwrap_or_default(),
+            memory_mib: memory_end_mib - memory_start_mib,
+            host_node,
+            slots: plan_slots(&node_cards, &mut switch_numbers),
+        });
+        vcpus_start = vcpus_end;
+        memory_start_mib = memory_end_mib;
+    }
+    nodes
+}
+
+/// Plans the slots of one NUMA node: first the cards, and then the devices that go with them.
+fn plan_slots(cards: &[&VmCard], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
     let mut by_switch: BTreeMap<&String, Vec<&VmCard>> = BTreeMap::new();
-    for taken in cards {
-        by_switch.entry(taken.card.switch.as_ref().unwrap_or(&taken.card.address)).or_default().push(taken);
+    for vm_card in cards {
+        by_switch.entry(vm_card.card.switch.as_ref().unwrap_or(&vm_card.card.address)).or_default().push(vm_card);
     }
     let mut gpus = Vec::new();
     let mut companions = Vec::new();
     for members in by_switch.into_values() {
         let switch = if members.len() > 1 { switch_numbers.next() } else { None };
-        let clique = switch.filter(|_| members.iter().all(|taken| taken.card.has_peer_to_peer()));
-        for taken in members {
-            let card = &taken.card;
-            let mut gpu = Slot { clique, ..slot_of(taken) };
+        let has_peer_to_peer = members.iter().all(|vm_card| vm_card.card.has_peer_to_peer());
+        let clique = if has_peer_to_peer { switch } else { None };
+        for vm_card in members {
+            let card = &vm_card.card;
+            let mut gpu = Slot { clique, ..slot_for_card(vm_card) };
             gpu.for_guest.switch = switch;
-            let mut apart: Vec<_> = card.nvswitches.iter().map(|address| card.device_dir(address)).collect();
+            let mut separate_devices: Vec<_> = card.nvswitches.iter().map(|address| card.device_dir(address)).collect();
             // QEMU offers the atomic operations that ROCm needs only to a device with a single function.
             if card.physical.id.starts_with(AMD) && gpu.functions.len() > 1 {
-                apart.extend(gpu.functions.split_off(1));
+                separate_devices.extend(gpu.functions.split_off(1));
             }
             let function_resets = gpu.function_resets;
-            companions.extend(apart.into_iter().map(|device| Slot {
+            companions.extend(separate_devices.into_iter().map(|device| Slot {
                 functions: vec![device],
                 function_resets,
                 ..Slot::default()
@@ -273,11 +312,13 @@ fn slots(cards: &[&VmCard], switch_numbers: &mut Range<u8>) -> Vec<Slot> {
     [gpus, companions].concat()
 }
 
-fn slot_of(VmCard { id, card, has_bus_reset }: &VmCard) -> Slot {
-    let function_resets = match has_bus_reset {
-        false => FunctionResets::Always,
-        true if card.model.generation == "Blackwell" => FunctionResets::Never,
-        true => FunctionResets::OnceOpen,
+fn slot_for_card(VmCard { id, card, has_bus_reset }: &VmCard) -> Slot {
+    let function_resets = if !has_bus_reset {
+        FunctionResets::Always
+    } else if card.model.generation == "Blackwell" {
+        FunctionResets::Never
+    } else {
+        FunctionResets::OnceOpen
     };
     Slot {
         gpu_id: id.clone(),
@@ -287,7 +328,7 @@ fn slot_of(VmCard { id, card, has_bus_reset }: &VmCard) -> Slot {
         bars_mib: card.bars_mib,
         function_resets,
         for_guest: gpucloud_agent::Card {
-            link_speed: value(&card.physical.dir, "max_link_speed").unwrap_or_default(),
+            link_speed: read_value(&card.physical.dir, "max_link_speed").unwrap_or_default(),
             link_width: card.physical.link_widths().map(|(now, _)| now),
             ..Default::default()
         },

@@ -1,4 +1,7 @@
-//! Virtual machine monitors. The daemon describes a [`VmConfig`], and that VM's keeper drives one of these with it.
+//! The virtual machine monitors, behind one trait.
+//!
+//! The daemon describes a VM as a [`VmConfig`]. The VM's keeper builds a [`Sandbox`] from that, and drives a back end
+//! through [`Vmm`].
 
 pub mod cgroup;
 mod choice;
@@ -28,27 +31,29 @@ use crate::data_dir::VOLUMES_DIR;
 use crate::net::{Nic, Tap};
 use crate::records::PinnedImage;
 
+/// The handover disk, in the VM's directory.
 pub const HANDOVER_DISK: &str = "handover.img";
 pub const UEFI_FIRMWARE: &str = "/usr/share/ovmf/OVMF.fd";
-/// In its stage.
+/// The VMM's socket for the guest's serial port.
 pub const SERIAL_SOCKET: &str = "serial.sock";
+/// The VMM's socket for the guest's agent.
 const CHANNEL_SOCKET: &str = "channel.sock";
 
 /// Under emulation the crypto self-tests and the serial port are slow, so systemd reports only once a boot stalls.
 /// `pci=realloc` lets the guest move a large BAR that the firmware has misplaced.
 const KERNEL_COMMAND_LINE: &str =
     "console=ttyS0 loglevel=6 cryptomgr.notests net.ifnames=0 systemd.show_status=auto pci=realloc";
-/// On the root bus, above the ports of the cards.
+/// The root bus's slot for the guest's second interface. It is above the cards' ports.
 const LAN_SLOT: u8 = 0x1d;
-/// Likewise, for the bridge that volumes are plugged into.
+/// The root bus's slot for the bridge that volumes are plugged into.
 const VOLUME_BRIDGE_SLOT: u8 = 0x1e;
 const UNPLUG_POLL: Duration = Duration::from_millis(100);
-/// The disks that share one limit.
+/// The name of the throttling group, in which all of a VM's disks share one limit.
 const DISK_GROUP: &str = "disks";
-/// The VMM itself, with a software emulator's translation cache.
+/// The memory that the VMM itself needs, including a software emulator's translation cache.
 const OVERHEAD_MIB: u64 = 768;
 
-/// For all of a VM's disks together. 0 is no limit.
+/// The limits for all of a VM's disks together. 0 means no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskLimits {
     pub bytes_per_s: u64,
@@ -67,7 +72,7 @@ impl Share {
         Sandbox::socket(&format!("share{index}.sock"))
     }
 
-    /// On the root bus.
+    /// Returns the share's address on the guest's root bus.
     fn slot_and_function(index: usize) -> (u8, usize) {
         (5 + (index / 8) as u8, index % 8)
     }
@@ -76,7 +81,7 @@ impl Share {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TenantShare {
     pub id: String,
-    /// As the helper that serves it takes it.
+    /// The share's order, encoded as an argument for the share helper.
     pub order: String,
 }
 
@@ -88,19 +93,21 @@ pub struct VolumeRequest {
     pub size_mib: Option<u32>,
 }
 
+/// A volume in a running VM.
 pub struct Volume {
     pub id: String,
-    /// On the volumes' bridge.
+    /// The volume's slot on the volumes' bridge.
     pub slot: u8,
 }
 
 impl Volume {
-    /// From the VMM's working directory.
+    /// Returns the path of the volume's disk, from the VMM's working directory.
     fn path(&self) -> String {
         format!("{VOLUMES_DIR}/{}", self.id)
     }
 }
 
+/// Everything that a keeper needs to start a VM. The daemon writes it to the VM's directory as JSON.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VmConfig {
     pub id: String,
@@ -109,10 +116,12 @@ pub struct VmConfig {
     pub accel: Accel,
     /// The VMM's own user and group id, where the host can give it one.
     pub user: Option<u32>,
+    /// The VM gets a cgroup of its own.
     pub has_limits: bool,
     /// The guest may run VMs of its own.
     pub allows_nesting: bool,
-    /// QEMU resets the cards whenever the machine starts. A scrub VM starts once, on cards that have just been reset.
+    /// QEMU resets the cards whenever the guest starts. A scrub VM skips that, because it starts only once, on cards
+    /// that have just been reset.
     pub may_reset_cards: bool,
     pub vcpus: u32,
     pub disk_mib: u32,
@@ -123,7 +132,7 @@ pub struct VmConfig {
     pub address: Ipv4Addr,
     pub shares: Vec<Share>,
     pub tenant_shares: Vec<TenantShare>,
-    /// Those that it boots with.
+    /// The volumes that are attached before the guest boots.
     pub volumes: Vec<VolumeRequest>,
 }
 
@@ -132,23 +141,23 @@ impl VmConfig {
         if let Nic::Taps { taps, .. } = &self.nic { taps } else { &[] }
     }
 
-    /// Page tables, the CPU's and the IOMMU's, grow with the guest.
+    /// Returns the VM's memory limit. It allows for the CPU's and the IOMMU's page tables, which grow with the guest.
     pub fn memory_limit_mib(&self) -> u64 {
         let guest_mib = u64::from(self.layout.memory_mib());
         guest_mib + guest_mib / 32 + self.layout.bars_mib() / 256 + OVERHEAD_MIB
     }
 
-    /// In CPUs: its vCPUs, and one for its devices.
+    /// Returns the VM's CPU limit: one CPU for each vCPU, and one for its devices.
     pub fn cpu_limit(&self) -> u32 {
         self.vcpus + 1
     }
 
-    /// In the order of their sockets.
+    /// Lists the tags by which the guest mounts its shares, in the order of their sockets.
     fn share_tags(&self) -> impl Iterator<Item = &String> {
         self.shares.iter().map(|share| &share.name).chain(self.tenant_shares.iter().map(|share| &share.id))
     }
 
-    /// virtiofsd maps the guest's memory.
+    /// Whether the guest's memory must be shared memory, which is so if a virtiofsd has to map it.
     fn shares_memory(&self) -> bool {
         self.share_tags().next().is_some()
     }
@@ -161,21 +170,25 @@ pub trait Vmm {
     async fn boot(&self) -> Result<()>;
     async fn connect_agent(&self) -> io::Result<UnixStream>;
     async fn press_power_button(&self) -> Result<()>;
-    /// It works before the boot too.
+    /// Attaches a volume. It also works before the guest has booted.
     async fn plug(&self, volume: &Volume) -> Result<()>;
-    /// Returns once the guest has let go of it. It may be dropped, and called again.
+    /// Detaches a volume, and returns once the guest has released it. The call may be cancelled and repeated.
     async fn unplug(&self, volume: &Volume) -> Result<()>;
     async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()>;
-    /// Called every few seconds. The guest is paused while the host's disk is full, and goes on once it is not.
+    /// The keeper calls this every few seconds. It keeps the guest paused while the host's disk is full, and resumes
+    /// the guest afterwards.
     async fn check_guest(&self) -> Result<()>;
     fn kill(&self);
     /// Returns once the VMM has gone. Fails unless it ended cleanly.
-    async fn exit(&self) -> Result<()>;
+    async fn wait_for_exit(&self) -> Result<()>;
 }
 
 pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Box<dyn Vmm + 'a>> {
-    for tap in config.taps().iter().filter(|_| config.kind != VmmKind::Libvirt) {
-        crate::net::tap::create(tap, config.user).await?;
+    // libvirt creates its own taps.
+    if config.kind != VmmKind::Libvirt {
+        for tap in config.taps() {
+            crate::net::tap::create(tap, config.user).await?;
+        }
     }
     Ok(match config.kind {
         VmmKind::Qemu => Box::new(qemu::Qemu::spawn(config, sandbox)?),
@@ -187,7 +200,7 @@ pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Bo
     })
 }
 
-/// Removes what does not end with a keeper. It may be called again.
+/// Removes whatever a VMM leaves behind after its keeper has ended. It is safe to call this again.
 pub fn clean_up(kind: VmmKind, vm_id: &str) -> Result<()> {
     if kind == VmmKind::Libvirt {
         #[cfg(feature = "libvirt")]

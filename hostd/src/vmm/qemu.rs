@@ -1,4 +1,4 @@
-//! The QEMU back end.
+//! The QEMU back end: builds QEMU's command line from the VM's configuration, and then drives QEMU over QMP.
 
 use std::cell::Cell;
 use std::fs;
@@ -18,19 +18,30 @@ use super::*;
 use crate::data_dir::{CONSOLE_LOG, DISK, SSH_PORT, image_part_path};
 use crate::{bounded_log, sysfs};
 
+/// Command-line options, each with its value.
 type Options = Vec<(&'static str, String)>;
 
 pub struct Qemu<'a> {
     config: &'a VmConfig,
     sandbox: &'a Sandbox,
     child: Child,
-    /// An offset in the console log.
+    /// The length of the console log when this keeper last reset the guest.
     last_reset_at: Cell<u64>,
 }
 
 impl<'a> Qemu<'a> {
     pub fn spawn(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Self> {
-        let options = [basics(config), boot(&config.image), memory(config), cards(config)].concat();
+        let options = [
+            machine_options(config),
+            channel_options(),
+            disk_options(config),
+            network_options(config),
+            share_options(config),
+            boot_options(&config.image),
+            memory_options(config),
+            card_options(config),
+        ]
+        .concat();
         let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
         let arguments = ["-nodefaults", "-no-user-config", "-S"].map(String::from).into_iter().chain(options);
         Ok(Self {
@@ -41,37 +52,46 @@ impl<'a> Qemu<'a> {
         })
     }
 
-    /// By the threads' names: the ids that QEMU gives are those of its own process namespace.
+    /// Pins each vCPU's thread to the host CPUs of its NUMA node.
+    ///
+    /// The threads are found by name, because the ids that QEMU reports are those of its own PID namespace.
     fn pin_vcpus(&self) -> Result<()> {
         let tasks = PathBuf::from(format!("/proc/{}/task", self.child.pid.as_raw_nonzero()));
-        for task in sysfs::names(&tasks) {
-            let name = sysfs::value(&tasks.join(&task), "comm").unwrap_or_default();
+        for task in sysfs::list_dir(&tasks) {
+            let name = sysfs::read_value(&tasks.join(&task), "comm").unwrap_or_default();
             let vcpu = name.strip_prefix("CPU ").and_then(|rest| rest.split('/').next()?.parse().ok());
             let node = self.config.layout.nodes.iter().find(|node| vcpu.is_some_and(|vcpu| node.vcpus.contains(&vcpu)));
             if let Some(node) = node.filter(|node| !node.host_cpus.is_empty()) {
                 let mut cpus = CpuSet::new();
-                node.host_cpus.iter().for_each(|cpu| cpus.set(*cpu as usize));
-                sched_setaffinity(Pid::from_raw(task.parse()?), &cpus).context("cannot pin its vCPUs")?;
+                for cpu in &node.host_cpus {
+                    cpus.set(*cpu as usize);
+                }
+                sched_setaffinity(Pid::from_raw(task.parse()?), &cpus).context("cannot pin the VM's vCPUs")?;
             }
         }
         Ok(())
     }
 
-    /// In software emulation, one CPU can go on running code that another has changed. Linux patches itself as it
-    /// boots, and now and then dies of that. One thread for all CPUs would avoid it, at half the speed.
+    /// Whether the guest's kernel has panicked because of a flaw in software emulation, which a reset cures.
+    ///
+    /// Under emulation, one CPU can go on running code that another CPU has changed. Linux patches itself as it boots,
+    /// and now and then dies of that. One thread for all CPUs would avoid the flaw, at half the speed.
     fn has_hit_emulation_panic(&self) -> io::Result<bool> {
         let (bytes, end) = bounded_log::read_from(Path::new(CONSOLE_LOG), self.last_reset_at.get(), 64 << 10)?;
         let text = String::from_utf8_lossy(&bytes);
         let is_dead = text.trim_end().lines().last().is_some_and(|last| last.contains("end Kernel panic"));
-        let has_tripped = is_dead && text.contains("int3: 0000");
-        if has_tripped {
+        let is_emulation_panic = is_dead && text.contains("int3: 0000");
+        if is_emulation_panic {
             self.last_reset_at.set(end);
         }
-        Ok(has_tripped)
+        Ok(is_emulation_panic)
     }
 
-    /// QEMU picked the port, so that no other program could take it first. Only its human monitor tells which.
-    async fn note_ssh_port(&self) -> Result<()> {
+    /// Writes down the loopback port that leads to the guest's SSH server.
+    ///
+    /// QEMU picks the port, so that no other program can take it first. Only QEMU's human monitor tells which port it
+    /// is.
+    async fn save_ssh_port(&self) -> Result<()> {
         let table =
             qmp::execute(self.sandbox, "human-monitor-command", json!({"command-line": "info usernet"})).await?;
         let row = table.as_str().and_then(|table| table.lines().find(|row| row.contains("HOST_FORWARD")));
@@ -81,25 +101,66 @@ impl<'a> Qemu<'a> {
     }
 }
 
-/// No option holds a user's free text or a path of the operator's, so nothing needs QEMU's escaping.
-fn basics(config: &VmConfig) -> Options {
-    let (accel, cpu) = match config.accel {
-        // The host's address width leaves room for large BARs. A limit of 0 is none.
-        Accel::Kvm => (
-            "kvm",
-            format!("host,host-phys-bits=on,host-phys-bits-limit={}", config.layout.max_address_bits.unwrap_or(0)),
-        ),
-        // The default translation cache grows to 1 GiB.
+// No option holds a user's free text or an operator's path, so no value needs QEMU's escaping.
+
+fn machine_options(config: &VmConfig) -> Options {
+    let (accel, mut cpu) = match config.accel {
+        // The host's address width leaves room for large BARs. A limit of 0 means no limit.
+        Accel::Kvm => {
+            let limit = config.layout.max_address_bits.unwrap_or(0);
+            ("kvm", format!("host,host-phys-bits=on,host-phys-bits-limit={limit}"))
+        }
+        // The default translation cache would grow to 1 GiB.
         Accel::Tcg => ("tcg,tb-size=256", "max".to_owned()),
     };
-    let cpu = if config.allows_nesting { cpu } else { format!("{cpu},vmx=off,svm=off") };
-    let tap = |id, Tap { name, .. }: &Tap| format!("tap,id={id},ifname={name},script=no,downscript=no");
+    if !config.allows_nesting {
+        cpu += ",vmx=off,svm=off";
+    }
+    // Linux assumes that the cores of one socket are on one NUMA node.
+    let sockets = if config.layout.nodes.len() > 1 { config.vcpus } else { 1 };
+    vec![
+        ("-name", format!("{},debug-threads=on", config.id)),
+        ("-machine", "q35,smm=off,sata=off,smbus=off,vmport=off".into()),
+        ("-accel", accel.into()),
+        ("-cpu", cpu),
+        ("-smp", format!("{},sockets={sockets}", config.vcpus)),
+        ("-display", "none".into()),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny".into()),
+    ]
+}
+
+/// The sockets for QMP, the serial console and the agent.
+fn channel_options() -> Options {
+    let listen = |id, socket| format!("socket,id={id},path={},server=on,wait=off", Sandbox::socket(socket));
+    vec![
+        ("-qmp", format!("unix:{},server=on,wait=off", Sandbox::socket(qmp::SOCKET))),
+        ("-chardev", listen("console", SERIAL_SOCKET)),
+        ("-serial", "chardev:console".into()),
+        ("-chardev", listen("agent", CHANNEL_SOCKET)),
+        ("-device", "virtio-serial-pci,max_ports=2".into()),
+        ("-device", format!("virtserialport,chardev=agent,name={PORT_NAME}")),
+    ]
+}
+
+/// The root disk, the handover disk, and the bridge that volumes are plugged into.
+fn disk_options(config: &VmConfig) -> Options {
     let throttling = match config.disk_limits {
         DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
         DiskLimits { bytes_per_s, operations_per_s } => format!(
             ",throttling.group={DISK_GROUP},throttling.bps-total={bytes_per_s},throttling.iops-total={operations_per_s}"
         ),
     };
+    vec![
+        ("-drive", format!("id=root,if=none,file={DISK},format=qcow2,discard=unmap,werror=enospc{throttling}")),
+        ("-device", "virtio-blk-pci,drive=root,bootindex=1".into()),
+        ("-drive", format!("id=handover,if=none,file={HANDOVER_DISK},format=raw,readonly=on")),
+        ("-device", "virtio-blk-pci,drive=handover".into()),
+        ("-device", format!("pci-bridge,id={VOLUMES_DIR},chassis_nr=1,addr={VOLUME_BRIDGE_SLOT:x}")),
+    ]
+}
+
+fn network_options(config: &VmConfig) -> Options {
+    let tap = |id, Tap { name, .. }: &Tap| format!("tap,id={id},ifname={name},script=no,downscript=no");
     let netdev = match &config.nic {
         Nic::Taps { taps, .. } => tap("net", &taps[0]),
         Nic::User { egress } => format!(
@@ -109,28 +170,7 @@ fn basics(config: &VmConfig) -> Options {
             config.address
         ),
     };
-    let listen = |id, socket| format!("socket,id={id},path={},server=on,wait=off", Sandbox::socket(socket));
-    // Linux takes the cores of one socket to be of one node.
-    let sockets = if config.layout.nodes.len() > 1 { config.vcpus } else { 1 };
     let mut options = vec![
-        ("-name", format!("{},debug-threads=on", config.id)),
-        ("-machine", "q35,smm=off,sata=off,smbus=off,vmport=off".into()),
-        ("-accel", accel.into()),
-        ("-cpu", cpu),
-        ("-smp", format!("{},sockets={sockets}", config.vcpus)),
-        ("-display", "none".into()),
-        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny".into()),
-        ("-qmp", format!("unix:{},server=on,wait=off", Sandbox::socket(qmp::SOCKET))),
-        ("-chardev", listen("console", SERIAL_SOCKET)),
-        ("-serial", "chardev:console".into()),
-        ("-chardev", listen("agent", CHANNEL_SOCKET)),
-        ("-device", "virtio-serial-pci,max_ports=2".into()),
-        ("-device", format!("virtserialport,chardev=agent,name={PORT_NAME}")),
-        ("-drive", format!("id=root,if=none,file={DISK},format=qcow2,discard=unmap,werror=enospc{throttling}")),
-        ("-device", "virtio-blk-pci,drive=root,bootindex=1".into()),
-        ("-drive", format!("id=handover,if=none,file={HANDOVER_DISK},format=raw,readonly=on")),
-        ("-device", "virtio-blk-pci,drive=handover".into()),
-        ("-device", format!("pci-bridge,id={VOLUMES_DIR},chassis_nr=1,addr={VOLUME_BRIDGE_SLOT:x}")),
         ("-netdev", netdev),
         ("-device", format!("virtio-net-pci,netdev=net,mac={},romfile=", crate::net::mac_of(config.address))),
     ];
@@ -138,6 +178,11 @@ fn basics(config: &VmConfig) -> Options {
         options.push(("-netdev", tap("lan", lan)));
         options.push(("-device", format!("virtio-net-pci,netdev=lan,mac={},romfile=,addr={LAN_SLOT:x}", lan.mac)));
     }
+    options
+}
+
+fn share_options(config: &VmConfig) -> Options {
+    let mut options = Vec::new();
     for (index, tag) in config.share_tags().enumerate() {
         let (slot, function) = Share::slot_and_function(index);
         options.push(("-chardev", format!("socket,id=share{index},path={}", Share::socket(index))));
@@ -149,8 +194,8 @@ fn basics(config: &VmConfig) -> Options {
     options
 }
 
-fn boot(image: &PinnedImage) -> Options {
-    // Some images' GRUB fails without a screen. This one is not on the PCI bus, where it would pass for a GPU.
+fn boot_options(image: &PinnedImage) -> Options {
+    // Some images' GRUB fails without a screen. This screen is not on the PCI bus, where it would pass for a GPU.
     let screen = ("-device", "ramfb".to_owned());
     match image.firmware() {
         Firmware::Bios => vec![screen],
@@ -163,7 +208,7 @@ fn boot(image: &PinnedImage) -> Options {
     }
 }
 
-fn memory(config: &VmConfig) -> Options {
+fn memory_options(config: &VmConfig) -> Options {
     let layout = &config.layout;
     let mut options = vec![("-m", layout.memory_mib().to_string())];
     for (index, node) in layout.nodes.iter().enumerate() {
@@ -184,14 +229,15 @@ fn memory(config: &VmConfig) -> Options {
     options
 }
 
-fn cards(config: &VmConfig) -> Options {
+fn card_options(config: &VmConfig) -> Options {
     let layout = &config.layout;
     if !layout.has_real_cards() {
         return layout.slots().map(|_| ("-device", "bochs-display,romfile=".to_owned())).collect();
     }
     let mut options = vec![
         ("-global", format!("q35-pcihost.pci-hole64-size={}M", layout.mmio_window_mib())),
-        // Volumes are plugged through ACPI. SeaBIOS would put this controller's BAR before the cards', and misalign them.
+        // Volumes are plugged in through ACPI, so the bridge needs no hot-plug controller. SeaBIOS would put that
+        // controller's BAR before the cards' BARs, and misalign them.
         ("-global", "pci-bridge.shpc=off".to_owned()),
     ];
     if config.image.firmware() == Firmware::Uefi {
@@ -207,21 +253,28 @@ fn cards(config: &VmConfig) -> Options {
             Port::Root(slot) => {
                 let window = slot.window_mib().map(|mib| format!(",pref64-reserve={mib}M")).unwrap_or_default();
                 options.push(("-device", format!("pcie-root-port,chassis={number},multifunction=on,{place}{window}")));
-                options.extend(functions(slot, &bus(number)));
+                options.extend(vfio_options(slot, &bus(number)));
             }
         }
     }
     options
 }
 
-fn functions(slot: &Slot, bus: &str) -> Options {
+/// Passes each PCI function of the slot through, on `bus`.
+fn vfio_options(slot: &Slot, bus: &str) -> Options {
     let multifunction = if slot.functions.len() > 1 { "on" } else { "off" };
-    let function = |(number, path): (usize, &PathBuf)| {
-        let clique = slot.clique.filter(|_| number == 0).map(|clique| format!(",x-nv-gpudirect-clique={clique}"));
+    let mut options = Vec::new();
+    for (number, path) in slot.functions.iter().enumerate() {
         let place = format!("bus={bus},addr=0.{number},multifunction={multifunction}");
-        ("-device", format!("vfio-pci,sysfsdev={},{place},rombar=0{}", path.display(), clique.unwrap_or_default()))
-    };
-    slot.functions.iter().enumerate().map(function).collect()
+        let mut device = format!("vfio-pci,sysfsdev={},{place},rombar=0", path.display());
+        if number == 0
+            && let Some(clique) = slot.clique
+        {
+            device += &format!(",x-nv-gpudirect-clique={clique}");
+        }
+        options.push(("-device", device));
+    }
+    options
 }
 
 #[tonic::async_trait(?Send)]
@@ -229,7 +282,7 @@ impl Vmm for Qemu<'_> {
     async fn create(&self) -> Result<()> {
         qmp::execute(self.sandbox, "query-status", json!({})).await?;
         if matches!(self.config.nic, Nic::User { .. }) {
-            self.note_ssh_port().await?;
+            self.save_ssh_port().await?;
         }
         self.pin_vcpus()
     }
@@ -275,13 +328,14 @@ impl Vmm for Qemu<'_> {
     }
 
     async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
-        // It fails if an earlier request is pending or done. The node stays in use for as long as the device is there.
+        // This call fails if an earlier request is pending or done. The block node can be deleted only once the device
+        // has gone, so its absence shows that the unplug is over.
         qmp::execute(self.sandbox, "device_del", json!({"id": id})).await.ok();
-        let is_ours = |node: &serde_json::Value| node["node-name"] == **id;
+        let is_this_volume = |node: &serde_json::Value| node["node-name"] == **id;
         loop {
             qmp::execute(self.sandbox, "blockdev-del", json!({"node-name": id})).await.ok();
             let nodes = qmp::execute(self.sandbox, "query-named-block-nodes", json!({"flat": true})).await?;
-            if !nodes.as_array().context("QEMU lists no disks")?.iter().any(is_ours) {
+            if !nodes.as_array().context("QEMU lists no disks")?.iter().any(is_this_volume) {
                 return Ok(());
             }
             tokio::time::sleep(UNPLUG_POLL).await;
@@ -296,6 +350,7 @@ impl Vmm for Qemu<'_> {
         if self.config.accel == Accel::Tcg && self.has_hit_emulation_panic()? {
             qmp::execute(self.sandbox, "system_reset", json!({})).await?;
         }
+        // QEMU pauses the guest when the host's disk is full. Resuming it retries the write.
         if qmp::execute(self.sandbox, "query-status", json!({})).await?["status"] == "io-error" {
             self.boot().await
         } else {
@@ -307,7 +362,7 @@ impl Vmm for Qemu<'_> {
         self.child.kill();
     }
 
-    async fn exit(&self) -> Result<()> {
-        self.child.exit().await
+    async fn wait_for_exit(&self) -> Result<()> {
+        self.child.wait_for_exit().await
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps a VM's start from resetting its cards more often than it must.
+//! Keeps a VM's start from resetting its cards more often than necessary. `gpu::function_resets` explains why.
 
 use anyhow::Result;
 use seccompiler::{
@@ -9,12 +9,15 @@ use super::layout::{FunctionResets, Layout};
 use crate::gpu::function_resets::{ResetsDisabled, turn_off};
 use crate::gpu::worker::vfio::{DEVICE_PCI_HOT_RESET, DEVICE_RESET};
 
-/// Call it before the VMM starts, and drop the result once the VMM has opened the cards.
+/// Turns the cards' function resets off. Call it before the VMM starts, and drop the result once the VMM has opened the
+/// cards.
 pub fn suspend_function_resets(layout: &Layout) -> ResetsDisabled {
     let functions = |when: FunctionResets| {
         layout.slots().filter(move |slot| slot.function_resets == when).flat_map(|slot| &slot.functions)
     };
-    functions(FunctionResets::Never).for_each(|function| turn_off(function));
+    for function in functions(FunctionResets::Never) {
+        turn_off(function);
+    }
     ResetsDisabled::of(functions(FunctionResets::OnceOpen))
 }
 

@@ -1,7 +1,10 @@
-//! The files that a VMM may open, laid out as in the host's directory so that a disk finds its base:
-//! `images/DIGEST`, and `vms/vm/` with the disk, the handover archive, `volumes/` and `run/` for its sockets.
+//! A VMM's sandbox: the only files that the VMM may open.
 //!
-//! With a user of its own, that is a small tmpfs with those files mounted into it. Without, it is the real directory.
+//! The sandbox has the layout of the data directory, so that a disk finds its base image. It holds `images/DIGEST`, and
+//! `vms/vm/` with the root disk, the handover disk, `volumes/`, and `run/` for the VMM's sockets.
+//!
+//! If the VMM has a user of its own, the sandbox is a small tmpfs with those files mounted into it. Otherwise the VMM
+//! runs in the VM's real directory.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -22,19 +25,19 @@ use crate::data_dir::{DISK, VOLUMES_DIR, image_part_path};
 
 pub const HOME: &str = "vms/vm";
 const SOCKETS: &str = "run";
-/// libvirt starts the VMM, so it must see the stage.
+/// libvirt starts its VMMs itself, so their sandboxes must be visible outside the keeper's mount namespace.
 const LIBVIRT_SANDBOXES: &str = "/run/gpucloud/stages";
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Sandbox {
-    /// `None` without a user of its own.
+    /// The root of the tmpfs. It is `None` if the VMM has no user of its own.
     pub root: Option<PathBuf>,
     /// The VMM's working directory.
     pub home: PathBuf,
 }
 
 impl Sandbox {
-    /// The keeper must not have started a thread yet.
+    /// Builds the sandbox. The keeper must not have started a thread yet, because this changes its mount namespace.
     pub fn build(config: &VmConfig) -> Result<Self> {
         create_volumes_dir()?;
         let Some(user) = config.user else {
@@ -56,30 +59,35 @@ impl Sandbox {
         rustix::process::umask(Mode::from_raw_mode(0o022));
         let home = root.join(HOME);
         fs::create_dir_all(home.join(SOCKETS))?;
-        for own in [&root, &home.join(SOCKETS), Path::new(DISK), Path::new(HANDOVER_DISK)] {
-            chown(own, Some(user), Some(user))?;
-            fs::set_permissions(own, Permissions::from_mode(if own.is_dir() { 0o700 } else { 0o600 }))?;
+        for path in [&root, &home.join(SOCKETS), Path::new(DISK), Path::new(HANDOVER_DISK)] {
+            chown(path, Some(user), Some(user))?;
+            fs::set_permissions(path, Permissions::from_mode(if path.is_dir() { 0o700 } else { 0o600 }))?;
         }
-        [DISK, VOLUMES_DIR].iter().try_for_each(|name| bind(Path::new(name), &home.join(name), true))?;
+        for name in [DISK, VOLUMES_DIR] {
+            bind(Path::new(name), &home.join(name), true)?;
+        }
         for name in config.image.parts().map(image_part_path).chain([HANDOVER_DISK.to_owned()]) {
             bind(Path::new(&name), &home.join(&name), false)?;
         }
         Ok(Self { root: Some(root), home })
     }
 
-    /// Removes a stage that is outside its keeper's own mount namespace.
+    /// Removes a libvirt VM's sandbox, which does not vanish with the keeper's mount namespace.
     pub fn remove_shared(vm_id: &str) -> io::Result<()> {
         let root = Path::new(LIBVIRT_SANDBOXES).join(vm_id);
         while mount::unmount(&root, UnmountFlags::DETACH).is_ok() {}
         if_present(fs::remove_dir(root)).map(drop)
     }
 
-    /// As the VMM names one of its sockets.
+    /// Returns the path by which the VMM knows one of its sockets.
     pub fn socket(name: &str) -> String {
         format!("{SOCKETS}/{name}")
     }
 
-    /// The VMM owns that directory, so a link there is refused: it could lead the keeper to any socket of the host.
+    /// Connects to one of the VMM's sockets.
+    ///
+    /// The VMM owns the sockets' directory, so a symbolic link there is refused: it could lead the keeper to any socket
+    /// of the host.
     pub async fn connect(&self, name: &str) -> io::Result<UnixStream> {
         let open = |directory: &File, name: &str| {
             rustix::fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
@@ -111,7 +119,7 @@ fn create_volumes_dir() -> io::Result<()> {
     fs::set_permissions(VOLUMES_DIR, Permissions::from_mode(0o755))
 }
 
-/// Gives the calling thread mounts of its own, which still follow the host's.
+/// Gives the calling thread a mount namespace of its own, which still receives the host's new mounts.
 pub fn unshare_mounts() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsafe, and this flag does not.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
@@ -135,7 +143,7 @@ pub fn bind(source: &Path, target: &Path, writable: bool) -> Result<()> {
     attempt().with_context(|| format!("cannot mount {}", source.display()))
 }
 
-/// Takes setuid files and devices from a bind mount, and never lifts what it has already.
+/// Remounts a bind mount without setuid files and devices. A restriction that the mount already has is never lifted.
 pub fn restrict(place: impl rustix::path::Arg + Copy, read_only: bool) -> io::Result<()> {
     let mut flags = MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
     let old = rustix::fs::statvfs(place)?.f_flag;

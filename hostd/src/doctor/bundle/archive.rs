@@ -115,14 +115,14 @@ fn is_name(part: Component) -> bool {
     matches!(part, Component::Normal(_))
 }
 
-/// No member may lie below a link, and a link may go up only at its start and only as far as the bundle's root. Together
-/// these rules keep every chain of links inside the bundle.
+/// No member may lie below a link, and a link may go up only at its start and only as far as the bundle's root.
+/// Together these rules keep every chain of links inside the bundle.
 fn check_links(path: &Path, member: &Member, members: &Members) -> Result<()> {
     let is_link = |ancestor: &Path| matches!(members.get(ancestor), Some(Member::Link(_)));
     ensure!(!path.ancestors().skip(1).any(is_link), "it lies below a link");
     if let Member::Link(target) = member {
-        let ups = target.components().take_while(|part| *part == Component::ParentDir).count();
-        let stays_inside = ups < path.components().count() && target.components().skip(ups).all(is_name);
+        let levels_up = target.components().take_while(|part| *part == Component::ParentDir).count();
+        let stays_inside = levels_up < path.components().count() && target.components().skip(levels_up).all(is_name);
         ensure!(stays_inside, "the link leads out of the bundle");
     }
     Ok(())

@@ -65,11 +65,13 @@ impl Manifest {
     }
 }
 
+/// Writes a bundle of the machine to `file`.
 pub fn write(target: &Target, file: &Path) -> Result<()> {
     let machine = &target.machine;
     let devices = sysfs::scan(&machine.sysfs).context("cannot read the PCI devices")?;
     let built_in = Catalogue::builtin();
-    // A built-in model that has only lost an id to one of the operator's loses it again in the replay.
+    // A built-in model that has only lost a PCI id to one of the operator's models need not be stored, because it loses
+    // that id again when the bundle is read.
     let is_built_in = |model: &GpuModel| {
         built_in.models().iter().any(|original| {
             let has_no_new_id = model.pci_ids.iter().all(|id| original.pci_ids.contains(id));

@@ -1,14 +1,14 @@
 //! Copies the part of sysfs that the survey reads.
 //!
-//! Only what is listed here is copied, so a file that a new kernel adds can never leak. Serial numbers, hive ids and the
-//! UUIDs of mediated devices are replaced by counters, in such a way that equal ones stay equal.
+//! Only what is listed here is copied, so a file that a new kernel adds can never leak. Serial numbers, hive ids and
+//! the UUIDs of mediated devices are replaced by counters, in such a way that equal ones stay equal.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::archive::{Member, Members};
 use crate::gpu::survey::{HIVE_ID_FILE, hive_id};
-use crate::sysfs::{self, Function, link_name, value};
+use crate::sysfs::{self, Function, link_name, read_value};
 
 const DEVICE_FILES: [&str; 18] = [
     "boot_vga",
@@ -49,7 +49,7 @@ pub fn copy(root: &Path, devices: &[Function]) -> Members {
     if root.join("module/vendor_reset").exists() {
         tree.add_directory("module/vendor_reset".into());
     }
-    for iommu in sysfs::names(&root.join("class/iommu")) {
+    for iommu in sysfs::list_dir(&root.join("class/iommu")) {
         tree.add_directory(Path::new("class/iommu").join(iommu));
     }
     for device in devices {
@@ -59,7 +59,7 @@ pub fn copy(root: &Path, devices: &[Function]) -> Members {
 }
 
 /// Says where a device goes in the copy: below its bridges. The real path can hold a UUID, as it does under Hyper-V.
-fn home_of(device: &Function) -> PathBuf {
+fn path_in_copy(device: &Function) -> PathBuf {
     let bridges = device.bridges();
     let topmost = bridges.last().unwrap_or(device);
     let root_bus = topmost.address.rsplit_once(':').unwrap_or_default().0;
@@ -93,7 +93,7 @@ impl Tree {
     }
 
     fn copy_file(&mut self, from: &Path, to: &Path, name: &str) {
-        if let Some(content) = value(from, name) {
+        if let Some(content) = read_value(from, name) {
             self.members.insert(to.join(name), Member::File(format!("{content}\n").into_bytes()));
         }
     }
@@ -108,7 +108,7 @@ impl Tree {
     }
 
     fn copy_device(&mut self, device: &Function) {
-        let home = home_of(device);
+        let home = path_in_copy(device);
         self.add_link(Path::new("bus/pci/devices").join(&device.address), home.clone());
         self.copy_driver_and_group(&device.dir, &home, "pci");
         for name in DEVICE_FILES {
@@ -121,7 +121,7 @@ impl Tree {
             self.members.insert(home.join(HIVE_ID_FILE), Member::File(format!("{counter}\n").into_bytes()));
         }
 
-        for name in sysfs::names(&device.dir) {
+        for name in sysfs::list_dir(&device.dir) {
             let path = device.dir.join(&name);
             if name == "physfn" || name.starts_with("virtfn") {
                 // A virtual function and its physical function are siblings.

@@ -1,4 +1,5 @@
-//! Cards that need a scrub VM and have not had one. The host gets the image for them, and then scrubs them.
+//! The backlog: cards that need a scrub VM and have not had one. A loop gets the image for each such card, and then
+//! sends the card to be cleaned again.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 impl Cards {
     pub(super) async fn run_backlog_loop(self: Arc<Self>) {
         loop {
+            // Try the change on a copy first, so that the GPU state file is written only if something changes.
             let mut preview = self.entries.borrow().clone();
             if self.advance_backlog(&mut preview) {
                 self.change(|all| {
@@ -25,7 +27,8 @@ impl Cards {
         }
     }
 
-    /// Returns whether anything changed.
+    /// Updates what each card waits for, and marks the units that can be scrubbed now as dirty. Returns whether
+    /// anything changed.
     fn advance_backlog(&self, all: &mut [CardEntry]) -> bool {
         let mut has_changed = false;
         for entry in all.iter_mut().filter(|entry| entry.record.wanted) {
@@ -49,10 +52,14 @@ impl Cards {
         entry.is_ready_to_scrub() && all.iter().filter(|member| member.unit() == entry.unit()).all(is_idle)
     }
 
-    /// Looks for the image of a card that lacks its scrub, starts to build it if need be, and says what the card waits for.
+    /// Looks for the image of a card that lacks its scrub, starts to build it if need be, and says what the card waits
+    /// for.
     pub(super) fn update_backlog(&self, entry: &mut CardEntry) {
         let record = &mut entry.record;
-        let Some(card) = entry.card.as_ref().filter(|_| record.backlog() != Backlog::NoBacklog) else { return };
+        let Some(card) = &entry.card else { return };
+        if record.backlog() == Backlog::NoBacklog {
+            return;
+        }
         let (backlog, awaited) = match self.scrub_vms.image_for(&card.model) {
             None => (Backlog::WaitsForImage, self.scrub_vms.request_image_for(&card.model)),
             Some(image) if record.backlog() == Backlog::ScrubFailed && record.failed_image == root_digest(&image) => {

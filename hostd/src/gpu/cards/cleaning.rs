@@ -1,4 +1,6 @@
-//! Does what the ledger calls for. Units are served side by side, and those that one VM has left are served together.
+//! The loop that cleans cards and returns them to the host, as the GPU state file calls for.
+//!
+//! Units are handled in parallel. The units that one VM has left form a batch, so that they can share a scrub VM.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,11 +19,14 @@ use crate::gpu::worker::{self, Binding, Devices};
 use crate::records::card_record::Step;
 use crate::sysfs::VFIO_DRIVER;
 
+/// The work that a unit waits for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum PendingWork {
+    /// Bind the unit to vfio-pci, reset it and scrub it.
     Clean,
-    /// Look at the machine again, then clean.
+    /// Survey the machine again, and then clean the unit.
     Retest,
+    /// Clean the unit, and give it back to the host's drivers.
     Return,
 }
 
@@ -39,20 +44,30 @@ pub(super) fn devices_of(cards: &[Card]) -> Devices {
 }
 
 impl Cards {
-    /// A need lasts until the last step of its work is in the ledger.
+    /// Returns the work that a unit waits for. The work stays pending until its last step has been recorded.
     pub(super) fn pending_work(&self, all: &[CardEntry], unit: &str) -> Option<PendingWork> {
         let any = |test: fn(&CardEntry) -> bool| all.iter().filter(|entry| entry.unit() == unit).any(test);
-        let is_leaving = self.is_closing || any(|e| e.record.reclaimed || !e.record.wanted);
-        match () {
-            () if any(|entry| entry.record.step() == Step::Assigned) => None,
-            () if any(|entry| entry.record.retest) => Some(PendingWork::Retest),
-            // Touching a faulty card can hang the machine, so only the operator's word does.
-            () if any(CardEntry::is_quarantined) && !any(|entry| entry.record.reclaimed) => None,
-            () if is_leaving => any(|entry| entry.record.step() != Step::Returned).then_some(PendingWork::Return),
-            () => any(|entry| entry.record.step() != Step::Free).then_some(PendingWork::Clean),
+        if any(|entry| entry.record.step() == Step::Assigned) {
+            return None;
+        }
+        if any(|entry| entry.record.retest) {
+            return Some(PendingWork::Retest);
+        }
+        // Touching a faulty card can hang the machine, so the host does that only on the operator's order.
+        if any(CardEntry::is_quarantined) && !any(|entry| entry.record.reclaimed) {
+            return None;
+        }
+        let is_leaving = self.is_closing || any(|entry| entry.record.reclaimed || !entry.record.wanted);
+        if is_leaving && any(|entry| entry.record.step() != Step::Returned) {
+            Some(PendingWork::Return)
+        } else if !is_leaving && any(|entry| entry.record.step() != Step::Free) {
+            Some(PendingWork::Clean)
+        } else {
+            None
         }
     }
 
+    /// Starts the pending work of each unit that is not being worked on. Never returns.
     pub(super) async fn run_cleaning_loop(self: Arc<Self>) {
         let mut changes = self.entries.subscribe();
         let (finished, mut finished_units) = mpsc::unbounded_channel::<Unit>();
@@ -63,11 +78,10 @@ impl Cards {
             for name in all.iter().map(CardEntry::unit).collect::<BTreeSet<_>>() {
                 let members: Vec<_> = all.iter().filter(|entry| entry.unit() == name).collect();
                 let unit: Unit = members.iter().map(|entry| entry.record.id.clone()).collect();
-                if let Some(pending_work) =
-                    self.pending_work(&all, name).filter(|_| unit.iter().all(|id| !busy.contains(id)))
-                {
+                let is_busy = unit.iter().any(|id| busy.contains(id));
+                if !is_busy && let Some(work) = self.pending_work(&all, name) {
                     busy.extend(unit.clone());
-                    by_last_holder.entry(&members[0].record.holder_vm_id).or_default().push((unit, pending_work));
+                    by_last_holder.entry(&members[0].record.holder_vm_id).or_default().push((unit, work));
                 }
             }
             for batch in by_last_holder.into_values() {
@@ -88,36 +102,35 @@ impl Cards {
         self.change_each(|entry| unit.contains(&entry.record.id), change).await;
     }
 
-    /// The units that need a scrub VM share one. The others do not wait for it.
+    /// Cleans a batch of units. Those that need a scrub VM share one, and the other units do not wait for that VM.
     async fn process_batch(self: Arc<Self>, batch: Vec<(Unit, PendingWork)>, finished: mpsc::UnboundedSender<Unit>) {
-        let finish = async |unit: Unit, pending_work, cleaned| {
-            self.finish(&unit, pending_work, cleaned).await;
+        let finish = async |unit: Unit, work, cleaned| {
+            self.finish(&unit, work, cleaned).await;
             finished.send(unit).ok();
         };
-        let start = async |(unit, pending_work): (Unit, PendingWork)| {
-            let cleaned = match self.clean_without_driver(&unit, pending_work).await {
-                Ok(progress) if progress.needs_scrub_vm() => return Some((progress, (unit, pending_work))),
+        let start = async |(unit, work): (Unit, PendingWork)| {
+            let cleaned = match self.clean_without_driver(&unit, work).await {
+                Ok(progress) if progress.needs_scrub_vm() => return Some((progress, (unit, work))),
                 Ok(progress) => self.record_cleaning(progress).await,
                 Err(error) => Err(error),
             };
-            finish(unit, pending_work, cleaned).await;
+            finish(unit, work, cleaned).await;
             None
         };
         let unfinished = join_all(batch.into_iter().map(start)).await;
         let (mut progress, units): (Vec<UnitProgress>, Vec<_>) = unfinished.into_iter().flatten().unzip();
         self.run_scrub_vms(&mut progress).await;
-        let end = async |(progress, (unit, pending_work))| {
-            finish(unit, pending_work, self.record_cleaning(progress).await).await
-        };
+        let end = async |(progress, (unit, work))| finish(unit, work, self.record_cleaning(progress).await).await;
         join_all(progress.into_iter().zip(units).map(end)).await;
     }
 
-    /// Takes the last step of what the unit needed.
-    async fn finish(&self, unit: &Unit, pending_work: PendingWork, cleaned: Result<()>) {
-        let returned = if pending_work == PendingWork::Return { self.return_to_host(unit).await } else { Ok(()) };
+    /// Takes the last step of the unit's work, and records the outcome. Any failure quarantines the unit.
+    async fn finish(&self, unit: &Unit, work: PendingWork, cleaned: Result<()>) {
+        let returned = if work == PendingWork::Return { self.return_to_host(unit).await } else { Ok(()) };
         self.change_unit(unit, |entry| {
-            // A quarantine that the operator ordered meanwhile has cleared this flag, and stands.
-            if pending_work == PendingWork::Retest && std::mem::take(&mut entry.record.retest) {
+            // If the operator has quarantined the card meanwhile, that order has cleared this flag, and the quarantine
+            // stands.
+            if work == PendingWork::Retest && std::mem::take(&mut entry.record.retest) {
                 entry.record.quarantine.clear();
             }
             if let Err(error) = &cleaned {
@@ -130,7 +143,7 @@ impl Cards {
                 entry.record.quarantine = String::new();
                 entry.quarantine(&format!("{error:#}"));
             }
-            entry.record.set_step(match pending_work {
+            entry.record.set_step(match work {
                 // The operator may want a faulty card back to examine it.
                 PendingWork::Return if returned.is_ok() => Step::Returned,
                 PendingWork::Clean | PendingWork::Retest if cleaned.is_ok() => Step::Free,
@@ -138,14 +151,15 @@ impl Cards {
             });
             if entry.is_real() && cleaned.is_ok() && returned.is_ok() {
                 let level = entry.record.cleaned().as_str_name().to_lowercase();
-                let whose = if pending_work == PendingWork::Return { ", and the host's again" } else { "" };
+                let whose = if work == PendingWork::Return { ", and the host's again" } else { "" };
                 tracing::info!(gpu = entry.record.address, "clean ({level}){whose}");
             }
         })
         .await;
     }
 
-    /// The card may have come back, at another address or in another group. Other units are left as they are.
+    /// Surveys the machine again for one unit, whose card may have come back at another address or in another IOMMU
+    /// group. Other units are left as they are.
     async fn resurvey_unit(&self, unit: &Unit) -> Result<()> {
         if !self.members(unit).iter().any(CardEntry::is_real) {
             return Ok(());
@@ -158,7 +172,8 @@ impl Cards {
         self.change_unit(unit, |entry| {
             entry.card = seen.iter().find(|now| now.record.id == entry.record.id).and_then(|now| now.card.clone());
             entry.record.link_width = None;
-            // The operator may have changed the mode while the host had the card, or accepts one that cannot be restored.
+            // Forget the ECC mode. The operator may have changed it while the host had the card, or accepts a mode that
+            // cannot be restored.
             if entry.is_quarantined() || entry.record.step() == Step::Returned {
                 entry.record.ecc_in_register = None;
                 entry.record.ecc_in_driver = None;
@@ -181,17 +196,17 @@ impl Cards {
     }
 
     /// Binds and resets the unit, and scrubs it as far as the host can by itself.
-    async fn clean_without_driver(&self, unit: &Unit, pending_work: PendingWork) -> Result<UnitProgress> {
-        if pending_work == PendingWork::Retest {
+    async fn clean_without_driver(&self, unit: &Unit, work: PendingWork) -> Result<UnitProgress> {
+        if work == PendingWork::Retest {
             self.resurvey_unit(unit).await?;
         }
         let members = self.members(unit);
-        let is_clean =
-            pending_work == PendingWork::Return && members.iter().all(|entry| entry.record.step() == Step::Free);
+        let is_clean = work == PendingWork::Return && members.iter().all(|entry| entry.record.step() == Step::Free);
         if is_clean || !members.iter().any(CardEntry::is_real) {
             return Ok(UnitProgress::default());
         }
-        let cards: Vec<_> = members.iter().map(|e| e.card.clone().context(health::GONE)).collect::<Result<_>>()?;
+        let cards: Vec<_> =
+            members.iter().map(|entry| entry.card.clone().context(health::GONE)).collect::<Result<_>>()?;
         if let Some(obstacle) = cards.iter().find_map(|card| card.problems.first()) {
             bail!("{obstacle}");
         }
@@ -200,8 +215,9 @@ impl Cards {
         if !was_bound {
             self.bind(unit, &cards).await?;
         }
+        // A VMM's exit makes VFIO reset the unit. If that reset is known to work, a second reset is not needed.
         let is_proven = |entry: &CardEntry| entry.record.reset_works && entry.record.step() != Step::Returned;
-        if was_bound && pending_work != PendingWork::Retest && members.iter().all(is_proven) {
+        if was_bound && work != PendingWork::Retest && members.iter().all(is_proven) {
             worker::wait_for_closing_reset(devices_of(&cards)).await?;
         } else {
             let has_bus_reset = worker::reset(devices_of(&cards)).await?;
@@ -213,18 +229,18 @@ impl Cards {
         self.scrub_through_bars(unit, &cards).await
     }
 
-    /// Puts the step on disk, with how to undo the binding that may follow.
+    /// Writes the step to disk, along with the settings that are needed to undo the binding that may follow.
     async fn begin_step(&self, unit: &Unit, step: Step) -> Result<()> {
         self.try_change(|all| {
             for CardEntry { record, card } in all.iter_mut().filter(|entry| unit.contains(&entry.record.id)) {
                 record.set_step(step);
                 // After a crash from here on, nothing is known about the card, and it is reset afresh.
                 record.reset_works = false;
-                let plan = |address: &String| {
+                let binding_for = |address: &String| {
                     let earlier = record.bindings.iter().find(|old| old.address == *address && !old.has_host_driver());
-                    earlier.cloned().unwrap_or_else(|| Binding::plan(address))
+                    earlier.cloned().unwrap_or_else(|| Binding::read(address))
                 };
-                record.bindings = card.iter().flat_map(Card::to_bind).map(plan).collect();
+                record.bindings = card.iter().flat_map(Card::functions_to_bind).map(binding_for).collect();
             }
             Ok(())
         })
@@ -239,7 +255,9 @@ impl Cards {
         self.members(unit).into_iter().flat_map(|entry| entry.record.bindings).collect()
     }
 
-    /// All functions, or none.
+    /// Binds either all of the unit's functions to vfio-pci, or none.
+    ///
+    /// Cards then stay on vfio-pci between VMs, because unbinding from a vendor's driver is the step that hangs hosts.
     async fn bind(&self, unit: &Unit, cards: &[Card]) -> Result<()> {
         let bindings = self.bindings(unit);
         let cards = cards.to_vec();
@@ -257,7 +275,9 @@ impl Cards {
         let mut bindings = self.bindings(unit);
         // A card that was on vfio-pci from the start stays there, unless the operator asks for it.
         if self.members(unit).iter().any(|entry| entry.record.reclaimed) {
-            bindings.iter_mut().filter(|m| m.previous_driver == VFIO_DRIVER).for_each(|m| m.previous_driver.clear());
+            for binding in bindings.iter_mut().filter(|binding| binding.previous_driver == VFIO_DRIVER) {
+                binding.previous_driver.clear();
+            }
         }
         if !bindings.is_empty() {
             worker::give_back(bindings).await.context("it cannot be given back to the host's driver")?;

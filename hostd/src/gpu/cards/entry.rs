@@ -1,4 +1,4 @@
-//! One card: what the ledger remembers of it, and what the machine shows.
+//! One card of the host: what the GPU state file remembers of it, and what the machine shows of it now.
 
 use gpucloud_api::link::gpu_order::Goal;
 use gpucloud_api::link::{GpuOrder, HostGpu};
@@ -11,12 +11,12 @@ use crate::records::card_record::{Backlog, Step};
 #[derive(Debug, Clone)]
 pub struct CardEntry {
     pub record: CardRecord,
-    /// `None` while it is missing from the machine.
+    /// What the survey found. It is `None` while the card is missing from the machine.
     pub card: Option<Card>,
 }
 
 impl CardEntry {
-    /// A real card that this host has not had before.
+    /// Makes the entry for a real card that this host has not seen before.
     pub fn new(card: &Card) -> Self {
         let id = format!("gpu_{}", hex::encode(gpucloud_common::ids::random::<8>()));
         let mut record = CardRecord { id, ..CardRecord::default() };
@@ -33,6 +33,7 @@ impl CardEntry {
         self.card.as_ref().is_some_and(|card| card.address == address)
     }
 
+    /// Explains why a card is quarantined when another card of its unit is not among the host's cards.
     pub fn incomplete_unit_message(other: &Card) -> String {
         format!("it now goes out only with {}; restart gpucloudd with both in --gpus, and release it", other.address)
     }
@@ -41,14 +42,15 @@ impl CardEntry {
         !self.record.quarantine.is_empty()
     }
 
-    /// A missing card is a unit of its own.
+    /// Returns the name of the card's unit. A missing card is a unit of its own.
     pub fn unit(&self) -> &str {
         self.card.as_ref().map_or(&self.record.id, |card| &card.unit)
     }
 
     /// Copies what is needed to recognise and list the card later.
     pub fn record_description(&mut self) {
-        let (record, Some(card)) = (&mut self.record, &self.card) else { return };
+        let Some(card) = &self.card else { return };
+        let record = &mut self.record;
         let learned_mib = record.model.as_ref().filter(|old| old.name == card.model.name).map_or(0, |old| old.vram_mib);
         record.address = card.address.clone();
         record.place = card.place.clone();
@@ -61,7 +63,7 @@ impl CardEntry {
         self.learn_memory_size(learned_mib);
     }
 
-    /// Takes the size that its driver has reported, unless the catalogue has one.
+    /// Takes the memory size that the card's driver has reported, unless the catalogue gives a size.
     pub fn learn_memory_size(&mut self, vram_mib: u32) {
         let models = self.card.iter_mut().map(|card| &mut card.model).chain(&mut self.record.model);
         for model in models.filter(|model| model.vram_mib == 0) {
@@ -69,6 +71,7 @@ impl CardEntry {
         }
     }
 
+    /// Records that the card's VM no longer runs. This ends a probation, and marks a real card as dirty.
     pub fn release_from_vm(&mut self) {
         self.record.kept_because.clear();
         if std::mem::take(&mut self.record.is_on_probation) {
@@ -79,7 +82,7 @@ impl CardEntry {
         }
     }
 
-    /// The first reason stays, unless that one was only for a probation.
+    /// Quarantines the card. An earlier reason stays, unless the earlier quarantine was only a probation.
     pub fn quarantine(&mut self, reason: &str) {
         if std::mem::take(&mut self.record.is_on_probation) || !self.is_quarantined() {
             tracing::warn!(gpu = self.record.address, "quarantined: {reason}");
@@ -87,8 +90,11 @@ impl CardEntry {
         }
     }
 
-    /// Quarantines it for errors on its PCIe link. A guest can provoke those, and one tenant must not be able to take
-    /// card after card out of the fleet. So they count for good only on a free card, or under a second tenant.
+    /// Quarantines the card for errors on its PCIe link.
+    ///
+    /// A guest can provoke such errors, and one tenant must not be able to take card after card out of the fleet. The
+    /// quarantine is therefore permanent only on a free card, or under a second tenant. Otherwise it is a probation,
+    /// which ends with the VM.
     pub fn quarantine_for_errors(&mut self, reason: &str) {
         if self.is_quarantined() {
             return;
@@ -101,16 +107,24 @@ impl CardEntry {
         }
     }
 
+    /// Applies an operator's order.
     pub fn apply_order(&mut self, order: &GpuOrder) {
         let record = &mut self.record;
         record.order_seen = order.serial;
         record.is_on_probation &= order.goal() == Goal::Reclaim;
         match order.goal() {
-            Goal::Quarantine => (record.quarantine, record.retest) = (order.reason.clone(), false),
-            Goal::Reclaim => (record.reclaimed, record.retest) = (true, false),
-            // The cleaning after its VM is its test.
+            Goal::Quarantine => {
+                record.quarantine = order.reason.clone();
+                record.retest = false;
+            }
+            Goal::Reclaim => {
+                record.reclaimed = true;
+                record.retest = false;
+            }
+            // A card that a VM holds needs no retest, because the cleaning after that VM tests it.
             Goal::Release if record.step() == Step::Assigned => {
-                (record.quarantine, record.reclaimed) = (String::new(), false)
+                record.quarantine.clear();
+                record.reclaimed = false;
             }
             Goal::Release => {
                 record.retest = true;
@@ -123,18 +137,19 @@ impl CardEntry {
         }
     }
 
-    /// The tenant to which it is limited, since it has not been cleaned as far as `required`.
+    /// Returns the only tenant that may have the card, if the card has not been cleaned as far as `required`.
     pub fn restricted_tenant(&self, required: Cleaned) -> Option<&str> {
+        let tenant = &self.record.last_tenant_id;
         let falls_short = self.is_real() && self.record.cleaned().max(Cleaned::Reset) < required;
-        Some(self.record.last_tenant_id.as_str()).filter(|tenant| falls_short && !tenant.is_empty())
+        if falls_short && !tenant.is_empty() { Some(tenant) } else { None }
     }
 
-    /// Whether a scrub VM is about to clean it further.
+    /// Whether a scrub VM is about to clean the card further.
     pub fn is_ready_to_scrub(&self) -> bool {
         self.record.backlog() == Backlog::ReadyToScrub
     }
 
-    /// Why it was not cleaned further, and what it waits for.
+    /// Says why the card was not cleaned further, and what it waits for.
     fn cleaning_note(&self) -> String {
         let record = &self.record;
         if !record.kept_because.is_empty() {
@@ -146,31 +161,39 @@ impl CardEntry {
         format!("{}; it waits for {}", record.note, record.waits_for)
     }
 
-    /// As the controller sees it. `all` are the host's entries.
-    pub fn to_host_gpu(&self, all: &[CardEntry], required: Cleaned) -> HostGpu {
+    /// Says why the card gets no new VM: either it is quarantined itself, or another card of its unit is.
+    fn quarantine_reason(&self, all: &[CardEntry]) -> Option<String> {
+        if self.is_quarantined() {
+            return Some(self.record.quarantine.clone());
+        }
+        let sibling = all.iter().find(|other| other.unit() == self.unit() && other.is_quarantined())?;
+        Some(format!("it goes out only with {}, which is quarantined", sibling.record.address))
+    }
+
+    fn condition(&self, is_quarantined: bool) -> State {
         let record = &self.record;
-        let sibling = all.iter().find(|other| other.unit() == self.unit() && other.is_quarantined());
-        let quarantine = match sibling {
-            _ if self.is_quarantined() => Some(record.quarantine.clone()),
-            sibling => {
-                sibling.map(|other| format!("it goes out only with {}, which is quarantined", other.record.address))
-            }
-        };
         let is_busy = record.retest || (record.reclaimed && record.step() != Step::Assigned);
-        let condition = match record.step() {
+        match record.step() {
             Step::Returned if record.reclaimed => State::Reclaimed,
-            _ if quarantine.is_some() && !is_busy && !record.reclaimed => State::Quarantined,
+            _ if is_quarantined && !is_busy && !record.reclaimed => State::Quarantined,
             Step::Scrubbing => State::Scrubbing,
             Step::Assigned | Step::Free if !is_busy => State::Unspecified,
             _ if !self.is_real() && !is_busy => State::Unspecified,
             _ => State::Resetting,
-        };
+        }
+    }
+
+    /// Describes the card for the inventory. `all` are all of the host's entries.
+    pub fn to_host_gpu(&self, all: &[CardEntry], required: Cleaned) -> HostGpu {
+        let record = &self.record;
+        let quarantine = self.quarantine_reason(all);
+        let condition = self.condition(quarantine.is_some());
         let is_clean = matches!(record.step(), Step::Free | Step::Assigned) || condition == State::Reclaimed;
-        // Another card may have come to have a missing one's address.
+        // Another card may have taken a missing card's address. The missing card is then listed by its id.
         let is_taken = |other: &CardEntry| other.record.id != record.id && other.record.address == record.address;
         let has_address = self.card.is_some() || !all.iter().any(is_taken);
         // Another tenant's VM may be placed on a card that will be scrubbed first, and may evict its holder.
-        let restricted_tenant = self.restricted_tenant(required).filter(|_| !self.is_ready_to_scrub());
+        let restricted_tenant = if self.is_ready_to_scrub() { None } else { self.restricted_tenant(required) };
         HostGpu {
             id: record.id.clone(),
             address: if has_address { &record.address } else { &record.id }.clone(),
@@ -192,21 +215,26 @@ impl CardEntry {
     }
 }
 
-/// Finds the real cards of `entries` among `present`: by serial number, else by slot, else as the one card of its
-/// model that has left a slot while one has appeared in another.
+/// Matches the real cards of `entries` to the cards that are `present`.
+///
+/// A card is matched by its serial number, or else by its slot. Failing both, a quarantined card is matched if exactly
+/// one unmatched card of its model is left.
 pub fn match_cards(entries: &mut [CardEntry], present: &[Card]) {
     type Rule = fn(&CardRecord, &Card) -> bool;
-    fn may_be(record: &CardRecord, card: &Card) -> bool {
+    fn could_match(record: &CardRecord, card: &Card) -> bool {
         record.pci_id == card.physical.id && (record.serial.is_empty() || card.serial.is_empty())
     }
     let rules: [Rule; 3] = [
         |record, card| record.pci_id == card.physical.id && !card.serial.is_empty() && record.serial == card.serial,
-        |record, card| may_be(record, card) && record.place == card.place,
-        // Only a quarantine is worth a guess: a wrong one could otherwise take a card that the operator never named.
-        |record, card| may_be(record, card) && !record.quarantine.is_empty() && !card.is_slice(),
+        |record, card| could_match(record, card) && record.place == card.place,
+        // Only a quarantine is worth a guess. For any other card, a wrong guess could take a card that the operator
+        // never named.
+        |record, card| could_match(record, card) && !record.quarantine.is_empty() && !card.is_slice(),
     ];
     let mut unclaimed: Vec<_> = present.iter().collect();
-    entries.iter_mut().filter(|entry| entry.is_real()).for_each(|entry| entry.card = None);
+    for entry in entries.iter_mut().filter(|entry| entry.is_real()) {
+        entry.card = None;
+    }
     for rule in rules {
         for entry in entries.iter_mut().filter(|entry| entry.is_real() && entry.card.is_none()) {
             let candidates: Vec<_> =

@@ -1,4 +1,6 @@
-//! What the host can see of a card that VFIO owns: whether it is there, its PCIe errors and its link.
+//! Watches the health of the cards, and quarantines a card that fails.
+//!
+//! While VFIO has a card, the host can see only whether the card is there, its PCIe errors, and the width of its link.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,7 +16,7 @@ use super::entry::CardEntry;
 use crate::command::blocking;
 use crate::gpu::survey::Card;
 use crate::records::card_record::Step;
-use crate::sysfs::value;
+use crate::sysfs::read_value;
 
 pub const GONE: &str = "it is gone from the PCI bus";
 const OFF_THE_BUS: &str = "it has fallen off the bus; power the machine off and on";
@@ -24,9 +26,11 @@ const READ_DEADLINE: Duration = Duration::from_secs(90);
 const MAX_CORRECTED_PER_MINUTE: u32 = 1000;
 const MAX_XIDS: usize = 8;
 
+/// One reading of a card.
 #[derive(Debug, Clone, Copy, Default)]
 struct Sample {
     is_gone: bool,
+    /// The card's config space reads as all ones.
     is_silent: bool,
     link_width: Option<u32>,
     corrected: Option<u32>,
@@ -35,7 +39,7 @@ struct Sample {
 
 impl Sample {
     fn of(card: &Card) -> Self {
-        // Errors may be counted on the port above it alone.
+        // Some errors are counted only on the port above the card.
         let port = card.physical.bridges().into_iter().next();
         let total = |file| {
             let counts =
@@ -56,7 +60,7 @@ impl Sample {
 }
 
 fn aer_total(dir: &Path, file: &str) -> Option<u32> {
-    let text = value(dir, file)?;
+    let text = read_value(dir, file)?;
     let count: u64 = text.lines().find(|line| line.starts_with("TOTAL_ERR_"))?.rsplit(' ').next()?.parse().ok()?;
     Some(count.try_into().unwrap_or(u32::MAX))
 }
@@ -67,9 +71,10 @@ pub fn check_width(before: Option<u32>, now: Option<u32>) -> Result<()> {
     Ok(())
 }
 
-/// A card's samples since it was last cleaned. A reset itself causes errors.
+/// A card's samples since its last cleaning. Earlier samples do not count, because a reset itself causes errors.
 struct History {
     last: (Instant, Sample),
+    /// The sample at the start of the current minute.
     minute: (Instant, Sample),
 }
 
@@ -78,9 +83,11 @@ impl History {
         Self { last: (now, first), minute: (now, first) }
     }
 
-    /// `width` is what the link must have. A card in a reset is silent for a moment, so that takes two samples,
-    /// some seconds apart.
-    fn judge(&mut self, sample: Sample, width: Option<u32>, now: Instant) -> Result<()> {
+    /// Takes in a sample, and fails if the card is faulty. `width` is the width that the link must have.
+    ///
+    /// A card that is being reset is silent for a moment, so silence or a narrow link counts only in two samples some
+    /// seconds apart.
+    fn check(&mut self, sample: Sample, width: Option<u32>, now: Instant) -> Result<()> {
         ensure!(!sample.is_gone, GONE);
         if now - self.last.0 < INTERVAL {
             return Ok(());
@@ -88,7 +95,7 @@ impl History {
         let (_, last) = std::mem::replace(&mut self.last, (now, sample));
         ensure!(!(sample.is_silent && last.is_silent), OFF_THE_BUS);
         let errors = sample.uncorrected.saturating_sub(last.uncorrected);
-        ensure!(errors == 0, "uncorrected PCIe errors: {errors}");
+        ensure!(errors == 0, "uncorrected PCIe errors: {errors}; reseat it");
         let corrected = sample.corrected.unwrap_or(0).saturating_sub(self.minute.1.corrected.unwrap_or(0));
         ensure!(corrected < MAX_CORRECTED_PER_MINUTE, "{corrected} corrected PCIe errors within a minute; reseat it");
         if now - self.minute.0 >= Duration::from_secs(60) {
@@ -98,56 +105,67 @@ impl History {
     }
 }
 
+/// A quarantined card is left alone, because reading the config space of a dead card is where hosts lock up. A card
+/// that a VM holds is watched all the same, since that VM pays for the card for as long as it answers.
+fn is_watched(entry: &CardEntry) -> bool {
+    entry.is_real()
+        && match entry.record.step() {
+            Step::Free => !entry.is_quarantined(),
+            Step::Assigned => true,
+            _ => false,
+        }
+}
+
 impl Cards {
+    /// Never returns.
     pub(super) async fn run_health_loop(self: Arc<Self>) {
-        // A quarantined card is left alone, because config reads of a dead one are where hosts lock up. A card that a VM
-        // holds is watched all the same, since that VM pays for it for as long as it answers.
-        let is_watched = |entry: &CardEntry| match entry.record.step() {
-            Step::Free => entry.is_real() && !entry.is_quarantined(),
-            step => entry.is_real() && step == Step::Assigned,
-        };
         let mut histories = HashMap::new();
         let mut changes = self.entries.subscribe();
         loop {
-            let watched: Vec<_> = changes.borrow_and_update().iter().filter(|e| is_watched(e)).cloned().collect();
+            let watched: Vec<_> =
+                changes.borrow_and_update().iter().filter(|entry| is_watched(entry)).cloned().collect();
             histories.retain(|id, _| watched.iter().any(|entry| entry.record.id == *id));
-            for CardEntry { record, card } in watched {
-                let Some(card) = card else { continue };
-                let sample = tokio::time::timeout(READ_DEADLINE, blocking(move || Ok(Sample::of(&card)))).await;
-                let answers = matches!(sample, Ok(Ok(Sample { is_gone: false, is_silent: false, .. })));
-                let verdict = sample.unwrap_or_else(|_| Err(anyhow::anyhow!("reading it hangs"))).and_then(|sample| {
-                    self.change_health(&record.id, |health| {
-                        health.link_width = sample.link_width;
-                        health.corrected_errors = sample.corrected;
-                    });
-                    // A guest's driver may narrow the link to save power. The cleaning after it checks again.
-                    let width = record.link_width.filter(|_| record.step() == Step::Free);
-                    let now = Instant::now();
-                    histories
-                        .entry(record.id.clone())
-                        .or_insert_with(|| History::new(sample, now))
-                        .judge(sample, width, now)
-                });
-                let is_it = |entry: &CardEntry| entry.record.id == record.id && is_watched(entry);
-                match verdict {
-                    Err(fault) if !answers && !record.is_lost => {
-                        self.change_each(is_it, |entry| {
-                            entry.record.is_lost = true;
-                            entry.quarantine_for_errors(&fault.to_string());
-                        })
-                        .await;
-                    }
-                    Err(fault) if record.quarantine.is_empty() => {
-                        self.change_each(is_it, |entry| entry.quarantine_for_errors(&fault.to_string())).await
-                    }
-                    _ if answers && record.is_lost => {
-                        self.change_each(is_it, |entry| entry.record.is_lost = false).await
-                    }
-                    _ => {}
-                }
+            for entry in watched {
+                self.check_health(entry, &mut histories).await;
             }
-            // Changes wake it too, so that it sees each cleaning begin.
+            // A change also wakes this loop, so that it drops a card's history as soon as a cleaning begins.
             tokio::time::timeout(INTERVAL, changes.changed()).await.ok();
+        }
+    }
+
+    /// Samples one card, and quarantines it or marks it as lost if need be.
+    async fn check_health(&self, CardEntry { record, card }: CardEntry, histories: &mut HashMap<String, History>) {
+        let Some(card) = card else { return };
+        let sample = tokio::time::timeout(READ_DEADLINE, blocking(move || Ok(Sample::of(&card)))).await;
+        let sample = sample.unwrap_or_else(|_| Err(anyhow::anyhow!("reading it hangs; power the machine off and on")));
+        let responds = matches!(sample, Ok(Sample { is_gone: false, is_silent: false, .. }));
+        let verdict = sample.and_then(|sample| {
+            self.change_health(&record.id, |health| {
+                health.link_width = sample.link_width;
+                health.corrected_errors = sample.corrected;
+            });
+            // A guest's driver may narrow the link to save power. The cleaning after that VM checks the width again.
+            let width = if record.step() == Step::Free { record.link_width } else { None };
+            let now = Instant::now();
+            let history = histories.entry(record.id.clone()).or_insert_with(|| History::new(sample, now));
+            history.check(sample, width, now)
+        });
+        let is_this_card = |entry: &CardEntry| entry.record.id == record.id && is_watched(entry);
+        match verdict {
+            Err(fault) if !responds && !record.is_lost => {
+                self.change_each(is_this_card, |entry| {
+                    entry.record.is_lost = true;
+                    entry.quarantine_for_errors(&fault.to_string());
+                })
+                .await;
+            }
+            Err(fault) if record.quarantine.is_empty() => {
+                self.change_each(is_this_card, |entry| entry.quarantine_for_errors(&fault.to_string())).await;
+            }
+            _ if responds && record.is_lost => {
+                self.change_each(is_this_card, |entry| entry.record.is_lost = false).await
+            }
+            _ => {}
         }
     }
 
@@ -160,7 +178,8 @@ impl Cards {
         });
     }
 
-    /// Shows what a guest says of a card. It is never a reason for quarantine.
+    /// Shows a guest's reading in the card's health. A guest is not trusted, so a reading is never a reason for
+    /// quarantine.
     pub fn set_guest_reading(&self, id: &str, reading: Reading) {
         self.change_health(id, |health| {
             health.temperature_c = reading.temperature_c;
@@ -179,9 +198,9 @@ mod tests {
     fn verdict(samples: &[Sample]) -> String {
         let start = Instant::now();
         let mut history = History::new(samples[0], start);
-        let mut judge =
-            |(index, sample)| history.judge(sample, Some(16), start + Duration::from_secs(40 * index as u64));
-        let verdicts: Vec<_> = samples.iter().copied().enumerate().map(&mut judge).collect();
+        let mut check =
+            |(index, sample)| history.check(sample, Some(16), start + Duration::from_secs(40 * index as u64));
+        let verdicts: Vec<_> = samples.iter().copied().enumerate().map(&mut check).collect();
         verdicts.last().unwrap().as_ref().map_or_else(ToString::to_string, |()| "fine".to_owned())
     }
 

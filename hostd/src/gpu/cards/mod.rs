@@ -9,7 +9,8 @@
 //! A card stays ASSIGNED while its VM reboots. A FREE card that still lacks its scrub becomes DIRTY again as soon as
 //! the host has an image for a scrub VM.
 //!
-//! Callers only change the ledger. `run_cleaning_loop` does what the ledger then calls for, so it resumes after any crash.
+//! Callers only change the cards' entries, which are saved in the GPU state file. The loop in `cleaning` then does
+//! whatever the entries call for, so the work resumes after any crash.
 
 mod backlog;
 mod cleaning;
@@ -37,13 +38,15 @@ use super::survey::{Card, CardType};
 use crate::records::GpuStateFile;
 use crate::records::card_record::{Backlog, Step};
 
+/// How thoroughly the host cleans a card between VMs.
 #[derive(Debug, Clone, Copy)]
 pub struct Hygiene {
     pub scrub: bool,
-    /// What a card must have had before it changes tenant.
+    /// The level to which a card must have been cleaned before it goes to another tenant.
     pub required: Cleaned,
 }
 
+/// All cards of the host.
 pub struct Cards {
     directory: PathBuf,
     wish: GpuWish,
@@ -52,13 +55,14 @@ pub struct Cards {
     entries: watch::Sender<Vec<CardEntry>>,
     /// Held from reading the entries until their change is on disk.
     writing: Mutex<()>,
-    /// Every card goes back to the host.
+    /// The host is shutting down, so every card goes back to the host's drivers.
     is_closing: bool,
     pub health: watch::Sender<HealthReport>,
+    /// The lock files that keep other daemons of this machine from these cards.
     _locks: Vec<File>,
 }
 
-/// A card as a VM gets it.
+/// A card that has been reserved for a VM.
 #[derive(Debug, Clone, Default)]
 pub struct VmCard {
     pub id: String,
@@ -73,7 +77,7 @@ impl VmCard {
 }
 
 impl Cards {
-    /// `holders` are the VMs that have a run to finish. Work on the cards starts at once.
+    /// Starts the work on the cards. `holders` are the VMs that still have a run to finish, and so keep their cards.
     pub async fn start(
         directory: &Path,
         gpus: Gpus,
@@ -99,7 +103,7 @@ impl Cards {
                     entry.release_from_vm();
                     entry.record.holder_vm_id.clear();
                 }
-                // The operator may have mended what kept a scrub VM from working.
+                // The operator may have repaired whatever kept a scrub VM from working, so try again.
                 if entry.record.backlog() != Backlog::NoBacklog {
                     entry.record.set_backlog(Backlog::WaitsForImage);
                 }
@@ -115,7 +119,7 @@ impl Cards {
         Ok(cards)
     }
 
-    /// Takes effect only if it is on disk.
+    /// Changes the entries. The change takes effect only once it is on disk.
     async fn try_change<T>(&self, change: impl FnOnce(&mut Vec<CardEntry>) -> Result<T>) -> Result<T> {
         let _writing = self.writing.lock().await;
         let mut entries = self.entries.borrow().clone();
@@ -125,13 +129,15 @@ impl Cards {
         Ok(outcome)
     }
 
-    /// Takes effect even if the disk is full. What stays on disk is then no cleaner than the card.
+    /// Changes the entries, even if the change cannot be saved because the disk is full.
+    ///
+    /// Use it only where the state that stays on disk is no cleaner than the card really is.
     async fn change(&self, change: impl FnOnce(&mut Vec<CardEntry>)) {
         let _writing = self.writing.lock().await;
         let mut entries = self.entries.borrow().clone();
         change(&mut entries);
         if let Err(error) = self.save(&entries).await {
-            tracing::warn!("cannot save the GPUs' ledger: {error:#}");
+            tracing::warn!("cannot save the state of the GPUs: {error:#}");
         }
         self.entries.send_replace(entries);
     }
@@ -149,15 +155,15 @@ impl Cards {
         GpuStateFile { cards, selection, nvlinks, ..GpuStateFile::default() }.save(&self.directory).await
     }
 
-    /// Waits until there is no more to do for any card that `is_selected`.
+    /// Waits until no work is pending for any of the selected cards.
     async fn wait_until_settled(&self, is_selected: impl Fn(&CardEntry) -> bool) {
         let is_settled = |all: &Vec<CardEntry>| {
-            all.iter().filter(|e| is_selected(e)).all(|e| self.pending_work(all, e.unit()).is_none())
+            all.iter().filter(|entry| is_selected(entry)).all(|entry| self.pending_work(all, entry.unit()).is_none())
         };
         self.entries.subscribe().wait_for(is_settled).await.expect("the sender is ours");
     }
 
-    /// Wakes whenever a card changes.
+    /// Returns a receiver that wakes whenever a card changes.
     pub fn changes(&self) -> watch::Receiver<impl Sized + use<>> {
         self.entries.subscribe()
     }
@@ -172,18 +178,21 @@ impl Cards {
         (offered().map(|entry| entry.to_host_gpu(&all, self.hygiene.required)).collect(), models)
     }
 
-    /// Waits until the cards at these addresses are as clean as they will get for this tenant, and holds them for the VM
-    /// until [`give_back`](Self::give_back). A card's last tenant does not wait for a scrub that has yet to start.
+    /// Waits until the cards at these addresses are as clean as they will get for this tenant, and reserves them for
+    /// the VM until [`release`](Self::release).
+    ///
+    /// A card's last tenant does not wait for a scrub that has not started yet.
     pub async fn reserve_when_clean(&self, vm: &VmId, tenant_id: &str, addresses: &[String]) -> Result<Vec<VmCard>> {
         let is_selected =
             |entry: &CardEntry| entry.record.wanted && addresses.iter().any(|address| entry.is_at(address));
         let must_wait = |all: &Vec<CardEntry>| {
             let will_be_scrubbed = |entry: &CardEntry| {
-                let is_others = entry.restricted_tenant(self.hygiene.required).is_some_and(|only| only != tenant_id);
-                is_others && self.can_start_scrub(all, entry)
+                let is_for_other_tenant =
+                    entry.restricted_tenant(self.hygiene.required).is_some_and(|only| only != tenant_id);
+                is_for_other_tenant && self.can_start_scrub(all, entry)
             };
-            let mut meant = all.iter().filter(|entry| is_selected(entry));
-            meant.any(|entry| self.pending_work(all, entry.unit()).is_some() || will_be_scrubbed(entry))
+            let mut selected = all.iter().filter(|entry| is_selected(entry));
+            selected.any(|entry| self.pending_work(all, entry.unit()).is_some() || will_be_scrubbed(entry))
         };
         loop {
             self.entries.subscribe().wait_for(|all| !must_wait(all)).await.expect("the sender is ours");
@@ -191,7 +200,7 @@ impl Cards {
             if must_wait(&self.entries.borrow()) {
                 continue;
             }
-            // A hold only keeps a scrub from starting, so it need not be on disk.
+            // A reservation only keeps a scrub from starting, so it need not be on disk.
             self.entries.send_if_modified(|all| {
                 for entry in all.iter_mut().filter(|entry| is_selected(entry) && entry.record.holder_vm_id.is_empty()) {
                     entry.record.holder_vm_id = vm.to_string();
@@ -208,7 +217,9 @@ impl Cards {
         addresses.iter().map(find).collect()
     }
 
-    /// The controller has checked all this, but it does not know of a VM that is missing from its state, or of what
+    /// Assigns the reserved cards to the VM, if each of them is still available.
+    ///
+    /// The controller has made the same checks. But it does not know of a VM that is missing from its state, or of what
     /// has just happened to a card.
     pub async fn assign(&self, vm: &VmId, tenant_id: &str, cards: &[VmCard]) -> Result<()> {
         if cards.is_empty() {
@@ -216,7 +227,10 @@ impl Cards {
         }
         self.try_change(|all| {
             for VmCard { id, card, .. } in cards {
-                let index = all.iter().position(|entry| entry.record.id == *id).context("a GPU has vanished")?;
+                let index = all
+                    .iter()
+                    .position(|entry| entry.record.id == *id)
+                    .context("a GPU has gone from the host; start the VM again")?;
                 self.check_assignable(all, &all[index], vm, tenant_id)
                     .with_context(|| format!("cannot have the GPU {}", card.address))?;
                 let record = &mut all[index].record;
@@ -228,12 +242,13 @@ impl Cards {
             Ok(())
         })
         .await?;
-        for VmCard { card, .. } in cards.iter().filter(|taken| taken.card.card_type != CardType::Emulated) {
+        for VmCard { card, .. } in cards.iter().filter(|vm_card| vm_card.card.card_type != CardType::Emulated) {
             tracing::info!(gpu = card.address, %vm, "assigned");
         }
         Ok(())
     }
 
+    /// Fails if the card cannot go to this VM just now.
     fn check_assignable(&self, all: &[CardEntry], entry: &CardEntry, vm: &VmId, tenant_id: &str) -> Result<()> {
         let record = &entry.record;
         let is_held = |entry: &CardEntry| ![vm.as_str(), ""].contains(&entry.record.holder_vm_id.as_str());
@@ -245,35 +260,35 @@ impl Cards {
         // A VM that reboots has kept its cards.
         let is_available = matches!(record.step(), Step::Free | Step::Assigned) && !is_held(entry);
         ensure!(is_available, "another VM on its host still has it");
-        let is_theirs = entry.restricted_tenant(self.hygiene.required).is_none_or(|only| only == tenant_id);
-        ensure!(is_theirs, "it could not be cleaned as far as its host requires: {}", record.note);
+        let is_clean_enough = entry.restricted_tenant(self.hygiene.required).is_none_or(|only| only == tenant_id);
+        ensure!(is_clean_enough, "it could not be cleaned as far as its host requires: {}", record.note);
         // A VM that only waits for its turn has not touched a FREE card.
-        let is_strangers = |other: &CardEntry| {
+        let is_used_by_other_tenant = |other: &CardEntry| {
             is_held(other) && other.record.step() != Step::Free && other.record.last_tenant_id != tenant_id
         };
-        ensure!(!all.iter().filter(is_bridged).any(is_strangers), "NVLink joins it to another tenant's");
+        ensure!(!all.iter().filter(is_bridged).any(is_used_by_other_tenant), "NVLink joins it to another tenant's GPU");
         Ok(())
     }
 
-    /// Returns once each card of the VM is clean or quarantined. Its VMM must have exited.
+    /// Releases the VM's cards, and returns once each card is clean or quarantined. The VM's VMM must have exited.
     pub async fn release(&self, vm: &VmId) {
-        let is_its = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
-        self.change_each(is_its, CardEntry::release_from_vm).await;
-        self.wait_until_settled(is_its).await;
-        self.change_each(is_its, |entry| entry.record.holder_vm_id.clear()).await;
+        let is_held_by_vm = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
+        self.change_each(is_held_by_vm, CardEntry::release_from_vm).await;
+        self.wait_until_settled(is_held_by_vm).await;
+        self.change_each(is_held_by_vm, |entry| entry.record.holder_vm_id.clear()).await;
     }
 
-    /// Keeps the VM's cards as they are, and from other VMs, until [`give_back`](Self::give_back).
+    /// Keeps the VM's cards as they are, and away from other VMs, until [`release`](Self::release).
     pub async fn keep_for(&self, vm: &VmId, reason: &str) {
-        let is_its = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
-        self.change_each(is_its, |entry| entry.record.kept_because = reason.to_owned()).await;
+        let is_held_by_vm = |entry: &CardEntry| entry.record.holder_vm_id == vm.as_str();
+        self.change_each(is_held_by_vm, |entry| entry.record.kept_because = reason.to_owned()).await;
     }
 
     pub async fn quarantine_cards_of(&self, vm: &VmId, reason: &str) {
         self.change_each(|entry| entry.record.holder_vm_id == vm.as_str(), |entry| entry.quarantine(reason)).await;
     }
 
-    /// What the VM's owner should hear about its cards.
+    /// Returns a warning for the VM's owner about each of its cards that is quarantined.
     pub fn warnings_for(&self, vm: &VmId) -> Vec<String> {
         let all = self.entries.borrow();
         let bad = all.iter().filter(|entry| entry.record.holder_vm_id == vm.as_str() && entry.is_quarantined());
@@ -281,15 +296,17 @@ impl Cards {
             .collect()
     }
 
+    /// Applies those of the operator's orders that the cards have not seen yet.
     pub async fn apply_orders(&self, orders: &[GpuOrder]) {
         let new_order = |entry: &CardEntry| {
-            orders.iter().find(|o| o.gpu_id == entry.record.id && o.serial != entry.record.order_seen)
+            orders.iter().find(|order| order.gpu_id == entry.record.id && order.serial != entry.record.order_seen)
         };
-        self.change_each(
-            |entry| new_order(entry).is_some(),
-            |entry| new_order(entry).into_iter().for_each(|order| entry.apply_order(order)),
-        )
-        .await;
+        let apply = |entry: &mut CardEntry| {
+            if let Some(order) = new_order(entry) {
+                entry.apply_order(order);
+            }
+        };
+        self.change_each(|entry| new_order(entry).is_some(), apply).await;
     }
 
     pub async fn wait_until_idle(&self) {

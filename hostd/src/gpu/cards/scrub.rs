@@ -14,8 +14,9 @@ use crate::gpu::worker::{self, BarScrub, BarScrubbed, Inspection, InspectionResu
 use crate::records::card_record::Backlog;
 use crate::sysfs::NVIDIA;
 
-/// A driver keeps some memory for itself, and ECC takes a sixteenth on many cards.
-const LEAST_PERCENT_BY_DRIVER: u64 = 85;
+/// A scrub VM must overwrite at least this much of a card's memory. It cannot reach all of it: a driver keeps some
+/// memory for itself, and ECC takes a sixteenth on many cards.
+const MIN_SCRUB_VM_PERCENT: u64 = 85;
 
 /// How far the cleaning of a unit's cards has come.
 #[derive(Default)]
@@ -24,18 +25,19 @@ pub struct UnitProgress {
 }
 
 pub struct CardProgress {
-    /// As it was when the scrub began.
+    /// The card's entry as it was when the scrub began.
     pub entry: CardEntry,
-    pub taken: VmCard,
+    pub vm_card: VmCard,
     pub status: ScrubStatus,
-    /// What its ECC register showed after the reset.
+    /// What the card's ECC register showed after the reset.
     pub ecc_in_register: Option<bool>,
-    /// A tenant has changed one of its modes.
+    /// A tenant has changed one of the card's modes.
     pub has_changed_mode: bool,
-    /// A scrub VM has had it, so it has been reset again.
+    /// A scrub VM has had the card, so the card has been reset again.
     pub was_in_scrub_vm: bool,
 }
 
+/// How far the scrub of one card has come.
 pub enum ScrubStatus {
     ZeroedThroughBar,
     /// The operator has turned scrubbing off.
@@ -63,11 +65,14 @@ impl CardProgress {
     pub fn wanted_ecc(&self) -> Option<bool> {
         let record = &self.entry.record;
         let has_changed = record.ecc_in_register.zip(self.ecc_in_register).is_some_and(|(before, now)| before != now);
-        record.ecc_in_driver.or(record.ecc_in_register.filter(|_| has_changed))
+        let original_in_register = if has_changed { record.ecc_in_register } else { None };
+        record.ecc_in_driver.or(original_in_register)
     }
 }
 
-/// The level that a card has reached, and why no higher one. A card has at least the memory that the catalogue gives it.
+/// Returns the level that a card has reached, and why it reached no higher level.
+///
+/// A card is taken to have at least the memory that the catalogue gives it, whatever its driver reports.
 fn level_after_scrub_vm(result: &CardScrub, catalogue_mib: u32, why: &str) -> Result<(Cleaned, String)> {
     let (mib, total_mib) = match *result {
         CardScrub::Covered { mib, total_mib, .. } => (mib, total_mib.max(catalogue_mib)),
@@ -76,11 +81,11 @@ fn level_after_scrub_vm(result: &CardScrub, catalogue_mib: u32, why: &str) -> Re
         }
         CardScrub::Faulty(ref cause) => bail!("its scrub VM found a fault: {cause}"),
     };
-    let reach = format!("a scrub VM overwrote and read back {} of {}", format_mib(mib), format_mib(total_mib));
-    Ok(if mib == 0 || u64::from(mib) * 100 < u64::from(total_mib) * LEAST_PERCENT_BY_DRIVER {
-        (Cleaned::Reset, format!("not scrubbed: {why}, and {reach}"))
+    let coverage = format!("a scrub VM overwrote and read back {} of {}", format_mib(mib), format_mib(total_mib));
+    Ok(if mib == 0 || u64::from(mib) * 100 < u64::from(total_mib) * MIN_SCRUB_VM_PERCENT {
+        (Cleaned::Reset, format!("not scrubbed: {why}, and {coverage}"))
     } else if mib < total_mib {
-        (Cleaned::Scrubbed, format!("{reach}; its driver keeps the rest"))
+        (Cleaned::Scrubbed, format!("{coverage}; its driver keeps the rest"))
     } else {
         (Cleaned::Verified, String::new())
     })
@@ -103,7 +108,7 @@ async fn inspect(entry: &CardEntry, card: &Card, scrub: Option<BarScrub>) -> Res
 }
 
 impl Cards {
-    /// The unit has just been reset.
+    /// Inspects and scrubs each card of a unit that has just been reset.
     pub(super) async fn scrub_through_bars(&self, unit: &Unit, cards: &[Card]) -> Result<UnitProgress> {
         let members = self.members(unit);
         let inspect_all = async || {
@@ -111,32 +116,32 @@ impl Cards {
                 members.iter().zip(cards).map(|(entry, card)| inspect(entry, card, self.bar_scrub_for(card).ok()));
             join_all(inspections).await.into_iter().collect::<Result<Vec<_>>>()
         };
-        let is_confidential = |all: &[InspectionResult]| all.iter().any(|findings| findings.modes.confidential);
-        let mut findings = inspect_all().await?;
-        if is_confidential(&findings) {
+        let is_confidential = |all: &[InspectionResult]| all.iter().any(|result| result.modes.confidential);
+        let mut results = inspect_all().await?;
+        if is_confidential(&results) {
             tracing::info!(gpu = cards[0].address, "turning confidential-computing mode off");
             worker::reset(devices_of(cards)).await?;
-            findings = inspect_all().await?;
-            if is_confidential(&findings) {
+            results = inspect_all().await?;
+            if is_confidential(&results) {
                 bail!("it stays in confidential-computing mode; turn that off through the server's BMC");
             }
         }
-        let progress = |((entry, card), findings): ((CardEntry, &Card), InspectionResult)| CardProgress {
-            taken: VmCard {
+        let progress = |((entry, card), result): ((CardEntry, &Card), InspectionResult)| CardProgress {
+            vm_card: VmCard {
                 id: entry.record.id.clone(),
                 card: card.clone(),
                 has_bus_reset: entry.record.has_bus_reset,
             },
-            ecc_in_register: findings.modes.ecc,
-            has_changed_mode: findings.modes.changed(entry.record.ecc_in_register).is_some(),
-            status: self.status_after_inspection(card, findings.scrubbed),
+            ecc_in_register: result.modes.ecc,
+            has_changed_mode: result.modes.changed(entry.record.ecc_in_register).is_some(),
+            status: self.status_after_inspection(card, result.scrubbed),
             was_in_scrub_vm: false,
             entry,
         };
-        Ok(UnitProgress { cards: members.into_iter().zip(cards).zip(findings).map(progress).collect() })
+        Ok(UnitProgress { cards: members.into_iter().zip(cards).zip(results).map(progress).collect() })
     }
 
-    /// The error is the stage of a card whose BAR is not to be tried.
+    /// Returns the scrub to try through the card's BAR. If none is to be tried, the error is the card's status.
     fn bar_scrub_for(&self, card: &Card) -> Result<BarScrub, ScrubStatus> {
         let needs_scrub_vm = |why: &str| Err(ScrubStatus::NeedsScrubVm { why: why.to_owned() });
         if !self.hygiene.scrub {
@@ -168,14 +173,14 @@ impl Cards {
     /// Checks the cards once more, and notes the level that each has reached.
     pub(super) async fn record_cleaning(&self, progress: UnitProgress) -> Result<()> {
         if progress.cards.iter().any(|card| card.was_in_scrub_vm) {
-            let cards: Vec<_> = progress.cards.iter().map(|card| card.taken.card.clone()).collect();
+            let cards: Vec<_> = progress.cards.iter().map(|card| card.vm_card.card.clone()).collect();
             worker::wait_for_closing_reset(devices_of(&cards)).await?;
         }
         join_all(progress.cards.iter().map(|card| self.record_card(card))).await.into_iter().collect()
     }
 
     async fn record_card(&self, progress: &CardProgress) -> Result<()> {
-        let card = &progress.taken.card;
+        let card = &progress.vm_card.card;
         let (level, note) = match &progress.status {
             ScrubStatus::ZeroedThroughBar if self.hygiene.required == Cleaned::Verified => {
                 (Cleaned::Verified, String::new())
@@ -185,18 +190,22 @@ impl Cards {
             ScrubStatus::NeedsScrubVm { why } => (Cleaned::Reset, format!("not scrubbed: {why}")),
             ScrubStatus::HadScrubVm { why, result, .. } => level_after_scrub_vm(result, card.model.vram_mib, why)?,
         };
-        // Under lockdown a visit would only reset the card again, so it is worth it only to check a mode.
+        // Under lockdown an inspection resets the card again, so there it is done only to check a changed mode.
         if progress.was_in_scrub_vm && (progress.has_changed_mode || !is_kernel_locked_down()) {
             let modes = inspect(&progress.entry, card, None).await?.modes;
-            if let Some(mode) = modes.changed(progress.entry.record.ecc_in_register).filter(|_| level > Cleaned::Reset)
+            if level > Cleaned::Reset
+                && let Some(mode) = modes.changed(progress.entry.record.ecc_in_register)
             {
-                bail!("the {mode} mode of {} could not be restored", card.address);
+                bail!(
+                    "the {mode} mode of {} could not be restored; run `gcloudctl gpu reclaim`, restore the mode on the host, and run `gcloudctl gpu release`",
+                    card.address
+                );
             }
         }
         let width = card.physical.link_widths().map(|(now, _)| now);
         health::check_width(progress.entry.record.link_width, width).with_context(|| card.address.clone())?;
 
-        let note_result = |entry: &mut CardEntry| {
+        let record_result = |entry: &mut CardEntry| {
             let record = &mut entry.record;
             record.set_cleaned(level);
             record.note = note.clone();
@@ -219,7 +228,7 @@ impl Cards {
             }
             self.update_backlog(entry);
         };
-        self.change_each(|entry| entry.record.id == progress.taken.id, note_result).await;
+        self.change_each(|entry| entry.record.id == progress.vm_card.id, record_result).await;
         Ok(())
     }
 }

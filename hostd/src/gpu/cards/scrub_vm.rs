@@ -1,4 +1,4 @@
-//! Decides which cards share a scrub VM, and notes what it did to each.
+//! Decides which cards share a scrub VM, and records what that VM did to each card.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use super::{Cards, VmCard};
 
 /// One card that a scrub VM is to scrub.
 pub struct ScrubRequest {
-    pub taken: VmCard,
+    pub vm_card: VmCard,
     /// The ECC mode that the card must have afterwards. `None` leaves the mode as it is.
     pub ecc: Option<bool>,
 }
@@ -32,14 +32,15 @@ pub fn root_digest(image: &Image) -> &str {
 }
 
 impl Cards {
-    /// Runs one scrub VM for each driver that the units need. A card without an image keeps its stage.
+    /// Runs one scrub VM for each driver that the units need. A card for which there is no image keeps its status.
     pub(super) async fn run_scrub_vms(&self, units: &mut [UnitProgress]) {
         // For each image, the cards that it serves, unit by unit.
         let mut by_image: BTreeMap<String, (Image, BTreeMap<usize, Vec<&mut CardProgress>>)> = BTreeMap::new();
         for (index, unit) in units.iter_mut().enumerate() {
-            // Even those that are clean already: Fabric Manager needs a whole board, and amdgpu a whole hive.
+            // Cards that are clean already go in too, because Fabric Manager needs a whole board and amdgpu a whole
+            // hive.
             for card in &mut unit.cards {
-                if let Some(image) = self.scrub_vms.image_for(&card.taken.card.model) {
+                if let Some(image) = self.scrub_vms.image_for(&card.vm_card.card.model) {
                     let (_, units) = by_image.entry(image.name.clone()).or_insert((image, BTreeMap::new()));
                     units.entry(index).or_default().push(card);
                 }
@@ -47,7 +48,8 @@ impl Cards {
         }
         for (image, units) in by_image.into_values() {
             let mut units: Vec<_> = units.into_values().collect();
-            // One bad card can keep a driver from starting at all. It must not keep the other units from being scrubbed.
+            // One bad card can keep a driver from starting at all. It must not keep the other units from being
+            // scrubbed.
             if !self.run_scrub_vm(&image, &mut units).await && units.len() > 1 {
                 for unit in units {
                     self.run_scrub_vm(&image, &mut [unit]).await;
@@ -60,7 +62,7 @@ impl Cards {
     async fn run_scrub_vm(&self, image: &Image, units: &mut [Vec<&mut CardProgress>]) -> bool {
         let mut cards: Vec<_> = units.iter_mut().flatten().collect();
         let request =
-            |card: &&mut &mut CardProgress| ScrubRequest { taken: card.taken.clone(), ecc: card.wanted_ecc() };
+            |card: &&mut &mut CardProgress| ScrubRequest { vm_card: card.vm_card.clone(), ecc: card.wanted_ecc() };
         let requests: Vec<_> = cards.iter().map(request).collect();
         let outcome = self.scrub_vms.scrub(image, &requests).await;
         for (index, card) in cards.iter_mut().enumerate() {

@@ -1,10 +1,10 @@
-//! The card that shows the host's console, which stays with the host unless the operator gives it up.
+//! Checks for the card that shows the host's console. That card stays with the host unless the operator gives it up.
 
 use super::{Card, Leeway, finding};
-use crate::sysfs::{Function, number};
+use crate::sysfs::{Function, read_number};
 
 pub fn check(card: &mut Card, devices: &[Function], leeway: Leeway) {
-    if number(&card.dir, "boot_vga") != Some(1) {
+    if read_number(&card.dir, "boot_vga") != Some(1) {
         return;
     }
     let (own, others): (Vec<_>, Vec<_>) = devices.iter().partition(|device| card.functions.contains(&device.address));

@@ -13,7 +13,7 @@ use super::holders::Holders;
 use super::names::installed_titles;
 use crate::host_memory::cpu_address_bits;
 use crate::qemu_version::QemuVersion;
-use crate::sysfs::{self, Function, VFIO_DRIVER, value};
+use crate::sysfs::{self, Function, VFIO_DRIVER, read_value};
 
 /// The kernel arguments that bear on passthrough. Others are never kept, since they can name disks and hosts.
 const RELEVANT_ARGUMENTS: [&str; 19] = [
@@ -41,7 +41,7 @@ const RELEVANT_ARGUMENTS: [&str; 19] = [
 /// A machine to survey: this one, or a copy of another.
 pub struct SurveyedMachine {
     pub sysfs: PathBuf,
-    /// A bare copy of /sys has none, and the checks that need them are skipped.
+    /// The facts that sysfs lacks. A bare copy of /sys has none, and the checks that need them are skipped.
     pub facts: Option<HostFacts>,
     /// The other machine's `pci.ids` titles, by PCI id. Without them, this machine's `pci.ids` is read.
     pub titles: Option<BTreeMap<String, String>>,
@@ -63,14 +63,15 @@ impl SurveyedMachine {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HostFacts {
-    /// The major and the minor number. The rest of a release's name can name whoever built it.
+    /// The kernel's major and minor version. The rest of its release name is left out, since that can name whoever
+    /// built it.
     pub kernel: Option<(u32, u32)>,
     pub kernel_arguments: Vec<String>,
     pub remaps_interrupts: bool,
     pub has_vfio_pci: bool,
     pub cpu_address_bits: Option<u32>,
     pub memory_mib: u32,
-    /// The major and the minor number, if a QEMU is installed and runs.
+    /// QEMU's major and minor version, if QEMU is installed and runs.
     pub qemu: Option<(u32, u32)>,
     #[serde(default)]
     pub holders: Holders,
@@ -78,7 +79,7 @@ pub struct HostFacts {
 
 impl HostFacts {
     fn gather() -> Self {
-        let read = |name| value(Path::new("/proc"), name).unwrap_or_default();
+        let read = |name| read_value(Path::new("/proc"), name).unwrap_or_default();
         let qemu = find_program("qemu-system-x86_64").and_then(|program| QemuVersion::of(&program).ok());
         let arguments = read("cmdline");
         Self {
@@ -123,7 +124,8 @@ fn remaps_interrupts(proc_interrupts: &str) -> bool {
 }
 
 fn has_vfio_pci() -> bool {
-    let could_load = |modprobe| Command::new(modprobe).args(["-nq", VFIO_DRIVER]).status().is_ok_and(|s| s.success());
+    let could_load =
+        |modprobe| Command::new(modprobe).args(["-nq", VFIO_DRIVER]).status().is_ok_and(|status| status.success());
     let is_loaded = Path::new(sysfs::ROOT).join("bus/pci/drivers").join(VFIO_DRIVER).exists();
     is_loaded || find_program("modprobe").is_some_and(could_load)
 }

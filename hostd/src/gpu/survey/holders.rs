@@ -1,4 +1,5 @@
-//! Programs that have a card open. NVIDIA's driver blocks an unbind while one does, in some versions for good.
+//! Finds the programs that have a card open. NVIDIA's driver blocks an unbind while a program does, in some versions
+//! for ever.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Card, CardType, finding, nvidia_drm};
-use crate::sysfs::{self, link_name, value};
+use crate::sysfs::{self, link_name, read_value};
 
 /// The programs that use the machine's cards, each as a list for people to read.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -26,7 +27,7 @@ impl Holders {
         for gpu in sysfs::scan(Path::new(sysfs::ROOT)).unwrap_or_default().iter().filter(|gpu| gpu.has_gpu_class()) {
             found.programs.insert(gpu.address.clone(), list_holders(&driver_nodes(&gpu.dir, &gpu.address)));
         }
-        for group in sysfs::names(Path::new("/dev/vfio")).into_iter().filter(|name| name.parse::<u32>().is_ok()) {
+        for group in sysfs::list_dir(Path::new("/dev/vfio")).into_iter().filter(|name| name.parse::<u32>().is_ok()) {
             let vmms = list_holders(&[Path::new("/dev/vfio").join(&group)]);
             found.vmms.insert(group, vmms);
         }
@@ -35,6 +36,7 @@ impl Holders {
         found
     }
 
+    /// Removes the programs' names, for a bundle that may be published.
     pub fn forget_names(&mut self) {
         for names in self.programs.values_mut().chain(self.vmms.values_mut()) {
             *names = "(names withheld)".to_owned();
@@ -71,7 +73,7 @@ pub fn release_from_host_driver(card: &Card) -> Result<()> {
 pub fn refuse_if_held(card: &Card) -> Result<()> {
     if will_be_unbound(card) {
         let programs = list_holders(&driver_nodes(&card.dir, &card.address));
-        ensure!(programs.is_empty(), held_by(&programs));
+        ensure!(programs.is_empty(), "{}; stop them, and run `gcloudctl gpu release`", held_by(&programs));
     }
     Ok(())
 }
@@ -86,23 +88,23 @@ fn held_by(programs: &str) -> String {
 
 /// Lists the device nodes through which the host's driver offers a card.
 fn driver_nodes(dir: &Path, address: &str) -> Vec<PathBuf> {
-    let drm = sysfs::names(&dir.join("drm")).into_iter().map(|node| Path::new("/dev/dri").join(node));
-    let information = value(&Path::new("/proc/driver/nvidia/gpus").join(address), "information");
+    let drm = sysfs::list_dir(&dir.join("drm")).into_iter().map(|node| Path::new("/dev/dri").join(node));
+    let information = read_value(&Path::new("/proc/driver/nvidia/gpus").join(address), "information");
     let minor = information.as_deref().unwrap_or_default().lines().find_map(|line| line.strip_prefix("Device Minor:"));
     drm.chain(minor.map(|minor| format!("/dev/nvidia{}", minor.trim()).into())).collect()
 }
 
-/// Only root sees other users' programs.
+/// Lists the processes that have any of `nodes` open, for people to read. Only root can see other users' processes.
 fn list_holders(nodes: &[PathBuf]) -> String {
     if nodes.is_empty() {
         return String::new();
     }
     let mut found = BTreeSet::new();
-    for pid in sysfs::names(Path::new("/proc")).iter().filter(|name| name.parse::<u32>().is_ok()) {
+    for pid in sysfs::list_dir(Path::new("/proc")).iter().filter(|name| name.parse::<u32>().is_ok()) {
         let process = Path::new("/proc").join(pid);
         let mut open = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
         if open.any(|descriptor| fs::read_link(descriptor.path()).is_ok_and(|target| nodes.contains(&target))) {
-            let name = gpucloud_common::text::printable(&value(&process, "comm").unwrap_or_default());
+            let name = gpucloud_common::text::printable(&read_value(&process, "comm").unwrap_or_default());
             found.insert(format!("{name} (process {pid})"));
         }
     }

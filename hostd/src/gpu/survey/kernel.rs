@@ -1,19 +1,21 @@
-//! Kernel settings that decide whether a guest's DMA and interrupts stay its own, and whether a card can be reset.
+//! Checks the kernel settings that decide whether a guest's DMA and interrupts stay its own, and whether a card can be
+//! reset.
 
 use std::path::Path;
 
 use super::facts::HostFacts;
-use super::{CardType, Leeway, Survey, finding};
-use crate::sysfs::{self, AMD, value};
+use super::{Card, CardType, Leeway, Survey, finding};
+use crate::sysfs::{self, AMD, read_value};
 
-/// By the start of the device id: Polaris, Vega 10 and 20, MI100, and Navi 10, 12 and 14.
+/// The AMD cards that need the vendor-reset module, by the start of their device id: Polaris, Vega 10 and 20, MI100,
+/// and Navi 10, 12 and 14.
 const NEED_VENDOR_RESET: [&str; 15] =
     ["67c", "67d", "67e", "67f", "698", "699", "6fdf", "686", "687", "66a", "738", "7390", "731", "734", "736"];
 
-/// The checks that a sysfs tree alone can answer.
+/// Runs the checks that a sysfs tree alone can answer.
 pub fn check_vfio_modes(survey: &mut Survey, root: &Path) {
     let is_on = |module: &str, name| {
-        value(&root.join("module").join(module).join("parameters"), name).is_some_and(|v| v == "Y")
+        read_value(&root.join("module").join(module).join("parameters"), name).is_some_and(|setting| setting == "Y")
     };
     if is_on("vfio", "enable_unsafe_noiommu_mode") {
         survey.problems.push(finding(
@@ -29,7 +31,7 @@ pub fn check_vfio_modes(survey: &mut Survey, root: &Path) {
     }
 }
 
-/// The checks that need more than the sysfs tree at `root`.
+/// Runs the checks that need more than the sysfs tree at `root`.
 pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway: Leeway) {
     if facts.kernel_arguments.iter().any(|word| word.replace('-', "_").starts_with("pcie_acs_override=")) {
         let message =
@@ -44,7 +46,7 @@ pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway:
             ))
         }
     }
-    let has_iommu = !sysfs::names(&root.join("class/iommu")).is_empty();
+    let has_iommu = !sysfs::list_dir(&root.join("class/iommu")).is_empty();
     if has_iommu && !facts.remaps_interrupts {
         survey.problems.push(finding(
             "interrupt remapping is off, so VFIO refuses every card",
@@ -53,20 +55,7 @@ pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway:
         ));
     }
     for card in survey.cards.iter_mut().filter(|card| card.card_type == CardType::Whole) {
-        let device = card.physical.id.strip_prefix(AMD).unwrap_or_default();
-        // Kernels before 5.15 have no such file, and use the module by themselves.
-        let is_chosen = value(&card.dir, "reset_method").is_none_or(|methods| methods.starts_with("device_specific"));
-        let is_set_up = root.join("module/vendor_reset").exists() && is_chosen;
-        if NEED_VENDOR_RESET.iter().any(|start| device.starts_with(start)) && !is_set_up {
-            card.problems.push(finding(
-                "this AMD card does not come back from a standard reset",
-                format!(
-                    "Install and load the vendor-reset module, and have udev write device_specific to \
-                     /sys/bus/pci/devices/{}/reset_method",
-                    card.address
-                ),
-            ));
-        }
+        check_vendor_reset(card, root);
     }
     if !facts.has_vfio_pci {
         survey.problems.push(finding(
@@ -76,12 +65,29 @@ pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway:
     }
 }
 
+/// Some AMD cards can be reset only by the vendor-reset module.
+fn check_vendor_reset(card: &mut Card, root: &Path) {
+    let device = card.physical.id.strip_prefix(AMD).unwrap_or_default();
+    // Kernels before 5.15 have no such file, and use the module by themselves.
+    let is_chosen = read_value(&card.dir, "reset_method").is_none_or(|methods| methods.starts_with("device_specific"));
+    let is_set_up = root.join("module/vendor_reset").exists() && is_chosen;
+    if NEED_VENDOR_RESET.iter().any(|start| device.starts_with(start)) && !is_set_up {
+        card.problems.push(finding(
+            "this AMD card does not come back from a standard reset",
+            format!(
+                "Install and load the vendor-reset module, and have udev write device_specific to \
+                 /sys/bus/pci/devices/{}/reset_method",
+                card.address
+            ),
+        ));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
 
     use super::*;
-    use crate::gpu::survey::Card;
     use crate::sysfs::Function;
 
     fn sound() -> HostFacts {
@@ -94,7 +100,7 @@ mod tests {
             fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
             fs::write(root.path().join(name), content).unwrap();
         }
-        let physical = Function { id: value(root.path(), "card/id").unwrap_or_default(), ..Function::default() };
+        let physical = Function { id: read_value(root.path(), "card/id").unwrap_or_default(), ..Function::default() };
         let card = Card { card_type: CardType::Whole, dir: root.path().join("card"), physical, ..Card::default() };
         let mut survey = Survey { cards: vec![card], ..Survey::default() };
         check_kernel(&mut survey, root.path(), facts, leeway);

@@ -1,4 +1,5 @@
-//! Every GPU of a machine, and whether it can be passed through. `doctor` prints this, and the host goes by it.
+//! The survey finds every GPU of a machine, and checks whether each can be passed through. `doctor` prints the survey,
+//! and the host selects its cards from it.
 
 mod address_space;
 mod boot_display;
@@ -25,6 +26,7 @@ pub use self::hive::{ID_FILE as HIVE_ID_FILE, id_of as hive_id};
 pub use self::holders::release_from_host_driver;
 use crate::sysfs::{self, AMD, Function, NVIDIA};
 
+/// A problem or a warning, with what to do about it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub message: String,
@@ -53,28 +55,31 @@ pub enum CardType {
     Mediated,
 }
 
+/// A GPU, or a slice of one, as the survey found it.
 #[derive(Debug, Clone, Default)]
 pub struct Card {
     /// A PCI address, or a mediated device's UUID.
     pub address: String,
     pub card_type: CardType,
+    /// The device's directory in sysfs.
     pub dir: PathBuf,
     /// The physical function: the card's own, or the one that a slice is cut from.
     pub physical: Function,
     pub model: GpuModel,
-    /// What a VM gets of it.
+    /// The PCI functions that a VM gets with the card.
     pub functions: Vec<String>,
-    /// Its board's NVSwitches, on the board's first card.
+    /// The NVSwitches of the card's board. Only the board's first card lists them.
     pub nvswitches: Vec<String>,
-    /// The first address among the cards that go out together.
+    /// The name of the card's unit, which is the lowest address among the unit's cards.
     pub unit: String,
-    /// Empty unless the card has one that no other card has.
+    /// The card's serial number. It is empty unless the card has a number that no other card has.
     pub serial: String,
-    /// The id of its XGMI hive. Empty if it is in none, or if that is not known.
+    /// The id of the card's XGMI hive. It is empty if the card is in no hive, or if its hive is not known.
     pub hive: String,
+    /// The card's position in the PCI tree, which stays the same when the buses are renumbered.
     pub place: String,
     pub numa_node: Option<u32>,
-    /// The PCIe switch that it is under.
+    /// The PCIe switch above the card.
     pub switch: Option<String>,
     pub bars_mib: u64,
     pub problems: Vec<Finding>,
@@ -86,7 +91,7 @@ impl Card {
         !matches!(self.card_type, CardType::Whole | CardType::Emulated)
     }
 
-    /// Whether it can join a GPUDirect clique, and so copy straight to its neighbours. GeForce cards cannot.
+    /// Whether the card can join a GPUDirect clique, and so copy directly to its neighbours. GeForce cards cannot.
     pub fn has_peer_to_peer(&self) -> bool {
         /// NVIDIA documents the clique capability for these.
         const GENERATIONS: [&str; 4] = ["Turing", "Ampere", "Ada", "Hopper"];
@@ -96,15 +101,15 @@ impl Card {
         self.card_type == CardType::Whole && !is_geforce && GENERATIONS.contains(&self.model.generation.as_str())
     }
 
-    /// The functions that must be on vfio-pci.
-    pub fn to_bind(&self) -> impl Iterator<Item = &String> {
-        self.functions
-            .iter()
-            .chain(&self.nvswitches)
-            .filter(|_| matches!(self.card_type, CardType::Whole | CardType::Virtual))
+    /// Lists the functions that must be on vfio-pci. A vGPU has none, since it stays on its vendor's driver.
+    pub fn functions_to_bind(&self) -> Vec<&String> {
+        match self.card_type {
+            CardType::Whole | CardType::Virtual => self.functions.iter().chain(&self.nvswitches).collect(),
+            _ => Vec::new(),
+        }
     }
 
-    /// Each of `functions` and `nvswitches` as VFIO opens it.
+    /// Returns the sysfs directory through which VFIO opens one of the card's `functions` or `nvswitches`.
     pub fn device_dir(&self, function: &str) -> PathBuf {
         match self.card_type {
             CardType::Mediated => self.dir.clone(),
@@ -113,7 +118,7 @@ impl Card {
     }
 }
 
-/// What the operator has accepted.
+/// The risks that the operator has accepted. Each turns a problem into a warning.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Leeway {
     pub take_boot_display: bool,
@@ -131,20 +136,20 @@ pub struct Survey {
 impl Survey {
     /// Finds and judges the machine's cards.
     ///
-    /// The devices at the `named` addresses count as GPUs whoever made them. `recall` gets the cards before they are
-    /// grouped into units, and can add what the caller remembers of them.
-    pub fn of(
+    /// The devices at the `named` addresses count as GPUs whoever made them. `add_remembered` gets the cards before
+    /// they are grouped into units, and can add what the caller remembers of them.
+    pub fn run(
         machine: &SurveyedMachine,
         catalogue: &Catalogue,
         leeway: Leeway,
         named: &[String],
-        recall: impl FnOnce(&mut [Card]),
+        add_remembered: impl FnOnce(&mut [Card]),
     ) -> Result<Self> {
         let root = machine.sysfs.as_path();
         let devices =
             sysfs::scan(root).with_context(|| format!("cannot read the PCI devices in {}", root.display()))?;
         let mut survey = Self::find_cards(machine, &devices, catalogue, named);
-        recall(&mut survey.cards);
+        add_remembered(&mut survey.cards);
 
         units::group_and_check(&mut survey, &devices, root, leeway);
         kernel::check_vfio_modes(&mut survey, root);
@@ -174,9 +179,10 @@ impl Survey {
         let is_sliceable =
             |device: &&Function| is_gpu(device, catalogue, named) || catalogue.identify(&device.identity()).is_some();
         for parent in devices.iter().filter(is_sliceable).filter(|device| !device.is_virtual()) {
-            survey.cards.extend(slices::of(parent, &model_of(parent), devices, catalogue));
+            survey.cards.extend(slices::find(parent, &model_of(parent), devices, catalogue));
         }
         survey.cards.sort_by(|a, b| a.address.cmp(&b.address));
+        // A serial number that several cards share identifies none of them.
         let serials: Vec<_> = survey.cards.iter().map(|card| card.serial.clone()).collect();
         for card in &mut survey.cards {
             if serials.iter().filter(|serial| **serial == card.serial).count() > 1 {
@@ -186,13 +192,14 @@ impl Survey {
         survey
     }
 
-    /// The first thing that keeps a card from being passed through.
+    /// Returns the first problem that keeps a card from being passed through.
     pub fn obstacle<'a>(&'a self, card: &'a Card) -> Option<&'a Finding> {
         card.problems.first().or(self.problems.first())
     }
 }
 
-/// Management chips, virtual displays, integrated graphics and other accelerators have a GPU's class too.
+/// A GPU's class is not enough, because management chips, virtual displays, integrated graphics and other accelerators
+/// have such a class too.
 fn is_gpu(device: &Function, catalogue: &Catalogue, named: &[String]) -> bool {
     const SERVER_BOARD_CHIPS: [&str; 3] = ["1002:515e", "1002:4752", "1002:5159"];
     let is_on_root_bus = device.address.split(':').nth(1) == Some("00");

@@ -7,7 +7,7 @@ use gpucloud_api::gpu::{Catalogue, PciIdentity};
 use gpucloud_api::v1::GpuModel;
 
 const DATABASES: [&str; 3] = ["/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids"];
-/// By the start of the chip's name.
+/// Each generation of GPU, by the start of its chips' names in `pci.ids`.
 const GENERATIONS: [(&str, &str); 25] = [
     ("GF", "Fermi"),
     ("GK", "Kepler"),
@@ -42,7 +42,10 @@ pub fn installed_titles(ids: &[&str]) -> BTreeMap<String, String> {
     titles(&gpucloud_common::text::decode(&database), |id| ids.contains(&id))
 }
 
-/// In `pci.ids`, a vendor's line starts with its id. Its devices follow after one tab, and their subsystems after two.
+/// Parses the titles of the wanted devices.
+///
+/// In `pci.ids`, a vendor's line starts with its id. The vendor's devices follow after one tab, and their subsystems
+/// after two.
 fn titles(database: &str, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
     let mut titles = BTreeMap::new();
     let mut vendor = "";
@@ -57,7 +60,7 @@ fn titles(database: &str, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<String, 
     titles
 }
 
-/// A model from `pci.ids` has no memory size, since that file gives none.
+/// Finds a card's model. A model from `pci.ids` has no memory size, since that file gives none.
 pub fn model(card: &PciIdentity, catalogue: &Catalogue, titles: &BTreeMap<String, String>) -> GpuModel {
     let title = titles.get(&card.id).map_or("", String::as_str);
     if let Some(listed) = catalogue.identify(card) {
@@ -73,7 +76,8 @@ pub fn model(card: &PciIdentity, catalogue: &Catalogue, titles: &BTreeMap<String
     if model.name.is_empty() {
         model.name = format!("pci{}", card.id.replace(':', ""));
     } else if catalogue.models().iter().any(|listed| listed.family() == model.name) {
-        // Another card of that name may have other memory. This one is of its family, but a model apart.
+        // The catalogue's card of that name may have a different memory size, so this card gets its own model in that
+        // family.
         model.name = format!("{}-{}", model.name, card.id.rsplit(':').next().unwrap_or_default());
     }
     let generation = GENERATIONS.iter().find(|(chip, _)| title.starts_with(chip));

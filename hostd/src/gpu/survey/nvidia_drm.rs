@@ -1,8 +1,8 @@
-//! The module `nvidia_drm`, which can keep a card from ever leaving NVIDIA's driver.
+//! Handles the module `nvidia_drm`, which can keep a card from ever leaving NVIDIA's driver.
 //!
 //! With `modeset=1`, the module opens every card of the driver when it loads. An unbind waits until the card is closed,
-//! and older drivers never tell the module to close it. No program shows as a holder, and a write to `unbind` that hangs
-//! cannot be taken back. So the host unloads the module first, or refuses the card if the module is in use.
+//! and older drivers never tell the module to close it. No program shows as a holder, and a write to `unbind` that
+//! hangs cannot be taken back. So the host unloads the module first, or refuses the card if the module is in use.
 
 use std::fs::File;
 use std::path::Path;
@@ -16,7 +16,7 @@ use super::facts::major_and_minor;
 use super::holders::will_be_unbound;
 use super::{Card, Finding, finding};
 use crate::command::run_command;
-use crate::sysfs::{link_name, value};
+use crate::sysfs::{link_name, read_value};
 
 /// From this release on, the driver tells `nvidia_drm` that a card is being removed. 580.95 does not yet.
 const FIRST_SAFE_DRIVER: (u32, u32) = (580, 105);
@@ -34,7 +34,7 @@ enum Hold {
 }
 
 fn hold_on(card: &Card, sysfs: &Path) -> Hold {
-    let module = |name| value(&sysfs.join("module"), name);
+    let module = |name| read_value(&sysfs.join("module"), name);
     let is_on_nvidia = link_name(&card.dir, "driver").as_deref() == Some("nvidia");
     let sets_modes = module("nvidia_drm/parameters/modeset").as_deref() == Some("Y");
     let version = module("nvidia/version").and_then(|version| major_and_minor(&version));
@@ -49,7 +49,7 @@ fn hold_on(card: &Card, sysfs: &Path) -> Hold {
     }
 }
 
-fn in_use() -> Finding {
+fn in_use_finding() -> Finding {
     finding(
         "nvidia_drm holds it with modeset=1 and is in use, so taking it from the nvidia driver would hang for good",
         "Stop the display manager and run `sudo rmmod nvidia_drm`. If the console keeps the module in use, boot with \
@@ -65,7 +65,7 @@ pub fn check(cards: &mut [Card], sysfs: &Path) {
                 "nvidia_drm holds it with modeset=1, so gpucloudd unloads that module before it takes the card",
                 "Nothing is needed, unless a desktop starts first. To rule that out, boot with nvidia_drm.modeset=0",
             )),
-            Hold::InUse => card.problems.push(in_use()),
+            Hold::InUse => card.problems.push(in_use_finding()),
         }
     }
 }
@@ -91,7 +91,7 @@ fn release_with(card: &Card, sysfs: &Path, lock_directory: &Path, unload: impl F
         tracing::info!(gpu = card.address, "unloaded nvidia_drm, which held the card");
     }
     if hold_on(card, sysfs) != Hold::None {
-        bail!("{}", in_use());
+        bail!("{}", in_use_finding());
     }
     Ok(())
 }

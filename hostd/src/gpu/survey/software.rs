@@ -1,4 +1,4 @@
-//! Warnings that say what to install so that a guest can make full use of a card.
+//! Warns about software that is missing or too old for a guest to make full use of a card.
 
 use super::facts::HostFacts;
 use super::{Card, CardType, Survey, finding};

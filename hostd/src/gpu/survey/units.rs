@@ -1,33 +1,21 @@
-//! Which cards go out together, and what in the PCI layout stands in their way.
+//! Groups cards into units, which can only go to a VM together. It also checks the PCI layout for whatever keeps a card
+//! from being passed through.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::{Card, CardType, Finding, Leeway, Survey, boot_display, finding, hive};
-use crate::sysfs::{self, Function, NVIDIA, link_name, number};
+use crate::sysfs::{self, Function, NVIDIA, link_name, read_number};
 
 const AMD_PROCESSOR: &str = "1022:";
 const OTHER_SLOT: &str = "Move the card to a slot that is wired to the CPU, or turn on ACS in the firmware";
 
+/// Sets each card's unit, and adds the problems and warnings that follow from the PCI layout.
 pub fn group_and_check(survey: &mut Survey, devices: &[Function], root: &Path, leeway: Leeway) {
     let cards = &mut survey.cards;
-    let nvswitches: Vec<_> = devices.iter().filter(|device| device.is_nvswitch()).map(|d| d.address.clone()).collect();
-    let is_on_board = |card: &Card| !nvswitches.is_empty() && may_be_sxm(card);
-    if let Some(first) = cards.iter_mut().find(|card| is_on_board(card)) {
-        first.nvswitches = nvswitches.clone();
-    }
-    // Cards with a tie in common are of one unit.
-    let ties =
-        |card: &Card| iommu_groups_of(card, devices).into_iter().chain(is_on_board(card).then(|| "board".to_owned()));
-    let ties: Vec<BTreeSet<_>> = cards.iter().map(|card| ties(card).chain(hive::ties(card, cards)).collect()).collect();
-    cards.iter_mut().for_each(|card| card.unit = card.address.clone());
-    for (a, b) in (0..cards.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
-        if !ties[a].is_disjoint(&ties[b]) {
-            let mut units = [cards[a].unit.clone(), cards[b].unit.clone()];
-            units.sort();
-            cards.iter_mut().filter(|card| card.unit == units[1]).for_each(|card| card.unit = units[0].clone());
-        }
-    }
+    let nvswitches: Vec<_> =
+        devices.iter().filter(|device| device.is_nvswitch()).map(|device| device.address.clone()).collect();
+    group_into_units(cards, devices, &nvswitches);
 
     let all = cards.clone();
     for card in cards.iter_mut() {
@@ -44,7 +32,41 @@ pub fn group_and_check(survey: &mut Survey, devices: &[Function], root: &Path, l
     }
 }
 
-/// A card that the catalogue lacks is taken to be on the board if it has no display.
+/// Cards are of one unit if they have a *tie* in common: an IOMMU group, an NVSwitch board, or an XGMI hive.
+fn group_into_units(cards: &mut [Card], devices: &[Function], nvswitches: &[String]) {
+    let is_on_board = |card: &Card| !nvswitches.is_empty() && may_be_sxm(card);
+    if let Some(first) = cards.iter_mut().find(|card| is_on_board(card)) {
+        first.nvswitches = nvswitches.to_vec();
+    }
+    let ties_of = |card: &Card| {
+        let mut ties = hive::ties(card, cards);
+        ties.extend(iommu_groups_of(card, devices));
+        if is_on_board(card) {
+            ties.insert("board".to_owned());
+        }
+        ties
+    };
+    let ties: Vec<BTreeSet<_>> = cards.iter().map(ties_of).collect();
+    for card in cards.iter_mut() {
+        card.unit = card.address.clone();
+    }
+    for later in 0..cards.len() {
+        for earlier in 0..later {
+            if ties[later].is_disjoint(&ties[earlier]) {
+                continue;
+            }
+            // Merge the two units under the lower of their names.
+            let mut names = [cards[later].unit.clone(), cards[earlier].unit.clone()];
+            names.sort();
+            let [kept, merged] = names;
+            for card in cards.iter_mut().filter(|card| card.unit == merged) {
+                card.unit = kept.clone();
+            }
+        }
+    }
+}
+
+/// Whether the card may sit on an NVSwitch board. A card that the catalogue lacks is assumed to, if it has no display.
 fn may_be_sxm(card: &Card) -> bool {
     let is_unlisted = card.model.vram_mib == 0 && card.physical.class == 0x0302;
     card.card_type == CardType::Whole
@@ -53,7 +75,10 @@ fn may_be_sxm(card: &Card) -> bool {
 }
 
 fn functions_of<'a>(card: &Card, devices: &'a [Function]) -> Vec<&'a Function> {
-    devices.iter().filter(|d| card.functions.contains(&d.address) || card.nvswitches.contains(&d.address)).collect()
+    devices
+        .iter()
+        .filter(|device| card.functions.contains(&device.address) || card.nvswitches.contains(&device.address))
+        .collect()
 }
 
 fn iommu_groups_of(card: &Card, devices: &[Function]) -> Vec<String> {
@@ -74,7 +99,7 @@ fn check_card(card: &mut Card, is_sliced: bool, devices: &[Function], root: &Pat
         return;
     }
     if iommu_groups_of(card, devices).len() < own.len().max(1) {
-        card.problems.push(if sysfs::names(&root.join("class/iommu")).is_empty() {
+        card.problems.push(if sysfs::list_dir(&root.join("class/iommu")).is_empty() {
             finding(
                 "it has no IOMMU group, because the IOMMU is off",
                 "Turn on VT-d (Intel) or AMD-Vi, also called IOMMU (AMD), in the firmware. On Intel, add \
@@ -96,7 +121,7 @@ fn check_card(card: &mut Card, is_sliced: bool, devices: &[Function], root: &Pat
     if card.card_type != CardType::Whole {
         return;
     }
-    if is_sliced || number(&gpu.dir, "sriov_numvfs").is_some_and(|count| count > 0) {
+    if is_sliced || read_number(&gpu.dir, "sriov_numvfs").is_some_and(|count| count > 0) {
         card.problems.push(finding(
             "it is cut into slices (SR-IOV virtual functions or mediated devices), so it cannot go out whole",
             "Offer its slices, or remove them and write 0 to its sriov_numvfs",
@@ -114,28 +139,32 @@ fn check_card(card: &mut Card, is_sliced: bool, devices: &[Function], root: &Pat
     }
 }
 
-/// A group is viable if whatever else it holds is a bridge, has no driver, or is parked on a stub.
+/// Checks the other devices in the card's IOMMU groups. VFIO accepts a group only if each such device is a bridge, has
+/// no driver, or is parked on a stub driver.
 fn check_group(card: &mut Card, unit: &[&Card], devices: &[Function]) {
     let groups = iommu_groups_of(card, devices);
-    let is_of_unit =
-        |d: &Function| unit.iter().any(|c| c.functions.iter().chain(&c.nvswitches).any(|f| *f == d.address));
-    let shares = |device: &&Function| device.group.as_ref().is_some_and(|group| groups.contains(group));
-    let strangers = devices.iter().filter(shares).filter(|device| !device.is_bridge() && !is_of_unit(device));
-    let mut vital = Vec::new();
+    let is_of_unit = |device: &Function| {
+        unit.iter()
+            .any(|member| member.functions.contains(&device.address) || member.nvswitches.contains(&device.address))
+    };
+    let is_in_groups = |device: &&Function| device.group.as_ref().is_some_and(|group| groups.contains(group));
+    let other_devices = devices.iter().filter(is_in_groups).filter(|device| !device.is_bridge() && !is_of_unit(device));
+    let mut needed_by_host = Vec::new();
     let mut bound = Vec::new();
     let mut parked = Vec::new();
-    for stranger in strangers {
-        match stranger.driver.as_deref() {
-            Some("vfio-pci" | "pci-stub") => parked.push(describe(stranger)),
-            // One without a driver may still hold the host's data.
-            _ if is_disk_or_nic(stranger) => vital.push(describe(stranger)),
-            Some(_) => bound.push(describe(stranger)),
+    for device in other_devices {
+        match device.driver.as_deref() {
+            Some("vfio-pci" | "pci-stub") => parked.push(describe(device)),
+            // A disk or network card counts even without a driver, since it may still hold the host's data.
+            _ if is_disk_or_nic(device) => needed_by_host.push(describe(device)),
+            Some(_) => bound.push(describe(device)),
             None => {}
         }
     }
     let sharing = |members: &[String]| format!("its IOMMU group also holds {}", members.join(", "));
-    if !vital.is_empty() {
-        card.problems.push(finding(format!("{}, which the host needs", sharing(&[vital, bound].concat())), OTHER_SLOT));
+    if !needed_by_host.is_empty() {
+        card.problems
+            .push(finding(format!("{}, which the host needs", sharing(&[needed_by_host, bound].concat())), OTHER_SLOT));
     } else if !bound.is_empty() {
         let fix = format!("{OTHER_SLOT}. If the host can do without them, put them on pci-stub");
         card.problems.push(finding(format!("{}, which the host uses", sharing(&bound)), fix));
@@ -150,13 +179,16 @@ fn check_group(card: &mut Card, unit: &[&Card], devices: &[Function]) {
     }
 }
 
-/// One unusable card makes its unit unusable.
+/// Gives each card of a unit a problem if any card of that unit has one.
 pub fn propagate_problems(cards: &mut [Card]) {
-    let culprits =
+    let causes =
         cards.iter().filter_map(|card| Some((card.unit.clone(), card.address.clone(), card.problems.first()?.clone())));
-    for (unit, address, Finding { message, fix }) in culprits.collect::<Vec<_>>() {
+    for (unit, address, Finding { message, fix }) in causes.collect::<Vec<_>>() {
         for card in cards.iter_mut().filter(|card| card.unit == unit && card.problems.is_empty()) {
-            card.problems.push(finding(format!("it goes out only with {address}, and that cannot: {message}"), &fix));
+            card.problems.push(finding(
+                format!("it goes out only with {address}, which cannot be passed through: {message}"),
+                &fix,
+            ));
         }
     }
 }

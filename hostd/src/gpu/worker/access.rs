@@ -1,7 +1,8 @@
 //! Reaches a card's config space and BARs while no VM has it.
 //!
-//! The way is sysfs, which resets nothing and maps memory with write combining. A kernel in lockdown, as Secure Boot
-//! makes it, closes that way. The card is then opened through VFIO, at the price of one more reset when it is closed.
+//! The card is normally opened through sysfs, which resets nothing and maps memory with write combining. A kernel in
+//! lockdown, as under Secure Boot, forbids that. The card is then opened through VFIO, which costs one more reset when
+//! it is closed.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,12 +14,12 @@ use anyhow::{Context, Result};
 
 use super::vfio::{Groups, region_offset};
 use crate::gpu::function_resets::ResetsDisabled;
-use crate::sysfs::value;
+use crate::sysfs::read_value;
 
 const CONFIG_REGION: usize = 7;
 const COMMAND: u64 = 4;
 const MEMORY_SPACE: u8 = 2;
-/// Among the flags of a line of `resource`.
+/// The flag, in a line of `resource`, that marks a memory BAR.
 const IS_MEMORY: u64 = 0x200;
 
 pub fn is_kernel_locked_down() -> bool {
@@ -52,7 +53,7 @@ impl OpenCard {
         Ok(card)
     }
 
-    /// `None` beyond the end of the config space.
+    /// Reads one word of the config space. Returns `None` beyond its end.
     pub fn read_config(&self, offset: u64) -> Option<u32> {
         let mut word = [0; 4];
         self.file.read_exact_at(&mut word, self.config_offset + offset).ok()?;
@@ -66,9 +67,9 @@ impl OpenCard {
             let start = numbers.next()??;
             let end = numbers.next()??;
             let flags = numbers.next()??;
-            (flags & IS_MEMORY != 0).then(|| (end - start + 1) as usize)
+            if flags & IS_MEMORY != 0 { Some((end - start + 1) as usize) } else { None }
         };
-        let table = value(&self.directory, "resource").unwrap_or_default();
+        let table = read_value(&self.directory, "resource").unwrap_or_default();
         table.lines().take(6).map(|line| size(line).unwrap_or(0)).collect()
     }
 

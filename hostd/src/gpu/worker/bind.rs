@@ -1,6 +1,7 @@
-//! Moves PCI functions to vfio-pci and back.
+//! Binds PCI functions to vfio-pci, and gives them back to the host's drivers.
 //!
-//! It goes by `driver_override`, which concerns one device. `new_id` would also take every idle card of that model.
+//! Binding uses `driver_override`, which affects one device. `new_id` would also take every idle card of the same
+//! model.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,23 +12,23 @@ use gpucloud_images::require_program;
 
 use crate::gpu::function_resets::{self, RESET_METHOD};
 pub use crate::records::Binding;
-use crate::sysfs::{self, VFIO_DRIVER, link_name, value};
+use crate::sysfs::{self, VFIO_DRIVER, link_name, read_value};
 
 const D3COLD_ALLOWED: &str = "d3cold_allowed";
 const POWER_CONTROL: &str = "power/control";
 
 impl Binding {
-    /// How a function is now. It goes on disk before the function is touched.
-    pub fn plan(address: &str) -> Self {
-        let mut plan = Self { address: address.to_owned(), ..Self::default() };
-        plan.previous_driver = plan.driver();
-        plan.previous_d3cold_allowed = value(&plan.dir(), D3COLD_ALLOWED).unwrap_or_default();
-        plan.previous_power_control = value(&plan.dir(), POWER_CONTROL).unwrap_or_default();
-        plan.previous_reset_method = value(&plan.dir(), RESET_METHOD).unwrap_or_default();
-        plan
+    /// Reads a function's present settings. The caller saves them before the function is touched.
+    pub fn read(address: &str) -> Self {
+        let mut binding = Self { address: address.to_owned(), ..Self::default() };
+        binding.previous_driver = binding.driver();
+        binding.previous_d3cold_allowed = read_value(&binding.dir(), D3COLD_ALLOWED).unwrap_or_default();
+        binding.previous_power_control = read_value(&binding.dir(), POWER_CONTROL).unwrap_or_default();
+        binding.previous_reset_method = read_value(&binding.dir(), RESET_METHOD).unwrap_or_default();
+        binding
     }
 
-    /// Empty if it has none.
+    /// Returns the function's present driver, or an empty string if it has none.
     pub fn driver(&self) -> String {
         link_name(&self.dir(), "driver").unwrap_or_default()
     }
@@ -36,8 +37,9 @@ impl Binding {
         ![VFIO_DRIVER, ""].contains(&self.driver().as_str())
     }
 
+    /// Whether the function is on vfio-pci, and is kept from sleeping.
     pub fn is_ready(&self) -> bool {
-        self.driver() == VFIO_DRIVER && value(&self.dir(), POWER_CONTROL).is_none_or(|control| control == "on")
+        self.driver() == VFIO_DRIVER && read_value(&self.dir(), POWER_CONTROL).is_none_or(|control| control == "on")
     }
 
     fn dir(&self) -> PathBuf {
@@ -48,13 +50,13 @@ impl Binding {
         fs::write(self.dir().join(name), value).with_context(|| format!("cannot write {name} of {}", self.address))
     }
 
-    /// Not every function has these.
+    /// Errors are ignored, because not every function has these files.
     fn set_power(&self, d3cold_allowed: &str, control: &str) {
         self.set(D3COLD_ALLOWED, d3cold_allowed).ok();
         self.set(POWER_CONTROL, control).ok();
     }
 
-    /// A newline for `driver` lets the kernel choose.
+    /// Moves the function to `driver`. A newline as the driver lets the kernel choose.
     fn rebind(&self, driver: &str) -> Result<()> {
         self.set("driver_override", driver)?;
         if !self.driver().is_empty() {
@@ -81,9 +83,9 @@ pub fn bind(bindings: &[Binding]) -> Result<()> {
     Ok(())
 }
 
-/// Puts each function back as it was, from any point of a bind or of an earlier return.
+/// Puts each function back as it was. This works from any point of an unfinished bind or return.
 pub fn give_back(bindings: &[Binding]) -> Result<()> {
-    let give_back = |function: &Binding| {
+    let restore = |function: &Binding| {
         // Function resets may have been left off.
         function_resets::restore(&function.dir(), &function.previous_reset_method);
         if function.has_host_driver() {
@@ -100,6 +102,6 @@ pub fn give_back(bindings: &[Binding]) -> Result<()> {
         Ok(())
     };
     // One failure must not strand the other functions.
-    let outcomes: Vec<_> = bindings.iter().filter(|function| function.dir().exists()).map(give_back).collect();
+    let outcomes: Vec<_> = bindings.iter().filter(|function| function.dir().exists()).map(restore).collect();
     outcomes.into_iter().collect()
 }

@@ -1,6 +1,6 @@
-//! One visit to a card after a reset: wait until it has started, read its modes, and scrub it through its BAR.
+//! Inspects a card after a reset: waits until the card has started, reads its modes, and scrubs it through its BAR.
 //!
-//! These are one job because a kernel in lockdown resets the card after each visit.
+//! These steps are one request because a kernel in lockdown resets the card each time that the worker closes it.
 
 use std::path::PathBuf;
 
@@ -16,14 +16,14 @@ pub struct Inspection {
     pub device: PathBuf,
     pub is_whole_nvidia_card: bool,
     pub has_bus_reset: bool,
-    /// The ECC mode that its register must show, if that is known.
+    /// The ECC mode that the card's register must show, if that is known.
     pub ecc: Option<bool>,
     pub scrub: Option<BarScrub>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct InspectionResult {
-    /// If they include confidential mode, that has been turned off from the next reset on.
+    /// The modes that were found. If confidential mode was on, it has been turned off from the next reset on.
     pub modes: Modes,
     /// `None` if no scrub was asked for.
     pub scrubbed: Option<BarScrubbed>,
@@ -36,8 +36,10 @@ impl Modes {
             Some("confidential-computing")
         } else if self.mig {
             Some("MIG")
+        } else if self.ecc.zip(ecc).is_some_and(|(now, before)| now != before) {
+            Some("ECC")
         } else {
-            self.ecc.zip(ecc).is_some_and(|(now, before)| now != before).then_some("ECC")
+            None
         }
     }
 }
@@ -47,12 +49,15 @@ impl Inspection {
         let card = OpenCard::open(&self.device, self.has_bus_reset)?;
         let nvidia = if self.is_whole_nvidia_card { NvidiaCard::wait_until_started(&card)? } else { None };
         let modes = nvidia.as_ref().map(NvidiaCard::modes).unwrap_or_default();
-        if let Some(nvidia) = nvidia.as_ref().filter(|_| modes.confidential) {
+        if modes.confidential
+            && let Some(nvidia) = &nvidia
+        {
             nvidia.turn_off_confidential_mode().context("cannot turn its confidential-computing mode off")?;
         }
         let Some(scrub) = &self.scrub else { return Ok(InspectionResult { modes, scrubbed: None }) };
         let scrubbed = if nvidia.is_some_and(|nvidia| !nvidia.is_ready) {
-            // Marks would be lost in the card's own memory clear. Its driver knows better what to wait for.
+            // The card may still be clearing its own memory, which would erase the marks. Its driver knows what to wait
+            // for.
             BarScrubbed::NeedsDriver("its firmware did not report that it is ready".to_owned())
         } else if let Some(mode) = modes.changed(self.ecc) {
             BarScrubbed::NeedsDriver(format!("its {mode} mode has to be restored"))

@@ -1,5 +1,7 @@
-//! All that changes a card runs in a child process with a deadline: the kernel can block such a call for good, and a
-//! mapped BAR can fault.
+//! The card worker: a child process that does everything that changes a card.
+//!
+//! The kernel can block such a call for ever, and an access to a mapped BAR can fault. Each request therefore runs in a
+//! process of its own, with a deadline.
 
 mod access;
 mod bind;
@@ -31,6 +33,7 @@ const DEADLINE: Duration = Duration::from_secs(150);
 /// Reads through a BAR are not cached, and can be as slow as 20 MiB/s.
 const SCRUB_TIME_PER_GIB: Duration = Duration::from_secs(60);
 
+/// What the worker is to do. It gets the request as JSON in its argument, and prints the result as JSON.
 #[derive(Debug, Serialize, Deserialize)]
 enum WorkerRequest {
     Bind(Vec<Binding>),
@@ -48,11 +51,12 @@ pub async fn give_back(bindings: Vec<Binding>) -> Result<()> {
     WorkerRequest::Return(bindings).run(DEADLINE).await
 }
 
-/// Returns whether bus resets work for the whole unit.
+/// Resets a unit. Returns whether bus resets work for the whole unit.
 pub async fn reset(devices: Devices) -> Result<bool> {
     WorkerRequest::Reset(devices).run(DEADLINE).await.context("the reset failed")
 }
 
+/// Waits for the reset that VFIO performs when a VMM closes the unit.
 pub async fn wait_for_closing_reset(devices: Devices) -> Result<()> {
     WorkerRequest::AwaitClosingReset(devices).run(DEADLINE).await.context("the reset failed")
 }
@@ -71,7 +75,11 @@ impl WorkerRequest {
         };
         let output = output.context("cannot start the card's worker")?;
         let answer: Result<_, String> = serde_json::from_slice(&output.stdout).map_err(|_| {
-            anyhow!("its worker ended with {}. {}", output.status, String::from_utf8_lossy(&output.stderr).trim())
+            anyhow!(
+                "the card's worker ended with {}. {}",
+                output.status,
+                String::from_utf8_lossy(&output.stderr).trim()
+            )
         })?;
         answer.map_err(anyhow::Error::msg)
     }
@@ -87,15 +95,15 @@ impl WorkerRequest {
     }
 }
 
-/// The child's side.
-pub fn main(job: &str) -> Result<()> {
-    // The next daemon starts this step again.
+/// The worker's entry point.
+pub fn main(request: &str) -> Result<()> {
+    // The worker dies with the daemon, since the next daemon starts this step again.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let answer = serde_json::from_str::<WorkerRequest>(job)?.perform().map_err(|error| format!("{error:#}"));
+    let answer = serde_json::from_str::<WorkerRequest>(request)?.perform().map_err(|error| format!("{error:#}"));
     Ok(serde_json::to_writer(std::io::stdout(), &answer)?)
 }
 
-/// A device's address, from its directory in sysfs.
+/// Returns a device's address, given its directory in sysfs.
 fn name_of(device: &Path) -> String {
     device.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -32,13 +32,17 @@ impl Devices {
         for device in &self.to_reset {
             has_bus_reset &= reset_one(&groups, device)?;
         }
-        self.functions.iter().try_for_each(|function| wait_until_responding(function))?;
+        self.wait_until_all_respond()?;
         Ok(has_bus_reset)
     }
 
     /// Waits until the VMM that had the unit has closed it, which makes VFIO reset it, and until the cards answer.
     pub fn wait_for_closing_reset(&self) -> Result<()> {
         Groups::open(&self.functions)?;
+        self.wait_until_all_respond()
+    }
+
+    fn wait_until_all_respond(&self) -> Result<()> {
         self.functions.iter().try_for_each(|function| wait_until_responding(function))
     }
 }
@@ -59,10 +63,10 @@ fn reset_one(groups: &Groups, path: &PathBuf) -> Result<bool> {
     Ok(false)
 }
 
-/// It asks sysfs, since VFIO serves the ids from a copy.
+/// Waits until a device answers after a reset. It asks sysfs, because VFIO serves the device's ids from a copy.
 fn wait_until_responding(device: &Path) -> Result<()> {
     let deadline = Instant::now() + ANSWER_TIMEOUT;
-    // A mediated device is no PCI function.
+    // A mediated device is not a PCI function, so for such a device it is enough that it exists.
     while !device.exists() || Function::read(device).is_some_and(|function| function.is_off_the_bus()) {
         ensure!(Instant::now() < deadline, "{} does not answer; power the machine off and on", name_of(device));
         sleep(POLL_INTERVAL);

@@ -1,7 +1,7 @@
 //! Overwrites a card's memory through its largest BAR, and reads it back.
 //!
-//! A BAR as large as the memory may still be a small window, or lead nowhere until a driver has set the card up, and
-//! zeros read from it would prove nothing. So each MiB must first hold a mark of its own.
+//! A BAR that is as large as the memory may still be a small window, or may lead nowhere until a driver has set the
+//! card up. Zeros read from such a BAR would prove nothing, so each MiB must first hold a mark of its own.
 
 use std::arch::asm;
 use std::thread;
@@ -19,10 +19,10 @@ const MAX_THREADS: usize = 8;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BarScrub {
-    /// What the catalogue says. Memory found beyond it is scrubbed too.
+    /// The card's memory according to the catalogue. Any memory that is found beyond it is scrubbed too.
     pub vram_mib: u32,
-    /// Reads cross the bus a word at a time, and take a hundred times as long as writes. Without this, only the word of
-    /// each MiB that held its mark is read back.
+    /// Whether to read all memory back, and not only the word of each MiB that held its mark. Reads cross the bus one
+    /// word at a time, and take a hundred times as long as writes.
     pub read_all: bool,
 }
 
@@ -34,7 +34,7 @@ pub enum BarScrubbed {
     },
     /// Only this many MiB behind the BAR behave as memory, which is too little.
     Reached(u32),
-    /// It was not tried, for this reason.
+    /// The scrub was not tried, for this reason.
     NeedsDriver(String),
 }
 
@@ -48,7 +48,7 @@ impl BarScrub {
         }
         let map = |bytes| card.map_memory(bar, bytes).context("cannot map its BAR");
         // Mapping 128 GiB takes 256 MiB of page tables, which a BAR that leads nowhere is not worth.
-        if reach(&map(MIB)?) == 0 {
+        if count_distinct_mib(&map(MIB)?) == 0 {
             return Ok(BarScrubbed::Reached(0));
         }
         self.scrub(&map(bytes)?)
@@ -56,33 +56,33 @@ impl BarScrub {
 
     /// A card has less memory than its name says: its firmware keeps the top 64 to 384 MiB, and no tenant can reach
     /// those either. A BAR may therefore fall short by a hundredth.
-    fn least_mib(&self) -> usize {
+    fn min_reachable_mib(&self) -> usize {
         (self.vram_mib - self.vram_mib / 100) as usize
     }
 
     fn scrub(&self, memory: &impl Memory) -> Result<BarScrubbed> {
         let started = Instant::now();
-        let reach = reach(memory);
-        if reach < self.least_mib() {
-            return Ok(BarScrubbed::Reached(reach as u32));
+        let reachable_mib = count_distinct_mib(memory);
+        if reachable_mib < self.min_reachable_mib() {
+            return Ok(BarScrubbed::Reached(reachable_mib as u32));
         }
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        in_parallel(threads, reach, |mib| {
+        in_parallel(threads, reachable_mib, |mib| {
             memory.zero(mib);
             Ok(())
         })?;
         let checked_bytes = if self.read_all { MIB } else { WORD };
-        in_parallel(threads, reach, |mib| {
+        in_parallel(threads, reachable_mib, |mib| {
             match (mib * MIB..).take(checked_bytes).step_by(WORD).find(|offset| memory.read(*offset) != 0) {
                 Some(offset) => bail!("its memory at {offset:#x} does not read back as written"),
                 None => Ok(()),
             }
         })?;
-        Ok(BarScrubbed::Zeroed { mib: reach as u32, took: started.elapsed() })
+        Ok(BarScrubbed::Zeroed { mib: reachable_mib as u32, took: started.elapsed() })
     }
 }
 
-/// Offsets are in bytes. A write has reached the card when its call returns.
+/// A card's memory. Offsets are in bytes, and a write has reached the card when its call returns.
 trait Memory: Sync {
     fn mib(&self) -> usize;
     fn read(&self, offset: usize) -> u64;
@@ -91,9 +91,9 @@ trait Memory: Sync {
     fn zero(&self, mib: usize);
 }
 
-/// How many MiB from the start are distinct memory. It goes no further than the first that is not.
-fn reach(memory: &impl Memory) -> usize {
-    // It is new each time, so that nothing that a tenant left can pass for a mark.
+/// Counts the MiB from the start that are distinct memory, up to the first MiB that is not.
+fn count_distinct_mib(memory: &impl Memory) -> usize {
+    // The seed is new each time, so that nothing that a tenant has left can pass for a mark.
     let seed = u64::from_le_bytes(gpucloud_common::ids::random()) | 1 << 63;
     let mark = |mib: usize| memory.write(mib * MIB, seed ^ mib as u64);
     let holds = |mib: usize| memory.read(mib * MIB) == seed ^ mib as u64;

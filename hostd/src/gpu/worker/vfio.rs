@@ -1,4 +1,6 @@
-//! The few VFIO calls that the host makes itself.
+//! The few VFIO calls that the host makes itself, to reset and to open cards.
+//!
+//! They are written here because the VFIO libraries open a device just to check it, and each open resets the card.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
@@ -32,7 +34,7 @@ const TYPE1_V2_IOMMU: usize = 3;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(75);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// The kernel refuses a group that is not viable, or whose interrupts cannot be isolated.
-const REFUSED: &str = "VFIO refuses it; run `gpucloudd doctor`";
+const REFUSED: &str = "VFIO refuses the card; run `gpucloudd doctor`";
 
 /// Where one of a device's regions starts in its descriptor. Regions 0 to 5 are the BARs, and 7 is the config space.
 pub fn region_offset(device: &File, region: usize) -> io::Result<u64> {
@@ -54,7 +56,11 @@ fn open_when_free(name: &str) -> Result<File> {
     loop {
         match File::options().read(true).write(true).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                ensure!(Instant::now() < deadline, "another program has {} open", path.display());
+                ensure!(
+                    Instant::now() < deadline,
+                    "another program has {} open; stop that program, and run `gcloudctl gpu release`",
+                    path.display()
+                );
                 sleep(POLL_INTERVAL);
             }
             opened => return opened.with_context(|| format!("cannot open {}", path.display())),
@@ -84,7 +90,7 @@ pub struct Groups {
 }
 
 impl Groups {
-    /// Waits for any program that still has one of the groups.
+    /// Opens the groups of `devices`, and waits for any program that still has one of them open.
     pub fn open(devices: &[PathBuf]) -> Result<Self> {
         let container = open_when_free("vfio")?;
         let descriptor = container.as_raw_fd();
@@ -100,6 +106,7 @@ impl Groups {
         Ok(Self { by_id, _container: container })
     }
 
+    /// Opens one device of these groups.
     pub fn device(&self, path: &Path) -> Result<File> {
         let group = self.by_id.get(&group_of(path)?).context("a device is outside its unit")?;
         let name = CString::new(path.file_name().unwrap_or_default().as_bytes())?;
@@ -107,7 +114,9 @@ impl Groups {
         Ok(unsafe { File::from_raw_fd(ioctl(group, GROUP_GET_DEVICE_FD, name.as_ptr() as usize)?) })
     }
 
-    /// Resets everything on the device's bus. Both structures are three words (size, flags, count) and an array.
+    /// Resets everything on the device's bus. It fails if that would touch a group that is not one of these.
+    ///
+    /// Both ioctls take three words (size, flags, count), followed by an array.
     pub fn bus_reset(&self, device: &File) -> Result<()> {
         const MAX_AFFECTED: usize = 256;
         // Each affected device is two words: its group, then its address.
@@ -118,7 +127,7 @@ impl Groups {
         let mut needed = BTreeMap::new();
         for id in info[3..].iter().step_by(2).take(info[2] as usize) {
             let Some(group) = self.by_id.get(id) else {
-                bail!("it would also reset IOMMU group {id}; try another slot")
+                bail!("a bus reset would also reset IOMMU group {id}; try another slot")
             };
             needed.insert(id, group.as_raw_fd() as u32);
         }

@@ -1,3 +1,5 @@
+//! Tests of the guest's layout, against a made-up sysfs tree.
+
 use std::fs;
 
 use gpucloud_api::gpu::Catalogue;
@@ -5,7 +7,7 @@ use gpucloud_api::gpu::Catalogue;
 use super::*;
 use crate::gpu::survey::Card;
 
-/// Two nodes of 8 CPUs and 64 GiB, each with that many pages of 1 GiB besides.
+/// Makes a host with two NUMA nodes of 8 CPUs and 64 GiB. `pages` is each node's number of 1 GiB hugepages.
 fn host(pages: [u32; 2]) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     let write = |path: String, content: String| {
@@ -26,7 +28,7 @@ fn host(pages: [u32; 2]) -> tempfile::TempDir {
     root
 }
 
-/// Each is a model, a NUMA node and a switch.
+/// Makes a card for each row of a model, a NUMA node and a PCIe switch.
 fn cards(rows: &[(&str, u32, &str)]) -> Vec<VmCard> {
     let card = |(index, (model, node, switch)): (usize, &(&str, u32, &str))| Card {
         address: index.to_string(),
@@ -69,9 +71,9 @@ fn a_guest_has_its_cards_nodes_switches_and_cliques() {
 fn an_amd_card_is_alone_under_its_root_port() {
     let root = host([0, 0]);
     let mut cards = cards(&[("rx7900xtx", 0, "a"), ("rx7900xtx", 0, "a"), ("rtx5090", 0, "b")]);
-    for (taken, id) in cards.iter_mut().zip(["1002:744c", "1002:744c", "10de:2b85"]) {
-        taken.card.physical.id = id.to_owned();
-        taken.card.functions.push("audio".to_owned());
+    for (vm_card, id) in cards.iter_mut().zip(["1002:744c", "1002:744c", "10de:2b85"]) {
+        vm_card.card.physical.id = id.to_owned();
+        vm_card.card.functions.push("audio".to_owned());
     }
     let layout = Layout::plan(&cards, 1, 4096, &HostMemory { root: root.path(), promised: Vec::new() });
     let slots: Vec<_> = layout.slots().map(|slot| (slot.gpu_id.as_str(), slot.functions.len())).collect();

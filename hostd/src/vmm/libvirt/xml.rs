@@ -1,5 +1,6 @@
-//! A machine as a libvirt domain. Every value is an id, a number, a checked name or a path in the stage, so none needs
-//! escaping.
+//! Writes a VM's configuration as the XML of a libvirt domain.
+//!
+//! Every value is an id, a number, a checked name or a path in the sandbox, so no value needs escaping.
 
 use std::fmt::Write;
 use std::os::unix::fs::MetadataExt;
@@ -15,28 +16,28 @@ use crate::vmm::layout::{Layout, Port, Slot};
 use crate::vmm::sandbox::Sandbox;
 use crate::vmm::*;
 
-/// The stage has given each file its owner, and an image is shared.
+/// Keeps libvirt from changing a file's owner. The sandbox has set the owners already, and other VMs share the image.
 const NO_RELABEL: &str = "<seclabel model='dac' relabel='no'/>";
 
 const MULTIFUNCTION: &str = " multifunction='on'";
 
-fn address(bus: usize, slot: u8, function: usize) -> String {
+fn pci_address(bus: usize, slot: u8, function: usize) -> String {
     let multifunction = if function == 0 { MULTIFUNCTION } else { "" };
     format!("<address type='pci' bus='{bus}' slot='{slot}' function='{function}'{multifunction}/>")
 }
 
-fn list(numbers: impl IntoIterator<Item = u32>) -> String {
+fn comma_list(numbers: impl IntoIterator<Item = u32>) -> String {
     numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
 }
 
 pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
     let VmConfig { id, vcpus, layout, image, .. } = config;
-    let name = super::name(id);
-    let uuid = super::uuid(id);
+    let name = super::domain_name(id);
+    let uuid = super::domain_uuid(id);
     let home = home.display();
     let user = config.user.context("libvirt needs a user for each VM")?;
     let (kind, cpu, group) = match config.accel {
-        // Its /dev/kvm is a copy of the host's, which opens to that group.
+        // libvirt gives QEMU a copy of the host's /dev/kvm, which only this group may open.
         Accel::Kvm => ("kvm", "host-passthrough", Path::new("/dev/kvm").metadata()?.gid()),
         Accel::Tcg => ("qemu", "maximum", user),
     };
@@ -55,40 +56,19 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
         [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part_path(digest)));
     let format = image.root_format();
     let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Sandbox::socket(socket)));
-    let limits = disk_limits(config);
+    let limits = disk_limits_xml(config);
     let memory_mib = layout.memory_mib();
     let window_kib = layout.mmio_window_mib() << 10;
-    let [ports, disk, handover] = [1, 2, 3].map(|slot| address(0, slot, 0));
-    let tuning = tuning(config)?;
-    let cells = cells(layout)?;
-    let (mut devices, mut overrides) = cards(layout)?;
-    for (Tap { name, mac, .. }, slot) in config.taps().iter().zip([4, LAN_SLOT]) {
-        write!(
-            devices,
-            "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
-             <rom enabled='no'/>{}</interface>",
-            address(0, slot, 0)
-        )?;
-    }
-    let bus = volume_bus(layout);
-    let place = address(0, VOLUME_BRIDGE_SLOT, 0);
-    write!(
-        devices,
-        "<controller type='pci' index='{bus}' model='pci-bridge'><alias name='ua-volumes'/>{place}</controller>"
-    )?;
+    let [ports, disk, handover] = [1, 2, 3].map(|slot| pci_address(0, slot, 0));
+    let tuning = tuning_xml(config)?;
+    let cells = numa_cells_xml(layout)?;
+    let (mut devices, mut overrides) = cards_xml(layout)?;
+    devices += &interfaces_xml(config)?;
+    devices += &volume_bridge_xml(layout);
+    devices += &shares_xml(config, &home)?;
     if layout.has_real_cards() {
-        // The QEMU back end says why.
+        // SeaBIOS would put the hot-plug controller's BAR before the cards' BARs, and misalign them.
         overrides += &qemu_property("ua-volumes", "shpc", "bool", false);
-    }
-    for (index, tag) in config.share_tags().enumerate() {
-        let (slot, function) = Share::slot_and_function(index);
-        let socket = Share::socket(index);
-        let place = address(0, slot, function);
-        write!(
-            devices,
-            "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
-             <target dir='{tag}'/>{place}</filesystem>"
-        )?;
     }
     Ok(format!(
         "<domain type='{kind}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
@@ -125,11 +105,45 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
     ))
 }
 
+fn interfaces_xml(config: &VmConfig) -> Result<String> {
+    let mut xml = String::new();
+    for (Tap { name, mac, .. }, slot) in config.taps().iter().zip([4, LAN_SLOT]) {
+        write!(
+            xml,
+            "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
+             <rom enabled='no'/>{}</interface>",
+            pci_address(0, slot, 0)
+        )?;
+    }
+    Ok(xml)
+}
+
+fn volume_bridge_xml(layout: &Layout) -> String {
+    let bus = volume_bus(layout);
+    let place = pci_address(0, VOLUME_BRIDGE_SLOT, 0);
+    format!("<controller type='pci' index='{bus}' model='pci-bridge'><alias name='ua-volumes'/>{place}</controller>")
+}
+
+fn shares_xml(config: &VmConfig, home: &impl std::fmt::Display) -> Result<String> {
+    let mut xml = String::new();
+    for (index, tag) in config.share_tags().enumerate() {
+        let (slot, function) = Share::slot_and_function(index);
+        let socket = Share::socket(index);
+        let place = pci_address(0, slot, function);
+        write!(
+            xml,
+            "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
+             <target dir='{tag}'/>{place}</filesystem>"
+        )?;
+    }
+    Ok(xml)
+}
+
 fn volume_bus(layout: &Layout) -> usize {
     layout.pcie_tree().len() + 1
 }
 
-/// libvirt's name for it, after the root disk and the handover archive.
+/// Returns libvirt's name for a volume's disk. The root disk is `vda` and the handover disk is `vdb`.
 pub fn target(volume: &Volume) -> String {
     format!("vd{}", char::from(b'b' + volume.slot))
 }
@@ -137,7 +151,7 @@ pub fn target(volume: &Volume) -> String {
 pub fn volume(config: &VmConfig, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
     let path = home.join(volume.path());
     let target = target(volume);
-    let limits = disk_limits(config);
+    let limits = disk_limits_xml(config);
     let bus = volume_bus(&config.layout);
     format!(
         "<disk type='file'>
@@ -148,7 +162,7 @@ pub fn volume(config: &VmConfig, home: &Path, volume @ Volume { id, slot }: &Vol
     )
 }
 
-fn disk_limits(config: &VmConfig) -> String {
+fn disk_limits_xml(config: &VmConfig) -> String {
     match config.disk_limits {
         DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
         DiskLimits { bytes_per_s, operations_per_s } => format!(
@@ -158,34 +172,36 @@ fn disk_limits(config: &VmConfig) -> String {
     }
 }
 
-fn cells(layout: &Layout) -> Result<String> {
+fn numa_cells_xml(layout: &Layout) -> Result<String> {
     let mut cells = String::new();
     for (index, node) in layout.nodes.iter().enumerate() {
         write!(
             cells,
             "<cell id='{index}' cpus='{}' memory='{}' unit='MiB'/>",
-            list(node.vcpus.clone()),
+            comma_list(node.vcpus.clone()),
             node.memory_mib
         )?;
     }
     Ok(cells)
 }
 
-fn tuning(config: &VmConfig) -> Result<String> {
+fn tuning_xml(config: &VmConfig) -> Result<String> {
     let mut cpu = String::new();
     let mut numa = String::new();
     let mut backing = String::new();
     let mut memory = String::new();
     for (index, node) in config.layout.nodes.iter().enumerate() {
-        for vcpu in node.vcpus.clone().filter(|_| !node.host_cpus.is_empty()) {
-            write!(cpu, "<vcpupin vcpu='{vcpu}' cpuset='{}'/>", list(node.host_cpus.clone()))?;
+        if !node.host_cpus.is_empty() {
+            for vcpu in node.vcpus.clone() {
+                write!(cpu, "<vcpupin vcpu='{vcpu}' cpuset='{}'/>", comma_list(node.host_cpus.clone()))?;
+            }
         }
         numa.extend(node.host_node.map(|host| format!("<memnode cellid='{index}' mode='strict' nodeset='{host}'/>")));
     }
-    // This also keeps libvirt from asking a node without CPUs to fault its own memory in.
-    let near = list(config.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
-    if !near.is_empty() {
-        write!(cpu, "<emulatorpin cpuset='{near}'/>")?;
+    // Pinning QEMU's own threads also keeps libvirt from asking a node without CPUs to fault its own memory in.
+    let pinned_cpus = comma_list(config.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
+    if !pinned_cpus.is_empty() {
+        write!(cpu, "<emulatorpin cpuset='{pinned_cpus}'/>")?;
     }
     if let Some(page_mib) = config.layout.hugepage_mib {
         write!(backing, "<hugepages><page size='{page_mib}' unit='MiB'/></hugepages><allocation mode='immediate'/>")?;
@@ -214,12 +230,12 @@ fn qemu_property(alias: &str, name: &str, kind: &str, value: impl std::fmt::Disp
     )
 }
 
-/// The devices, and the properties of theirs that libvirt has no element for.
-fn cards(layout: &Layout) -> Result<(String, String)> {
+/// Returns the cards' devices, and the overrides for those properties that libvirt has no element for.
+fn cards_xml(layout: &Layout) -> Result<(String, String)> {
     let mut devices = String::new();
     let mut overrides = String::new();
     for (number, bridge) in (1..).zip(layout.pcie_tree()) {
-        let place = address(bridge.parent, bridge.slot, bridge.function.into());
+        let place = pci_address(bridge.parent, bridge.slot, bridge.function.into());
         match bridge.port {
             Port::Expander { node, bus_number } => write!(
                 devices,
@@ -233,7 +249,7 @@ fn cards(layout: &Layout) -> Result<(String, String)> {
                     devices,
                     "<controller type='pci' index='{number}' model='pcie-root-port'>\
                      <alias name='{alias}'/>{place}</controller>{}",
-                    host_devices(slot, number)
+                    host_devices_xml(slot, number)
                 )?;
                 let window = |mib: u64| qemu_property(&alias, "pref64-reserve", "unsigned", mib << 20);
                 let clique = |id| qemu_property(&format!("ua-card{number}-0"), "x-nv-gpudirect-clique", "unsigned", id);
@@ -244,17 +260,17 @@ fn cards(layout: &Layout) -> Result<(String, String)> {
     Ok((devices, overrides))
 }
 
-fn host_devices(slot: &Slot, bus: usize) -> String {
+fn host_devices_xml(slot: &Slot, bus: usize) -> String {
     let host_device = |(number, function): (usize, &PathBuf)| {
         let host = function.file_name().unwrap_or_default().to_string_lossy();
         let source = match host.split([':', '.']).collect::<Vec<_>>()[..] {
-            [domain, bus, slot_, function] if !slot.is_mediated => format!(
+            [domain, bus, device, function] if !slot.is_mediated => format!(
                 "type='pci' managed='no'><driver name='vfio'/><rom bar='off'/><source>\
-                 <address domain='0x{domain}' bus='0x{bus}' slot='0x{slot_}' function='0x{function}'/></source>"
+                 <address domain='0x{domain}' bus='0x{bus}' slot='0x{device}' function='0x{function}'/></source>"
             ),
             _ => format!("type='mdev' model='vfio-pci'><source><address uuid='{host}'/></source>"),
         };
-        let mut place = address(bus, 0, number);
+        let mut place = pci_address(bus, 0, number);
         if slot.functions.len() == 1 {
             place = place.replace(MULTIFUNCTION, "");
         }

@@ -1,4 +1,5 @@
-//! Gives cards the hives that the ledger remembers, since sysfs shows a hive only while amdgpu has the card.
+//! Gives cards the XGMI hives that the GPU state file remembers, since sysfs shows a hive only while amdgpu has the
+//! card.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +7,13 @@ use crate::gpu::cards::entry::{CardEntry, match_cards};
 use crate::gpu::survey::Card;
 use crate::records::CardRecord;
 
-pub fn recall(known: &[CardRecord], cards: &mut [Card]) {
+pub fn restore_hives(known: &[CardRecord], cards: &mut [Card]) {
     let mut entries: Vec<_> = known.iter().map(|record| CardEntry { record: record.clone(), card: None }).collect();
     match_cards(&mut entries, cards);
     entries.retain(|entry| !entry.record.hive.is_empty());
 
-    // A hive may get another id at a reboot. The members that amdgpu has then tell the new id for those that it lacks.
+    // A hive may get another id at a reboot. The members that amdgpu has then show the new id, which also holds for the
+    // other members.
     let mut new_ids = BTreeMap::new();
     for CardEntry { record, card } in &entries {
         if let Some(card) = card.as_ref().filter(|card| !card.hive.is_empty()) {

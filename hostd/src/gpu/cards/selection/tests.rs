@@ -1,3 +1,5 @@
+//! Tests of which cards a host selects, and of how it recognises them after a restart.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -22,7 +24,7 @@ fn wish(real: &str, nvlinks: &str) -> GpuWish {
 /// Starts on `before`, quarantines the first card, and starts again on `after`.
 fn restart(wish: &GpuWish, before: &Survey, after: &Survey) -> Vec<CardEntry> {
     let mut cards: Vec<_> =
-        select_cards(GpuStateFile::default(), before, wish).unwrap().into_iter().map(|e| e.record).collect();
+        select_cards(GpuStateFile::default(), before, wish).unwrap().into_iter().map(|entry| entry.record).collect();
     cards[0].quarantine = "bad".into();
     let state_file =
         GpuStateFile { cards, selection: wish.real.clone(), nvlinks: wish.nvlinks.clone(), ..GpuStateFile::default() };
@@ -30,7 +32,11 @@ fn restart(wish: &GpuWish, before: &Survey, after: &Survey) -> Vec<CardEntry> {
 }
 
 fn buses(entries: &[CardEntry], filter: impl Fn(&CardRecord) -> bool) -> Vec<&str> {
-    entries.iter().filter(|e| filter(&e.record)).map(|e| e.card.as_ref().map_or("gone", |c| &c.address[5..7])).collect()
+    entries
+        .iter()
+        .filter(|entry| filter(&entry.record))
+        .map(|entry| entry.card.as_ref().map_or("gone", |card| &card.address[5..7]))
+        .collect()
 }
 
 #[test]
@@ -92,8 +98,8 @@ fn start_on_mi210s(known: &[CardEntry], cards: [(&str, &str); 3]) -> Vec<CardEnt
     }
     let machine = SurveyedMachine { sysfs: sysfs.path().to_owned(), facts: None, titles: None };
     let known: Vec<_> = known.iter().map(|entry| entry.record.clone()).collect();
-    let recall = |cards: &mut [Card]| hives::recall(&known, cards);
-    let survey = Survey::of(&machine, &Catalogue::builtin(), Leeway::default(), &[], recall).unwrap();
+    let recall = |cards: &mut [Card]| hives::restore_hives(&known, cards);
+    let survey = Survey::run(&machine, &Catalogue::builtin(), Leeway::default(), &[], recall).unwrap();
     select_cards(GpuStateFile { cards: known, ..GpuStateFile::default() }, &survey, &wish("all", "")).unwrap()
 }
 

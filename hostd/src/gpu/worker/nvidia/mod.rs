@@ -1,4 +1,5 @@
-//! What an NVIDIA card shows in its registers without a driver: whether it has finished starting, and its modes.
+//! Reads from an NVIDIA card's registers, without a driver, whether the card has finished starting and which modes it
+//! is in.
 //!
 //! The addresses are those that NVIDIA's gpu-admin-tools and open kernel modules use. Cards before Turing have none.
 
@@ -20,7 +21,7 @@ const REGISTER_BYTES: usize = 16 << 20;
 
 const CHIP_ID: usize = 0;
 const ECC_MODE: usize = 0x9a_0470;
-/// On the GA100, which alone remembers its MIG mode.
+/// Only the GA100 has this register, since no other chip remembers its MIG mode.
 const MIG_MODE: usize = 0x1404;
 
 /// The settings that outlast a reset.
@@ -59,8 +60,9 @@ impl Chip {
         }
     }
 
-    /// The registers, each with the value that it must reach: first the firmware boots, then the memory is cleared.
-    fn stages(self) -> &'static [(usize, u32)] {
+    /// Lists the registers that show the card's start, each with the value that it must reach. First the firmware
+    /// boots, and then the memory is cleared.
+    fn startup_registers(self) -> &'static [(usize, u32)] {
         match self {
             Self::Ga100 | Self::TuringToAda => &[(0x11_8234, 0x3ff), (0x10_0b20, 1)],
             Self::Hopper => &[(0x2_00bc, 0xff), (0x10_0b20, 1)],
@@ -83,7 +85,8 @@ fn wait_until(mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// A register that is missing or locked reads as all ones, or as an error code that starts with 0xbad.
+/// Returns `None` for a register that is missing or locked. Such a register reads as all ones, or as an error code that
+/// starts with 0xbad.
 fn read_if_open(registers: &Mapping, offset: usize) -> Option<u32> {
     Some(registers.read::<u32>(offset)).filter(|value| *value != u32::MAX && value >> 20 != 0xbad)
 }
@@ -121,7 +124,7 @@ impl NvidiaCard {
         let answers = wait_until(|| !has_firewall_up(card) && read_if_open(&registers, CHIP_ID).is_some());
         let chip = if answers { Chip::of(registers.read(CHIP_ID)) } else { Chip::Unknown };
         let mut card = Self { registers, chip, is_ready: answers };
-        for (offset, value) in chip.stages() {
+        for (offset, value) in chip.startup_registers() {
             card.is_ready = wait_until(|| card.registers.read::<u32>(*offset) == *value);
             // Confidential mode locks the other registers, and the card must be reset again anyway.
             if !card.is_ready || card.is_confidential() {
@@ -146,7 +149,7 @@ impl NvidiaCard {
     }
 
     pub fn modes(&self) -> Modes {
-        if !self.is_ready || self.chip.stages().is_empty() {
+        if !self.is_ready || self.chip.startup_registers().is_empty() {
             return Modes::default();
         }
         if self.is_confidential() {
@@ -159,7 +162,7 @@ impl NvidiaCard {
         }
     }
 
-    /// It takes effect at the next reset.
+    /// The change takes effect at the card's next reset.
     pub fn turn_off_confidential_mode(&self) -> Result<()> {
         const DEVELOPER_MODE: u32 = 6;
         const CONFIDENTIAL_MODE: u32 = 8;
@@ -170,7 +173,9 @@ impl NvidiaCard {
         if self.chip == Chip::Hopper {
             settings.insert(0, REGISTER_LOCK);
             // Older firmware does not have this setting, and then cannot be in that mode either.
-            settings.extend((self.has_bits(0x11_82cc, 0x20) == Some(true)).then_some(PROTECTED_PCIE));
+            if self.has_bits(0x11_82cc, 0x20) == Some(true) {
+                settings.push(PROTECTED_PCIE);
+            }
         }
         let processor = SecurityProcessor { registers: &self.registers, has_mailbox: self.chip != Chip::Hopper };
         settings.into_iter().try_for_each(|setting| processor.turn_off(setting))

@@ -1,4 +1,5 @@
-//! Talks to the security processor (FSP) of a Hopper or Blackwell card, which stores the confidential-computing settings.
+//! Talks to the security processor (FSP) of a Hopper or Blackwell card, which stores the confidential-computing
+//! settings.
 //!
 //! A message is two header words and a body. Hopper takes messages through a window on the processor's memory, and
 //! Blackwell through a mailbox.
@@ -47,20 +48,21 @@ pub struct SecurityProcessor<'a> {
 }
 
 impl SecurityProcessor<'_> {
-    /// Settings are kept in flash memory, so one that is off already is not written.
+    /// Turns a setting off. Settings are kept in flash memory, so a setting that is already off is not written again.
     pub fn turn_off(&self, setting: u32) -> Result<()> {
-        let value = self.ask(&[setting << 16 | READ_SETTING])?;
+        let value = self.send_request(&[setting << 16 | READ_SETTING])?;
         // Only the lower half of the word has a meaning.
         if value.first().is_none_or(|word| word & 0xffff != 0) {
-            self.ask(&[setting << 16 | WRITE_SETTING, 0])?;
+            self.send_request(&[setting << 16 | WRITE_SETTING, 0])?;
         }
         Ok(())
     }
 
     /// Returns the body of the reply.
-    fn ask(&self, body: &[u32]) -> Result<Vec<u32>> {
+    fn send_request(&self, body: &[u32]) -> Result<Vec<u32>> {
         let request = [&REQUEST_HEADERS, body].concat();
-        let reply = if self.has_mailbox { self.by_mailbox(&request)? } else { self.by_window(&request)? };
+        let reply =
+            if self.has_mailbox { self.exchange_by_mailbox(&request)? } else { self.exchange_by_window(&request)? };
         // After the headers come an id, the kind of the request, and an error code.
         match reply[..] {
             [_, _, _, _, 0, ref body @ ..] => Ok(body.to_vec()),
@@ -78,11 +80,13 @@ impl SecurityProcessor<'_> {
     }
 
     /// A tail points at the last word of its message. A queue whose head equals its tail is empty.
-    fn by_window(&self, request: &[u32]) -> Result<Vec<u32>> {
+    fn exchange_by_window(&self, request: &[u32]) -> Result<Vec<u32>> {
         use window::*;
         ensure!(wait_until(|| self.read(REQUEST_HEAD) == self.read(REQUEST_TAIL)), NO_ANSWER);
         self.registers.write(CONTROL, START | ADVANCE);
-        request.iter().for_each(|word| self.registers.write(DATA, *word));
+        for word in request {
+            self.registers.write(DATA, *word);
+        }
         self.registers.write(REQUEST_TAIL, START + 4 * (request.len() as u32 - 1));
         self.registers.write(REQUEST_HEAD, START);
 
@@ -96,12 +100,14 @@ impl SecurityProcessor<'_> {
     }
 
     /// One credit covers 16 words, which is more than any request here has.
-    fn by_mailbox(&self, request: &[u32]) -> Result<Vec<u32>> {
+    fn exchange_by_mailbox(&self, request: &[u32]) -> Result<Vec<u32>> {
         use mailbox::*;
         ensure!(wait_until(|| self.read(REQUEST_STATUS) & READY != 0), NO_ANSWER);
         self.registers.write(REQUEST_STATUS, NEW_MESSAGE | (4 * request.len() as u32));
         ensure!(wait_until(|| self.read(REQUEST_STATUS) & HAS_CREDIT != 0), NO_ANSWER);
-        request.iter().for_each(|word| self.registers.write(REQUEST_DATA, *word));
+        for word in request {
+            self.registers.write(REQUEST_DATA, *word);
+        }
 
         ensure!(wait_until(|| self.read(REPLY_STATUS) & READY != 0), NO_ANSWER);
         Ok(self.read_words(REPLY_DATA, self.read(REPLY_STATUS) & LENGTH))
