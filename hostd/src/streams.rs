@@ -1,4 +1,6 @@
-//! Carries SSH, a console, a log, a disk or part of an image to the controller, on a connection of its own.
+//! Carries SSH, a console, a log, a disk or part of an image between the host and a controller.
+//!
+//! Each stream gets a connection of its own, so that it cannot delay the link's orders and reports.
 
 use std::io;
 use std::pin::Pin;
@@ -13,13 +15,15 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Backend;
-use crate::membership::Uplink;
+use crate::membership::ControllerClient;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// The host's end of a stream.
 pub struct Duplex {
-    /// Each item travels as one message.
+    /// The data for the controller. Each item travels as one message.
     reader: BoxStream<'static, io::Result<Vec<u8>>>,
+    /// Takes the data from the controller.
     writer: Pin<Box<dyn AsyncWrite + Send>>,
 }
 
@@ -33,29 +37,31 @@ impl Duplex {
         Self { reader: chunks.boxed(), writer: Box::pin(writer) }
     }
 
-    /// `held` is dropped when the stream ends.
+    /// Keeps `held` alive until the stream ends.
     pub(crate) fn holding(self, held: impl Send + 'static) -> Self {
         Self { reader: self.reader.inspect(move |_| _ = &held).boxed(), ..self }
     }
 
-    pub(crate) fn of_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
-        Self::answering(tokio::io::sink(), messages)
+    /// Makes a stream that sends `messages`, and discards whatever the controller sends.
+    pub(crate) fn from_messages(messages: mpsc::Receiver<Vec<u8>>) -> Self {
+        Self::from_parts(tokio::io::sink(), messages)
     }
 
-    pub(crate) fn answering(writer: impl AsyncWrite + Send + 'static, messages: mpsc::Receiver<Vec<u8>>) -> Self {
+    pub(crate) fn from_parts(writer: impl AsyncWrite + Send + 'static, messages: mpsc::Receiver<Vec<u8>>) -> Self {
         Self { reader: ReceiverStream::new(messages).map(Ok).boxed(), writer: Box::pin(writer) }
     }
 }
 
-pub(crate) async fn attach(backend: Arc<impl Backend>, uplink: Uplink, open: Open) {
+/// Opens the stream that a controller has asked for, and relays it until it ends.
+pub(crate) async fn attach(backend: Arc<impl Backend>, controller: ControllerClient, open: Open) {
     let vm = open.vm_id.clone();
-    if let Err(error) = relay(&*backend, &uplink, open).await {
+    if let Err(error) = relay(&*backend, &controller, open).await {
         tracing::debug!(%vm, "a stream ended: {error:#}");
     }
 }
 
-async fn relay(backend: &impl Backend, uplink: &Uplink, open: Open) -> Result<()> {
-    let (opened, dialled) = tokio::join!(backend.open(&open), uplink.dial(Purpose::Bulk));
+async fn relay(backend: &impl Backend, controller: &ControllerClient, open: Open) -> Result<()> {
+    let (opened, dialled) = tokio::join!(backend.open_stream(&open), controller.dial(Purpose::Bulk));
     let error = opened.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
     let (outbox, messages) = mpsc::channel(4);
     outbox.send(AttachRequest { ticket: open.ticket, error, data: Vec::new() }).await?;

@@ -1,8 +1,11 @@
-//! Can this machine pass GPUs through? It changes nothing.
+//! `gpucloudd doctor`: checks whether a machine can pass its GPUs through, and says how to fix what is wrong.
+//!
+//! It changes nothing. The checks of the cards come from `gpu::survey`, so a host applies the same checks when it
+//! starts.
 
 mod bundle;
 mod setup;
-mod subject;
+mod target;
 
 use std::path::Path;
 
@@ -10,10 +13,10 @@ use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::host;
 use serde::Serialize;
-use subject::Subject;
 
+use self::target::Target;
 use crate::gpu::survey::{Card, Finding, Leeway, Survey, finding};
-use crate::gpu::sysfs;
+use crate::sysfs;
 
 #[derive(Serialize)]
 pub struct Diagnosis {
@@ -23,6 +26,7 @@ pub struct Diagnosis {
     pub warnings: Vec<Finding>,
 }
 
+/// The result for one card.
 #[derive(Serialize)]
 pub struct Verdict {
     pub address: String,
@@ -32,7 +36,7 @@ pub struct Verdict {
     pub driver: Option<String>,
     pub usable: bool,
     pub slice: bool,
-    /// With its board's NVSwitches, on the board's first card.
+    /// The PCI functions that go to a VM with the card. A board's NVSwitches are listed with the board's first card.
     pub functions: Vec<String>,
     pub unit: String,
     pub numa_node: Option<u32>,
@@ -40,11 +44,11 @@ pub struct Verdict {
     pub warnings: Vec<Finding>,
 }
 
-/// Judges `copy`, which is a copy of /sys or a bundle, or else this machine.
+/// Checks `copy`, which is a copy of /sys or a bundle. Without `copy`, checks this machine.
 pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Diagnosis> {
-    let subject = Subject::open(copy, catalogue, leeway)?;
-    let mut survey = Survey::of(&subject.machine, &subject.catalogue, subject.leeway, &[], |_| {})?;
-    if let Some(setup) = &subject.setup {
+    let target = Target::open(copy, catalogue, leeway)?;
+    let mut survey = Survey::run(&target.machine, &target.catalogue, target.leeway, &[], |_| {})?;
+    if let Some(setup) = &target.setup {
         setup.check(&mut survey);
     }
     if survey.cards.is_empty() {
@@ -75,24 +79,24 @@ pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> R
 
 /// Writes a bundle to `file`, from which [`diagnose`] gives the verdicts that it gives with these arguments.
 pub fn write_bundle(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway, file: &Path) -> Result<()> {
-    let subject = Subject::open(copy, catalogue, leeway)?;
-    bundle::write(&subject, file).with_context(|| format!("cannot write the bundle {}", file.display()))
+    let target = Target::open(copy, catalogue, leeway)?;
+    bundle::write(&target, file).with_context(|| format!("cannot write the bundle {}", file.display()))
 }
 
 impl Survey {
-    /// As the cloud shows them.
+    /// Lists all problems and warnings in the form in which the cloud shows them.
     pub(crate) fn findings(&self) -> Vec<host::Finding> {
-        let of_cards = self.cards.iter().map(|card| (card.address.as_str(), &card.problems, &card.warnings));
         let mut all = Vec::new();
-        for (gpu, problems, warnings) in [("", &self.problems, &self.warnings)].into_iter().chain(of_cards) {
-            let found =
-                problems.iter().map(|it| (true, it.clone())).chain(warnings.iter().map(|it| (false, it.clone())));
-            all.extend(found.map(|(is_problem, Finding { message, fix })| host::Finding {
-                gpu: gpu.to_owned(),
-                is_problem,
-                message,
-                fix,
-            }));
+        let mut add = |gpu: &str, is_problem: bool, findings: &[Finding]| {
+            for Finding { message, fix } in findings.iter().cloned() {
+                all.push(host::Finding { gpu: gpu.to_owned(), is_problem, message, fix });
+            }
+        };
+        add("", true, &self.problems);
+        add("", false, &self.warnings);
+        for card in &self.cards {
+            add(&card.address, true, &card.problems);
+            add(&card.address, false, &card.warnings);
         }
         all
     }

@@ -1,115 +1,116 @@
-//! The keeper: a small process for each running VM, which lives exactly as long as its VMM.
+//! The keeper: a small process for each running VM, which lives exactly as long as the VM's VMM.
 //!
-//! It makes every back end look the same to the daemon, and goes on when the daemon is gone. It launches the VMM in
-//! its confinement, keeps its logs bounded, answers its guest's DNS questions, and serves `agent.sock`, `bays.sock` and
-//! `console.sock` in the VM's directory.
-//! SIGTERM makes it kill the VMM, and SIGWINCH, which is harmless before it is handled, presses the power button.
+//! The keeper launches the VMM in its sandbox, keeps the logs bounded, and answers the guest's DNS queries. It is a
+//! process of its own because a launch takes several calls, and logs must stay bounded, even when the daemon dies. The
+//! daemon then needs no VMM's protocol, so an upgraded daemon need not speak to an older VMM.
+//!
+//! A daemon may adopt the keeper of an earlier release, so this interface must not change:
+//!
+//! | Input | Effect |
+//! |---|---|
+//! | `agent.sock` | Relayed to the guest's agent |
+//! | `console.sock` | Relayed to the guest's serial console |
+//! | `bays.sock` | Attaches, resizes and detaches volumes |
+//! | SIGTERM | Kills the VMM |
+//! | SIGWINCH | Presses the power button. This signal is harmless if it arrives before its handler is set |
 
-pub mod bays;
-pub mod cgroup;
-pub mod dns;
-pub mod jail;
-pub mod log;
 mod relay;
-mod resets;
-pub mod shares;
-pub mod stage;
+mod shares;
+pub mod volumes;
 
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stage::Stage;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
-pub use self::shares::find_virtiofsd;
-use crate::vmm::{self, Machine, Nic, Vmm};
+use crate::data_dir::{AGENT_SOCKET, POWERED_OFF_FILE, VM_CONFIG_FILE};
+use crate::net::{Nic, dns};
+use crate::vmm::sandbox::Sandbox;
+use crate::vmm::{self, VmConfig, Vmm, cgroup, resets};
 
-/// Files in a VM's directory.
-pub const MACHINE: &str = "machine.json";
-pub const AGENT_SOCKET: &str = "agent.sock";
-pub const CONSOLE_SOCKET: &str = "console.sock";
-pub const CONSOLE_LOG: &str = "console.log";
-/// Left when the VMM has ended by itself and cleanly, for a daemon that was not there to see it.
-pub const POWERED_OFF: &str = "powered-off";
-pub const VMM_LOG: &str = "vmm.log";
-/// With user networking, the loopback port that leads to the guest's SSH.
-pub const SSH_PORT: &str = "ssh.port";
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const VMM_CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const CONSOLE_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
-const ERRAND_PATIENCE: Duration = Duration::from_secs(30);
-const LAST_WORDS: Duration = Duration::from_secs(2);
-
-/// Runs in the VM's directory, and in its tenant's network namespace. Fails unless the VMM ended cleanly.
+/// The keeper's entry point. It runs in the VM's directory, and in the tenant's network namespace.
+///
+/// It fails unless the VMM ended cleanly.
 pub fn main() -> Result<()> {
-    let machine: Machine = serde_json::from_slice(&fs::read(MACHINE)?)?;
-    if machine.has_limits {
-        cgroup::enter(&machine).context("cannot set its limits")?;
+    let config: VmConfig = serde_json::from_slice(&fs::read(VM_CONFIG_FILE)?)?;
+    if config.has_limits {
+        cgroup::enter(&config).context("cannot set the VM's cgroup limits")?;
     }
-    let stage = Stage::build(&machine).context("cannot confine its VMM")?;
+    let sandbox = Sandbox::build(&config).context("cannot build the VMM's sandbox")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(keep(&machine, &stage));
+    let outcome = runtime.block_on(run_vmm(&config, &sandbox));
     runtime.shutdown_background();
-    outcome.and(vmm::clean_up(machine.kind, &machine.id))
+    outcome.and(vmm::clean_up(config.kind, &config.id))
 }
 
-async fn keep(machine: &Machine, stage: &Stage) -> Result<()> {
-    let (mut terminate, mut button) = (signal(SignalKind::terminate())?, signal(SignalKind::window_change())?);
+/// Starts the VMM, and serves the daemon until the VMM exits or SIGTERM arrives.
+async fn run_vmm(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut button = signal(SignalKind::window_change())?;
     let console = relay::Console::open()?;
-    let (agent, wishes) = (relay::listen(Path::new(AGENT_SOCKET))?, relay::listen(Path::new(bays::SOCKET))?);
-    if let Nic::Taps { names, .. } = &machine.nic {
-        dns::serve(names).context("cannot serve its network's names")?;
+    let agent_listener = relay::listen(Path::new(AGENT_SOCKET))?;
+    let volume_listener = relay::listen(Path::new(volumes::SOCKET))?;
+    if let Nic::Taps { names, .. } = &config.nic {
+        dns::serve(names).context("cannot start the guests' name server")?;
     }
-    shares::serve(machine, stage)?;
-    let suspension = resets::suspend_function_resets(&machine.layout);
-    let vmm: Box<dyn Vmm> = vmm::launch(machine, stage).await?;
-    let recording = async {
-        let first = stage.await_socket(vmm::SERIAL_SOCKET).await;
+    shares::serve(config, sandbox)?;
+    let resets_disabled = resets::suspend_function_resets(&config.layout);
+    let vmm: Box<dyn Vmm> = vmm::launch(config, sandbox).await?;
+    // The guest boots only once its serial port is connected, so that the console log misses nothing.
+    let boot_and_relay_console = async {
+        let serial = sandbox.wait_for_socket(vmm::SERIAL_SOCKET).await;
         let boot = async {
             let booted = vmm.boot().await;
-            drop(suspension);
+            drop(resets_disabled);
             booted
         };
-        tokio::try_join!(boot, console.relay(stage, first)).map(drop)
+        tokio::try_join!(boot, console.relay(sandbox, serial)).map(drop)
     };
     let run = async {
         vmm.create().await?;
-        let mut bays = bays::Bays::default();
-        for volume in &machine.volumes {
-            bays.grant(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
+        let mut slots = volumes::VolumeSlots::default();
+        for volume in &config.volumes {
+            slots.apply(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
         }
-        let tend = async {
-            loop {
-                let errand = match timeout(UPKEEP_INTERVAL, button.recv()).await {
-                    Ok(_) => vmm.press_power_button(),
-                    Err(_) => vmm.upkeep(),
-                };
-                // Neither matters if it fails: the daemon presses again, and upkeep comes round again.
-                timeout(ERRAND_PATIENCE, errand).await.ok();
-            }
-        };
         tokio::select! {
-            failed = recording => failed,
-            () = relay::agent(&agent, &*vmm) => Ok(()),
-            () = bays.serve(&wishes, &*vmm) => Ok(()),
-            () = tend => Ok(()),
+            failed = boot_and_relay_console => failed,
+            () = relay::relay_agent(&agent_listener, &*vmm) => Ok(()),
+            () = slots.serve(&volume_listener, &*vmm) => Ok(()),
+            () = serve_power_button(&mut button, &*vmm) => Ok(()),
         }
     };
     tokio::pin!(run);
     let stopped = tokio::select! {
-        ended = vmm.exit() => {
+        ended = vmm.wait_for_exit() => {
             if ended.is_ok() {
-                fs::write(POWERED_OFF, "").ok();
+                fs::write(POWERED_OFF_FILE, "").ok();
             }
-            timeout(LAST_WORDS, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
+            timeout(CONSOLE_DRAIN_TIMEOUT, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
             return ended;
         }
         failed = &mut run => failed,
         _ = terminate.recv() => Ok(()),
     };
     vmm.kill();
-    vmm.exit().await.ok();
+    vmm.wait_for_exit().await.ok();
     stopped
+}
+
+/// Presses the power button at each SIGWINCH, and checks on the guest in between. Never returns.
+async fn serve_power_button(button: &mut Signal, vmm: &dyn Vmm) {
+    loop {
+        let call = match timeout(CHECK_INTERVAL, button.recv()).await {
+            Ok(_) => vmm.press_power_button(),
+            Err(_) => vmm.check_guest(),
+        };
+        // A failure does not matter: the daemon presses the button again, and the next check comes soon.
+        timeout(VMM_CALL_TIMEOUT, call).await.ok();
+    }
 }

@@ -1,27 +1,46 @@
-//! Decides which cards share a scrub VM, and notes what it did to each.
+//! Decides which cards share a scrub VM, and records what that VM did to each card.
 
 use std::collections::BTreeMap;
 
 use gpucloud_agent::{CardScrub, Scrub};
 use gpucloud_api::link::Image;
+use gpucloud_api::v1::GpuModel;
 
-use super::Cards;
-use super::scrub::{CardProgress, Progress, Stage};
-use crate::vm::ScrubRequest;
+use super::scrub::{CardProgress, ScrubStatus, UnitProgress};
+use super::{Cards, VmCard};
+
+/// One card that a scrub VM is to scrub.
+pub struct ScrubRequest {
+    pub vm_card: VmCard,
+    /// The ECC mode that the card must have afterwards. `None` leaves the mode as it is.
+    pub ecc: Option<bool>,
+}
+
+/// Runs scrub VMs. `vm::ScrubVms` implements this, so that the code for cards need not know how a VM is started.
+#[tonic::async_trait]
+pub trait ScrubVmRunner: Send + Sync {
+    /// Returns the image for scrubbing the model, or `None` if this host cannot run such a scrub VM just now.
+    fn image_for(&self, model: &GpuModel) -> Option<Image>;
+    /// Starts to get an image for the model, if that is possible. Returns what the model's cards wait for meanwhile.
+    fn request_image_for(&self, model: &GpuModel) -> String;
+    /// Scrubs all the cards in one VM. The results are in the order of the requests.
+    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub;
+}
 
 pub fn root_digest(image: &Image) -> &str {
     image.root.as_ref().map_or("", |root| &root.digest)
 }
 
 impl Cards {
-    /// Runs one scrub VM for each driver that the units need. A card without an image keeps its stage.
-    pub(super) async fn run_scrub_vms(&self, units: &mut [Progress]) {
+    /// Runs one scrub VM for each driver that the units need. A card for which there is no image keeps its status.
+    pub(super) async fn run_scrub_vms(&self, units: &mut [UnitProgress]) {
         // For each image, the cards that it serves, unit by unit.
         let mut by_image: BTreeMap<String, (Image, BTreeMap<usize, Vec<&mut CardProgress>>)> = BTreeMap::new();
         for (index, unit) in units.iter_mut().enumerate() {
-            // Even those that are clean already: Fabric Manager needs a whole board, and amdgpu a whole hive.
+            // Cards that are clean already go in too, because Fabric Manager needs a whole board and amdgpu a whole
+            // hive.
             for card in &mut unit.cards {
-                if let Some(image) = self.scrub_vms.image_for(&card.taken.card.model) {
+                if let Some(image) = self.scrub_vms.image_for(&card.vm_card.card.model) {
                     let (_, units) = by_image.entry(image.name.clone()).or_insert((image, BTreeMap::new()));
                     units.entry(index).or_default().push(card);
                 }
@@ -29,7 +48,8 @@ impl Cards {
         }
         for (image, units) in by_image.into_values() {
             let mut units: Vec<_> = units.into_values().collect();
-            // One bad card can keep a driver from starting at all. It must not keep the other units from being scrubbed.
+            // One bad card can keep a driver from starting at all. It must not keep the other units from being
+            // scrubbed.
             if !self.run_scrub_vm(&image, &mut units).await && units.len() > 1 {
                 for unit in units {
                     self.run_scrub_vm(&image, &mut [unit]).await;
@@ -42,7 +62,7 @@ impl Cards {
     async fn run_scrub_vm(&self, image: &Image, units: &mut [Vec<&mut CardProgress>]) -> bool {
         let mut cards: Vec<_> = units.iter_mut().flatten().collect();
         let request =
-            |card: &&mut &mut CardProgress| ScrubRequest { taken: card.taken.clone(), ecc: card.wanted_ecc() };
+            |card: &&mut &mut CardProgress| ScrubRequest { vm_card: card.vm_card.clone(), ecc: card.wanted_ecc() };
         let requests: Vec<_> = cards.iter().map(request).collect();
         let outcome = self.scrub_vms.scrub(image, &requests).await;
         for (index, card) in cards.iter_mut().enumerate() {
@@ -51,8 +71,9 @@ impl Cards {
                 Scrub::Impossible(cause) => CardScrub::Impossible(cause.clone()),
             };
             card.was_in_scrub_vm = true;
-            if let Stage::NeedsScrubVm { why } | Stage::HadScrubVm { why, .. } = &card.stage {
-                card.stage = Stage::HadScrubVm { why: why.clone(), image: root_digest(image).to_owned(), result };
+            if let ScrubStatus::NeedsScrubVm { why } | ScrubStatus::HadScrubVm { why, .. } = &card.status {
+                card.status =
+                    ScrubStatus::HadScrubVm { why: why.clone(), image: root_digest(image).to_owned(), result };
             }
         }
         matches!(outcome, Scrub::Finished(_))

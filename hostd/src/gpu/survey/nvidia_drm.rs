@@ -1,8 +1,8 @@
-//! The module `nvidia_drm`, which can keep a card from ever leaving NVIDIA's driver.
+//! Handles the module `nvidia_drm`, which can keep a card from ever leaving NVIDIA's driver.
 //!
 //! With `modeset=1`, the module opens every card of the driver when it loads. An unbind waits until the card is closed,
-//! and older drivers never tell the module to close it. No program shows as a holder, and a write to `unbind` that hangs
-//! cannot be taken back. So the host unloads the module first, or refuses the card if the module is in use.
+//! and older drivers never tell the module to close it. No program shows as a holder, and a write to `unbind` that
+//! hangs cannot be taken back. So the host unloads the module first, or refuses the card if the module is in use.
 
 use std::fs::File;
 use std::path::Path;
@@ -15,8 +15,8 @@ use gpucloud_images::require_program;
 use super::facts::major_and_minor;
 use super::holders::will_be_unbound;
 use super::{Card, Finding, finding};
-use crate::gpu::sysfs::{link_name, value};
-use crate::run::run_now;
+use crate::command::run_command;
+use crate::sysfs::{link_name, read_value};
 
 /// From this release on, the driver tells `nvidia_drm` that a card is being removed. 580.95 does not yet.
 const FIRST_SAFE_DRIVER: (u32, u32) = (580, 105);
@@ -34,7 +34,7 @@ enum Hold {
 }
 
 fn hold_on(card: &Card, sysfs: &Path) -> Hold {
-    let module = |name| value(&sysfs.join("module"), name);
+    let module = |name| read_value(&sysfs.join("module"), name);
     let is_on_nvidia = link_name(&card.dir, "driver").as_deref() == Some("nvidia");
     let sets_modes = module("nvidia_drm/parameters/modeset").as_deref() == Some("Y");
     let version = module("nvidia/version").and_then(|version| major_and_minor(&version));
@@ -49,7 +49,7 @@ fn hold_on(card: &Card, sysfs: &Path) -> Hold {
     }
 }
 
-fn in_use() -> Finding {
+fn in_use_finding() -> Finding {
     finding(
         "nvidia_drm holds it with modeset=1 and is in use, so taking it from the nvidia driver would hang for good",
         "Stop the display manager and run `sudo rmmod nvidia_drm`. If the console keeps the module in use, boot with \
@@ -65,7 +65,7 @@ pub fn check(cards: &mut [Card], sysfs: &Path) {
                 "nvidia_drm holds it with modeset=1, so gpucloudd unloads that module before it takes the card",
                 "Nothing is needed, unless a desktop starts first. To rule that out, boot with nvidia_drm.modeset=0",
             )),
-            Hold::InUse => card.problems.push(in_use()),
+            Hold::InUse => card.problems.push(in_use_finding()),
         }
     }
 }
@@ -73,7 +73,7 @@ pub fn check(cards: &mut [Card], sysfs: &Path) {
 /// Unloads the module if it holds the card. Fails if the module still holds the card afterwards.
 pub fn release(card: &Card, sysfs: &Path) -> Result<()> {
     // `modprobe -r` would also unload `nvidia`, to which the card must be able to return.
-    let rmmod = || run_now(Command::new(require_program("rmmod", "kmod")?).arg("nvidia_drm"), "").map(drop);
+    let rmmod = || run_command(Command::new(require_program("rmmod", "kmod")?).arg("nvidia_drm"), "").map(drop);
     release_with(card, sysfs, Path::new(LOCK_DIRECTORY), rmmod)
 }
 
@@ -91,7 +91,7 @@ fn release_with(card: &Card, sysfs: &Path, lock_directory: &Path, unload: impl F
         tracing::info!(gpu = card.address, "unloaded nvidia_drm, which held the card");
     }
     if hold_on(card, sysfs) != Hold::None {
-        bail!("{}", in_use());
+        bail!("{}", in_use_finding());
     }
     Ok(())
 }
@@ -105,7 +105,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::gpu::survey::Form;
+    use crate::gpu::survey::CardType;
 
     fn held_card(users: &str) -> (TempDir, Card) {
         let sysfs = tempfile::tempdir().unwrap();
@@ -114,7 +114,7 @@ mod tests {
         fs::write(module.join("parameters/modeset"), "Y\n").unwrap();
         fs::write(module.join("refcnt"), users).unwrap();
         symlink("../nvidia", sysfs.path().join("driver")).unwrap();
-        let card = Card { form: Form::Whole, dir: sysfs.path().to_owned(), ..Card::default() };
+        let card = Card { card_type: CardType::Whole, dir: sysfs.path().to_owned(), ..Card::default() };
         (sysfs, card)
     }
 

@@ -1,5 +1,6 @@
-//! A machine as a libvirt domain. Every value is an id, a number, a checked name or a path in the stage, so none needs
-//! escaping.
+//! Writes a VM's configuration as the XML of a libvirt domain.
+//!
+//! Every value is an id, a number, a checked name or a path in the sandbox, so no value needs escaping.
 
 use std::fmt::Write;
 use std::os::unix::fs::MetadataExt;
@@ -8,78 +9,66 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpucloud_agent::PORT_NAME;
 
-use crate::keeper::cgroup::CPU_PERIOD_US;
-use crate::keeper::stage::Stage;
-use crate::storage::{DISK, image_part};
+use crate::data_dir::{DISK, image_part_path};
+use crate::net::Tap;
+use crate::vmm::cgroup::CPU_PERIOD_US;
 use crate::vmm::layout::{Layout, Port, Slot};
+use crate::vmm::sandbox::Sandbox;
 use crate::vmm::*;
 
-/// The stage has given each file its owner, and an image is shared.
-const AS_IT_IS: &str = "<seclabel model='dac' relabel='no'/>";
+/// Keeps libvirt from changing a file's owner. The sandbox has set the owners already, and other VMs share the image.
+const NO_RELABEL: &str = "<seclabel model='dac' relabel='no'/>";
 
 const MULTIFUNCTION: &str = " multifunction='on'";
 
-fn address(bus: usize, slot: u8, function: usize) -> String {
+fn pci_address(bus: usize, slot: u8, function: usize) -> String {
     let multifunction = if function == 0 { MULTIFUNCTION } else { "" };
     format!("<address type='pci' bus='{bus}' slot='{slot}' function='{function}'{multifunction}/>")
 }
 
-fn list(numbers: impl IntoIterator<Item = u32>) -> String {
+fn comma_list(numbers: impl IntoIterator<Item = u32>) -> String {
     numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
 }
 
-pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
-    let Machine { id, vcpus, layout, image, .. } = machine;
-    let (name, uuid, home) = (super::name(id), super::uuid(id), home.display());
-    let user = machine.user.context("libvirt needs a user for each VM")?;
-    let (kind, cpu, group) = match machine.accel {
-        // Its /dev/kvm is a copy of the host's, which opens to that group.
+pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
+    let VmConfig { id, vcpus, layout, image, .. } = config;
+    let name = super::domain_name(id);
+    let uuid = super::domain_uuid(id);
+    let home = home.display();
+    let user = config.user.context("libvirt needs a user for each VM")?;
+    let (kind, cpu, group) = match config.accel {
+        // libvirt gives QEMU a copy of the host's /dev/kvm, which only this group may open.
         Accel::Kvm => ("kvm", "host-passthrough", Path::new("/dev/kvm").metadata()?.gid()),
         Accel::Tcg => ("qemu", "maximum", user),
     };
-    let width = match (machine.accel, layout.max_address_bits) {
+    let width = match (config.accel, layout.max_address_bits) {
         (Accel::Tcg, _) => String::new(),
         (_, Some(bits)) => format!("<maxphysaddr mode='emulate' bits='{bits}'/>"),
         (_, None) => "<maxphysaddr mode='passthrough'/>".to_owned(),
     };
-    let nesting = match machine.allows_nesting {
-        true => "",
-        false => "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>",
+    let nesting = if config.allows_nesting {
+        ""
+    } else {
+        "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>"
     };
     let group = if group == 0 { user } else { group };
     let [root, kernel, initramfs] =
-        [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part(digest)));
+        [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part_path(digest)));
     let format = image.root_format();
-    let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Stage::socket(socket)));
-    let (limits, memory_mib, window_kib) = (disk_limits(machine), layout.memory_mib(), layout.mmio_window_mib() << 10);
-    let [ports, disk, handover] = [1, 2, 3].map(|slot| address(0, slot, 0));
-    let (tuning, cells) = (tuning(machine)?, cells(layout)?);
-    let (mut devices, mut overrides) = cards(layout)?;
-    for (Tap { name, mac, .. }, slot) in machine.taps().iter().zip([4, LAN_SLOT]) {
-        write!(
-            devices,
-            "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
-             <rom enabled='no'/>{}</interface>",
-            address(0, slot, 0)
-        )?;
-    }
-    let (bus, place) = (volume_bus(layout), address(0, VOLUME_BRIDGE_SLOT, 0));
-    write!(
-        devices,
-        "<controller type='pci' index='{bus}' model='pci-bridge'><alias name='ua-volumes'/>{place}</controller>"
-    )?;
+    let [serial, channel] = [SERIAL_SOCKET, CHANNEL_SOCKET].map(|socket| format!("{home}/{}", Sandbox::socket(socket)));
+    let limits = disk_limits_xml(config);
+    let memory_mib = layout.memory_mib();
+    let window_kib = layout.mmio_window_mib() << 10;
+    let [ports, disk, handover] = [1, 2, 3].map(|slot| pci_address(0, slot, 0));
+    let tuning = tuning_xml(config)?;
+    let cells = numa_cells_xml(layout)?;
+    let (mut devices, mut overrides) = cards_xml(layout)?;
+    devices += &interfaces_xml(config)?;
+    devices += &volume_bridge_xml(layout);
+    devices += &shares_xml(config, &home)?;
     if layout.has_real_cards() {
-        // The QEMU back end says why.
+        // SeaBIOS would put the hot-plug controller's BAR before the cards' BARs, and misalign them.
         overrides += &qemu_property("ua-volumes", "shpc", "bool", false);
-    }
-    for (index, tag) in machine.share_tags().enumerate() {
-        let (slot, function) = Share::slot_and_function(index);
-        let (socket, place) = (Share::socket(index), address(0, slot, function));
-        write!(
-            devices,
-            "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
-             <target dir='{tag}'/>{place}</filesystem>"
-        )?;
     }
     Ok(format!(
         "<domain type='{kind}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
@@ -98,12 +87,12 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
             <controller type='virtio-serial' ports='2'>{ports}</controller>
             <disk type='file'>
               <driver name='qemu' type='qcow2' discard='unmap' error_policy='enospace'/>
-              <source file='{home}/{DISK}'>{AS_IT_IS}</source>
-              <backingStore type='file'><format type='{format}'/><source file='{root}'>{AS_IT_IS}</source><backingStore/></backingStore>
+              <source file='{home}/{DISK}'>{NO_RELABEL}</source>
+              <backingStore type='file'><format type='{format}'/><source file='{root}'>{NO_RELABEL}</source><backingStore/></backingStore>
               <target dev='vda' bus='virtio'/>{limits}{disk}
             </disk>
             <disk type='file'>
-              <driver name='qemu' type='raw'/><source file='{home}/{HANDOVER}'>{AS_IT_IS}</source><readonly/>
+              <driver name='qemu' type='raw'/><source file='{home}/{HANDOVER_DISK}'>{NO_RELABEL}</source><readonly/>
               <target dev='vdb' bus='virtio'/>{handover}
             </disk>
             <serial type='unix'><source mode='bind' path='{serial}'/></serial>
@@ -116,29 +105,65 @@ pub fn domain(machine: &Machine, home: &Path) -> Result<String> {
     ))
 }
 
+fn interfaces_xml(config: &VmConfig) -> Result<String> {
+    let mut xml = String::new();
+    for (Tap { name, mac, .. }, slot) in config.taps().iter().zip([4, LAN_SLOT]) {
+        write!(
+            xml,
+            "<interface type='ethernet'><mac address='{mac}'/><target dev='{name}'/><model type='virtio'/>\
+             <rom enabled='no'/>{}</interface>",
+            pci_address(0, slot, 0)
+        )?;
+    }
+    Ok(xml)
+}
+
+fn volume_bridge_xml(layout: &Layout) -> String {
+    let bus = volume_bus(layout);
+    let place = pci_address(0, VOLUME_BRIDGE_SLOT, 0);
+    format!("<controller type='pci' index='{bus}' model='pci-bridge'><alias name='ua-volumes'/>{place}</controller>")
+}
+
+fn shares_xml(config: &VmConfig, home: &impl std::fmt::Display) -> Result<String> {
+    let mut xml = String::new();
+    for (index, tag) in config.share_tags().enumerate() {
+        let (slot, function) = Share::slot_and_function(index);
+        let socket = Share::socket(index);
+        let place = pci_address(0, slot, function);
+        write!(
+            xml,
+            "<filesystem type='mount'><driver type='virtiofs' queue='1024'/><source socket='{home}/{socket}'/>\
+             <target dir='{tag}'/>{place}</filesystem>"
+        )?;
+    }
+    Ok(xml)
+}
+
 fn volume_bus(layout: &Layout) -> usize {
     layout.pcie_tree().len() + 1
 }
 
-/// libvirt's name for it, after the root disk and the handover archive.
+/// Returns libvirt's name for a volume's disk. The root disk is `vda` and the handover disk is `vdb`.
 pub fn target(volume: &Volume) -> String {
     format!("vd{}", char::from(b'b' + volume.slot))
 }
 
-pub fn volume(machine: &Machine, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
-    let (path, target, limits, bus) =
-        (home.join(volume.path()), target(volume), disk_limits(machine), volume_bus(&machine.layout));
+pub fn volume(config: &VmConfig, home: &Path, volume @ Volume { id, slot }: &Volume) -> String {
+    let path = home.join(volume.path());
+    let target = target(volume);
+    let limits = disk_limits_xml(config);
+    let bus = volume_bus(&config.layout);
     format!(
         "<disk type='file'>
-          <driver name='qemu' type='raw' discard='unmap' error_policy='enospace'/><source file='{}'>{AS_IT_IS}</source>
+          <driver name='qemu' type='raw' discard='unmap' error_policy='enospace'/><source file='{}'>{NO_RELABEL}</source>
           <target dev='{target}' bus='virtio'/><serial>{id}</serial>{limits}<address type='pci' bus='{bus}' slot='{slot}'/>
         </disk>",
         path.display()
     )
 }
 
-fn disk_limits(machine: &Machine) -> String {
-    match machine.disk_limits {
+fn disk_limits_xml(config: &VmConfig) -> String {
+    match config.disk_limits {
         DiskLimits { bytes_per_s: 0, operations_per_s: 0 } => String::new(),
         DiskLimits { bytes_per_s, operations_per_s } => format!(
             "<iotune><total_bytes_sec>{bytes_per_s}</total_bytes_sec><total_iops_sec>{operations_per_s}</total_iops_sec>\
@@ -147,42 +172,47 @@ fn disk_limits(machine: &Machine) -> String {
     }
 }
 
-fn cells(layout: &Layout) -> Result<String> {
+fn numa_cells_xml(layout: &Layout) -> Result<String> {
     let mut cells = String::new();
     for (index, node) in layout.nodes.iter().enumerate() {
         write!(
             cells,
             "<cell id='{index}' cpus='{}' memory='{}' unit='MiB'/>",
-            list(node.vcpus.clone()),
+            comma_list(node.vcpus.clone()),
             node.memory_mib
         )?;
     }
     Ok(cells)
 }
 
-fn tuning(machine: &Machine) -> Result<String> {
-    let (mut cpu, mut numa, mut backing, mut memory) = (String::new(), String::new(), String::new(), String::new());
-    for (index, node) in machine.layout.nodes.iter().enumerate() {
-        for vcpu in node.vcpus.clone().filter(|_| !node.host_cpus.is_empty()) {
-            write!(cpu, "<vcpupin vcpu='{vcpu}' cpuset='{}'/>", list(node.host_cpus.clone()))?;
+fn tuning_xml(config: &VmConfig) -> Result<String> {
+    let mut cpu = String::new();
+    let mut numa = String::new();
+    let mut backing = String::new();
+    let mut memory = String::new();
+    for (index, node) in config.layout.nodes.iter().enumerate() {
+        if !node.host_cpus.is_empty() {
+            for vcpu in node.vcpus.clone() {
+                write!(cpu, "<vcpupin vcpu='{vcpu}' cpuset='{}'/>", comma_list(node.host_cpus.clone()))?;
+            }
         }
         numa.extend(node.host_node.map(|host| format!("<memnode cellid='{index}' mode='strict' nodeset='{host}'/>")));
     }
-    // This also keeps libvirt from asking a node without CPUs to fault its own memory in.
-    let near = list(machine.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
-    if !near.is_empty() {
-        write!(cpu, "<emulatorpin cpuset='{near}'/>")?;
+    // Pinning QEMU's own threads also keeps libvirt from asking a node without CPUs to fault its own memory in.
+    let pinned_cpus = comma_list(config.layout.nodes.iter().flat_map(|node| node.host_cpus.clone()));
+    if !pinned_cpus.is_empty() {
+        write!(cpu, "<emulatorpin cpuset='{pinned_cpus}'/>")?;
     }
-    if let Some(page_mib) = machine.layout.hugepage_mib {
+    if let Some(page_mib) = config.layout.hugepage_mib {
         write!(backing, "<hugepages><page size='{page_mib}' unit='MiB'/></hugepages><allocation mode='immediate'/>")?;
     }
-    if machine.layout.hugepage_mib.is_some() || machine.shares_memory() {
+    if config.layout.hugepage_mib.is_some() || config.shares_memory() {
         backing += "<source type='memfd'/><access mode='shared'/>";
     }
-    if machine.has_limits {
-        let quota = machine.cpu_limit() * CPU_PERIOD_US;
+    if config.has_limits {
+        let quota = config.cpu_limit() * CPU_PERIOD_US;
         write!(cpu, "<global_period>{CPU_PERIOD_US}</global_period><global_quota>{quota}</global_quota>")?;
-        write!(memory, "<hard_limit unit='MiB'>{}</hard_limit>", machine.memory_limit_mib())?;
+        write!(memory, "<hard_limit unit='MiB'>{}</hard_limit>", config.memory_limit_mib())?;
     }
     let parts = [("cputune", cpu), ("numatune", numa), ("memoryBacking", backing), ("memtune", memory)];
     Ok(parts
@@ -200,12 +230,12 @@ fn qemu_property(alias: &str, name: &str, kind: &str, value: impl std::fmt::Disp
     )
 }
 
-/// The devices, and the properties of theirs that libvirt has no element for.
-fn cards(layout: &Layout) -> Result<(String, String)> {
+/// Returns the cards' devices, and the overrides for those properties that libvirt has no element for.
+fn cards_xml(layout: &Layout) -> Result<(String, String)> {
     let mut devices = String::new();
     let mut overrides = String::new();
     for (number, bridge) in (1..).zip(layout.pcie_tree()) {
-        let place = address(bridge.parent, bridge.slot, bridge.function.into());
+        let place = pci_address(bridge.parent, bridge.slot, bridge.function.into());
         match bridge.port {
             Port::Expander { node, bus_number } => write!(
                 devices,
@@ -219,7 +249,7 @@ fn cards(layout: &Layout) -> Result<(String, String)> {
                     devices,
                     "<controller type='pci' index='{number}' model='pcie-root-port'>\
                      <alias name='{alias}'/>{place}</controller>{}",
-                    host_devices(slot, number)
+                    host_devices_xml(slot, number)
                 )?;
                 let window = |mib: u64| qemu_property(&alias, "pref64-reserve", "unsigned", mib << 20);
                 let clique = |id| qemu_property(&format!("ua-card{number}-0"), "x-nv-gpudirect-clique", "unsigned", id);
@@ -230,17 +260,17 @@ fn cards(layout: &Layout) -> Result<(String, String)> {
     Ok((devices, overrides))
 }
 
-fn host_devices(slot: &Slot, bus: usize) -> String {
+fn host_devices_xml(slot: &Slot, bus: usize) -> String {
     let host_device = |(number, function): (usize, &PathBuf)| {
         let host = function.file_name().unwrap_or_default().to_string_lossy();
         let source = match host.split([':', '.']).collect::<Vec<_>>()[..] {
-            [domain, bus, slot_, function] if !slot.is_mediated => format!(
+            [domain, bus, device, function] if !slot.is_mediated => format!(
                 "type='pci' managed='no'><driver name='vfio'/><rom bar='off'/><source>\
-                 <address domain='0x{domain}' bus='0x{bus}' slot='0x{slot_}' function='0x{function}'/></source>"
+                 <address domain='0x{domain}' bus='0x{bus}' slot='0x{device}' function='0x{function}'/></source>"
             ),
             _ => format!("type='mdev' model='vfio-pci'><source><address uuid='{host}'/></source>"),
         };
-        let mut place = address(bus, 0, number);
+        let mut place = pci_address(bus, 0, number);
         if slot.functions.len() == 1 {
             place = place.replace(MULTIFUNCTION, "");
         }
