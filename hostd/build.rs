@@ -46,7 +46,8 @@ fn build_agent(out: &Path) -> Result<(), Box<dyn Error>> {
     for input in ["agent", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed=../{input}");
     }
-    let target_dir = out.join("guest");
+    // Clippy and each set of features get an OUT_DIR of their own. They share this directory, and so one build.
+    let target_dir = out.join("../../gpucloud-guest");
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--locked", "--manifest-path", "../agent/Cargo.toml", "--bin", "gpucloud-agent"])
         .args(["--profile", "guest", "--target", GUEST_TARGET, "--target-dir"])

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use gpucloud_common::node::host_of;
 use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, invalid};
 
@@ -26,11 +27,6 @@ pub fn parse_endpoint_or(text: &str, default_port: u16) -> Result<String, Invali
         _ if host == bare => Ok(format!("{host}:{default_port}")),
         _ => Err(malformed()),
     }
-}
-
-/// Returns the name or address in `HOST:PORT`.
-pub fn host_of(endpoint: &str) -> &str {
-    endpoint.rsplit_once(':').map_or(endpoint, |(host, _)| host).trim_matches(['[', ']'])
 }
 
 /// Returns whether only this machine can reach the endpoint.

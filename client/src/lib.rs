@@ -31,10 +31,11 @@ pub use crate::channel::{Channel, Network, Purpose, Reply};
 pub use crate::choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
 pub use crate::config::{Config, Context};
 pub use crate::dialer::Dialer;
-pub use crate::endpoint::{DEFAULT_PORT, host_of, is_loopback, parse_endpoint, parse_endpoint_or};
+pub use crate::endpoint::{DEFAULT_PORT, is_loopback, parse_endpoint, parse_endpoint_or};
 pub use crate::tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use crate::token::Token;
 pub use crate::trust::{CaMemory, Trust};
+pub use gpucloud_common::node::host_of;
 
 /// A call is retried for this long. That outlasts a restart or an election, and still reports a cloud that is down
 /// promptly.

@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Result, anyhow};
-use gpucloud_client::{DEFAULT_PORT, host_of, is_loopback, parse_endpoint, parse_endpoint_or};
+use gpucloud_client::{DEFAULT_PORT, is_loopback, parse_endpoint, parse_endpoint_or};
 use gpucloud_common::invalid;
+use gpucloud_common::node::host_of;
 use tokio::net::TcpListener;
 
 use crate::settings::{Settings, value_of};
