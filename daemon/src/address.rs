@@ -18,10 +18,12 @@ const BEYOND_DEFAULT_ROUTE: &str = "192.0.2.1:9";
 pub async fn listen(settings: &Settings, peers: &[String]) -> Result<TcpListener> {
     let is_remote = peers.iter().any(|peer| !is_loopback(peer));
     let default = format!("{}:{DEFAULT_PORT}", if is_remote { "0.0.0.0" } else { "127.0.0.1" });
-    let address = settings.listen.as_deref().map_or(Ok(default), parse_endpoint)?;
+    let address = value_of(&settings.listen).map_or(Ok(default), parse_endpoint)?;
     let bound = match TcpListener::bind(&address).await {
         // Another controller of the same cloud may have the default port, as when someone tries several on one machine.
-        Err(_) if settings.listen.is_none() && !peers.is_empty() => TcpListener::bind((host_of(&address), 0)).await,
+        Err(_) if value_of(&settings.listen).is_none() && !peers.is_empty() => {
+            TcpListener::bind((host_of(&address), 0)).await
+        }
         bound => bound,
     };
     bound.map_err(|error| match error.kind() {

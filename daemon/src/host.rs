@@ -23,7 +23,7 @@ pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) ->
     if !real.is_empty() && !emulated.is_empty() {
         bail!(invalid!("a host has real GPUs or emulated ones, not both; add --gpus none or --emulate-gpus none"));
     }
-    let name = settings.name.as_deref().map_or_else(machine_name, |name| name.trim().to_owned());
+    let name = value_of(&settings.name).map_or_else(machine_name, str::to_owned);
     ids::check_name("host", &name)?;
     let rules = Rules {
         boot_timeout: settings.boot_timeout()?,
@@ -64,7 +64,7 @@ pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) ->
         net: NetConfig::probe(&platform, overlay, settings.host_address()?, settings.no_egress != Some(true))?,
         platform,
         hygiene: Hygiene { scrub: settings.no_scrub != Some(true), required },
-        images: crate::image::open_cache(settings.image_cache.as_deref())?,
+        images: crate::image::open_cache(settings.image_cache())?,
         name,
         gpus,
         rules,

@@ -96,7 +96,7 @@ impl Setup {
         // The currency is not saved. The cloud keeps it, and a saved currency that the cloud refuses would stop every
         // later start.
         settings.currency = None;
-        settings.image_cache = settings.image_cache.map(std::path::absolute).transpose()?;
+        settings.image_cache = settings.image_cache().map(std::path::absolute).transpose()?;
         if let Some(local) = self.hosts.as_ref().and_then(|hosts| hosts.local.as_ref()) {
             settings.name = Some(local.name.clone());
             let shares = local.rules.shares.iter().map(|share| format!("{}={}", share.name, share.directory.display()));

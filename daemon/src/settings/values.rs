@@ -125,6 +125,10 @@ impl Settings {
         })
     }
 
+    pub fn image_cache(&self) -> Option<&Path> {
+        self.image_cache.as_deref().filter(|path| *path != Path::new(NONE))
+    }
+
     pub fn boot_timeout(&self) -> Result<Duration, Invalid> {
         parse_duration_in("--boot-timeout", self.boot_timeout.as_deref().unwrap_or("180s"), 1..=DAY_S)
     }

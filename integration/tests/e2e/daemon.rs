@@ -59,6 +59,10 @@ fn a_data_directory_has_one_daemon_and_remembers_its_settings() {
     cloud.kill();
     cloud.start("--listen 127.0.0.1:7001");
     assert_eq!(cloud.json("status")["controllers"][0]["address"], "127.0.0.1:7001");
+
+    cloud.kill();
+    cloud.start("--listen none");
+    assert_eq!(cloud.json("status")["controllers"][0]["address"], "127.0.0.1:7443");
 }
 
 #[test]
