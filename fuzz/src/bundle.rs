@@ -1,4 +1,4 @@
-//! A file that is given to `gpucloudd doctor --sysfs` as a bundle.
+//! The fuzz target for a file that is given to `gpucloudd doctor --sysfs` as a bundle.
 
 use gpucloud_common::ids::check_name;
 use gpucloud_hostd::{Leeway, diagnose};

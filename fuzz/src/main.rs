@@ -1,4 +1,5 @@
-//! Under cargo-fuzz, this fuzzes the target that `GPUCLOUD_FUZZ` names. Otherwise it gives that target the files that are named.
+//! Under cargo-fuzz, this program fuzzes the target that `GPUCLOUD_FUZZ` names. Otherwise the program gives that target
+//! the files that its arguments name.
 //!
 //! `seeds/TARGET` has the first inputs and every finding, and the tests replay them all.
 
@@ -11,7 +12,7 @@ mod typed;
 
 use std::sync::LazyLock;
 
-/// It panics if a promise is broken, and returns whether the input was taken for valid.
+/// A target panics if the product breaks a promise, and returns whether the product accepted the input as valid.
 type Target = fn(&[u8]) -> bool;
 
 const TARGETS: [(&str, Target); 9] = [
@@ -21,7 +22,7 @@ const TARGETS: [(&str, Target); 9] = [
     ("gpu-request", typed::gpu_request),
     ("image", guest::image),
     ("metadata", guest::metadata),
-    ("sysfs", sysfs::survey),
+    ("sysfs", sysfs::diagnose_tree),
     ("token", typed::token),
     ("values", typed::values),
 ];

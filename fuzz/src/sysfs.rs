@@ -1,6 +1,7 @@
-//! A machine with a card behind a switch, its virtual function and a mediated device.
+//! The fuzz target for a sysfs tree. The tree has a card behind a switch, a virtual function and a mediated device.
 //!
-//! The input replaces files. It is cut at each byte 0x1e, and a piece's first byte picks the file.
+//! The input replaces the contents of files. The input is cut at each byte 0x1e, and a piece's first byte picks the
+//! file.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -18,12 +19,13 @@ const CARD: [&str; 3] = ["0000:03:00.0", "0000:03:00.1", "0000:03:00.4"];
 
 struct Machine {
     root: TempDir,
-    /// With their usual content.
+    /// The files that the input can replace, each with its usual content.
     files: Vec<(PathBuf, &'static str)>,
 }
 
 static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
-    let (root, mut files) = (tempfile::tempdir().unwrap(), Vec::new());
+    let root = tempfile::tempdir().unwrap();
+    let mut files = Vec::new();
     let link = |path: PathBuf, target: &Path| {
         [path.parent().unwrap(), target].iter().for_each(|directory| fs::create_dir_all(directory).unwrap());
         symlink(target, path).unwrap();
@@ -58,7 +60,7 @@ static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
     Machine { root, files }
 });
 
-pub fn survey(input: &[u8]) -> bool {
+pub fn diagnose_tree(input: &[u8]) -> bool {
     let Machine { root, files } = &*MACHINE;
     let mut contents = Vec::from_iter(files.iter().map(|(_, usual)| usual.as_bytes()));
     for (which, content) in input.split(|byte| *byte == 0x1e).filter_map(<[u8]>::split_first) {

@@ -1,4 +1,5 @@
-//! What people type and save. Whatever is accepted must be accepted again, and mean no more, when it has been printed.
+//! The fuzz targets for text that people type and save. A value that is accepted and then printed must be accepted
+//! again, and must mean no more than before.
 
 use std::sync::LazyLock;
 
@@ -32,7 +33,9 @@ pub fn token(input: &[u8]) -> bool {
     let joining = [Role::Host, Role::Controller].map(|role| Token::parse_for_joining(&text, role));
     let readings = Vec::from_iter(joining.into_iter().chain([text.parse()]).flatten());
     assert!(readings.len() <= 1, "it is of two kinds");
-    readings.first().inspect(|token| assert_eq!(token.reveal().parse().as_ref(), Ok(*token))).is_some()
+    let Some(token) = readings.first() else { return false };
+    assert_eq!(token.reveal().parse().as_ref(), Ok(token));
+    true
 }
 
 pub fn csv(input: &[u8]) -> bool {
@@ -41,19 +44,23 @@ pub fn csv(input: &[u8]) -> bool {
     true
 }
 
-/// The values of flags.
+/// Gives the input to every parser of a flag's value.
 pub fn values(input: &[u8]) -> bool {
     let text = &String::from_utf8_lossy(input);
-    assert!(!printable(text).contains(|c: char| c.is_control() && !"\n\t".contains(c)));
+    assert!(!printable(text).contains(|character: char| character.is_control() && !"\n\t".contains(character)));
     ids::nearest_name(text).inspect(|name| ids::check_name("name", name).unwrap());
-    // In the week of a change to summer time.
+    // The time is in the week of a change to summer time.
     let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
     let now: jiff::Timestamp = "2027-03-27T23:30:00Z".parse().unwrap();
     let read = [
         parse_mib(text).inspect(|mib| assert!(parse_mib(&format_mib(*mib)).unwrap() <= *mib)).is_ok(),
-        parse_duration(text).inspect(|it| assert!(parse_duration(&format_duration(*it)).unwrap() <= *it)).is_ok(),
+        parse_duration(text)
+            .inspect(|duration| assert!(parse_duration(&format_duration(*duration)).unwrap() <= *duration))
+            .is_ok(),
         parse_money(text).inspect(|micros| assert!(!decimal(*micros).is_empty() && *micros >= 0)).is_ok(),
-        Schedule::parse(text).inspect(|it| assert!(it.closes(&zone, now).is_none_or(|end| end >= now))).is_ok(),
+        Schedule::parse(text)
+            .inspect(|schedule| assert!(schedule.closes(&zone, now).is_none_or(|end| end >= now)))
+            .is_ok(),
         text.parse::<net::Range>().inspect(|range| assert_eq!(range.to_string().parse().as_ref(), Ok(range))).is_ok(),
         parse_mbit(text).is_ok(),
         parse_watts(text).is_ok(),

@@ -1,4 +1,4 @@
-//! A headless Chromium, driven by WebDriver.
+//! A headless Chromium, driven by WebDriver, for the tests of the web console.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{Background, Sandbox, eventually, run};
 
 const DRIVER: &str = "http://127.0.0.1:9515";
-/// A directory to keep screenshots in.
+/// This environment variable names a directory in which to keep screenshots.
 const SCREENSHOTS_VARIABLE: &str = "GPUCLOUD_TEST_SCREENSHOTS";
 
 pub struct Browser {
@@ -19,6 +19,7 @@ pub struct Browser {
     driver: Background,
 }
 
+/// Sends a command to chromedriver, and returns the reply's value or its error message.
 fn post(path: &str, body: Value) -> Result<Value, String> {
     let mut curl = Command::new("curl");
     let reply = run(curl.args(["-sS", "--noproxy", "*", "-d", &body.to_string(), &format!("{DRIVER}{path}")]));
@@ -48,27 +49,28 @@ impl Browser {
     }
 
     #[track_caller]
-    fn ask(&self, path: &str, body: Value) -> Value {
+    fn send_command(&self, path: &str, body: Value) -> Value {
         post(&format!("{}{path}", self.session), body).unwrap()
     }
 
-    fn devtools(&self, method: &str, params: Value) -> Value {
-        self.ask("/goog/cdp/execute", json!({"cmd": method, "params": params}))
+    fn call_devtools(&self, method: &str, params: Value) -> Value {
+        self.send_command("/goog/cdp/execute", json!({"cmd": method, "params": params}))
     }
 
+    /// Sets the window's width in pixels, and the preferred colour scheme.
     pub fn emulate(&self, width: u32, scheme: &str) {
-        self.devtools(
+        self.call_devtools(
             "Emulation.setDeviceMetricsOverride",
             json!({"width": width, "height": 720, "deviceScaleFactor": 1, "mobile": false}),
         );
-        self.devtools(
+        self.call_devtools(
             "Emulation.setEmulatedMedia",
             json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]}),
         );
     }
 
     pub fn open(&self, url: &str) {
-        self.ask("/url", json!({"url": url}));
+        self.send_command("/url", json!({"url": url}));
         // The console loads a page again if it came without its session's key.
         crate::eventually("the page has its key", || {
             let script = "return document.readyState == 'complete' && !(document.querySelector('[data-resume]') && localStorage.key('0'))";
@@ -77,18 +79,18 @@ impl Browser {
         });
     }
 
-    /// A page that answered a form sends that form again.
+    /// Reloads the page. If the page was the answer to a form, the browser sends that form again.
     pub fn reload(&self) {
-        self.ask("/refresh", json!({}));
+        self.send_command("/refresh", json!({}));
     }
 
-    /// The value of a JavaScript expression, or of the promise that it gives.
+    /// Returns the value of a JavaScript expression, or of the promise that the expression gives.
     #[track_caller]
     pub fn eval(&self, expression: &str) -> Value {
-        self.ask("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
+        self.send_command("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
     }
 
-    /// All that the page shows.
+    /// Returns all the text that the page shows.
     pub fn text(&self) -> String {
         let text = post(
             &format!("{}/execute/sync", self.session),
@@ -97,7 +99,7 @@ impl Browser {
         text.unwrap_or_default().as_str().unwrap_or_default().to_owned()
     }
 
-    /// It does not reload the page.
+    /// Waits until the page shows `wanted`, without reloading the page.
     #[track_caller]
     pub fn await_text(&self, wanted: &str) {
         let mut shown = String::new();
@@ -112,54 +114,57 @@ impl Browser {
     }
 
     #[track_caller]
-    fn element(&self, xpath: &str) -> String {
-        let found = self.ask("/element", json!({"using": "xpath", "value": xpath}));
+    fn find_element(&self, xpath: &str) -> String {
+        let found = self.send_command("/element", json!({"using": "xpath", "value": xpath}));
         format!("/element/{}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap())
     }
 
-    /// The first link or button with that text.
+    /// Clicks the first link or button that has this text.
     #[track_caller]
     pub fn click(&self, text: &str) {
-        self.ask(&format!("{}/click", self.element(&format!("//*[self::a or self::button][.={text:?}]"))), json!({}));
+        self.send_command(
+            &format!("{}/click", self.find_element(&format!("//*[self::a or self::button][.={text:?}]"))),
+            json!({}),
+        );
     }
 
-    /// Likewise, and says yes to the question that it asks.
+    /// Clicks like [`click`](Self::click), and accepts the confirmation dialog that follows.
     #[track_caller]
     pub fn click_and_confirm(&self, text: &str) {
         self.click(text);
-        self.ask("/alert/accept", json!({}));
+        self.send_command("/alert/accept", json!({}));
     }
 
-    /// Into the field of that name, in the form that has that button.
+    /// Types `text` into the field `name` of the form that has the button `button`.
     #[track_caller]
     pub fn fill(&self, button: &str, name: &str, text: &str) {
-        let field = self.element(&format!("//form[.//button[.={button:?}]]//input[@name={name:?}]"));
-        self.ask(&format!("{field}/clear"), json!({}));
-        self.ask(&format!("{field}/value"), json!({"text": text}));
+        let field = self.find_element(&format!("//form[.//button[.={button:?}]]//input[@name={name:?}]"));
+        self.send_command(&format!("{field}/clear"), json!({}));
+        self.send_command(&format!("{field}/value"), json!({"text": text}));
     }
 
-    /// To whatever has the focus. A tab, a newline and `→` stand for their keys.
+    /// Types into whichever element has the focus. A tab, a newline and `→` stand for their keys.
     pub fn press(&self, keys: &str) {
         let keys = keys.replace('\t', "\u{e004}").replace('\n', "\u{e007}").replace('→', "\u{e014}");
         let strokes = keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
-        self.ask(
+        self.send_command(
             "/actions",
             json!({"actions": [{"type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes)}]}),
         );
     }
 
-    /// What scripts and the content security policy have complained of since the last call.
+    /// Returns the errors that scripts and the content security policy have logged since the last call.
     pub fn errors(&self) -> Vec<Value> {
-        let entries = self.ask("/se/log", json!({"type": "browser"}));
+        let entries = self.send_command("/se/log", json!({"type": "browser"}));
         entries.as_array().unwrap().iter().filter(|entry| entry["source"] != "network").cloned().collect()
     }
 
-    /// Only if somebody wants to look.
+    /// Saves a picture of the page, if `GPUCLOUD_TEST_SCREENSHOTS` names a directory.
     pub fn keep_screenshot(&self, name: &str) {
-        let Some(directory) = env::var(SCREENSHOTS_VARIABLE).ok().filter(|it| !it.is_empty()) else { return };
+        let Some(directory) = env::var(SCREENSHOTS_VARIABLE).ok().filter(|path| !path.is_empty()) else { return };
         let clip =
             self.eval("{x: 0, y: 0, width: innerWidth, height: Math.min(document.body.scrollHeight, 1600), scale: 1}");
-        let shot = self.devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true, "clip": clip}));
+        let shot = self.call_devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true, "clip": clip}));
         fs::write(format!("{directory}/{name}.png"), BASE64_STANDARD.decode(shot["data"].as_str().unwrap()).unwrap())
             .unwrap();
     }

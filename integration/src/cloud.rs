@@ -1,4 +1,4 @@
-//! A running `gpucloudd up`, with its data in `data/` of a sandbox.
+//! The fixture for a cloud on one machine: a running `gpucloudd up`, with its data in `data/` of a sandbox.
 
 use std::fs::{self, File};
 use std::ops::Deref;
@@ -10,6 +10,7 @@ use crate::{Background, Sandbox, built_image, eventually, program, run};
 
 const NOBODY: u32 = 65_534;
 
+/// Dropping this fixture kills the daemon and its VMs, and prints their logs if the test has failed.
 pub struct Cloud {
     daemon: Option<Background>,
     unprivileged: bool,
@@ -31,19 +32,20 @@ impl Cloud {
         cloud
     }
 
-    /// `hosts` are rows of name, model, GPUs, vCPUs and MiB.
+    /// Starts a cloud of simulated hosts. `hosts` are CSV rows of name, model, GPUs, vCPUs and MiB.
     pub fn simulated(hosts: &str, flags: &str) -> Self {
         let sandbox = Sandbox::enter();
         sandbox.write("hosts.csv", format!("name,gpu_model,gpus,vcpus,memory_mib\n{hosts}"));
         Self::up(sandbox, &format!("--simulate hosts.csv {flags}"))
     }
 
+    /// Starts a cloud that boots real VMs under software emulation.
     pub fn emulated(sandbox: Sandbox, flags: &str) -> Self {
         built_image("base");
         Self::up(sandbox, &format!("--accel tcg {flags}"))
     }
 
-    /// With the daemon running as `nobody`, on copies of the program and of the image.
+    /// Starts an emulated cloud whose daemon runs as `nobody`, on copies of the program and of the image.
     pub fn emulated_without_root(flags: &str) -> Self {
         let sandbox = Sandbox::enter();
         sandbox.copy_image("base", "cache");
@@ -69,6 +71,7 @@ impl Cloud {
         self.daemon = Some(Background(self.gpucloudd(&format!("up {flags}")).stderr(log).spawn().unwrap()));
     }
 
+    /// Starts the daemon, and waits until it answers.
     pub fn start(&mut self, flags: &str) {
         self.spawn(flags);
         eventually("the daemon answers", || {
@@ -77,7 +80,7 @@ impl Cloud {
         });
     }
 
-    /// `kill -9`.
+    /// Kills the daemon as `kill -9` does. Its VMs keep running.
     pub fn kill(&mut self) {
         self.daemon = None;
     }

@@ -13,25 +13,30 @@ pub enum Access {
 pub struct Operation {
     pub access: Access,
     pub called: Instant,
-    /// `None` for a write whose outcome is unknown. It may take effect at any later time, or never.
+    /// This is `None` for a write whose outcome is unknown. Such a write may take effect at any later time, or never.
     pub returned: Option<Instant>,
 }
 
-/// Whether the operations can be put in one order that respects real time, and in which each read returns the last
-/// write. No two writes may have the same value.
+/// Returns whether the operations can be put in one order that respects real time, and in which each read returns the
+/// last write. No two writes may have the same value.
 pub fn is_linearizable(initial: u32, history: &[Operation]) -> bool {
     // A write that may never have happened, and that nobody saw, can go last. Leaving it out keeps the search small.
     let was_read = |value| history.iter().any(|other| other.access == Access::Read(value));
-    let matters =
-        |it: &&Operation| it.returned.is_some() || matches!(it.access, Access::Write(value) if was_read(value));
+    let matters = |operation: &&Operation| {
+        operation.returned.is_some() || matches!(operation.access, Access::Write(value) if was_read(value))
+    };
     let mut history: Vec<_> = history.iter().filter(matters).collect();
     history.sort_by_key(|operation| operation.called);
 
     // A state is the value, the next operation not yet looked at, and the earlier ones that are still to be ordered.
-    let (mut seen, mut stack) = (HashSet::new(), vec![(initial, 0, Vec::<usize>::new())]);
+    let mut seen = HashSet::new();
+    let mut stack = vec![(initial, 0, Vec::<usize>::new())];
     while let Some((value, mut next, mut open)) = stack.pop() {
         let first_return = |open: &[usize]| open.iter().filter_map(|index| history[*index].returned).min();
-        while history.get(next).is_some_and(|it| first_return(&open).is_none_or(|returned| it.called <= returned)) {
+        while history
+            .get(next)
+            .is_some_and(|operation| first_return(&open).is_none_or(|returned| operation.called <= returned))
+        {
             open.push(next);
             next += 1;
         }
@@ -69,7 +74,7 @@ mod tests {
             let operation = |(access, called, returned): &(Access, u64, u64)| Operation {
                 access: *access,
                 called: at(*called),
-                returned: (*returned > 0).then(|| at(*returned)),
+                returned: if *returned > 0 { Some(at(*returned)) } else { None },
             };
             is_linearizable(0, &history.iter().map(operation).collect::<Vec<_>>())
         };

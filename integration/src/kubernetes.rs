@@ -1,4 +1,4 @@
-//! kubectl, and a cluster that a tenant has made itself.
+//! Helpers that run kubectl, and a fixture for a Kubernetes cluster that a tenant has set up without gpucloud.
 
 use std::fs::File;
 use std::os::unix::fs::symlink;
@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use crate::{Background, Run, Sandbox, eventually, program, run};
 
 impl Sandbox {
-    /// With the file `kubeconfig`, unless the arguments name another.
+    /// Runs kubectl with the file `kubeconfig`, unless the arguments name another file.
     pub fn kubectl(&self, arguments: &str) -> Run {
         run(self.command(program("kubectl")).env("KUBECONFIG", "kubeconfig").args(arguments.split_whitespace()))
     }
 
-    /// Runs a script in a pod, or as `deploy/NAME` in one of a Deployment's.
+    /// Runs a script in a pod. If `pod` is `deploy/NAME`, the script runs in any pod of that Deployment.
     pub fn in_pod(&self, pod: &str, script: &str) -> Run {
         run(self
             .command(program("kubectl"))
@@ -21,11 +21,13 @@ impl Sandbox {
             .args(["exec", pod, "--", "sh", "-c", script]))
     }
 
+    /// Returns the items that `kubectl get` lists.
     #[track_caller]
     pub fn objects(&self, kind_and_flags: &str) -> Vec<Value> {
         serde_json::from_value(self.kubectl(&format!("get {kind_and_flags} -o json")).json()["items"].take()).unwrap()
     }
 
+    /// Applies a JSON array of Kubernetes objects.
     #[track_caller]
     pub fn apply(&self, objects: Value) {
         self.write("objects.json", json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
@@ -34,14 +36,14 @@ impl Sandbox {
 }
 
 /// A control plane as kubeadm sets it up, with no add-on. Its programs run in the sandbox itself, and the file
-/// `kubeconfig` is its admin's.
+/// `kubeconfig` belongs to its admin.
 pub struct OwnCluster {
     api_server: Option<Background>,
     others: Vec<Background>,
 }
 
 impl OwnCluster {
-    /// `address` is one of the sandbox's.
+    /// Starts the control plane at `address`, which must be an address of the sandbox.
     pub fn start(sandbox: &Sandbox, address: &str) -> Self {
         let init = json!({
             "apiVersion": "kubeadm.k8s.io/v1beta4",
@@ -59,7 +61,7 @@ impl OwnCluster {
         });
         sandbox.write("kubeadm.yaml", format!("---\n{init}\n---\n{cluster}\n"));
         symlink(program("kubeadm"), sandbox.path("kubeadm")).unwrap();
-        // kubeadm writes to /etc/kubernetes, and wants a default route. Only this sandbox sees either.
+        // kubeadm writes to /etc/kubernetes, and wants a default route. Only this sandbox sees the files and the route.
         sandbox.sh("top=/run/gpucloud-test; mkdir -p $top; mount -t tmpfs none $top; mkdir $top/upper $top/work
             mount -t overlay -o lowerdir=/etc,upperdir=$top/upper,workdir=$top/work none /etc
             mkdir -p /etc/kubernetes; mount -t tmpfs none /etc/kubernetes
@@ -91,7 +93,7 @@ impl OwnCluster {
 
 fn spawn_component(sandbox: &Sandbox, name: &str) -> Background {
     let flags = sandbox.sh(&format!("sed -n 's/^    - --/--/p' /etc/kubernetes/manifests/{name}.yaml"));
-    // With it they would exit while the API server is away.
+    // With leader election the components would exit while the API server is away.
     spawn(sandbox, name, &flags.replace("--leader-elect=true", "--leader-elect=false"))
 }
 

@@ -1,11 +1,18 @@
-//! The harness of the end-to-end tests and the benchmarks. It drives the real programs, as a user would.
+//! The harness of the end-to-end tests and the benchmarks. The harness drives the real programs, as a user would.
+//!
+//! Every test runs in a [`Sandbox`], and most tests start from one of these fixtures:
+//!
+//! - [`Cloud`] is one daemon that is both controller and host.
+//! - [`Machines`] are several daemons, on a LAN or on loopback.
+//! - [`Rig`] is an emulated server with an IOMMU and PCI cards.
+//! - [`Server`] is a rig whose cards imitate real GPUs.
 
 mod browser;
 mod cloud;
-mod cluster;
 mod guide;
 pub mod history;
 mod kubernetes;
+mod machines;
 mod operator;
 mod outside;
 mod rig;
@@ -17,9 +24,9 @@ mod terraform;
 
 pub use browser::Browser;
 pub use cloud::Cloud;
-pub use cluster::Cluster;
 pub use guide::Guide;
 pub use kubernetes::OwnCluster;
+pub use machines::Machines;
 pub use outside::Outside;
 pub use rig::Rig;
 pub use run::{Background, Run, eventually, run};

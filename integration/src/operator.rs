@@ -1,4 +1,4 @@
-//! The operator's view of the cloud in a sandbox, through the config in `data/`.
+//! Helpers that use a sandbox's cloud through gcloudctl, by default as the operator, whose config is in `data/`.
 
 use std::process::Command;
 
@@ -8,30 +8,33 @@ use serde_json::Value;
 use crate::{Run, Sandbox, run};
 
 impl Sandbox {
+    /// Builds a gcloudctl command for the operator, with `arguments` split at spaces.
     pub fn gcloudctl(&self, arguments: &str) -> Command {
-        let mut command = self.ours("gcloudctl", arguments);
+        let mut command = self.program_command("gcloudctl", arguments);
         command.env("GCLOUDCTL_CONFIG", "data/admin.toml");
         command
     }
 
+    /// Runs gcloudctl as the operator.
     pub fn ctl(&self, arguments: &str) -> Run {
         run(&mut self.gcloudctl(arguments))
     }
 
-    /// Adds a user, and returns a token of its own.
+    /// Adds a user, and returns a new token for that user.
     #[track_caller]
     pub fn add_user(&self, name: &str, tenant: &str, role: &str) -> String {
         self.ctl(&format!("user add {name} --tenant {tenant} --role {role}")).ok();
         self.ctl(&format!("token create --user {name} --tenant {tenant}")).ok()
     }
 
-    /// gcloudctl with a token, and a home and an SSH key that go with it.
+    /// Builds a gcloudctl command that signs in with `token`. Each token has its own home, and so its own SSH key.
     pub fn gcloudctl_as(&self, token: &str, arguments: &str) -> Command {
-        let mut command = self.ours("gcloudctl", arguments);
+        let mut command = self.program_command("gcloudctl", arguments);
         command.env("GCLOUDCTL_TOKEN", token).env("HOME", self.path(&token[token.len() - 12..]));
         command
     }
 
+    /// Runs gcloudctl as the user who has `token`.
     pub fn ctl_as(&self, token: &str, arguments: &str) -> Run {
         run(&mut self.gcloudctl_as(token, arguments))
     }
@@ -40,6 +43,7 @@ impl Sandbox {
         self.json("status")["log_position"].as_str().unwrap().parse().unwrap()
     }
 
+    /// Runs gcloudctl as the operator, asserts success, and returns the output as JSON.
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
         self.ctl(&format!("{arguments} -o json")).json()
@@ -54,6 +58,7 @@ impl Sandbox {
         run(self.gcloudctl(&format!("vm ssh {vm} --")).arg(script))
     }
 
+    /// Returns a VM's state, such as `RUNNING`.
     #[track_caller]
     pub fn state(&self, vm: &str) -> Value {
         self.json(&format!("vm get {vm}"))["state"].take()

@@ -12,16 +12,19 @@ use crate::sandbox::{isolate, shell};
 pub struct Outside;
 
 impl Outside {
-    /// The sandbox's own address on the LAN.
+    /// The sandbox has this address on the LAN.
     pub const HOST: &str = "192.168.77.1";
     pub const LAN_MACHINE: &str = "192.168.77.2";
-    /// From a range that is reserved for documentation. Every name resolves to it.
+    /// Every name resolves to this address, which is from a range that is reserved for documentation.
     pub const PUBLIC_SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 
-    /// All three addresses then serve the sandbox's directory `www` on port 80.
-    pub fn surround(sandbox: &Sandbox) {
-        let (host, lan, public) = (Self::HOST, Self::LAN_MACHINE, Self::PUBLIC_SERVER);
-        let (www, sandbox_thread) = (sandbox.path("www"), rustix::thread::gettid().as_raw_nonzero());
+    /// Connects the sandbox to the LAN. All three addresses then serve the sandbox's directory `www` on port 80.
+    pub fn start_around(sandbox: &Sandbox) {
+        let host = Self::HOST;
+        let lan = Self::LAN_MACHINE;
+        let public = Self::PUBLIC_SERVER;
+        let www = sandbox.path("www");
+        let sandbox_thread = rustix::thread::gettid().as_raw_nonzero();
         let (ready, is_ready) = mpsc::channel();
         thread::spawn({
             let www = www.clone();
@@ -35,7 +38,7 @@ impl Outside {
                 serve_files(www);
                 let socket = UdpSocket::bind((lan, 53)).unwrap();
                 ready.send(()).unwrap();
-                answer_names(&socket);
+                serve_dns(&socket);
             }
         });
         is_ready.recv().unwrap();
@@ -50,10 +53,11 @@ impl Outside {
         serve_files(www);
     }
 
-    /// For a cluster on a LAN, whose sandbox becomes its router, its name server and the public server. Returns the
-    /// sandbox's address on the LAN, which serves `www` too.
-    pub fn beyond_the_lan(sandbox: &Sandbox) -> &'static str {
-        let (router, public) = ("10.9.0.254", Self::PUBLIC_SERVER);
+    /// Makes the sandbox the router, the name server and the public server of [`Machines`](crate::Machines) on a LAN.
+    /// Returns the sandbox's address on the LAN, which serves `www` too.
+    pub fn start_as_router(sandbox: &Sandbox) -> &'static str {
+        let router = "10.9.0.254";
+        let public = Self::PUBLIC_SERVER;
         sandbox.sh(&format!(
             "ip address add {public}/32 dev lo; mkdir -p www
              echo nameserver {router} >resolv.conf; mount --bind resolv.conf /etc/resolv.conf
@@ -61,7 +65,7 @@ impl Outside {
         ));
         serve_files(sandbox.path("www"));
         let socket = UdpSocket::bind((router, 53)).unwrap();
-        thread::spawn(move || answer_names(&socket));
+        thread::spawn(move || serve_dns(&socket));
         router
     }
 }
@@ -71,7 +75,7 @@ fn serve_files(root: PathBuf) {
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let head: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
             let name = head.first().and_then(|line| line.split(' ').nth(1)?.rsplit('/').next()).unwrap_or_default();
             let (status, body) =
                 fs::read(root.join(name)).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
@@ -81,17 +85,18 @@ fn serve_files(root: PathBuf) {
     });
 }
 
-fn answer_names(socket: &UdpSocket) {
+/// Answers every DNS query for an IPv4 address with the public server's address.
+fn serve_dns(socket: &UdpSocket) {
     const HEADER: usize = 12;
     let mut query = [0; 512];
     while let Ok((_, asker)) = socket.recv_from(&mut query) {
         let name_end = HEADER + query[HEADER..].iter().position(|byte| *byte == 0).unwrap() + 1;
         let wants_ipv4 = query[name_end..name_end + 2] == [0, 1];
         let mut reply = query[..name_end + 4].to_vec();
-        // A recursive answer with one question, and one record or none.
+        // The header announces a recursive answer with one question, and one record or none.
         reply[2..HEADER].copy_from_slice(&[0x81, 0x80, 0, 1, 0, wants_ipv4.into(), 0, 0, 0, 0]);
         if wants_ipv4 {
-            // The question's name, type A, class IN, 60 seconds, four bytes.
+            // The record has the question's name, type A, class IN, a lifetime of 60 seconds, and four bytes of data.
             reply.extend([0xc0, HEADER as u8, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4]);
             reply.extend(Outside::PUBLIC_SERVER.octets());
         }

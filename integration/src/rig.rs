@@ -20,13 +20,13 @@ use crate::{Background, Run, Sandbox, built_image, eventually, image_cache, prog
 
 const SSH_PORT: u16 = 2223;
 const MONITOR_PORT: u16 = 4444;
-/// The path of a cloud-hypervisor program that runs on Debian 13.
+/// This environment variable has the path of a cloud-hypervisor program that runs on Debian 13.
 const CLOUD_HYPERVISOR_VARIABLE: &str = "GPUCLOUD_TEST_CLOUD_HYPERVISOR";
 const FAKETIME: &str = "/usr/lib/x86_64-linux-gnu/faketime/libfaketimeMT.so.1";
 /// A nested guest's timer interrupt takes about as long as its period, so in real time two guests get little else done.
 const SLOW_CLOCK: &str = "+0 x0.25";
-/// With a nested guest running, an interrupt now and then goes missing until the next one comes. After a one-shot
-/// timer's none would, so the timer is periodic.
+/// While a nested guest runs, an interrupt now and then goes missing until the next interrupt comes. No interrupt would
+/// follow that of a one-shot timer, so the timer is periodic.
 const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet cryptomgr.notests net.ifnames=0 intel_iommu=on iommu=pt \
     no_timer_check nohz=off highres=off";
 /// QEMU 7.2 can leave garbage in the flags after `cmpxchg16b`, which nested guests then die of.
@@ -47,7 +47,7 @@ pub struct Rig {
 }
 
 /// What kind of rig to boot.
-struct Plan<'a> {
+struct BootOptions<'a> {
     /// Further options for QEMU.
     hardware: &'a str,
     clock: &'a str,
@@ -55,11 +55,11 @@ struct Plan<'a> {
     system: &'a str,
     /// The images that its guests can boot.
     images: &'a [&'a str],
-    /// QEMU inherits these.
+    /// QEMU inherits these sockets, which lead to the stand-in cards.
     sockets: Vec<OwnedFd>,
 }
 
-impl Default for Plan<'_> {
+impl Default for BootOptions<'_> {
     fn default() -> Self {
         Self { hardware: "", clock: SLOW_CLOCK, system: "rig", images: &["base"], sockets: Vec::new() }
     }
@@ -81,7 +81,7 @@ fn add_programs(payload: &Path) {
 }
 
 impl Rig {
-    /// QEMU's options for a card named `id` on the bus of the port `port`.
+    /// Returns QEMU's options for a card named `id` on the bus of the port `port`.
     fn card(id: &str, port: &str) -> String {
         format!(
             "-device bochs-display,id={id},bus={port},addr=0.0,multifunction=on,romfile= \
@@ -89,7 +89,7 @@ impl Rig {
         )
     }
 
-    /// Card N, counted from 1, is `cardN` at 0000:0N:00.0, below `portN`.
+    /// Returns QEMU's options for `count` cards. Card N, counted from 1, is `cardN` at 0000:0N:00.0, below `portN`.
     pub fn cards(count: usize) -> String {
         let slot = |n| {
             format!(
@@ -100,36 +100,37 @@ impl Rig {
         (1..=count).map(slot).collect()
     }
 
-    /// With cloud-hypervisor among its programs if `vmm` is that.
+    /// Boots a rig like [`boot`](Self::boot), and adds cloud-hypervisor to its programs if `vmm` names that VMM.
     pub fn for_vmm(vmm: &str, hardware: &str) -> Self {
-        Self::boot_with(Plan { hardware, ..Plan::default() }, |payload| add_programs_for(vmm, payload))
+        Self::boot_with(BootOptions { hardware, ..BootOptions::default() }, |payload| add_programs_for(vmm, payload))
     }
 
-    /// `hardware` are further options for QEMU. /mnt has the programs, the base image and `cloud.toml`.
+    /// Boots a rig, with `hardware` as further options for QEMU. Its /mnt has the programs, the base image and
+    /// `cloud.toml`.
     pub fn boot(hardware: &str) -> Self {
-        Self::boot_with(Plan { hardware, ..Plan::default() }, add_programs)
+        Self::boot_with(BootOptions { hardware, ..BootOptions::default() }, add_programs)
     }
 
-    /// With that image in place of the base image.
+    /// Boots a rig whose guests have `image` in place of the base image.
     pub fn with_image(hardware: &str, image: &str) -> Self {
-        Self::boot_with(Plan { hardware, images: &[image], ..Plan::default() }, add_programs)
+        Self::boot_with(BootOptions { hardware, images: &[image], ..BootOptions::default() }, add_programs)
     }
 
-    /// For a test that boots no VM, and waits for the daemon's deadlines.
+    /// Boots a rig whose clock is not slowed, for a test that boots no VM and waits for the daemon's deadlines.
     pub fn boot_in_real_time(hardware: &str) -> Self {
-        Self::boot_with(Plan { hardware, clock: "+0", ..Plan::default() }, add_programs)
+        Self::boot_with(BootOptions { hardware, clock: "+0", ..BootOptions::default() }, add_programs)
     }
 
-    /// Likewise, with the running program in /mnt too.
+    /// Boots a rig whose clock is not slowed, and copies the running program to its /mnt too.
     pub fn boot_with_own_program(hardware: &str) -> Self {
-        Self::boot_with(Plan { hardware, clock: "+0", ..Plan::default() }, |payload| {
+        Self::boot_with(BootOptions { hardware, clock: "+0", ..BootOptions::default() }, |payload| {
             let own = env::current_exe().unwrap();
             fs::copy(&own, payload.join(own.file_name().unwrap())).unwrap();
             add_programs(payload);
         })
     }
 
-    /// A server with stand-in cards, whose CPU and IOMMU have `address_bits`. Its guests' image is `stand-in`.
+    /// Boots a server with stand-in cards, whose CPU and IOMMU have `address_bits`. Its guests' image is `stand-in`.
     pub fn server(cards: &Cards, address_bits: u32, vmm: &str) -> Self {
         let (devices, sockets) = cards.plug_in();
         // 39 bits mean a desktop, whose first card shows the console. A server has a management chip for that.
@@ -137,9 +138,14 @@ impl Rig {
         let board = if is_desktop { "" } else { "-global intel-iommu.aw-bits=48 -device cirrus-vga,romfile=" };
         let hardware =
             format!("-m 7G -cpu {CPU},phys-bits={address_bits} -global virtio-device.event_idx=off {board} {devices}");
-        let plan =
-            Plan { hardware: &hardware, system: "server", images: &["base", "stand-in"], sockets, ..Plan::default() };
-        let rig = Self::boot_with(plan, |payload| add_programs_for(vmm, payload));
+        let boot_options = BootOptions {
+            hardware: &hardware,
+            system: "server",
+            images: &["base", "stand-in"],
+            sockets,
+            ..BootOptions::default()
+        };
+        let rig = Self::boot_with(boot_options, |payload| add_programs_for(vmm, payload));
         rig.sh(KEEP_DISKS_INTERRUPTING).ok();
         // Every CPU with 39 address bits is Intel's, and SeaBIOS believes that width only of those.
         let vendor = if is_desktop { "-global host-x86_64-cpu.vendor=GenuineIntel" } else { "" };
@@ -152,9 +158,9 @@ impl Rig {
         rig
     }
 
-    /// Without the programs. /mnt/N has their packages of version N, for each of `versions`.
+    /// Boots a rig without the programs. For each version N of `versions`, /mnt/N has the programs' Debian packages.
     pub fn with_packages(hardware: &str, versions: &[&str]) -> Self {
-        let rig = Self::boot_with(Plan { hardware, ..Plan::default() }, |payload| {
+        let rig = Self::boot_with(BootOptions { hardware, ..BootOptions::default() }, |payload| {
             for version in versions {
                 let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/build-debs"));
                 build.arg(program("gpucloudd").parent().unwrap()).arg(payload.join(version)).arg(version);
@@ -166,8 +172,9 @@ impl Rig {
         rig
     }
 
-    fn boot_with(plan: Plan, add: impl FnOnce(&Path)) -> Self {
-        let Plan { hardware, clock, system, images, sockets } = plan;
+    /// Boots a rig. `add` puts files into the directory that becomes the rig's /mnt.
+    fn boot_with(boot_options: BootOptions, add: impl FnOnce(&Path)) -> Self {
+        let BootOptions { hardware, clock, system, images, sockets } = boot_options;
         let sandbox = Sandbox::enter();
         let image = built_image(system);
         images.iter().for_each(|image| sandbox.copy_image(image, "payload/cache"));
@@ -176,7 +183,7 @@ impl Rig {
         for (name, digest) in ["root", "kernel", "initramfs"].into_iter().zip(image.parts()) {
             std::os::unix::fs::symlink(image_cache().blob(digest), sandbox.path(name)).unwrap();
         }
-        // One key serves as the rig's host key and as ours.
+        // One key serves as the rig's host key and as the test's login key.
         let key = openssh::generate_private_key();
         let public = openssh::public_half(&key).unwrap().line;
         files::write_private(&sandbox.path("ssh_host_key"), key).unwrap();
@@ -216,7 +223,7 @@ impl Rig {
             assert!(!self.qemu.has_exited(), "the rig's QEMU exited");
             self.sh("true").succeeded()
         });
-        // The cloud kernel has no driver for these chips, so pci-pf-stub plays the host's.
+        // The cloud kernel has no driver for these chips, so pci-pf-stub plays the host's driver.
         self.sh("systemctl is-system-running --wait; modprobe -a kvm_amd pci-pf-stub
             echo 1234 1111 >/sys/bus/pci/drivers/pci-pf-stub/new_id
             echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled")
@@ -237,7 +244,7 @@ impl Rig {
         run(ssh.stdin(File::open(self.sandbox.path("script")).unwrap()))
     }
 
-    /// Kills any daemon with `kill -9`, and starts one.
+    /// Kills any running daemon with `kill -9`, starts a new daemon, and waits until it is ready.
     #[track_caller]
     pub fn up(&self, flags: &str) {
         self.sh(&format!(
@@ -276,13 +283,14 @@ impl Rig {
         gpu
     }
 
-    /// The drivers of some PCI functions, separated by spaces.
+    /// Returns the names of the drivers of some PCI functions. Both lists are separated by spaces.
     pub fn drivers(&self, functions: &str) -> String {
         let name = "basename \"$(readlink /sys/bus/pci/devices/0000:$f/driver || echo none)\"";
         self.sh(&format!("for f in {functions}; do {name}; done | xargs")).ok()
     }
 
-    /// A command of the monitor of the rig's own QEMU: a hand on the hardware. Returns what it printed.
+    /// Sends a command to the monitor of the rig's own QEMU, which can change the hardware. Returns what the monitor
+    /// printed.
     pub fn monitor(&self, command: &str) -> String {
         let mut stream = TcpStream::connect(("127.0.0.1", MONITOR_PORT)).unwrap();
         writeln!(stream, "{command}\ninfo status").unwrap();

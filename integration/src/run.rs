@@ -1,4 +1,4 @@
-//! Running programs, and waiting for conditions.
+//! Runs programs for a test, and waits for conditions.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-/// Generous, since it only bounds a test that has already failed.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// This timeout is generous, since it only bounds a test that has already failed.
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A finished command.
 #[derive(Debug)]
@@ -20,6 +20,7 @@ pub struct Run {
     pub stderr: String,
 }
 
+/// Runs a command to its end, and captures its output.
 pub fn run(command: &mut Command) -> Run {
     let words: Vec<_> = [command.get_program()].into_iter().chain(command.get_args()).collect();
     let description = format!("{words:?}");
@@ -54,12 +55,12 @@ impl Run {
     }
 }
 
-/// A program that is killed when this is dropped.
+/// A running program, which is killed when this value is dropped.
 pub struct Background(pub Child);
 
 impl Background {
-    /// Also returns the lines of its stdout.
-    pub fn reading(command: &mut Command) -> (Self, impl Iterator<Item = String> + use<>) {
+    /// Starts the command, and also returns the lines of its stdout.
+    pub fn spawn_with_stdout(command: &mut Command) -> (Self, impl Iterator<Item = String> + use<>) {
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         (Self(child), lines)
@@ -77,9 +78,10 @@ impl Drop for Background {
     }
 }
 
+/// Polls until `condition` holds. After the timeout, the test fails with a message that contains `what`.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let give_up = Instant::now() + PATIENCE;
+    let give_up = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < give_up, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(50));

@@ -18,7 +18,7 @@ pub struct Sandbox {
     directory: TempDir,
 }
 
-/// One of the workspace's programs, from the same build as the running test or benchmark.
+/// Returns the path of one of the workspace's programs, from the same build as the running test or benchmark.
 pub fn program(name: &str) -> PathBuf {
     let own = env::current_exe().unwrap();
     let found = own.ancestors().skip(1).take(2).map(|directory| directory.join(name)).find(|path| path.is_file());
@@ -29,10 +29,10 @@ pub fn image_cache() -> Cache {
     Cache::at(&paths::image_cache().unwrap()).unwrap()
 }
 
-/// A built-in one, or one of this crate's recipes.
+/// Returns the cached image of a built-in recipe, or of a recipe in this crate's `recipes/`.
 pub fn built_image(name: &str) -> BuiltImage {
-    let ours = format!("{}/recipes/{name}", env!("CARGO_MANIFEST_DIR"));
-    let recipe = Recipe::built_in(name).or_else(|_| Recipe::find(&ours)).unwrap();
+    let test_recipe = format!("{}/recipes/{name}", env!("CARGO_MANIFEST_DIR"));
+    let recipe = Recipe::built_in(name).or_else(|_| Recipe::find(&test_recipe)).unwrap();
     image_cache()
         .current(&recipe)
         .unwrap_or_else(|| panic!("the image {name} is missing or out of date; use `make test` or `make test-full`"))
@@ -51,11 +51,13 @@ pub(crate) fn shell(script: &str) -> String {
 }
 
 impl Sandbox {
+    /// Creates a sandbox, and moves the calling thread into it.
     pub fn enter() -> Self {
         isolate();
-        // Awkward on purpose: too long for a socket's path, with characters that shells, ssh and QEMU treat specially.
+        // The name is awkward on purpose. It is too long for a socket's path, and has characters that shells, ssh and
+        // QEMU treat specially.
         let prefix = format!("gpucloud test, it's 100% {}", "x".repeat(60));
-        // Not /tmp, which may be a small tmpfs.
+        // The directory is not in /tmp, which may be a small tmpfs.
         Self { directory: tempfile::Builder::new().prefix(&prefix).tempdir_in("/var/tmp").unwrap() }
     }
 
@@ -75,8 +77,8 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
-    /// A command that runs in the sandbox's home, and sees none of the invoking user's settings. Programs in `bin` there
-    /// stand in for the system's.
+    /// Builds a command that runs in the sandbox's home, and sees none of the invoking user's settings. Programs in the
+    /// sandbox's `bin` stand in for the system's programs.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.home()).stdin(Stdio::null()).env_clear().env("HOME", self.home());
@@ -85,8 +87,8 @@ impl Sandbox {
         command
     }
 
-    /// One of our programs, with `arguments` split at spaces.
-    pub fn ours(&self, name: &str, arguments: &str) -> Command {
+    /// Builds a command that runs one of gpucloud's programs, with `arguments` split at spaces.
+    pub fn program_command(&self, name: &str, arguments: &str) -> Command {
         let mut command = self.command(program(name));
         command.args(arguments.split_whitespace());
         command
@@ -97,16 +99,16 @@ impl Sandbox {
         run(self.command("sh").args(["-ec", script])).ok()
     }
 
-    /// The processes that run in the VM directories of a data directory, found without the daemon's help.
+    /// Returns the ids of the processes that run in the VM directories of a data directory, without asking the daemon.
     pub fn vmms_of(&self, data_dir: &str) -> Vec<i32> {
         let vms = self.path(data_dir).join("host/vms");
         let pids =
             fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut ours: Vec<i32> = pids
+        let mut vmms: Vec<i32> = pids
             .filter(|pid| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(&vms)))
             .collect();
-        ours.sort();
-        ours
+        vmms.sort();
+        vmms
     }
 
     pub(crate) fn kill_vmms_of(&self, data_dir: &str) {
@@ -115,7 +117,7 @@ impl Sandbox {
         }
     }
 
-    /// Adds a built image to a cache at `name`.
+    /// Copies a built image into an image cache in the sandbox's directory `name`.
     pub fn copy_image(&self, image: &str, name: &str) {
         let image = built_image(image);
         fs::create_dir_all(self.path(name).join("blobs")).unwrap();

@@ -7,8 +7,8 @@ use serde_json::Value;
 use crate::stand_in::{Cards, Model};
 use crate::{Rig, eventually};
 
-/// With this much, part of a guest's memory lies above 4 GiB, as on any real server. The firmware then lays out the
-/// BARs in another way than for a small guest.
+/// With this much memory, part of a guest's memory lies above 4 GiB, as on any real server. The firmware then lays out
+/// the BARs in another way than for a small guest.
 const GUEST_SIZES: &str = "--vcpus 1 --memory 2816M --disk 3G";
 
 pub struct Server {
@@ -25,13 +25,14 @@ impl Deref for Server {
 }
 
 impl Server {
-    /// `address_bits` are those of its CPU. With `vmm` set to cloud-hypervisor, that program is installed beside QEMU.
+    /// Boots a server whose CPU has `address_bits`. If `vmm` is cloud-hypervisor, that program is installed beside
+    /// QEMU.
     pub fn boot(models: &[Model], address_bits: u32, vmm: &str) -> Self {
         let cards = Cards::new(models);
         Self { rig: Rig::server(&cards, address_bits, vmm), cards }
     }
 
-    /// The stand-in image has both vendors' libraries. This makes its manifest say that its driver is AMD's.
+    /// Makes the stand-in image's manifest say that its driver is AMD's. The image has both vendors' libraries.
     pub fn use_amd_driver(&self) {
         self.sh(r#"sed -i 's/"driver":"NVIDIA"/"driver":"AMD"/' cache/stand-in.json"#).ok();
     }
@@ -68,12 +69,12 @@ impl Server {
         }
     }
 
-    /// The most resets that any one card has had.
+    /// Returns the most resets that any one card has had.
     pub fn most_resets(&self) -> u32 {
         self.cards.lock().iter().map(|gpu| gpu.resets).max().unwrap_or(0)
     }
 
-    /// How often the daemon has logged a message that contains `text`.
+    /// Counts how often `text` occurs in the daemon's log.
     pub fn times_logged(&self, text: &str) -> usize {
         self.sh("cat daemon.log").ok().matches(text).count()
     }

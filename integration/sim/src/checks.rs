@@ -13,7 +13,7 @@ use gpucloud_state::store::vm::Claim;
 
 use crate::machine::Machine;
 use crate::snapshot::Snapshot;
-use crate::users::Ledger;
+use crate::users::History;
 use crate::workloads::{clusters, jobs, rentals, volumes};
 use crate::world::World;
 
@@ -53,7 +53,7 @@ impl Checks {
         step: u64,
         controllers: &[(usize, Controller)],
         machines: &[Machine],
-        ledger: &mut Ledger,
+        history: &mut History,
     ) {
         let mut has_changed = false;
         for (machine, controller) in controllers {
@@ -61,13 +61,13 @@ impl Checks {
                 let revision = state.cloud.revision;
                 if self.revisions.insert(*machine, revision) != Some(revision) {
                     (step, machine, revision).hash(&mut self.trace);
-                    self.check_state(state, ledger);
+                    self.check_state(state, history);
                     has_changed = true;
                 }
             });
         }
-        for promise in ledger.vms.values_mut().chain(ledger.objects.values_mut()) {
-            promise.as_of.get_or_insert(self.newest.cloud.revision);
+        for acknowledged in history.vms.values_mut().chain(history.objects.values_mut()) {
+            acknowledged.as_of.get_or_insert(self.newest.cloud.revision);
         }
         self.stopwatch.count_step(&self.newest);
 
@@ -77,11 +77,11 @@ impl Checks {
             for holdings in hosts.values() {
                 assert_distinct(running_vms(holdings).flat_map(|vm| &vm.gpu_addresses), "two VMs run on one GPU");
             }
-            self.volume_copies.check(&hosts, ledger);
+            self.volume_copies.check(&hosts, history);
         }
     }
 
-    fn check_state(&mut self, state: &State, ledger: &Ledger) {
+    fn check_state(&mut self, state: &State, history: &History) {
         let snapshot = Snapshot::of(state);
         let revision = snapshot.cloud.revision;
         let first = *self.digests.entry(revision).or_insert(snapshot.digest);
@@ -90,10 +90,10 @@ impl Checks {
         assert!(!is_too_soon, "a protocol version is in force before all controllers speak it");
 
         check_gpus(&snapshot);
-        check_promises(&snapshot, ledger);
+        check_acknowledged(&snapshot, history);
         jobs::check(&snapshot);
         volumes::check(&snapshot);
-        rentals::check(&snapshot, ledger);
+        rentals::check(&snapshot, history);
         clusters::check(&snapshot);
         if revision > self.newest.cloud.revision {
             self.newest = snapshot;
@@ -113,16 +113,16 @@ fn check_gpus(snapshot: &Snapshot) {
 }
 
 /// What the cloud has acknowledged must be in every later state, and what it has refused in none.
-fn check_promises(snapshot: &Snapshot, ledger: &Ledger) {
+fn check_acknowledged(snapshot: &Snapshot, history: &History) {
     let tags = snapshot.vms.iter().filter_map(|vm| vm.spec.as_ref()?.disk_mib);
-    assert_distinct(tags.chain(ledger.refused.iter().copied()), "a create made two VMs, or was refused and made one");
-    for (id, promise) in ledger.vms.iter().chain(&ledger.objects) {
-        if promise.as_of.is_none_or(|revision| revision > snapshot.cloud.revision) {
+    assert_distinct(tags.chain(history.refused.iter().copied()), "a create made two VMs, or was refused and made one");
+    for (id, acknowledged) in history.vms.iter().chain(&history.objects) {
+        if acknowledged.as_of.is_none_or(|revision| revision > snapshot.cloud.revision) {
             continue;
         }
-        assert!(promise.is_being_deleted || snapshot.has(id), "{id} was acknowledged, and is lost");
+        assert!(acknowledged.is_being_deleted || snapshot.has(id), "{id} was acknowledged, and is lost");
         let is_alive = snapshot.vms.iter().any(|vm| vm.id == *id && vm.state() != VmState::Deleting);
-        assert!(!(promise.is_deleted && is_alive), "the deletion of {id} is lost");
+        assert!(!(acknowledged.is_deleted && is_alive), "the deletion of {id} is lost");
     }
 }
 
@@ -132,8 +132,8 @@ fn require(holds: bool, otherwise: &str) -> Result<(), String> {
 
 /// Returns what is still not as it must be in a cloud without faults.
 pub fn converged(world: &World) -> Result<(), String> {
-    let ledger = world.ledger.lock().unwrap();
-    require(ledger.users == 0, "a user still waits for an answer")?;
+    let history = world.history.lock().unwrap();
+    require(history.users == 0, "a user still waits for an answer")?;
     controllers_agree(world)?;
 
     let newest = &world.checks.newest;
@@ -153,7 +153,7 @@ pub fn converged(world: &World) -> Result<(), String> {
     }
     jobs::settled(newest)?;
     volumes::settled(newest, &hosts)?;
-    rentals::settled(newest, &ledger)?;
+    rentals::settled(newest, &history)?;
     clusters::settled(newest)
 }
 

@@ -1,17 +1,17 @@
-//! A disk that keeps only what was synced, and any part of the rest.
+//! A simulated disk for a controller's store. A power cut keeps what was synced, and a random part of the other writes.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 
 use redb::{BackendError, StorageBackend};
 
-use crate::chance;
+use crate::random;
 
 #[derive(Debug, Clone, Default)]
-pub struct Disk(Arc<Mutex<Platter>>);
+pub struct Disk(Arc<Mutex<DiskState>>);
 
 #[derive(Debug, Default)]
-struct Platter {
+struct DiskState {
     bytes: Vec<u8>,
     /// What each write since the last sync replaced, and where.
     replaced: Vec<(usize, Vec<u8>)>,
@@ -19,19 +19,22 @@ struct Platter {
 }
 
 impl Disk {
-    /// From now on no sync succeeds.
+    /// Makes every later sync fail.
     pub fn fail(&self) {
         self.0.lock().unwrap().is_failing = true;
     }
 
-    /// What a power cut at this moment would leave.
+    /// Returns the disk that a power cut at this moment would leave.
     pub fn after_power_cut(&self) -> Self {
-        let platter = self.0.lock().unwrap();
-        let mut bytes = platter.bytes.clone();
-        for (offset, old) in platter.replaced.iter().rev().filter(|_| chance::one_in(2)) {
-            bytes.iter_mut().skip(*offset).zip(old).for_each(|(byte, old)| *byte = *old);
+        let state = self.0.lock().unwrap();
+        let mut bytes = state.bytes.clone();
+        for (offset, old) in state.replaced.iter().rev() {
+            let is_write_lost = random::one_in(2);
+            if is_write_lost {
+                bytes.iter_mut().skip(*offset).zip(old).for_each(|(byte, old)| *byte = *old);
+            }
         }
-        Self(Arc::new(Platter { bytes, ..Platter::default() }.into()))
+        Self(Arc::new(DiskState { bytes, ..DiskState::default() }.into()))
     }
 }
 
@@ -45,13 +48,14 @@ impl StorageBackend for Disk {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let platter = self.0.lock().unwrap();
-        out.copy_from_slice(platter.bytes.get(offset as usize..offset as usize + out.len()).ok_or_else(past_the_end)?);
+        let state = self.0.lock().unwrap();
+        out.copy_from_slice(state.bytes.get(offset as usize..offset as usize + out.len()).ok_or_else(past_the_end)?);
         Ok(())
     }
 
     fn set_len(&self, length: u64) -> Result<(), BackendError> {
-        let (bytes, length) = (&mut self.0.lock().unwrap().bytes, length as usize);
+        let bytes = &mut self.0.lock().unwrap().bytes;
+        let length = length as usize;
         bytes.truncate(length);
         // `resize` fills byte by byte in a debug build.
         bytes.append(&mut vec![0; length - bytes.len()]);
@@ -59,16 +63,17 @@ impl StorageBackend for Disk {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        let mut platter = self.0.lock().unwrap();
-        if platter.is_failing {
+        let mut state = self.0.lock().unwrap();
+        if state.is_failing {
             return Err(io::Error::other("the simulated disk has failed").into());
         }
-        platter.replaced.clear();
+        state.replaced.clear();
         Ok(())
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        let (Platter { bytes, replaced, .. }, offset) = (&mut *self.0.lock().unwrap(), offset as usize);
+        let DiskState { bytes, replaced, .. } = &mut *self.0.lock().unwrap();
+        let offset = offset as usize;
         let place = bytes.get_mut(offset..offset + data.len()).ok_or_else(past_the_end)?;
         replaced.push((offset, place.to_vec()));
         place.copy_from_slice(data);

@@ -1,4 +1,4 @@
-//! A machine: a runtime with a clock of its own, and the controller or the hosts that run on it.
+//! A simulated machine: a tokio runtime with a clock of its own, and the controller or the hosts that run on it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -21,9 +21,9 @@ use gpucloud_state::store::{Record, record};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::sleep;
 
-use crate::chance;
 use crate::disk::Disk;
 use crate::network::{Net, endpoint};
+use crate::random;
 
 pub const STEP: Duration = Duration::from_millis(10);
 const START_MS: i64 = 1_800_000_000_000;
@@ -38,7 +38,7 @@ impl Ambient for Clock {
     }
 
     fn entropy(&self) -> [u8; 8] {
-        chance::any().to_le_bytes()
+        random::next_u64().to_le_bytes()
     }
 }
 
@@ -54,14 +54,14 @@ pub struct Files {
 pub struct Machine {
     pub number: usize,
     pub clock: Arc<Clock>,
-    /// `None` while it is off.
+    /// This is `None` while the machine is off.
     pub runtime: Option<Runtime>,
     pub files: Arc<Mutex<Files>>,
     pub newest_protocol: u32,
     pub membership: Arc<Mutex<Option<Arc<Membership>>>>,
-    /// While the machine is off, these stand for what is on its disks.
+    /// While the machine is off, these hosts stand for what is on its disks.
     hosts: Vec<Arc<SimulatedHost>>,
-    /// The time that it has missed while frozen.
+    /// The time that the machine has missed while frozen.
     missed: Duration,
     volumes_at_start: BTreeMap<String, Vec<StoreHolding>>,
     key: NodeKey,
@@ -96,11 +96,15 @@ impl Machine {
         self.files.lock().unwrap().disk = disk;
     }
 
+    /// Advances the machine by one step. A frozen machine runs nothing, and catches up when it thaws.
     pub fn step(&mut self, is_frozen: bool) {
         self.clock.0.fetch_add(STEP.as_millis() as i64, Ordering::Relaxed);
         if is_frozen {
             self.missed += STEP;
-        } else if let (Some(runtime), missed) = (&self.runtime, std::mem::take(&mut self.missed)) {
+            return;
+        }
+        let missed = std::mem::take(&mut self.missed);
+        if let Some(runtime) = &self.runtime {
             runtime.block_on(async {
                 if !missed.is_zero() {
                     tokio::time::advance(missed).await;
@@ -114,15 +118,15 @@ impl Machine {
         Config {
             address: endpoint(self.number),
             protocols: Protocols { oldest: 1, newest: self.newest_protocol },
-            // So small that most runs compact, and a controller that was away needs a snapshot.
+            // The limit is so small that most runs compact the log, and a controller that was away needs a snapshot.
             min_log_bytes: 2000,
             ambient: self.clock.clone(),
             network: self.net.port(self.number),
         }
     }
 
-    /// Returns the operator's token.
-    pub fn found(&mut self) -> Token {
+    /// Founds the cloud with this machine as its first controller, and returns the operator's token.
+    pub fn found_cloud(&mut self) -> Token {
         let genesis::Genesis { identity, mut state, token } = genesis::found(&self.config(), "").unwrap();
         let mut cloud = state.cloud.clone();
         let settings = cloud.settings.as_mut().unwrap();
@@ -131,19 +135,23 @@ impl Machine {
         settings.platform_fee_bp = 1234;
         state.import(Record { object: Some(record::Object::Cloud(cloud)) });
         let disk = self.files.lock().unwrap().disk.clone();
-        self.power_on().block_on(async { open(disk).seed(identity.member.id, &state).await }).unwrap();
+        self.power_on().block_on(async { open_store(disk).seed(identity.member.id, &state).await }).unwrap();
         self.files.lock().unwrap().identity = Some(identity);
         self.power_off();
         token
     }
 
-    /// It joins or rejoins first, if it must.
+    /// Starts a controller. The controller first joins the cloud if it is new, or rejoins if it has lost its store.
     pub fn start_controller(&mut self, operator: Client) {
-        let (config, files, net, number, key) =
-            (self.config(), self.files.clone(), self.net.clone(), self.number, self.key.clone());
+        let config = self.config();
+        let files = self.files.clone();
+        let net = self.net.clone();
+        let number = self.number;
+        let key = self.key.clone();
         self.power_on().spawn(async move {
             let identity = loop {
-                let (known, is_lost) = files.lock().map(|it| (it.identity.clone(), it.has_lost_its_store)).unwrap();
+                let (known, is_lost) =
+                    files.lock().map(|files| (files.identity.clone(), files.has_lost_its_store)).unwrap();
                 let joined = match known {
                     Some(identity) if !is_lost => break identity,
                     Some(old) => genesis::rejoin(&config, &old).await,
@@ -157,7 +165,7 @@ impl Machine {
                     Err(_) => sleep(PAUSE).await,
                 }
             };
-            let store = open(files.lock().unwrap().disk.clone());
+            let store = open_store(files.lock().unwrap().disk.clone());
             // A disk that fails this early stops the start, and the machine is restarted.
             let Ok(controller) = Controller::start(config, identity, store).await else { return };
             controller.open();
@@ -170,7 +178,7 @@ impl Machine {
         });
     }
 
-    /// What each of its hosts has, by the host's id.
+    /// Returns what each of the machine's hosts has, by the host's id.
     pub fn holdings(&self) -> impl Iterator<Item = (String, Holdings)> {
         self.hosts.iter().map(|host| {
             // A host that has had no orders since its start reports nothing yet, but its disk still has the volumes.
@@ -197,11 +205,13 @@ impl Machine {
         }
     }
 
-    /// The hosts join `pool`, or the operator's pool if that is empty.
+    /// Starts two simulated hosts. The hosts join `pool`, or the operator's pool if `pool` is empty.
     pub fn start_hosts(&mut self, operator: Client, pool: &'static str) {
         let rows = format!("name,gpu_model,gpus,vcpus,memory_mib\nh{0}a,t4,4,16,8192\nh{0}b,t4,2,8,4096", self.number);
         self.replace_hosts(parse_fleet(&rows, &Catalogue::builtin()).unwrap());
-        let (hosts, kept, network) = (self.hosts.clone(), self.membership.clone(), self.net.port(self.number));
+        let hosts = self.hosts.clone();
+        let kept = self.membership.clone();
+        let network = self.net.port(self.number);
         self.power_on().spawn(async move {
             let applicants =
                 hosts.iter().map(|host| Applicant { id: host.id().to_string(), name: host.inventory().name });
@@ -224,10 +234,11 @@ impl Machine {
     }
 }
 
-fn open(disk: Disk) -> Store {
+/// Opens a controller's store on a simulated disk, with random delays.
+fn open_store(disk: Disk) -> Store {
     let database = redb::Database::builder().create_with_backend(disk).unwrap();
     Store::on_this_runtime(database, || {
-        Duration::from_millis(chance::below(if chance::one_in(20) { 200 } else { 15 }) as u64)
+        Duration::from_millis(random::below(if random::one_in(20) { 200 } else { 15 }) as u64)
     })
 }
 

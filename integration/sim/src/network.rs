@@ -1,5 +1,5 @@
-//! Connections between machines. Like TCP's they deliver in order, stall while a cable is cut, and break after a while,
-//! at one end sooner than at the other.
+//! The simulated connections between machines. Like TCP connections they deliver in order, stall while a cable is cut,
+//! and break after a while, at one end sooner than at the other.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -17,35 +17,35 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::chance;
+use crate::random;
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
-/// The steps of silence after which each end gives up, as its pings would have it.
-const PATIENCE: [u64; 2] = [400, 2000];
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+/// The steps of silence after which the client and the server give up, as their pings would make them do.
+const SILENCE_LIMIT_STEPS: [u64; 2] = [400, 2000];
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Delivery = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub struct Wires {
+pub struct NetState {
     pub step: u64,
-    /// From and to.
+    /// The directions in which nothing is delivered, each as the sending machine and the receiving machine.
     pub cut: BTreeSet<(usize, usize)>,
     pub max_delay_steps: usize,
-    /// By machine.
+    /// The running controllers, by machine.
     pub listeners: BTreeMap<usize, (Handle, Controller)>,
-    /// These neither send nor answer.
+    /// These machines neither send nor answer.
     pub frozen: BTreeSet<usize>,
     connections: Vec<Arc<Connection>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Net(pub Arc<Mutex<Wires>>);
+pub struct Net(pub Arc<Mutex<NetState>>);
 
 struct Connection {
     machines: [usize; 2],
-    /// By the end that sent them, with the steps that each has yet to wait.
+    /// The deliveries in flight, by the end that sent them, with the steps that each has yet to wait.
     queues: [Mutex<VecDeque<(usize, Delivery)>>; 2],
     broken: [watch::Sender<bool>; 2],
     last_heard: Mutex<u64>,
@@ -61,34 +61,41 @@ impl Net {
         Arc::new(Port { net: self.clone(), machine })
     }
 
-    /// The other ends learn of it at once, as after `kill -9`, unless a cable is cut.
+    /// Closes a machine's connections. The other ends learn of that at once, as after `kill -9`, unless a cable is cut.
     pub fn crash(&self, machine: usize) {
         let (listener, connections) = {
-            let mut wires = self.0.lock().unwrap();
-            (wires.listeners.remove(&machine), wires.connections.clone())
+            let mut net_state = self.0.lock().unwrap();
+            (net_state.listeners.remove(&machine), net_state.connections.clone())
         };
         drop(listener);
         for connection in connections {
-            (0..2).filter(|end| connection.machines[*end] == machine).for_each(|end| connection.hang_up(end));
+            for end in 0..2 {
+                if connection.machines[end] == machine {
+                    connection.hang_up(end);
+                }
+            }
         }
     }
 
+    /// Delivers what is due, and breaks the connections that have been silent for too long.
     pub fn step(&self) {
         let (connections, cut, frozen, step) = {
-            let mut wires = self.0.lock().unwrap();
-            wires.step += 1;
-            wires.connections.retain(|it| Arc::strong_count(it) > 1 && !it.broken.iter().all(|end| *end.borrow()));
-            (wires.connections.clone(), wires.cut.clone(), wires.frozen.clone(), wires.step)
+            let mut net_state = self.0.lock().unwrap();
+            net_state.step += 1;
+            net_state.connections.retain(|connection| {
+                Arc::strong_count(connection) > 1 && !connection.broken.iter().all(|end| *end.borrow())
+            });
+            (net_state.connections.clone(), net_state.cut.clone(), net_state.frozen.clone(), net_state.step)
         };
         for connection in connections {
             let [a, b] = connection.machines;
-            let is_open = [(a, b), (b, a)].map(|way| !cut.contains(&way));
+            let is_open = [(a, b), (b, a)].map(|direction| !cut.contains(&direction));
             let mut last_heard = connection.last_heard.lock().unwrap();
             if is_open == [true; 2] && !frozen.contains(&a) && !frozen.contains(&b) {
                 *last_heard = step;
             }
             for end in [CLIENT, SERVER] {
-                if step - *last_heard == PATIENCE[end] {
+                if step - *last_heard == SILENCE_LIMIT_STEPS[end] {
                     connection.hang_up(end);
                 }
                 let due: Vec<_> = {
@@ -97,19 +104,21 @@ impl Net {
                     let count = queue.iter().take_while(|(wait, _)| is_open[end] && *wait == 0).count();
                     queue.drain(..count).collect()
                 };
-                due.into_iter().for_each(|(_, deliver)| deliver());
+                for (_, deliver) in due {
+                    deliver();
+                }
             }
         }
     }
 }
 
-fn lost() -> Status {
+fn broken_connection_error() -> Status {
     Status::unavailable("the simulated connection broke")
 }
 
 impl Connection {
     fn send(&self, from: usize, delivery: impl FnOnce() + Send + 'static) {
-        let delay = chance::below(self.net.0.lock().unwrap().max_delay_steps + 1);
+        let delay = random::below(self.net.0.lock().unwrap().max_delay_steps + 1);
         if !*self.broken[from].borrow() {
             self.queues[from].lock().unwrap().push_back((delay, Box::new(delivery)));
         }
@@ -121,7 +130,7 @@ impl Connection {
         self.broken[end].send_replace(true);
     }
 
-    /// `None` if the connection breaks first.
+    /// Awaits `work`, or returns `None` if this end of the connection breaks first.
     async fn unless_broken<T>(&self, end: usize, work: impl Future<Output = T>) -> Option<T> {
         let mut broken = self.broken[end].subscribe();
         tokio::select! {
@@ -131,11 +140,16 @@ impl Connection {
         }
     }
 
-    /// What the other end reads of `body`, and the work of sending it. Dropping the one ends the other.
-    fn carry(self: &Arc<Self>, from: usize, mut body: Body) -> (Body, impl Future<Output = ()> + use<>) {
+    /// Returns the body that the other end reads, and the future that sends `body`. Dropping either of them ends the
+    /// other.
+    fn stream_body(self: &Arc<Self>, from: usize, mut body: Body) -> (Body, impl Future<Output = ()> + use<>) {
         let (frames, arrived) = mpsc::unbounded_channel::<Option<Frame<Bytes>>>();
         let received = stream::try_unfold((self.clone(), arrived), move |(connection, mut arrived)| async move {
-            let frame = connection.unless_broken(1 - from, arrived.recv()).await.flatten().ok_or_else(lost)?;
+            let frame = connection
+                .unless_broken(1 - from, arrived.recv())
+                .await
+                .flatten()
+                .ok_or_else(broken_connection_error)?;
             Ok::<_, Status>(frame.map(|frame| (frame, (connection, arrived))))
         });
         let connection = self.clone();
@@ -146,7 +160,8 @@ impl Connection {
                     () = frames.closed() => return,
                 };
                 let Some(Ok(frame)) = next.map(Option::transpose) else { break };
-                let (frames, is_last) = (frames.clone(), frame.is_none());
+                let frames = frames.clone();
+                let is_last = frame.is_none();
                 connection.send(from, move || drop(frames.send(frame)));
                 if is_last {
                     return;
@@ -163,23 +178,29 @@ impl Connection {
     }
 
     fn call(self: &Arc<Self>, server: &(Handle, Channel), request: http::Request<Body>) -> gpucloud_client::Reply {
-        let ((head, body), (runtime, service), connection) = (request.into_parts(), server.clone(), self.clone());
-        let ((body, pump), (answer, answered)) = (self.carry(CLIENT, body), oneshot::channel());
+        let (head, body) = request.into_parts();
+        let (runtime, service) = server.clone();
+        let connection = self.clone();
+        let (body, pump) = self.stream_body(CLIENT, body);
+        let (answer, answered) = oneshot::channel();
         let serve = async move {
             let response = connection.unless_broken(SERVER, service.send(http::Request::from_parts(head, body))).await;
             let Some(Ok(response)) = response else { return };
             let (head, body) = response.into_parts();
-            let (body, pump) = connection.carry(SERVER, body);
+            let (body, pump) = connection.stream_body(SERVER, body);
             connection.send(SERVER, move || drop(answer.send(http::Response::from_parts(head, body))));
             pump.await;
         };
         self.send(CLIENT, move || drop(runtime.spawn(serve)));
         tokio::spawn(pump);
         let connection = self.clone();
-        Box::pin(async move { connection.unless_broken(CLIENT, answered).await.and_then(Result::ok).ok_or_else(lost) })
+        Box::pin(async move {
+            connection.unless_broken(CLIENT, answered).await.and_then(Result::ok).ok_or_else(broken_connection_error)
+        })
     }
 }
 
+/// One machine's access to the simulated network.
 struct Port {
     net: Net,
     machine: usize,
@@ -192,28 +213,37 @@ impl Network for Port {
         credentials: &Credentials,
         _: Purpose,
     ) -> BoxFuture<'static, Result<Channel, Status>> {
-        let (net, from, certificate) = (self.net.clone(), self.machine, credentials.certificate.get());
+        let net = self.net.clone();
+        let from = self.machine;
+        let certificate = credentials.certificate.get();
         let to = (0..).find(|machine| endpoint(*machine) == address).unwrap();
         let open = async move {
             loop {
                 tokio::time::sleep(Duration::from_millis(20)).await;
-                let mut wires = net.0.lock().unwrap();
-                if wires.cut.contains(&(from, to)) || wires.cut.contains(&(to, from)) || wires.frozen.contains(&to) {
+                let mut net_state = net.0.lock().unwrap();
+                if net_state.cut.contains(&(from, to))
+                    || net_state.cut.contains(&(to, from))
+                    || net_state.frozen.contains(&to)
+                {
                     continue;
                 }
-                let (runtime, controller) = wires.listeners.get(&to).ok_or_else(|| Status::unavailable("refused"))?;
-                let server = (runtime.clone(), controller.channel(certificate.as_ref().map(|it| it.cert[0].as_ref())));
+                let (runtime, controller) =
+                    net_state.listeners.get(&to).ok_or_else(|| Status::unavailable("refused"))?;
+                let server =
+                    (runtime.clone(), controller.channel(certificate.as_ref().map(|key| key.cert[0].as_ref())));
                 let connection = Arc::new(Connection {
                     machines: [from, to],
                     queues: Default::default(),
                     broken: Default::default(),
-                    last_heard: wires.step.into(),
+                    last_heard: net_state.step.into(),
                     net: net.clone(),
                 });
-                wires.connections.push(connection.clone());
+                net_state.connections.push(connection.clone());
                 return Ok(Channel::new(&endpoint(to), move |request| connection.call(&server, request)));
             }
         };
-        Box::pin(async { tokio::time::timeout(CONNECT_PATIENCE, open).await.unwrap_or_else(|_| Err(lost())) })
+        Box::pin(async {
+            tokio::time::timeout(CONNECT_TIMEOUT, open).await.unwrap_or_else(|_| Err(broken_connection_error()))
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! What users and an operator do meanwhile, and what they were told.
+//! The calls that users and an operator make during a run, and a record of what the cloud answered.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -12,19 +12,20 @@ use gpucloud_client::{Client, call};
 use tokio::time::sleep;
 use tonic::Code;
 
-use crate::chance;
+use crate::random;
 
-/// Each create asks for a disk size of its own, by which the VMs that it made can be counted.
+/// Each create asks for a disk size of its own, so that the checks can count the VMs that the create made.
 const FIRST_TAG_MIB: u32 = 4096;
 
+/// The history of what the users have asked for and been told. The checks compare the cloud's state with it.
 #[derive(Default)]
-pub struct Ledger {
+pub struct History {
     /// The VMs whose creation was acknowledged, by id.
-    pub vms: BTreeMap<String, Promise>,
+    pub vms: BTreeMap<String, Acknowledged>,
     /// The disk sizes of creates that were refused.
     pub refused: Vec<u32>,
     /// The jobs, volumes, clusters and rented VMs whose creation was acknowledged, by id.
-    pub objects: BTreeMap<String, Promise>,
+    pub objects: BTreeMap<String, Acknowledged>,
     /// The sum of the payments that have been sent, each counted once.
     pub paid_micros: i64,
     pub is_closing: bool,
@@ -32,83 +33,106 @@ pub struct Ledger {
     creates: u32,
 }
 
+/// What the cloud has acknowledged about one object.
 #[derive(Default)]
-pub struct Promise {
+pub struct Acknowledged {
     pub is_being_deleted: bool,
     pub is_deleted: bool,
-    /// A revision that includes what has been acknowledged of it. The checks fill it in.
+    /// A revision that includes what has been acknowledged about the object. The checks fill in this field.
     pub as_of: Option<u64>,
 }
 
 pub fn pause(up_to_ms: usize) -> tokio::time::Sleep {
-    sleep(Duration::from_millis(chance::below(up_to_ms) as u64))
+    sleep(Duration::from_millis(random::below(up_to_ms) as u64))
 }
 
-/// It goes from one of `clients` to another, and so from one controller to another.
-pub async fn user(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) {
-    while !ledger.lock().unwrap().is_closing {
-        let client = chance::among(&clients).unwrap();
+/// Creates, deletes, stops and starts VMs at random. Each call uses a random client, and so a random controller.
+pub async fn manage_vms(clients: Vec<Client>, history: Arc<Mutex<History>>) {
+    while !history.lock().unwrap().is_closing {
+        let client = random::pick(&clients).unwrap();
         let alive: Vec<_> = {
-            let ledger = ledger.lock().unwrap();
-            ledger.vms.iter().filter(|(_, promise)| !promise.is_being_deleted).map(|(id, _)| id.clone()).collect()
+            let history = history.lock().unwrap();
+            history
+                .vms
+                .iter()
+                .filter(|(_, acknowledged)| !acknowledged.is_being_deleted)
+                .map(|(id, _)| id.clone())
+                .collect()
         };
-        match (chance::below(8), chance::among(&alive).cloned()) {
-            (0 | 1, Some(vm)) => delete(client, &ledger, vm).await,
-            (2, Some(vm)) => drop(call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await),
+        match (random::below(8), random::pick(&alive).cloned()) {
+            (0 | 1, Some(vm)) => delete(client, &history, vm).await,
+            (2, Some(vm)) => {
+                call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await.ok();
+            }
             (3, Some(vm)) => drop(
                 call!(
                     client,
                     VmServiceClient.start_vm,
-                    StartVmRequest { vm, queue: chance::one_in(2), ..Default::default() }
+                    StartVmRequest { vm, queue: random::one_in(2), ..Default::default() }
                 )
                 .await,
             ),
-            _ => create(client, &ledger).await,
+            _ => create(client, &history).await,
         }
         pause(300).await;
     }
-    ledger.lock().unwrap().users -= 1;
+    history.lock().unwrap().users -= 1;
 }
 
-async fn create(client: &Client, ledger: &Mutex<Ledger>) {
-    let tag = ledger.lock().map(|mut ledger| (ledger.creates += 1, FIRST_TAG_MIB + ledger.creates).1).unwrap();
-    let gpu = format!("t4x{}", 1 + chance::below(3));
-    let (spot, queue) = (chance::one_in(2), chance::one_in(4));
-    let on_preempt = if spot && chance::one_in(2) { vm::OnPreempt::Requeue } else { vm::OnPreempt::Stop }.into();
+async fn create(client: &Client, history: &Mutex<History>) {
+    let tag = {
+        let mut history = history.lock().unwrap();
+        history.creates += 1;
+        FIRST_TAG_MIB + history.creates
+    };
+    let gpu = format!("t4x{}", 1 + random::below(3));
+    let spot = random::one_in(2);
+    let queue = random::one_in(4);
+    let on_preempt = if spot && random::one_in(2) { vm::OnPreempt::Requeue } else { vm::OnPreempt::Stop }.into();
     let request = CreateVmRequest { gpu, spot, on_preempt, queue, disk_mib: Some(tag), ..Default::default() };
     let outcome = call!(client, VmServiceClient.create_vm, request).await;
-    let mut ledger = ledger.lock().unwrap();
+    let mut history = history.lock().unwrap();
     match outcome {
         Ok(vm) => {
-            chance::count("acknowledged");
-            ledger.vms.insert(vm.id, Promise::default());
+            random::count_event("acknowledged");
+            history.vms.insert(vm.id, Acknowledged::default());
         }
-        Err(refusal) if refusal.code() == Code::ResourceExhausted => ledger.refused.push(tag),
+        Err(refusal) if refusal.code() == Code::ResourceExhausted => history.refused.push(tag),
         Err(failure) => assert!(matches!(failure.code(), Code::Unavailable | Code::Aborted), "{failure}"),
     }
 }
 
-async fn delete(client: &Client, ledger: &Mutex<Ledger>, vm: String) {
-    ledger.lock().unwrap().vms.get_mut(&vm).unwrap().is_being_deleted = true;
+async fn delete(client: &Client, history: &Mutex<History>, vm: String) {
+    history.lock().unwrap().vms.get_mut(&vm).unwrap().is_being_deleted = true;
     match call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: vm.clone() }).await {
         Ok(_) => {
-            chance::count("acknowledged");
-            ledger.lock().unwrap().vms.insert(vm, Promise { is_being_deleted: true, is_deleted: true, as_of: None });
+            random::count_event("acknowledged");
+            history
+                .lock()
+                .unwrap()
+                .vms
+                .insert(vm, Acknowledged { is_being_deleted: true, is_deleted: true, as_of: None });
         }
         Err(failure) => assert_eq!(failure.code(), Code::Unavailable, "{failure}"),
     }
 }
 
-/// Stays with one controller, which may be a leader that has been replaced. It must never be shown the past.
-pub async fn reader(client: Client, ledger: Arc<Mutex<Ledger>>, endpoint: String) {
-    while !ledger.lock().unwrap().is_closing {
-        let before: Vec<_> = ledger.lock().unwrap().vms.iter().map(|(id, it)| (id.clone(), it.is_deleted)).collect();
+/// Lists VMs again and again at one controller, which may be a leader that has been replaced. No list may be stale.
+pub async fn check_reads(client: Client, history: Arc<Mutex<History>>, endpoint: String) {
+    while !history.lock().unwrap().is_closing {
+        let before: Vec<_> = history
+            .lock()
+            .unwrap()
+            .vms
+            .iter()
+            .map(|(id, acknowledged)| (id.clone(), acknowledged.is_deleted))
+            .collect();
         client.dialer.prefer(&endpoint);
         if let Ok(listed) = call!(client, VmServiceClient.list_vms, ListVmsRequest::default()).await {
-            chance::count("reads");
+            random::count_event("reads");
             for (id, was_deleted) in before {
                 match listed.vms.iter().find(|vm| vm.id == id).map(Vm::state) {
-                    None => assert!(ledger.lock().unwrap().vms[&id].is_being_deleted, "a read misses {id}"),
+                    None => assert!(history.lock().unwrap().vms[&id].is_being_deleted, "a read misses {id}"),
                     Some(vm::State::Deleting | vm::State::Unknown) => {}
                     Some(_) => assert!(!was_deleted, "a read shows {id} after its deletion"),
                 }
@@ -120,7 +144,7 @@ pub async fn reader(client: Client, ledger: Arc<Mutex<Ledger>>, endpoint: String
 
 pub async fn step_down(client: Client) {
     if call!(client, ControllerServiceClient.step_down, StepDownRequest::default()).await.is_ok() {
-        chance::count("step_downs");
+        random::count_event("step_downs");
     }
 }
 
@@ -130,7 +154,7 @@ pub async fn drain_for_a_while(client: Client, host: String) {
     call!(client, HostServiceClient.uncordon_host, UncordonHostRequest { host }).await.ok();
 }
 
-/// It insists.
+/// Asks for a controller's removal until the call succeeds or the controller is gone.
 pub async fn remove_controller(client: Client, controller: String) {
     loop {
         let request = RemoveControllerRequest { controller: controller.clone(), keep_old_tokens: false };

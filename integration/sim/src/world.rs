@@ -1,4 +1,4 @@
-//! All machines, stepped together.
+//! The whole simulated world: the network and all machines, which are stepped together and checked after each step.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,9 +14,10 @@ use tracing_subscriber::prelude::*;
 use crate::checks::Checks;
 use crate::machine::Machine;
 use crate::network::{Net, endpoint};
-use crate::users::Ledger;
+use crate::users::History;
 use crate::workloads::rentals;
 
+/// The machine that runs the users' tasks.
 pub const USERS: usize = 0;
 /// The machines that run the operator's hosts.
 pub const HOSTS: [usize; 2] = [1, 2];
@@ -24,8 +25,8 @@ pub const HOSTS: [usize; 2] = [1, 2];
 pub const PROVIDERS_HOSTS: usize = 3;
 pub const FIRST_CONTROLLER: usize = 4;
 const MACHINES: usize = FIRST_CONTROLLER + 6;
-/// Two minutes.
-const PATIENCE_STEPS: usize = 12_000;
+/// This many steps are two simulated minutes.
+const TIMEOUT_STEPS: usize = 12_000;
 
 /// The step and the machine, for the log.
 static NOW: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
@@ -36,7 +37,7 @@ pub fn log_to_stderr() {
         write!(line, "{:>7.2} s, m{machine}", step as f64 / 100.0)
     };
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(stamp).with_target(false);
-    // On another thread, so that its hash maps leave the order of this one's as it is in a quiet run.
+    // Another thread installs the logger, so that the order of this thread's hash maps stays as it is in a quiet run.
     let install = || {
         tracing_subscriber::registry()
             .with(format)
@@ -53,13 +54,13 @@ pub struct World {
     pub controllers: Vec<usize>,
     /// The machines that are meant to run hosts.
     pub hosts: Vec<usize>,
-    pub ledger: Arc<Mutex<Ledger>>,
+    pub history: Arc<Mutex<History>>,
     pub checks: Checks,
     token: Token,
 }
 
 impl World {
-    /// With one controller, not yet started.
+    /// Creates a world with one controller, which has founded the cloud and is not yet started.
     pub fn new() -> Self {
         // A panic in a task would otherwise end only that task.
         std::panic::set_hook(Box::new(|panic| {
@@ -68,25 +69,25 @@ impl World {
         }));
         let net = Net::default();
         let mut machines: Vec<_> = (0..MACHINES).map(|number| Machine::new(number, &net)).collect();
-        let token = machines[FIRST_CONTROLLER].found();
+        let token = machines[FIRST_CONTROLLER].found_cloud();
         machines[USERS].power_on();
         Self {
             net,
             machines,
             controllers: vec![FIRST_CONTROLLER],
             hosts: HOSTS.into(),
-            ledger: Arc::default(),
+            history: Arc::default(),
             checks: Checks::default(),
             token,
         }
     }
 
-    /// The operator, on that machine. It tries the controller `first` first.
+    /// Returns the operator's client on `machine`. The client tries the controller `first` before the others.
     pub fn client(&self, machine: usize, first: usize) -> Client {
         self.client_in(None, machine, first)
     }
 
-    /// The operator, acting in that tenant.
+    /// Returns a client like [`client`](Self::client), with which the operator acts in `tenant`.
     pub fn client_in(&self, tenant: Option<&str>, machine: usize, first: usize) -> Client {
         let endpoints = self.controllers.iter().copied().map(endpoint).collect();
         let context = Context {
@@ -119,7 +120,7 @@ impl World {
     pub fn finish<T: Send + 'static>(&mut self, task: impl Future<Output = T> + Send + 'static) -> T {
         let (sender, receiver) = std::sync::mpsc::channel();
         self.spawn(async move { sender.send(task.await).unwrap() });
-        for _ in 0..PATIENCE_STEPS {
+        for _ in 0..TIMEOUT_STEPS {
             if let Ok(result) = receiver.try_recv() {
                 return result;
             }
@@ -128,19 +129,28 @@ impl World {
         panic!("a call gets no answer although there is no fault");
     }
 
-    /// By machine.
+    /// Returns each running controller with the number of its machine.
     pub fn running_controllers(&self) -> Vec<(usize, Controller)> {
-        self.net.0.lock().unwrap().listeners.iter().map(|(machine, (_, it))| (*machine, it.clone())).collect()
+        self.net
+            .0
+            .lock()
+            .unwrap()
+            .listeners
+            .iter()
+            .map(|(machine, (_, controller))| (*machine, controller.clone()))
+            .collect()
     }
 
-    /// One that believes so.
+    /// Returns a controller that believes that it is the leader.
     pub fn leader(&self) -> Option<(usize, Controller)> {
-        self.running_controllers().into_iter().find(|(_, it)| matches!(*it.standing().borrow(), Standing::Leading(_)))
+        self.running_controllers()
+            .into_iter()
+            .find(|(_, controller)| matches!(*controller.standing().borrow(), Standing::Leading(_)))
     }
 
     pub fn step(&mut self) {
         self.net.step();
-        let (frozen, step) = self.net.0.lock().map(|wires| (wires.frozen.clone(), wires.step)).unwrap();
+        let (frozen, step) = self.net.0.lock().map(|net_state| (net_state.frozen.clone(), net_state.step)).unwrap();
         NOW[0].store(step, Ordering::Relaxed);
         for machine in &mut self.machines {
             NOW[1].store(machine.number as u64, Ordering::Relaxed);
@@ -148,16 +158,22 @@ impl World {
         }
         NOW[1].store(USERS as u64, Ordering::Relaxed);
         let controllers = self.running_controllers();
-        self.checks.after_step(step, &controllers, &self.machines, &mut self.ledger.lock().unwrap());
+        self.checks.after_step(step, &controllers, &self.machines, &mut self.history.lock().unwrap());
     }
 
-    /// `missing` says what is still not as it should be.
+    pub fn run_steps(&mut self, count: usize) {
+        for _ in 0..count {
+            self.step();
+        }
+    }
+
+    /// Steps the world until `missing` returns `Ok`. Its error says what is still not as it should be.
     pub fn run_until(&mut self, missing: impl Fn(&Self) -> Result<(), String>) {
-        for _ in 0..PATIENCE_STEPS / 10 {
+        for _ in 0..TIMEOUT_STEPS / 10 {
             if missing(self).is_ok() {
                 return;
             }
-            (0..10).for_each(|_| self.step());
+            self.run_steps(10);
         }
         missing(self).unwrap_or_else(|cause| panic!("the cloud does not converge: {cause}"));
     }

@@ -9,7 +9,8 @@ const EXPRESS_CAPABILITY: usize = 0x60;
 const DEVICE_CONTROL: usize = EXPRESS_CAPABILITY + 8;
 const START_FUNCTION_RESET: u32 = 1 << 15;
 const PREFETCHABLE_64_BIT: u64 = 0xc;
-/// Of the 32-bit BAR that reaches the memory. As on a real card, it is the largest BAR, and larger than the memory.
+/// The size of the 32-bit BAR that reaches the memory. As on a real card, this BAR is the largest, and is larger than
+/// the memory.
 const MEMORY_BAR_BYTES: u64 = 32 << 20;
 const AUDIO_CLASS: u16 = 0x0403;
 
@@ -29,7 +30,7 @@ pub struct ConfigSpace {
 
 impl ConfigSpace {
     /// The 64-bit BARs appear only at the first reset. QEMU looks at the BARs once before that, and can forward only
-    /// 32-bit ones. So a 64-bit BAR has its real size and leads nowhere, like that of a card without its driver.
+    /// 32-bit BARs. So a 64-bit BAR has its real size and leads nowhere, like that of a card without its driver.
     pub fn new(model: &Model, function: usize) -> Self {
         let mut config = Self { bytes: [0; SIZE], writable: [0; SIZE], model: *model, is_audio: function > 0 };
         config.define_all_but_wide_bars();
@@ -59,7 +60,8 @@ impl ConfigSpace {
         self.define(0x0e, 1, if model.functions() > 1 { 0x80 } else { 0 }, 0);
         self.define(0x2c, 2, model.vendor.into(), 0);
         self.define(0x34, 1, EXPRESS_CAPABILITY as u64, 0);
-        // A PCI Express endpoint of version 2, with a link of 16 GT/s and 16 lanes. Only the GPU has a function reset.
+        // The function is a PCI Express endpoint of version 2, with a link of 16 GT/s and 16 lanes. Only the GPU has a
+        // function reset.
         self.define(EXPRESS_CAPABILITY, 4, 0x0002_0010, 0);
         self.define(EXPRESS_CAPABILITY + 4, 4, u64::from(!self.is_audio) << 28, 0);
         self.define(DEVICE_CONTROL, 2, 0, 0x7fff);

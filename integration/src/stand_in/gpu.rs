@@ -10,11 +10,11 @@ use super::Model;
 use super::firmware::Firmware;
 use super::memory::Memory;
 
-/// In real time. The rig's clock runs at a quarter of that.
+/// These times are in real time. The rig's clock runs at a quarter of that speed.
 const FIRMWARE_BOOT_TIME: Duration = Duration::from_secs(4);
 const BUSY_TIME: Duration = Duration::from_secs(8);
 
-/// What a register that the chip does not have reads as.
+/// A read of a register that the chip does not have returns this value.
 const NO_SUCH_REGISTER: u32 = 0xbadf_5040;
 const HOPPER: u32 = 0x18;
 const BLACKWELL_GB20X: u32 = 0x1b;
@@ -39,10 +39,10 @@ pub struct Gpu {
     pub model: Model,
     pub memory: Memory,
     pub resets: u32,
-    /// How many of those came before the firmware had finished with the previous one.
+    /// How many of the resets came before the firmware had finished with the previous reset.
     pub resets_while_busy: u32,
     pub ecc: Option<bool>,
-    /// It takes effect at the next reset.
+    /// This ECC mode takes effect at the next reset.
     pub pending_ecc: Option<bool>,
     pub is_confidential: bool,
     pub firmware: Firmware,

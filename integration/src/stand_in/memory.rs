@@ -30,7 +30,7 @@ impl Memory {
         self.read(range.start) == word && self.0.range(range).all(|(_, other)| *other == word)
     }
 
-    /// Whether the word is anywhere in the memory.
+    /// Returns whether the word is anywhere in the memory.
     pub fn contains(&self, word: u32) -> bool {
         self.0.values().any(|other| *other == word)
     }

@@ -9,9 +9,9 @@ pub struct Model {
     pub device: u16,
     pub class: u16,
     pub audio_device: Option<u16>,
-    /// What its driver reports, which is less than its name says.
+    /// The memory that the card's driver reports, which is less than the card's name says.
     pub memory_mib: u64,
-    /// Its 64-bit BARs, which lead nowhere.
+    /// The sizes of the card's 64-bit BARs, which lead nowhere.
     pub wide_bars_mib: &'static [u64],
     /// Whether a 32-bit BAR reaches all of its memory without a driver.
     pub has_bar_to_memory: bool,
@@ -19,7 +19,7 @@ pub struct Model {
     pub chip: u32,
     /// Whether the hardware clears all memory after a reset.
     pub clears_memory: bool,
-    /// The ECC mode with which it leaves the factory.
+    /// The ECC mode with which the card leaves the factory.
     pub ecc: Option<bool>,
     pub needs_fabric_manager: bool,
     /// A reset of one card of a hive restarts the others too.
@@ -70,7 +70,7 @@ pub const H100: Model = Model {
     ..A6000
 };
 
-/// The only card that remembers its MIG mode.
+/// The A100 is the only card that remembers its MIG mode.
 pub const A100: Model = Model {
     device: 0x20b5,
     memory_mib: 81_920,
@@ -96,7 +96,7 @@ pub const MI300X: Model = Model {
     ..A6000
 };
 
-/// Its memory is tiny, so that a scrub through the BAR ends although every access is a message to this process.
+/// This card's memory is tiny, so that a scrub through the BAR ends although every access is a message to this process.
 pub const TINY_T4: Model = Model {
     device: 0x1eb8,
     memory_mib: 2,

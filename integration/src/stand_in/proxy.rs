@@ -15,7 +15,7 @@ const BAR_WRITE: u32 = 4;
 const BAR_READ: u32 = 5;
 const BUS_RESET: u32 = 7;
 
-fn number(bytes: &[u8]) -> u64 {
+fn read_little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
 }
 
@@ -25,11 +25,11 @@ pub fn serve(mut qemu: UnixStream, cards: &Cards, index: usize, function: usize)
     loop {
         let mut header = [0; 16];
         qemu.read_exact(&mut header)?;
-        let mut body = vec![0; number(&header[8..]) as usize];
+        let mut body = vec![0; read_little_endian(&header[8..]) as usize];
         qemu.read_exact(&mut body)?;
-        let field = |offset: usize, bytes: usize| number(&body[offset..][..bytes]);
+        let field = |offset: usize, bytes: usize| read_little_endian(&body[offset..][..bytes]);
         let mut answer = 0;
-        match number(&header[..4]) as u32 {
+        match read_little_endian(&header[..4]) as u32 {
             CONFIG_READ => answer = config.read(field(0, 4) as usize, field(8, 4) as usize).into(),
             CONFIG_WRITE => {
                 if config.write(field(0, 4) as usize, field(4, 4) as u32, field(8, 4) as usize) == Effect::Reset {
@@ -54,7 +54,8 @@ pub fn serve(mut qemu: UnixStream, cards: &Cards, index: usize, function: usize)
                     cards.reset(index);
                 }
             }
-            // The others tell of the rig's RAM and interrupts, which these cards do not use. They need no reply.
+            // The other messages tell of the rig's RAM and interrupts, which these cards do not use. They need no
+            // reply.
             _ => continue,
         }
         qemu.write_all(&[REPLY, 8, answer].map(u64::to_le_bytes).concat())?;

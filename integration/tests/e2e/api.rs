@@ -1,4 +1,4 @@
-//! What programs that call the API directly can rely on.
+//! Tests of what programs that call the API directly can rely on.
 
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
@@ -47,7 +47,9 @@ async fn an_attempt_that_arrives_after_its_retry_was_refused_does_nothing() {
         let client = cloud.client();
         let mut request = client.request(CreateVmRequest { gpu: "a6000".into(), ..Default::default() });
         request.metadata_mut().insert(REQUEST_ID_HEADER, id.parse().unwrap());
-        is_retry.then(|| request.metadata_mut().insert(RETRY_HEADER, "1".parse().unwrap()));
+        if is_retry {
+            request.metadata_mut().insert(RETRY_HEADER, "1".parse().unwrap());
+        }
         VmServiceClient::new(client.channel().await.unwrap()).create_vm(request).await.err().map(|why| why.code())
     };
     cloud.ctl("vm create all --gpu a6000x8").ok();

@@ -1,4 +1,5 @@
-//! `kill -9` at many moments. The delays choose the moment; nothing is asserted about time.
+//! Tests that kill the daemon with `kill -9` at many moments. The delays choose the moment; nothing is asserted about
+//! time.
 
 use std::collections::BTreeSet;
 use std::thread;

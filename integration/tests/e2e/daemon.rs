@@ -1,4 +1,4 @@
-//! Starting and stopping gpucloudd.
+//! Tests of starting and stopping gpucloudd.
 
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +11,7 @@ fn a_refused_start_names_the_cause_and_leaves_nothing() {
     let _busy = TcpListener::bind("127.0.0.1:7000").unwrap();
     sandbox.write("typo.toml", "\n\nemulate_gpu = 'a6000'");
     sandbox.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,many,4,4096");
-    let up = |flags| sandbox.ours("gpucloudd", &format!("up --data-dir data --accel tcg {flags}"));
+    let up = |flags| sandbox.program_command("gpucloudd", &format!("up --data-dir data --accel tcg {flags}"));
     for (flags, code, cause) in [
         ("--listen 127.0.0.1:7000", 1, "127.0.0.1:7000 is in use"),
         ("--listen 127.0.0.1:port", 2, "not an address"),
@@ -47,9 +47,10 @@ fn a_data_directory_has_one_daemon_and_remembers_its_settings() {
     cloud.ctl("vm create kept --gpu any --min-vram 7G").ok();
     let mut status = cloud.json("status");
     assert_eq!(status["spot_notice_s"], 300);
-    // The new term's first entry.
+    // A restart adds one entry to the log, the first of the new term.
     status["log_position"] = (status["log_position"].as_str().unwrap().parse::<u64>().unwrap() + 1).to_string().into();
 
+    // The daemon starts again with the same settings, although their files are gone.
     run(&mut cloud.gpucloudd("down")).ok();
     cloud.ctl("status").fails(7, "cannot reach");
     cloud.sh("rm hosts.csv cloud.toml");

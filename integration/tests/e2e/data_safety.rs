@@ -1,4 +1,4 @@
-//! What users have written must survive the ways in which a VM or a job ends.
+//! Tests that what users have written survives each way in which a VM or a job can end.
 
 use std::fs::{self, File};
 
@@ -7,7 +7,7 @@ use gpucloud_integration::{Cloud, Sandbox, eventually, run};
 
 const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";
 const RESTORE: &str = "restore cloud.backup --passphrase-file phrase --force";
-/// The guest's kernel then writes nothing out by itself, however slow the test is.
+/// After this command the guest's kernel writes nothing out by itself, however slow the test is.
 const NO_WRITEBACK: &str = "echo 0 | sudo tee /proc/sys/vm/dirty_writeback_centisecs >/dev/null";
 
 fn back_up(cloud: &Cloud) {
@@ -110,7 +110,7 @@ fn an_orphaned_volume_cannot_be_deleted_under_a_running_vm() {
     assert_eq!(orphans(), 0);
 }
 
-/// It prints while it saves, so it dies of SIGPIPE if its reader has gone.
+/// This script prints while it saves, so it dies of SIGPIPE if its reader has gone.
 pub const TRAIN: &str = r#"#!/bin/bash
 if [ -e checkpoint ]; then cat checkpoint; exit; fi
 trap 'sleep 2; echo saving; sleep 1; echo saved; echo checkpoint >checkpoint; exit' TERM
@@ -142,7 +142,8 @@ fn a_backup_that_holds_more_than_this_release_knows_is_refused() {
     cloud.kill();
     let pieces = backup::read(File::open(cloud.path("cloud.backup")).unwrap(), || Ok("open sesame".into())).unwrap();
     let restore_with = |record: &[u8]| {
-        let (mut writer, mut file) = (backup::Writer::new("open sesame").unwrap(), Vec::new());
+        let mut writer = backup::Writer::new("open sesame").unwrap();
+        let mut file = Vec::new();
         let added = [&[record.len() as u8], record].concat();
         for piece in pieces.iter().cloned().chain([added, Vec::new()]) {
             writer.write(&mut file, piece).unwrap();
@@ -171,6 +172,7 @@ fn a_vm_whose_record_is_damaged_fails_alone_and_keeps_its_disk() {
     cloud.sh(&format!("cp {garbled}/record saved; echo garbage >{garbled}/record; : >{emptied}/record"));
     cloud.start("");
 
+    // Only the VMs with damaged records fail, and the GPU of the VM that was running stays held.
     eventually("it has failed", || cloud.state("garbled") == "FAILED");
     assert_eq!(cloud.vmms().len(), 1);
     let kept =
@@ -181,6 +183,7 @@ fn a_vm_whose_record_is_damaged_fails_alone_and_keeps_its_disk() {
     cloud.ctl("vm start emptied").fails(1, "its record on the host is damaged");
     cloud.ctl("vm delete emptied -y").ok();
 
+    // With its record back, the VM starts from its old disk.
     cloud.kill();
     cloud.sh(&format!("cp saved {garbled}/record"));
     cloud.start("");

@@ -1,4 +1,4 @@
-//! `gpucloudd doctor` on made-up sysfs trees.
+//! Tests of `gpucloudd doctor` on made-up sysfs trees.
 
 mod bundle;
 mod real_cards;
@@ -11,11 +11,14 @@ use std::path::PathBuf;
 use gpucloud_integration::{Sandbox, run};
 use serde_json::{Value, json};
 
+/// Makes a sandbox with a made-up sysfs tree in `sys`.
+///
 /// Each row is a device: address, id, class, IOMMU group and driver, with `-` for none. Then come `FILE=CONTENT`,
 /// `LINK->TARGET`, `under=ADDRESS` and `dead`. A `~` in content is a space.
 fn machine(rows: &str) -> Sandbox {
     let sandbox = Sandbox::enter();
-    let (root, mut homes) = (sandbox.path("sys"), HashMap::<&str, PathBuf>::new());
+    let root = sandbox.path("sys");
+    let mut homes = HashMap::<&str, PathBuf>::new();
     let with_parent = |path: PathBuf| fs::create_dir_all(path.parent().unwrap()).map(|()| path).unwrap();
     fs::create_dir_all(root.join("bus/pci/devices")).unwrap();
     for row in rows.lines().map(|row| row.split_whitespace().collect::<Vec<_>>()) {
@@ -47,19 +50,20 @@ fn machine(rows: &str) -> Sandbox {
     sandbox
 }
 
-/// The exit code, and the report.
+/// Runs doctor on the machine's tree, and returns the exit code and the report.
 fn doctor(machine: &Sandbox, flags: &str) -> (i32, Value) {
     doctor_with(machine, &format!("--sysfs sys {flags}"))
 }
 
 fn doctor_with(machine: &Sandbox, flags: &str) -> (i32, Value) {
-    let ran = run(&mut machine.ours("gpucloudd", &format!("doctor -o json {flags}")));
+    let ran = run(&mut machine.program_command("gpucloudd", &format!("doctor -o json {flags}")));
     (ran.code.unwrap(), serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}")))
 }
 
-/// For each GPU in order, text that its problems must hold, or nothing for a usable one.
+/// Runs doctor on a machine of `rows`, and returns its GPUs. For each GPU in order, `expected` has a text that the
+/// GPU's problems must contain, or an empty text if the GPU must be usable.
 #[track_caller]
-fn judge(rows: &str, expected: &[&str]) -> Vec<Value> {
+fn assert_gpu_problems(rows: &str, expected: &[&str]) -> Vec<Value> {
     let (code, report) = doctor(&machine(rows), "");
     let gpus = report["gpus"].as_array().unwrap().clone();
     assert_eq!((gpus.len(), code == 0), (expected.len(), expected.contains(&"")), "{report:#}");
@@ -92,7 +96,7 @@ fn column(gpus: &[Value], field: &str) -> Value {
 
 #[test]
 fn only_gpus_are_listed_and_one_that_the_catalogue_lacks_gets_its_name() {
-    let gpus = judge(
+    let gpus = assert_gpu_problems(
         "00:02.0 8086:4680 0300 1 i915 boot_vga=1
          00:0b.0 8086:7d1d 1200 2 intel_vpu
          01:00.0 102b:0536 0300 3 mgag200
@@ -110,7 +114,7 @@ fn only_gpus_are_listed_and_one_that_the_catalogue_lacks_gets_its_name() {
 
 #[test]
 fn a_group_is_usable_only_if_the_host_can_do_without_all_of_it() {
-    judge(
+    assert_gpu_problems(
         "00:03.0 1022:1452 0600 1 -
          00:03.1 1022:1453 0604 1 pcieport
          01:00.0 10de:1eb8 0302 1 - under=00:03.1
@@ -132,7 +136,7 @@ fn a_group_is_usable_only_if_the_host_can_do_without_all_of_it() {
 
 #[test]
 fn cards_of_one_group_share_a_unit_and_its_fate() {
-    let gpus = judge(
+    let gpus = assert_gpu_problems(
         "01:00.0 10de:2204 0300 1 -
          02:00.0 10de:2684 0300 1 -
          03:00.0 10de:2204 0300 2 - boot_vga=1
@@ -157,13 +161,13 @@ fn the_narrowest_link_on_the_way_counts() {
         )
     };
     let rows = navi(1, "current_link_width=4 max_link_width=16") + &navi(2, "current_link_width=8 max_link_width=8");
-    let gpus = judge(&rows, &["", ""]);
+    let gpus = assert_gpu_problems(&rows, &["", ""]);
     assert!(gpus[0]["warnings"].to_string().contains("link is x4") && gpus[1]["warnings"] == json!([]), "{gpus:?}");
 }
 
 #[test]
 fn an_nvswitch_board_goes_out_whole() {
-    let gpus = judge(
+    let gpus = assert_gpu_problems(
         "01:00.0 10de:2330 0302 1 -
          02:00.0 10de:2330 0302 2 -
          03:00.0 10de:27b8 0302 3 -
@@ -188,7 +192,7 @@ fn slices_are_models_of_their_own() {
          03:00.4 10de:20b5 0302 7 nvidia physfn->../0000:03:00.0 mdev_supported_types/t/name=GRID~A100D-2-20C \
             {mdev}/mdev_type->../mdev_supported_types/t {mdev}/iommu_group->../8"
     );
-    let gpus = judge(&rows, &["slices", "", "slices", "", "slices", ""]);
+    let gpus = assert_gpu_problems(&rows, &["slices", "", "slices", "", "slices", ""]);
     let slices: Vec<_> = gpus.into_iter().filter(|gpu| gpu["slice"] == true).collect();
     assert_eq!(column(&slices, "model"), json!(["vf-mi300x", "vgpu-l40s-1150", "vgpu-a100d-2-20c"]));
     assert_eq!(column(&slices, "address"), json!(["0000:01:02.0", "0000:02:00.4", mdev]));
@@ -197,9 +201,13 @@ fn slices_are_models_of_their_own() {
 #[test]
 fn an_unsafe_vfio_mode_or_a_wrong_directory_is_named() {
     let machine = machine("01:00.0 10de:1eb8 0302 1 -");
-    assert!(run(&mut machine.ours("gpucloudd", "doctor --sysfs sys")).ok().contains("t4 (10de:1eb8, Turing): usable"));
+    assert!(
+        run(&mut machine.program_command("gpucloudd", "doctor --sysfs sys"))
+            .ok()
+            .contains("t4 (10de:1eb8, Turing): usable")
+    );
     machine.sh("mkdir -p sys/module/vfio/parameters; echo Y >sys/module/vfio/parameters/enable_unsafe_noiommu_mode");
     let (code, report) = doctor(&machine, "");
     assert!(code == 1 && report["gpus"][0]["usable"] == false && report["problems"].to_string().contains("no-IOMMU"));
-    run(&mut machine.ours("gpucloudd", "doctor --sysfs sys/module")).fails(2, "has no bus/pci/devices");
+    run(&mut machine.program_command("gpucloudd", "doctor --sysfs sys/module")).fails(2, "has no bus/pci/devices");
 }

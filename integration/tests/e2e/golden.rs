@@ -1,5 +1,6 @@
-//! What earlier releases stored and answered. Each archive in integration/golden has a data directory, with a controller and
-//! a host, and the calls that made it with their replies. `make golden` adds this release's.
+//! Tests against what earlier releases stored and answered. Each archive in integration/golden has a data directory,
+//! with a controller and a host, and the calls that made it with their replies. `make golden` adds this release's
+//! archive.
 
 use std::fs;
 
@@ -8,13 +9,14 @@ use serde_json::{Value, json};
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
 pub const BEFORE_KEY_ROTATION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden/cloud-2026-12-29.tar.gz");
-/// Fields that change with time alone.
-const PASSING: [&str; 2] = ["recent_gpu_hours", "health"];
+/// These fields change with time alone.
+const VOLATILE_FIELDS: [&str; 2] = ["recent_gpu_hours", "health"];
 const API: &str = r#"api() {
     curl -sS --cacert data/ca.pem --oauth2-bearer "$(sed -n 's/^token = "\(.*\)"/\1/p' data/admin.toml)" \
         -d "$2" "https://127.0.0.1:7443/gpucloud.v1.$1"
 }"#;
-/// It counts its boots in its own disk and prints the count, so the archive needs no system of hundreds of MiB.
+/// This boot sector counts its boots in its own disk and prints the count, so the archive needs no system of hundreds
+/// of MiB.
 const BOOT_SECTOR: &[&[u8]] = &[
     b"\x31\xc0\x8e\xd8\x8e\xc0",             // ds = es = 0
     b"\xfe\x06\x33\x7c",                     // add 1 to the digit below
@@ -41,7 +43,7 @@ fn new_cloud() -> Cloud {
     )
 }
 
-/// Its exit code and its output.
+/// Runs a call in a shell, and returns the call with its exit code and its output.
 fn ask(cloud: &Cloud, call: &str) -> Value {
     let mut shell = cloud.command("sh");
     shell.env("OURS", program("gcloudctl").with_file_name("")).env("GCLOUDCTL_CONFIG", "data/admin.toml");
@@ -51,23 +53,23 @@ fn ask(cloud: &Cloud, call: &str) -> Value {
     json!({"call": call, "code": outcome.code, "output": output})
 }
 
-/// The first place at which `now` lacks something of `then`. Later releases may add fields.
-fn loss(then: &Value, now: &Value, compares_values: bool) -> Option<String> {
+/// Describes the first place at which `now` lacks something of `then`. Later releases may add fields.
+fn find_loss(then: &Value, now: &Value, compares_values: bool) -> Option<String> {
     match (then, now) {
         (Value::Object(fields), Value::Object(_)) => fields.iter().find_map(|(name, then)| match now.get(name) {
-            Some(_) if compares_values && PASSING.contains(&name.as_str()) => None,
-            Some(now) => Some(format!(".{name}{}", loss(then, now, compares_values)?)),
+            Some(_) if compares_values && VOLATILE_FIELDS.contains(&name.as_str()) => None,
+            Some(now) => Some(format!(".{name}{}", find_loss(then, now, compares_values)?)),
             None => Some(format!(".{name} is missing")),
         }),
         (Value::Array(old), Value::Array(new)) if !compares_values || old.len() == new.len() => {
-            old.iter().zip(new).find_map(|(then, now)| loss(then, now, compares_values))
+            old.iter().zip(new).find_map(|(then, now)| find_loss(then, now, compares_values))
         }
         _ if then == now || (!compares_values && std::mem::discriminant(then) == std::mem::discriminant(now)) => None,
         _ => Some(format!(" was {then} and is {now}")),
     }
 }
 
-/// With the calls of each.
+/// Returns the path and the recorded calls of each archive.
 fn archives() -> Vec<(String, Vec<Value>)> {
     let paths = fs::read_dir(DIRECTORY).unwrap().map(|entry| entry.unwrap().path().display().to_string());
     let calls = |path: String| {
@@ -85,7 +87,7 @@ fn the_calls_of_earlier_releases_keep_their_exit_codes_and_their_fields() {
         let cloud = new_cloud();
         for then in calls {
             let now = ask(&cloud, then["call"].as_str().unwrap());
-            assert_eq!((&now["code"], loss(&then, &now, false)), (&then["code"], None), "{}", then["call"]);
+            assert_eq!((&now["code"], find_loss(&then, &now, false)), (&then["code"], None), "{}", then["call"]);
         }
     }
 }
@@ -96,8 +98,8 @@ fn the_data_of_earlier_releases_opens_whole_and_its_vm_boots_from_its_disk() {
         let sandbox = Sandbox::enter();
         run(sandbox.command("tar").args(["-xzf", &archive])).ok();
         let cloud = Cloud::up(sandbox, "--image-cache cache");
-        for then in calls.iter().filter(|it| it["call"].as_str().unwrap().starts_with('=')) {
-            assert_eq!(loss(then, &ask(&cloud, then["call"].as_str().unwrap()), true), None, "{}", then["call"]);
+        for then in calls.iter().filter(|recorded| recorded["call"].as_str().unwrap().starts_with('=')) {
+            assert_eq!(find_loss(then, &ask(&cloud, then["call"].as_str().unwrap()), true), None, "{}", then["call"]);
         }
         cloud.ctl("vm start real --no-wait").ok();
         eventually("it boots", || cloud.ctl("vm logs real").stdout.contains("boot 2"));
@@ -116,7 +118,7 @@ fn record() {
     let calls = Vec::from_iter(lines.map(|call| ask(&cloud, call)));
     cloud.write("calls.json", serde_json::to_string_pretty(&calls).unwrap());
     cloud.kill();
-    // The one path in it.
+    // This setting is the only path in the data directory.
     cloud.sh("sed -i /^image_cache/d data/settings.toml");
     let archive = format!("{DIRECTORY}/cloud-{}.tar.gz", cloud.sh("date -u +%F"));
     run(cloud.command("tar").args([

@@ -1,4 +1,4 @@
-//! The operator's hand on GPUs, and what a guest can and cannot do to its host.
+//! Tests of what an operator can do with GPUs, and of what a guest can and cannot do to its host.
 
 use gpucloud_integration::{Cloud, Sandbox, eventually};
 use serde_json::json;
@@ -74,7 +74,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
         "net null urandom disk.qcow2 handover.img run volumes"
     );
 
-    // While no daemon runs, too.
+    // A guest that floods its console cannot fill the host's disk, even while no daemon runs.
     eventually("the console has its shell", || cloud.ctl("vm logs it").ok().contains("cloud@it:~$"));
     let log = format!("data/host/vms/{id}/console.log");
     cloud.ssh("it", "sudo systemd-run -q sh -c 'yes flood | head -c 1700000 >/dev/ttyS0'").ok();
@@ -83,6 +83,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
     assert!(cloud.sh(&format!("du -k {log} | cut -f1")).parse::<u32>().unwrap() < 1300);
     cloud.start("");
 
+    // A guest that floods its agent's port cannot fill the daemon's memory.
     let peak_kib = || {
         cloud.sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", cloud.daemon_pid())).parse::<u32>().unwrap()
     };
@@ -92,6 +93,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
     cloud.ssh("it", babble).ok();
     assert!(peak_kib() < before + 12 * 1024);
 
+    // What a guest reports about its GPUs can stop its own VM, but quarantines no card.
     let stand_in = r#"gpu=$(lspci -D -d 1234:1111 | tail -1 | cut -c-12)
         printf '#!/bin/sh\necho "0000%s, 95, 61.7, 100"\n' $gpu | sudo install /dev/stdin /usr/local/bin/nvidia-smi
         echo "NVRM: Xid (PCI:${gpu%.0}): 79, GPU has fallen off the bus." | sudo tee /dev/kmsg"#;
@@ -106,7 +108,7 @@ fn a_guests_word_is_only_a_hint_and_it_cannot_fill_its_host() {
     assert!(cloud.ctl("vm logs it").ok().contains("gpucloud: a GPU is at 95 C"));
     assert_eq!((cloud.free_gpus(), cloud.json("gpu get emu-01")["health"].take()), (2, json!({"xids": []})));
 
-    // As a VMM that had been taken over could leave it.
+    // The disk gets another backing file, as a VMM that had been taken over could leave it.
     cloud.sh(&format!("qemu-img rebase -u -F raw -b /etc/passwd data/host/vms/{id}/disk.qcow2"));
     cloud.ctl("vm start it").fails(1, "names another file");
 }

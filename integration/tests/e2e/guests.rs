@@ -1,4 +1,4 @@
-//! Real VMs with emulated GPUs. A boot is slow, so each test takes its VMs through several steps.
+//! Tests with real VMs and emulated GPUs. A boot is slow, so each test takes its VMs through several steps.
 
 use std::fs::File;
 use std::io::Read;
@@ -13,7 +13,7 @@ const EC2_NOTICE: &str = "http://169.254.169.254/latest/meta-data/spot/instance-
 #[test]
 fn one_command_gives_a_vm_to_work_in() {
     let sandbox = Sandbox::enter();
-    Outside::surround(&sandbox);
+    Outside::start_around(&sandbox);
     let mut cloud = Cloud::emulated(sandbox, "--emulate-gpus a6000x8 --net routed");
     let vm = cloud.json("vm create box --gpu a6000x4 --spot --disk 12G");
     assert!(vm["state"] == "RUNNING" && vm["gpus"][3]["kind"] == "EMULATED", "{vm}");
@@ -26,22 +26,22 @@ fn one_command_gives_a_vm_to_work_in() {
     );
     assert_eq!(cloud.ssh("box", "ping -c1 localhost && exit 42").code, Some(42));
 
-    services_that_started_early_belong_to_their_units(&cloud);
-    files_go_both_ways(&cloud);
-    plain_ssh_and_rsync_work(&cloud);
-    a_tunnel_reaches_port_80(&cloud);
-    the_console_takes_commands(&cloud);
-    it_reaches_the_internet_but_not_the_lan(&cloud);
-    keys_come_and_go_while_it_runs(&cloud);
-    no_stream_outlives_its_reader(&cloud);
-    it_outlives_the_daemon(&mut cloud);
+    check_early_services_belong_to_units(&cloud);
+    check_file_copies(&cloud);
+    check_plain_ssh_and_rsync(&cloud);
+    check_tunnel(&cloud);
+    check_serial_console(&cloud);
+    check_egress(&cloud);
+    check_key_changes(&cloud);
+    check_streams_end_with_readers(&cloud);
+    check_vm_outlives_daemon(&mut cloud);
 
     let boot_id = || cloud.ssh("box", "cat /proc/sys/kernel/random/boot_id").ok();
     let before = boot_id();
     assert_eq!(cloud.json("vm reboot box")["ssh_host_key"], vm["ssh_host_key"]);
     let rebooted = boot_id();
     assert_ne!(rebooted, before);
-    // As the emulator's own fault looks on the console.
+    // The guest crashes with the message that the emulator's own fault leaves on the console, and must be reset.
     let trip = "sync; echo '<0>Oops: int3: 0000' >/dev/kmsg; echo c >/proc/sysrq-trigger";
     cloud
         .ssh("box", &format!("sudo systemd-run -q --on-active=1 --timer-property=AccuracySec=1 sh -c \"{trip}\""))
@@ -59,7 +59,7 @@ fn one_command_gives_a_vm_to_work_in() {
     assert_eq!(cloud.sh("ip -o link | grep -c -v -e ': lo' -e ': lan' || true; nft list tables"), "0");
 }
 
-fn services_that_started_early_belong_to_their_units(cloud: &Cloud) {
+fn check_early_services_belong_to_units(cloud: &Cloud) {
     let owners = "sudo systemctl is-system-running --wait; for unit in ssh gpucloud-agent; do
         basename $(cat /proc/$(systemctl show -P MainPID $unit)/cgroup); systemctl show -P NRestarts $unit; done";
     assert_eq!(cloud.ssh("box", owners).ok(), "running\nssh.service\n0\ngpucloud-agent.service\n0");
@@ -67,14 +67,14 @@ fn services_that_started_early_belong_to_their_units(cloud: &Cloud) {
     assert_eq!(cloud.ssh("box", &format!("{owners}; pgrep -cx agent")).ok().lines().last(), Some("1"));
 }
 
-fn files_go_both_ways(cloud: &Cloud) {
+fn check_file_copies(cloud: &Cloud) {
     cloud.sh("mkdir 'my work' && head -c 5M /dev/urandom >'my work/data'");
     run(cloud.gcloudctl("vm cp").args(["my work", "box:work"])).ok();
     cloud.ctl("vm cp box:work/data back").ok();
     cloud.sh("cmp 'my work/data' back");
 }
 
-fn plain_ssh_and_rsync_work(cloud: &Cloud) {
+fn check_plain_ssh_and_rsync(cloud: &Cloud) {
     cloud.sh("mkdir .ssh && echo 'Host mine' >.ssh/config");
     cloud.ctl("ssh-config").ok();
     cloud.ctl("ssh-config").ok();
@@ -91,9 +91,9 @@ fn plain_ssh_and_rsync_work(cloud: &Cloud) {
     cloud.ctl("vm delete nas -y").ok();
 }
 
-fn a_tunnel_reaches_port_80(cloud: &Cloud) {
+fn check_tunnel(cloud: &Cloud) {
     cloud.ssh("box", "echo served >page; sudo systemd-run -q busybox nc -ll -p 80 -e cat $PWD/page").ok();
-    let (_tunnel, mut lines) = Background::reading(&mut cloud.gcloudctl("vm tunnel box 0:80 -o json"));
+    let (_tunnel, mut lines) = Background::spawn_with_stdout(&mut cloud.gcloudctl("vm tunnel box 0:80 -o json"));
     let announced: Value = serde_json::from_str(&lines.next().unwrap()).unwrap();
     eventually("the guest's server answers", || {
         let mut reply = String::new();
@@ -102,14 +102,14 @@ fn a_tunnel_reaches_port_80(cloud: &Cloud) {
     });
 }
 
-fn the_console_takes_commands(cloud: &Cloud) {
+fn check_serial_console(cloud: &Cloud) {
     eventually("the console has a prompt", || cloud.ctl("vm logs box").ok().contains("cloud@box:~$"));
     cloud.write("typed", "echo $((6 * 7))th\n");
     run(cloud.gcloudctl("vm console box").stdin(File::open(cloud.path("typed")).unwrap())).ok();
     eventually("its answer is in the log", || cloud.ctl("vm logs box").ok().contains("42th"));
 }
 
-fn it_reaches_the_internet_but_not_the_lan(cloud: &Cloud) {
+fn check_egress(cloud: &Cloud) {
     cloud.sh("mkdir -p deb/DEBIAN deb/usr/share && echo hello >deb/usr/share/greeting
         printf 'Package: greeting\\nVersion: 1\\nArchitecture: all\\nMaintainer: gpucloud\\nDescription: a test\\n' >deb/DEBIAN/control
         dpkg-deb --build deb www/greeting.deb && cd www
@@ -128,7 +128,7 @@ fn it_reaches_the_internet_but_not_the_lan(cloud: &Cloud) {
     }
 }
 
-fn keys_come_and_go_while_it_runs(cloud: &Cloud) {
+fn check_key_changes(cloud: &Cloud) {
     cloud.sh("ssh-keygen -q -t ecdsa -N '' -f other && grep -v IdentityFile included >keyless");
     let login = || run(cloud.command("ssh").args("-F keyless -i other -o BatchMode=yes box true".split(' ')));
     login().fails(255, "Permission denied");
@@ -138,16 +138,17 @@ fn keys_come_and_go_while_it_runs(cloud: &Cloud) {
     login().fails(255, "Permission denied");
 }
 
-fn no_stream_outlives_its_reader(cloud: &Cloud) {
-    let (follower, mut lines) = Background::reading(&mut cloud.gcloudctl("vm logs box --follow"));
+fn check_streams_end_with_readers(cloud: &Cloud) {
+    let (follower, mut lines) = Background::spawn_with_stdout(&mut cloud.gcloudctl("vm logs box --follow"));
     assert!(lines.any(|line| line.contains("42th")));
     drop(follower);
     let connections = || cloud.sh("ss -Htn state established '( dport = :7443 )' | wc -l");
     eventually("only the host's own link is left", || connections() == "1");
 }
 
-fn it_outlives_the_daemon(cloud: &mut Cloud) {
-    let (vmms, vm) = (cloud.vmms(), cloud.json("vm get box"));
+fn check_vm_outlives_daemon(cloud: &mut Cloud) {
+    let vmms = cloud.vmms();
+    let vm = cloud.json("vm get box");
     cloud.ssh("box", "echo still here >/dev/shm/memory").ok();
     cloud.kill();
     cloud.start("");
@@ -174,9 +175,10 @@ fn a_spot_vm_gets_its_notice_stops_and_comes_back_with_its_files() {
          'http://metadata.google.internal/computeMetadata/v1/instance/preempted?wait_for_change=true'
          curl -s -o ec2 {EC2_NOTICE}; sleep 600"
     );
-    let (_terminal, mut lines) = Background::reading(cloud.gcloudctl("vm ssh spot -t --").arg(poll));
+    let (_terminal, mut lines) = Background::spawn_with_stdout(cloud.gcloudctl("vm ssh spot -t --").arg(poll));
     assert_eq!(lines.next().unwrap().trim(), "watching");
 
+    // An on-demand VM evicts the spot VM, which is warned and then shuts down cleanly.
     let urgent = cloud.json("vm create urgent --gpu a6000x4");
     assert!(lines.any(|line| line.contains("this spot VM is being preempted")));
     assert_eq!(cloud.ssh("urgent", COUNT_GPUS).ok(), "4");
@@ -185,6 +187,7 @@ fn a_spot_vm_gets_its_notice_stops_and_comes_back_with_its_files() {
     assert!(stopped["state"] == "STOPPED" && stopped["reason"] == "preempted by an on-demand VM", "{stopped}");
     assert!(cloud.ctl("vm logs spot").ok().contains("reboot: Power down"));
 
+    // The preempted VM starts without GPUs, and has what its hook and its metadata service said during the notice.
     cloud.ctl("vm start spot").fails(5, "no capacity");
     cloud.ctl("vm update spot --gpu none --disk 11G").ok();
     cloud.ctl("vm start spot").ok();
@@ -194,6 +197,7 @@ fn a_spot_vm_gets_its_notice_stops_and_comes_back_with_its_files() {
     assert!(saved.starts_with("0\n11G\nstop\nTRUE{\"action\":\"stop\",\"time\":\"20"), "{saved}");
     cloud.ssh("spot", "sudo ping -c1 10.200.0.11").ok();
 
+    // When the other VM powers itself off, the spot VM gets the GPUs back, without an old notice.
     cloud.ssh("urgent", "sudo systemd-run -q --on-active=1 --timer-property=AccuracySec=1 systemctl poweroff").ok();
     assert_eq!(cloud.json("vm wait urgent --state stopped")["reason"], "the guest powered off");
     cloud.ctl("vm stop spot").ok();
@@ -229,6 +233,7 @@ fn without_root_a_deaf_guest_is_killed_and_a_broken_one_fails() {
     let killed = cloud.json("vm wait it --state stopped");
     assert!(killed["reason"].as_str().unwrap().contains("was killed"), "{killed}");
 
+    // The guest has lost its init, so its next start fails with the console's last lines.
     let start = cloud.ctl("vm start it");
     assert!(start.stderr.contains("did not come up within 41s"), "{start:?}");
     start.fails(1, "Kernel panic");

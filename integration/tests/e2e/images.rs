@@ -1,4 +1,4 @@
-//! The choice of an image, and what may be uploaded. `full::images` and `full::drivers` boot them.
+//! Tests of the choice of an image, and of what may be uploaded. `full::images` and `full::drivers` boot the images.
 
 use gpucloud_integration::{Cloud, Sandbox, eventually, run};
 use serde_json::json;
@@ -36,6 +36,7 @@ fn the_image_follows_the_gpu_and_a_mismatch_is_refused() {
         cloud.ctl(&format!("vm create {flags}")).fails(2, cause);
     }
 
+    // With --open-source-only, no VM gets an image with NVIDIA's driver.
     cloud.kill();
     cloud.start("--open-source-only");
     eventually("the policy is in force", || cloud.json("status")["open_source_only"] == true);
@@ -50,7 +51,8 @@ fn a_machine_that_cannot_reach_nvidia_is_told_what_debians_driver_can_run() {
     let sandbox = Sandbox::enter();
     for suffix in ["", "-kubernetes"] {
         let flags = "--image-cache empty --set repository=http://127.0.0.1:1";
-        let build = run(&mut sandbox.ours("gpucloudd", &format!("image build nvidia-upstream{suffix} {flags}")));
+        let build =
+            run(&mut sandbox.program_command("gpucloudd", &format!("image build nvidia-upstream{suffix} {flags}")));
         assert!(build.stderr.contains(&format!("`gpucloudd image build nvidia{suffix}`")), "{build:?}");
         assert!(!build.stderr.contains("downloading Debian"), "{build:?}");
         build.fails(1, "It cannot run PyPI's current torch");
@@ -95,11 +97,12 @@ fn an_upload_is_untrusted_and_private_and_goes_once_it_is_deleted() {
     cloud.ctl_as(&owner, "image import disk.img --public").fails(4, "only an operator");
     eventually("nothing is left of them", || cloud.sh("ls data/host/incoming").is_empty());
 
+    // A good upload is private to its tenant, and a member other than its owner cannot delete it.
     let image =
         gpucloud_integration::run(cloud.gcloudctl_as(&owner, "image import -o json").arg("My Disk.qcow2")).json();
     assert_eq!(json!([image["name"], image["owner"], image["manifest"]["firmware"]]), json!(["my-disk", "al", "UEFI"]));
-    let (id, stored) =
-        (image["id"].as_str().unwrap(), format!("data/host/images/{}", image["digest"].as_str().unwrap()));
+    let id = image["id"].as_str().unwrap();
+    let stored = format!("data/host/images/{}", image["digest"].as_str().unwrap());
     cloud.sh(&format!("qemu-img compare -q disk.img {stored}"));
     for name in ["my-disk", id] {
         cloud.ctl_as(&stranger, &format!("image get {name}")).fails(3, "there is no image");

@@ -1,4 +1,4 @@
-//! Jobs. `full::jobs` has those with several nodes, and `full::drivers` those in containers.
+//! Tests of jobs. `full::jobs` has the jobs with several nodes, and `full::drivers` has those in containers.
 
 use std::thread;
 
@@ -52,6 +52,7 @@ fn a_preempted_job_finishes_on_its_second_run() {
     eventually("its host keeps it", || !cloud.sh("ls data/host/images").contains("unclaimed"));
     cloud.ctl("job delete next -y").ok();
 
+    // After a preemption, the second run gets the same arguments and finds the checkpoint.
     cloud.ctl("vm preempt train --no-wait").ok();
     let output = following.join().unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
@@ -64,6 +65,7 @@ fn a_preempted_job_finishes_on_its_second_run() {
     assert_eq!(json!([job["state"], job["run"], job["exit_code"], cloud.free_gpus()]), json!(["SUCCEEDED", 2, 0, 2]));
     assert!(cloud.ctl("job logs train").ok().starts_with(expected));
 
+    // The job's files can be fetched until the job is deleted.
     cloud.ctl("job cp train:checkpoint fetched").ok();
     assert_eq!(cloud.read("fetched"), "saved\n");
     cloud.ctl("job delete train -y").ok();

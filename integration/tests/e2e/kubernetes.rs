@@ -1,11 +1,11 @@
-//! The rules of clusters and node pools, on simulated hosts. `with_kubernetes` has the clusters that run.
+//! Tests the rules of clusters and node pools, on simulated hosts. `with_kubernetes` has the clusters that run.
 
 use gpucloud_integration::{Background, Cloud, Sandbox, eventually, run};
 use serde_json::json;
 
 use crate::tenants::{columns, two_tenants};
 
-fn with_cluster(cloud: &Cloud, token: &str) {
+fn create_cluster(cloud: &Cloud, token: &str) {
     cloud.ctl_as(token, "cluster create ml").ok();
     eventually("its control plane runs", || cloud.ctl_as(token, "vm get ml-control").stdout.contains("RUNNING"));
 }
@@ -18,11 +18,12 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
     cloud.ctl("cluster create ml").fails(2, "ml-claims already exists");
     assert_eq!(columns(&cloud.json("volume list"), &["name"]), "ml-claims");
     cloud.ctl("volume delete ml-claims -y").ok();
-    with_cluster(&cloud, &cloud.context().token);
+    create_cluster(&cloud, &cloud.context().token);
     cloud.ctl("cluster create ml").fails(2, "already exists");
     cloud.ctl("volume detach ml-state").fails(1, "the cluster ml");
     cloud.ctl("cluster kubeconfig ml").fails(1, "gave no token");
 
+    // A deleted control plane VM is replaced at the same address.
     cloud.ctl("vm create later").ok();
     let first = cloud.json("vm get ml-control");
     cloud.ctl("vm delete ml-control -y").ok();
@@ -31,6 +32,7 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
     assert!(second["id"] != first["id"] && second["ip_address"] == first["ip_address"], "{second}");
     cloud.ctl("vm delete later -y").ok();
 
+    // A node gets the image for its GPU and the tenant's idle timeout, but the control plane has no such timeout.
     cloud.ctl("tenant update default --idle-timeout 1h").ok();
     let node = cloud.json("vm create one --cluster ml --gpu t4x4");
     assert_eq!(
@@ -47,6 +49,7 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
     cloud.ctl("vm stop one --force").ok();
     cloud.ctl("vm wait one --for deleted").ok();
 
+    // Deleting the cluster removes its nodes first, and its control plane last.
     cloud.ctl("vm create two --cluster ml").ok();
     cloud.ctl("node-pool create gpu --cluster ml --gpu t4 --min 2 --max 3").ok();
     cloud.kill();
@@ -70,7 +73,7 @@ fn a_cluster_keeps_its_vm_and_volumes_and_takes_them_along_last() {
 fn bad_requests_and_others_clusters_are_refused() {
     let cloud = two_tenants();
     let [ann, bob] = ["ann", "bob"].map(|name| cloud.add_user(name, "acme", "member"));
-    with_cluster(&cloud, &ann);
+    create_cluster(&cloud, &ann);
     let pool = |flags: &str| cloud.ctl_as(&ann, &format!("node-pool create gpu --cluster ml {flags}"));
     for (flags, code, cause) in [
         ("--min 3 --max 2", 2, "--max must be from --min"),
@@ -105,6 +108,7 @@ fn bad_requests_and_others_clusters_are_refused() {
     cloud.ctl_as(&bob, "node-pool delete gpu --cluster ml -y").ok();
     assert_eq!(columns(&cloud.ctl_as(&bob, "node-pool list -o json").json(), &["cluster", "size"]), "bobs 0");
 
+    // A kubeconfig that would run a program is refused.
     let user = json!({"exec": {"command": "touch", "args": ["ran"]}});
     let file = json!({
         "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
@@ -129,7 +133,8 @@ fn a_release_with_another_checksum_builds_no_image() {
         let settings = format!(
             "--set kubernetes={version} --set kubernetes_mirror=http://127.0.0.1/ --set kubernetes_checksum=11"
         );
-        run(&mut sandbox.ours("gpucloudd", &format!("image build kubernetes --image-cache cache {settings}")))
+        run(&mut sandbox
+            .program_command("gpucloudd", &format!("image build kubernetes --image-cache cache {settings}")))
     };
     build("1.33").fails(1, "a whole version");
     build("1.32.0").fails(1, "cannot fetch http://127.0.0.1/v1.32.0/");

@@ -1,4 +1,4 @@
-//! Which crate may know which, and which folder of the control plane.
+//! Tests of which crate may use which, and of which folder of the control plane may use which.
 
 use std::collections::BTreeSet;
 use std::fs;

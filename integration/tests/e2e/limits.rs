@@ -1,10 +1,12 @@
-//! The stated limits. Each refusal must come within a cap on memory and on processor time, which load does not change.
+//! Tests of the stated limits. Each refusal must come within a cap on memory and on processor time, which load does not
+//! change.
 
 use gpucloud_integration::{Cloud, Run, program, run};
 
 const CAPS: [&str; 2] = ["--data=268435456", "--cpu=20"];
 
-fn capped(cloud: &Cloud, line: &str) -> Run {
+/// Runs a bash command line under the [`CAPS`], with gpucloud's programs on the PATH.
+fn run_capped(cloud: &Cloud, line: &str) -> Run {
     let mut command = cloud.command("prlimit");
     command.env("OURS", program("gcloudctl").with_file_name("")).env("GCLOUDCTL_CONFIG", "data/admin.toml");
     // Each thread's stack counts as data.
@@ -39,7 +41,7 @@ fn endless_and_huge_files_are_refused_by_name() {
         ("gpucloudd up --emulate-gpus t4x4000000000", "64"),
         ("GPUCLOUD_BACKUP_PASSPHRASE=12345678 gpucloudd restore /dev/zero", "backup"),
     ] {
-        capped(&cloud, line).fails(2, cause);
+        run_capped(&cloud, line).fails(2, cause);
     }
 }
 
@@ -49,8 +51,9 @@ fn a_controller_refuses_what_is_over_a_limit_and_goes_on() {
     run(cloud.command("prlimit").args(["--data=1073741824", "--cpu=120", &format!("--pid={}", cloud.daemon_pid())]))
         .ok();
     cloud.ctl("pool create own").ok();
-    capped(&cloud, "for n in $(seq 9); do gcloudctl share create s$n; done").ok();
-    let (long, words) = ("$(printf %0300d 0 | tr 0 a)", "$(yes a- | head -n 60000 | tr -d '\\n')");
+    run_capped(&cloud, "for n in $(seq 9); do gcloudctl share create s$n; done").ok();
+    let long = "$(printf %0300d 0 | tr 0 a)";
+    let words = "$(yes a- | head -n 60000 | tr -d '\\n')";
     for (arguments, cause) in [
         (format!("vm create {long}"), "63"),
         (format!("vm create --gpu {words}"), "at most 256"),
@@ -73,7 +76,7 @@ fn a_controller_refuses_what_is_over_a_limit_and_goes_on() {
         ("join-token create --role host --ttl 366d".into(), "365"),
         ("tenant update default --allow $(seq -s, -f 10.0.0.%g 33)".into(), "32"),
     ] {
-        let refusal = capped(&cloud, &format!("gcloudctl {arguments}"));
+        let refusal = run_capped(&cloud, &format!("gcloudctl {arguments}"));
         assert!(
             refusal.code == Some(2) && refusal.stderr.contains(cause),
             "{arguments}: {:?} {:.300}",
@@ -81,6 +84,7 @@ fn a_controller_refuses_what_is_over_a_limit_and_goes_on() {
             refusal.stderr
         );
     }
+    // A tenant can create each kind of object up to its limit, and no further.
     cloud.ctl("tenant create full").ok();
     cloud.ctl("--tenant full user add ann").ok();
     for (most, arguments) in [
@@ -92,7 +96,7 @@ fn a_controller_refuses_what_is_over_a_limit_and_goes_on() {
         let fill = format!(
             "for n in $(seq 0 {most}); do gcloudctl --tenant full {arguments} >/dev/null || {{ echo $? $n; exit; }}; done"
         );
-        assert_eq!(capped(&cloud, &fill).ok(), format!("5 {most}"), "{arguments}");
+        assert_eq!(run_capped(&cloud, &fill).ok(), format!("5 {most}"), "{arguments}");
     }
     cloud.ctl("vm create --gpu t4").ok();
 }

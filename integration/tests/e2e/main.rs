@@ -1,4 +1,4 @@
-//! End-to-end tests, in one binary to keep the build short. Each runs in a network namespace of its own.
+//! The end-to-end tests, in one binary to keep the build short. Each test runs in a network namespace of its own.
 
 mod api;
 mod clients;

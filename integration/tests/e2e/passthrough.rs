@@ -1,11 +1,12 @@
-//! Real VFIO, on the rig's emulated PCI hardware. `full` has the slower tests.
+//! Tests real VFIO, on the rig's emulated PCI hardware. `full` has the slower tests.
 
 use gpucloud_integration::Rig;
 use serde_json::json;
 
 const FUNCTIONS: &str = "01:00.0 01:00.1 02:00.0 02:00.1";
 const UNTOUCHED: &str = "pci-pf-stub none pci-pf-stub none";
-/// Card 1 has this address in its guest too.
+/// This command reads the first word of card 1's memory, or writes it if a value follows. The card has the same address
+/// in its guest.
 pub const FIRST_WORD: &str = "sudo setpci -s 01:00.0 COMMAND=2:2 &&
     sudo busybox devmem $(head -1 /sys/bus/pci/devices/0000:01:00.0/resource | cut -c-18) 32";
 
@@ -44,6 +45,7 @@ fn a_tenant_reaches_a_passed_through_device_and_leaves_nothing_on_it() {
     let gpu = rig.json("gpu get 01:00.0");
     assert_eq!(json!([gpu["state"], gpu["cleaned"]]), json!(["FREE", "VERIFIED"]));
 
+    // A reclaimed card goes back to the host's driver, without the tenant's word in its memory.
     assert_eq!(rig.json("gpu reclaim 01:00.0")["state"], "RECLAIMED");
     assert_eq!((rig.drivers(FUNCTIONS).as_str(), rig.sh(FIRST_WORD).ok().as_str()), (UNTOUCHED, "0x00000000"));
     rig.ctl("vm start tenant").fails(5, "no capacity");

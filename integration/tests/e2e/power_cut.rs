@@ -1,4 +1,5 @@
-//! A controller in the rig, which is reset while it writes. What the rig's kernel had not yet written is lost.
+//! Tests a controller in the rig, which is reset while the controller writes. What the rig's kernel had not yet written
+//! is lost.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;

@@ -1,4 +1,5 @@
-//! The main job, from `vm create` through SSH to a second tenant, on stand-ins for the four commonest GPU servers.
+//! Tests the main job, from `vm create` through SSH to a second tenant, on stand-ins for the four commonest GPU
+//! servers.
 //!
 //! The cards have real ids and BAR sizes, stay busy after a reset, and keep their memory and modes. The servers run
 //! Debian 13's QEMU and SeaBIOS 1.16.3, and stand-ins for the vendors' drivers. None of this is a physical GPU.
@@ -26,7 +27,7 @@ fn column(server: &Server, field: &str) -> Vec<Value> {
     server.json("gpu list").as_array().unwrap().iter().map(|gpu| gpu[field].clone()).collect()
 }
 
-/// The kinds of reset that the host's kernel offers for the first card.
+/// Returns the kinds of reset that the host's kernel offers for the first card.
 fn reset_methods(server: &Server) -> String {
     server.sh("cat /sys/bus/pci/devices/0000:01:00.0/reset_method").ok()
 }
@@ -160,7 +161,7 @@ fn the_host_waits_for_a_busy_card_and_turns_confidential_mode_off() {
 #[test]
 fn a_card_that_lacks_its_scrub_stays_with_its_tenant_until_the_image_arrives() {
     let server = boot(&[A100], 46);
-    // The catalogue's entry is replaced by one without a memory size.
+    // The catalogue's entry is replaced by an entry without a memory size.
     let model = "s/rigcard/a100-new/; s/1234:1111/10de:20b5/; s/vram_mib = 16/generation = 'Ampere'/";
     server.sh(&format!("mv cache/stand-in.json .; sed -i \"{model}\" cloud.toml")).ok();
     up(&server, "");

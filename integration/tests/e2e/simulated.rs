@@ -1,4 +1,4 @@
-//! The command line and the control plane, on simulated hosts.
+//! Tests of the command line and the control plane, on simulated hosts.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -25,6 +25,7 @@ fn a_vm_goes_through_its_whole_life() {
     cloud.ctl("vm update train --gpu none").fails(1, "stop it first");
     assert_eq!(cloud.json("vm reboot train")["gpus"], vm["gpus"]);
 
+    // A stopped VM frees its GPUs, and can start again in another shape.
     assert_eq!(cloud.json("vm stop train")["gpus"], json!([]));
     assert_eq!(cloud.free_gpus(), 8);
     cloud.ctl("vm wait train --timeout 1s").fails(6, "train is STOPPED");
@@ -122,7 +123,7 @@ fn racing_creates_never_share_a_gpu_and_never_leave_one_idle() {
         let racers: Vec<_> = (0..20).map(|_| scope.spawn(|| cloud.ctl("vm create --gpu a6000").code)).collect();
         racers.into_iter().map(|racer| racer.join().unwrap()).collect()
     });
-    assert_eq!([0, 5].map(|code| codes.iter().filter(|c| **c == Some(code)).count()), [8, 12]);
+    assert_eq!([0, 5].map(|code| codes.iter().filter(|found| **found == Some(code)).count()), [8, 12]);
     assert_eq!(cloud.list("vm").iter().map(|vm| vm["gpus"].to_string()).collect::<BTreeSet<_>>().len(), 8);
 }
 
@@ -158,10 +159,11 @@ fn keys_tokens_and_configs_work_as_windows_saves_them() {
 
     cloud.write("windows.toml", format!("\u{feff}{}", cloud.read("data/admin.toml").replace('\n', " \r\n")));
     cloud.ctl("ssh-key rm laptop -y --config windows.toml").ok();
-    let by_token = |token: &str| run(cloud.ours("gcloudctl", "ssh-key list -o json").env("GCLOUDCTL_TOKEN", token));
+    let by_token =
+        |token: &str| run(cloud.program_command("gcloudctl", "ssh-key list -o json").env("GCLOUDCTL_TOKEN", token));
     assert_eq!(by_token(&format!(" {}\r\n", cloud.context().token)).json(), json!([]));
     by_token(&cloud.context().token[..60]).fails(4, "cut short");
-    run(&mut cloud.ours("gcloudctl", "status")).fails(4, "not signed in");
+    run(&mut cloud.program_command("gcloudctl", "status")).fails(4, "not signed in");
 
     cloud.kill();
     cloud.ctl("vm list").fails(7, "cannot reach a controller at 127.0.0.1:7443");

@@ -9,7 +9,7 @@ use gpucloud_client::call;
 use gpucloud_state::store::{Cluster, Vm};
 
 use super::{User, new_name, reply_of, take_any};
-use crate::chance;
+use crate::random;
 use crate::snapshot::Snapshot;
 
 const MAX_CLUSTERS: usize = 2;
@@ -18,19 +18,19 @@ pub async fn work(user: User) {
     let mut clusters = Vec::new();
     while user.goes_on().await {
         let client = user.client();
-        match (chance::below(6), chance::among(&clusters).cloned()) {
+        match (random::below(6), random::pick(&clusters).cloned()) {
             (0, Some(_)) => {
                 let cluster = take_any(&mut clusters).unwrap();
                 user.note_deleting(&cluster);
                 let request = DeleteClusterRequest { cluster };
                 if reply_of(call!(client, ClusterServiceClient.delete_cluster, request).await).is_some() {
-                    chance::count("clusters_deleted");
+                    random::count_event("clusters_deleted");
                 }
             }
             (1..=3, Some(cluster)) => {
                 let request = CreateVmRequest { gpu: "t4".into(), spot: true, cluster, ..Default::default() };
                 if reply_of(call!(client, VmServiceClient.create_vm, request).await).is_some() {
-                    chance::count("cluster_nodes");
+                    random::count_event("cluster_nodes");
                 }
             }
             _ if clusters.len() < MAX_CLUSTERS => {

@@ -6,18 +6,18 @@ use gpucloud_client::call;
 use gpucloud_state::store::vm::Claim;
 
 use super::{User, reply_of, take_any};
-use crate::chance;
+use crate::random;
 use crate::snapshot::Snapshot;
 
 pub async fn work(user: User) {
     let mut jobs = Vec::new();
     while user.goes_on().await {
         let client = user.client();
-        match chance::below(4) {
+        match random::below(4) {
             0 => {
-                let Some(job) = chance::among(&jobs).cloned() else { continue };
+                let Some(job) = random::pick(&jobs).cloned() else { continue };
                 if reply_of(call!(client, JobServiceClient.cancel_job, CancelJobRequest { job }).await).is_some() {
-                    chance::count("jobs_cancelled");
+                    random::count_event("jobs_cancelled");
                 }
             }
             1 => {
@@ -27,8 +27,8 @@ pub async fn work(user: User) {
             }
             _ => {
                 let request = CreateJobRequest {
-                    vm: Some(CreateVmRequest { gpu: "t4".into(), spot: chance::one_in(2), ..Default::default() }),
-                    count: 1 + chance::below(2) as u32,
+                    vm: Some(CreateVmRequest { gpu: "t4".into(), spot: random::one_in(2), ..Default::default() }),
+                    count: 1 + random::below(2) as u32,
                     command: vec!["train".into()],
                     ..Default::default()
                 };

@@ -12,46 +12,46 @@ use std::sync::{Arc, Mutex};
 use gpucloud_client::Client;
 use tonic::{Code, Status};
 
-use crate::chance;
-use crate::users::{Ledger, Promise, pause};
+use crate::random;
+use crate::users::{Acknowledged, History, pause};
 
-/// One user. Its calls go to any controller, and what it is promised goes into the ledger.
+/// One user. Its calls go to any controller, and what the cloud acknowledges goes into the history.
 pub struct User {
     clients: Vec<Client>,
-    ledger: Arc<Mutex<Ledger>>,
+    history: Arc<Mutex<History>>,
 }
 
 impl User {
-    pub fn new(clients: Vec<Client>, ledger: Arc<Mutex<Ledger>>) -> Self {
-        ledger.lock().unwrap().users += 1;
-        Self { clients, ledger }
+    pub fn new(clients: Vec<Client>, history: Arc<Mutex<History>>) -> Self {
+        history.lock().unwrap().users += 1;
+        Self { clients, history }
     }
 
     fn client(&self) -> &Client {
-        chance::among(&self.clients).unwrap()
+        random::pick(&self.clients).unwrap()
     }
 
     /// Waits a moment, and returns whether the run wants more requests.
     async fn goes_on(&self) -> bool {
         pause(400).await;
-        !self.ledger.lock().unwrap().is_closing
+        !self.history.lock().unwrap().is_closing
     }
 
     /// Notes that the cloud has acknowledged a new object, which must exist from now on.
-    fn note_created(&self, id: &str, tally: &'static str) {
-        chance::count(tally);
-        self.ledger.lock().unwrap().objects.insert(id.to_owned(), Promise::default());
+    fn note_created(&self, id: &str, counter: &'static str) {
+        random::count_event(counter);
+        self.history.lock().unwrap().objects.insert(id.to_owned(), Acknowledged::default());
     }
 
     /// Notes that an object may go from now on. This comes before the call, which can act without an answer.
     fn note_deleting(&self, id: &str) {
-        self.ledger.lock().unwrap().objects.get_mut(id).unwrap().is_being_deleted = true;
+        self.history.lock().unwrap().objects.get_mut(id).unwrap().is_being_deleted = true;
     }
 }
 
 impl Drop for User {
     fn drop(&mut self) {
-        self.ledger.lock().unwrap().users -= 1;
+        self.history.lock().unwrap().users -= 1;
     }
 }
 
@@ -73,10 +73,10 @@ fn take_any(ids: &mut Vec<String>) -> Option<String> {
     if ids.is_empty() {
         return None;
     }
-    Some(ids.swap_remove(chance::below(ids.len())))
+    Some(ids.swap_remove(random::below(ids.len())))
 }
 
 /// A name that no earlier call has used, even one whose answer was lost.
 fn new_name() -> String {
-    format!("n{:x}", chance::any() >> 16)
+    format!("n{:x}", random::next_u64() >> 16)
 }

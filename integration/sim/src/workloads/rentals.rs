@@ -12,10 +12,10 @@ use gpucloud_client::{Client, call};
 use gpucloud_state::store::vm::Claim;
 
 use super::{User, new_name, reply_of, take_any};
-use crate::chance;
 use crate::machine::STEP;
+use crate::random;
 use crate::snapshot::Snapshot;
-use crate::users::Ledger;
+use crate::users::History;
 
 pub const PROVIDER: &str = "provider";
 pub const RENTER: &str = "renter";
@@ -47,7 +47,7 @@ pub async fn work(user: User) {
     pay(&user).await;
     while user.goes_on().await {
         let client = user.client();
-        match (chance::below(8), chance::among(&vms).cloned()) {
+        match (random::below(8), random::pick(&vms).cloned()) {
             (0, _) => pay(&user).await,
             (1, Some(vm)) => {
                 reply_of(call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await);
@@ -61,10 +61,10 @@ pub async fn work(user: User) {
                 reply_of(call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm }).await);
             }
             _ => {
-                let spot = chance::one_in(2);
-                let bid_micros = PRICE_MICROS * (1 + chance::below(3) as i64);
+                let spot = random::one_in(2);
+                let bid_micros = PRICE_MICROS * (1 + random::below(3) as i64);
                 let request = CreateVmRequest {
-                    gpu: format!("t4x{}", 1 + chance::below(2)),
+                    gpu: format!("t4x{}", 1 + random::below(2)),
                     pool: POOL.into(),
                     spot,
                     max_price_micros: spot.then_some(bid_micros),
@@ -81,29 +81,29 @@ pub async fn work(user: User) {
 
 /// Sends one payment until it is acknowledged, and sometimes again after that, as a billing system would.
 async fn pay(user: &User) {
-    let amount_micros = 10_000_000 + chance::below(10_000_000) as i64;
+    let amount_micros = 10_000_000 + random::below(10_000_000) as i64;
     let request = PaymentRequest { amount_micros, key: new_name(), ..Default::default() };
-    user.ledger.lock().unwrap().paid_micros += amount_micros;
+    user.history.lock().unwrap().paid_micros += amount_micros;
     loop {
         let reply = reply_of(call!(user.client(), BillingServiceClient.add_credit, request.clone()).await);
-        if reply.is_some() && !chance::one_in(3) {
-            return chance::count("payments");
+        if reply.is_some() && !random::one_in(3) {
+            return random::count_event("payments");
         }
     }
 }
 
-pub fn check(snapshot: &Snapshot, ledger: &Ledger) {
+pub fn check(snapshot: &Snapshot, history: &History) {
     let books = snapshot.cloud.books.unwrap_or_default();
     let accounts = snapshot.tenants.iter().filter_map(|tenant| tenant.account.as_ref());
     let owed_micros: i64 = accounts.map(|account| account.credit_micros + account.earnings_micros).sum();
     assert_eq!(owed_micros + books.platform_micros + books.outside_micros, 0, "the books do not balance");
-    assert!(-books.outside_micros <= ledger.paid_micros, "a payment was credited twice");
+    assert!(-books.outside_micros <= history.paid_micros, "a payment was credited twice");
 }
 
-pub fn settled(snapshot: &Snapshot, ledger: &Ledger) -> Result<(), String> {
+pub fn settled(snapshot: &Snapshot, history: &History) -> Result<(), String> {
     let credited_micros = -snapshot.cloud.books.unwrap_or_default().outside_micros;
-    if credited_micros != ledger.paid_micros {
-        return Err(format!("{} was paid, and {credited_micros} credited", ledger.paid_micros));
+    if credited_micros != history.paid_micros {
+        return Err(format!("{} was paid, and {credited_micros} credited", history.paid_micros));
     }
     Ok(())
 }
@@ -130,7 +130,7 @@ impl Stopwatch {
             *billed_s.entry(&charge.resource_id).or_default() += u64::from(charge.seconds);
         }
         for (vm_id, billed_s) in billed_s {
-            chance::count("bills_checked");
+            random::count_event("bills_checked");
             let held_ms = self.steps_by_vm.get(vm_id).unwrap_or(&0) * STEP.as_millis() as u64;
             let most_s = held_ms / 1000 + COMMIT_DELAY_S;
             assert!(billed_s <= most_s, "{vm_id} ran for {held_ms} ms, and is billed for {billed_s} s: {charges:?}");

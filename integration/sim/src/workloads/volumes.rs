@@ -9,9 +9,9 @@ use gpucloud_api::v1::*;
 use gpucloud_client::call;
 
 use super::{User, new_name, reply_of, take_any};
-use crate::chance;
+use crate::random;
 use crate::snapshot::Snapshot;
-use crate::users::Ledger;
+use crate::users::History;
 
 const OPERATORS_HOSTS: [&str; 4] = ["h1a", "h1b", "h2a", "h2b"];
 
@@ -19,10 +19,10 @@ pub async fn work(user: User) {
     let mut volumes = Vec::new();
     let mut vms = Vec::new();
     while user.goes_on().await {
-        let host = chance::among(&OPERATORS_HOSTS).unwrap().to_string();
-        match chance::among(&volumes).cloned() {
-            Some(volume) if !chance::one_in(5) => match chance::among(&vms).cloned() {
-                Some(vm) if chance::one_in(2) => change_vm(&user, vm, volume, host).await,
+        let host = random::pick(&OPERATORS_HOSTS).unwrap().to_string();
+        match random::pick(&volumes).cloned() {
+            Some(volume) if !random::one_in(5) => match random::pick(&vms).cloned() {
+                Some(vm) if random::one_in(2) => change_vm(&user, vm, volume, host).await,
                 _ => change_volume(&user, volume, host, &mut vms).await,
             },
             _ => {
@@ -33,7 +33,7 @@ pub async fn work(user: User) {
                 }
             }
         }
-        if chance::one_in(12)
+        if random::one_in(12)
             && let Some(volume) = take_any(&mut volumes)
         {
             user.note_deleting(&volume);
@@ -44,7 +44,7 @@ pub async fn work(user: User) {
 
 async fn change_volume(user: &User, volume: String, host: String, vms: &mut Vec<String>) {
     let client = user.client();
-    match chance::below(7) {
+    match random::below(7) {
         0 | 1 => {
             let volumes = vec![VolumeMount { volume, path: "/data".into() }];
             let request = CreateVmRequest { volumes, ..Default::default() };
@@ -58,12 +58,12 @@ async fn change_volume(user: &User, volume: String, host: String, vms: &mut Vec<
         _ => {
             let request = MoveVolumeRequest { volume: volume.clone(), host, cancel: false };
             if reply_of(call!(client, VolumeServiceClient.move_volume, request).await).is_some() {
-                chance::count("volume_moves");
+                random::count_event("volume_moves");
             }
-            if chance::one_in(2) {
+            if random::one_in(2) {
                 let request = MoveVolumeRequest { volume, host: String::new(), cancel: true };
                 if reply_of(call!(client, VolumeServiceClient.move_volume, request).await).is_some() {
-                    chance::count("moves_cancelled");
+                    random::count_event("moves_cancelled");
                 }
             }
         }
@@ -72,7 +72,7 @@ async fn change_volume(user: &User, volume: String, host: String, vms: &mut Vec<
 
 async fn change_vm(user: &User, vm: String, volume: String, host: String) {
     let client = user.client();
-    match chance::below(8) {
+    match random::below(8) {
         0 => {
             let request = AttachVolumeRequest { volume, vm, path: format!("/{}", new_name()) };
             reply_of(call!(client, VolumeServiceClient.attach_volume, request).await);
@@ -86,7 +86,7 @@ async fn change_vm(user: &User, vm: String, volume: String, host: String) {
         _ => {
             let request = MoveVmRequest { vm, host, cancel: false };
             if reply_of(call!(client, VmServiceClient.move_vm, request).await).is_some() {
-                chance::count("vm_moves");
+                random::count_event("vm_moves");
             }
         }
     }
@@ -100,10 +100,10 @@ pub struct Copies {
 }
 
 impl Copies {
-    pub fn check(&mut self, hosts: &BTreeMap<String, Holdings>, ledger: &Ledger) {
+    pub fn check(&mut self, hosts: &BTreeMap<String, Holdings>, history: &History) {
         let present: BTreeSet<_> = hosts.values().flat_map(|host| &host.stores).map(|copy| copy.id.clone()).collect();
         for lost in self.made.difference(&present) {
-            let was_promised = ledger.objects.get(lost).is_some_and(|promise| !promise.is_being_deleted);
+            let was_promised = history.objects.get(lost).is_some_and(|acknowledged| !acknowledged.is_being_deleted);
             assert!(!was_promised, "no host has a copy of the volume {lost} any more");
         }
         self.made = present;

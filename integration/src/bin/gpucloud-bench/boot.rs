@@ -1,4 +1,4 @@
-//! From `vm create` to a finished SSH command, beside a stock Debian under the same QEMU.
+//! Measures the time from `vm create` to a finished SSH command, beside a stock Debian under the same QEMU.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gpucloud_common::text;
 use gpucloud_integration::{Background, Cloud, Sandbox, built_image, eventually, image_cache};
 
-use crate::{percentile, timed, verdict};
+use crate::{percentile, report_target, timed};
 
 const ROUNDS: usize = 5;
 const TARGET: f64 = 0.35;
@@ -24,8 +24,9 @@ pub fn run() -> bool {
     cloud.sh("ssh-keygen -q -t ed25519 -N '' -f key");
 
     println!("Boot to a finished SSH command, software emulation, 2 vCPUs, 1 GiB, 4 emulated GPUs");
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    // In turns, so that a change in the machine's load falls on both.
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
+    // The two sides take turns, so that a change in the machine's load affects both.
     for round in 0..ROUNDS {
         ours.push(boot_ours(&cloud, "base"));
         theirs.push(boot_stock(&cloud));
@@ -34,12 +35,13 @@ pub fn run() -> bool {
     compare(&ours, &theirs, TARGET)
 }
 
-/// The nvidia image beside the base image.
+/// Compares the boot of the nvidia image with that of the base image.
 pub fn with_driver() -> bool {
     built_image("nvidia");
     let cloud = Cloud::emulated(Sandbox::enter(), FLAGS);
     println!("Boot to a finished SSH command with the nvidia image, beside the base image");
-    let (mut nvidia, mut base) = (Vec::new(), Vec::new());
+    let mut nvidia = Vec::new();
+    let mut base = Vec::new();
     for round in 0..ROUNDS {
         nvidia.push(boot_ours(&cloud, "nvidia"));
         base.push(boot_ours(&cloud, "base"));
@@ -49,9 +51,14 @@ pub fn with_driver() -> bool {
 }
 
 fn compare(ours: &[Duration], theirs: &[Duration], target: f64) -> bool {
-    let (ours, theirs) = (percentile(ours, 50), percentile(theirs, 50));
+    let ours = percentile(ours, 50);
+    let theirs = percentile(theirs, 50);
     let ratio = ours.div_duration_f64(theirs);
-    verdict(&format!("medians: {ours:.1?} / {theirs:.1?} = {ratio:.2}"), &format!("at most {target}"), ratio <= target)
+    report_target(
+        &format!("medians: {ours:.1?} / {theirs:.1?} = {ratio:.2}"),
+        &format!("at most {target}"),
+        ratio <= target,
+    )
 }
 
 fn boot_ours(cloud: &Cloud, image: &str) -> Duration {
@@ -63,7 +70,7 @@ fn boot_ours(cloud: &Cloud, image: &str) -> Duration {
     time
 }
 
-/// The machine options are those of our own QEMU back end. The disk is made before the clock starts.
+/// Boots a stock Debian with the machine options of gpucloud's QEMU back end. The disk is made before the clock starts.
 fn boot_stock(sandbox: &Sandbox) -> Duration {
     sandbox.sh("rm -f stock.log; qemu-img create -q -f qcow2 -F raw -b root stock.qcow2");
     let key = sandbox.sh("base64 -w0 key.pub");
@@ -80,7 +87,8 @@ fn boot_stock(sandbox: &Sandbox) -> Duration {
     let mut qemu = sandbox.command("qemu-system-x86_64");
     let start = Instant::now();
     let _guest = Background(qemu.args(machine.split_whitespace()).args(["-append", &kernel]).spawn().unwrap());
-    // Trying earlier would count against it: QEMU queues such connections, and retries them only after many seconds.
+    // An earlier attempt would be unfair to the stock guest: QEMU queues such connections, and retries them only after
+    // many seconds.
     eventually("the stock guest starts its SSH server", || {
         let log = text::printable(&text::decode(&fs::read(sandbox.path("stock.log")).unwrap_or_default()));
         log.contains("Started ssh.service")

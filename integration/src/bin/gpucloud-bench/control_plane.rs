@@ -1,4 +1,5 @@
-//! The control plane's own share: from a request to RUNNING on a simulated host, beside the disk's own fsync.
+//! Measures the control plane alone: the time from a request to RUNNING on a simulated host, beside the disk's own
+//! fsync.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -15,7 +16,7 @@ use crate::{percentile, timed};
 
 const SAMPLES: usize = 200;
 
-/// It has no target.
+/// Always returns true, since this benchmark has no target.
 pub fn run() -> bool {
     let cloud = Cloud::simulated(&(0..100).map(|n| format!("h{n},a6000,8,64,524288\n")).collect::<String>(), "");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -32,7 +33,8 @@ pub fn run() -> bool {
 
     println!("Request to RUNNING on a simulated host, 100 hosts, {SAMPLES} VMs one after another");
     for (what, samples) in [("API, open connection", &api), ("gcloudctl vm create", &cli), ("one bare fsync", &fsync)] {
-        let (median, slow) = (percentile(samples, 50), percentile(samples, 99));
+        let median = percentile(samples, 50);
+        let slow = percentile(samples, 99);
         let ratio = median.div_duration_f64(percentile(&fsync, 50));
         println!("  {what:<21} median {median:>8.2?}, p99 {slow:>8.2?}, {ratio:.1} times a bare fsync");
     }
@@ -47,7 +49,7 @@ async fn create_and_wait(client: &Client) {
     while updates.message().await.unwrap().unwrap().state() != vm::State::Running {}
 }
 
-/// In a pass of its own, since tracing slows the daemon.
+/// Counts the daemon's fsyncs during `work`. The count needs a pass of its own, since tracing slows the daemon.
 fn count_fsyncs(cloud: &Cloud, work: impl FnOnce()) -> usize {
     let options =
         format!("-f -e trace=fsync,fdatasync,sync_file_range,syncfs,msync -o trace -p {}", cloud.daemon_pid());

@@ -1,4 +1,5 @@
-//! The peer: three etcd members with TLS to clients and between themselves, and their default fsync and timeouts.
+//! The peer for writes and failovers: three etcd members, with their default fsync and timeouts. The members use TLS to
+//! clients and between themselves.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -46,7 +47,8 @@ async fn call<R: Message + Default + 'static>(
     method: &'static str,
     message: impl Message + 'static,
 ) -> Result<R, Status> {
-    let (mut grpc, path) = (tonic::client::Grpc::new(channel), http::uri::PathAndQuery::from_static(method));
+    let mut grpc = tonic::client::Grpc::new(channel);
+    let path = http::uri::PathAndQuery::from_static(method);
     grpc.unary(Request::new(message), path, tonic_prost::ProstCodec::default()).await.map(tonic::Response::into_inner)
 }
 
@@ -55,11 +57,12 @@ pub async fn put(channel: Channel, value_bytes: usize) -> Result<(), Status> {
     call(channel, "/etcdserverpb.KV/Put", Put { key, value: vec![b'v'; value_bytes] }).await
 }
 
-/// Writes peer.pem and peer.key, and returns the CA's pin. It is shaped like a controller's, so that the very same client
-/// code serves both.
+/// Writes peer.pem and peer.key, and returns the CA's pin. The certificate is shaped like a controller's, so that the
+/// same client code serves gpucloud and its peers.
 pub fn write_certificate(sandbox: &Sandbox) -> Vec<u8> {
-    let (ca_key, key, mut ca) =
-        (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+    let ca_key = KeyPair::generate().unwrap();
+    let key = KeyPair::generate().unwrap();
+    let mut ca = CertificateParams::default();
     ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     ca.distinguished_name.push(DnType::CommonName, "benchmark CA");
     let ca_certificate = ca.self_signed(&ca_key).unwrap();
@@ -76,13 +79,16 @@ pub async fn connect(ca_pin: &[u8], endpoint: &str) -> Result<Channel, Status> {
 impl Etcd {
     pub fn start(sandbox: &Sandbox) -> Self {
         let mut etcd = Self { members: [None, None, None], ca_pin: write_certificate(sandbox) };
-        MEMBERS.into_iter().for_each(|member| etcd.restart(sandbox, member));
+        for member in MEMBERS {
+            etcd.restart(sandbox, member);
+        }
         etcd
     }
 
     pub fn restart(&mut self, sandbox: &Sandbox, member: usize) {
         let peer = |member| format!("https://127.0.0.1:238{member}");
-        let (all, own) = (MEMBERS.map(|other| format!("e{other}={}", peer(other))).join(","), peer(member));
+        let all = MEMBERS.map(|other| format!("e{other}={}", peer(other))).join(",");
+        let own = peer(member);
         let clients = format!("https://127.0.0.1:237{member}");
         let flags = format!(
             "--name e{member} --data-dir e{member} --initial-cluster {all} --listen-peer-urls {own} --peer-auto-tls \
@@ -94,7 +100,7 @@ impl Etcd {
         self.members[member] = Some(Background(spawned.unwrap()));
     }
 
-    /// `kill -9`.
+    /// Kills a member as `kill -9` does.
     pub fn kill(&mut self, member: usize) {
         self.members[member] = None;
     }
@@ -103,7 +109,7 @@ impl Etcd {
         connect(&self.ca_pin, &format!("127.0.0.1:237{member}")).await
     }
 
-    /// Waits until all three name the same one. Also returns etcd's version.
+    /// Waits until all three members name the same leader. Returns that leader and etcd's version.
     pub async fn leader(&self) -> (usize, String) {
         loop {
             let mut all: Vec<MemberStatus> = Vec::new();
@@ -112,8 +118,9 @@ impl Etcd {
                     async { call(self.connect(member).await?, "/etcdserverpb.Maintenance/Status", ()).await }.await,
                 );
             }
-            let leads =
-                |it: &MemberStatus| all.len() == 3 && all.iter().all(|other| other.leader == it.header.member_id);
+            let leads = |status: &MemberStatus| {
+                all.len() == 3 && all.iter().all(|other| other.leader == status.header.member_id)
+            };
             if let Some(leader) = all.iter().position(leads) {
                 return (leader, all[leader].version.clone());
             }

@@ -1,4 +1,4 @@
-//! A fleet of simulated hosts on three controllers, and load for it.
+//! Helpers that make a fleet of simulated hosts, and put load on its controllers.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -8,14 +8,14 @@ use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::{Client, call, list};
-use gpucloud_integration::Cluster;
+use gpucloud_integration::Machines;
 use tokio::time::sleep;
 
 pub const CLIENTS: usize = 64;
-/// The path of a CSV file of hosts, as for `--simulate`.
+/// This environment variable has the path of a CSV file of hosts, as for `--simulate`.
 const HOSTS_VARIABLE: &str = "GPUCLOUD_BENCH_HOSTS";
 
-/// The rows of the fleet, `copies` times over.
+/// Returns the fleet's CSV rows, `copies` times over.
 pub fn rows(copies: usize) -> String {
     let one = match std::env::var(HOSTS_VARIABLE).ok().filter(|path| !path.is_empty()) {
         Some(path) => std::fs::read_to_string(&path).expect(HOSTS_VARIABLE).lines().skip(1).map(String::from).collect(),
@@ -24,24 +24,30 @@ pub fn rows(copies: usize) -> String {
     (0..copies).flat_map(|copy| one.iter().map(move |row| format!("c{copy}-{row}\n"))).collect()
 }
 
-/// Each with an open connection of its own to that controller.
-pub async fn clients(cluster: &Cluster, controller: &str) -> Vec<Client> {
-    let clients: Vec<_> = (0..CLIENTS).map(|_| cluster.client_at(controller)).collect();
-    join_all(clients.iter().map(Client::channel)).await.into_iter().for_each(|opened| drop(opened.unwrap()));
+/// Returns [`CLIENTS`] clients, each with an open connection of its own to `controller`.
+pub async fn clients(cloud: &Machines, controller: &str) -> Vec<Client> {
+    let clients: Vec<_> = (0..CLIENTS).map(|_| cloud.client_at(controller)).collect();
+    for opened in join_all(clients.iter().map(Client::channel)).await {
+        opened.unwrap();
+    }
     clients
 }
 
-/// What `gcloudctl vm create --gpu any --no-wait` sends.
+/// Sends the request that `gcloudctl vm create --gpu any --no-wait` sends.
 pub async fn create(client: &Client) -> Vm {
     call!(client, VmServiceClient.create_vm, CreateVmRequest { gpu: "any".into(), ..Default::default() }).await.unwrap()
 }
 
-/// Does `work` so many times, with each client taking the next as soon as it is free. Returns each one's time.
-pub async fn share_out<C>(clients: &[C], count: usize, work: impl AsyncFn(&C, usize)) -> Vec<Duration> {
+/// Calls `work` `count` times. Each client takes the next call as soon as it is free. Returns the time of each call.
+pub async fn run_on_clients<C>(clients: &[C], count: usize, work: impl AsyncFn(&C, usize)) -> Vec<Duration> {
     let next = Cell::new(0);
     let worker = async |client| {
         let mut times = Vec::new();
-        while let Some(number) = Some(next.replace(next.get() + 1)).filter(|number| *number < count) {
+        loop {
+            let number = next.replace(next.get() + 1);
+            if number >= count {
+                break;
+            }
             let start = Instant::now();
             work(client, number).await;
             times.push(start.elapsed());
@@ -51,7 +57,8 @@ pub async fn share_out<C>(clients: &[C], count: usize, work: impl AsyncFn(&C, us
     join_all(clients.iter().map(worker)).await.concat()
 }
 
-/// A status takes time for each host, so it asks a larger fleet less often: every 100 ms for 1,213 hosts.
+/// Polls the cloud's status until `is_wanted` accepts it. A status costs time for each host, so a larger fleet is
+/// polled less often: every 100 ms for 1,213 hosts.
 pub async fn await_status(client: &Client, is_wanted: impl Fn(&CloudStatus) -> bool) -> CloudStatus {
     loop {
         match call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await {
@@ -62,13 +69,13 @@ pub async fn await_status(client: &Client, is_wanted: impl Fn(&CloudStatus) -> b
     }
 }
 
-/// It checks first that so many have come to run.
+/// Waits until `count` VMs run, deletes all VMs, and waits until they are gone.
 pub async fn delete_all(clients: &[Client], count: usize) {
     await_status(&clients[0], |status| status.running_vms as usize == count).await;
     let vms = list!(clients[0], VmServiceClient.list_vms, ListVmsRequest, vms).await.unwrap();
     let delete = async |client: &Client, number: usize| {
         call!(client, VmServiceClient.delete_vm, DeleteVmRequest { vm: vms[number].id.clone() }).await.unwrap();
     };
-    share_out(clients, vms.len(), delete).await;
+    run_on_clients(clients, vms.len(), delete).await;
     await_status(&clients[0], |status| status.vms == 0).await;
 }

@@ -1,4 +1,5 @@
-//! One tenant's stop to the next one's SSH on the rig, and the scrub through a BAR beside a plain fill of that BAR.
+//! Measures on the rig the time from one tenant's stop to the next tenant's SSH. Also measures the scrub through a BAR,
+//! beside a plain fill of that BAR.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -8,7 +9,7 @@ use gpucloud_integration::stand_in::models::A6000;
 use gpucloud_integration::{Rig, Server};
 use jiff::Timestamp;
 
-use crate::{percentile, timed, verdict};
+use crate::{percentile, report_target, timed};
 
 /// With this first argument the benchmark is the peer that runs inside the rig.
 pub const FILL_COMMAND: &str = "fill-bar";
@@ -19,7 +20,7 @@ const BAR_MIB: u32 = 256;
 /// The rig's clock runs this many times slower than real time.
 const SLOWDOWN: f64 = 4.0;
 
-/// The steps of a handover. Each ends with the last message of the daemon's that has the text.
+/// The steps of a handover. Each step ends with the daemon's last message that contains the text.
 const STEPS: [(&str, &str); 8] = [
     ("the VMM exits", " exited"),
     ("the reset is checked", " scrubbing"),
@@ -70,7 +71,7 @@ fn hand_over() -> bool {
     let ratio = total / on_free_cards.as_secs_f64();
     println!("  {total:6.1} s  in all, {ratio:.2} times the {on_free_cards:.1?} from a create on free cards to SSH");
     let resets = server.most_resets();
-    verdict(&format!("{resets} resets of each card"), &format!("at most {MAX_RESETS}"), resets <= MAX_RESETS)
+    report_target(&format!("{resets} resets of each card"), &format!("at most {MAX_RESETS}"), resets <= MAX_RESETS)
 }
 
 fn scrub_through_bar() -> bool {
@@ -91,7 +92,11 @@ fn scrub_through_bar() -> bool {
         println!("  round {}: scrub {:?}, memset {:?}", round + 1, scrubs[round], fills[round]);
     }
     let ratio = percentile(&fills, 50).div_duration_f64(percentile(&scrubs, 50));
-    verdict(&format!("medians: {ratio:.2} of memset's rate"), &format!("at least {BAR_TARGET}"), ratio >= BAR_TARGET)
+    report_target(
+        &format!("medians: {ratio:.2} of memset's rate"),
+        &format!("at least {BAR_TARGET}"),
+        ratio >= BAR_TARGET,
+    )
 }
 
 /// Fills a BAR with zeros, and prints the milliseconds that it took.

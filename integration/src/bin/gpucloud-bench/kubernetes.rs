@@ -1,4 +1,5 @@
-//! The peer: kube-scheduler with its API server and one etcd. Nodes are objects with no kubelet behind them.
+//! The peer for placement: kube-scheduler with its API server and one etcd. Nodes are objects with no kubelet behind
+//! them.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
@@ -11,13 +12,13 @@ use tokio::time::{sleep, timeout};
 use tonic::body::Body;
 
 use crate::etcd::{connect, write_certificate};
-use crate::trace::{Amounts, Machine, Wish};
+use crate::trace::{Amounts, TraceHost, TraceRequest};
 
 const ENDPOINT: &str = "127.0.0.1:6443";
 const TOKEN: &str = "benchmark";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const GPU: &str = "nvidia.com/gpu";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Kubernetes {
     pub programs: Vec<Background>,
@@ -28,15 +29,16 @@ fn resources([gpus, vcpus, memory_mib]: Amounts) -> Value {
     json!({ GPU: gpus.to_string(), "cpu": vcpus.to_string(), "memory": format!("{memory_mib}Mi") })
 }
 
-/// A POST if there is an object.
+/// Sends a POST if there is an object, and otherwise a GET.
 async fn send(channel: &Channel, path: &str, object: Option<Value>) -> Result<Body, String> {
     let request = http::Request::builder().method(if object.is_some() { "POST" } else { "GET" }).uri(path);
     let request = request.header("authorization", format!("Bearer {TOKEN}")).header("content-type", "application/json");
     let body = object.map(|object| Body::new(object.to_string())).unwrap_or_default();
     let response = channel.send(request.body(body).unwrap()).await.map_err(|status| status.to_string())?;
-    match response.status().is_success() {
-        true => Ok(response.into_body()),
-        false => Err(format!("{path}: {:?}", response.into_body().collect().await.map(|all| all.to_bytes()))),
+    if response.status().is_success() {
+        Ok(response.into_body())
+    } else {
+        Err(format!("{path}: {:?}", response.into_body().collect().await.map(|all| all.to_bytes())))
     }
 }
 
@@ -44,30 +46,32 @@ async fn create(channel: &Channel, path: &str, object: Value) {
     send(channel, path, Some(object)).await.unwrap().collect().await.unwrap();
 }
 
-pub async fn add_node(channel: &Channel, machine: &Machine) {
-    let mut all = resources(machine.size);
+pub async fn add_node(channel: &Channel, host: &TraceHost) {
+    let mut all = resources(host.size);
     all["pods"] = "110".into();
-    let node = json!({ "metadata": { "name": machine.name }, "status": { "capacity": all, "allocatable": all } });
+    let node = json!({ "metadata": { "name": host.name }, "status": { "capacity": all, "allocatable": all } });
     create(channel, "/api/v1/nodes", node).await;
 }
 
-pub async fn add_pod(channel: &Channel, wish: &Wish) {
-    assert!(wish.models.is_empty(), "the pods have no node affinity");
-    let container = json!({ "name": "main", "image": "none", "resources": { "limits": resources(wish.size) } });
-    create(channel, PODS, json!({ "metadata": { "name": wish.name }, "spec": { "containers": [container] } })).await;
+pub async fn add_pod(channel: &Channel, request: &TraceRequest) {
+    assert!(request.models.is_empty(), "the pods have no node affinity");
+    let container = json!({ "name": "main", "image": "none", "resources": { "limits": resources(request.size) } });
+    create(channel, PODS, json!({ "metadata": { "name": request.name }, "spec": { "containers": [container] } })).await;
 }
 
-/// Watches until so many pods are bound or marked unschedulable. Returns the GPUs of those that are bound.
-pub async fn await_verdicts(channel: &Channel, count: usize) -> u64 {
+/// Watches until `count` pods are bound or marked unschedulable. Returns the number of GPUs that the bound pods have.
+pub async fn await_scheduling(channel: &Channel, count: usize) -> u64 {
     let watch =
         async |since: &str| send(channel, &format!("{PODS}?watch=true&resourceVersion={since}"), None).await.unwrap();
     let mut version = "0".to_owned();
     let mut events = watch(&version).await;
-    let (mut unread, mut verdicts) = (Vec::new(), std::collections::HashMap::new());
+    let mut unread = Vec::new();
+    let mut verdicts = std::collections::HashMap::new();
     while verdicts.len() < count {
-        let Some(frame) = timeout(PATIENCE, events.frame()).await.expect("the scheduler goes on") else {
+        let Some(frame) = timeout(TIMEOUT, events.frame()).await.expect("the scheduler goes on") else {
             // The API server ends a watch that falls behind. Listing every pod again would slow it.
-            (events, unread) = (watch(&version).await, Vec::new());
+            events = watch(&version).await;
+            unread = Vec::new();
             continue;
         };
         unread.extend(frame.unwrap().into_data().unwrap_or_default());
@@ -86,7 +90,8 @@ pub async fn await_verdicts(channel: &Channel, count: usize) -> u64 {
 }
 
 impl Kubernetes {
-    /// `scoring` is a strategy of the plugin NodeResourcesFit. Without one it has its defaults.
+    /// Starts the three programs. `scoring` is a strategy of the plugin NodeResourcesFit, which otherwise has its
+    /// defaults.
     pub async fn start(sandbox: &Sandbox, scoring: Option<&str>) -> Self {
         let mut all = Self { programs: Vec::new(), ca_pin: write_certificate(sandbox) };
         sandbox.write("tokens.csv", format!("{TOKEN},admin,admin,system:masters\n"));
@@ -99,11 +104,11 @@ impl Kubernetes {
         });
         sandbox.write("kubeconfig", kubeconfig.to_string());
         let weighed = [GPU, "cpu", "memory"].map(|name| json!({ "name": name, "weight": 1 }));
-        let fit = scoring.map(|it| json!({ "name": "NodeResourcesFit", "args": { "scoringStrategy": { "type": it, "resources": weighed } } }));
+        let fit = scoring.map(|strategy| json!({ "name": "NodeResourcesFit", "args": { "scoringStrategy": { "type": strategy, "resources": weighed } } }));
         let config = json!({
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
-            // Its default of 50 requests a second would measure the limit.
+            // With the scheduler's default of 50 requests a second, the benchmark would only measure that limit.
             "clientConnection": { "kubeconfig": "kubeconfig", "qps": 5000, "burst": 10_000 },
             "leaderElection": { "leaderElect": false },
             "profiles": [{ "pluginConfig": Vec::from_iter(fit) }],
@@ -118,7 +123,7 @@ impl Kubernetes {
         all.spawn(sandbox, "kube-apiserver", flags);
         let start = Instant::now();
         while async { send(&connect(&all.ca_pin, ENDPOINT).await.ok()?, "/readyz", None).await.ok() }.await.is_none() {
-            assert!(start.elapsed() < PATIENCE, "kube-apiserver is not ready: {}", sandbox.read("kube-apiserver.log"));
+            assert!(start.elapsed() < TIMEOUT, "kube-apiserver is not ready: {}", sandbox.read("kube-apiserver.log"));
             sleep(Duration::from_millis(200)).await;
         }
         all.spawn(sandbox, "kube-scheduler", "--config scheduler.json --secure-port 0");

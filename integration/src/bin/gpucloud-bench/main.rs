@@ -1,4 +1,4 @@
-//! Benchmarks. Each measures its peer in the same run, and prints the ratio.
+//! The benchmarks of docs/benchmarks.md. Each benchmark measures its peer in the same run, and prints the ratio.
 
 mod boot;
 mod console;
@@ -22,10 +22,10 @@ mod writes;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-/// Returns whether its targets were met.
+/// A benchmark returns whether its targets were met.
 type Benchmark = fn() -> bool;
 
-/// Runs those that the arguments name, or all. Fails if a target is missed.
+/// Runs the benchmarks that the arguments name, or all of them. Fails if a target is missed.
 fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
@@ -55,11 +55,17 @@ fn main() -> ExitCode {
     }
     let names = benchmarks.map(|(name, _)| name);
     assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the benchmarks are {names:?}");
-    let chosen = benchmarks.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name));
-    if chosen.fold(true, |met, (_, run)| run() & met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let mut met = true;
+    for (name, run) in benchmarks {
+        if wanted.is_empty() || wanted.iter().any(|argument| argument == name) {
+            met &= run();
+        }
+    }
+    if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn verdict(figure: &str, target: &str, is_met: bool) -> bool {
+/// Prints a figure beside its target, and returns `is_met`.
+fn report_target(figure: &str, target: &str, is_met: bool) -> bool {
     println!("  {figure} (target {target}: {})", if is_met { "met" } else { "MISSED" });
     is_met
 }
@@ -76,6 +82,7 @@ fn percentile(samples: &[Duration], percent: usize) -> Duration {
     sorted[sorted.len() * percent / 100]
 }
 
+/// Returns the most resident memory that a process has had.
 fn peak_mib(pid: u32) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let kib =

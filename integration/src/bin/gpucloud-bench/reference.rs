@@ -1,8 +1,8 @@
-//! The scheduler's peers: simple policies, under the rules of `gpucloudd plan`. They share no code with it.
+//! The scheduler's peers: simple policies, under the rules of `gpucloudd plan`. They share no code with the scheduler.
 
-use crate::trace::{Amounts, Machine, Wish};
+use crate::trace::{Amounts, TraceHost, TraceRequest};
 
-/// Of the hosts with room, it takes the first that has the least score, given what the host has free.
+/// A policy scores a host by what the host has free. Of the hosts with room, the first with the least score is taken.
 pub type Policy = fn(Amounts) -> i64;
 
 pub const BEST_FIT: Policy = |[gpus, ..]| gpus.into();
@@ -17,40 +17,44 @@ pub struct Outcome {
     pub finished_spot_gpu_hours: f64,
 }
 
-/// The VMs are in the order of their starts.
-fn room(machine: &Machine, vms: &[&Wish], wish: &Wish) -> Option<Amounts> {
-    let free = [0, 1, 2].map(|part| machine.size[part] - vms.iter().map(|vm| vm.size[part]).sum::<u32>());
-    let fits = free.iter().zip(wish.size).all(|(free, wanted)| *free >= wanted);
-    (fits && (wish.models.is_empty() || wish.models.contains(&machine.model))).then_some(free)
+/// Returns what a host has free beside `vms`, if the request fits there. The VMs are in the order of their starts.
+fn find_room(host: &TraceHost, vms: &[&TraceRequest], request: &TraceRequest) -> Option<Amounts> {
+    let free = [0, 1, 2].map(|part| host.size[part] - vms.iter().map(|vm| vm.size[part]).sum::<u32>());
+    let fits = free.iter().zip(request.size).all(|(free, wanted)| *free >= wanted);
+    let has_model = request.models.is_empty() || request.models.contains(&host.model);
+    if fits && has_model { Some(free) } else { None }
 }
 
-/// It evicts on the first host that can make room, the oldest first.
-pub fn replay(machines: &[Machine], wishes: &[Wish], policy: Policy) -> Outcome {
-    let (mut outcome, mut running) = (Outcome::default(), vec![Vec::<&Wish>::new(); machines.len()]);
-    let hours = |vm: &Wish, seconds: u64| f64::from(vm.size[0]) * seconds as f64 / 3600.0;
-    for wish in wishes {
+/// Places each request by `policy`. If no host has room for an on-demand request, the first host that can make room
+/// evicts its spot VMs, the oldest first.
+pub fn replay(hosts: &[TraceHost], requests: &[TraceRequest], policy: Policy) -> Outcome {
+    let mut outcome = Outcome::default();
+    let mut running = vec![Vec::<&TraceRequest>::new(); hosts.len()];
+    let hours = |vm: &TraceRequest, seconds: u64| f64::from(vm.size[0]) * seconds as f64 / 3600.0;
+    for request in requests {
         for vms in &mut running {
-            vms.retain(|vm| vm.run_s.is_none_or(|run_s| vm.arrive_s + run_s > wish.arrive_s));
+            vms.retain(|vm| vm.run_s.is_none_or(|run_s| vm.arrive_s + run_s > request.arrive_s));
         }
-        let roomy = (0..machines.len()).filter_map(|at| Some((policy(room(&machines[at], &running[at], wish)?), at)));
+        let roomy = (0..hosts.len()).filter_map(|at| Some((policy(find_room(&hosts[at], &running[at], request)?), at)));
         let can_make_room = |at: &usize| {
-            let firm: Vec<_> = running[*at].iter().copied().filter(|vm| !vm.spot).collect();
-            !wish.spot && room(&machines[*at], &firm, wish).is_some()
+            let on_demand: Vec<_> = running[*at].iter().copied().filter(|vm| !vm.spot).collect();
+            !request.spot && find_room(&hosts[*at], &on_demand, request).is_some()
         };
-        let Some(at) = roomy.min().map(|(_, at)| at).or_else(|| (0..machines.len()).find(can_make_room)) else {
+        let Some(at) = roomy.min().map(|(_, at)| at).or_else(|| (0..hosts.len()).find(can_make_room)) else {
             continue;
         };
         let vms = &mut running[at];
-        while room(&machines[at], vms, wish).is_none() {
+        while find_room(&hosts[at], vms, request).is_none() {
             let victim = vms.remove(vms.iter().position(|vm| vm.spot).expect("evictions make room"));
             outcome.evictions += 1;
-            outcome.lost_gpu_hours += hours(victim, wish.arrive_s - victim.arrive_s);
+            outcome.lost_gpu_hours += hours(victim, request.arrive_s - victim.arrive_s);
             outcome.finished_spot_gpu_hours -= hours(victim, victim.run_s.unwrap_or(0));
         }
-        vms.push(wish);
-        match wish.spot {
-            true => outcome.finished_spot_gpu_hours += hours(wish, wish.run_s.unwrap_or(0)),
-            false => outcome.on_demand_gpus += u64::from(wish.size[0]),
+        vms.push(request);
+        if request.spot {
+            outcome.finished_spot_gpu_hours += hours(request, request.run_s.unwrap_or(0));
+        } else {
+            outcome.on_demand_gpus += u64::from(request.size[0]);
         }
     }
     outcome

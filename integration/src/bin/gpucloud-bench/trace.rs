@@ -1,4 +1,4 @@
-//! The files of a trace, which `make bench TRACES=DIR` names.
+//! Reads the hosts and the requests of a trace, from the directory that `make bench TRACES=DIR` names.
 
 use std::path::PathBuf;
 
@@ -8,18 +8,18 @@ use gpucloud_hostd::{Row, Sheet};
 pub const FILL_LISTS: [&str; 3] = ["fill-default", "fill-multigpu50", "fill-gpuspec33"];
 const VARIABLE: &str = "GPUCLOUD_BENCH_TRACES";
 
-/// GPUs, vCPUs and MiB.
+/// The numbers of GPUs, vCPUs and MiB, in that order.
 pub type Amounts = [u32; 3];
 
-pub struct Machine {
+pub struct TraceHost {
     pub name: String,
     pub model: String,
     pub size: Amounts,
 }
 
-pub struct Wish {
+pub struct TraceRequest {
     pub name: String,
-    /// None for any.
+    /// An empty list accepts any model.
     pub models: Vec<String>,
     pub size: Amounts,
     pub spot: bool,
@@ -27,7 +27,7 @@ pub struct Wish {
     pub run_s: Option<u64>,
 }
 
-/// Says so if there is none.
+/// Returns whether a trace was given, and otherwise prints that `benchmark` is not run.
 pub fn is_given(benchmark: &str) -> bool {
     let is_given = std::env::var_os(VARIABLE).is_some_and(|directory| !directory.is_empty());
     if !is_given {
@@ -51,14 +51,14 @@ fn read<T>(name: &str, convert: impl Fn(Row, Amounts) -> Result<T, Invalid>) -> 
     all.unwrap_or_else(|cause| panic!("{name}.csv: {cause}"))
 }
 
-pub fn machines(name: &str) -> Vec<Machine> {
-    read(name, |row, size| Ok(Machine { name: row.text("name").into(), model: row.text("gpu_model").into(), size }))
+pub fn hosts(name: &str) -> Vec<TraceHost> {
+    read(name, |row, size| Ok(TraceHost { name: row.text("name").into(), model: row.text("gpu_model").into(), size }))
 }
 
-pub fn wishes(name: &str) -> Vec<Wish> {
+pub fn requests(name: &str) -> Vec<TraceRequest> {
     read(name, |row, size| {
         let seconds = |column| row.optional(column, |row, column| row.number(column, 0..=u64::MAX));
-        Ok(Wish {
+        Ok(TraceRequest {
             name: row.text("name").into(),
             models: row.text("models").split_terminator('|').map(String::from).collect(),
             size,
@@ -69,6 +69,6 @@ pub fn wishes(name: &str) -> Vec<Wish> {
     })
 }
 
-pub fn percent_of(machines: &[Machine], gpus: u64) -> f64 {
-    100.0 * gpus as f64 / machines.iter().map(|machine| f64::from(machine.size[0])).sum::<f64>()
+pub fn percent_of(hosts: &[TraceHost], gpus: u64) -> f64 {
+    100.0 * gpus as f64 / hosts.iter().map(|host| f64::from(host.size[0])).sum::<f64>()
 }

@@ -1,61 +1,68 @@
-//! Acknowledged creates beside etcd's puts: the rate with many clients, and the latency with one.
+//! Measures acknowledged creates beside etcd's puts: the rate with many clients, and the latency with one client.
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use gpucloud_client::{Channel, Client};
-use gpucloud_integration::Cluster;
+use gpucloud_integration::Machines;
 
 use crate::etcd::{self, Etcd};
-use crate::fleet::{self, CLIENTS, share_out};
-use crate::{percentile, verdict};
+use crate::fleet::{self, CLIENTS, run_on_clients};
+use crate::{percentile, report_target};
 
 const ROUNDS: usize = 7;
-/// A create's command in the log has this many, without its fields for the audit trail.
+/// A create's command in the log has this many bytes, without its fields for the audit trail.
 pub const VALUE_BYTES: usize = 222;
-/// Clients, and the calls that they share in a round.
+/// Each load is a number of clients, and the number of calls that they share in a round.
 const LOADS: [(usize, usize); 2] = [(CLIENTS, 5000), (1, 1000)];
-/// For etcd to finish what it writes after it has answered.
+/// This pause lets etcd finish what it writes after it has answered.
 const REST: Duration = Duration::from_millis(500);
 
 pub async fn run() -> bool {
-    let cluster = Cluster::on_loopback().with_controllers("").with_simulated_hosts(&fleet::rows(1));
-    let etcd = Etcd::start(&cluster);
+    let cloud = Machines::on_loopback().with_controllers("").with_simulated_hosts(&fleet::rows(1));
+    let etcd = Etcd::start(&cloud);
     let (leader, version) = etcd.leader().await;
-    let ours = fleet::clients(&cluster, &cluster.leader()).await;
+    let ours = fleet::clients(&cloud, &cloud.leader()).await;
     let theirs: Vec<_> = join_all((0..CLIENTS).map(|_| etcd.connect(leader))).await.into_iter().flatten().collect();
     assert_eq!(theirs.len(), CLIENTS);
 
     println!("Acknowledged creates, and puts of {VALUE_BYTES} bytes to etcd {version}; three members each, TLS, fsync");
     let mut met = true;
     for (clients, count) in LOADS {
-        let (mut rounds, mut calls) = ([vec![], vec![]], [vec![], vec![]]);
-        // In turns, so that a change in the machine's load falls on both. The first round warms them up.
+        let mut rounds = [vec![], vec![]];
+        let mut calls = [vec![], vec![]];
+        // The two sides take turns, so that a change in the machine's load affects both. The first round warms them up.
         for round in 0..=ROUNDS {
             let start = Instant::now();
             let creates =
-                share_out(&ours[..clients], count, async |it: &Client, _| drop(fleet::create(it).await)).await;
+                run_on_clients(&ours[..clients], count, async |client: &Client, _| drop(fleet::create(client).await))
+                    .await;
             let created_in = start.elapsed();
             fleet::delete_all(&ours, count).await;
             let start = Instant::now();
-            let put = async |it: &Channel, _| etcd::put(it.clone(), VALUE_BYTES).await.unwrap();
-            let puts = share_out(&theirs[..clients], count, put).await;
+            let put = async |channel: &Channel, _| etcd::put(channel.clone(), VALUE_BYTES).await.unwrap();
+            let puts = run_on_clients(&theirs[..clients], count, put).await;
             for (side, (took, each)) in [(created_in, creates), (start.elapsed(), puts)].into_iter().enumerate() {
-                rounds[side].extend((round > 0).then_some(took));
-                calls[side].extend(each.into_iter().filter(|_| round > 0));
+                if round > 0 {
+                    rounds[side].push(took);
+                    calls[side].extend(each);
+                }
             }
             tokio::time::sleep(REST).await;
         }
         let rates = rounds.each_ref().map(|took| count as f64 / percentile(took, 50).as_secs_f64());
         let medians = calls.each_ref().map(|each| percentile(each, 50));
         for (side, name) in ["gpucloud", "etcd"].into_iter().enumerate() {
-            let (rate, median, slow) = (rates[side], medians[side], percentile(&calls[side], 99));
+            let rate = rates[side];
+            let median = medians[side];
+            let slow = percentile(&calls[side], 99);
             println!("  {clients:>2} clients, {name:<8} {rate:>6.0} a second, median {median:>8.2?}, p99 {slow:>8.2?}");
         }
-        let (rate, latency) = (rates[0] / rates[1], medians[0].div_duration_f64(medians[1]));
+        let rate = rates[0] / rates[1];
+        let latency = medians[0].div_duration_f64(medians[1]);
         met &= match clients {
-            1 => verdict(&format!("median latency: {latency:.2} of etcd's"), "at most 1", latency <= 1.0),
-            _ => verdict(&format!("rate: {rate:.2} times etcd's"), "at least 2", rate >= 2.0),
+            1 => report_target(&format!("median latency: {latency:.2} of etcd's"), "at most 1", latency <= 1.0),
+            _ => report_target(&format!("rate: {rate:.2} times etcd's"), "at least 2", rate >= 2.0),
         };
     }
     met

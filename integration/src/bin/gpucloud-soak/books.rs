@@ -1,4 +1,4 @@
-//! The ledger, against what the tenants paid and what they are told.
+//! Checks the ledger against what the tenants paid and what the cloud tells them.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +6,15 @@ use futures_util::future::join_all;
 use gpucloud_api::v1::SetBudgetRequest;
 use gpucloud_api::v1::billing_service_client::BillingServiceClient;
 use gpucloud_client::call;
-use gpucloud_integration::Cluster;
+use gpucloud_integration::Machines;
 use serde_json::Value;
 
+use crate::report_check;
 use crate::tenants::Tenant;
-use crate::verdict;
 
-/// A controller's receipts and its store's cache grow with any requests until they are full, as these make them.
-pub fn fill_caches(cloud: &Cluster) {
+/// Sends enough requests to fill a controller's receipts and its store's cache. Both grow with any requests until they
+/// are full, which would otherwise look like a leak.
+pub fn fill_caches(cloud: &Machines) {
     const CLIENTS: usize = 64;
     const REQUESTS: usize = 100_000;
     let fill = async || {
@@ -29,11 +30,14 @@ fn micros(value: &Value) -> i64 {
     value.as_str().unwrap().parse().unwrap()
 }
 
-pub fn balance(cloud: &Cluster, tenants: &[Tenant]) -> bool {
-    let (entries, mut accounts, mut is_each_even) = (cloud.json("ledger"), BTreeMap::<String, i64>::new(), true);
+/// Returns whether each entry adds up to zero, and the payments equal the credit, the earnings and the fees.
+pub fn check_ledger(cloud: &Machines, tenants: &[Tenant]) -> bool {
+    let entries = cloud.json("ledger");
+    let mut accounts = BTreeMap::<String, i64>::new();
+    let mut is_each_even = true;
     let entries = entries.as_array().unwrap();
     for postings in entries.iter().map(|entry| entry["postings"].as_array().unwrap()) {
-        is_each_even &= postings.iter().map(|it| micros(&it["amount_micros"])).sum::<i64>() == 0;
+        is_each_even &= postings.iter().map(|posting| micros(&posting["amount_micros"])).sum::<i64>() == 0;
         for posting in postings {
             *accounts.entry(posting["account"].as_str().unwrap().to_owned()).or_default() +=
                 micros(&posting["amount_micros"]);
@@ -46,10 +50,11 @@ pub fn balance(cloud: &Cluster, tenants: &[Tenant]) -> bool {
     };
     let paid: i64 = tenants.iter().map(|tenant| tenant.paid_micros).sum();
     let left: i64 = tenants.iter().map(|tenant| credit(tenant.name, "balance_micros")).sum();
-    let (earned, fee) = (credit("provider", "earnings_micros"), accounts.get("platform").copied().unwrap_or(0));
+    let earned = credit("provider", "earnings_micros");
+    let fee = accounts.get("platform").copied().unwrap_or(0);
     let finding = format!(
         "{} ledger entries: of {paid} millionths paid, {left} are left, {earned} earned and {fee} fees",
         entries.len()
     );
-    verdict(&finding, is_each_even && tenants.iter().all(agrees) && earned > 0 && paid == left + earned + fee)
+    report_check(&finding, is_each_even && tenants.iter().all(agrees) && earned > 0 && paid == left + earned + fee)
 }

@@ -1,6 +1,7 @@
-//! Mixed tenants use a cloud while its processes are killed and its links cut. Then all is deleted, and nothing may be left.
+//! The soak test. Tenants use a cloud while its processes are killed and its links are cut. Then everything is deleted,
+//! and nothing may be left.
 //!
-//! Its argument is the number of minutes.
+//! The program's argument is the number of minutes.
 
 mod books;
 mod faults;
@@ -12,21 +13,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use footprint::Footprint;
-use gpucloud_integration::{Cluster, built_image, eventually};
+use gpucloud_integration::{Machines, built_image, eventually};
 use tenants::Tenant;
 
 const FLEETS: [&str; 2] = ["own", "rented"];
 const REAL_HOSTS: [&str; 2] = ["h1", "h2"];
 const DAEMONS: [&str; 7] = ["c1", "c2", "c3", "own", "rented", "h1", "h2"];
-/// They are frozen and cut off but never killed, which would hide a leak.
+/// These daemons are frozen and cut off but never killed, since a restart would hide a leak.
 const SPARED: [&str; 3] = ["c1", "own", "h1"];
 const HOSTS_IN_A_FLEET: usize = 4;
-/// From the middle third of the run to the last.
+/// A spared daemon's memory may grow by this factor from the middle third of the run to the last third.
 const MAX_GROWTH: f64 = 1.1;
 
-fn set_up() -> Cluster {
+fn set_up() -> Machines {
     built_image("base");
-    let mut cloud = Cluster::on_a_lan().with_controllers("--spot-notice 3s --allow-test-offers --platform-fee 10%");
+    let mut cloud = Machines::on_a_lan().with_controllers("--spot-notice 3s --allow-test-offers --platform-fee 10%");
     cloud.ctl("tenant create provider").ok();
     cloud.ctl("--tenant provider pool create night --public").ok();
     for (fleet, pool) in FLEETS.into_iter().zip(["", "--tenant provider --pool night"]) {
@@ -45,16 +46,18 @@ fn set_up() -> Cluster {
     cloud
 }
 
-/// With nothing left to do, and the same leader each time.
-fn settle(cloud: &Cluster, tenants: &[Tenant]) {
+/// Brings the cloud to rest, with everything deleted and with the same leader each time.
+fn settle(cloud: &Machines, tenants: &[Tenant]) {
     cloud.await_voters();
-    faults::lead_from(cloud, SPARED[0]);
+    faults::make_leader(cloud, SPARED[0]);
     let hosts = FLEETS.len() * HOSTS_IN_A_FLEET + REAL_HOSTS.len();
     eventually("all hosts are ready", || cloud.json("status")["ready_hosts"] == hosts);
-    tenants.iter().for_each(Tenant::delete_all);
+    for tenant in tenants {
+        tenant.delete_all();
+    }
 }
 
-fn verdict(finding: &str, holds: bool) -> bool {
+fn report_check(finding: &str, holds: bool) -> bool {
     println!("{} {finding}", if holds { "ok    " } else { "FAILED" });
     holds
 }
@@ -66,8 +69,8 @@ fn median(samples: &[f64]) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let minutes: u64 = std::env::args().nth(1).and_then(|it| it.parse().ok()).expect("give the number of minutes");
-    // So that a process whose parent has died is still found.
+    let minutes: u64 = std::env::args().nth(1).and_then(|text| text.parse().ok()).expect("give the number of minutes");
+    // As a subreaper, the test still finds a process whose parent has died.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
     let mut cloud = set_up();
     let mut tenants = Vec::from_iter(["ann", "bob", "cy", "di", "real"].map(|name| Tenant::new(&cloud, name)));
@@ -78,8 +81,9 @@ fn main() -> ExitCode {
     let before = Footprint::at_rest(&cloud);
 
     let end = Instant::now() + Duration::from_secs(minutes * 60);
-    let (pids, mut memory) = (SPARED.map(|name| cloud.pid(name)), Vec::new());
-    let struck = thread::scope(|scope| {
+    let pids = SPARED.map(|name| cloud.pid(name));
+    let mut memory = Vec::new();
+    let fault_counts = thread::scope(|scope| {
         for tenant in &mut tenants {
             scope.spawn(|| tenant.work_until(end));
         }
@@ -89,26 +93,32 @@ fn main() -> ExitCode {
                 thread::sleep(Duration::from_secs(2));
             }
         });
-        faults::strike_until(&mut cloud, end)
+        faults::inject_faults_until(&mut cloud, end)
     });
-    println!("Faults: {struck:?}");
-    tenants.iter().for_each(|tenant| println!("{}: {:?}", tenant.name, tenant.tally));
+    println!("Faults: {fault_counts:?}");
+    for tenant in &tenants {
+        println!("{}: {:?}", tenant.name, tenant.tally);
+    }
 
     cloud.await_voters();
-    let mut holds = tenants.iter().fold(true, |holds, tenant| tenant.has_what_it_was_told() & holds);
+    let mut holds = true;
+    for tenant in &tenants {
+        holds &= tenant.check_acknowledged_vms();
+    }
     settle(&cloud, &tenants);
-    let (free, all) = (cloud.free_gpus(), cloud.list("gpu").len());
-    holds &= verdict(&format!("{free} of {all} GPUs are free"), free == all);
-    holds &= before.is_no_smaller_than(&Footprint::at_rest(&cloud));
+    let free = cloud.free_gpus();
+    let all = cloud.list("gpu").len();
+    holds &= report_check(&format!("{free} of {all} GPUs are free"), free == all);
+    holds &= before.check_for_leaks(&Footprint::at_rest(&cloud));
     for (position, name) in SPARED.into_iter().enumerate() {
         let samples = Vec::from_iter(memory.iter().map(|all| all[position]));
         let thirds = Vec::from_iter(samples.chunks_exact(samples.len() / 3).map(median));
         let growth = thirds[2] / thirds[1];
-        holds &= verdict(
+        holds &= report_check(
             &format!("{name} took {thirds:.1?} MiB in each third, at last {growth:.3} times"),
             growth <= MAX_GROWTH,
         );
     }
-    holds &= books::balance(&cloud, &tenants);
+    holds &= books::check_ledger(&cloud, &tenants);
     if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

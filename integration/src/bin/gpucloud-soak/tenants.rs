@@ -1,4 +1,5 @@
-//! Users of gcloudctl. One has real VMs, and the others simulated ones, free and rented.
+//! The soak test's tenants, who use gcloudctl. One tenant has real VMs, and the others have simulated VMs, free and
+//! rented.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -6,10 +7,10 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpucloud_integration::{Cluster, Run, eventually, program, run};
+use gpucloud_integration::{Machines, Run, eventually, program, run};
 use serde_json::Value;
 
-use crate::{REAL_HOSTS, verdict};
+use crate::{REAL_HOSTS, report_check};
 
 const MAX_VMS: usize = 12;
 const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";
@@ -17,7 +18,7 @@ const UNREACHABLE: i32 = 7;
 
 pub struct Tenant {
     pub name: &'static str,
-    /// Its own, and the operator's.
+    /// The tenant's own token, and the operator's token.
     tokens: [String; 2],
     home: PathBuf,
     /// VMs whose creation was acknowledged, and whose deletion was never asked for.
@@ -29,12 +30,20 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub fn new(cloud: &Cluster, name: &'static str) -> Self {
+    pub fn new(cloud: &Machines, name: &'static str) -> Self {
         cloud.ctl(&format!("tenant create {name}")).ok();
         cloud.ctl(&format!("quota set --tenant {name} --gpus 16")).ok();
-        let (tokens, home) = ([cloud.add_user(name, name, "admin"), cloud.context().token], cloud.path(name));
-        let (kept, deleted, tally) = Default::default();
-        let mut tenant = Self { name, tokens, home, kept, deleted, paid_micros: 0, tally };
+        let tokens = [cloud.add_user(name, name, "admin"), cloud.context().token];
+        let home = cloud.path(name);
+        let mut tenant = Self {
+            name,
+            tokens,
+            home,
+            kept: BTreeSet::new(),
+            deleted: BTreeSet::new(),
+            paid_micros: 0,
+            tally: BTreeMap::new(),
+        };
         tenant.pay(0);
         tenant
     }
@@ -55,13 +64,26 @@ impl Tenant {
         self.call(&self.tokens[0], arguments)
     }
 
+    /// Lists the names of the tenant's objects of one kind, without the VMs of jobs. Returns `None` if the call fails.
     fn names(&self, noun: &str) -> Option<Vec<String>> {
-        let listed = Some(self.ctl(&format!("{noun} list -o json"))).filter(Run::succeeded)?.json();
-        let is_own = |it: &&Value| it["job"].as_str().is_none_or(str::is_empty);
-        Some(listed.as_array()?.iter().filter(is_own).map(|it| it["name"].as_str().unwrap().to_owned()).collect())
+        let outcome = self.ctl(&format!("{noun} list -o json"));
+        if !outcome.succeeded() {
+            return None;
+        }
+        let listed = outcome.json();
+        let is_own = |object: &&Value| object["job"].as_str().is_none_or(str::is_empty);
+        Some(
+            listed
+                .as_array()?
+                .iter()
+                .filter(is_own)
+                .map(|object| object["name"].as_str().unwrap().to_owned())
+                .collect(),
+        )
     }
 
-    /// Any refusal is fair, but that of a misspelt command.
+    /// Runs a command, counts its outcome, and returns whether it succeeded. Any refusal is fair, except that of a
+    /// misspelt command.
     fn attempt(&mut self, arguments: &str) -> bool {
         let outcome = self.ctl(arguments);
         assert!(!outcome.stderr.contains("--help'"), "{outcome:?}");
@@ -96,7 +118,7 @@ impl Tenant {
         let any = |choices: &[&str]| fastrand::choice(choices).unwrap().to_string();
         let kind =
             any(&["", "--queue", "--spot", "--spot --on-preempt requeue", "--pool night", "--pool night --spot"]);
-        let wish = format!("--gpu a6000x{} {kind}", any(&["1", "1", "2", "4", "8"]));
+        let flags = format!("--gpu a6000x{} {kind}", any(&["1", "1", "2", "4", "8"]));
         match (fastrand::u8(..20), fastrand::choice(&vms)) {
             (0, _) => self.pay(number),
             (1, _) => {
@@ -107,24 +129,28 @@ impl Tenant {
                 self.attempt("job run --detach --gpu a6000 --count 2 --spot true");
             }
             (2..8, _) | (_, None) if vms.len() < MAX_VMS => {
-                let has_made = self.attempt(&format!("vm create v{number} {wish} --no-wait"));
-                self.kept.extend(has_made.then(|| format!("v{number}")));
+                if self.attempt(&format!("vm create v{number} {flags} --no-wait")) {
+                    self.kept.insert(format!("v{number}"));
+                }
             }
-            (8..16, Some(vm)) => drop(
-                self.attempt(&format!("vm {} {vm} --no-wait", any(&["stop", "start", "start", "reboot", "preempt"]))),
-            ),
+            (8..16, Some(vm)) => {
+                self.attempt(&format!("vm {} {vm} --no-wait", any(&["stop", "start", "start", "reboot", "preempt"])));
+            }
             (_, vm) => {
                 let vm = vm.unwrap();
                 self.kept.remove(vm);
-                let has_deleted = self.attempt(&format!("vm delete {vm} -y --no-wait"));
-                self.deleted.extend(has_deleted.then(|| vm.clone()));
+                if self.attempt(&format!("vm delete {vm} -y --no-wait")) {
+                    self.deleted.insert(vm.clone());
+                }
             }
         }
     }
 
-    /// It keeps the last one too, so that two hosts often share a network.
+    /// Boots a real VM, and checks that its volume survives a forced stop. The previous VM is deleted only afterwards,
+    /// so that two hosts often share a network.
     fn use_a_real_vm(&mut self, number: u64) {
-        let (vm, patience) = (format!("v{number}"), "--timeout 90s");
+        let vm = format!("v{number}");
+        let patience = "--timeout 90s";
         let spot = if number.is_multiple_of(3) { "--spot" } else { "" };
         let create = format!("vm create {vm} --gpu t4x2 {SMALL} {spot} --volume {vm}:/data --publish 22 {patience}");
         let has_written = self.attempt(&format!("volume create {vm} --size 64M"))
@@ -147,7 +173,7 @@ impl Tenant {
         }
     }
 
-    /// So that what a host keeps for good, such as an image, is there before the start.
+    /// Boots a VM on each real host, so that what a host keeps for good, such as an image, is there before the start.
     pub fn use_each_real_host(&self) {
         for host in REAL_HOSTS {
             self.ctl(&format!("volume create {host} --size 64M --host {host}")).ok();
@@ -160,7 +186,9 @@ impl Tenant {
             eventually(&format!("{} has no {noun}", self.name), || {
                 let names = self.names(noun);
                 for name in names.iter().flatten() {
-                    drop((noun == "job").then(|| self.ctl(&format!("job cancel {name}"))));
+                    if noun == "job" {
+                        drop(self.ctl(&format!("job cancel {name}")));
+                    }
                     drop(self.ctl(&format!("{noun} delete {name} -y")));
                 }
                 names.is_some_and(|names| names.is_empty())
@@ -168,12 +196,14 @@ impl Tenant {
         }
     }
 
-    pub fn has_what_it_was_told(&self) -> bool {
+    /// Returns whether each acknowledged create and delete still holds.
+    pub fn check_acknowledged_vms(&self) -> bool {
         let listed = self.ctl("vm list -o json").json();
         let staying = listed.as_array().unwrap().iter().filter(|vm| vm["state"] != "DELETING");
         let names: BTreeSet<_> = staying.map(|vm| vm["name"].as_str().unwrap().to_owned()).collect();
-        let (lost, back) = (&self.kept - &names, &self.deleted & &names);
+        let lost = &self.kept - &names;
+        let back = &self.deleted & &names;
         let finding = format!("{} has lost the VMs {lost:?}, and deleted ones that are back are {back:?}", self.name);
-        verdict(&finding, lost.is_empty() && back.is_empty())
+        report_check(&finding, lost.is_empty() && back.is_empty())
     }
 }

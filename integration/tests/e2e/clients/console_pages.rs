@@ -1,16 +1,16 @@
-//! Every page of the console, and its forms, on simulated hosts.
+//! Tests every page of the console and its forms in a browser, on simulated hosts.
 
-use gpucloud_integration::{Browser, Cluster, eventually, run};
+use gpucloud_integration::{Browser, Machines, eventually, run};
 use serde_json::json;
 
 use super::console::{HOME, MARKUP, assert_markup_is_text, sign_in};
-use super::{make_ssh_key, member, text};
+use super::{add_member, make_ssh_key, text};
 
 const PAGES: &str = "/ /launch /vms /jobs /clusters /storage /usage /access /activity /webhooks /provider /fleet /health /power /quotas /audit";
 const HEADER: &str = "name,gpu_model,gpus,vcpus,memory_mib\n";
 
-/// Wide and light, and narrow and dark.
-fn look_at(browser: &Browser, paths: &str, query: &str, label: &str) {
+/// Checks each page in a narrow, dark window and in a wide, light window.
+fn check_pages(browser: &Browser, paths: &str, query: &str, label: &str) {
     for (width, scheme, background) in [(375, "dark", "rgb(17, 20, 24)"), (1280, "light", "rgb(245, 246, 248)")] {
         browser.emulate(width, scheme);
         for path in paths.split(' ') {
@@ -28,14 +28,15 @@ fn look_at(browser: &Browser, paths: &str, query: &str, label: &str) {
     assert_eq!(json!(browser.errors()), json!([]));
 }
 
-/// Returns the tokens of a member of `acme`, and of an admin of the provider `lab`.
-fn populate(cloud: &mut Cluster) -> [String; 2] {
+/// Fills the cloud with hosts, tenants and workloads. Returns the tokens of a member of `acme`, and of an admin of the
+/// provider `lab`.
+fn populate(cloud: &mut Machines) -> [String; 2] {
     let row = |number: usize| {
         format!("gpu-{number:02},{},96,786432\n", ["h100-sxm5-80gb,8", "a6000,8", "l40s,4"][number / 8])
     };
     cloud.write("hosts.csv", HEADER.to_owned() + &String::from_iter((0..24).map(row)));
     cloud.start("fleet", &format!("host --simulate hosts.csv --join {}", cloud.join_token("host")));
-    let ann = member(cloud);
+    let ann = add_member(cloud);
     for tenant in ["lab", "speech", "vision"] {
         cloud.ctl(&format!("tenant create {tenant}")).ok();
     }
@@ -77,25 +78,27 @@ fn populate(cloud: &mut Cluster) -> [String; 2] {
 
 #[test]
 fn every_page_fits_a_phone_in_light_and_dark_and_every_form_works() {
-    let mut cloud = Cluster::on_loopback();
+    let mut cloud = Machines::on_loopback();
     cloud.start("c1", "controller --allow-test-offers");
-    let (browser, operator) = (Browser::start(&cloud), cloud.context().token);
-    look_at(&browser, "/sign-in", "", "empty");
+    let browser = Browser::start(&cloud);
+    let operator = cloud.context().token;
+    check_pages(&browser, "/sign-in", "", "empty");
     sign_in(&browser, &cloud, &operator);
-    look_at(&browser, PAGES, "", "empty");
+    check_pages(&browser, PAGES, "", "empty");
 
     let [ann, lee] = populate(&mut cloud);
     let gpu = cloud.json("host get gpu-15")["gpus"][7]["address"].take();
     cloud.ctl(&format!("gpu quarantine gpu-15/{} --reason overheats", text(&gpu))).ok();
-    look_at(&browser, &format!("{PAGES} /vms/train /jobs/eval /hosts/gpu-15"), "?tenant=acme", "full");
-    look_at(&browser, "/fleet?colour=tenant", "", "full");
-    an_operator_sees_who_has_each_gpu(&cloud, &browser);
+    check_pages(&browser, &format!("{PAGES} /vms/train /jobs/eval /hosts/gpu-15"), "?tenant=acme", "full");
+    check_pages(&browser, "/fleet?colour=tenant", "", "full");
+    check_operator_pages(&cloud, &browser);
     sign_in(&browser, &cloud, &lee);
-    look_at(&browser, "/provider", "", "provider");
-    a_provider_offers_and_manages_its_team(&cloud, &browser, &lee);
+    check_pages(&browser, "/provider", "", "provider");
+    check_provider_pages(&cloud, &browser, &lee);
     sign_in(&browser, &cloud, &ann);
-    a_member_rents_and_stores(&cloud, &browser, &ann);
+    check_member_pages(&cloud, &browser, &ann);
 
+    // A page says when it is out of date, and catches up when the controller returns.
     cloud.kill("c1");
     browser.await_text("This page is out of date");
     cloud.start("c1", "controller");
@@ -106,7 +109,7 @@ fn every_page_fits_a_phone_in_light_and_dark_and_every_form_works() {
     assert!(!cloud.ctl_as(&ann, "token list").ok().contains("console"));
 }
 
-fn an_operator_sees_who_has_each_gpu(cloud: &Cluster, browser: &Browser) {
+fn check_operator_pages(cloud: &Machines, browser: &Browser) {
     let tiles = |selector: &str| browser.eval(&format!("document.querySelectorAll('.fleet {selector}').length"));
     assert_eq!(
         json!([tiles("i"), tiles(".free"), tiles("[title*=\"acme/train\"]")]),
@@ -116,6 +119,7 @@ fn an_operator_sees_who_has_each_gpu(cloud: &Cluster, browser: &Browser) {
     browser.press("\t\n\tquarantined");
     browser.await_text("8 GPUs on 1 host");
 
+    // The operator releases a card, and markup in a reason or a URL shows as text.
     browser.open(&format!("{HOME}/health"));
     browser.click("Release");
     eventually("it is released", || !browser.text().contains("overheats"));
@@ -132,10 +136,10 @@ fn an_operator_sees_who_has_each_gpu(cloud: &Cluster, browser: &Browser) {
     browser.click("Uncordon");
     browser.await_text("\nready\n");
     browser.click("Quotas");
-    a_form_sends_what_it_shows(cloud, browser);
+    check_quota_form(cloud, browser);
 }
 
-fn a_form_sends_what_it_shows(cloud: &Cluster, browser: &Browser) {
+fn check_quota_form(cloud: &Machines, browser: &Browser) {
     let chosen = || browser.eval("document.querySelector('main select').value");
     browser.eval("document.querySelector('main select').value = 'acme'");
     cloud.ctl("tenant create aardvark").ok();
@@ -145,6 +149,7 @@ fn a_form_sends_what_it_shows(cloud: &Cluster, browser: &Browser) {
     browser.await_text("of 99");
     assert!(browser.text().contains("of 20T"), "a limit that was left empty has been lifted");
 
+    // A form whose chosen tenant has been deleted is refused.
     eventually("the form is empty again", || chosen() == "aardvark");
     cloud.ctl("tenant delete aardvark -y").ok();
     eventually("the choice has gone", || chosen() == "");
@@ -152,7 +157,7 @@ fn a_form_sends_what_it_shows(cloud: &Cluster, browser: &Browser) {
     browser.await_text("no longer there");
 }
 
-fn a_provider_offers_and_manages_its_team(cloud: &Cluster, browser: &Browser, lee: &str) {
+fn check_provider_pages(cloud: &Machines, browser: &Browser, lee: &str) {
     assert!(browser.text().contains("2 × rtx4090") && !browser.text().contains("acme"), "{}", browser.text());
     browser.click_and_confirm("Withdraw");
     browser.await_text("Nothing is on offer");
@@ -162,6 +167,7 @@ fn a_provider_offers_and_manages_its_team(cloud: &Cluster, browser: &Browser, le
     browser.fill("Offer", "price", "0,55\n");
     browser.await_text("0.55 USD");
 
+    // The admin adds and removes a member, and a reload does not make a second token.
     browser.click("Access");
     browser.fill("Add a member", "name", "max\n");
     browser.await_text("Change the role");
@@ -185,7 +191,7 @@ fn a_provider_offers_and_manages_its_team(cloud: &Cluster, browser: &Browser, le
     browser.await_text("Nothing arrived at https://hooks.example");
 }
 
-fn a_member_rents_and_stores(cloud: &Cluster, browser: &Browser, ann: &str) {
+fn check_member_pages(cloud: &Machines, browser: &Browser, ann: &str) {
     browser.click("Launch");
     browser.eval("document.querySelector('[id^=rtx4090-garage]').click()");
     browser.fill("Launch", "name", "second");

@@ -1,45 +1,47 @@
-//! Many VMs at once, and applies that are cut short.
+//! Tests Terraform with many VMs at once, and with applies that are cut short.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 
-use gpucloud_integration::{Background, Cluster, Terraform, eventually};
+use gpucloud_integration::{Background, Machines, Terraform, eventually};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::{TOOLS, member, text};
+use super::{TOOLS, add_member, text};
 
-/// They have no names, so nothing but the provider keeps them from being made twice.
-fn nameless(count: usize) -> String {
+/// Returns a configuration of `count` VMs. The VMs have no names, so only the provider keeps them from being made
+/// twice.
+fn nameless_vms_config(count: usize) -> String {
     format!("resource \"gpucloud_vm\" \"many\" {{\n count = {count}\n gpu = \"t4\"\n}}\n")
 }
 
-fn cloud_for(tool: &str) -> (Cluster, Terraform) {
+fn start_cloud(tool: &str) -> (Machines, Terraform) {
     let hosts: String = (0..26).map(|number| format!("h{number},t4,8,64,262144\n")).collect();
-    let cloud = Cluster::on_loopback().with_controllers("").with_simulated_hosts(&hosts);
-    let terraform = Terraform::init(&cloud, tool, &member(&cloud));
+    let cloud = Machines::on_loopback().with_controllers("").with_simulated_hosts(&hosts);
+    let terraform = Terraform::init(&cloud, tool, &add_member(&cloud));
     (cloud, terraform)
 }
 
-fn in_the_cloud(cloud: &Cluster) -> BTreeSet<String> {
+fn list_vm_ids(cloud: &Machines) -> BTreeSet<String> {
     cloud.json("vm list --tenant acme").as_array().unwrap().iter().map(|vm| text(&vm["id"]).to_owned()).collect()
 }
 
 #[track_caller]
-fn assert_state_has_all(cloud: &Cluster, terraform: &Terraform, count: usize) {
-    let known: BTreeSet<_> = terraform.resources().iter().map(|it| text(&it["values"]["id"]).to_owned()).collect();
-    assert_eq!((known.len(), known), (count, in_the_cloud(cloud)));
+fn assert_state_has_all(cloud: &Machines, terraform: &Terraform, count: usize) {
+    let known: BTreeSet<_> =
+        terraform.resources().iter().map(|resource| text(&resource["values"]["id"]).to_owned()).collect();
+    assert_eq!((known.len(), known), (count, list_vm_ids(cloud)));
     assert_eq!(terraform.plan(), "");
 }
 
-/// In a process group of its own, as in a terminal. Returns once the cloud has `vms`.
-fn begin_apply(cloud: &Cluster, terraform: &Terraform, flags: &str, vms: usize) -> Background {
-    let (mut command, log) =
-        (terraform.command(&format!("apply -auto-approve {flags}")), File::create(cloud.path("apply.log")).unwrap());
+/// Starts an apply in a process group of its own, as a terminal does. Returns once the cloud has `vms` VMs.
+fn begin_apply(cloud: &Machines, terraform: &Terraform, flags: &str, vms: usize) -> Background {
+    let mut command = terraform.command(&format!("apply -auto-approve {flags}"));
+    let log = File::create(cloud.path("apply.log")).unwrap();
     let mut apply = Background(command.stdout(log.try_clone().unwrap()).stderr(log).process_group(0).spawn().unwrap());
     eventually("the apply is under way", || {
         assert!(!apply.has_exited(), "the apply has ended");
-        in_the_cloud(cloud).len() >= vms
+        list_vm_ids(cloud).len() >= vms
     });
     apply
 }
@@ -47,13 +49,14 @@ fn begin_apply(cloud: &Cluster, terraform: &Terraform, flags: &str, vms: usize) 
 #[test]
 fn a_hundred_vms_apply_in_parallel_and_a_failover_duplicates_none() {
     for tool in TOOLS {
-        let (mut cloud, terraform) = cloud_for(tool);
-        terraform.write("main.tf", &nameless(100));
+        let (mut cloud, terraform) = start_cloud(tool);
+        terraform.write("main.tf", &nameless_vms_config(100));
         terraform.run("apply -auto-approve -parallelism=100").ok();
         assert_state_has_all(&cloud, &terraform, 100);
-        assert!(terraform.resources().iter().all(|it| it["values"]["state"] == "RUNNING"));
+        assert!(terraform.resources().iter().all(|resource| resource["values"]["state"] == "RUNNING"));
 
-        terraform.write("main.tf", &nameless(200));
+        // The leader is killed in the middle of the second hundred.
+        terraform.write("main.tf", &nameless_vms_config(200));
         let leader = cloud.leader();
         let mut apply = begin_apply(&cloud, &terraform, "", 105);
         cloud.kill(&leader);
@@ -61,17 +64,17 @@ fn a_hundred_vms_apply_in_parallel_and_a_failover_duplicates_none() {
         assert_state_has_all(&cloud, &terraform, 200);
 
         terraform.run("destroy -auto-approve -parallelism=100").ok();
-        assert!(in_the_cloud(&cloud).is_empty());
+        assert!(list_vm_ids(&cloud).is_empty());
     }
 }
 
 #[test]
 fn an_apply_that_is_interrupted_or_killed_loses_and_duplicates_nothing() {
     for tool in TOOLS {
-        let (cloud, terraform) = cloud_for(tool);
+        let (cloud, terraform) = start_cloud(tool);
         for (signal, count) in [(Signal::INT, 4), (Signal::KILL, 8)] {
-            terraform.write("main.tf", &nameless(count));
-            // No VM comes up meanwhile.
+            terraform.write("main.tf", &nameless_vms_config(count));
+            // While the hosts are frozen, no VM comes up.
             cloud.signal("fleet", Signal::STOP);
             let mut apply = begin_apply(&cloud, &terraform, "", count);
             kill_process_group(Pid::from_child(&apply.0), signal).unwrap();

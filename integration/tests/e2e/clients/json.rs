@@ -1,14 +1,14 @@
-//! The JSON API.
+//! Tests the JSON API with curl, the docs' examples and schemathesis.
 
 use gpucloud_client::token::Token;
-use gpucloud_integration::{Cloud, Cluster, Sandbox, program, run};
+use gpucloud_integration::{Cloud, Machines, Sandbox, program, run};
 use serde_json::{Value, json};
 
-use super::{HOSTS, member, text};
+use super::{HOSTS, add_member, text};
 
 const URL: &str = "https://127.0.0.1:7443";
 
-/// The status, and the objects of the reply. `method` is as "VmService/GetVm".
+/// Calls a method such as "VmService/GetVm". Returns the HTTP status, and the objects of the reply.
 fn post(sandbox: &Sandbox, token: &str, method: &str, body: &str, flags: &[&str]) -> (u16, Vec<Value>) {
     sandbox.write("body", body);
     let mut curl = sandbox.command("curl");
@@ -20,10 +20,11 @@ fn post(sandbox: &Sandbox, token: &str, method: &str, body: &str, flags: &[&str]
 
 #[test]
 fn it_has_the_authorization_the_errors_and_the_paging_of_grpc() {
-    let cloud = Cluster::on_loopback().with_controllers("").with_simulated_hosts(HOSTS);
-    // So that each call is forwarded.
+    let cloud = Machines::on_loopback().with_controllers("").with_simulated_hosts(HOSTS);
+    // After the step-down, each call has to be forwarded to the leader.
     cloud.ctl("controller step-down").ok();
-    let (ann, viewer) = (member(&cloud), cloud.add_user("vic", "acme", "viewer"));
+    let ann = add_member(&cloud);
+    let viewer = cloud.add_user("vic", "acme", "viewer");
     cloud.write("ca.pem", cloud.ctl_as(&viewer, "ca").ok());
     let once = ["-H", "gpucloud-request-id: one"];
     for (name, flags) in [("a", &once[..]), ("a", &once), ("b", &["--http1.1"]), ("c", &["--http2"])] {
@@ -43,7 +44,10 @@ fn it_has_the_authorization_the_errors_and_the_paging_of_grpc() {
     let (first, next) = page(&Value::Null);
     assert_eq!((first, page(&next)), (2, (1, json!(""))));
 
-    let (ann, viewer, long) = (ann.as_str(), viewer.as_str(), " ".repeat(2 << 20));
+    // Each kind of error has its HTTP status, its gRPC code and its cause.
+    let ann = ann.as_str();
+    let viewer = viewer.as_str();
+    let long = " ".repeat(2 << 20);
     for (token, method, body, flags, expected, cause) in [
         ("gpc1_x", "VmService/ListVms", "", &[][..], (401, "UNAUTHENTICATED"), "token"),
         (viewer, "VmService/CreateVm", "", &[], (403, "PERMISSION_DENIED"), "viewer"),
@@ -65,10 +69,12 @@ fn it_has_the_authorization_the_errors_and_the_paging_of_grpc() {
         );
     }
 
+    // A watch streams the VM's changes, and ends when the VM is gone.
     let watch = format!(
         "curl -sSN --cacert ca.pem --oauth2-bearer {ann} -d '{{\"vm\": \"a\"}}' {URL}/gpucloud.v1.VmService/WatchVm"
     );
-    let (_curl, mut lines) = gpucloud_integration::Background::reading(cloud.command("sh").args(["-c", &watch]));
+    let (_curl, mut lines) =
+        gpucloud_integration::Background::spawn_with_stdout(cloud.command("sh").args(["-c", &watch]));
     assert_eq!(serde_json::from_str::<Value>(&lines.next().unwrap()).unwrap()["result"]["state"], "RUNNING");
     assert_eq!(post(&cloud, ann, "VmService/DeleteVm", r#"{"vm": "a"}"#, &[]).0, 200);
     assert!(lines.all(|line| line.contains(r#""state":"DELETING""#)));
@@ -90,7 +96,7 @@ fn the_examples_in_the_docs_work() {
         std::os::unix::fs::symlink(program(name), cloud.path("bin").join(name)).unwrap();
     }
     cloud.sh("ruff check example.py; ruff format --diff example.py; mypy --strict example.py");
-    let shown = cloud.sh(&format!("export GCLOUDCTL_TOKEN={}\n{}python3 example.py", member(&cloud), blocks("sh")));
+    let shown = cloud.sh(&format!("export GCLOUDCTL_TOKEN={}\n{}python3 example.py", add_member(&cloud), blocks("sh")));
     assert!(shown.ends_with("by-curl\nby-grpcurl\nby-python"), "{shown}");
     assert_eq!(cloud.json("vm list --tenant acme").as_array().unwrap().len(), 3);
 }
@@ -134,17 +140,23 @@ fn schemathesis_finds_no_server_error() {
         command.args(["-H", &format!("authorization: Bearer {token}"), "-H", "gpucloud-tenant: default"]);
         run(command.args(flags.split(' '))).ok()
     };
-    // These two would never end on a VM that exists.
+    // These two methods would never end on a VM that exists.
     let endless = "^(WatchVm|ReadVmLog)$";
     fuzz(&format!("--include-operation-id-regex {endless}"));
     let report = fuzz(&format!("--exclude-operation-id-regex {endless}"));
     let public = gpucloud_api::json::FORMS.len();
     assert!(report.contains(&format!("Tested: {}", public - 2)), "{report}");
-    // It has got past the gate and the lookups, and has not locked itself out. It has rotated the keys more often than
-    // a client that was away can follow, so its secret needs the present CA's pin.
+    // schemathesis has got past the authorization and the lookups, and has not locked itself out. It has rotated the
+    // keys more often than a client that was away can follow, so its secret needs the present CA's pin.
     let secret = token.parse::<Token>().unwrap().secret;
     let token = Token { secret, ..cloud.context().token.parse().unwrap() }.reveal();
     assert!(
-        cloud.ctl_as(&token, "events -o json").json().as_array().unwrap().iter().any(|it| it["action"] == "vm.stop")
+        cloud
+            .ctl_as(&token, "events -o json")
+            .json()
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|event| event["action"] == "vm.stop")
     );
 }

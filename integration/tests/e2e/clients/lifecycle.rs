@@ -1,4 +1,4 @@
-//! The provider's examples, which have every resource, from `init` to `destroy`.
+//! Takes the Terraform provider's examples, which have every resource, from `init` to `destroy`.
 
 use std::collections::BTreeMap;
 
@@ -9,33 +9,37 @@ use super::{HOSTS, make_ssh_key, text};
 
 #[test]
 fn every_resource_with_tofu() {
-    every_resource("tofu");
+    check_every_resource("tofu");
 }
 
 #[test]
 fn every_resource_with_terraform() {
-    every_resource("terraform");
+    check_every_resource("terraform");
 }
 
-/// By address.
-fn ids(terraform: &Terraform) -> BTreeMap<String, String> {
-    let managed = terraform.resources().into_iter().filter(|it| it["mode"] == "managed");
-    managed.map(|it| (text(&it["address"]).replace("gpucloud_", ""), text(&it["values"]["id"]).to_owned())).collect()
+/// Returns the id of each managed resource, by its address.
+fn list_ids(terraform: &Terraform) -> BTreeMap<String, String> {
+    let managed = terraform.resources().into_iter().filter(|resource| resource["mode"] == "managed");
+    managed
+        .map(|resource| {
+            (text(&resource["address"]).replace("gpucloud_", ""), text(&resource["values"]["id"]).to_owned())
+        })
+        .collect()
 }
 
-fn every_resource(tool: &str) {
+fn check_every_resource(tool: &str) {
     let cloud = Cloud::simulated(HOSTS, "");
     make_ssh_key(&cloud);
     let examples = ["spot-vm", "storage", "cluster", "team", "offer", "lookup"];
     let terraform = Terraform::init(&cloud, tool, &cloud.context().token).with_examples(&examples);
     terraform.run("fmt -check -diff").ok();
-    applies(&cloud, &terraform);
-    another_spelling_changes_nothing(&terraform);
-    updates(&cloud, &terraform);
-    refuses_to_lose_data(&terraform);
-    mends_drift(&cloud, &terraform);
-    imports(&cloud, &terraform);
-    makes_again_what_was_deleted(&cloud, &terraform);
+    check_first_apply(&cloud, &terraform);
+    check_other_spellings(&terraform);
+    check_updates(&cloud, &terraform);
+    check_data_loss_is_refused(&terraform);
+    check_drift_is_repaired(&cloud, &terraform);
+    check_imports(&cloud, &terraform);
+    check_deleted_resources_return(&cloud, &terraform);
 
     terraform.run("destroy -auto-approve").ok();
     for noun in ["vm", "ssh-key", "volume", "share", "cluster", "node-pool", "offer", "join-token"] {
@@ -44,16 +48,21 @@ fn every_resource(tool: &str) {
     assert_eq!(["tenant", "pool", "token"].map(|noun| cloud.list(noun).len()), [1; 3]);
 }
 
-fn applies(cloud: &Cloud, terraform: &Terraform) {
+fn check_first_apply(cloud: &Cloud, terraform: &Terraform) {
     let shown = terraform.apply();
     let schemas = terraform.run("providers schema -json").json();
     let types = schemas["provider_schemas"].as_object().unwrap().values().next().unwrap()["resource_schemas"]
         .as_object()
         .unwrap();
     let made = terraform.resources();
-    assert!(types.len() == 14 && types.keys().all(|name| made.iter().any(|it| it["type"] == *name)), "{made:#?}");
+    assert!(
+        types.len() == 14 && types.keys().all(|name| made.iter().any(|resource| resource["type"] == *name)),
+        "{made:#?}"
+    );
 
-    let (vm, state) = (cloud.json("vm get train"), terraform.state("vm.train"));
+    // The cloud has what the examples say, and Terraform prints no secret.
+    let vm = cloud.json("vm get train");
+    let state = terraform.state("vm.train");
     assert_eq!((&vm["state"], &vm["spot"], vm["gpus"].as_array().unwrap().len()), (&json!("RUNNING"), &json!(true), 4));
     assert_eq!((&state["host_ports"]["22"], &state["ip_address"]), (&vm["ports"][0]["host_port"], &vm["ip_address"]));
     let prepare = cloud.json("vm get prepare");
@@ -62,9 +71,10 @@ fn applies(cloud: &Cloud, terraform: &Terraform) {
     let token = terraform.state("token.ci")["token"].take();
     assert_eq!(cloud.ctl_as(text(&token), "status -o json").json()["tenant"], "vision");
     for secret in [token, terraform.state("join_token.garage")["token"].take()] {
-        assert!(![&shown, &terraform.run("show").ok()].iter().any(|it| it.contains(text(&secret))));
+        assert!(![&shown, &terraform.run("show").ok()].iter().any(|output| output.contains(text(&secret))));
     }
 
+    // The data sources follow the cloud's free GPUs and images.
     terraform.apply();
     let choices = terraform.run("output -json choices").json();
     assert_eq!(choices["free_gpus"], json!({"a6000": 12}));
@@ -81,7 +91,7 @@ fn applies(cloud: &Cloud, terraform: &Terraform) {
     terraform.apply();
 }
 
-fn another_spelling_changes_nothing(terraform: &Terraform) {
+fn check_other_spellings(terraform: &Terraform) {
     terraform.edit(
         "spot-vm.tf",
         &[
@@ -99,8 +109,8 @@ fn another_spelling_changes_nothing(terraform: &Terraform) {
     assert_eq!(terraform.plan(), "");
 }
 
-fn updates(cloud: &Cloud, terraform: &Terraform) {
-    let before = ids(terraform);
+fn check_updates(cloud: &Cloud, terraform: &Terraform) {
+    let before = list_ids(terraform);
     terraform.edit(
         "spot-vm.tf",
         &[
@@ -134,7 +144,7 @@ fn updates(cloud: &Cloud, terraform: &Terraform) {
          update vm.train, update volume.checkpoints, replace volume_attachment.checkpoints"
     );
     assert!(terraform.apply().contains("If train is running, it will be stopped and started to change its gpu"));
-    let after = ids(terraform);
+    let after = list_ids(terraform);
     let renewed = Vec::from_iter(before.keys().filter(|address| before[*address] != after[*address]));
     assert_eq!(renewed, ["join_token.garage", "ssh_key.laptop", "token.ci"]);
     let vm = cloud.json("vm get train");
@@ -155,12 +165,12 @@ fn updates(cloud: &Cloud, terraform: &Terraform) {
     );
 }
 
-fn refuses_to_lose_data(terraform: &Terraform) {
+fn check_data_loss_is_refused(terraform: &Terraform) {
     for (file, old, new) in
         [("cluster.tf", r#""2G""#, r#""3G""#), ("storage.tf", r#"= "checkpoints""#, r#"= "renamed""#)]
     {
         terraform.edit(file, &[(old, new)]);
-        terraform.refuses("apply -auto-approve", "and delete its data");
+        terraform.assert_refused("apply -auto-approve", "and delete its data");
         terraform.edit(file, &[(new, old)]);
     }
     terraform.edit("storage.tf", &[(r#""21G""#, "\"21G\"\n writers = \"tenant\"")]);
@@ -168,7 +178,7 @@ fn refuses_to_lose_data(terraform: &Terraform) {
     terraform.apply();
 }
 
-fn mends_drift(cloud: &Cloud, terraform: &Terraform) {
+fn check_drift_is_repaired(cloud: &Cloud, terraform: &Terraform) {
     for change in [
         "vm update train --net-limit 1gbit",
         "volume detach checkpoints",
@@ -177,7 +187,7 @@ fn mends_drift(cloud: &Cloud, terraform: &Terraform) {
         "quota set --tenant vision --spot-gpus 1",
         "user update ci --tenant vision --role admin",
         "pool update garage --tariff 9",
-        &format!("offer update {} --price 9", ids(terraform)["offer.rtx4090"]),
+        &format!("offer update {} --price 9", list_ids(terraform)["offer.rtx4090"]),
     ] {
         cloud.ctl(change).ok();
     }
@@ -189,13 +199,13 @@ fn mends_drift(cloud: &Cloud, terraform: &Terraform) {
     terraform.apply();
 
     cloud.ctl("volume grow checkpoints --size 12G").ok();
-    terraform.refuses("plan", "it is 12G and can only grow");
+    terraform.assert_refused("plan", "it is 12G and can only grow");
     terraform.edit("storage.tf", &[("11G", "12G")]);
     assert_eq!(terraform.plan(), "");
 }
 
-fn imports(cloud: &Cloud, terraform: &Terraform) {
-    let before = ids(terraform);
+fn check_imports(cloud: &Cloud, terraform: &Terraform) {
+    let before = list_ids(terraform);
     let block = |(address, id): (&String, &String)| {
         let id = match address.split_once('.').unwrap() {
             ("node_pool", _) => "ml/spot".to_owned(),
@@ -208,17 +218,17 @@ fn imports(cloud: &Cloud, terraform: &Terraform) {
         format!("import {{\n to = gpucloud_{address}\n id = {id:?}\n}}\n")
     };
     cloud.sh("rm terraform.tfstate");
-    terraform.refuses("import gpucloud_vm.train nothing", "an import's id is [TENANT/]NAME");
+    terraform.assert_refused("import gpucloud_vm.train nothing", "an import's id is [TENANT/]NAME");
     terraform.run("import gpucloud_vm.train default/train").ok();
     terraform.write("imports.tf", &before.iter().map(block).collect::<String>());
     let shown = terraform.apply();
     assert!(shown.contains("14 imported, 0 added") && shown.contains("0 destroyed"), "{shown}");
-    assert_eq!(ids(terraform), before);
+    assert_eq!(list_ids(terraform), before);
     cloud.sh("rm imports.tf");
 }
 
-fn makes_again_what_was_deleted(cloud: &Cloud, terraform: &Terraform) {
-    let before = ids(terraform);
+fn check_deleted_resources_return(cloud: &Cloud, terraform: &Terraform) {
+    let before = list_ids(terraform);
     for what in ["vm delete train prepare", "ssh-key delete desk", "volume delete checkpoints", "share delete datasets"]
     {
         cloud.ctl(&format!("{what} --yes")).ok();

@@ -1,4 +1,5 @@
-//! Other people's programs against the cloud: Terraform, OpenTofu, Chromium, Prometheus, curl, grpcurl, Python and schemathesis.
+//! Tests that run other people's programs against the cloud: Terraform, OpenTofu, Chromium, Prometheus, curl, grpcurl,
+//! Python and schemathesis.
 
 mod console;
 mod console_pages;
@@ -16,8 +17,8 @@ use serde_json::Value;
 const TOOLS: [&str; 2] = ["tofu", "terraform"];
 const HOSTS: &str = "a,a6000,8,64,524288\nb,a6000,8,64,524288\n";
 
-/// The token of a member of the tenant `acme`.
-fn member(sandbox: &Sandbox) -> String {
+/// Creates the tenant `acme` with one member, and returns that member's token.
+fn add_member(sandbox: &Sandbox) -> String {
     sandbox.ctl("tenant create acme").ok();
     sandbox.add_user("ann", "acme", "member")
 }
@@ -26,7 +27,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
 }
 
-/// Makes a guest's emulated GPUs report that use, at 61 °C and 240 W.
+/// Returns a script that makes a guest's emulated GPUs report `percent` of use, at 61 °C and 240 W.
 pub fn pretend_use(percent: &str) -> String {
     format!(
         r#"{{ echo '#!/bin/sh'; printf 'echo "%s, 61, 240, {percent}"\n' $(lspci -D -d 1234:1111 | cut -c-12); }} |

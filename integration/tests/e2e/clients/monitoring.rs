@@ -1,16 +1,16 @@
-//! The metrics, the rules and the dashboard, in a real Prometheus.
+//! Tests the metrics, the alerting rules and the dashboard in a real Prometheus.
 
 use std::fs::File;
 
-use gpucloud_integration::{Background, Cluster, built_image, eventually, program, run};
+use gpucloud_integration::{Background, Machines, built_image, eventually, program, run};
 use serde_json::Value;
 
-use super::{member, pretend_use, text};
+use super::{add_member, pretend_use, text};
 
 const ALERTS: &str = include_str!("../../../../monitoring/alerts.yml");
 const DASHBOARD: &str = include_str!("../../../../monitoring/dashboard.json");
 
-fn query(cloud: &Cluster, expression: &str) -> Vec<Value> {
+fn query(cloud: &Machines, expression: &str) -> Vec<Value> {
     let mut curl = cloud.command("curl");
     let reply = run(curl.args([
         "-s",
@@ -26,10 +26,10 @@ fn query(cloud: &Cluster, expression: &str) -> Vec<Value> {
 #[test]
 fn prometheus_scrapes_all_that_the_rules_and_the_dashboard_use() {
     built_image("base");
-    let mut cloud = Cluster::on_loopback().with_controllers("--allow-test-offers");
+    let mut cloud = Machines::on_loopback().with_controllers("--allow-test-offers");
     let join = cloud.join_token("host");
     cloud.start("h1", &format!("host --name h1 --accel tcg --emulate-gpus t4x2 --no-egress --join {join}"));
-    let ann = member(&cloud);
+    let ann = add_member(&cloud);
     for command in [
         "credit add 1 --tenant acme",
         "offer create --pool default --gpu t4 --price 1",
@@ -57,27 +57,32 @@ fn prometheus_scrapes_all_that_the_rules_and_the_dashboard_use() {
     ]);
     let _prometheus =
         Background(prometheus.stderr(File::create(cloud.path("prometheus.log")).unwrap()).spawn().unwrap());
-    let is_true = |cloud: &Cluster, expression: &str| eventually(expression, || !query(cloud, expression).is_empty());
-    is_true(&cloud, "sum(up) == 3 and sum(gpucloud_controller_is_leader) == 1 and sum(gpucloud_gpus) == 2");
-    is_true(&cloud, r#"gpucloud_gpu_temperature_celsius{host="h1"} == 61"#);
-    is_true(
+    let await_series =
+        |cloud: &Machines, expression: &str| eventually(expression, || !query(cloud, expression).is_empty());
+    await_series(&cloud, "sum(up) == 3 and sum(gpucloud_controller_is_leader) == 1 and sum(gpucloud_gpus) == 2");
+    await_series(&cloud, r#"gpucloud_gpu_temperature_celsius{host="h1"} == 61"#);
+    await_series(
         &cloud,
         r#"sum(gpucloud_requests_total{method="CreateVms", code="OK"} or gpucloud_requests_total{method="CreateVm"}) == 1"#,
     );
 
-    let words = ALERTS.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    words.filter(|word| word.starts_with("gpucloud_")).for_each(|metric| is_true(&cloud, metric));
+    // Every metric that the rules and the dashboard use has data, and no label has a VM's name.
+    let words = ALERTS.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
+    for metric in words.filter(|word| word.starts_with("gpucloud_")) {
+        await_series(&cloud, metric);
+    }
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
     {
-        is_true(&cloud, text(&target["expr"]));
+        await_series(&cloud, text(&target["expr"]));
     }
     assert!(!Value::from(query(&cloud, r#"{job="gpucloud"}"#)).to_string().contains("secret-name"));
 
+    // A quarantine, low credit and a lost quorum each raise their alert.
     cloud.ctl(&format!("gpu quarantine {}", text(&free["address"]))).ok();
-    is_true(&cloud, r#"ALERTS{alertname="GpucloudGpuQuarantined", alertstate="firing", model="t4"}"#);
-    is_true(&cloud, r#"ALERTS{alertname="GpucloudCreditLow", tenant="acme"}"#);
+    await_series(&cloud, r#"ALERTS{alertname="GpucloudGpuQuarantined", alertstate="firing", model="t4"}"#);
+    await_series(&cloud, r#"ALERTS{alertname="GpucloudCreditLow", tenant="acme"}"#);
     cloud.kill("c2");
     cloud.kill("c3");
-    is_true(&cloud, r#"ALERTS{alertname="GpucloudNoQuorum", instance="127.0.0.1:7443"}"#);
+    await_series(&cloud, r#"ALERTS{alertname="GpucloudNoQuorum", instance="127.0.0.1:7443"}"#);
 }

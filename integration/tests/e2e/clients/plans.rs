@@ -1,11 +1,12 @@
-//! What is refused and when, unknown values, preemption, timeouts and renting, for tenants that have only a token.
+//! Tests Terraform as a tenant that has only a token: what is refused and when, unknown values, preemption, timeouts
+//! and renting.
 
-use gpucloud_integration::{Cloud, Cluster, Terraform, eventually};
+use gpucloud_integration::{Cloud, Machines, Terraform, eventually};
 use serde_json::json;
 
-use super::{HOSTS, TOOLS, member, text};
+use super::{HOSTS, TOOLS, add_member, text};
 
-fn vm(arguments: &str) -> String {
+fn vm_config(arguments: &str) -> String {
     format!("resource \"gpucloud_vm\" \"a\" {{\n name = \"a\"\n {}\n}}\n", arguments.replace(';', "\n"))
 }
 
@@ -13,7 +14,7 @@ fn vm(arguments: &str) -> String {
 fn mistakes_are_found_before_anything_is_made() {
     for tool in TOOLS {
         let cloud = Cloud::simulated(HOSTS, "");
-        let terraform = Terraform::init(&cloud, tool, &member(&cloud));
+        let terraform = Terraform::init(&cloud, tool, &add_member(&cloud));
         for (step, arguments, cause) in [
             ("validate", r#"memory = "64""#, "is not a size"),
             ("validate", r#"gpu = "a6000x4"; gpu_count = 2"#, "both 2 and 4"),
@@ -27,15 +28,15 @@ fn mistakes_are_found_before_anything_is_made() {
             ("apply -auto-approve", r#"gpu = "h100""#, "h100"),
             ("apply -auto-approve", r#"tenant = "default""#, "default"),
         ] {
-            terraform.write("main.tf", &vm(arguments));
-            terraform.refuses(step, cause);
+            terraform.write("main.tf", &vm_config(arguments));
+            terraform.assert_refused(step, cause);
         }
         assert_eq!((terraform.resources().len(), cloud.json("vm list --tenant acme")), (0, json!([])));
 
         terraform.edit("provider.tf", &[("{}", r#"{ token = "gpc1_cut" }"#)]);
-        terraform.refuses("plan", "damaged or cut short");
+        terraform.assert_refused("plan", "damaged or cut short");
         terraform.edit("provider.tf", &[(r#"token = "gpc1_cut""#, r#"endpoint = "127.0.0.1:1""#)]);
-        terraform.refuses("plan", "cannot reach a controller at 127.0.0.1:1");
+        terraform.assert_refused("plan", "cannot reach a controller at 127.0.0.1:1");
     }
 }
 
@@ -43,16 +44,17 @@ fn mistakes_are_found_before_anything_is_made() {
 fn a_preempted_vm_keeps_its_disk_and_a_wait_ends_at_its_timeout() {
     for tool in TOOLS {
         let cloud = Cloud::simulated(HOSTS, "--spot-notice 1s");
-        let terraform = Terraform::init(&cloud, tool, &member(&cloud));
-        // Its GPUs and its size are not known until the apply.
+        let terraform = Terraform::init(&cloud, tool, &add_member(&cloud));
+        // The VM's GPUs and memory are not known until the apply.
         let late = r#"resource "terraform_data" "late" { input = { gpu = "A6000", count = 8, size = "4G" } }"#;
         let unknown = "gpu = terraform_data.late.output.gpu; gpu_count = terraform_data.late.output.count; spot = true;
                        memory = terraform_data.late.output.size";
-        terraform.write("main.tf", &(vm(unknown) + late));
+        terraform.write("main.tf", &(vm_config(unknown) + late));
         terraform.apply();
         let made = cloud.json("vm get a --tenant acme");
         assert_eq!(json!([made["gpu_request"]["count"], made["memory_mib"]]), json!([8, 4096]));
 
+        // A preemption is no drift, and `running = true` starts the same VM again.
         cloud.ctl("vm preempt a --tenant acme").ok();
         eventually("it has stopped", || cloud.state("a --tenant acme") == "STOPPED");
         assert_eq!(terraform.plan(), "");
@@ -61,27 +63,29 @@ fn a_preempted_vm_keeps_its_disk_and_a_wait_ends_at_its_timeout() {
         terraform.apply();
         assert_eq!((&terraform.state("vm.a")["id"], cloud.state("a --tenant acme")), (&made["id"], json!("RUNNING")));
 
-        // A change that is refused once it has stopped leaves it running.
+        // If a change is refused after the provider has stopped the VM, the VM runs again.
         cloud.ctl("quota set --tenant acme --disk 1G").ok();
         terraform.edit("main.tf", &[("running = true", "disk = \"900G\"")]);
-        terraform.refuses("apply -auto-approve", "quota");
+        terraform.assert_refused("apply -auto-approve", "quota");
         assert_eq!((cloud.state("a --tenant acme"), terraform.plan()), (json!("RUNNING"), "update vm.a".to_owned()));
         cloud.ctl("quota set --tenant acme --disk none").ok();
 
+        // A create that waits in the queue ends at its timeout.
         cloud.ctl("vm create b --gpu a6000x8").ok();
         cloud.ctl("vm create c --gpu a6000x8").ok();
-        terraform.write("main.tf", &vm(r#"gpu = "a6000"; queue = true; image = "base"; timeouts { create = "1s" }"#));
+        terraform
+            .write("main.tf", &vm_config(r#"gpu = "a6000"; queue = true; image = "base"; timeouts { create = "1s" }"#));
         terraform.run("destroy -auto-approve").ok();
-        terraform.refuses("apply -auto-approve", "timed out after 1s; a is QUEUED");
+        terraform.assert_refused("apply -auto-approve", "timed out after 1s; a is QUEUED");
         assert_eq!(terraform.plan(), "replace vm.a");
     }
 }
 
 #[test]
 fn a_providers_offer_is_found_and_rented() {
-    let mut cloud = Cluster::on_loopback();
+    let mut cloud = Machines::on_loopback();
     cloud.start("c1", "controller --allow-test-offers");
-    let renter = member(&cloud);
+    let renter = add_member(&cloud);
     cloud.ctl("credit add 100 --tenant acme").ok();
     cloud.ctl("tenant create lab").ok();
     let provider = Terraform::init(&cloud, "tofu", &cloud.add_user("lee", "lab", "admin")).with_examples(&["offer"]);
@@ -94,12 +98,13 @@ fn a_providers_offer_is_found_and_rented() {
     provider.edit("offer.tf", &[(r#""0.15""#, "\"0.15\"\n only = [\"rig\"]")]);
     provider.apply();
 
+    // A renter finds the offer through a data source, and rents at its price.
     cloud.sh("rm -r offer.tf terraform.tfstate* .terraform*");
     let terraform = Terraform::init(&cloud, "terraform", &renter).with_examples(&["lookup"]);
     let best = "data.gpucloud_offers.cheap.offers[0]";
     terraform.write(
         "main.tf",
-        &vm(&format!("pool = {best}.pool; gpu = {best}.model; gpu_count = 2; max_price = {best}.price")),
+        &vm_config(&format!("pool = {best}.pool; gpu = {best}.model; gpu_count = 2; max_price = {best}.price")),
     );
     terraform.apply();
     let state = terraform.state("vm.a");

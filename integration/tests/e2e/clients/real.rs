@@ -1,15 +1,17 @@
-use gpucloud_integration::{Cluster, Terraform, built_image, run};
+//! Tests the Terraform provider with a real VM.
 
-use super::{make_ssh_key, member, text};
+use gpucloud_integration::{Machines, Terraform, built_image, run};
+
+use super::{add_member, make_ssh_key, text};
 
 #[test]
 fn a_tenant_logs_in_to_a_real_vm_with_the_outputs_alone() {
-    let mut cloud = Cluster::on_a_lan();
+    let mut cloud = Machines::on_a_lan();
     built_image("base");
     let listen = cloud.endpoint("h1");
     cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus a6000x4 --spot-notice 1s"));
     make_ssh_key(&cloud);
-    let terraform = Terraform::init(&cloud, "tofu", &member(&cloud)).with_examples(&["spot-vm"]);
+    let terraform = Terraform::init(&cloud, "tofu", &add_member(&cloud)).with_examples(&["spot-vm"]);
     terraform.edit("spot-vm.tf", &[("spot  = true", "spot = true\n vcpus = 1\n memory = \"512M\"\n disk = \"4G\"")]);
     terraform.write(
         "volume.tf",
@@ -36,6 +38,7 @@ fn a_tenant_logs_in_to_a_real_vm_with_the_outputs_alone() {
         "4"
     );
 
+    // The root disk and the volume survive a preemption and a change of GPUs.
     cloud.ctl("vm preempt train --tenant acme").ok();
     terraform.edit("spot-vm.tf", &[("a6000x4", "a6000x2")]);
     assert_eq!(terraform.plan(), "update vm.train");

@@ -1,46 +1,49 @@
-//! Webhooks, from a real host's network to a server that checks their signatures.
+//! Tests webhooks, from a real host's network to a server that checks their signatures.
 
 use std::fs;
 
-use gpucloud_integration::{Background, Cluster, Outside, eventually, program, run};
+use gpucloud_integration::{Background, Machines, Outside, eventually, program, run};
 use serde_json::Value;
 
 use super::text;
 use crate::console::make_certificate;
 
-/// As "TYPE ACTION OBJECT", in order. One that has come twice counts once, as at any receiver.
-fn received(cloud: &Cluster, name: &str) -> String {
+/// Returns a webhook's messages in order, each as "TYPE ACTION OBJECT". A message that has come twice counts once, as
+/// at any receiver.
+fn received(cloud: &Machines, name: &str) -> String {
     let lines = fs::read_to_string(cloud.path(&format!("{name}.received"))).unwrap_or_default();
     let mut messages: Vec<Value> = lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     messages.dedup_by_key(|message| message["id"].clone());
-    let brief = |it: &Value| [&it["type"], &it["data"]["action"], &it["data"]["object"]].map(text).join(" ");
+    let brief = |message: &Value| {
+        [&message["type"], &message["data"]["action"], &message["data"]["object"]].map(text).join(" ")
+    };
     Vec::from_iter(messages.iter().map(brief)).join(", ")
 }
 
 #[track_caller]
-fn await_last(cloud: &Cluster, name: &str, last: &str) {
+fn await_last(cloud: &Machines, name: &str, last: &str) {
     eventually(&format!("{name} has {last}"), || received(cloud, name).ends_with(last));
 }
 
 #[test]
 fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_may_go() {
-    let mut cloud = Cluster::on_a_lan();
+    let mut cloud = Machines::on_a_lan();
     for machine in ["c1", "c2", "c3", "h1", "fleet"] {
         cloud.address(machine);
     }
-    let lan_machine = Outside::beyond_the_lan(&cloud);
+    let lan_machine = Outside::start_as_router(&cloud);
     make_certificate(&cloud, "hooks.example");
     cloud.sh("mount --bind test-ca.pem /etc/ssl/certs/ca-certificates.crt");
     cloud.write("receiver.py", include_str!("receiver.py"));
     run(cloud.command(program("ruff")).args(["check", "receiver.py"])).ok();
-    let (_receiver, mut lines) = Background::reading(cloud.command(program("python3")).arg("receiver.py"));
+    let (_receiver, mut lines) = Background::spawn_with_stdout(cloud.command(program("python3")).arg("receiver.py"));
     assert_eq!(lines.next().as_deref(), Some("ready"));
     let mut cloud = cloud
         .with_controllers("--allow-test-offers --spot-notice 1s --job-retention 10s")
         .with_simulated_hosts("sim,l4,4,16,65536\n");
     cloud.ctl("tenant create acme").ok();
     let ann = cloud.add_user("ann", "acme", "admin");
-    let add = |cloud: &Cluster, token: &str, name: &str, origin: &str, flags: &str| {
+    let add = |cloud: &Machines, token: &str, name: &str, origin: &str, flags: &str| {
         let secret = cloud.ctl_as(token, &format!("webhook create {name} --url {origin}/{name} {flags}")).ok();
         cloud.write(&format!("{name}.secret"), secret);
     };
@@ -49,6 +52,7 @@ fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_
     cloud.start("h1", &format!("host --name h1 --accel tcg --join {}", cloud.join_token("host")));
     cloud.ctl_as(&ann, "webhook test own").ok();
 
+    // A webhook reaches only what its tenant's VMs may reach, and only with a valid certificate.
     for (origin, cause) in [
         (format!("http://{lan_machine}:8080"), "this tenant may not reach"),
         ("http://10.9.0.1:7443".to_owned(), "this tenant may not reach"),
@@ -80,6 +84,7 @@ fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_
     cloud.ctl_as(&ann, "vm create one --gpu l4 --spot --count 2").ok();
     await_last(&cloud, "own", "low-credit tenant.run-low acme");
 
+    // Messages wait while the receiver is down, and arrive in order after a failover.
     cloud.write("down", "");
     cloud.ctl_as(&ann, "vm preempt one-1").ok();
     eventually("the failure shows", || cloud.ctl_as(&ann, "webhook list").ok().contains("it answered 503"));

@@ -1,69 +1,78 @@
-//! Rotating the cloud's CA and its secrets key, and what a removed controller's disk is worth afterwards.
+//! Tests of rotating the cloud's CA and its secrets key, and of what a removed controller's disk is worth afterwards.
 
-use gpucloud_integration::{Cloud, Cluster, Sandbox, eventually, run};
+use gpucloud_integration::{Cloud, Machines, Sandbox, eventually, run};
 
 use super::{await_ready_hosts, count_events, names, three_controllers_and_two_hosts};
 
 #[test]
 fn a_removed_controllers_disk_opens_nothing_and_cannot_pose_as_the_cloud() {
-    let mut cluster = three_controllers_and_two_hosts();
-    let member = cluster.add_user("ann", "default", "member");
-    cluster.ctl_as(&member, "vm create kept --gpu t4").ok();
-    let on_its_disk = run(&mut cluster.gpucloudd("c3", "admin-token")).ok();
-    cluster.ctl_as(&on_its_disk, "status").ok();
-    cluster.kill("c3");
-    cluster.sh("cp -a c3 stolen");
+    let mut cloud = three_controllers_and_two_hosts();
+    let member = cloud.add_user("ann", "default", "member");
+    cloud.ctl_as(&member, "vm create kept --gpu t4").ok();
+    let on_its_disk = run(&mut cloud.gpucloudd("c3", "admin-token")).ok();
+    cloud.ctl_as(&on_its_disk, "status").ok();
+    cloud.kill("c3");
+    cloud.sh("cp -a c3 stolen");
 
-    cluster.ctl("controller remove c3 -y").ok();
-    cluster.ctl_as(&on_its_disk, "status").fails(4, "does not know the token");
+    // The removal revokes the token that came from that disk, and gives the other controllers new keys.
+    cloud.ctl("controller remove c3 -y").ok();
+    cloud.ctl_as(&on_its_disk, "status").fails(4, "does not know the token");
     for name in ["c1", "c2"] {
         let differs = |file: &str| {
-            run(cluster.command("cmp").args([name, "stolen"].map(|dir| format!("{dir}/{file}")))).code == Some(1)
+            run(cloud.command("cmp").args([name, "stolen"].map(|dir| format!("{dir}/{file}")))).code == Some(1)
         };
         eventually("it has new keys", || differs("ca.pem") && differs("controller/secrets.key"));
     }
 
     // Earlier tokens and hosts go on working, also after each machine has started again.
-    cluster.ctl_as(&member, "vm create more --gpu t4").ok();
+    cloud.ctl_as(&member, "vm create more --gpu t4").ok();
     for (name, role) in [("c1", "controller"), ("c2", "controller"), ("fleet", "host")] {
-        cluster.spawn(name, role);
+        cloud.spawn(name, role);
     }
-    await_ready_hosts(&cluster, 2);
-    cluster.add_controller("c4");
-    cluster.ctl("controller step-down --to c4").ok();
-    assert_eq!(names(&cluster.ctl_as(&member, "vm list -o json").json()), ["kept", "more"]);
+    await_ready_hosts(&cloud, 2);
+    cloud.add_controller("c4");
+    cloud.ctl("controller step-down --to c4").ok();
+    assert_eq!(names(&cloud.ctl_as(&member, "vm list -o json").json()), ["kept", "more"]);
 
-    let endpoint = cluster.endpoint("stolen");
-    run(&mut cluster.gpucloudd("stolen", "restore --from-own-store --keep-tokens")).ok();
-    cluster.start("stolen", &format!("controller --listen {endpoint} --advertise {endpoint}"));
-    cluster
+    // A client refuses a cloud that has been restored from the stolen disk.
+    let endpoint = cloud.endpoint("stolen");
+    run(&mut cloud.gpucloudd("stolen", "restore --from-own-store --keep-tokens")).ok();
+    cloud.start("stolen", &format!("controller --listen {endpoint} --advertise {endpoint}"));
+    cloud
         .ctl_as(&member, &format!("--endpoint {endpoint} vm list"))
         .fails(4, "is not the cloud that this token is for");
-    assert_eq!(count_events(&cluster, "cloud.rotate-keys"), 1, "the real cloud still answers");
+    assert_eq!(count_events(&cloud, "cloud.rotate-keys"), 1, "the real cloud still answers");
 }
 
 #[test]
 fn no_request_fails_during_rotations_and_a_controller_that_was_away_catches_up() {
-    let mut cluster = three_controllers_and_two_hosts();
-    cluster.ctl("controller step-down --to c1").ok();
-    cluster.kill("c3");
+    let mut cloud = three_controllers_and_two_hosts();
+    cloud.ctl("controller step-down --to c1").ok();
+    cloud.kill("c3");
     std::thread::scope(|scope| {
-        let rotations = scope.spawn(|| (0..3).for_each(|_| drop(cluster.ctl("controller rotate-keys -y").ok())));
+        let rotations = scope.spawn(|| {
+            for _ in 0..3 {
+                cloud.ctl("controller rotate-keys -y").ok();
+            }
+        });
         while !rotations.is_finished() {
-            cluster.ctl("vm create busy --gpu t4").ok();
-            cluster.ctl("vm delete busy -y").ok();
+            cloud.ctl("vm create busy --gpu t4").ok();
+            cloud.ctl("vm delete busy -y").ok();
         }
     });
-    assert_eq!(count_events(&cluster, "host.unreachable"), 0);
+    assert_eq!(count_events(&cloud, "host.unreachable"), 0);
 
-    cluster.start("c3", "controller");
-    eventually("it can lead", || cluster.ctl("controller step-down --to c3").succeeded());
-    cluster.write("phrase", "open sesame");
-    cluster.ctl("backup cloud.backup --passphrase-file phrase").ok();
-    Cluster::CONTROLLERS.into_iter().for_each(|name| cluster.kill(name));
-    run(&mut cluster.gpucloudd("c1", "restore cloud.backup --passphrase-file phrase --force")).ok();
-    cluster.start("c1", "controller");
-    await_ready_hosts(&cluster, 2);
+    // The controller that missed the rotations can lead, and hosts accept a cloud that is restored from its backup.
+    cloud.start("c3", "controller");
+    eventually("it can lead", || cloud.ctl("controller step-down --to c3").succeeded());
+    cloud.write("phrase", "open sesame");
+    cloud.ctl("backup cloud.backup --passphrase-file phrase").ok();
+    for name in Machines::CONTROLLERS {
+        cloud.kill(name);
+    }
+    run(&mut cloud.gpucloudd("c1", "restore cloud.backup --passphrase-file phrase --force")).ok();
+    cloud.start("c1", "controller");
+    await_ready_hosts(&cloud, 2);
 }
 
 /// The archive is of a release that derived tokens from the secrets key.

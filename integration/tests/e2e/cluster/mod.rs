@@ -1,4 +1,4 @@
-//! Several controllers and hosts, each a real process.
+//! Tests of a cloud with several controllers and hosts, each of which is a real process.
 
 mod controllers;
 mod disks;
@@ -12,13 +12,13 @@ mod simulation;
 mod strangers;
 mod upgrades;
 
-use gpucloud_integration::{Cluster, Sandbox, eventually};
+use gpucloud_integration::{Machines, Sandbox, eventually};
 use serde_json::Value;
 
 const TWO_HOSTS: &str = "a,t4,4,16,65536\nb,t4,4,16,65536";
 
-fn three_controllers_and_two_hosts() -> Cluster {
-    Cluster::on_loopback().with_controllers("--spot-notice 2s").with_simulated_hosts(TWO_HOSTS)
+fn three_controllers_and_two_hosts() -> Machines {
+    Machines::on_loopback().with_controllers("--spot-notice 2s").with_simulated_hosts(TWO_HOSTS)
 }
 
 fn names(list: &Value) -> Vec<&str> {

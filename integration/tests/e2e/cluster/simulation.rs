@@ -1,11 +1,11 @@
-//! The seeded simulation. `make sim` runs more seeds.
+//! Runs the seeded simulation. `make sim` runs more seeds.
 
 use std::process::Command;
 
 use gpucloud_integration::{program, run};
 
 fn simulate(arguments: &[&str]) -> String {
-    // It takes every core, and the guests of other tests have deadlines.
+    // The simulation takes every core, and the guests of other tests have deadlines.
     run(Command::new("nice").args(["-n", "19"]).arg(program("gpucloud-sim")).args(arguments)).ok()
 }
 

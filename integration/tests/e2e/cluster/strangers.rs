@@ -1,4 +1,5 @@
-//! What somebody without a token can make a controller hold. The controller has hard limits, which load does not change.
+//! Tests of how much a caller without a token can make a controller hold. The controller has hard limits, which load
+//! does not change.
 
 use std::convert::Infallible;
 use std::net::TcpStream;

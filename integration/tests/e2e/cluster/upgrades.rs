@@ -1,4 +1,5 @@
-//! Releases that do not go together. The other release is this one's controller, told to speak other versions.
+//! Tests of releases that do not go together. This release's controller plays the other release, by speaking other
+//! protocol versions.
 
 use std::path::Path;
 
@@ -6,7 +7,7 @@ use gpucloud_api::v1::join_token::Role;
 use gpucloud_client::token::Token;
 use gpucloud_common::node::{NodeKey, PROTOCOLS, Protocols};
 use gpucloud_controlplane::{Config, Home, genesis};
-use gpucloud_integration::{Cluster, run};
+use gpucloud_integration::{Machines, run};
 use prost::Message;
 use redb::TableDefinition;
 
@@ -34,71 +35,71 @@ async fn serve(home: &Home, config: Config) {
 
 #[test]
 fn controllers_restart_one_at_a_time_and_a_release_from_too_far_ahead_is_refused() {
-    let mut cluster = three_controllers_and_two_hosts();
-    for name in Cluster::CONTROLLERS {
-        if cluster.leader() == name {
-            cluster.ctl("controller step-down").ok();
+    let mut cloud = three_controllers_and_two_hosts();
+    for name in Machines::CONTROLLERS {
+        if cloud.leader() == name {
+            cloud.ctl("controller step-down").ok();
         }
-        run(&mut cluster.gpucloudd(name, "down")).ok();
-        cluster.ctl(&format!("vm create without-{name} --gpu t4")).ok();
-        cluster.start(name, "controller");
-        cluster.await_voters();
+        run(&mut cloud.gpucloudd(name, "down")).ok();
+        cloud.ctl(&format!("vm create without-{name} --gpu t4")).ok();
+        cloud.start(name, "controller");
+        cloud.await_voters();
     }
-    cluster.start("fleet", "host");
-    assert_eq!(cluster.json("status")["running_vms"], 3);
+    cloud.start("fleet", "host");
+    assert_eq!(cloud.json("status")["running_vms"], 3);
 
-    let token = Token::parse_for_joining(&cluster.join_token("controller"), Role::Controller).unwrap();
+    let token = Token::parse_for_joining(&cloud.join_token("controller"), Role::Controller).unwrap();
     let config = later_release("127.0.0.9:7443");
     let joined =
         tokio::runtime::Runtime::new().unwrap().block_on(genesis::join(&config, "", NodeKey::generate(), &token));
     let refusal = joined.err().unwrap().to_string();
     assert!(refusal.contains("versions 7 to 8, and the cloud runs 2; upgrade every controller first"), "{refusal}");
-    assert_eq!(names(&cluster.json("controller list")), Cluster::CONTROLLERS);
+    assert_eq!(names(&cloud.json("controller list")), Machines::CONTROLLERS);
 }
 
 #[test]
 fn a_newer_cloud_and_a_newer_data_directory_are_refused() {
-    let mut cluster = Cluster::on_loopback();
-    let config = later_release(&cluster.endpoint("new"));
+    let mut cloud = Machines::on_loopback();
+    let config = later_release(&cloud.endpoint("new"));
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let home = home_in(&cluster.path("new"));
+    let home = home_in(&cloud.path("new"));
     runtime.block_on(home.found(&config, "")).unwrap();
-    cluster.sh("cp -a new copy");
+    cloud.sh("cp -a new copy");
     runtime.block_on(serve(&home, config));
     let too_old = "speaks protocol versions 1 to 2, and the cloud runs 8; upgrade gpucloudd on this machine";
-    cluster.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
+    cloud.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
     for (role, flags) in [("host", "--simulate hosts.csv"), ("controller", "")] {
-        let command = format!("{role} {flags} --join {}", cluster.join_token(role));
-        run(&mut cluster.gpucloudd(role, &command)).fails(1, too_old);
+        let command = format!("{role} {flags} --join {}", cloud.join_token(role));
+        run(&mut cloud.gpucloudd(role, &command)).fails(1, too_old);
     }
 
     let start = "controller --listen 127.0.0.1:0";
-    run(&mut cluster.gpucloudd("copy", start)).fails(2, too_old);
+    run(&mut cloud.gpucloudd("copy", start)).fails(2, too_old);
     for (format, cause) in [(99u32, "it has format 99 and this release reads up to"), (5, "no release ever wrote")] {
-        let store = redb::Database::open(cluster.path("copy/controller/raft.redb")).unwrap();
+        let store = redb::Database::open(cloud.path("copy/controller/raft.redb")).unwrap();
         let write = store.begin_write().unwrap();
         let meta = TableDefinition::<&str, &[u8]>::new("meta");
         write.open_table(meta).unwrap().insert("format", format.encode_to_vec().as_slice()).unwrap();
         write.commit().unwrap();
         drop(store);
-        run(&mut cluster.gpucloudd("copy", start)).fails(1, cause);
+        run(&mut cloud.gpucloudd("copy", start)).fails(1, cause);
     }
 }
 
 #[test]
 fn a_host_of_the_release_before_works_while_the_cloud_runs_a_newer_version() {
-    let mut cluster = Cluster::on_loopback();
+    let mut cloud = Machines::on_loopback();
     let protocols = Protocols { oldest: PROTOCOLS.newest, newest: PROTOCOLS.newest + 1 };
-    let config = Config { protocols, ..Config::new(cluster.endpoint("new")) };
+    let config = Config { protocols, ..Config::new(cloud.endpoint("new")) };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let home = home_in(&cluster.path("new"));
+    let home = home_in(&cloud.path("new"));
     runtime.block_on(home.found(&config, "")).unwrap();
     runtime.block_on(serve(&home, config));
-    cluster.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
-    cluster.start("old", &format!("host --simulate hosts.csv --join {}", cluster.join_token("host")));
-    assert_eq!(cluster.json("status")["protocol"], protocols.newest);
-    assert_eq!(cluster.json("vm create it --gpu t4")["state"], "RUNNING");
+    cloud.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
+    cloud.start("old", &format!("host --simulate hosts.csv --join {}", cloud.join_token("host")));
+    assert_eq!(cloud.json("status")["protocol"], protocols.newest);
+    assert_eq!(cloud.json("vm create it --gpu t4")["state"], "RUNNING");
 
-    let join = format!("controller --join {}", cluster.join_token("controller"));
-    run(&mut cluster.gpucloudd("c2", &join)).fails(1, "upgrade gpucloudd on this machine");
+    let join = format!("controller --join {}", cloud.join_token("controller"));
+    run(&mut cloud.gpucloudd("c2", &join)).fails(1, "upgrade gpucloudd on this machine");
 }

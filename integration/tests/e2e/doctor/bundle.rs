@@ -1,4 +1,4 @@
-//! `gpucloudd doctor --bundle`, and `--sysfs` with a bundle.
+//! Tests of `gpucloudd doctor --bundle`, and of `--sysfs` with a bundle.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use super::{add_facts, doctor, doctor_with, load_nvidia_drm, machine};
 const MDEV: &str = "c7b3a5e0-1111-4222-8333-444455556666";
 const HIVE: &str = "1234605616436508552";
 
-/// A machine with something for each check to find. Each name or serial number on it contains "secret".
+/// Makes a machine with something for each check to find. Each name or serial number on the machine contains "secret".
 fn awkward_machine() -> Sandbox {
     let machine = machine(&format!(
         "00:01.0 8086:1901 0604 1 pcieport current_link_width=4
@@ -94,7 +94,8 @@ fn this_machine_and_one_without_a_gpu_are_bundled_too() {
     };
     let this = summary(doctor_with(&machine, "--bundle this.tar.gz"));
     assert_eq!(summary(doctor_with(&machine, "--sysfs this.tar.gz")), this);
-    run(&mut machine.ours("gpucloudd", "doctor --sysfs sys --bundle no/such")).fails(1, "cannot write the bundle");
+    run(&mut machine.program_command("gpucloudd", "doctor --sysfs sys --bundle no/such"))
+        .fails(1, "cannot write the bundle");
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn a_bad_bundle_is_refused_with_the_cause() {
         ("echo '{\"format\": 1, \"hots\": 1}' >gpucloud.json; tar -cf ../bad .", "gpucloud.json: unknown field `hots`"),
     ] {
         machine.sh(&format!("rm -rf work; mkdir work; cd work; tar -xzf ../good.tar.gz; {script}"));
-        run(&mut machine.ours("gpucloudd", "doctor --sysfs bad")).fails(2, cause);
+        run(&mut machine.program_command("gpucloudd", "doctor --sysfs bad")).fails(2, cause);
         assert!(!machine.path("outside").exists(), "{script}");
     }
 }

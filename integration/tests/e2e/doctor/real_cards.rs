@@ -1,8 +1,8 @@
-//! What doctor says about the awkward parts of real cards and their hosts.
+//! Tests of what doctor says about the awkward parts of real cards and their hosts.
 
 use serde_json::{Value, json};
 
-use super::{add_facts, column, doctor, judge, load_nvidia_drm, machine};
+use super::{add_facts, assert_gpu_problems, column, doctor, load_nvidia_drm, machine};
 
 #[test]
 fn cards_that_share_an_id_are_told_apart_by_subsystem_or_revision() {
@@ -15,7 +15,7 @@ fn cards_that_share_an_id_are_told_apart_by_subsystem_or_revision() {
          07:00.0 1002:744c 0300 7 -
          08:00.0 1002:66a1 0300 8 - revision=0x06";
     assert_eq!(
-        column(&judge(rows, &[""; 8]), "model"),
+        column(&assert_gpu_problems(rows, &[""; 8]), "model"),
         json!(["quadrortx8000", "quadrortx6000", "a2", "a16", "rx7900xt", "rx7900gre", "rx7900xtx", "provii"])
     );
 
@@ -50,7 +50,7 @@ fn nvidia_drm_stands_in_the_way_only_where_an_unbind_would_hang() {
 #[test]
 fn a_hive_is_one_unit() {
     let units = |rows: &str, expected: &[&str]| {
-        let gpus = judge(rows, expected);
+        let gpus = assert_gpu_problems(rows, expected);
         gpus.iter().map(|gpu| &gpu["unit"].as_str().unwrap()[5..10]).collect::<Vec<_>>().join(" ")
     };
     let two_hives = "01:00.0 1002:740c 0380 1 amdgpu xgmi_hive_info/xgmi_hive_id=71
@@ -124,7 +124,7 @@ fn too_few_address_bits_for_all_cards_are_a_warning() {
 
 #[test]
 fn the_fix_for_a_boot_display_spares_its_twin() {
-    let gpus = judge(
+    let gpus = assert_gpu_problems(
         "01:00.0 10de:2684 0300 1 nvidia boot_vga=1
          01:00.1 10de:22ba 0403 1 snd_hda_intel
          02:00.0 10de:2684 0300 2 nvidia

@@ -1,4 +1,4 @@
-//! Cards that misbehave, cannot be cleaned or are cut into slices. None of this depends on the VMM.
+//! Tests of cards that misbehave, cannot be cleaned or are cut into slices. None of this depends on the VMM.
 
 use gpucloud_integration::{Rig, eventually};
 use serde_json::json;
@@ -13,7 +13,7 @@ fn assert_quarantined(rig: &Rig, address: &str, cause: &str) {
 
 #[test]
 fn a_card_that_fails_is_quarantined_until_it_passes_again() {
-    // The third is on the root bus, where nothing can reset it.
+    // The third card is on the root bus, where nothing can reset it.
     let rig = Rig::boot_in_real_time(&format!("{} -device bochs-display,bus=pcie.0,addr=10.0,romfile=", Rig::cards(2)));
     let second_function = "/sys/bus/pci/devices/0000:01:00.1/driver_override";
     rig.sh(&format!("touch stuck; mount --bind -o ro stuck {second_function}")).ok();
@@ -44,6 +44,7 @@ fn a_card_that_fails_is_quarantined_until_it_passes_again() {
         assert_eq!(rig.json(&format!("gpu release {card}"))["state"], "FREE");
     }
 
+    // A card that has left the bus stays quarantined until it comes back.
     rig.sh("echo 1 | tee /sys/bus/pci/devices/0000:02:00.?/remove").ok();
     assert_quarantined(&rig, "02:00.0", "gone");
     rig.ctl("gpu release 02:00.0").fails(1, "gone");

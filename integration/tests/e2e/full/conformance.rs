@@ -1,4 +1,5 @@
-//! What every VMM back end must do. Most of it is `gpucloudd selftest`, which an operator runs on real cards.
+//! Tests what every VMM back end must do. Most of the checks are those of `gpucloudd selftest`, which an operator runs
+//! on real cards.
 
 use gpucloud_integration::{Rig, eventually};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ fn outcomes(report: &Value, name: &str) -> Vec<String> {
 for_each_vmm!(the_selftest_passes_and_fails_without_the_scrub);
 fn the_selftest_passes_and_fails_without_the_scrub(vmm: &str) {
     let rig = Rig::for_vmm(vmm, &Rig::cards(2));
-    // With that program installed, it is the one that `auto` must pick.
+    // When cloud-hypervisor is installed, `auto` must pick it.
     let choice = if vmm == "cloud-hypervisor" { "auto" } else { vmm };
     let selftest =
         |flags| rig.sh(&format!("gpucloudd selftest --config cloud.toml --work-dir . --vmm {choice} -o json {flags}"));
@@ -37,6 +38,7 @@ fn the_selftest_passes_and_fails_without_the_scrub(vmm: &str) {
         assert_eq!(outcomes(&report, check), vec!["passed"; times], "{check}: {report:#}");
     }
 
+    // Without the scrub, exactly the check of the card's memory fails.
     let unscrubbed = selftest("--no-scrub --gpus 01:00.0");
     let report: Value = serde_json::from_str(&unscrubbed.stdout).unwrap_or_else(|_| panic!("{unscrubbed:?}"));
     let failed: Vec<_> =
@@ -56,8 +58,9 @@ fn a_vmm_is_confined_and_its_tenant_hears_of_a_lost_card(vmm: &str) {
     rig.ctl(&format!("vm create first --gpu rigcard {SMALL}")).ok();
     check_confinement(&rig);
 
-    it_waits_out_a_full_disk(&rig);
+    check_vm_survives_full_disk(&rig);
 
+    // A guest that reboots itself keeps its disk and its card.
     let boot_id = "cat /proc/sys/kernel/random/boot_id";
     let before =
         rig.ssh("first", &format!("echo kept >file; {boot_id}; sudo systemd-run -q --on-active=1 --timer-property=AccuracySec=1 systemctl reboot"));
@@ -67,6 +70,7 @@ fn a_vmm_is_confined_and_its_tenant_hears_of_a_lost_card(vmm: &str) {
     });
     assert_eq!(rig.ssh("first", "cat file; lspci -d 1234:1111 | wc -l"), "kept\n1");
 
+    // A free card that is unplugged is quarantined.
     rig.monitor("device_del card2");
     assert_eq!(rig.await_gpu("02:00.0", "QUARANTINED")["reason"], "it is gone from the PCI bus");
     assert_eq!(rig.json("status")["free_gpus"], 0);
@@ -110,7 +114,7 @@ fn check_confinement(rig: &Rig) {
     assert_eq!(rig.sh(&limits).ok(), "1296 200000 100000");
 }
 
-fn it_waits_out_a_full_disk(rig: &Rig) {
+fn check_vm_survives_full_disk(rig: &Rig) {
     let writer = "until [ -e /run/enough ]; do head -c 300K /dev/zero >>/written; sync /written; echo wrote >/dev/ttyS0; sleep .3; done";
     rig.ssh("first", &format!("sudo systemd-run -qu writer sh -ec \"{writer}\""));
     let writes = || rig.sh("grep -c wrote data/host/vms/*/console.log || true").ok();

@@ -1,11 +1,11 @@
-//! The GPU images, as far as they go without a GPU.
+//! Tests of the GPU images, as far as they go without a GPU.
 
 use gpucloud_integration::{Background, Cloud, Rig, Sandbox, built_image, program, run};
 use serde_json::json;
 
 const TOOLS: &str =
     "python -c 'import venv, pip' && git --version >/dev/null && echo 'int main() {}' | cc -x c - && ./a.out";
-/// There is no card, so one is made up: nvidia-smi lists it, and its device is /dev/zero's.
+/// There is no card, so this script makes one up: nvidia-smi lists the card, and its device is that of /dev/zero.
 const PRETEND: &str = "printf '#!/bin/sh\\necho GPU-made-up\\n' | sudo install /dev/stdin /usr/local/bin/nvidia-smi
     sudo mknod /dev/nvidia0 c 1 5 && sudo /run/gpucloud/agent cdi";
 
@@ -16,15 +16,15 @@ fn boot(image: &str, model: &str) -> Cloud {
     cloud
 }
 
-fn its_module_finds_no_gpu(cloud: &Cloud, licence: &str) {
+fn check_module_finds_no_gpu(cloud: &Cloud, licence: &str) {
     let said = cloud.ssh("box", "! sudo modprobe nvidia 2>&1 && sudo dmesg | grep NVRM").ok();
     assert!(said.contains("No such device") && said.contains("No NVIDIA GPU found"), "{said}");
     let module = "$(find /lib/modules/*/updates -name 'nvidia*uvm*' | sed s/-uvm//)";
     assert_eq!(cloud.ssh("box", &format!("sudo modinfo -F license {module}")).ok(), licence);
 }
 
-/// In the vendor's real library, which then has no card to start on.
-fn the_scrub_program_finds_its_calls(cloud: &Cloud, api: &str) {
+/// Checks that the scrub program finds its calls in the vendor's real library, which then has no card to start on.
+fn check_scrub_program_links(cloud: &Cloud, api: &str) {
     run(cloud.gcloudctl("vm cp").arg(program("gpucloud-scrub")).arg("box:")).ok();
     cloud.ssh("box", &format!("./gpucloud-scrub {api} check")).fails(1, "the driver cannot start: error");
 }
@@ -35,15 +35,16 @@ fn the_nvidia_image_has_its_driver_and_runs_containers_jobs_and_editors() {
     assert!(cloud.ssh("box", "docker info").ok().contains("/var/run/cdi"), "Docker answers the first command");
     let manifest = cloud.json("image get nvidia")["manifest"].take();
     assert!(manifest["cuda_version"] == "12.4" && manifest["driver_version"].as_str().unwrap().starts_with("550."));
-    its_module_finds_no_gpu(&cloud, "Dual MIT/GPL");
-    the_scrub_program_finds_its_calls(&cloud, "cuda");
+    check_module_finds_no_gpu(&cloud, "Dual MIT/GPL");
+    check_scrub_program_links(&cloud, "cuda");
     cloud.ssh("box", TOOLS).ok();
     let held = cloud.ssh("box", "apt-mark showhold").ok();
     assert!(
-        ["libcuda1", "nvidia-open-kernel-dkms", "linux-image-cloud-amd64"].iter().all(|it| held.contains(it)),
+        ["libcuda1", "nvidia-open-kernel-dkms", "linux-image-cloud-amd64"].iter().all(|package| held.contains(package)),
         "{held}"
     );
 
+    // A container gets the card and the driver's library only if it asks for them.
     let build = "mkdir tiny; cp /usr/bin/busybox tiny; printf 'FROM scratch\\nCOPY busybox /\\n' >tiny/Dockerfile
         docker build -q -t tiny tiny";
     cloud.ssh("box", &format!("set -e; {build}; {PRETEND}")).ok();
@@ -55,11 +56,11 @@ fn the_nvidia_image_has_its_driver_and_runs_containers_jobs_and_editors() {
     );
     assert!(!cloud.ssh("box", "docker run --rm tiny /busybox ls /dev/nvidia0").succeeded());
 
-    the_editors_open(&cloud);
-    a_job_runs_in_a_container(&cloud);
+    check_editors_open(&cloud);
+    check_job_in_container(&cloud);
 }
 
-fn the_editors_open(cloud: &Cloud) {
+fn check_editors_open(cloud: &Cloud) {
     cloud.ctl("vm code box").fails(1, "`code` command is not on the PATH");
     cloud.sh("mkdir bin; printf '#!/bin/sh\\necho \"$*\" >opened\\n' >bin/code; chmod +x bin/code");
     cloud.ctl("vm code box tiny").ok();
@@ -67,7 +68,7 @@ fn the_editors_open(cloud: &Cloud) {
     assert_eq!(cloud.sh("cp .config/gcloudctl/ssh_config included; ssh -F included box.gpucloud hostname"), "box");
 
     let urls = [(); 2].map(|()| {
-        let (_tunnel, mut lines) = Background::reading(&mut cloud.gcloudctl("vm jupyter box --port 0"));
+        let (_tunnel, mut lines) = Background::spawn_with_stdout(&mut cloud.gcloudctl("vm jupyter box --port 0"));
         let url = lines.next().unwrap();
         let (root, token) = url.split_once('?').unwrap();
         assert!(cloud.sh(&format!("curl -fsSL -b '' '{url}'")).contains("Jupyter"));
@@ -79,7 +80,7 @@ fn the_editors_open(cloud: &Cloud) {
 }
 
 /// No registry is in reach, so the container comes with the VM's image.
-fn a_job_runs_in_a_container(cloud: &Cloud) {
+fn check_job_in_container(cloud: &Cloud) {
     cloud.ctl("vm stop box").ok();
     assert_eq!(cloud.json("image create with-tiny --from-vm box")["manifest"]["driver"], "NVIDIA");
     cloud.sh("mkdir project; echo input >project/file");
@@ -95,7 +96,7 @@ fn a_job_runs_in_a_container(cloud: &Cloud) {
 
 #[test]
 fn the_legacy_image_has_the_proprietary_modules() {
-    its_module_finds_no_gpu(&boot("nvidia-legacy", "p40"), "NVIDIA");
+    check_module_finds_no_gpu(&boot("nvidia-legacy", "p40"), "NVIDIA");
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn amdgpu_loads_in_the_rocm_image() {
     let cloud = boot("rocm", "mi210");
     let facts = "sudo modprobe amdgpu && ls -d /sys/bus/pci/drivers/amdgpu /lib/firmware/amdgpu/aldebaran_mec.bin /usr/bin/rocm-smi /usr/bin/rocminfo";
     cloud.ssh("box", &format!("{facts} && {TOOLS} && docker info")).ok();
-    the_scrub_program_finds_its_calls(&cloud, "hip");
+    check_scrub_program_links(&cloud, "hip");
     assert_eq!(cloud.json("vm stop box")["reason"], "stopped on request");
 }
 

@@ -1,6 +1,6 @@
-//! Images that users make, and user data.
+//! Tests of images that users make, and of user data.
 
-use gpucloud_integration::{Cloud, Cluster, Sandbox, built_image, eventually, image_cache};
+use gpucloud_integration::{Cloud, Machines, Sandbox, built_image, eventually, image_cache};
 use serde_json::json;
 
 const CLOUD_CONFIG: &str = "\u{feff}#cloud-config\r\nwrite_files:\r\n  - {path: /etc/given, content: hush}\r\nruncmd: [echo ran >>/etc/ran]\r\n";
@@ -8,47 +8,50 @@ const AWAIT_CLOUD_INIT: &str = "sudo cloud-init status --wait >/dev/null";
 
 #[test]
 fn user_data_runs_once_and_a_stopped_vm_becomes_an_image_that_another_host_boots() {
-    let mut cluster = Cluster::on_a_lan();
-    cluster.copy_image("base", "cache");
-    let listen = cluster.endpoint("c1");
+    let mut cloud = Machines::on_a_lan();
+    cloud.copy_image("base", "cache");
+    let listen = cloud.endpoint("c1");
     let flags = "--accel tcg --no-egress --net user --image-cache empty";
-    cluster.start("c1", &format!("up --name c1 --listen {listen} {flags} --emulate-gpus t4"));
-    cluster.use_config_of("c1");
-    cluster.ctl("image push base --image-cache cache --name mine").ok();
-    let token = cluster.ctl("join-token create --role host").ok();
-    cluster.start("far", &format!("host --name far {flags} --emulate-gpus l4 --join {token}"));
+    cloud.start("c1", &format!("up --name c1 --listen {listen} {flags} --emulate-gpus t4"));
+    cloud.use_config_of("c1");
+    cloud.ctl("image push base --image-cache cache --name mine").ok();
+    let token = cloud.ctl("join-token create --role host").ok();
+    cloud.start("far", &format!("host --name far {flags} --emulate-gpus l4 --join {token}"));
 
-    cluster.write("config.yaml", CLOUD_CONFIG);
-    cluster.ctl("vm create first --gpu t4 --image mine --disk 3G --user-data config.yaml").ok();
+    // User data runs at the first boot only, and is not stored as plain text.
+    cloud.write("config.yaml", CLOUD_CONFIG);
+    cloud.ctl("vm create first --gpu t4 --image mine --disk 3G --user-data config.yaml").ok();
     let identity = "cat /etc/given; echo; cat /etc/ran /etc/machine-id; hostname";
-    let first = cluster.ssh("first", &format!("{AWAIT_CLOUD_INIT} && {identity}")).ok();
+    let first = cloud.ssh("first", &format!("{AWAIT_CLOUD_INIT} && {identity}")).ok();
     assert!(first.starts_with("hush\nran\n") && first.ends_with("\nfirst"), "{first}");
-    cluster.sh("! grep -rq hush c1/controller c1/host/vms/*/record");
-    cluster.ctl("vm reboot first").ok();
-    assert_eq!(cluster.ssh("first", &format!("{AWAIT_CLOUD_INIT} && {identity}")).ok(), first);
-    cluster.ctl("image create copy --from-vm first").fails(1, "stop it first");
-    cluster.ctl("vm stop first").ok();
-    let copy = cluster.json("image create copy --from-vm first");
-    assert_eq!(cluster.sh("ls far/host/images"), "ahead", "a private image is not fetched ahead");
-    cluster.ctl("vm create --image copy --disk 2G").fails(2, "at least 3G");
+    cloud.sh("! grep -rq hush c1/controller c1/host/vms/*/record");
+    cloud.ctl("vm reboot first").ok();
+    assert_eq!(cloud.ssh("first", &format!("{AWAIT_CLOUD_INIT} && {identity}")).ok(), first);
+    cloud.ctl("image create copy --from-vm first").fails(1, "stop it first");
+    cloud.ctl("vm stop first").ok();
+    let copy = cloud.json("image create copy --from-vm first");
+    assert_eq!(cloud.sh("ls far/host/images"), "ahead", "a private image is not fetched ahead");
+    cloud.ctl("vm create --image copy --disk 2G").fails(2, "at least 3G");
 
-    cluster.write("fails.sh", "#!/bin/sh\r\necho script >/etc/ran\r\nexit 1\r\n");
-    cluster.ctl("vm create second --gpu l4 --image copy --user-data fails.sh").ok();
-    eventually("it warns", || cluster.json("vm get second")["warnings"].to_string().contains("its user data failed"));
-    let second = cluster.ssh("second", identity).ok();
+    // A VM from the new image boots on another host, with an identity and user data of its own.
+    cloud.write("fails.sh", "#!/bin/sh\r\necho script >/etc/ran\r\nexit 1\r\n");
+    cloud.ctl("vm create second --gpu l4 --image copy --user-data fails.sh").ok();
+    eventually("it warns", || cloud.json("vm get second")["warnings"].to_string().contains("its user data failed"));
+    let second = cloud.ssh("second", identity).ok();
     assert!(second.starts_with("hush\nscript\n") && second.lines().nth(2) != first.lines().nth(2), "{second}");
 
+    // A deleted image stays on a host only as long as a disk needs it.
     let has_copy =
-        |host: &str| cluster.path(&format!("{host}/host/images/{}", copy["digest"].as_str().unwrap())).exists();
-    cluster.ctl("image delete copy -y").ok();
+        |host: &str| cloud.path(&format!("{host}/host/images/{}", copy["digest"].as_str().unwrap())).exists();
+    cloud.ctl("image delete copy -y").ok();
     eventually("the unused copy is collected", || !has_copy("c1"));
-    cluster.ctl("vm reboot second").ok();
+    cloud.ctl("vm reboot second").ok();
     assert!(has_copy("far"));
-    cluster.ctl("vm delete second -y").ok();
+    cloud.ctl("vm delete second -y").ok();
     eventually("the last copy goes with its disk", || !has_copy("far"));
 }
 
-/// Leaves it in `distro.raw`.
+/// Writes a cloud image, like those of a distribution, to `distro.raw`.
 fn assemble_cloud_image(sandbox: &Sandbox) {
     std::os::unix::fs::symlink(image_cache().blob(&built_image("cloud").root), sandbox.path("root")).unwrap();
     sandbox.sh("debugfs -R 'dump /boot/head.img distro.raw' root
@@ -74,6 +77,7 @@ fn an_imported_image_comes_up_with_its_key_and_the_agent() {
     assert_eq!(cloud.json("vm reboot box")["unmanaged"], false);
     assert_eq!(cloud.ssh("box", "systemctl is-active gpucloud-agent").ok(), "active");
 
+    // An image that is made from this VM lacks its credentials.
     cloud.ssh("box", "echo $(echo hush)-hush >.netrc").ok();
     cloud.ctl("vm stop box").ok();
     let copy = cloud.ctl("image create copy --from-vm box -o json");

@@ -1,3 +1,5 @@
+//! The slow tests of jobs: several nodes, a restart of the daemon, and a container that is preempted.
+
 use gpucloud_integration::{Cloud, Sandbox, eventually, run};
 use serde_json::json;
 
@@ -25,6 +27,7 @@ fn nodes_find_each_other_and_a_job_outlives_the_daemon_until_it_is_cancelled() {
     cloud.write("broken.yaml", "---\n#cloud-config\npackages: [git\n");
     cloud.ctl(&format!("job run {flags} --user-data broken.yaml -- true")).fails(125, "Failed loading yaml");
 
+    // A job's log has no gap although the daemon and the agent restart.
     let count =
         "cat /data/from-1; trap 'echo ended | tee last; exit' TERM; for n in $(seq 9999); do echo $n; sleep .2; done";
     run(cloud.gcloudctl(&format!("job run -d --name long --share data:/data {flags} -- sh -c")).arg(count)).ok();

@@ -1,4 +1,4 @@
-//! The tools of other clouds in a guest, whose metadata service has some of those clouds' paths.
+//! Tests the tools of other clouds in a guest, whose metadata service has some of those clouds' paths.
 
 use gpucloud_integration::{Cloud, Sandbox};
 

@@ -1,4 +1,5 @@
-//! Tenants' networks and I/O limits under each VMM. Each VMM has its own network device and its own rate limiter.
+//! Tests of tenants' networks and I/O limits under each VMM. Each VMM has its own network device and its own rate
+//! limiter.
 
 use gpucloud_integration::{Rig, eventually};
 
@@ -24,8 +25,9 @@ fn a_tenants_vms_reach_each_other_within_their_limits(vmm: &str) {
     assert_eq!(rig.ssh("client", largest_ping), "1370\n0");
     assert_eq!(rig.sh("curl -s 127.0.0.1:20080").ok(), "server");
 
-    the_limits_hold(&rig);
+    check_limits(&rig);
 
+    // Another tenant's VM cannot reach the server.
     rig.sh("gcloudctl vm delete client -y; gcloudctl tenant create other").ok();
     rig.ctl(&format!("vm create stranger --tenant other --vcpus 1 {SMALL}")).ok();
     let try_server = format!("curl -s --connect-timeout 5 {SERVER_ADDRESS} || echo closed");
@@ -34,7 +36,7 @@ fn a_tenants_vms_reach_each_other_within_their_limits(vmm: &str) {
 }
 
 /// A limit sets a least time, which no slow machine can undercut.
-fn the_limits_hold(rig: &Rig) {
+fn check_limits(rig: &Rig) {
     let seconds_for = |vm: &str, command: &str| -> u32 {
         rig.ssh(vm, &format!("start=$SECONDS; {command}; echo $((SECONDS - start))")).parse().unwrap()
     };

@@ -1,4 +1,4 @@
-//! The Debian packages on a fresh machine, whose systemd really runs, restarts and reboots them.
+//! Tests the Debian packages on a fresh machine, whose systemd really runs, restarts and reboots the daemon.
 
 use gpucloud_integration::{Rig, eventually};
 
@@ -12,8 +12,9 @@ fn install(rig: &Rig, version: &str) {
     rig.sh(&format!("DEBIAN_FRONTEND=noninteractive apt-get install -y ./{version}/*.deb")).ok();
 }
 
-/// Nothing runs yet. The service has the rig's settings, and its large disk.
-fn installed(versions: &[&str]) -> Rig {
+/// Boots a rig and installs the first version, without starting the service. The service has the rig's settings, and
+/// keeps its data on the rig's large disk.
+fn boot_and_install(versions: &[&str]) -> Rig {
     let rig = Rig::with_packages(&Rig::cards(1), versions);
     install(&rig, versions[0]);
     rig.sh("sed \"s|'cache'|'/mnt/cache'|\" cloud.toml >>/etc/gpucloud/gpucloud.toml
@@ -23,7 +24,7 @@ fn installed(versions: &[&str]) -> Rig {
     rig
 }
 
-fn with_a_vm(rig: &Rig) {
+fn start_service_and_vm(rig: &Rig) {
     rig.sh("gpucloudd up --service --gpus all; env -u GCLOUDCTL_CONFIG gcloudctl status").ok();
     rig.ctl(&format!("vm create steady --gpu rigcard --vcpus 1 {SMALL}")).ok();
     rig.ssh("steady", "sudo systemctl is-system-running --wait; echo unsynced >file");
@@ -36,7 +37,7 @@ fn await_vm(rig: &Rig) {
 
 #[test]
 fn vms_outlive_a_restart_and_an_upgrade_and_a_removal_keeps_the_data_and_gives_the_cards_back() {
-    let rig = installed(&["1", "2"]);
+    let rig = boot_and_install(&["1", "2"]);
     assert_eq!((rig.sh(DAEMON).ok().as_str(), rig.drivers(FUNCTIONS).as_str()), ("0", "pci-pf-stub none"));
     rig.sh("cd /usr/share; systemd-analyze verify --man=no gpucloud.service
         zgrep -q 'take.-boot.-display' man/man1/gpucloudd-up.1.gz; zgrep -q on.-preempt man/man1/gcloudctl-vm-create.1.gz
@@ -46,8 +47,9 @@ fn vms_outlive_a_restart_and_an_upgrade_and_a_removal_keeps_the_data_and_gives_t
         done; terraform-provider-gpucloud --version")
         .ok();
     rig.sh("gpucloudd up --service --boot-timeout 1m").fails(2, "gpucloud.toml sets boot_timeout");
-    with_a_vm(&rig);
+    start_service_and_vm(&rig);
 
+    // The VM keeps running through a restart, a crash, a refused setting and an upgrade.
     let boot = rig.ssh("steady", BOOT_ID);
     let restarts = |how: &dyn Fn()| {
         let daemon = rig.sh(DAEMON).ok();
@@ -61,6 +63,7 @@ fn vms_outlive_a_restart_and_an_upgrade_and_a_removal_keeps_the_data_and_gives_t
     restarts(&|| rig.sh("gpucloudd up --service --spot-notice soon").fails(2, "--spot-notice"));
     restarts(&|| install(&rig, "2"));
 
+    // Removing the package leaves no process or network, and gives the cards back to the host.
     rig.sh("apt-get remove -y gpucloud").ok();
     let left =
         rig.sh("set +e; cat /proc/[0-9]*/comm | grep -E 'gpucloud|qemu'; ip -o link | grep gpc; nft list tables").ok();
@@ -91,17 +94,21 @@ fn a_controller_and_a_host_each_become_the_service_with_one_command() {
 
 #[test]
 fn at_a_reboot_guests_are_shut_down_first_and_on_demand_vms_come_back() {
-    let mut rig = installed(&["1"]);
+    let mut rig = boot_and_install(&["1"]);
     rig.sh("mkdir -p /var/log/journal; journalctl --flush").ok();
-    with_a_vm(&rig);
+    start_service_and_vm(&rig);
     let boot = rig.sh(BOOT_ID).ok();
     rig.sh("systemd-run -q --on-active=1 --timer-property=AccuracySec=1 systemctl reboot").ok();
-    eventually("it has rebooted", || Some(rig.sh(BOOT_ID)).is_some_and(|now| now.succeeded() && now.ok() != boot));
+    eventually("it has rebooted", || {
+        let now = rig.sh(BOOT_ID);
+        now.succeeded() && now.ok() != boot
+    });
     rig.await_boot();
     rig.sh("journalctl --merge -u gpucloud | grep 'VMs shut down: 1'").ok();
     await_vm(&rig);
     assert_eq!(rig.json("host get rig")["accel"], "kvm");
 
+    // The VM comes back after a power cut too.
     rig.monitor("system_reset");
     rig.await_boot();
     await_vm(&rig);

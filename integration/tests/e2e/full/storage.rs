@@ -1,4 +1,4 @@
-//! Volumes and shares under each VMM, and what only the rig's kernel has: NFS and WireGuard.
+//! Tests of volumes and shares under each VMM, and of what only the rig's kernel has: NFS and WireGuard.
 
 use gpucloud_integration::{Rig, eventually};
 
@@ -17,7 +17,7 @@ fn volumes_come_and_go_while_it_runs(vmm: &str) {
 
     rig.sh("gcloudctl volume attach late box --path none; gcloudctl volume grow early --size 256M").ok();
     assert!(rig.ssh("box", "df -m --output=size /mnt/early | tail -1").trim().parse::<u32>().unwrap() > 200);
-    // 40 MiB at 4 MiB a second. A limit sets a least time, which no slow machine can undercut.
+    // This is 40 MiB at 4 MiB a second. A limit sets a least time, which no slow machine can undercut.
     let read = "start=$SECONDS; sudo dd if=/dev/vdd of=/dev/null bs=1M count=40 iflag=direct status=none; echo $((SECONDS - start))";
     assert!(rig.ssh("box", read).parse::<u32>().unwrap() >= 8);
 
@@ -31,7 +31,7 @@ fn volumes_come_and_go_while_it_runs(vmm: &str) {
     assert!(rig.sh(blocks).ok().ends_with(&format!(" {}", 11 << 18)));
 }
 
-/// A second host, in namespaces of its own, and an NFS server that squashes root.
+/// This script makes the namespace of a second host, and an NFS server that squashes root.
 const SECOND_HOST_AND_NAS: &str = "
     ip netns add h2; ip link add lan up type veth peer name eth0 netns h2; ip address add 10.9.0.1/24 dev lan
     ip -n h2 address add 10.9.0.2/24 dev eth0; ip -n h2 link set eth0 up; ip -n h2 link set lo up
@@ -63,12 +63,14 @@ fn two_hosts_share_files_over_nfs_and_talk_inside_wireguard() {
         rig.ctl(&format!("vm create {vm} --gpu {gpu} --vcpus 1 {SMALL} --share team:/team --share lab:/lab")).ok();
     }
 
+    // Both VMs see the same files, and write as the user that each share was given.
     let write = format!("echo from one >/team/file; cd /lab; sudo sh -c \"echo more >>results\"; {TRY_SETUID}");
     assert_eq!(rig.ssh("one", &write), "");
     assert_eq!(rig.ssh("two", "cat /team/file /lab/results"), "from one\n42\nmore");
     assert_eq!(rig.sh("cd /srv/export; stat -c %u lab/program .gpucloud-shares/*/file | xargs").ok(), "1500 2000");
-    their_traffic_is_encrypted(&rig);
+    check_traffic_is_encrypted(&rig);
 
+    // While the NFS server is away, both hosts say so, and a guest's write waits.
     rig.sh("systemctl stop nfs-server").ok();
     eventually("both notice", || problems().matches("its server does not answer").count() == 2);
     rig.ctl(&format!("vm create three {SMALL} --share team")).fails(5, "without the filesystem nas in working order");
@@ -86,7 +88,7 @@ fn two_hosts_share_files_over_nfs_and_talk_inside_wireguard() {
     assert_eq!(rig.sh("cd /srv/export; ls -A .gpucloud-shares; cat lab/results").ok(), "42\nmore");
 }
 
-fn their_traffic_is_encrypted(rig: &Rig) {
+fn check_traffic_is_encrypted(rig: &Rig) {
     assert_eq!(rig.json("host get h2")["overlay"], "wireguard");
     // The first byte of a payload is 4 in WireGuard's data, and 8 in VXLAN.
     let count = |first_byte| format!("iifname lan meta l4proto udp @th,64,8 {first_byte} meta length gt 1400 counter;");

@@ -1,14 +1,14 @@
-//! A machine with two NUMA nodes, a PCIe switch and hugepages.
+//! Tests a host with two NUMA nodes, a PCIe switch and hugepages.
 
 use gpucloud_integration::Rig;
 use serde_json::json;
 
 use super::for_each_vmm;
 
-/// Two cards in one IOMMU group under a switch on node 0, and one on node 1, which has memory and no CPU. That one has a further
-/// function with a BAR that only fits above 4 GiB.
+/// Returns QEMU's options for three cards. Two cards are in one IOMMU group under a switch on node 0. The third card is
+/// on node 1, which has memory and no CPU, and has a further function with a BAR that only fits above 4 GiB.
 fn hardware() -> String {
-    // A bochs-display has a 32-bit BAR that would hold the large one below 4 GiB too.
+    // A bochs-display has a 32-bit BAR that would hold the large BAR below 4 GiB too.
     let card = |port: &str| format!("-device virtio-gpu-pci,bus={port},addr=0.0,multifunction=on ");
     let node = |n: u32, cpus| {
         format!(
@@ -43,7 +43,7 @@ fn a_guest_has_the_shape_of_its_cards_and_memory_beside_them(vmm: &str) {
 
     rig.ctl("vm create big --gpu rigcardx3 --vcpus 2 --memory 752M --disk 2G").ok();
     assert_eq!(rig.sh(&format!("cat {pools}/free_hugepages | xargs")).ok(), "92 132");
-    // Each card's node, and how many bridges are above it.
+    // The script prints each card's NUMA node, and how many bridges are above the card.
     let seen = rig.ssh(
         "big",
         "for card in $(lspci -D -d 1af4:1050 | cut -c-12); do cd -P /sys/bus/pci/devices/$card

@@ -1,4 +1,4 @@
-//! Pools, offers and the books, through the command line.
+//! Tests of pools, offers and the books, through the command line.
 
 mod books;
 mod consent;
@@ -9,54 +9,55 @@ mod restores;
 
 use std::ops::{Deref, DerefMut};
 
-use gpucloud_integration::{Cluster, Run, run};
+use gpucloud_integration::{Machines, Run, run};
 use serde_json::Value;
 
 const HEADER: &str = "name,gpu_model,gpus,vcpus,memory_mib";
 
 /// A cloud in which `lab` has the public pool `night`, and `ann` and `bob` have 100 of credit each.
 struct Market {
-    cluster: Cluster,
-    /// Of an admin of each of [`Market::TENANTS`].
+    cloud: Machines,
+    /// The token of an admin of each of the [`Market::TENANTS`].
     tokens: [String; 3],
 }
 
 impl Deref for Market {
-    type Target = Cluster;
+    type Target = Machines;
 
-    fn deref(&self) -> &Cluster {
-        &self.cluster
+    fn deref(&self) -> &Machines {
+        &self.cloud
     }
 }
 
 impl DerefMut for Market {
-    fn deref_mut(&mut self) -> &mut Cluster {
-        &mut self.cluster
+    fn deref_mut(&mut self) -> &mut Machines {
+        &mut self.cloud
     }
 }
 
 impl Market {
     const TENANTS: [&str; 3] = ["lab", "ann", "bob"];
 
-    fn within(cluster: Cluster) -> Self {
+    /// Adds the tenants, the pool and the credit to a running cloud.
+    fn on_cloud(cloud: Machines) -> Self {
         let tokens = Self::TENANTS.map(|tenant| {
-            cluster.ctl(&format!("tenant create {tenant}")).ok();
-            cluster.add_user(&format!("{tenant}-admin"), tenant, "admin")
+            cloud.ctl(&format!("tenant create {tenant}")).ok();
+            cloud.add_user(&format!("{tenant}-admin"), tenant, "admin")
         });
-        let market = Self { cluster, tokens };
-        market.by("lab", "pool create night --public").ok();
+        let market = Self { cloud, tokens };
+        market.ctl_by("lab", "pool create night --public").ok();
         for renter in ["ann", "bob"] {
             market.ctl(&format!("credit add 100 --tenant {renter} --key first")).ok();
         }
         market
     }
 
-    /// With the operator's host `own`, and in `night` the host `rig`, which has two A6000s.
+    /// Starts a market with the operator's host `own`, and with the host `rig`, which is in `night` and has two A6000s.
     fn simulated(flags: &str) -> Self {
-        let mut cluster = Cluster::on_loopback();
-        cluster.write("own.csv", format!("{HEADER}\nown,t4,2,16,65536"));
-        cluster.start("c1", &format!("up --simulate own.csv --allow-test-offers {flags}"));
-        Self::within(cluster).with_rig()
+        let mut cloud = Machines::on_loopback();
+        cloud.write("own.csv", format!("{HEADER}\nown,t4,2,16,65536"));
+        cloud.start("c1", &format!("up --simulate own.csv --allow-test-offers {flags}"));
+        Self::on_cloud(cloud).with_rig()
     }
 
     fn with_rig(mut self) -> Self {
@@ -66,12 +67,12 @@ impl Market {
 
     fn add_hosts(&mut self, machine: &str, csv: &str) {
         self.write(&format!("{machine}.csv"), csv);
-        let token = self.by("lab", "join-token create --role host --pool night").ok();
+        let token = self.ctl_by("lab", "join-token create --role host --pool night").ok();
         self.start(machine, &format!("host --simulate {machine}.csv --join {token}"));
     }
 
-    /// An argument in single quotes may have spaces.
-    fn by(&self, tenant: &str, arguments: &str) -> Run {
+    /// Runs gcloudctl as the tenant's admin. An argument in single quotes may have spaces.
+    fn ctl_by(&self, tenant: &str, arguments: &str) -> Run {
         let token = &self.tokens[Self::TENANTS.iter().position(|name| *name == tenant).unwrap()];
         let mut command = self.gcloudctl_as(token, "");
         for (position, part) in arguments.split('\'').enumerate() {
@@ -82,10 +83,10 @@ impl Market {
 
     #[track_caller]
     fn get(&self, tenant: &str, arguments: &str) -> Value {
-        self.by(tenant, &format!("{arguments} -o json")).json()
+        self.ctl_by(tenant, &format!("{arguments} -o json")).json()
     }
 
-    /// Of the A6000s in `night`. Returns its id.
+    /// Offers the A6000s in `night`, and returns the offer's id.
     #[track_caller]
     fn offer(&self, terms: &str) -> String {
         text(&self.get("lab", &format!("offer create --pool night --gpu a6000 {terms}"))["id"])
@@ -97,7 +98,7 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_else(|| panic!("{value} is no text")).to_owned()
 }
 
-/// JSON has 64-bit numbers as text.
+/// Reads a number, which the JSON has as text if it has 64 bits.
 #[track_caller]
 fn number(value: &Value) -> i64 {
     value.as_i64().unwrap_or_else(|| text(value).parse().unwrap())

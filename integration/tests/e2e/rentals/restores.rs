@@ -1,4 +1,5 @@
-//! A backup is out of date, so a restore must not act on its tokens or its books.
+//! Tests of restores in a cloud with rentals. A backup is out of date, so a restore must not act on its tokens or its
+//! books.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -25,11 +26,11 @@ fn a_restore_voids_tokens_says_who_comes_back_and_bills_a_vm_that_has_started_si
     let mut market = Market::simulated("");
     market.offer("--price 36");
     let former = market.add_user("former", "default", "operator");
-    market.by("ann", "vm create it --pool night --gpu a6000").ok();
-    market.by("ann", "vm stop it").ok();
+    market.ctl_by("ann", "vm create it --pool night --gpu a6000").ok();
+    market.ctl_by("ann", "vm stop it").ok();
     back_up(&market);
     market.ctl("user remove former -y").ok();
-    market.by("ann", "vm start it").ok();
+    market.ctl_by("ann", "vm start it").ok();
 
     let report = restore(&mut market).stderr;
     market.ctl_as(&former, "status").fails(4, "does not know the token");
@@ -47,9 +48,9 @@ fn a_restore_voids_tokens_says_who_comes_back_and_bills_a_vm_that_has_started_si
 #[test]
 fn credit_stops_and_timed_deletions_wait_until_the_books_are_confirmed() {
     let mut market = Market::simulated("--spot-notice 1s --job-retention 20s");
-    // Her credit lasts for 20 s, and the backup lacks her later payment.
+    // Ann's credit lasts for 20 s, and the backup lacks her later payment.
     market.offer("--price 18000");
-    market.by("ann", "vm create it --pool night --gpu a6000").ok();
+    market.ctl_by("ann", "vm create it --pool night --gpu a6000").ok();
     market.ctl("job run -d --name old --gpu t4 -- true").ok();
     market.ctl("job cancel old").ok();
     back_up(&market);

@@ -1,4 +1,4 @@
-//! Quotas, power budgets and timeouts.
+//! Tests of quotas, power budgets and timeouts.
 
 use std::thread;
 
@@ -23,7 +23,7 @@ fn quotas_bound_on_demand_use_and_spot_has_a_cap_of_its_own() {
     cloud.ctl_as(&boss, "vm create --gpu t4").fails(5, "the tenant's quota of 1 on-demand t4");
     cloud.ctl_as(&boss, "vm create --gpu a100x5 --queue").fails(5, "quota of 4 on-demand GPUs");
     let racers = thread::scope(|scope| {
-        [(); 6].map(|()| scope.spawn(|| cloud.ctl_as(&boss, "vm create --gpu a100"))).map(|it| it.join().unwrap())
+        [(); 6].map(|()| scope.spawn(|| cloud.ctl_as(&boss, "vm create --gpu a100"))).map(|racer| racer.join().unwrap())
     });
     assert_eq!(racers.iter().filter(|run| run.succeeded()).count(), 2);
     cloud.ctl_as(&ann, "vm create --gpu t4x3 --spot").ok();
@@ -33,10 +33,11 @@ fn quotas_bound_on_demand_use_and_spot_has_a_cap_of_its_own() {
     assert_eq!(cloud.ctl_as(&ann, "vm create small -o json").json()["disk_mib"], 5120);
     cloud.ctl_as(&ann, "volume grow data --size 46G").fails(5, "of disk");
 
+    // A request over the quota waits in the queue until the quota is lifted.
     cloud.ctl_as(&boss, "vm create later --gpu a100 --queue --no-wait").ok();
     assert!(cloud.ctl_as(&ann, "queue list").ok().contains("over the tenant's quota"));
     let listed = cloud.ctl_as(&ann, "quota list").ok();
-    assert!(["4/4", "t4 1/1", "3/3", "100G/100G", "2/2"].iter().all(|it| listed.contains(it)), "{listed}");
+    assert!(["4/4", "t4 1/1", "3/3", "100G/100G", "2/2"].iter().all(|usage| listed.contains(usage)), "{listed}");
     cloud.ctl("quota set --tenant acme --gpus none --disk none").ok();
     cloud.ctl_as(&boss, "vm wait later").ok();
 }
@@ -59,6 +60,7 @@ fn nothing_starts_that_could_trip_a_breaker() {
     cloud.ctl("vm create --gpu rtx4090 --spot").fails(5, "2 hosts with at most 10 W");
     cloud.ctl("vm create cpu").ok();
 
+    // An on-demand VM evicts a spot VM for its watts.
     assert_eq!(cloud.json("vm create firm --gpu rtx4090 --label side=right")["state"], "RUNNING");
     assert_eq!((cloud.state("spot"), drawn()), (json!("STOPPED"), "920".to_owned()));
     assert!(cloud.ctl("circuit set garage --limit 600").stderr.contains("could draw 920 W already"));
@@ -106,13 +108,13 @@ fn an_idle_vm_is_warned_and_stopped_but_not_one_that_is_used_or_gives_no_reading
     let _forgotten = Background(cloud.gcloudctl("vm ssh vm-1 -- sleep 1000").spawn().unwrap());
     cloud.ssh("vm-1", stand_in).ok();
     eventually("its readings arrive", || cloud.list("gpu").iter().any(|gpu| gpu["health"]["utilization_percent"] == 0));
-    // Long enough for a warning, were it taken for idle.
+    // SSH traffic counts as use. This sleep is long enough for a warning, if the VM were taken for idle.
     thread::sleep(std::time::Duration::from_secs(25));
     assert_eq!(columns(&cloud.json("vm list"), &["state", "warnings"]), "RUNNING [], RUNNING []");
 
     cloud.ssh("vm-1", "sudo systemd-run -qu preprocess sha256sum /dev/zero").ok();
     drop(talker);
-    // Long enough for its stop, were it taken for idle.
+    // CPU load counts as use too. This sleep is long enough for a stop, if the VM were taken for idle.
     thread::sleep(std::time::Duration::from_secs(60));
     assert_eq!(columns(&cloud.json("vm list"), &["state", "warnings"]), "RUNNING [], RUNNING []");
 

@@ -1,4 +1,4 @@
-//! The scheduler's policy, through the command line.
+//! Tests of the scheduler's policy, through the command line.
 
 mod limits;
 mod plan;
@@ -50,6 +50,7 @@ fn several_vms_start_close_together_or_not_at_all_and_a_dry_run_changes_nothing(
         "w-1 b, w-2 b, w-3 c"
     );
 
+    // A dry run predicts hosts and evictions, and writes nothing to the log.
     let position = cloud.log_position();
     let preview = cloud.json("vm create firm --gpu t4x4 --count 2 --dry-run");
     assert_eq!((columns(&preview["vms"], &["host"]), &preview["evictions"]), ("c, b".to_owned(), &json!(3)));
@@ -57,12 +58,14 @@ fn several_vms_start_close_together_or_not_at_all_and_a_dry_run_changes_nothing(
     cloud.ctl("vm create --gpu t4x8 --dry-run").fails(5, "3 hosts with too few of them free");
     assert_eq!(cloud.log_position(), position);
 
-    // One has a free host, and waits for the others all the same.
+    // One VM of the group has a free host, and waits for the others all the same.
     cloud.ctl("vm create firm --gpu t4x4 --count 3 --no-wait").ok();
     cloud.ctl("vm stop w-3 --force").ok();
     assert!(states(&cloud, "").starts_with("firm-1 QUEUED, firm-2 QUEUED, firm-3 QUEUED"));
     cloud.ctl("vm delete w-1 w-2 -y").ok();
-    (1..=3).for_each(|number| drop(cloud.ctl(&format!("vm wait firm-{number}")).ok()));
+    for number in 1..=3 {
+        cloud.ctl(&format!("vm wait firm-{number}")).ok();
+    }
 }
 
 #[test]

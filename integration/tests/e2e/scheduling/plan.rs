@@ -1,3 +1,5 @@
+//! Tests of `gpucloudd plan`, which replays a list of requests on a list of hosts.
+
 use gpucloud_integration::{Run, Sandbox, run};
 use serde_json::json;
 
@@ -16,7 +18,7 @@ odd,1,t4,1,1024,false,14400,60
 fn plan(sandbox: &Sandbox, requests: impl AsRef<[u8]>, flags: &str) -> Run {
     sandbox.write("hosts.csv", HOSTS);
     sandbox.write("requests.csv", requests);
-    run(&mut sandbox.ours("gpucloudd", &format!("plan --hosts hosts.csv --requests requests.csv {flags}")))
+    run(&mut sandbox.program_command("gpucloudd", &format!("plan --hosts hosts.csv --requests requests.csv {flags}")))
 }
 
 #[test]
@@ -66,7 +68,8 @@ fn cards_are_found_by_the_names_that_vendors_tools_print() {
         absent,1,NVIDIA H100 PCIe,4,8192";
     sandbox.write("hosts.csv", hosts);
     sandbox.write("requests.csv", requests);
-    let planned = run(&mut sandbox.ours("gpucloudd", "plan --hosts hosts.csv --requests requests.csv -o json"));
+    let planned =
+        run(&mut sandbox.program_command("gpucloudd", "plan --hosts hosts.csv --requests requests.csv -o json"));
     assert!(planned.stderr.contains("the catalogue lacks the GPU model \"rtxa2000\""), "{planned:?}");
     assert!(planned.stderr.contains("no host has a GPU that matches \"NVIDIA H100 PCIe\""), "{planned:?}");
     assert_eq!(

@@ -1,4 +1,4 @@
-//! Users, tokens, owners, the audit trail and limits, through gcloudctl.
+//! Tests of users, tokens, owners, the audit trail and limits, through gcloudctl.
 
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListVmsRequest, WatchVmRequest};
@@ -20,6 +20,7 @@ fn members_change_their_own_and_an_admin_finds_what_they_leave() {
         cloud.ctl_as(&boss, &format!("user add {name} --role {role}")).ok();
         cloud.ctl_as(&boss, &format!("token create --user {name}")).ok()
     });
+    // Each role is refused what it may not do.
     cloud.ctl_as(&ann, "vm create train --gpu t4").ok();
     cloud.ctl_as(&bob, "vm stop train").fails(4, "the vm train is ann's");
     cloud.ctl_as(&bob, "vm console train").fails(4, "the vm train is ann's");
@@ -32,7 +33,7 @@ fn members_change_their_own_and_an_admin_finds_what_they_leave() {
 
     cloud.ctl_as(&boss, "user remove ann -y").ok();
     cloud.ctl_as(&ann, "status").fails(4, "revoked");
-    // A namesake inherits nothing.
+    // A new user with the same name inherits nothing.
     cloud.ctl_as(&boss, "user add ann").ok();
     cloud.kill();
     cloud.start("");
@@ -44,6 +45,7 @@ fn members_change_their_own_and_an_admin_finds_what_they_leave() {
     cloud.ctl_as(&bob, "vm stop train").ok();
     assert_eq!(cloud.ctl_as(&boss, "user leftovers -o json").ok(), "[]");
 
+    // The audit trail names who did what, and a new tenant with an old name starts with an empty trail.
     let trail = cloud.ctl_as(&vic, "events -n 5 -o json").json();
     assert_eq!(
         columns(&trail, &["user", "action", "object"]),
@@ -65,12 +67,14 @@ fn members_change_their_own_and_an_admin_finds_what_they_leave() {
 #[test]
 fn an_admin_gains_nothing_from_a_user_who_is_in_other_tenants_too() {
     let cloud = two_tenants();
-    let (boss, own) = (cloud.add_user("boss", "acme", "admin"), cloud.add_user("pat", "other", "member"));
+    let boss = cloud.add_user("boss", "acme", "admin");
+    let own = cloud.add_user("pat", "other", "member");
     cloud.ctl("user add pat --tenant acme").ok();
     assert_eq!(columns(&cloud.ctl_as(&own, "tenant list -o json").json(), &["name"]), "acme, other");
     cloud.sh("ssh-keygen -q -t ed25519 -N '' -f own; ssh-keygen -q -t ed25519 -N '' -f planted");
     cloud.ctl_as(&own, "ssh-key add own own.pub").ok();
 
+    // A token that an admin creates for the user is valid only in that admin's tenant.
     let minted = cloud.ctl_as(&boss, "token create --user pat").ok();
     let derived = cloud.ctl_as(&minted, "token create").ok();
     for token in [&minted, &derived] {
@@ -81,13 +85,14 @@ fn an_admin_gains_nothing_from_a_user_who_is_in_other_tenants_too() {
     let keys = |token| columns(&cloud.ctl_as(token, "ssh-key list -o json").json(), &["name"]);
     assert_eq!([keys(&own), keys(&minted)], ["own", "planted"]);
 
-    // The name of a stranger is free, and leads to a new user.
+    // The name of another tenant's user is free, and leads to a new user.
     cloud.add_user("sam", "other", "member");
     cloud.ctl_as(&boss, "user add sam").ok();
     let sam = cloud.ctl_as(&boss, "token create --user sam").ok();
     assert_eq!(columns(&cloud.ctl_as(&sam, "tenant list -o json").json(), &["name"]), "acme");
     cloud.ctl("token create --user sam").fails(2, "add --tenant");
 
+    // An admin has no power over an operator, and removes a user only from its own tenant.
     cloud.ctl("user add admin --tenant acme --role admin").fails(2, "is an operator of the cloud");
     cloud.ctl("user add admin --tenant acme --role operator").ok();
     cloud.ctl_as(&boss, "token create --user admin").fails(4, "is an operator");
@@ -125,13 +130,17 @@ async fn a_token_ends_with_its_streams_when_it_expires_or_is_revoked() {
 #[test]
 fn login_keeps_contexts() {
     let cloud = two_tenants();
-    let (ann, bob) = (cloud.add_user("ann", "acme", "member"), cloud.add_user("bob", "other", "viewer"));
-    let ctl = |arguments: &str| run(&mut cloud.ours("gcloudctl", arguments));
+    let ann = cloud.add_user("ann", "acme", "member");
+    let bob = cloud.add_user("bob", "other", "viewer");
+    let ctl = |arguments: &str| run(&mut cloud.program_command("gcloudctl", arguments));
     ctl("status").fails(4, "gcloudctl login");
     ctl(&format!("login {}", &ann[..50])).fails(2, "cut short");
     ctl(&format!("login {ann}")).ok();
     cloud.write("mailed", format!("\u{feff}{}\r\n{}\r\n", &bob[..60], &bob[60..]));
-    run(cloud.ours("gcloudctl", "login - --name work").stdin(std::fs::File::open(cloud.path("mailed")).unwrap())).ok();
+    run(cloud
+        .program_command("gcloudctl", "login - --name work")
+        .stdin(std::fs::File::open(cloud.path("mailed")).unwrap()))
+    .ok();
     assert_eq!(columns(&ctl("context list -o json").json(), &["name", "current"]), "ann-acme false, work true");
     assert_eq!(ctl("status -o json").json()["role"], "VIEWER");
     ctl("context use home").fails(3, "there is no context");
@@ -151,6 +160,7 @@ async fn a_tenant_over_its_limits_is_refused_and_the_others_are_not() {
     let huge = CreateVmRequest { name: "x".repeat(200_000), ..Default::default() };
     assert!(call!(flooder, VmServiceClient.create_vm, huge).await.unwrap_err().message().contains("128 KiB"));
 
+    // The number of open streams is bounded, whatever the rate limit.
     cloud.ctl("tenant update acme --rate 100000").ok();
     let watch = async || call!(flooder, VmServiceClient.watch_vm, WatchVmRequest { vm: "it".into() }).await;
     let mut open = Vec::new();
@@ -161,6 +171,7 @@ async fn a_tenant_over_its_limits_is_refused_and_the_others_are_not() {
     drop(open);
     while watch().await.is_err() {}
 
+    // The rate limit holds back only this tenant's users.
     cloud.ctl("tenant update acme --rate 1").ok();
     let mut served = 0;
     let refusal = loop {

@@ -1,4 +1,4 @@
-//! Every RPC, by every kind of caller.
+//! Tests every RPC with every kind of caller.
 
 use gpucloud_api::DESCRIPTORS;
 use gpucloud_api::link::join_hosts_request::Applicant;
@@ -18,10 +18,11 @@ use tonic::{Code, Status};
 use super::two_tenants;
 
 const HOST_ID: &str = "host_00000000000000aa";
-/// In the names of all that `acme` has.
+/// This word is in the name of everything that `acme` has.
 const SECRET: &str = "hush";
 
-/// The least that each method takes, stated apart from the .proto files so that a slip in either shows.
+/// The least role or credential that each method needs. The table is stated apart from the .proto files, so that a slip
+/// in either shows.
 const TABLE: [(&str, &str); 7] = [
     (
         "viewer",
@@ -56,39 +57,43 @@ const TABLE: [(&str, &str); 7] = [
 ];
 const ROLES: [&str; 4] = ["viewer", "member", "admin", "operator"];
 
-fn least(method: &Method) -> &'static str {
+fn least_access(method: &Method) -> &'static str {
     let row = TABLE.iter().find(|(_, names)| names.split_whitespace().any(|name| name == method.name()));
     row.unwrap_or_else(|| panic!("add {} to this test's table", method.path)).0
 }
 
-/// The status, or OK and the bytes of the first reply.
+/// Calls a method with an encoded message. Returns the error's status, or OK and the bytes of the first reply.
 async fn send(client: &Client, method: &Method, message: &[u8]) -> (Code, String) {
     let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat();
     let mut request = http::Request::new(tonic::body::Body::new(Full::new(prost::bytes::Bytes::from(framed))));
-    (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, method.path.parse().unwrap());
+    *request.method_mut() = http::Method::POST;
+    *request.uri_mut() = method.path.parse().unwrap();
     *request.headers_mut() = client.request(()).into_parts().0.into_headers();
     request.headers_mut().insert("content-type", "application/grpc".parse().unwrap());
     request.headers_mut().insert(HOST_HEADER, HOST_ID.parse().unwrap());
     let (head, mut body) = client.channel().await.unwrap().send(request).await.unwrap().into_parts();
-    let headers = match head.headers.contains_key("grpc-status") {
-        true => head.headers,
-        false => match body.frame().await.unwrap().unwrap().into_data() {
+    let headers = if head.headers.contains_key("grpc-status") {
+        head.headers
+    } else {
+        match body.frame().await.unwrap().unwrap().into_data() {
             Ok(data) => return (Code::Ok, String::from_utf8_lossy(&data).into_owned()),
             Err(frame) => frame.into_trailers().unwrap(),
-        },
+        }
     };
     Status::from_header_map(&headers).map(|status| (status.code(), status.message().to_owned())).unwrap()
 }
 
-/// A request whose text fields are filled from `values` by their names, and whose enums have their first value.
-/// `None` if it has no such text field.
+/// Encodes a request whose text fields are filled from `values` by their names, and whose enums have their first value.
+/// Returns `None` if the request has no such text field.
 fn request_with(method: &Method, values: &[(&str, String)]) -> Option<Vec<u8>> {
     let files = prost_types::FileDescriptorSet::decode(DESCRIPTORS).unwrap().file;
     let name = format!("{}Request", method.name());
     let fields = &files.iter().flat_map(|file| &file.message_type).find(|message| message.name() == name)?.field;
-    let (mut bytes, mut names_one) = (Vec::new(), false);
+    let mut bytes = Vec::new();
+    let mut names_one = false;
     for field in fields {
-        let (number, value) = (field.number() as u32, values.iter().find(|(name, _)| *name == field.name()));
+        let number = field.number() as u32;
+        let value = values.iter().find(|(name, _)| *name == field.name());
         match (field.r#type(), value) {
             (Type::String, Some((_, value))) => {
                 prost::encoding::string::encode(number, value, &mut bytes);
@@ -101,19 +106,21 @@ fn request_with(method: &Method, values: &[(&str, String)]) -> Option<Vec<u8>> {
             _ => {}
         }
     }
-    names_one.then_some(bytes)
+    if names_one { Some(bytes) } else { None }
 }
 
-fn user(token: String, tenant: Option<&str>) -> Client {
+fn user_client(token: String, tenant: Option<&str>) -> Client {
     Client::new(&Context { token, tenant: tenant.map(String::from), endpoint: None }).unwrap()
 }
 
-/// A machine that has no credentials, and one that has joined as a host.
-async fn machines(cloud: &Cloud) -> [Client; 2] {
+/// Returns the clients of a machine that has no credentials, and of a machine that has joined as a host.
+async fn machine_clients(cloud: &Cloud) -> [Client; 2] {
     let token = Token::parse_for_joining(&cloud.ctl("join-token create --role host").ok(), Role::Host).unwrap();
     let dialer = || Dialer::new(std::sync::Arc::new(Tls), Credentials::new(&token.ca_pin), token.endpoints.clone());
-    let (key, [stranger, host]) = (NodeKey::generate(), [(); 2].map(|()| Client::for_node(dialer(), PROTOCOLS)));
-    let (hosts, public_key) = (vec![Applicant { id: HOST_ID.into(), name: "posing".into() }], key.public().to_vec());
+    let key = NodeKey::generate();
+    let [stranger, host] = [(); 2].map(|()| Client::for_node(dialer(), PROTOCOLS));
+    let hosts = vec![Applicant { id: HOST_ID.into(), name: "posing".into() }];
+    let public_key = key.public().to_vec();
     let join =
         JoinHostsRequest { secret: token.secret.clone(), public_key: public_key.clone(), hosts, may_rename: false };
     call!(stranger, NodeServiceClient.join_hosts, join).await.unwrap();
@@ -125,23 +132,25 @@ async fn machines(cloud: &Cloud) -> [Client; 2] {
 #[tokio::test]
 async fn each_method_answers_exactly_those_that_it_is_for() {
     let cloud = two_tenants();
-    let users = ROLES.map(|role| (role, user(cloud.add_user(&format!("the-{role}"), "acme", role), None)));
+    let users = ROLES.map(|role| (role, user_client(cloud.add_user(&format!("the-{role}"), "acme", role), None)));
     let forged = Token { secret: vec![7; 32], ..cloud.context().token.parse().unwrap() };
-    let [stranger, host] = machines(&cloud).await;
-    let others = [("no token", stranger), ("a forged token", user(forged.reveal(), None)), ("host", host)];
+    let [stranger, host] = machine_clients(&cloud).await;
+    let others = [("no token", stranger), ("a forged token", user_client(forged.reveal(), None)), ("host", host)];
 
     for method in METHODS.iter().chain(STANDARD_METHODS) {
         for (caller, client) in users.iter().chain(&others) {
             let rank = |name: &str| ROLES.iter().position(|role| *role == name);
-            let refusal = match (rank(least(method)), rank(caller)) {
-                (Some(needed), Some(held)) => (held < needed).then_some(Code::PermissionDenied),
-                _ => (least(method) != *caller).then_some(Code::Unauthenticated),
+            let refusal = match (rank(least_access(method)), rank(caller)) {
+                (Some(needed), Some(held)) if held < needed => Some(Code::PermissionDenied),
+                (Some(_), Some(_)) => None,
+                _ if least_access(method) != *caller => Some(Code::Unauthenticated),
+                _ => None,
             };
             let (code, message) = send(client, method, &[]).await;
             let is_denied = matches!(code, Code::PermissionDenied | Code::Unauthenticated);
             let is_right = match refusal {
                 // An empty message proves nothing.
-                _ if least(method) == "the message's proof" => code != Code::Ok,
+                _ if least_access(method) == "the message's proof" => code != Code::Ok,
                 Some(refusal) => code == refusal,
                 None => !is_denied && code != Code::Unimplemented,
             };
@@ -176,7 +185,8 @@ async fn another_tenants_things_do_not_exist() {
         ("webhook", id_of("webhook create hush-hook --url https://hush.example/")),
         ("kind", "vm".to_owned()),
     ];
-    // The same but for the last character, so that an answer that depends on the object's being there differs.
+    // These ids differ only in their last character and name nothing, so an answer that reveals an object differs for
+    // them.
     let absent = by_id.clone().map(|(field, id)| (field, if field == "kind" { id } else { format!("{id}x") }));
     let everything = || {
         [
@@ -198,17 +208,19 @@ async fn another_tenants_things_do_not_exist() {
     let before = everything();
 
     let token = cloud.add_user("snoop", "other", "admin");
-    let (snoop, posing) = (user(token.clone(), None), user(token, Some("acme")));
+    let snoop = user_client(token.clone(), None);
+    let posing = user_client(token, Some("acme"));
     let mut aimed = 0;
     for method in METHODS.iter().filter(|method| method.is_for_users()) {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
-        let leaks = by_id[..15].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|it| reply.contains(it));
+        let leaks =
+            by_id[..15].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|secret| reply.contains(secret));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };
         let (code, message) = send(&snoop, method, &request).await;
-        let expected = if least(method) == "operator" { Code::PermissionDenied } else { Code::NotFound };
+        let expected = if least_access(method) == "operator" { Code::PermissionDenied } else { Code::NotFound };
         let (_, for_nothing) = send(&snoop, method, &request_with(method, &absent).unwrap()).await;
         assert_eq!((code, message), (expected, for_nothing.replace("x\"", "\"")), "{}", method.path);
         aimed += 1;

@@ -1,4 +1,4 @@
-//! Several tenants and users on one cloud.
+//! Tests of several tenants and users on one cloud.
 
 mod access;
 mod methods;
@@ -7,12 +7,12 @@ mod shares;
 mod storage_rules;
 mod volumes;
 
-use gpucloud_integration::{Cloud, Cluster, built_image};
+use gpucloud_integration::{Cloud, Machines, built_image};
 use serde_json::Value;
 
 const SMALL: &str = "--vcpus 1 --memory 512M --disk 2G";
 
-/// The tenants `acme` and `other`, on two simulated hosts.
+/// Starts a cloud of two simulated hosts, with the tenants `acme` and `other`.
 pub fn two_tenants() -> Cloud {
     let cloud = Cloud::simulated("a,t4,4,16,65536\nb,t4,4,16,65536", "--spot-notice 1s");
     cloud.ctl("tenant create acme").ok();
@@ -20,20 +20,22 @@ pub fn two_tenants() -> Cloud {
     cloud
 }
 
-/// Real hosts on a LAN: `h1` at 10.9.0.1 with the controller and t4 cards, and `h2` at 10.9.0.2 with l4 cards.
-fn two_machines(prepare: impl FnOnce(&Cluster), flags: &str) -> Cluster {
-    let mut cluster = Cluster::on_a_lan();
+/// Starts two real hosts on a LAN: `h1` at 10.9.0.1 with the controller and t4 cards, and `h2` at 10.9.0.2 with l4
+/// cards.
+fn two_machines(prepare: impl FnOnce(&Machines), flags: &str) -> Machines {
+    let mut cloud = Machines::on_a_lan();
     built_image("base");
-    let (listen, _) = (cluster.endpoint("h1"), cluster.address("h2"));
-    prepare(&cluster);
-    cluster.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus t4x2 {flags}"));
-    let token = cluster.join_token("host");
-    cluster.start("h2", &format!("host --name h2 --accel tcg --emulate-gpus l4x2 --join {token} {flags}"));
-    cluster.ctl("tenant create other").ok();
-    cluster
+    let listen = cloud.endpoint("h1");
+    cloud.address("h2");
+    prepare(&cloud);
+    cloud.start("h1", &format!("up --name h1 --listen {listen} --accel tcg --emulate-gpus t4x2 {flags}"));
+    let token = cloud.join_token("host");
+    cloud.start("h2", &format!("host --name h2 --accel tcg --emulate-gpus l4x2 --join {token} {flags}"));
+    cloud.ctl("tenant create other").ok();
+    cloud
 }
 
-/// Those fields of each object, as "a b, c d".
+/// Returns the named fields of each object in a list, as "a b, c d".
 pub fn columns(list: &Value, fields: &[&str]) -> String {
     let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
     let row = |object: &Value| fields.iter().map(|field| text(&object[field])).collect::<Vec<_>>().join(" ");

@@ -1,12 +1,12 @@
-//! Where storage goes and what is refused, on simulated hosts.
+//! Tests of where storage goes and what is refused, on simulated hosts.
 
-use gpucloud_integration::{Cloud, Cluster, eventually, run};
+use gpucloud_integration::{Cloud, Machines, eventually, run};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::{columns, two_tenants};
 
-fn places(cloud: &gpucloud_integration::Sandbox, noun: &str) -> String {
+fn list_states_and_hosts(cloud: &gpucloud_integration::Sandbox, noun: &str) -> String {
     columns(&cloud.json(&format!("{noun} list")), &["name", "state", "host"])
 }
 
@@ -19,21 +19,26 @@ fn a_stopped_vm_whose_host_is_full_moves_with_its_volumes() {
     cloud.ctl("share create anchor --host b").ok();
     cloud.ctl("vm create squatter --gpu t4 --share anchor").ok();
     assert_eq!(cloud.json("vm start mine")["host"], "a");
-    assert_eq!(places(&cloud, "volume"), "data ATTACHED a");
+    assert_eq!(list_states_and_hosts(&cloud, "volume"), "data ATTACHED a");
 
+    // A drain moves stopped VMs where it can, and names what has to stay.
     cloud.ctl("vm stop mine").ok();
     cloud.ctl("vm create another --gpu t4 --spot").ok();
     cloud.ctl("vm update mine --spot").ok();
     cloud.ctl("vm start mine").fails(5, "Its disk is on a, and no other host of that pool has room either");
     let drained = cloud.ctl("host drain a");
     assert!(!drained.stderr.contains("These stay"), "{drained:?}");
-    assert_eq!(places(&cloud, "vm"), "another STOPPED b, mine STOPPED b, squatter RUNNING b");
+    assert_eq!(list_states_and_hosts(&cloud, "vm"), "another STOPPED b, mine STOPPED b, squatter RUNNING b");
     cloud.ctl("vm move mine --to a").fails(1, "the host a is cordoned");
     cloud.ctl("vm move mine").fails(5, "no other host of its pool");
     assert!(cloud.ctl("host drain b").stderr.contains("2 stopped VMs, 1 volumes, 1 shares"));
 
+    // The storage of a removed host is marked as failed.
     cloud.ctl("host remove b --force -y").ok();
-    assert_eq!([places(&cloud, "volume"), places(&cloud, "share")], ["data FAILED ", "anchor FAILED "]);
+    assert_eq!(
+        [list_states_and_hosts(&cloud, "volume"), list_states_and_hosts(&cloud, "share")],
+        ["data FAILED ", "anchor FAILED "]
+    );
     cloud.ctl("host uncordon a").ok();
     cloud.ctl("volume detach data").ok();
     cloud.ctl("vm create heir --volume data").fails(1, "its host b was removed");
@@ -82,36 +87,36 @@ fn bad_requests_name_their_cause_and_members_change_only_their_own() {
 
 #[test]
 fn a_restore_finds_what_has_moved_since_and_deletes_nothing() {
-    let mut cluster = Cluster::on_loopback();
-    cluster.start("c1", "controller --name c1");
-    let mut cluster = cluster.with_simulated_hosts("a,t4,1,16,65536\nb,t4,1,16,65536");
+    let mut cloud = Machines::on_loopback();
+    cloud.start("c1", "controller --name c1");
+    let mut cloud = cloud.with_simulated_hosts("a,t4,1,16,65536\nb,t4,1,16,65536");
     for (name, host) in [("east", "a"), ("west", "b")] {
-        cluster.ctl(&format!("volume create {name} --size 1G --host {host}")).ok();
-        cluster.ctl(&format!("vm create {name} --volume {name}")).ok();
-        cluster.ctl(&format!("vm stop {name}")).ok();
+        cloud.ctl(&format!("volume create {name} --size 1G --host {host}")).ok();
+        cloud.ctl(&format!("vm create {name} --volume {name}")).ok();
+        cloud.ctl(&format!("vm stop {name}")).ok();
     }
     // The backup has a move under way.
-    cluster.signal("fleet", Signal::STOP);
-    cluster.ctl("vm move east --no-wait").ok();
-    cluster.write("phrase", "open sesame");
-    cluster.ctl("backup cloud.backup --passphrase-file phrase").ok();
-    cluster.signal("fleet", Signal::CONT);
-    cluster.ctl("vm move west --to a").ok();
-    cluster.ctl("volume snapshot west later").ok();
-    let since = cluster.json("volume create since --size 3G --host a")["id"].take();
-    eventually("the old copies have gone", || columns(&cluster.json("host list"), &["departures"]) == "0, 0");
+    cloud.signal("fleet", Signal::STOP);
+    cloud.ctl("vm move east --no-wait").ok();
+    cloud.write("phrase", "open sesame");
+    cloud.ctl("backup cloud.backup --passphrase-file phrase").ok();
+    cloud.signal("fleet", Signal::CONT);
+    cloud.ctl("vm move west --to a").ok();
+    cloud.ctl("volume snapshot west later").ok();
+    let since = cloud.json("volume create since --size 3G --host a")["id"].take();
+    eventually("the old copies have gone", || columns(&cloud.json("host list"), &["departures"]) == "0, 0");
 
-    cluster.kill("c1");
-    run(&mut cluster.gpucloudd("c1", "restore cloud.backup --passphrase-file phrase --force")).ok();
-    cluster.start("c1", "controller");
-    eventually("both have linked", || columns(&cluster.json("host list"), &["state"]) == "READY, READY");
-    assert_eq!(places(&cluster, "vm"), "east STOPPED b, west STOPPED a");
-    assert_eq!(places(&cluster, "volume"), "east ATTACHED b, west ATTACHED a");
-    assert_eq!(columns(&cluster.json("volume get west")["snapshots"], &["size_mib"]), "1024");
-    let orphans = cluster.json("host get a")["orphans"].take();
+    cloud.kill("c1");
+    run(&mut cloud.gpucloudd("c1", "restore cloud.backup --passphrase-file phrase --force")).ok();
+    cloud.start("c1", "controller");
+    eventually("both have linked", || columns(&cloud.json("host list"), &["state"]) == "READY, READY");
+    assert_eq!(list_states_and_hosts(&cloud, "vm"), "east STOPPED b, west STOPPED a");
+    assert_eq!(list_states_and_hosts(&cloud, "volume"), "east ATTACHED b, west ATTACHED a");
+    assert_eq!(columns(&cloud.json("volume get west")["snapshots"], &["size_mib"]), "1024");
+    let orphans = cloud.json("host get a")["orphans"].take();
     assert_eq!(json!([orphans[0]["id"], orphans[0]["disk_mib"], orphans[1]]), json!([since, 3072, null]));
-    assert_eq!(cluster.json(&format!("host delete-orphan a {} -y", since.as_str().unwrap()))["orphans"], json!([]));
-    cluster.ctl("vm start east").ok();
+    assert_eq!(cloud.json(&format!("host delete-orphan a {} -y", since.as_str().unwrap()))["orphans"], json!([]));
+    cloud.ctl("vm start east").ok();
 }
 
 #[test]

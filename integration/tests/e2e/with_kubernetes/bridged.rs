@@ -1,11 +1,11 @@
-//! A node with an address of its own on the LAN, in a cluster that has a network add-on.
+//! Tests a node that has its own address on the LAN, in a cluster that has a network add-on.
 
 use gpucloud_integration::Background;
 use serde_json::{Value, json};
 
-use super::{SMALL, await_pods, beside_own_cluster, deployment, nodes, text, until};
+use super::{SMALL, await_pods, deployment, nodes, start_beside_own_cluster, text, wait_until};
 
-/// As real ones do, it puts a CNI config on each node.
+/// Returns a DaemonSet that puts a CNI config on each node, as real network add-ons do.
 fn add_on() -> Value {
     let ipam = json!({"type": "host-local", "subnet": "172.30.0.0/24"});
     let config = json!({"cniVersion": "1.0.0", "name": "theirs", "type": "ptp", "ipam": ipam});
@@ -13,7 +13,8 @@ fn add_on() -> Value {
     set["kind"] = "DaemonSet".into();
     set["spec"].as_object_mut().unwrap().remove("replicas");
     let pod = &mut set["spec"]["template"]["spec"];
-    (pod["hostNetwork"], pod["tolerations"]) = (json!(true), json!([{"operator": "Exists"}]));
+    pod["hostNetwork"] = json!(true);
+    pod["tolerations"] = json!([{"operator": "Exists"}]);
     pod["volumes"] = json!([{"name": "cni", "hostPath": {"path": "/etc/cni/net.d"}}]);
     pod["containers"][0]["volumeMounts"] = json!([{"name": "cni", "mountPath": "/cni"}]);
     set
@@ -23,7 +24,7 @@ fn add_on() -> Value {
 fn a_bridged_node_goes_by_its_lan_address_and_joins_again_after_a_stop() {
     let bridge = "ip netns exec h1 sh -ec 'ip link add br0 up type bridge; ip link set eth0 master br0
         ip address flush dev eth0; ip address add 10.9.0.1/24 dev br0'";
-    let (cloud, _own) = beside_own_cluster(bridge, "--emulate-gpus a6000x1");
+    let (cloud, _own) = start_beside_own_cluster(bridge, "--emulate-gpus a6000x1");
     cloud.write("udhcpd.conf", "interface lan\nstart 10.9.0.77\nend 10.9.0.77\nlease_file leases\n");
     let _dhcp = Background(cloud.command("busybox").args(["udhcpd", "-f", "udhcpd.conf"]).spawn().unwrap());
     cloud.ctl("tenant update default --bridge br0").ok();
@@ -39,17 +40,19 @@ fn a_bridged_node_goes_by_its_lan_address_and_joins_again_after_a_stop() {
 
     assert_eq!(cloud.ssh("one", "ls /etc/cni/net.d").ok(), "10-theirs.conf");
 
+    // A node that is stopped leaves the cluster, and joins again when it starts.
     cloud.ctl("vm stop one").ok();
-    until(&cloud, "the Node has gone", || cloud.objects("nodes").is_empty());
+    wait_until(&cloud, "the Node has gone", || cloud.objects("nodes").is_empty());
     cloud.ctl("vm start one").ok();
     cloud.apply(json!([deployment("hello", 1, 0, "echo hello")]));
     assert!(text(&await_pods(&cloud, "hello", 1)[0]["status"]["podIP"]).starts_with("172.30.0."));
-    until(&cloud, "its log can be read", || cloud.kubectl("logs deploy/hello").ok() == "hello");
+    wait_until(&cloud, "its log can be read", || cloud.kubectl("logs deploy/hello").ok() == "hello");
 
+    // A Node that the cluster's admin has deleted comes back with a reboot.
     cloud.kubectl("delete node one").ok();
-    until(&cloud, "it says so", || text(&nodes(&cloud)[0]["reason"]).contains("vm reboot one"));
+    wait_until(&cloud, "it says so", || text(&nodes(&cloud)[0]["reason"]).contains("vm reboot one"));
     cloud.ctl("vm reboot one").ok();
-    until(&cloud, "it is back", || nodes(&cloud)[0]["step"] == "READY");
+    wait_until(&cloud, "it is back", || nodes(&cloud)[0]["step"] == "READY");
 
     cloud.ctl("cluster delete ml -y").ok();
     assert_eq!((cloud.list("vm").len(), cloud.objects("nodes").len()), (0, 0));

@@ -1,24 +1,27 @@
-//! Clusters and hosts that fail.
+//! Tests in which a cluster or a host fails.
 
 use gpucloud_integration::{Sandbox, built_image, run};
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{SMALL, attach, beside_own_cluster, deployment, nodes, steps, text, until, vms_made};
+use super::{
+    SMALL, attach, count_vm_creates, deployment, node_steps, nodes, start_beside_own_cluster, text, wait_until,
+};
 
 fn await_state(cloud: &Sandbox, state: &str, cause: &str) {
-    until(cloud, &format!("it is {state}"), || cloud.json("cluster get ml")["state"] == state);
+    wait_until(cloud, &format!("it is {state}"), || cloud.json("cluster get ml")["state"] == state);
     let reason = text(&cloud.json("cluster get ml")["reason"]);
     assert!(reason.contains(cause), "{reason}");
 }
 
 #[test]
 fn a_silent_host_is_replaced_and_a_cluster_in_trouble_gets_no_vm_and_holds_none() {
-    let (mut cloud, mut own) = beside_own_cluster("", "--emulate-gpus a6000x1 --spot-notice 20s");
+    let (mut cloud, mut own) = start_beside_own_cluster("", "--emulate-gpus a6000x1 --spot-notice 20s");
     attach(&cloud);
-    a_credential_that_ends_is_reported(&cloud);
-    a_node_that_is_too_new_is_refused(&cloud);
+    check_ended_credential_is_reported(&cloud);
+    check_too_new_node_is_refused(&cloud);
 
+    // The node on a silent host gets a replacement, and is kept when its host returns.
     cloud.address("h2");
     let token = cloud.join_token("host");
     cloud.start("h2", &format!("host --name h2 --accel tcg --emulate-gpus w6800x1 --join {token}"));
@@ -29,30 +32,32 @@ fn a_silent_host_is_replaced_and_a_cluster_in_trouble_gets_no_vm_and_holds_none(
     cloud.ctl("host uncordon h1").ok();
     cloud.signal("h2", Signal::STOP);
     let names = || Vec::from_iter(cloud.objects("nodes").iter().map(|node| text(&node["metadata"]["name"])));
-    until(&cloud, "another has its place", || steps(&cloud) == "READY UNKNOWN");
+    wait_until(&cloud, "another has its place", || node_steps(&cloud) == "READY UNKNOWN");
     assert!(names().contains(&first), "silence has cost a node its place in the cluster");
     cloud.signal("h2", Signal::CONT);
-    until(&cloud, "the spare one has gone", || steps(&cloud) == "READY");
+    wait_until(&cloud, "the spare one has gone", || node_steps(&cloud) == "READY");
     assert_eq!(names_of_vms(&cloud), first, "silence has cost a node its disk");
 
+    // While the API server is away, a preempted node goes and no new node comes.
     own.kill_api_server();
     await_state(&cloud, "UNREACHABLE", "cannot reach 10.9.0.254:6443");
     cloud.ctl(&format!("vm preempt {} -y --timeout 5m", names_of_vms(&cloud))).ok();
     cloud.ctl("vm create more --cluster ml").fails(1, "UNREACHABLE");
-    until(&cloud, "its VM has gone", || cloud.list("vm").is_empty());
+    wait_until(&cloud, "its VM has gone", || cloud.list("vm").is_empty());
     assert_eq!(cloud.json("node-pool get gpu")["reason"], "its cluster is UNREACHABLE");
     cloud.ctl("node-pool update gpu --min 0 --max 2 --no-autoscale --no-wait").ok();
-    assert_eq!(vms_made(&cloud), 2);
+    assert_eq!(count_vm_creates(&cloud), 2);
 
+    // With the API server back the pool grows again, and backs off when a new node fails.
     own.start_api_server(&cloud);
     cloud.apply(json!([deployment("wide", 2, 1, "true")]));
-    until(&cloud, "the pool goes on", || vms_made(&cloud) == 3);
+    wait_until(&cloud, "the pool goes on", || count_vm_creates(&cloud) == 3);
     let third = names_of_vms(&cloud);
     cloud.ctl(&format!("vm stop {third} --force --no-wait")).ok();
-    until(&cloud, "the pool backs off", || {
+    wait_until(&cloud, "the pool backs off", || {
         text(&cloud.json("node-pool get gpu")["reason"]).contains("it waits 30s, since")
     });
-    assert_eq!((vms_made(&cloud), cloud.json("node-pool get gpu")["size"].take()), (3, json!(1)));
+    assert_eq!((count_vm_creates(&cloud), cloud.json("node-pool get gpu")["size"].take()), (3, json!(1)));
     assert!(cloud.objects("nodes").is_empty(), "the Node of the preempted VM has gone");
 }
 
@@ -60,7 +65,7 @@ fn names_of_vms(cloud: &Sandbox) -> String {
     cloud.list("vm").iter().map(|vm| text(&vm["name"])).collect::<Vec<_>>().join(" ")
 }
 
-fn a_credential_that_ends_is_reported(cloud: &Sandbox) {
+fn check_ended_credential_is_reported(cloud: &Sandbox) {
     cloud.kubectl("create serviceaccount cloud").ok();
     let token = cloud.kubectl("create token cloud").ok();
     cloud.sh(&format!("sed '/client-key-data/d; s/client-certificate-data.*/token: {token}/' kubeconfig >with-token"));
@@ -74,11 +79,12 @@ fn a_credential_that_ends_is_reported(cloud: &Sandbox) {
     attach(cloud);
 }
 
-/// Only its manifest is, which is all that the cloud goes by.
-fn a_node_that_is_too_new_is_refused(cloud: &Sandbox) {
+/// Only the image's manifest is too new, since the cloud goes by the manifest alone.
+fn check_too_new_node_is_refused(cloud: &Sandbox) {
     let mut image = built_image("base");
     cloud.copy_image("base", "cache");
-    (image.name, image.manifest.kubernetes_version) = ("next".to_owned(), "1.35.0".to_owned());
+    image.name = "next".to_owned();
+    image.manifest.kubernetes_version = "1.35.0".to_owned();
     cloud.write("cache/next.json", serde_json::to_vec(&image).unwrap());
     run(cloud.gcloudctl("image push next").env("GPUCLOUD_IMAGE_CACHE", "cache")).ok();
     cloud

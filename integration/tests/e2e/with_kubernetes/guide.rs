@@ -1,16 +1,16 @@
-//! The commands of docs/guides/kubernetes-by-terraform.md.
+//! Runs the commands of docs/guides/kubernetes-by-terraform.md.
 
-use gpucloud_integration::{Cluster, Guide, built_image, eventually, program, run};
+use gpucloud_integration::{Guide, Machines, built_image, eventually, program, run};
 
 #[test]
 fn terraform_makes_a_cluster_with_a_spot_pool_and_removes_it_without_a_trace() {
-    let mut cloud = Cluster::on_a_lan();
+    let mut cloud = Machines::on_a_lan();
     built_image("kubernetes");
     let listen = cloud.endpoint("h1");
     cloud.start("h1", &format!("up --name h1 --listen {listen} --emulate-gpus a6000x2 --accel tcg --no-egress"));
     cloud.ctl("tenant create acme").ok();
     let token = cloud.add_user("ann", "acme", "member");
-    let traces = |cloud: &Cluster| {
+    let traces = |cloud: &Machines| {
         let lists = ["cluster", "vm", "volume", "token", "queue"].map(|noun| {
             let listed = cloud.json(&format!("--tenant acme {noun} list"));
             format!("{noun}: {}", listed.as_array().unwrap().len())
@@ -22,18 +22,18 @@ fn terraform_makes_a_cluster_with_a_spot_pool_and_removes_it_without_a_trace() {
     let before = traces(&cloud);
 
     let mut guide = Guide::open(cloud, "kubernetes-by-terraform", &[]).with_token(token);
-    assert!(guide.through("kubectl logs").contains("hello from a spot GPU node"));
+    assert!(guide.run_through("kubectl logs").contains("hello from a spot GPU node"));
     assert_eq!(
-        guide.cluster.json("--tenant acme vm list").as_array().unwrap().iter().filter(|vm| vm["spot"] == true).count(),
+        guide.cloud.json("--tenant acme vm list").as_array().unwrap().iter().filter(|vm| vm["spot"] == true).count(),
         1
     );
-    guide.through("volume list");
-    let cloud = &guide.cluster;
+    guide.run_through("volume list");
+    let cloud = &guide.cloud;
     println!("{before:?}\n{:?}", traces(cloud));
     eventually("no trace is left", || traces(cloud) == before);
     assert!(
         !run(cloud.command(program("kubectl")).args(["--kubeconfig", "home/laptop/ml.yaml", "get", "pods"]))
             .succeeded()
     );
-    guide.close();
+    guide.assert_finished();
 }

@@ -1,4 +1,5 @@
-//! Real nodes of real clusters. `make test-kubernetes` runs `spot`, and `make test-full` all.
+//! Tests with real nodes of real Kubernetes clusters. `make test-kubernetes` runs `spot`, and `make test-full` runs
+//! all.
 
 mod bridged;
 mod faults;
@@ -8,15 +9,15 @@ mod managed;
 mod spot;
 mod terraform;
 
-use gpucloud_integration::{Cluster, OwnCluster, Sandbox, built_image, eventually};
+use gpucloud_integration::{Machines, OwnCluster, Sandbox, built_image, eventually};
 use serde_json::{Value, json};
 
 const SMALL: &str = "--vcpus 1 --memory 768M --disk 4G";
 const API_SERVER: &str = "10.9.0.254";
 
-/// The host `h1`, on a LAN with that cluster.
-fn beside_own_cluster(prepare: &str, flags: &str) -> (Cluster, OwnCluster) {
-    let mut cloud = Cluster::on_a_lan();
+/// Starts a tenant's own cluster, and a cloud with the host `h1` on the same LAN. The script `prepare` runs first.
+fn start_beside_own_cluster(prepare: &str, flags: &str) -> (Machines, OwnCluster) {
+    let mut cloud = Machines::on_a_lan();
     built_image("kubernetes");
     let listen = cloud.endpoint("h1");
     cloud.sh(prepare);
@@ -30,11 +31,11 @@ fn attach(cloud: &Sandbox) {
     assert_eq!(cloud.json("cluster attach ml --kubeconfig kubeconfig")["state"], "READY");
 }
 
-fn vms_made(cloud: &Sandbox) -> usize {
+fn count_vm_creates(cloud: &Sandbox) -> usize {
     cloud.json("events").as_array().unwrap().iter().filter(|event| event["action"] == "vm.create").count()
 }
 
-/// Its pods run `script`, and then wait for SIGTERM.
+/// Returns a Deployment whose pods run `script`, and then wait for SIGTERM.
 fn deployment(name: &str, replicas: u32, gpus: u32, script: &str) -> Value {
     let container = json!({
         "name": "main",
@@ -57,23 +58,25 @@ fn nodes(sandbox: &Sandbox) -> Vec<Value> {
     serde_json::from_value(sandbox.json("cluster get ml")["nodes"].take()).unwrap()
 }
 
-fn steps(sandbox: &Sandbox) -> String {
+fn node_steps(sandbox: &Sandbox) -> String {
     let mut steps: Vec<_> = nodes(sandbox).iter().map(|node| text(&node["step"])).collect();
     steps.sort();
     steps.join(" ")
 }
 
-/// Shows the cluster whenever it changes, so that a failure can be told from its output.
+/// Waits for `condition`. Prints the cluster whenever it changes, so that the output of a failed test shows the cause.
 #[track_caller]
-fn until(sandbox: &Sandbox, what: &str, mut condition: impl FnMut() -> bool) {
+fn wait_until(sandbox: &Sandbox, what: &str, mut condition: impl FnMut() -> bool) {
     let mut shown = String::new();
     eventually(what, || {
         let listed = sandbox.ctl("cluster get ml").stdout;
         let now: Vec<_> = listed
             .lines()
-            .filter(|line| ["State:", "Reason:", "Pool:", "Node:"].iter().any(|it| line.starts_with(it)))
+            .filter(|line| ["State:", "Reason:", "Pool:", "Node:"].iter().any(|label| line.starts_with(label)))
             .collect();
-        if std::mem::replace(&mut shown, now.join("\n")) != shown {
+        let now = now.join("\n");
+        if now != shown {
+            shown = now;
             println!("{} until {what}:\n{shown}", sandbox.sh("date +%T"));
         }
         // Asking more often would take the guests' CPU.
@@ -85,11 +88,11 @@ fn until(sandbox: &Sandbox, what: &str, mut condition: impl FnMut() -> bool) {
     });
 }
 
-/// Returns them.
+/// Waits until `count` pods of `app` run, and returns those pods.
 #[track_caller]
 fn await_pods(sandbox: &Sandbox, app: &str, count: usize) -> Vec<Value> {
     let mut pods = Vec::new();
-    until(sandbox, &format!("{count} pods of {app} run"), || {
+    wait_until(sandbox, &format!("{count} pods of {app} run"), || {
         pods = sandbox.objects(&format!("pods -l app={app} --field-selector status.phase=Running"));
         pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         pods.len() == count

@@ -1,6 +1,6 @@
-//! A real cluster from the provider's examples.
+//! Tests a real cluster that is made from the Terraform provider's examples.
 
-use gpucloud_integration::{Cluster, Terraform, built_image};
+use gpucloud_integration::{Machines, Terraform, built_image};
 
 use super::text;
 
@@ -20,7 +20,7 @@ const ATTACHED: &str = r#"resource "gpucloud_cluster" "again" {
 
 #[test]
 fn an_apply_gives_a_ready_node_and_a_kubeconfig_that_works() {
-    let mut cloud = Cluster::on_a_lan();
+    let mut cloud = Machines::on_a_lan();
     built_image("kubernetes");
     let listen = cloud.endpoint("h1");
     cloud.start("h1", &format!("up --name h1 --listen {listen} --emulate-gpus a6000x2 --accel tcg --no-egress"));
@@ -35,7 +35,7 @@ fn an_apply_gives_a_ready_node_and_a_kubeconfig_that_works() {
         ["terraform", "1"]
     );
 
-    // Each read has a new token, and so the output always differs.
+    // Each read of the kubeconfig has a new token, so a plan with that output would never be empty.
     cloud.sh("rm kubeconfig.tf");
     cloud.write("inside", cloud.ssh("ml-control", "sudo cat /etc/kubernetes/admin.conf").ok());
     terraform.write("attached.tf", ATTACHED);

@@ -1,4 +1,7 @@
-//! Several daemons in one sandbox. Each is on a machine: a network namespace on a LAN, with a data directory of its name.
+//! The fixture for a cloud of several machines, all in one sandbox.
+//!
+//! A machine is a network namespace on a LAN, or an address on loopback. Each machine runs at most one daemon, whose
+//! data directory has the machine's name.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Background, Run, Sandbox, eventually, program, run};
 
-pub struct Cluster {
+/// Dropping this fixture kills every daemon and VM, and prints their logs if the test has failed.
+pub struct Machines {
     daemons: BTreeMap<String, Background>,
     /// A machine's position gives its address.
     machines: Vec<String>,
@@ -20,7 +24,7 @@ pub struct Cluster {
     sandbox: Sandbox,
 }
 
-impl Deref for Cluster {
+impl Deref for Machines {
     type Target = Sandbox;
 
     fn deref(&self) -> &Sandbox {
@@ -28,24 +32,25 @@ impl Deref for Cluster {
     }
 }
 
-impl Cluster {
+impl Machines {
     pub const CONTROLLERS: [&str; 3] = ["c1", "c2", "c3"];
 
-    /// The sandbox itself is on the LAN too. The operator's config is that of the first machine.
+    /// Puts each machine on a LAN, which the sandbox itself is on too. The operator's config is that of the first
+    /// machine.
     pub fn on_a_lan() -> Self {
-        let mut cluster = Self::on_loopback();
-        cluster.has_lan = true;
-        cluster.sh("mkdir -p /run/netns; mount -t tmpfs none /run/netns
+        let mut cloud = Self::on_loopback();
+        cloud.has_lan = true;
+        cloud.sh("mkdir -p /run/netns; mount -t tmpfs none /run/netns
             ip link add lan up type bridge; ip address add 10.9.0.254/24 dev lan");
-        cluster
+        cloud
     }
 
-    /// With every machine at a loopback address of the sandbox.
+    /// Puts each machine at a loopback address of the sandbox.
     pub fn on_loopback() -> Self {
         Self { daemons: BTreeMap::new(), machines: Vec::new(), has_lan: false, sandbox: Sandbox::enter() }
     }
 
-    /// Starts [`CONTROLLERS`](Self::CONTROLLERS), of which the first gets `flags`.
+    /// Starts the [`CONTROLLERS`](Self::CONTROLLERS). Only the first controller gets `flags`.
     pub fn with_controllers(mut self, flags: &str) -> Self {
         let listen = self.endpoint("c1");
         self.start("c1", &format!("controller --name c1 --listen {listen} {flags}"));
@@ -54,14 +59,14 @@ impl Cluster {
         self
     }
 
-    /// Returns once it votes.
+    /// Starts a controller that joins the cloud, and waits until that controller votes.
     pub fn add_controller(&mut self, name: &str) {
         let listen = if self.has_lan { String::new() } else { format!("--listen {}", self.endpoint(name)) };
         self.start(name, &format!("controller --name {name} {listen} --join {}", self.join_token("controller")));
         self.await_voters();
     }
 
-    /// On the machine `fleet`. `hosts` are rows of name, model, GPUs, vCPUs and MiB.
+    /// Starts simulated hosts on the machine `fleet`. `hosts` are CSV rows of name, model, GPUs, vCPUs and MiB.
     pub fn with_simulated_hosts(mut self, hosts: &str) -> Self {
         self.write("hosts.csv", format!("name,gpu_model,gpus,vcpus,memory_mib\n{hosts}"));
         self.start("fleet", &format!("host --simulate hosts.csv --join {}", self.join_token("host")));
@@ -72,7 +77,7 @@ impl Cluster {
         self.ctl(&format!("join-token create --role {role}")).ok()
     }
 
-    /// Makes the machine if it is new.
+    /// Returns a machine's IP address, and first creates the machine if the name is new.
     pub fn address(&mut self, name: &str) -> String {
         if !self.machines.iter().any(|known| known == name) {
             self.machines.push(name.to_owned());
@@ -99,6 +104,7 @@ impl Cluster {
         format!("{}:7443", self.address(name))
     }
 
+    /// Makes `data/` a link to this machine's data directory, so that gcloudctl uses the operator's config there.
     pub fn use_config_of(&self, name: &str) {
         self.sh(&format!("ln -sfn {name} data"));
     }
@@ -114,9 +120,9 @@ impl Cluster {
         ));
     }
 
-    /// One of our programs, on that machine. On a LAN it has mounts of its own.
-    pub fn on(&mut self, name: &str, ours: &str, arguments: &str) -> Command {
-        let mut command = self.program_on(name, &program(ours));
+    /// Builds a command that runs one of gpucloud's programs on a machine. On a LAN the program has mounts of its own.
+    pub fn command_on(&mut self, name: &str, program_name: &str, arguments: &str) -> Command {
+        let mut command = self.program_on(name, &program(program_name));
         command.args(arguments.split_whitespace());
         command
     }
@@ -130,12 +136,12 @@ impl Cluster {
         command
     }
 
-    /// On that machine, with its data directory.
+    /// Builds a command that runs gpucloudd on a machine, with that machine's data directory.
     pub fn gpucloudd(&mut self, name: &str, arguments: &str) -> Command {
-        self.on(name, "gpucloudd", &format!("{arguments} --data-dir {name}"))
+        self.command_on(name, "gpucloudd", &format!("{arguments} --data-dir {name}"))
     }
 
-    /// Kills any daemon of that machine, and starts one without waiting for it.
+    /// Kills the machine's daemon if it has any, and starts a new daemon without waiting for it.
     pub fn spawn(&mut self, name: &str, arguments: &str) {
         self.kill(name);
         let log = File::create(self.path(&format!("{name}.log"))).unwrap();
@@ -143,13 +149,14 @@ impl Cluster {
         self.daemons.insert(name.to_owned(), Background(daemon));
     }
 
+    /// Replaces the machine's daemon like [`spawn`](Self::spawn), and waits until the new daemon is ready.
     #[track_caller]
     pub fn start(&mut self, name: &str, arguments: &str) {
         self.spawn(name, arguments);
         self.await_log(name, "INFO ready");
     }
 
-    /// Of its latest daemon.
+    /// Returns the log of the machine's latest daemon.
     pub fn log(&self, name: &str) -> String {
         self.read(&format!("{name}.log"))
     }
@@ -164,7 +171,7 @@ impl Cluster {
         });
     }
 
-    /// Asserts that its daemon ends with exit code 1, and names `cause`.
+    /// Asserts that the machine's daemon ends with exit code 1, and that its last log line contains `cause`.
     #[track_caller]
     pub fn await_failure(&mut self, name: &str, cause: &str) {
         let mut daemon = self.daemons.remove(name).unwrap();
@@ -174,7 +181,7 @@ impl Cluster {
         assert!(daemon.0.wait().unwrap().code() == Some(1) && last.contains(cause), "{log}");
     }
 
-    /// `kill -9`.
+    /// Kills the machine's daemon as `kill -9` does. Its VMs keep running.
     pub fn kill(&mut self, name: &str) {
         self.daemons.remove(name);
     }
@@ -187,24 +194,25 @@ impl Cluster {
         kill_process(Pid::from_child(&self.daemons[name].0), signal).unwrap();
     }
 
-    /// Gives the machine a firewall that drops incoming packets by `rule`, in place of any that it had.
+    /// Gives the machine a firewall that drops the incoming packets that match `rule`, in place of any earlier rule.
     pub fn drop_incoming(&self, name: &str, rule: &str) {
         self.heal(name);
         let table = format!("table ip cut {{ chain in {{ type filter hook input priority 0; {rule} drop; }}; }}");
         self.sh(&format!("ip netns exec {name} nft '{table}'"));
     }
 
-    /// Nothing that `others` send reaches `name`.
-    pub fn deafen(&self, name: &str, others: &[&str]) {
+    /// Drops every packet that the machines `others` send to the machine `name`.
+    pub fn drop_packets_from(&self, name: &str, others: &[&str]) {
         let addresses: Vec<_> = others.iter().map(|other| self.known_address(other)).collect();
         self.drop_incoming(name, &format!("ip saddr {{ {} }}", addresses.join(", ")));
     }
 
+    /// Removes the firewall that [`drop_incoming`](Self::drop_incoming) gave the machine.
     pub fn heal(&self, name: &str) {
         self.sh(&format!("ip netns exec {name} nft 'table ip cut; delete table ip cut'"));
     }
 
-    /// gcloudctl, at that controller alone.
+    /// Runs gcloudctl against the controller `name` alone.
     pub fn ctl_at(&self, name: &str, arguments: &str) -> Run {
         self.ctl(&format!("--endpoint {}:7443 {arguments}", self.known_address(name)))
     }
@@ -213,38 +221,43 @@ impl Cluster {
         Client::new(&Context { endpoint: Some(self.known_address(name)), ..self.context() }).unwrap()
     }
 
-    /// Waits until there is one.
+    /// Waits until there is a leader, and returns its name.
     pub fn leader(&self) -> String {
         let mut controllers = serde_json::Value::Null;
         eventually("there is a leader", || {
             let listed = self.ctl("controller list -o json");
-            listed.succeeded().then(|| controllers = listed.json()).is_some()
+            if !listed.succeeded() {
+                return false;
+            }
+            controllers = listed.json();
+            true
         });
         let leader = controllers.as_array().unwrap().iter().find(|controller| controller["leader"] == true);
         leader.unwrap()["name"].as_str().unwrap().to_owned()
     }
 
-    /// Of [`CONTROLLERS`](Self::CONTROLLERS).
-    pub fn all_but(name: &str) -> [&'static str; 2] {
+    /// Returns the two [`CONTROLLERS`](Self::CONTROLLERS) other than `name`.
+    pub fn other_controllers(name: &str) -> [&'static str; 2] {
         Self::CONTROLLERS.into_iter().filter(|other| *other != name).collect::<Vec<_>>().try_into().unwrap()
     }
 
     pub fn await_voters(&self) {
         eventually("every controller votes and answers", || {
             let listed = self.ctl("controller list -o json");
-            let is_in = |controller: &serde_json::Value| controller["voter"] == true && controller["reachable"] == true;
-            listed.succeeded() && listed.json().as_array().unwrap().iter().all(is_in)
+            let is_live_voter =
+                |controller: &serde_json::Value| controller["voter"] == true && controller["reachable"] == true;
+            listed.succeeded() && listed.json().as_array().unwrap().iter().all(is_live_voter)
         });
     }
 
-    /// As a power cut would: the daemon, and every VM's keeper and VMM.
+    /// Kills what a power cut would kill: the machine's daemon, and every VM's keeper and VMM.
     pub fn cut_power(&mut self, name: &str) {
         self.kill(name);
         self.kill_vmms_of(name);
     }
 }
 
-impl Drop for Cluster {
+impl Drop for Machines {
     fn drop(&mut self) {
         for name in self.machines.clone() {
             self.cut_power(&name);

@@ -1,4 +1,6 @@
-//! The one source of randomness, and a count of what happened.
+//! The simulation's only source of randomness, and the counters of what happened in a run.
+//!
+//! A seed replays a run only if every draw happens in the same order.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_long, c_uint, c_void};
@@ -6,11 +8,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 static STATE: AtomicU64 = AtomicU64::new(0);
-/// Apart, so that what a library asks for, as when logging is on, does not change the run.
+/// Libraries draw from a separate state, so that their draws, as when logging is on, do not change the run.
 static LIBRARIES_STATE: AtomicU64 = AtomicU64::new(0);
-static TALLY: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
+static COUNTERS: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
 
-/// SplitMix64.
+/// Draws the next number by the SplitMix64 algorithm.
 fn draw(state: &AtomicU64) -> u64 {
     let mixed = state.fetch_add(0x9e37_79b9_7f4a_7c15, Ordering::Relaxed);
     let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -20,34 +22,36 @@ fn draw(state: &AtomicU64) -> u64 {
 
 pub fn seed(seed: u64) {
     STATE.store(draw(&AtomicU64::new(seed)), Ordering::Relaxed);
-    LIBRARIES_STATE.store(any(), Ordering::Relaxed);
+    LIBRARIES_STATE.store(next_u64(), Ordering::Relaxed);
 }
 
-pub fn any() -> u64 {
+pub fn next_u64() -> u64 {
     draw(&STATE)
 }
 
 pub fn below(bound: usize) -> usize {
-    (any() % bound as u64) as usize
+    (next_u64() % bound as u64) as usize
 }
 
 pub fn one_in(count: usize) -> bool {
     below(count) == 0
 }
 
-pub fn among<T>(items: &[T]) -> Option<&T> {
+/// Picks a random item. An empty list uses up a draw too.
+pub fn pick<T>(items: &[T]) -> Option<&T> {
     items.get(below(items.len().max(1)))
 }
 
-pub fn count(what: &'static str) {
-    *TALLY.lock().unwrap().entry(what).or_default() += 1;
+/// Adds one to the counter `what`, which the run's summary prints.
+pub fn count_event(what: &'static str) {
+    *COUNTERS.lock().unwrap().entry(what).or_default() += 1;
 }
 
-pub fn tally() -> String {
-    TALLY.lock().unwrap().iter().map(|(what, count)| format!("{what}={count}")).collect::<Vec<_>>().join(" ")
+pub fn format_counters() -> String {
+    COUNTERS.lock().unwrap().iter().map(|(what, count)| format!("{what}={count}")).collect::<Vec<_>>().join(" ")
 }
 
-/// Takes the place of libc's, and thereby seeds the order of hash maps, tokio's `select!` and openraft's timeouts.
+/// Replaces libc's `getrandom`, and thereby seeds the order of hash maps, tokio's `select!` and openraft's timeouts.
 ///
 /// # Safety
 ///
@@ -61,7 +65,7 @@ unsafe extern "C" fn getrandom(buffer: *mut c_void, length: usize, _flags: c_uin
     length as isize
 }
 
-/// Takes the place of libc's too, because ring asks the kernel for its randomness through this function. Keys are then
+/// Replaces libc's `syscall`, because ring asks the kernel for its randomness through this function. Keys are then
 /// seeded, and so are the lengths of signatures, which decide when the log is compacted. All other calls go to libc.
 ///
 /// # Safety
@@ -73,7 +77,7 @@ unsafe extern "C" fn syscall(number: c_long, a: usize, b: usize, c: usize, d: us
         // SAFETY: these are the buffer and the length of that call.
         return unsafe { getrandom(a as *mut c_void, b, 0) } as c_long;
     }
-    // No lock may guard this, since a lock waits through this very function.
+    // No lock may guard this pointer, since a lock waits through this very function.
     static LIBCS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
     if LIBCS.load(Ordering::Relaxed).is_null() {
         // SAFETY: the name is a C string.
