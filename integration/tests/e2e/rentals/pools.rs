@@ -76,7 +76,7 @@ fn an_eviction_needs_a_reason_bars_the_renter_and_costs_reliability() {
         "{stopped}"
     );
     market.ctl_by("ann", "vm start miner").fails(1, "may not rent");
-    assert!(reliability(&market) < Some(0.01));
+    assert!(reliability(&market).is_some_and(|reliability| reliability < 0.01));
 
     market.add_hosts("again", &format!("{HEADER}\nfresh,a6000,2,16,65536"));
     assert_eq!(market.get("bob", "offer list --min-reliability 50%").to_string(), "[]", "a new host wipes the slate");

@@ -72,7 +72,8 @@ fn check_ended_credential_is_reported(cloud: &Sandbox) {
     cloud.ctl("cluster attach ml --kubeconfig with-token").fails(1, "lacks a right");
     cloud.kubectl("create clusterrolebinding cloud --clusterrole cluster-admin --serviceaccount default:cloud").ok();
     await_state(cloud, "READY", "");
-    assert!(!run(cloud.command("grep").args(["-rqF", &token, "h1", "h1.log"])).succeeded(), "it is stored encrypted");
+    // The token is stored encrypted. grep exits with 1 only if it has read everything and found nothing.
+    run(cloud.command("grep").args(["-rqF", &token, "h1", "h1.log"])).fails(1, "");
     cloud.kubectl("delete serviceaccount cloud").ok();
     await_state(cloud, "UNAUTHORIZED", "has expired or been revoked");
     cloud.ctl("node-pool create gpu --cluster ml").fails(1, "cluster attach ml --kubeconfig");
