@@ -1,6 +1,7 @@
 //! Ids, and the names that people choose. An id holds an underscore and a name never does, so one field takes either.
 
 use std::fmt;
+use std::ops::Deref;
 
 use ring::rand::{SecureRandom, SystemRandom};
 use smol_str::{SmolStr, format_smolstr};
@@ -15,24 +16,25 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-// They are held inline, so that a lookup neither allocates nor follows a pointer at each key.
-macro_rules! id_types {
-    ($($name:ident $prefix:literal),*) => {$(
-        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Defines an id type. The text is held inline, so that a lookup neither allocates nor follows a pointer at each key.
+///
+/// An id can be read as a `&str`. Its default is the empty id, which names nothing.
+macro_rules! id_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(SmolStr);
 
         impl $name {
-            pub fn from_entropy(entropy: [u8; 8]) -> Self {
-                Self(format_smolstr!(concat!($prefix, "_{:016x}"), u64::from_be_bytes(entropy)))
-            }
-
-            /// For ids from outside that become file names.
-            pub fn is_well_formed(&self) -> bool {
-                let digits = self.0.strip_prefix(concat!($prefix, "_"));
-                digits.is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|b| b.is_ascii_hexdigit()))
-            }
-
             pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
                 &self.0
             }
         }
@@ -43,13 +45,67 @@ macro_rules! id_types {
             }
         }
 
+        impl From<String> for $name {
+            fn from(id: String) -> Self {
+                Self(id.into())
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> Self {
+                id.0.into()
+            }
+        }
+
+        impl PartialEq<str> for $name {
+            fn eq(&self, other: &str) -> bool {
+                self.as_str() == other
+            }
+        }
+
+        impl PartialEq<&str> for $name {
+            fn eq(&self, other: &&str) -> bool {
+                self.as_str() == *other
+            }
+        }
+
+        impl PartialEq<String> for $name {
+            fn eq(&self, other: &String) -> bool {
+                self.as_str() == other
+            }
+        }
+
         impl fmt::Display for $name {
             fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str(&self.0)
             }
         }
+    };
+}
+
+/// Defines id types whose text is a prefix, an underscore and 16 hex digits.
+macro_rules! id_types {
+    ($($name:ident $prefix:literal),*) => {$(
+        id_type!($name);
+
+        impl $name {
+            pub fn from_entropy(entropy: [u8; 8]) -> Self {
+                Self(format_smolstr!(concat!($prefix, "_{:016x}"), u64::from_be_bytes(entropy)))
+            }
+
+            /// An id from outside must pass this check before it becomes a file name.
+            pub fn is_well_formed(&self) -> bool {
+                let digits = self.0.strip_prefix(concat!($prefix, "_"));
+                digits.is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            }
+        }
     )*};
 }
+
+id_type!(
+    /// The id of a volume or of a share.
+    StoreId
+);
 
 id_types!(
     CloudId "cloud", ClusterId "cluster", NodePoolId "nodepool", ControllerId "controller", FilesystemId "fs", HostId "host", ImageId "image", JobId "job",

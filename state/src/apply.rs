@@ -4,16 +4,16 @@ use std::ops::ControlFlow;
 
 use gpucloud_common::{Rejection, RejectionKind};
 
-use crate::audit::changes;
-use crate::store::command::Action;
-use crate::store::{self, Command, Happening, HistoryRow, Outcome};
+use crate::audit::changes::Subject;
+use crate::proto::command::Action;
+use crate::proto::{AuditEvent, Command, HistoryRow, Outcome, Receipt, Refusal, RequestKey};
 use crate::{Applied, CLOUD, State, Topic};
 
 /// How one part of the state handles its commands. Each part has both functions in its `commands.rs`.
 struct Part {
     apply: fn(&mut State, Action) -> ControlFlow<Applied, Action>,
-    /// It runs before the command is applied, while what that deletes still has a name.
-    describe: fn(&State, &Action, &str) -> Option<Happening>,
+    /// This runs before the command is applied, while an object that the command deletes still has its name.
+    describe: fn(&State, &Action, &str) -> Option<AuditEvent>,
 }
 
 const PARTS: [Part; 8] = [
@@ -28,13 +28,17 @@ const PARTS: [Part; 8] = [
 ];
 
 impl Outcome {
-    /// The id of the object that the command acted on, or why the command was rejected.
+    /// Returns the id of the object that the command acted on, or why the command was rejected.
     pub fn into_result(self) -> Result<String, Rejection> {
         match self.code {
             0 => Ok(self.object_id),
             code => Err(Rejection::new(RejectionKind::from_number(code), self.message)),
         }
     }
+}
+
+fn unknown_command() -> Rejection {
+    Rejection::unsupported("this controller does not know the command; upgrade gpucloudd on every controller")
 }
 
 impl State {
@@ -47,62 +51,95 @@ impl State {
         }
     }
 
-    /// The topics that commands have touched since the last call.
+    /// Returns the topics that commands have changed since the last call.
     pub fn take_changes(&mut self) -> Vec<Topic> {
         std::mem::take(&mut self.changes)
     }
 
-    /// The audit events and ledger entries that commands have written since the last call.
+    /// Returns the audit events and ledger entries that commands have written since the last call.
     pub fn take_history(&mut self) -> Vec<HistoryRow> {
-        std::mem::take(&mut self.audit.journal)
+        std::mem::take(&mut self.audit.history)
     }
 
     fn apply_once(&mut self, command: Command) -> Applied {
-        if let Some(object_id) = command.request.as_ref().map(|it| self.access.receipts.find(it)).transpose()?.flatten()
+        if let Some(request) = &command.request
+            && let Some(object_id) = self.access.receipts.find(request)?
         {
             return Ok(object_id);
         }
-        self.wind_clock(&command);
-        let Some(request) = command.request else { return self.dispatch_and_audit(command.action, None) };
-        let refusal = if let Some(Action::Refuse(refusal)) = &command.action { Some(refusal.clone()) } else { None };
-        let outcome = self.dispatch_and_audit(command.action, Some(&request));
-        if outcome.is_ok() || refusal.is_some() {
-            let object_id = outcome.clone().unwrap_or_default();
-            let (tenant_id, clock_ms) =
-                if self.runs_protocol(2) { (request.tenant_id, self.clock().now_ms) } else { Default::default() };
-            let request = Some(store::RequestKey { token_id: String::new(), tenant_id, ..request });
-            self.access.receipts.add(store::Receipt { request, object_id, refusal, time_ms: self.now_ms, clock_ms });
-        }
-        outcome
-    }
-
-    fn dispatch_and_audit(&mut self, action: Option<Action>, by: Option<&store::RequestKey>) -> Applied {
-        let tenant_id = by.map_or(CLOUD, |request| &request.tenant_id);
-        let happening =
-            action.as_ref().and_then(|action| PARTS.iter().find_map(|part| (part.describe)(self, action, tenant_id)));
-        let happening = happening.map(|happening| self.signed(happening, by));
-        let subject = action.as_ref().filter(|_| self.runs_protocol(2)).and_then(changes::Subject::of);
-        let before = subject.as_ref().and_then(|subject| self.settings_of(subject));
-        let outcome = self.dispatch(action);
-        let after = subject.as_ref().and_then(|subject| self.settings_of(subject));
-        let happening = match before.zip(after).and_then(|(before, after)| changes::difference(&before, &after)) {
-            Some(difference) => happening.map(|happening| happening.because(difference)),
-            None => happening,
+        self.advance_clock(&command);
+        let refusal = match &command.action {
+            Some(Action::Refuse(refusal)) => Some(refusal.clone()),
+            _ => None,
         };
-        self.start_those_stirred();
-        while let Some(id) = self.compute.stirred_jobs.pop_first() {
-            self.tend_job(&id);
-            self.start_those_stirred();
+        let outcome = match command.action {
+            Some(action) => self.apply_action(action, command.request.as_ref()),
+            None => Err(unknown_command()),
+        };
+        self.apply_consequences();
+        self.write_events();
+        if let Some(request) = command.request
+            && (outcome.is_ok() || refusal.is_some())
+        {
+            self.keep_receipt(request, outcome.clone().unwrap_or_default(), refusal);
         }
-        self.tend_meters();
-        self.audit.happenings.splice(..0, happening.filter(|_| outcome.is_ok()));
-        self.file_happenings();
         outcome
     }
 
-    fn dispatch(&mut self, action: Option<Action>) -> Applied {
-        let applied = action
-            .and_then(|action| PARTS.iter().try_fold(action, |action, part| (part.apply)(self, action)).break_value());
-        applied.unwrap_or_else(|| Err(Rejection::unsupported("this controller does not know the command")))
+    fn keep_receipt(&mut self, mut request: RequestKey, object_id: String, refusal: Option<Refusal>) {
+        request.token_id.clear();
+        let mut clock_ms = 0;
+        if self.runs_protocol(2) {
+            clock_ms = self.clock().now_ms;
+        } else {
+            request.tenant_id.clear();
+        }
+        self.access.receipts.add(Receipt {
+            request: Some(request),
+            object_id,
+            refusal,
+            time_ms: self.now_ms,
+            clock_ms,
+        });
+    }
+
+    /// Applies the action. If it succeeds, its own audit event goes before the events that it caused.
+    fn apply_action(&mut self, action: Action, request: Option<&RequestKey>) -> Applied {
+        let tenant_id = request.map_or(CLOUD, |request| &request.tenant_id);
+        let event = PARTS.iter().find_map(|part| (part.describe)(self, &action, tenant_id));
+        let event = event.map(|event| self.access.with_names(event, request));
+        let subject = if self.runs_protocol(2) { Subject::of(&action) } else { None };
+        let before = subject.as_ref().and_then(|subject| self.settings_of(subject));
+
+        let object_id = self.route(action)?;
+
+        if let Some(mut event) = event {
+            let after = subject.as_ref().and_then(|subject| self.settings_of(subject));
+            if let Some(difference) = before.zip(after).and_then(|(before, after)| before.describe_change_to(&after)) {
+                event = event.with_detail(difference);
+            }
+            self.audit.pending_events.insert(0, event);
+        }
+        Ok(object_id)
+    }
+
+    fn route(&mut self, mut action: Action) -> Applied {
+        for part in &PARTS {
+            match (part.apply)(self, action) {
+                ControlFlow::Break(outcome) => return outcome,
+                ControlFlow::Continue(unhandled) => action = unhandled,
+            }
+        }
+        Err(unknown_command())
+    }
+
+    /// Lets reservations, jobs and meters follow what the command has changed.
+    fn apply_consequences(&mut self) {
+        self.start_vms_on_marked_hosts();
+        while let Some(id) = self.compute.jobs_to_advance.pop_first() {
+            self.advance_job(&id);
+            self.start_vms_on_marked_hosts();
+        }
+        self.update_marked_meters();
     }
 }

@@ -1,35 +1,62 @@
 //! The state as a list of records, for snapshots and backups.
 //!
 //! One list holds all parts, because their order matters: importing a record updates the indexes of those before it.
+//! The live state is copied for a snapshot and not streamed, because it is only a few MiB for 5,000 VMs.
 
-use crate::store::Record;
-use crate::store::record::Object as Stored;
-use crate::{State, image_key};
+use crate::proto::Record;
+use crate::proto::record::Object as Stored;
+use crate::{Cluster, Host, Job, NodePool, Offer, Pool, State, Store, Tenant, User, Vm, image_key};
+
+/// Converts a table's records to their messages, and wraps each with `variant`.
+fn stored<'a, T: Clone + 'a, M: From<T>>(
+    records: impl Iterator<Item = &'a T>,
+    variant: fn(M) -> Stored,
+) -> impl Iterator<Item = Stored> {
+    records.map(move |record| variant(record.clone().into()))
+}
+
+/// Lets a test write `state.import(host.into())`.
+macro_rules! impl_into_record {
+    ($($record:ident),*) => {$(
+        impl From<$record> for Record {
+            fn from(record: $record) -> Self {
+                Self { object: Some(Stored::$record(record.into())) }
+            }
+        }
+    )*};
+}
+
+impl_into_record!(Tenant, User, Host, Vm, Job, Store, Cluster, NodePool, Pool, Offer);
 
 impl State {
+    /// Whether a snapshot is being read. No command has set the time then.
+    pub(crate) fn is_importing(&self) -> bool {
+        self.now_ms == 0
+    }
+
     pub fn export(&self) -> impl Iterator<Item = Record> {
         let objects = [Stored::Cloud(self.cloud.clone())]
             .into_iter()
-            .chain(self.access.tenants.all().cloned().map(Stored::Tenant))
-            .chain(self.access.users.all().cloned().map(Stored::User))
-            .chain(self.access.tokens.all().cloned().map(Stored::Token))
-            .chain(self.access.ssh_keys.all().cloned().map(Stored::SshKey))
-            .chain(self.fleet.controllers.all().cloned().map(Stored::Controller))
-            .chain(self.fleet.join_tokens.all().cloned().map(Stored::JoinToken))
-            .chain(self.compute.images.values().cloned().map(Stored::Image))
-            .chain(self.market.pools.all().cloned().map(Stored::Pool))
-            .chain(self.market.offers.all().cloned().map(Stored::Offer))
-            .chain(self.market.meters.all().cloned().map(Stored::Meter))
-            .chain(self.fleet.hosts.all().cloned().map(Stored::Host))
-            .chain(self.compute.vms.all().cloned().map(Stored::Vm))
-            .chain(self.compute.jobs.all().cloned().map(Stored::Job))
-            .chain(self.kubernetes.clusters.all().cloned().map(Stored::Cluster))
-            .chain(self.kubernetes.node_pools.all().cloned().map(Stored::NodePool))
-            .chain(self.storage.stores.all().cloned().map(Stored::Store))
-            .chain(self.storage.tasks.all().cloned().map(Stored::Task))
-            .chain(self.storage.filesystems.all().cloned().map(Stored::Filesystem))
-            .chain(self.audit.webhooks.all().cloned().map(Stored::Webhook))
-            .chain(self.access.receipts.all().cloned().map(Stored::Receipt));
+            .chain(stored(self.access.tenants.all(), Stored::Tenant))
+            .chain(stored(self.access.users.all(), Stored::User))
+            .chain(stored(self.access.tokens.all(), Stored::Token))
+            .chain(stored(self.access.ssh_keys.all(), Stored::SshKey))
+            .chain(stored(self.fleet.controllers.all(), Stored::Controller))
+            .chain(stored(self.fleet.join_tokens.all(), Stored::JoinToken))
+            .chain(stored(self.compute.images.values(), Stored::Image))
+            .chain(stored(self.market.pools.all(), Stored::Pool))
+            .chain(stored(self.market.offers.all(), Stored::Offer))
+            .chain(stored(self.market.meters.all(), Stored::Meter))
+            .chain(stored(self.fleet.hosts.all(), Stored::Host))
+            .chain(stored(self.compute.vms.all(), Stored::Vm))
+            .chain(stored(self.compute.jobs.all(), Stored::Job))
+            .chain(stored(self.kubernetes.clusters.all(), Stored::Cluster))
+            .chain(stored(self.kubernetes.node_pools.all(), Stored::NodePool))
+            .chain(stored(self.storage.stores.all(), Stored::Store))
+            .chain(stored(self.storage.tasks.all(), Stored::Task))
+            .chain(stored(self.storage.filesystems.all(), Stored::Filesystem))
+            .chain(stored(self.audit.webhooks.all(), Stored::Webhook))
+            .chain(stored(self.access.receipts.all(), Stored::Receipt));
         objects.map(|object| Record { object: Some(object) })
     }
 
@@ -40,30 +67,30 @@ impl State {
                 self.cloud = cloud;
                 self.rebuild_catalogue();
             }
-            Some(Stored::Tenant(tenant)) => self.access.tenants.put(tenant),
-            Some(Stored::User(user)) => self.access.users.put(user),
-            Some(Stored::Token(token)) => self.put_token(token),
-            Some(Stored::SshKey(key)) => self.access.ssh_keys.put(key),
-            Some(Stored::Controller(controller)) => self.put_controller(controller),
-            Some(Stored::JoinToken(token)) => self.fleet.join_tokens.put(token),
+            Some(Stored::Tenant(tenant)) => self.access.tenants.put(tenant.into()),
+            Some(Stored::User(user)) => self.access.users.put(user.into()),
+            Some(Stored::Token(token)) => self.access.put_token(token.into()),
+            Some(Stored::SshKey(key)) => self.access.ssh_keys.put(key.into()),
+            Some(Stored::Controller(controller)) => self.put_controller(controller.into()),
+            Some(Stored::JoinToken(token)) => self.fleet.join_tokens.put(token.into()),
             Some(Stored::Image(image)) => {
                 drop(self.compute.images.insert(image_key(&image.tenant_id, &image.name), image))
             }
-            Some(Stored::Job(job)) => self.put_job(job),
-            Some(Stored::Cluster(cluster)) => self.kubernetes.clusters.put(cluster),
-            Some(Stored::NodePool(pool)) => self.kubernetes.node_pools.put(pool),
-            Some(Stored::Pool(pool)) => self.put_pool(pool),
-            Some(Stored::Offer(offer)) => self.market.offers.put(offer),
-            Some(Stored::Meter(meter)) => self.market.meters.put(meter),
-            Some(Stored::Host(host)) => self.put_host(host),
-            Some(Stored::Vm(vm)) => self.put_vm(vm),
-            Some(Stored::Store(store)) => self.put_store(store),
-            Some(Stored::Task(task)) => self.put_task(task),
+            Some(Stored::Job(job)) => self.compute.put_job(job.into()),
+            Some(Stored::Cluster(cluster)) => self.kubernetes.clusters.put(cluster.into()),
+            Some(Stored::NodePool(pool)) => self.kubernetes.node_pools.put(pool.into()),
+            Some(Stored::Pool(pool)) => self.market.put_pool(pool.into()),
+            Some(Stored::Offer(offer)) => self.market.offers.put(offer.into()),
+            Some(Stored::Meter(meter)) => self.market.meters.put(meter.into()),
+            Some(Stored::Host(host)) => self.put_host(host.into()),
+            Some(Stored::Vm(vm)) => self.put_vm(vm.into()),
+            Some(Stored::Store(store)) => self.put_store(store.into()),
+            Some(Stored::Task(task)) => self.put_task(task.into()),
             Some(Stored::Filesystem(filesystem)) => self.storage.filesystems.put(filesystem),
-            Some(Stored::Webhook(webhook)) => self.audit.webhooks.put(webhook),
+            Some(Stored::Webhook(webhook)) => self.audit.webhooks.put(webhook.into()),
             Some(Stored::Receipt(receipt)) => self.access.receipts.insert(receipt),
-            Some(Stored::History(row)) => self.audit.journal.push(row),
-            // The store's format version keeps out records that this release does not know.
+            Some(Stored::History(row)) => self.audit.history.push(row),
+            // The snapshot's format version keeps out records that this release does not know.
             None => {}
         }
     }

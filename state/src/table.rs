@@ -22,34 +22,34 @@ pub trait Object {
 }
 
 /// Implements [`Object`] for a record with a field `id`. The closure gives its name and its scope.
-macro_rules! object {
-    ($record:ty, $id:ty, $noun:literal, $listed_by:literal, |$it:ident| ($name:expr, $scope:expr)) => {
+macro_rules! impl_object {
+    ($record:ty, $id:ty, $noun:literal, $listed_by:literal, |$binding:ident| ($name:expr, $scope:expr)) => {
         impl $crate::Object for $record {
             type Id = $id;
             const NOUN: &str = $noun;
             const LISTED_BY: &str = $listed_by;
 
             fn id(&self) -> $id {
-                (&self.id).into()
+                self.id.clone()
             }
             fn name(&self) -> &str {
-                let $it = self;
+                let $binding = self;
                 $name
             }
             #[allow(unused_variables, reason = "some are the whole cloud's")]
             fn scope(&self) -> &str {
-                let $it = self;
+                let $binding = self;
                 $scope
             }
         }
     };
 }
-pub(crate) use object;
+pub(crate) use impl_object;
 
 /// Takes a member out of an index, which keeps no empty set.
-pub(crate) fn unfile<K: Ord, V: Ord>(index: &mut BTreeMap<K, BTreeSet<V>>, under: K, member: &V) {
-    if index.get_mut(&under).is_some_and(|members| members.remove(member) && members.is_empty()) {
-        index.remove(&under);
+pub(crate) fn remove_from_index<K: Ord, V: Ord>(index: &mut BTreeMap<K, BTreeSet<V>>, key: &K, member: &V) {
+    if index.get_mut(key).is_some_and(|members| members.remove(member) && members.is_empty()) {
+        index.remove(key);
     }
 }
 
@@ -112,14 +112,15 @@ impl<T: Object> Table<T> {
     }
 
     /// `wanted`, or if that is taken, it with a number added.
-    pub(crate) fn free_name(&self, scope: &str, wanted: &str) -> String {
+    pub(crate) fn find_free_name(&self, scope: &str, wanted: &str) -> String {
         let stem: String = wanted.chars().take(MAX_NAME_LENGTH - 7).collect();
         let mut names = [wanted.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
         names.find(|name| !self.by_name.contains_key(&name_key(scope, name))).unwrap_or_default()
     }
 
     pub(crate) fn put(&mut self, object: T) {
-        let (id, name) = (object.id(), name_key(object.scope(), object.name()));
+        let id = object.id();
+        let name = name_key(object.scope(), object.name());
         if let Some(old) = self.by_id.insert(id.clone(), object.into()) {
             self.by_name.remove(&name_key(old.scope(), old.name()));
         }
@@ -130,6 +131,21 @@ impl<T: Object> Table<T> {
         let object = self.by_id.remove(id)?;
         self.by_name.remove(&name_key(object.scope(), object.name()));
         Some(*object)
+    }
+
+    /// Removes the matching objects. This looks at the whole table.
+    pub(crate) fn remove_where(&mut self, matches: impl Fn(&T) -> bool) {
+        let ids: Vec<T::Id> = self.all().filter(|object| matches(object)).map(T::id).collect();
+        for id in &ids {
+            self.remove(id);
+        }
+    }
+
+    pub(crate) fn remove_scope(&mut self, scope: &str) {
+        let ids: Vec<T::Id> = self.in_scope(scope, "").map(T::id).collect();
+        for id in &ids {
+            self.remove(id);
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &T> {

@@ -1,3 +1,5 @@
+//! The rules of placement, receipts and routing, through whole commands.
+
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{HostGpu, Inventory, VmReport};
 use gpucloud_api::v1::vm::State as VmState;
@@ -7,11 +9,11 @@ use gpucloud_common::RejectionKind;
 use prost::Message;
 use prost::encoding::WireType;
 
-use crate::store::command::Action;
-use crate::store::*;
+use crate::proto::command::Action;
+use crate::proto::{Command, CreateVm, Placement, ReportVms, RequestKey};
 use crate::*;
 
-/// One host with the single GPUs "a" and "b", and the pair "c" and "d".
+/// Returns a cloud of one host, with the single GPUs "a" and "b", and the pair "c" and "d".
 fn cloud() -> State {
     let gpu = |(address, unit): (&str, &str)| HostGpu {
         address: address.into(),
@@ -28,7 +30,7 @@ fn cloud() -> State {
     let mut state = State::default();
     state.access.tenants.put(Tenant::default());
     state.access.users.put(User { operator: true, ..User::default() });
-    state.put_host(Host { id: "h".into(), pool: DEFAULT_POOL.into(), inventory: Some(inventory), ..Host::default() });
+    state.put_host(Host { id: "h".into(), pool_name: DEFAULT_POOL.into(), inventory, ..Host::default() });
     state
 }
 
@@ -43,7 +45,7 @@ fn creation(id: &str, spot: bool, gpus: &[&str], vcpus: u32, victims: &[&str]) -
     let spec = VmSpec { gpu: Some(gpu), spot, ..VmSpec::default() };
     let sizes = Some(Sizes { vcpus, memory_mib: 1, disk_mib: 1 });
     Action::CreateVm(CreateVm {
-        vm: Some(Vm { id: id.into(), name: id.into(), spec: Some(spec), ..Vm::default() }),
+        vm: Some(Vm { id: id.into(), name: id.into(), spec, ..Vm::default() }.into()),
         placement: Some(Placement {
             host_id: "h".into(),
             gpus: strings(gpus),
@@ -62,16 +64,16 @@ fn report(state: &mut State, host: &str, id: &str, run: u64, phase: Phase) {
 #[test]
 fn a_member_whose_role_is_missing_or_unknown_is_a_viewer() {
     for roles in [[].into(), [("t".to_owned(), 99)].into()] {
-        let user = User { tenant_ids: vec!["t".into()], roles, ..User::default() };
+        let user = User::from(proto::User { tenant_ids: vec!["t".into()], roles, ..Default::default() });
         assert_eq!(user.role_in("t"), Some(gpucloud_api::v1::user::Role::Viewer));
     }
 }
 
 fn states<const N: usize>(state: &State, ids: [&str; N]) -> [VmState; N] {
-    ids.map(|id| state.compute.vms.require(id).map_or(Unspecified, Vm::state))
+    ids.map(|id| state.compute.vms.require(id).map_or(Unspecified, |vm| vm.state))
 }
 
-/// A spot VM on "a" that an on-demand VM has just evicted.
+/// Returns a cloud with a spot VM on "a" that an on-demand VM has just evicted.
 fn mid_preemption() -> State {
     let mut state = cloud();
     apply(&mut state, creation("spot", true, &["a"], 4, &[])).unwrap();
@@ -121,9 +123,9 @@ fn deleting_the_requester_releases_its_reservation() {
 #[test]
 fn silence_releases_reservations_but_never_holds() {
     let mut state = mid_preemption();
-    apply(&mut state, Action::LoseHost("h".into())).unwrap();
+    apply(&mut state, Action::MarkHostUnreachable("h".into())).unwrap();
     assert!(state.compute.vms.require("urgent").unwrap().is_unplaced());
-    assert_eq!(state.compute.vms.require("spot").unwrap().gpus, ["a"]);
+    assert_eq!(state.compute.vms.require("spot").unwrap().gpus(), ["a"]);
 }
 
 #[test]
@@ -153,7 +155,8 @@ fn a_snapshot_keeps_claims_and_receipts() {
     assert_eq!(apply(&mut copy, creation("thief", false, &["a"], 1, &[])), Err(RejectionKind::Stale));
     copy.apply(keyed("2", 3_600_001, Action::DeleteVm("first".into())));
     assert_eq!(copy.access.receipts.all().count(), 2, "a jump of the clock forgets nothing");
-    (3..=10_001).for_each(|id| drop(copy.apply(keyed(&id.to_string(), 3_600_001, Action::Note(String::new())))));
+    (3..=10_001)
+        .for_each(|id| drop(copy.apply(keyed(&id.to_string(), 3_600_001, Action::RecordStepDown(String::new())))));
     assert_eq!(copy.access.receipts.all().next().unwrap().time_ms, 3_600_001);
 }
 
@@ -169,7 +172,11 @@ fn one_tenant_cannot_push_out_the_receipts_of_another() {
             ..RequestKey::default()
         };
         state
-            .apply(Command { request: Some(request), action: Some(Action::Note(text.into())), ..Command::default() })
+            .apply(Command {
+                request: Some(request),
+                action: Some(Action::RecordStepDown(text.into())),
+                ..Command::default()
+            })
             .object_id
     };
     send("quiet", 0, "first");

@@ -1,21 +1,21 @@
-//! The commands of this part of the state, and their lines in the audit trail.
+//! Routes the commands for tenants, users, tokens and SSH keys, and describes them for the audit trail.
 
 use std::ops::ControlFlow;
 
 use gpucloud_api::v1::UpdateTenantRequest;
 use gpucloud_api::v1::api_token::Kind as TokenKind;
 use gpucloud_api::v1::user::Role;
+use gpucloud_common::ids::TenantId;
 
-use crate::audit::events::{about, happening};
-use crate::store::Happening;
-use crate::store::command::Action;
-use crate::{Applied, CLOUD, Object, State};
+use crate::proto::AuditEvent;
+use crate::proto::command::Action;
+use crate::{Access, Applied, CLOUD, State, WHOLE_TENANT};
 
 fn role_name(role: Role) -> String {
     role.as_str_name().to_lowercase()
 }
 
-fn tenant_changes(update: &UpdateTenantRequest) -> String {
+fn describe_tenant_update(update: &UpdateTenantRequest) -> String {
     let changes = [
         update.requests_per_second.map(|rate| format!("{rate} requests a second")),
         update.allowed_ranges.as_ref().map(|ranges| format!("allowed ranges [{}]", ranges.values.join(", "))),
@@ -26,20 +26,33 @@ fn tenant_changes(update: &UpdateTenantRequest) -> String {
     changes.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
+impl Access {
+    /// The event is filed under a tenant of the token's user. An operator need not name that tenant, and the tenant that
+    /// the call acted in must not hear of a stranger.
+    fn token_event(&self, action: &str, tenant_id: &str, token_id: &str, user_id: &str) -> AuditEvent {
+        let Some(user) = self.users.get(&user_id.into()) else {
+            return AuditEvent::new(action, CLOUD, token_id, token_id);
+        };
+        let own_tenant_id = user.tenant_ids().find(|own| *own == tenant_id).or(user.tenant_ids().next());
+        AuditEvent::new(action, own_tenant_id.map_or(CLOUD, TenantId::as_str), token_id, token_id)
+            .with_detail(format!("of {}", user.name))
+    }
+}
+
 impl State {
-    /// Applies a command of this part, and passes any other on.
+    /// Applies a command of this part, and returns any other command unchanged.
     pub(crate) fn apply_to_access(&mut self, action: Action) -> ControlFlow<Applied, Action> {
         ControlFlow::Break(match action {
-            Action::AddSshKey(key) => self.add_ssh_key(key),
+            Action::AddSshKey(key) => self.add_ssh_key(key.into()),
             Action::DeleteSshKey(id) => self.delete_ssh_key(&id),
-            Action::CreateTenant(tenant) => self.create_tenant(tenant),
+            Action::CreateTenant(tenant) => self.create_tenant(tenant.into()),
             Action::AddOperatorToken(token) => self.add_operator_token(token),
             Action::Refuse(refusal) => Err(refusal.rejection()),
             Action::UpdateTenant(update) => self.update_tenant(update),
             Action::DeleteTenant(id) => self.delete_tenant(&id),
-            Action::AddUser(enrol) => self.add_user(enrol),
+            Action::AddUser(add) => self.add_user(add),
             Action::SetRole(change) => self.set_role(change),
-            Action::CreateToken(token) => self.create_token(token),
+            Action::CreateToken(token) => self.create_token(token.into()),
             Action::RevokeToken(id) => self.revoke_token(&id),
             Action::SetOwner(set) => self.set_owner(set),
             Action::SetQuota(set) => self.set_quota(set),
@@ -49,50 +62,42 @@ impl State {
         })
     }
 
-    /// The audit event of a command of this part. The cloud's routine has none.
-    pub(crate) fn describe_in_access(&self, action: &Action, tenant_id: &str) -> Option<Happening> {
-        let owned = |verb: &str, id: &str| self.possession(id).ok().map(|owned| Happening::to(&owned, verb));
-        let user_name = |id: &str| self.access.users.require(id).map_or("", Object::name);
+    /// Returns the audit event for a command of this part. Routine commands have none.
+    pub(crate) fn describe_in_access(&self, action: &Action, tenant_id: &str) -> Option<AuditEvent> {
+        let users = &self.access.users;
         Some(match action {
-            Action::AddSshKey(key) => happening("ssh-key.add", tenant_id, &key.id, &key.name).because(&key.fingerprint),
-            Action::DeleteSshKey(id) => about(&self.access.ssh_keys, "ssh-key.delete", tenant_id, id),
-            Action::SetQuota(set) if set.user_id.is_empty() => {
-                about(&self.access.tenants, "quota.set", &set.tenant_id, &set.tenant_id)
+            Action::AddSshKey(key) => {
+                AuditEvent::new("ssh-key.add", tenant_id, &key.id, &key.name).with_detail(&key.fingerprint)
             }
-            Action::SetQuota(set) => about(&self.access.users, "quota.set", &set.tenant_id, &set.user_id),
-            Action::SetOwner(set) => owned("give", &set.id)?.because(format!("to {}", user_name(&set.user_id))),
-            Action::CreateTenant(tenant) => happening("tenant.create", &tenant.id, &tenant.id, &tenant.name),
+            Action::DeleteSshKey(id) => self.access.ssh_keys.event("ssh-key.delete", tenant_id, id),
+            Action::SetQuota(set) if set.user_id == WHOLE_TENANT => self.tenant_event("quota.set", &set.tenant_id),
+            Action::SetQuota(set) => users.event("quota.set", &set.tenant_id, &set.user_id),
+            Action::SetOwner(set) => {
+                self.resource_event("give", &set.id)?.with_detail(format!("to {}", users.name_of(&set.user_id)))
+            }
+            Action::CreateTenant(tenant) => AuditEvent::new("tenant.create", &tenant.id, &tenant.id, &tenant.name),
             Action::UpdateTenant(update) => {
-                about(&self.access.tenants, "tenant.update", &update.tenant, &update.tenant)
-                    .because(tenant_changes(update))
+                self.tenant_event("tenant.update", &update.tenant).with_detail(describe_tenant_update(update))
             }
-            Action::DeleteTenant(id) => about(&self.access.tenants, "tenant.delete", id, id),
-            Action::AddUser(enrol) => {
-                happening("user.add", &enrol.tenant_id, &enrol.id, &enrol.name).because(role_name(enrol.role()))
+            Action::DeleteTenant(id) => self.tenant_event("tenant.delete", id),
+            Action::AddUser(add) => {
+                AuditEvent::new("user.add", &add.tenant_id, &add.id, &add.name).with_detail(role_name(add.role()))
             }
-            Action::SetRole(change) => match change.role() {
-                Role::Unspecified => about(&self.access.users, "user.remove", &change.tenant_id, &change.user_id),
-                role => about(&self.access.users, "user.update", &change.tenant_id, &change.user_id)
-                    .because(role_name(role)),
+            Action::SetRole(set) => match set.role() {
+                Role::Unspecified => users.event("user.remove", &set.tenant_id, &set.user_id),
+                role => users.event("user.update", &set.tenant_id, &set.user_id).with_detail(role_name(role)),
             },
-            Action::CreateToken(token) => self.about_token("token.create", tenant_id, &token.id, &token.user_id),
+            Action::CreateToken(token) => self.access.token_event("token.create", tenant_id, &token.id, &token.user_id),
             Action::RevokeToken(id) => {
-                self.about_token("token.revoke", tenant_id, id, &self.access.tokens.require(id).ok()?.user_id)
+                let token = self.access.tokens.get(&id.into())?;
+                self.access.token_event("token.revoke", tenant_id, id, &token.user_id)
             }
-            Action::AddOperatorToken(_) => Happening::of_the_cloud("token.create").because("by gpucloudd admin-token"),
+            Action::AddOperatorToken(_) => AuditEvent::on_cloud("token.create").with_detail("by gpucloudd admin-token"),
             Action::CreateSession(create) => {
                 let token = create.token.as_ref().filter(|token| token.kind() == TokenKind::Session)?;
-                self.about_token("token.sign-in", tenant_id, &token.id, &token.user_id)
+                self.access.token_event("token.sign-in", tenant_id, &token.id, &token.user_id)
             }
             _ => return None,
         })
-    }
-
-    /// It is filed under a tenant of the token's user: an operator need not name that tenant, and the one that the call
-    /// acted in must not hear of a stranger.
-    fn about_token(&self, action: &str, tenant_id: &str, id: &str, user_id: &str) -> Happening {
-        let Ok(user) = self.access.users.require(user_id) else { return happening(action, CLOUD, id, id) };
-        let own = user.tenant_ids.iter().find(|own| *own == tenant_id).or(user.tenant_ids.first());
-        happening(action, own.map_or(CLOUD, String::as_str), id, id).because(format!("of {}", user.name))
     }
 }

@@ -1,21 +1,24 @@
-//! Tenants, their users, and what users sign in with.
+//! Tenants, their users, and the tokens and SSH keys that users sign in with.
 
 pub(crate) mod commands;
 pub(crate) mod ownership;
 pub(crate) mod receipts;
 pub(crate) mod ssh_key;
+mod ssh_key_proto;
 pub(crate) mod tenant;
+mod tenant_proto;
 pub(crate) mod token;
+mod token_proto;
 pub(crate) mod user;
+mod user_proto;
 
 use std::collections::BTreeMap;
 
 use gpucloud_common::ids::TokenId;
-use receipts::Receipts;
-use user::UserTable;
 
-use crate::Table;
-use crate::store::{ApiToken, SshKey, Tenant};
+use crate::access::receipts::Receipts;
+use crate::access::user::UserTable;
+use crate::{ApiToken, SshKey, Table, Tenant};
 
 #[derive(Default)]
 pub struct Access {
@@ -24,6 +27,6 @@ pub struct Access {
     pub tokens: Table<ApiToken>,
     pub ssh_keys: Table<SshKey>,
     pub receipts: Receipts,
-    /// By their secrets' hashes.
+    /// The tokens' ids, by the hashes of their secrets.
     pub(crate) token_ids: BTreeMap<Vec<u8>, TokenId>,
 }

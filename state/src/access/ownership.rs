@@ -1,38 +1,104 @@
-//! Who owns what. What a removed user owned keeps that user's name, and has no owner until an admin gives it one.
+//! Who owns each resource: a VM, a volume, a share or a cluster.
+//!
+//! A removed user's resources keep that user's name, and have no owner until an admin gives them to another user.
 
 use gpucloud_api::v1::Possession;
 use gpucloud_common::Rejection;
+use gpucloud_common::ids::{TenantId, UserId};
 
-use crate::store::{Cluster, SetOwner, Store, User, Vm};
-use crate::{Applied, State, StoreKind};
+use crate::convert::non_empty;
+use crate::proto::SetOwner;
+use crate::{Access, Applied, Cluster, State, Store, StoreKind, User, Vm};
 
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Owner {
+    User(UserId),
+    /// The owner has been removed, and only the name is left.
+    Removed(String),
+}
+
+impl Default for Owner {
+    /// A template, such as a node pool's next VM, has no owner yet.
+    fn default() -> Self {
+        Self::Removed(String::new())
+    }
+}
+
+impl Owner {
+    pub fn user_id(&self) -> Option<&str> {
+        match self {
+            Self::User(id) => Some(id),
+            Self::Removed(_) => None,
+        }
+    }
+
+    pub fn is_user(&self, user_id: &str) -> bool {
+        self.user_id() == Some(user_id)
+    }
+
+    pub(crate) fn from_proto(owner_id: String, former_owner: String) -> Self {
+        non_empty(owner_id).map_or(Self::Removed(former_owner), Self::User)
+    }
+
+    /// Returns the stored fields `owner_id` and `former_owner`.
+    pub(crate) fn into_proto(self) -> (String, String) {
+        match self {
+            Self::User(id) => (id.into(), String::new()),
+            Self::Removed(name) => (String::new(), name),
+        }
+    }
+}
+
+/// What permissions, quotas and the audit trail need to know of anything that a user can own.
 pub struct Owned<'a> {
     pub kind: &'static str,
     pub id: &'a str,
     pub name: &'a str,
     pub tenant_id: &'a str,
-    /// Empty once the owner has been removed.
-    pub owner_id: &'a str,
+    pub owner_id: Option<&'a str>,
+    /// The name to show if there is no `owner_id`.
     pub former_owner: &'a str,
 }
 
-impl Vm {
-    pub fn owned(&self) -> Owned<'_> {
-        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
-        Owned { kind: "vm", id, name, tenant_id, owner_id, former_owner }
+impl<'a> Owned<'a> {
+    pub(crate) fn new(kind: &'static str, id: &'a str, name: &'a str, tenant_id: &'a str, owner: &'a Owner) -> Self {
+        let former_owner = match owner {
+            Owner::User(_) => "",
+            Owner::Removed(name) => name,
+        };
+        Self { kind, id, name, tenant_id, owner_id: owner.user_id(), former_owner }
     }
 }
 
-impl Store {
-    pub fn owned(&self) -> Owned<'_> {
-        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
-        Owned { kind: self.kind().noun(), id, name, tenant_id, owner_id, former_owner }
+impl Access {
+    pub fn owner_name(&self, owned: &Owned) -> String {
+        let owner = owned.owner_id.and_then(|id| self.users.get(&id.into()));
+        owner.map_or(owned.former_owner, |user| &user.name).to_owned()
+    }
+
+    pub fn possession_view(&self, owned: &Owned) -> Possession {
+        Possession {
+            kind: owned.kind.to_owned(),
+            id: owned.id.to_owned(),
+            name: owned.name.to_owned(),
+            owner: self.owner_name(owned),
+        }
+    }
+
+    /// The tenant or the owner may have been removed since the request was authorized.
+    pub(crate) fn check_may_own(&self, owned: &Owned) -> Result<(), Rejection> {
+        let user = self.users.require(owned.owner_id.unwrap_or_default())?;
+        let tenant = self.tenants.require(owned.tenant_id)?;
+        if user.role_in(&tenant.id).is_none() {
+            return Err(Rejection::not_found("that user has been removed from the tenant; see `gcloudctl user list`"));
+        }
+        Ok(())
     }
 }
 
 impl State {
-    /// By kind and name.
-    pub fn possessions<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = Owned<'a>> {
+    /// Returns the tenant's resources, ordered by kind and name.
+    pub fn resources_of<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = Owned<'a>> {
         let stores = |kind| self.storage.stores.of_kind(kind).in_scope(tenant_id, "").map(Store::owned);
         let clusters = self.kubernetes.clusters.in_scope(tenant_id, "").map(Cluster::owned);
         clusters
@@ -41,7 +107,7 @@ impl State {
             .chain(stores(StoreKind::Volume))
     }
 
-    pub fn find_possession(&self, tenant_id: &str, kind: &str, name_or_id: &str) -> Result<Owned<'_>, Rejection> {
+    pub fn find_resource(&self, tenant_id: &str, kind: &str, name_or_id: &str) -> Result<Owned<'_>, Rejection> {
         match kind.trim() {
             "vm" => self.compute.vms.find(tenant_id, name_or_id).map(Vm::owned),
             "volume" => self.storage.stores.find(StoreKind::Volume, tenant_id, name_or_id).map(Store::owned),
@@ -51,60 +117,51 @@ impl State {
         }
     }
 
-    pub fn possession(&self, id: &str) -> Result<Owned<'_>, Rejection> {
-        let other = self
-            .storage
-            .stores
-            .get(id)
-            .map(Store::owned)
-            .or_else(|| self.kubernetes.clusters.get(&id.into()).map(Cluster::owned));
-        other.map_or_else(|| self.compute.vms.require(id).map(Vm::owned), Ok)
-    }
-
-    pub fn owner_name(&self, owned: &Owned) -> String {
-        self.access.users.get(&owned.owner_id.into()).map_or(owned.former_owner, |user| &user.name).to_owned()
-    }
-
-    pub fn possession_view(&self, owned: &Owned) -> Possession {
-        let (kind, id, name) = (owned.kind.to_owned(), owned.id.to_owned(), owned.name.to_owned());
-        Possession { kind, id, name, owner: self.owner_name(owned) }
-    }
-
-    /// Its tenant or its owner may have been removed since the request was let in.
-    pub(crate) fn check_may_own(&self, owned: &Owned) -> Result<(), Rejection> {
-        let role =
-            self.access.users.require(owned.owner_id)?.role_in(&self.access.tenants.require(owned.tenant_id)?.id);
-        role.map(drop).ok_or_else(|| Rejection::not_found("that user has been removed"))
+    /// Looks up a resource of any kind by its id.
+    pub fn resource(&self, id: &str) -> Result<Owned<'_>, Rejection> {
+        if let Some(store) = self.storage.stores.get(id) {
+            return Ok(store.owned());
+        }
+        if let Some(cluster) = self.kubernetes.clusters.get(&id.into()) {
+            return Ok(cluster.owned());
+        }
+        self.compute.vms.require(id).map(Vm::owned)
     }
 
     pub(crate) fn set_owner(&mut self, SetOwner { id, user_id }: SetOwner) -> Applied {
-        self.check_may_own(&Owned { owner_id: &user_id, ..self.possession(&id)? })?;
-        self.hand_over(&id, user_id, String::new());
+        self.access.check_may_own(&Owned { owner_id: Some(&user_id), ..self.resource(&id)? })?;
+        self.change_owner(&id, Owner::User(user_id.into()));
         Ok(id)
     }
 
-    pub(crate) fn dispossess(&mut self, user: &User, tenant_id: &str) {
-        let keys: Vec<_> = self.keys_of(&user.id, tenant_id).cloned().collect();
-        self.withdraw_keys(|vm, key| vm.tenant_id == tenant_id && (vm.owner_id == user.id || keys.contains(key)));
-        let left = self.possessions(tenant_id).filter(|owned| owned.owner_id == user.id);
-        for id in left.map(|owned| owned.id.to_owned()).collect::<Vec<_>>() {
-            self.hand_over(&id, String::new(), user.name.clone());
+    /// Takes from a user who has left a tenant all resources there, all access to its VMs, and any quota.
+    pub(crate) fn release_resources_of(&mut self, user: &User, tenant_id: &TenantId) {
+        let keys: Vec<String> = self.access.public_keys_of(&user.id, tenant_id).cloned().collect();
+        self.remove_keys_from_vms(|vm, key| {
+            vm.tenant_id == *tenant_id && (vm.owner.is_user(&user.id) || keys.contains(key))
+        });
+        let own = self.resources_of(tenant_id).filter(|owned| owned.owner_id == Some(&user.id));
+        let ids: Vec<String> = own.map(|owned| owned.id.to_owned()).collect();
+        for id in ids {
+            self.change_owner(&id, Owner::Removed(user.name.clone()));
         }
-        if let Some(tenant) = self.access.tenants.get_mut(&tenant_id.into()) {
-            tenant.quotas.remove(&user.id);
-            tenant.recent_use.remove(&user.id);
+        if let Some(tenant) = self.access.tenants.get_mut(tenant_id) {
+            tenant.quotas.remove(user.id.as_str());
+            tenant.recent_use.remove(user.id.as_str());
         }
     }
 
-    fn hand_over(&mut self, id: &str, owner_id: String, former_owner: String) {
+    fn change_owner(&mut self, id: &str, owner: Owner) {
         let was_given = self.runs_protocol(2);
-        if let Ok(vm) = self.compute.vms.require(id) {
-            self.put_vm(Vm { owner_id, former_owner, was_given, ..vm.clone() });
+        if let Some(vm) = self.compute.vms.get(&id.into()) {
+            self.put_vm(Vm { owner, was_given, ..vm.clone() });
         } else if let Some(store) = self.storage.stores.get(id) {
-            self.put_store(Store { owner_id, former_owner, ..store.clone() });
-        } else if let Ok(cluster) = self.kubernetes.clusters.require(id) {
-            let control_plane = cluster.control_plane.clone().map(|vm| Vm { was_given, ..vm });
-            self.kubernetes.clusters.put(Cluster { owner_id, former_owner, control_plane, ..cluster.clone() });
+            self.put_store(Store { owner, ..store.clone() });
+        } else if let Some(cluster) = self.kubernetes.clusters.get_mut(&id.into()) {
+            cluster.owner = owner;
+            if let Some(control_plane) = &mut cluster.control_plane {
+                control_plane.was_given = was_given;
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use gpucloud_common::ids::{TenantId, UserId};
 use gpucloud_common::{Rejection, RejectionKind};
 
-use crate::store::{Receipt, Refusal, RequestKey};
+use crate::proto::{Receipt, Refusal, RequestKey};
 
 const KEEP_MS: i64 = 3_600_000;
 /// This many receipts are kept whatever their age.

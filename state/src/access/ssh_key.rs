@@ -1,94 +1,117 @@
-//! Users' SSH keys.
+//! Users' SSH keys, and which keys open each VM.
 
 use gpucloud_api::v1::user::Role;
 use gpucloud_common::Rejection;
-use gpucloud_common::ids::SshKeyId;
+use gpucloud_common::ids::{SshKeyId, TenantId, UserId};
 
-use crate::store::{SshKey, Vm};
-use crate::{Applied, Object, State};
+use crate::table::impl_object;
+use crate::{Access, Applied, Object, State, Tenant, Vm};
 
 const MAX_KEYS_PER_USER: usize = 100;
 
-impl Object for SshKey {
-    type Id = SshKeyId;
-    const NOUN: &str = "SSH key";
-    const LISTED_BY: &str = "ssh-key list";
-
-    fn id(&self) -> SshKeyId {
-        (&self.id).into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        if self.keyring.is_empty() { &self.owner_id } else { &self.keyring }
-    }
+/// A user's public SSH key.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SshKey {
+    pub id: SshKeyId,
+    pub name: String,
+    /// The tenant in which the key was added.
+    pub tenant_id: TenantId,
+    pub owner_id: UserId,
+    pub public_key: String,
+    pub fingerprint: String,
+    pub create_time_ms: i64,
+    /// Only a key that a confined token added has a keyring. See [`keyring`].
+    pub keyring: Option<String>,
 }
 
-/// The scope of a user's keys. Those that a confined token adds have one of their own, and open only its tenant's VMs.
+impl_object!(SshKey, SshKeyId, "SSH key", "ssh-key list", |key| (
+    &key.name,
+    key.keyring.as_deref().unwrap_or(&key.owner_id)
+));
+
+/// Returns the scope of a user's keys. Keys that a confined token adds have a scope of their own, and open only the VMs of
+/// that token's tenant.
 pub fn keyring(user_id: &str, confined_to: Option<&str>) -> String {
     confined_to.map_or(user_id.to_owned(), |tenant_id| format!("{user_id}/{tenant_id}"))
+}
+
+impl Access {
+    /// Returns the user's keys that are valid in the tenant.
+    pub fn public_keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
+        let mut ids = Vec::new();
+        for scope in [keyring(user_id, None), keyring(user_id, Some(tenant_id))] {
+            ids.extend(self.ssh_keys.in_scope(&scope, "").map(SshKey::id));
+        }
+        ids.into_iter().filter_map(|id| Some(&self.ssh_keys.get(&id)?.public_key))
+    }
+
+    /// Returns the keys of the VM's owner, those of its tenant's admins, and those that it was created with. If the owner
+    /// has become a viewer, only the admins' keys are left.
+    pub(crate) fn authorized_keys(&self, vm: &Vm) -> Vec<String> {
+        let owner = vm.owner.user_id().and_then(|id| self.users.get(&id.into()));
+        let is_owner_a_viewer = owner.is_some_and(|owner| owner.role_in(&vm.tenant_id) == Some(Role::Viewer));
+        let mut keys = Vec::new();
+        if !is_owner_a_viewer && let Some(owner) = owner {
+            keys.extend(self.public_keys_of(&owner.id, &vm.tenant_id).cloned());
+        }
+        for user in self.users.members(&vm.tenant_id, "") {
+            if !vm.owner.is_user(&user.id) && user.member_role(&vm.tenant_id) == Some(Role::Admin) {
+                keys.extend(self.public_keys_of(&user.id, &vm.tenant_id).cloned());
+            }
+        }
+        if !is_owner_a_viewer {
+            keys.extend(vm.spec.ssh_keys.iter().cloned());
+        }
+        keys
+    }
 }
 
 impl State {
     pub(crate) fn add_ssh_key(&mut self, key: SshKey) -> Applied {
         self.access.users.require(&key.owner_id)?;
-        let owned = || self.access.ssh_keys.in_scope(key.scope(), "");
-        if let Some(same) = owned().find(|known| known.fingerprint == key.fingerprint) {
-            return Ok(same.id.clone());
+        let known_keys = || self.access.ssh_keys.in_scope(key.scope(), "");
+        if let Some(same) = known_keys().find(|known| known.fingerprint == key.fingerprint) {
+            return Ok(same.id.to_string());
         }
-        if owned().count() >= MAX_KEYS_PER_USER {
+        if known_keys().count() >= MAX_KEYS_PER_USER {
             return Err(Rejection::exhausted(format!(
                 "a user can have at most {MAX_KEYS_PER_USER} SSH keys; remove one with `gcloudctl ssh-key delete`"
             )));
         }
         self.access.ssh_keys.check_name(&key)?;
-        self.keys_changed(&key.owner_id);
-        let id = key.id.clone();
+        self.renew_orders_for_user(&key.owner_id);
+        let id = key.id.to_string();
         self.access.ssh_keys.put(SshKey { create_time_ms: self.now_ms, ..key });
         Ok(id)
     }
 
     pub(crate) fn delete_ssh_key(&mut self, id: &str) -> Applied {
         let key = self.access.ssh_keys.require(id)?.clone();
-        self.access.ssh_keys.remove(&id.into());
-        let is_in_reach =
-            |vm: &Vm| vm.owner_id == key.owner_id && (key.keyring.is_empty() || vm.tenant_id == key.tenant_id);
-        self.withdraw_keys(|vm, given| is_in_reach(vm) && *given == key.public_key);
-        self.keys_changed(&key.owner_id);
+        self.access.ssh_keys.remove(&key.id);
+        let is_affected =
+            |vm: &Vm| vm.owner.is_user(&key.owner_id) && (key.keyring.is_none() || vm.tenant_id == key.tenant_id);
+        self.remove_keys_from_vms(|vm, public_key| is_affected(vm) && *public_key == key.public_key);
+        self.renew_orders_for_user(&key.owner_id);
         Ok(id.to_owned())
     }
 
-    fn keys_changed(&mut self, owner_id: &str) {
-        let Ok(user) = self.access.users.require(owner_id) else { return };
+    /// Renews the orders for the VMs of every tenant in which the user has a role.
+    fn renew_orders_for_user(&mut self, user_id: &UserId) {
+        let Some(user) = self.access.users.get(user_id) else { return };
         let tenants = self.access.tenants.all().filter(|tenant| user.role_in(&tenant.id).is_some());
-        tenants.map(|tenant| tenant.id.clone()).collect::<Vec<_>>().iter().for_each(|id| self.renew_orders_of(id));
-    }
-
-    /// Takes keys out of those that VMs were given at their creation.
-    pub(crate) fn withdraw_keys(&mut self, goes: impl Fn(&Vm, &String) -> bool) {
-        let affected = self.compute.vms.all().filter(|vm| vm.spec().ssh_keys.iter().any(|key| goes(vm, key)));
-        for old in affected.cloned().collect::<Vec<_>>() {
-            let mut vm = old.clone();
-            vm.spec.get_or_insert_default().ssh_keys.retain(|key| !goes(&old, key));
-            self.put_vm(vm);
+        let tenant_ids: Vec<TenantId> = tenants.map(Tenant::id).collect();
+        for tenant_id in tenant_ids {
+            self.renew_orders_for_tenant(&tenant_id);
         }
     }
 
-    pub fn keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
-        let ring = |ring: String| self.access.ssh_keys.in_scope(&ring, "").map(Object::id).collect::<Vec<_>>();
-        let ids = [None, Some(tenant_id)].map(|confined_to| ring(keyring(user_id, confined_to))).concat();
-        ids.into_iter().filter_map(|id| Some(&self.access.ssh_keys.get(&id)?.public_key))
-    }
-
-    /// Its owner's, unless that is a viewer now, its tenant's admins', and its own.
-    pub(crate) fn keys_for(&self, vm: &Vm) -> Vec<String> {
-        let owner = self.access.users.get(&(&vm.owner_id).into());
-        let is_demoted = owner.is_some_and(|owner| owner.role_in(&vm.tenant_id) == Some(Role::Viewer));
-        let others = self.access.users.members(&vm.tenant_id, "").filter(|user| user.id != vm.owner_id);
-        let admins = others.filter(|user| user.membership(&vm.tenant_id) == Some(Role::Admin));
-        let users = owner.filter(|_| !is_demoted).into_iter().chain(admins);
-        let given = vm.spec().ssh_keys.iter().filter(|_| !is_demoted);
-        users.flat_map(|user| self.keys_of(&user.id, &vm.tenant_id)).chain(given).cloned().collect()
+    /// Removes the matching keys from those that VMs were created with.
+    pub(crate) fn remove_keys_from_vms(&mut self, matches: impl Fn(&Vm, &String) -> bool) {
+        let has_match = |vm: &&Vm| vm.spec.ssh_keys.iter().any(|key| matches(vm, key));
+        let affected: Vec<Vm> = self.compute.vms.all().filter(has_match).cloned().collect();
+        for mut vm in affected {
+            vm.spec.ssh_keys = vm.spec.ssh_keys.iter().filter(|key| !matches(&vm, key)).cloned().collect();
+            self.put_vm(vm);
+        }
     }
 }

@@ -11,7 +11,8 @@ use gpucloud_common::money::format_money;
 use gpucloud_common::units::{format_duration, format_mib};
 
 use crate::State;
-use crate::store::command::Action;
+use crate::convert::non_empty;
+use crate::proto::command::Action;
 
 /// What a command changes the settings of. Each has the object's id, or a circuit's name.
 pub(crate) enum Subject {
@@ -60,7 +61,9 @@ pub(crate) struct Values(BTreeMap<String, String>);
 
 impl Values {
     fn set(&mut self, name: &str, value: impl Display) {
-        self.0.extend(Some((name.to_owned(), value.to_string())).filter(|(_, text)| !text.is_empty()));
+        if let Some(text) = non_empty(value.to_string()) {
+            self.0.insert(name.to_owned(), text);
+        }
     }
 
     fn set_some(&mut self, name: &str, value: Option<impl Display>) {
@@ -89,16 +92,18 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
-/// As "GPUs from 4 to 8; disk from 1T to none", or `None` if nothing differs.
-pub(crate) fn difference(before: &Values, after: &Values) -> Option<String> {
-    let mut names = Vec::from_iter(before.0.keys().chain(after.0.keys()));
-    names.sort();
-    names.dedup();
-    let changed = names.into_iter().filter_map(|name| {
-        let [old, new] = [before, after].map(|values| values.0.get(name).map_or("none", String::as_str));
-        (old != new).then(|| format!("{name} from {old} to {new}"))
-    });
-    Some(Vec::from_iter(changed).join("; ")).filter(|text| !text.is_empty())
+impl Values {
+    /// Returns a text such as "GPUs from 4 to 8; disk from 1T to none", or `None` if nothing differs.
+    pub(crate) fn describe_change_to(&self, after: &Self) -> Option<String> {
+        let mut names = Vec::from_iter(self.0.keys().chain(after.0.keys()));
+        names.sort();
+        names.dedup();
+        let changed = names.into_iter().filter_map(|name| {
+            let [old, new] = [self, after].map(|values| values.0.get(name).map_or("none", String::as_str));
+            (old != new).then(|| format!("{name} from {old} to {new}"))
+        });
+        non_empty(Vec::from_iter(changed).join("; "))
+    }
 }
 
 impl State {
@@ -108,25 +113,25 @@ impl State {
         let money = |micros| format_money(micros, self.currency());
         match subject {
             Subject::Cloud => {
-                values.set("spot notice", duration(self.spot_notice_s()));
-                values.set("spot minimum runtime", duration(self.spot_min_runtime_s()));
-                values.set("certificate lifetime", format_duration(self.certificate_lifetime()));
-                values.set("grace period", duration(self.grace_period_s()));
-                values.set("job retention", duration(self.job_retention_s()));
-                values.set("open source only", self.is_open_source_only());
+                values.set("spot notice", duration(self.settings().spot_notice_s));
+                values.set("spot minimum runtime", duration(self.settings().spot_min_runtime_s));
+                values.set("certificate lifetime", format_duration(self.settings().certificate_lifetime()));
+                values.set("grace period", duration(self.settings().grace_period_or_default_s()));
+                values.set("job retention", duration(self.settings().job_retention_or_default_s()));
+                values.set("open source only", self.settings().open_source_only);
                 values.set("test offers", self.settings().allow_test_offers);
                 values.set("currency", self.currency());
                 values.set("platform fee in basis points", self.settings().platform_fee_bp);
-                values.set("bid margin in basis points", self.bid_margin_bp());
+                values.set("bid margin in basis points", self.settings().bid_margin_or_default_bp());
                 values.set("GPU models", list(self.settings().models.iter().map(|model| model.name.clone())));
             }
             Subject::Tenant(id) => {
                 let tenant = self.access.tenants.get(&id.into())?;
-                values.set("requests a second", tenant.rate());
+                values.set("requests a second", tenant.rate_limit());
                 values.set("allowed ranges", tenant.allowed_ranges.join(", "));
-                values.set("bridge", &tenant.bridge);
+                values.set_some("bridge", tenant.bridge.as_ref());
                 values.set("weight", tenant.queue_weight());
-                values.set_some("budget", self.account(id).budget_micros.map(money));
+                values.set_some("budget", self.access.account(id).budget_micros.map(money));
                 values.set_limits(tenant.vm_limits);
                 values.set_timeouts("the operator's ", tenant.operators_timeouts);
                 values.set_timeouts("", tenant.admins_timeouts);
@@ -144,7 +149,7 @@ impl State {
                 values.set_some("role", role.map(|role| role.as_str_name().to_lowercase()));
             }
             Subject::Vm(id) => {
-                let spec = self.compute.vms.get(&id.into())?.spec();
+                let spec = &self.compute.vms.get(&id.into())?.spec;
                 let port = |port: &Port| {
                     let sources = String::from_iter(port.sources.iter().map(|source| format!(" for {source}")));
                     format!("{}/{} at {}{sources}", port.port, port.protocol_name(), port.host_port)
@@ -175,15 +180,15 @@ impl State {
             }
             Subject::Filesystem(id) => {
                 let filesystem = self.storage.filesystems.get(&id.into())?;
-                values.set("tenants", list(self.tenants_of(filesystem)));
+                values.set("tenants", list(self.access.tenant_names_of(filesystem)));
                 values.set("all tenants", filesystem.is_for_all_tenants);
             }
-            Subject::Owner(id) => values.set("owner", self.owner_name(&self.possession(id).ok()?)),
+            Subject::Owner(id) => values.set("owner", self.access.owner_name(&self.resource(id).ok()?)),
             Subject::Host(id) => {
                 let host = self.fleet.hosts.get(&id.into())?;
                 let power = host.power();
                 values.set("labels", host.labels.join(", "));
-                values.set("only tenant", self.tenant_name(&host.only_tenant_id));
+                values.set_some("only tenant", host.only_tenant_id.as_ref().map(|id| self.access.tenant_name(id)));
                 values.set_some("power limit in W", power.limit_watts);
                 values.set_some("base power in W", power.base_watts);
                 values.set_some("idle GPU power in W", power.idle_gpu_watts);
@@ -192,26 +197,26 @@ impl State {
             }
             Subject::Circuit(name) => values.set_some("limit in W", self.cloud.circuits.get(name)),
             Subject::Pool(id) => {
-                let pool = self.pool(id).ok()?;
+                let pool = self.market.find_pool(id).ok()?;
                 values.set("public", pool.public);
-                values.set("shared with", list(pool.shared_tenant_ids.iter().map(|id| self.tenant_name(id))));
+                values.set("shared with", list(pool.shared_tenant_ids.iter().map(|id| self.access.tenant_name(id))));
                 values.set("barred tenants", pool.barred_tenant_ids.len());
                 values.set("tariff", money(pool.tariff_micros));
                 values.set("hardware cost", money(pool.hardware_cost_micros));
             }
             Subject::Offer(id) => {
                 let offer = self.market.offers.get(&id.into())?;
-                let end = jiff::Timestamp::from_millisecond(offer.end_time_ms).ok().filter(|_| offer.end_time_ms != 0);
+                let end = offer.end_time_ms.and_then(|time_ms| jiff::Timestamp::from_millisecond(time_ms).ok());
                 values.set("price", money(offer.price_micros));
                 values.set("spot floor", money(offer.price_for(true)));
                 values.set("disk price", money(offer.disk_price_micros));
                 values.set("only", offer.only.join(", "));
-                values.set("schedule", &offer.schedule);
+                values.set_some("schedule", offer.schedule.as_ref());
                 values.set("time zone", &offer.time_zone);
                 values.set_some("end", end);
             }
             Subject::NodePool(id) => {
-                let scaling = self.kubernetes.node_pools.get(&id.into())?.scaling();
+                let scaling = self.kubernetes.node_pools.get(&id.into())?.scaling;
                 values.set("min", scaling.min());
                 values.set("max", scaling.max());
                 values.set("autoscale", scaling.autoscale());

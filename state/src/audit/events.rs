@@ -1,79 +1,93 @@
-//! The audit trail: where its events are filed.
+//! Builds audit events, and writes them to the history on disk.
 //!
-//! An event is filed twice in the replica's history, under its tenant and under the whole cloud.
+//! An event is filed twice: under its tenant, and under the whole cloud.
 
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::Event;
 use prost::Message;
 use prost::bytes::Bytes;
 
-use crate::access::ownership::Owned;
-use crate::store::{Happening, HistoryRow, Host, RequestKey};
-use crate::{CLOUD, Object, State, Table};
+use crate::proto::{AuditEvent, HistoryRow, RequestKey};
+use crate::{Access, CLOUD, Object, Owned, State, Table};
 
-/// What the keys of a tenant's events begin with. They go on with the epoch, the revision and a count.
+/// Returns the start of the keys of a tenant's events. A key continues with the epoch, the revision and a count.
 pub fn events_prefix(tenant_id: &str) -> Vec<u8> {
     [b"e", tenant_id.as_bytes(), b"/"].concat()
 }
 
-pub(crate) fn happening(action: &str, tenant_id: &str, id: &str, name: &str) -> Happening {
-    let event = Event { action: action.into(), object: name.into(), object_id: id.into(), ..Event::default() };
-    Happening { tenant_id: tenant_id.to_owned(), event: Some(event) }
-}
-
-impl Happening {
-    pub fn to(owned: &Owned, verb: &str) -> Self {
-        happening(&format!("{}.{verb}", owned.kind), owned.tenant_id, owned.id, owned.name)
+impl AuditEvent {
+    pub(crate) fn new(action: &str, tenant_id: &str, object_id: &str, object_name: &str) -> Self {
+        let event = Event {
+            action: action.into(),
+            object: object_name.into(),
+            object_id: object_id.into(),
+            ..Event::default()
+        };
+        Self { tenant_id: tenant_id.to_owned(), event: Some(event) }
     }
 
-    pub fn of_the_cloud(action: &str) -> Self {
-        happening(action, CLOUD, "", "")
+    /// Returns an event such as `vm.stop`.
+    pub fn on(owned: &Owned, verb: &str) -> Self {
+        Self::new(&format!("{}.{verb}", owned.kind), owned.tenant_id, owned.id, owned.name)
     }
 
-    pub fn because(mut self, detail: impl Into<String>) -> Self {
+    pub fn on_cloud(action: &str) -> Self {
+        AuditEvent::new(action, CLOUD, "", "")
+    }
+
+    pub fn with_detail(mut self, detail: impl Into<String>) -> Self {
         self.event.get_or_insert_default().detail = detail.into();
         self
     }
 }
 
-pub(crate) fn about<T: Object>(table: &Table<T>, action: &str, tenant_id: &str, id: &str) -> Happening {
-    happening(action, tenant_id, id, table.require(id).map_or("", Object::name))
+impl<T: Object> Table<T> {
+    /// Returns "" if there is no such object.
+    pub fn name_of(&self, id: &str) -> &str {
+        self.get(&id.into()).map_or("", T::name)
+    }
+
+    /// Returns an event about an object of this table.
+    pub(crate) fn event(&self, action: &str, tenant_id: &str, id: &str) -> AuditEvent {
+        AuditEvent::new(action, tenant_id, id, self.name_of(id))
+    }
+}
+
+impl Access {
+    /// Adds the names of the tenant and the caller. This must happen before the command, which may delete either.
+    pub(crate) fn with_names(&self, mut audit_event: AuditEvent, request: Option<&RequestKey>) -> AuditEvent {
+        let event = audit_event.event.get_or_insert_default();
+        event.tenant = self.tenant_name(&audit_event.tenant_id);
+        if let Some(request) = request {
+            event.user = self.users.name_of(&request.user_id).to_owned();
+            event.token_id = request.token_id.clone();
+        }
+        audit_event
+    }
 }
 
 impl State {
-    /// Adds what only the state before the command is sure to know.
-    pub(crate) fn signed(&self, mut happening: Happening, by: Option<&RequestKey>) -> Happening {
-        let event = happening.event.get_or_insert_default();
-        event.tenant = self.tenant_name(&happening.tenant_id);
-        if let Some(request) = by {
-            event.user = self.access.users.get(&(&request.user_id).into()).map_or("", Object::name).to_owned();
-            event.token_id = request.token_id.clone();
-        }
-        happening
+    pub(crate) fn resource_event(&self, verb: &str, id: &str) -> Option<AuditEvent> {
+        Some(AuditEvent::on(&self.resource(id).ok()?, verb))
     }
 
-    /// For what the cloud does by itself in the course of a command.
-    pub(crate) fn observe(&mut self, happening: Happening) {
-        self.audit.happenings.push(self.signed(happening, None));
+    pub(crate) fn tenant_event(&self, action: &str, tenant_id: &str) -> AuditEvent {
+        self.access.tenants.event(action, tenant_id, tenant_id)
     }
 
-    /// It is filed under its provider.
-    pub(crate) fn observe_of_host(&mut self, action: &str, host: &Host, detail: String) {
-        let provider = self.pool(&host.pool).map_or(CLOUD, |pool| &pool.tenant_id);
-        self.observe(happening(action, provider, &host.id, host.name()).because(detail));
+    /// Records something that the cloud does by itself in the course of a command.
+    pub(crate) fn record_event(&mut self, event: AuditEvent) {
+        self.audit.pending_events.push(self.access.with_names(event, None));
     }
 
-    pub(crate) fn observe_of_tenant(&mut self, action: &str, id: &str, detail: String) {
-        self.observe(about(&self.access.tenants, action, id, id).because(detail));
-    }
-
-    /// How the keys of the present command's events go on after their prefix.
+    /// Returns the part of an event's key that identifies the current command.
     pub(crate) fn audit_position(&self) -> Vec<u8> {
         [self.cloud.epoch, self.cloud.revision].map(u64::to_be_bytes).concat()
     }
 
-    pub(crate) fn file_happenings(&mut self) {
-        for (count, Happening { tenant_id, event }) in (0u32..).zip(std::mem::take(&mut self.audit.happenings)) {
+    /// Runs at the end of each command.
+    pub(crate) fn write_events(&mut self) {
+        for (count, AuditEvent { tenant_id, event }) in (0u32..).zip(std::mem::take(&mut self.audit.pending_events)) {
             let mut event = Event { time: Some(timestamp(self.now_ms)), ..event.unwrap_or_default() };
             if event.tenant.is_empty() && event.object_id == tenant_id {
                 event.tenant = event.object.clone();
@@ -81,8 +95,10 @@ impl State {
             let value = Bytes::from(event.encode_to_vec());
             let position = self.audit_position();
             let key = |scope: &str| [&events_prefix(scope)[..], &position, &count.to_be_bytes()].concat();
-            let scopes = [CLOUD].into_iter().chain(Some(tenant_id.as_str()).filter(|id| *id != CLOUD));
-            self.audit.journal.extend(scopes.map(|scope| HistoryRow { key: key(scope), value: value.clone() }));
+            self.audit.history.push(HistoryRow { key: key(CLOUD), value: value.clone() });
+            if tenant_id != CLOUD {
+                self.audit.history.push(HistoryRow { key: key(&tenant_id), value });
+            }
         }
     }
 }

@@ -4,15 +4,16 @@ pub(crate) mod changes;
 pub(crate) mod commands;
 pub(crate) mod events;
 pub(crate) mod webhook;
+mod webhook_proto;
 
-use crate::Table;
-use crate::store::{Happening, HistoryRow, Webhook};
+use crate::proto::{AuditEvent, HistoryRow};
+use crate::{Table, Webhook};
 
 #[derive(Default)]
 pub struct Audit {
     pub webhooks: Table<Webhook>,
-    /// The events of the command being applied.
-    pub(crate) happenings: Vec<Happening>,
-    /// The rows of history that the replica has yet to collect.
-    pub(crate) journal: Vec<HistoryRow>,
+    /// The events of the current command.
+    pub(crate) pending_events: Vec<AuditEvent>,
+    /// The audit events and ledger entries that the controller has yet to write to disk.
+    pub(crate) history: Vec<HistoryRow>,
 }

@@ -1,32 +1,40 @@
-//! The cloud's own clock, and what a jump of the leader's wall clock does.
+//! The cloud's own clock, and what happens when the leader's wall clock jumps.
 //!
-//! The [`Clock`] follows each leader's monotonic clock, so it never jumps. Meters count on it directly. Deadlines that
-//! stand for a length of time are stored as wall-clock times, and move with the wall clock when that jumps.
+//! The [`Clock`] follows each leader's monotonic clock, so it never jumps. Meters count on this clock, so a wall clock
+//! that jumps, or differs between leaders, bills nothing twice. A deadline that stands for a length of time is stored as a
+//! wall-clock time, and is moved when the wall clock jumps.
 
-use crate::store::vm::Claim;
-use crate::store::{Clock, Command, Job};
-use crate::{HOUR_MS, State};
+use crate::convert::non_zero;
+use crate::proto::{Clock, Command};
+use crate::{HOUR_MS, Job, State, Vm};
 
-/// Between two leaders only their wall clocks tell the time. A leader commits something at least hourly.
-const MAX_INTERREGNUM_MS: i64 = HOUR_MS + 300_000;
-/// The two clocks are not read at the very same moment, so a smaller difference is no jump.
+/// Only the wall clocks can tell how long the cloud had no leader. A leader commits something at least hourly.
+const MAX_GAP_BETWEEN_LEADERS_MS: i64 = HOUR_MS + 300_000;
+/// The two clocks are not read at the very same moment, so a smaller difference is not a jump.
 const SMALLEST_JUMP_MS: i64 = 2000;
 
 impl Clock {
-    /// Returns the clock as a command with those readings leaves it.
-    pub fn at(self, reign: u64, uptime_ms: i64, wall_ms: i64) -> Self {
-        let gap_ms = wall_ms.saturating_sub(self.wall_ms).saturating_sub(uptime_ms).clamp(0, MAX_INTERREGNUM_MS);
-        let origin_ms = if reign == self.reign { self.origin_ms } else { self.now_ms + gap_ms };
-        Self { reign, origin_ms, now_ms: self.now_ms.max(origin_ms + uptime_ms), wall_ms }
+    /// Returns the clock after a command with those readings.
+    pub fn at(self, term_id: u64, uptime_ms: i64, wall_ms: i64) -> Self {
+        let gap_ms =
+            wall_ms.saturating_sub(self.wall_ms).saturating_sub(uptime_ms).clamp(0, MAX_GAP_BETWEEN_LEADERS_MS);
+        let origin_ms = if term_id == self.term_id { self.origin_ms } else { self.now_ms + gap_ms };
+        Self { term_id, origin_ms, now_ms: self.now_ms.max(origin_ms + uptime_ms), wall_ms }
     }
 
-    /// How far the wall clock has jumped between this reading and a later one, if it has.
+    /// Returns how far the wall clock has jumped between this reading and a later reading, if it has.
     pub fn jump_until(self, later: Self) -> Option<i64> {
         let jump_ms = later.wall_ms.saturating_sub(self.wall_ms).saturating_sub(later.now_ms - self.now_ms);
-        (self.wall_ms != 0 && jump_ms.saturating_abs() > SMALLEST_JUMP_MS).then_some(jump_ms)
+        if self.wall_ms != 0 && jump_ms.saturating_abs() > SMALLEST_JUMP_MS { Some(jump_ms) } else { None }
     }
 
-    pub(crate) fn wall_at(self, time_ms: i64) -> i64 {
+    /// Whether the last command came from a leader. The clock stands still otherwise, as after a restore.
+    pub(crate) fn is_running(self) -> bool {
+        self.term_id != 0
+    }
+
+    /// Converts a time on this clock to a wall-clock time.
+    pub(crate) fn wall_time_of(self, time_ms: i64) -> i64 {
         self.wall_ms - (self.now_ms - time_ms)
     }
 }
@@ -36,38 +44,41 @@ impl State {
         self.cloud.clock.unwrap_or_default()
     }
 
-    /// Runs at the start of each command. A command without a leader's readings, such as a restore, leaves the meters to
-    /// the next.
-    pub(crate) fn wind_clock(&mut self, command: &Command) {
-        self.market.stirred_meters.clear();
-        if command.reign == 0 {
-            return self.cloud.clock.iter_mut().for_each(|clock| clock.reign = 0);
+    /// Runs at the start of each command. A command without a leader's readings, such as a restore, stops the clock and
+    /// leaves the meters to the next command.
+    pub(crate) fn advance_clock(&mut self, command: &Command) {
+        self.market.meters_to_update.clear();
+        if command.term_id == 0 {
+            if let Some(clock) = &mut self.cloud.clock {
+                clock.term_id = 0;
+            }
+            return;
         }
         let before = self.clock();
-        if before.reign == 0 {
-            self.stir_all_meters();
-            self.market.stirred_meters.extend(self.compute.vms.all().map(|vm| vm.id.as_str().into()));
+        if !before.is_running() {
+            self.market.mark_all_meters();
+            self.market.meters_to_update.extend(self.compute.vms.all().map(|vm| vm.id.as_str().into()));
         }
-        let now = before.at(command.reign, command.uptime_ms, command.time_ms);
+        let now = before.at(command.term_id, command.uptime_ms, command.time_ms);
         self.cloud.clock = Some(now);
         if let Some(jump_ms) = before.jump_until(now)
             && self.runs_protocol(2)
         {
-            self.move_deadlines(jump_ms);
+            self.shift_deadlines(jump_ms);
         }
     }
 
-    fn move_deadlines(&mut self, jump_ms: i64) {
-        for mut vm in Vec::from_iter(self.compute.vms.all().filter(|vm| vm.claim() != Claim::None).cloned()) {
-            vm.claim_time_ms = vm.claim_time_ms.saturating_add(jump_ms);
-            if vm.preempt_time_ms != 0 {
-                vm.preempt_time_ms = vm.preempt_time_ms.saturating_add(jump_ms);
-            }
+    fn shift_deadlines(&mut self, jump_ms: i64) {
+        let shift = |time_ms: i64| non_zero(time_ms.saturating_add(jump_ms));
+        let active_vms: Vec<Vm> = self.compute.vms.all().filter(|vm| vm.has_claim()).cloned().collect();
+        for mut vm in active_vms {
+            vm.latest_run.claim_time_ms = vm.latest_run.claim_time_ms.saturating_add(jump_ms);
+            vm.latest_run.preempt_time_ms = vm.latest_run.preempt_time_ms.and_then(shift);
             self.put_vm(vm);
         }
-        let ended = self.compute.jobs.all().filter_map(|job| Some((job.clone(), job.expire_time_ms()?)));
-        for (job, expire_time_ms) in Vec::from_iter(ended) {
-            self.put_job(Job { delete_time_ms: expire_time_ms.saturating_add(jump_ms), ..job });
+        let ended_jobs: Vec<Job> = self.compute.jobs.all().filter(|job| job.end_time_ms.is_some()).cloned().collect();
+        for job in ended_jobs {
+            self.compute.put_job(Job { delete_time_ms: job.expire_time_ms().and_then(shift), ..job });
         }
     }
 }

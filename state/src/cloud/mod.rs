@@ -2,7 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod commands;
-pub(crate) mod founding;
+pub(crate) mod creation;
 pub(crate) mod protocol;
 pub(crate) mod restore;
 pub(crate) mod settings;

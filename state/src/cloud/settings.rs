@@ -1,12 +1,14 @@
-//! The operator's settings for the whole cloud.
+//! The operator's settings for the whole cloud, and their defaults.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use gpucloud_common::Rejection;
+use gpucloud_common::money::format_money;
 
-use crate::store::Settings;
-use crate::{Applied, Object, State, Topic};
+use crate::convert::non_zero;
+use crate::proto::Settings;
+use crate::{Applied, State, Topic};
 
 const DEFAULT_CERTIFICATE_LIFETIME_S: u32 = 30 * 86_400;
 const DEFAULT_CURRENCY: &str = "USD";
@@ -14,61 +16,60 @@ const DEFAULT_BID_MARGIN_BP: u32 = 1000;
 const DEFAULT_GRACE_PERIOD_S: u32 = 7 * 86_400;
 pub(crate) const DEFAULT_JOB_RETENTION_S: u32 = 7 * 86_400;
 
+impl Settings {
+    pub fn certificate_lifetime(&self) -> Duration {
+        Duration::from_secs(non_zero(self.certificate_lifetime_s).unwrap_or(DEFAULT_CERTIFICATE_LIFETIME_S).into())
+    }
+
+    fn currency_or_default(&self) -> &str {
+        self.currency.as_deref().unwrap_or(DEFAULT_CURRENCY)
+    }
+
+    pub fn bid_margin_or_default_bp(&self) -> u32 {
+        self.bid_margin_bp.unwrap_or(DEFAULT_BID_MARGIN_BP)
+    }
+
+    pub fn job_retention_or_default_s(&self) -> u32 {
+        self.job_retention_s.unwrap_or(DEFAULT_JOB_RETENTION_S)
+    }
+
+    pub fn grace_period_or_default_s(&self) -> u32 {
+        self.grace_period_s.unwrap_or(DEFAULT_GRACE_PERIOD_S)
+    }
+}
+
 impl State {
     pub fn settings(&self) -> &Settings {
-        static NONE: LazyLock<Settings> = LazyLock::new(Settings::default);
-        self.cloud.settings.as_ref().unwrap_or(&NONE)
+        static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
+        self.cloud.settings.as_ref().unwrap_or(&DEFAULTS)
+    }
+
+    pub fn currency(&self) -> &str {
+        self.settings().currency_or_default()
+    }
+
+    pub(crate) fn money(&self, micros: i64) -> String {
+        format_money(micros, self.currency())
     }
 
     pub(crate) fn configure(&mut self, mut settings: Settings) -> Applied {
         if !self.runs_protocol(2) {
             settings.job_retention_s = None;
         }
-        let has_amounts =
-            || self.market.offers.all().next().is_some() || self.access.tenants.all().any(|it| it.account.is_some());
-        if settings.currency.as_deref().unwrap_or(DEFAULT_CURRENCY) != self.currency() && has_amounts() {
+        if settings.currency_or_default() != self.currency() && self.has_prices_or_accounts() {
             return Err(Rejection::wrong_state(format!(
-                "the cloud has prices or payments in {}, so --currency cannot change",
+                "the cloud has prices or payments in {0}, so --currency cannot change; give --currency {0}",
                 self.currency()
             )));
         }
         self.cloud.settings = Some(settings);
-        self.changes.extend([Topic::Settings, Topic::Surroundings]);
-        self.fleet.touched_hosts.get_mut().unwrap().extend(self.fleet.hosts.all().map(Object::id));
+        self.changes.extend([Topic::Settings, Topic::CloudInfo]);
+        self.fleet.mark_all_changed();
         self.rebuild_catalogue();
         Ok(self.cloud.id.clone())
     }
 
-    pub fn certificate_lifetime(&self) -> Duration {
-        let given = Some(self.settings().certificate_lifetime_s).filter(|seconds| *seconds > 0);
-        Duration::from_secs(given.unwrap_or(DEFAULT_CERTIFICATE_LIFETIME_S).into())
-    }
-
-    pub fn spot_min_runtime_s(&self) -> u32 {
-        self.settings().spot_min_runtime_s
-    }
-
-    pub fn is_open_source_only(&self) -> bool {
-        self.settings().open_source_only
-    }
-
-    pub fn spot_notice_s(&self) -> u32 {
-        self.settings().spot_notice_s
-    }
-
-    pub fn currency(&self) -> &str {
-        self.settings().currency.as_deref().unwrap_or(DEFAULT_CURRENCY)
-    }
-
-    pub fn bid_margin_bp(&self) -> u32 {
-        self.settings().bid_margin_bp.unwrap_or(DEFAULT_BID_MARGIN_BP)
-    }
-
-    pub fn job_retention_s(&self) -> u32 {
-        self.settings().job_retention_s.unwrap_or(DEFAULT_JOB_RETENTION_S)
-    }
-
-    pub fn grace_period_s(&self) -> u32 {
-        self.settings().grace_period_s.unwrap_or(DEFAULT_GRACE_PERIOD_S)
+    fn has_prices_or_accounts(&self) -> bool {
+        self.market.offers.all().next().is_some() || self.access.tenants.all().any(|tenant| tenant.account.is_some())
     }
 }

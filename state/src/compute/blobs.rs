@@ -1,42 +1,50 @@
-//! Which blobs, the parts of images and the working directories of jobs, the cloud needs, and which host may have them.
+//! Tracks which blobs the cloud needs, and which host may fetch them.
+//!
+//! A blob is a part of an image or the working directory of a job, and is named by its digest.
 
 use gpucloud_api::link::Image;
+use gpucloud_common::ids::JobId;
 
-use crate::store::Host;
-use crate::store::vm::Claim;
-use crate::{CLOUD, Object, State, Topic};
+use crate::{CLOUD, Compute, Host, State, Topic, Vm};
 
 fn has_part(image: &Image, digest: &str) -> bool {
     image.parts().any(|part| part.digest == digest)
 }
 
-impl State {
+impl Compute {
     pub fn needs_blob(&self, digest: &str) -> bool {
-        let workdir = self.compute.workdirs.range((digest.to_owned(), "".into())..).next();
-        workdir.is_some_and(|(found, _)| found == digest)
-            || self.compute.images.values().any(|image| has_part(image, digest))
+        let next_workdir = self.workdirs.range((digest.to_owned(), JobId::default())..).next();
+        next_workdir.is_some_and(|(found, _)| found == digest)
+            || self.images.values().any(|image| has_part(image, digest))
     }
 
-    /// What is public, and what its own VMs need.
-    pub fn may_fetch(&self, host: &Host, digest: &str) -> bool {
-        let placed = || self.compute.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None);
-        let mut images = self.images_of(CLOUD).chain(placed().filter_map(|vm| self.image_needed_by(vm)));
+    /// A host may fetch the public images, and what its own VMs need.
+    pub fn may_fetch_blob(&self, host: &Host, digest: &str) -> bool {
+        let placed_vms = || self.vms.on_host(&host.id).filter(|vm| vm.has_claim());
+        let mut images = self.images_of(CLOUD).chain(placed_vms().filter_map(|vm| self.image_needed_by(vm)));
+        let mut job_ids = placed_vms().filter_map(Vm::job_id);
         images.any(|image| has_part(image, digest))
-            || placed().any(|vm| self.compute.workdirs.contains(&(digest.to_owned(), (&vm.job_id).into())))
+            || job_ids.any(|job_id| self.workdirs.contains(&(digest.to_owned(), job_id.clone())))
     }
+}
 
-    /// Unless something else needs it.
+impl State {
+    /// Tells the hosts that have the blob to delete it, unless something still needs it.
     pub(crate) fn discard_blob(&mut self, digest: &String) {
-        if !self.needs_blob(digest) && self.tell_holders(digest) && !self.cloud.discarded_blobs.contains(digest) {
+        if self.compute.needs_blob(digest) {
+            return;
+        }
+        let is_on_a_host = self.notify_blob_holders(digest);
+        if is_on_a_host && !self.cloud.discarded_blobs.contains(digest) {
             self.cloud.discarded_blobs.push(digest.clone());
         }
     }
 
-    /// That it is needed now, or no longer. Returns whether there are any.
-    pub(crate) fn tell_holders(&mut self, digest: &String) -> bool {
-        let (holders, before) =
-            (self.fleet.hosts.all().filter(|it| it.inventory().blobs.contains(digest)), self.changes.len());
-        self.changes.extend(holders.map(|host| Topic::Orders(host.id())));
-        self.changes.len() > before
+    /// Renews the orders of the hosts that have the blob. Returns whether there is such a host.
+    pub(crate) fn notify_blob_holders(&mut self, digest: &String) -> bool {
+        let changes_before = self.changes.len();
+        let holders = self.fleet.hosts.all().filter(|host| host.inventory.blobs.contains(digest));
+        self.changes.extend(holders.map(|host| Topic::Orders(host.id.clone())));
+        self.changes.len() > changes_before
     }
 }

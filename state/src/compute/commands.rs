@@ -1,20 +1,22 @@
-//! The commands of this part of the state, and their lines in the audit trail.
+//! Routes the commands for VMs, jobs and images, and describes them for the audit trail.
 
 use std::ops::ControlFlow;
 
-use crate::audit::events::{about, happening};
-use crate::store::command::Action;
-use crate::store::{Happening, Vm};
-use crate::{Applied, State};
+use crate::proto::AuditEvent;
+use crate::proto::command::Action;
+use crate::{Applied, State, VmSpec, proto};
 
-fn creation(first: &Vm, count: usize) -> Happening {
-    let kind = if first.spec().spot { "spot" } else { "on-demand" };
+fn creation_event(first: &proto::Vm, count: usize) -> AuditEvent {
+    let no_spec = VmSpec::default();
+    let spec = first.spec.as_ref().unwrap_or(&no_spec);
+    let kind = if spec.spot { "spot" } else { "on-demand" };
     let others = if count > 1 { format!(", with {} more like it", count - 1) } else { String::new() };
-    Happening::to(&first.owned(), "create").because(format!("{kind}, GPUs: {}{others}", first.spec().gpu()))
+    AuditEvent::new("vm.create", &first.tenant_id, &first.id, &first.name)
+        .with_detail(format!("{kind}, GPUs: {}{others}", spec.gpu()))
 }
 
 impl State {
-    /// Applies a command of this part, and passes any other on.
+    /// Applies a command of this part, and returns any other command unchanged.
     pub(crate) fn apply_to_compute(&mut self, action: Action) -> ControlFlow<Applied, Action> {
         ControlFlow::Break(match action {
             Action::ReportVms(reports) => self.report_vms(reports),
@@ -39,31 +41,37 @@ impl State {
         })
     }
 
-    /// The audit event of a command of this part. The cloud's routine has none.
-    pub(crate) fn describe_in_compute(&self, action: &Action, _tenant_id: &str) -> Option<Happening> {
-        let owned = |verb: &str, id: &str| self.possession(id).ok().map(|owned| Happening::to(&owned, verb));
+    /// Returns the audit event for a command of this part. Routine commands have none.
+    pub(crate) fn describe_in_compute(&self, action: &Action, _tenant_id: &str) -> Option<AuditEvent> {
+        let job_event = |verb: &str, id: &str| {
+            let job = self.compute.jobs.get(&id.into())?;
+            Some(AuditEvent::on(&self.compute.owned_job(job), verb))
+        };
         Some(match action {
-            Action::CreateVm(create) => creation(create.vm.as_ref()?, 1),
-            Action::CreateVms(create) => creation(create.vms.first()?.vm.as_ref()?, create.vms.len()),
-            Action::CreateImage(image) => Happening::to(&image.into(), "create"),
-            Action::DeleteImage(key) => Happening::to(&self.compute.images.get(key)?.into(), "delete"),
+            Action::CreateVm(create) => creation_event(create.vm.as_ref()?, 1),
+            Action::CreateVms(create) => creation_event(create.vms.first()?.vm.as_ref()?, create.vms.len()),
+            Action::CreateImage(image) => AuditEvent::on(&image.into(), "create"),
+            Action::DeleteImage(key) => AuditEvent::on(&self.compute.images.get(key)?.into(), "delete"),
             Action::CreateJob(create) => {
                 let job = create.job.as_ref()?;
                 let detail =
                     format!("nodes: {}, GPUs of each: {}", job.vm_ids.len(), job.gpu.clone().unwrap_or_default());
-                happening("job.create", &job.tenant_id, &job.id, &job.name).because(detail)
+                AuditEvent::new("job.create", &job.tenant_id, &job.id, &job.name).with_detail(detail)
             }
-            Action::CancelJob(id) => Happening::to(&self.owned_job(self.compute.jobs.require(id).ok()?), "cancel"),
-            Action::DeleteJob(id) => Happening::to(&self.owned_job(self.compute.jobs.require(id).ok()?), "delete"),
-            Action::SetTimeouts(set) => about(&self.access.tenants, "tenant.update", &set.tenant_id, &set.tenant_id)
-                .because("timeouts of its VMs"),
+            Action::CancelJob(id) => job_event("cancel", id)?,
+            Action::DeleteJob(id) => job_event("delete", id)?,
+            Action::SetTimeouts(set) => {
+                self.tenant_event("tenant.update", &set.tenant_id).with_detail("timeouts of its VMs")
+            }
             Action::StartVm(start) if start.only_if_queued => return None,
-            Action::StartVm(start) => owned("start", &start.id)?,
-            Action::StopVm(stop) => owned("stop", &stop.id)?.because(if stop.force { "by force" } else { "" }),
-            Action::RebootVm(id) => owned("reboot", id)?,
-            Action::PreemptVm(id) => owned("preempt", id)?,
-            Action::DeleteVm(id) => owned("delete", id)?,
-            Action::UpdateVm(update) => owned("update", &update.id)?,
+            Action::StartVm(start) => self.resource_event("start", &start.id)?,
+            Action::StopVm(stop) => {
+                self.resource_event("stop", &stop.id)?.with_detail(if stop.force { "by force" } else { "" })
+            }
+            Action::RebootVm(id) => self.resource_event("reboot", id)?,
+            Action::PreemptVm(id) => self.resource_event("preempt", id)?,
+            Action::DeleteVm(id) => self.resource_event("delete", id)?,
+            Action::UpdateVm(update) => self.resource_event("update", &update.id)?,
             _ => return None,
         })
     }

@@ -1,19 +1,21 @@
-//! A rented VM that runs for its files alone. It needs no offer, credit or room, so it is small and short-lived.
+//! Starts a rented VM only so that its owner can fetch its files.
+//!
+//! Such a run needs no offer, credit or free room on the host, so it is small and short.
 
 use gpucloud_api::v1::{GpuRequest, Sizes, Timeouts};
 use gpucloud_common::Rejection;
 
-use crate::store::{Shelved, Vm, VmSpec};
-use crate::{Object, State};
+use crate::proto::NormalSpec;
+use crate::{Object, State, Vm, VmSpec};
 
-pub(crate) const READER_MEMORY_MIB: u32 = 512;
+pub(crate) const FILE_ACCESS_MEMORY_MIB: u32 = 512;
 const MAX_DURATION_S: u32 = 3600;
-/// On one host. A tenant's first is let in beyond the second of these.
-const MAX_PER_TENANT: usize = 2;
-const MAX_IN_ALL: usize = 4;
+const MAX_PER_TENANT_AND_HOST: usize = 2;
+/// A tenant's first such VM on a host may exceed this limit.
+const MAX_PER_HOST: usize = 4;
 
-/// Exchanges what such a run replaces.
-fn swap(a: &mut VmSpec, b: &mut VmSpec) {
+/// Swaps the fields that differ in a run for files.
+fn swap_resources(a: &mut VmSpec, b: &mut VmSpec) {
     std::mem::swap(&mut a.gpu, &mut b.gpu);
     std::mem::swap(&mut a.spot, &mut b.spot);
     std::mem::swap(&mut a.vcpus, &mut b.vcpus);
@@ -23,54 +25,68 @@ fn swap(a: &mut VmSpec, b: &mut VmSpec) {
 }
 
 impl Vm {
-    fn shelve(&mut self) {
-        let timeouts = Timeouts { max_duration_s: Some(MAX_DURATION_S), ..self.spec().timeouts.unwrap_or_default() };
-        let (gpu, timeouts) = (Some(GpuRequest::default()), Some(timeouts));
-        let mut spec =
-            VmSpec { gpu, vcpus: Some(1), memory_mib: Some(READER_MEMORY_MIB), timeouts, ..Default::default() };
-        swap(&mut spec, self.spec.get_or_insert_default());
-        let sizes = self.sizes.replace(Sizes { vcpus: 1, memory_mib: READER_MEMORY_MIB, ..self.sizes() });
-        self.shelved = Some(Shelved { spec: Some(spec), sizes }.into());
+    /// Whether the VM runs only so that its files can be fetched.
+    pub fn is_for_files(&self) -> bool {
+        self.active_run.as_ref().is_some_and(|run| run.normal_spec.is_some())
     }
 
-    pub(crate) fn unshelve(&mut self) {
-        if let Some(shelved) = self.shelved.take() {
-            swap(&mut shelved.spec.unwrap_or_default(), self.spec.get_or_insert_default());
-            self.sizes = shelved.sizes;
-        }
+    /// Shrinks the VM for a run for files, and returns what it had before.
+    fn shrink_for_files(&mut self) -> NormalSpec {
+        let mut spec = VmSpec {
+            gpu: Some(GpuRequest::default()),
+            vcpus: Some(1),
+            memory_mib: Some(FILE_ACCESS_MEMORY_MIB),
+            timeouts: Some(Timeouts { max_duration_s: Some(MAX_DURATION_S), ..self.spec.timeouts.unwrap_or_default() }),
+            ..VmSpec::default()
+        };
+        swap_resources(&mut spec, &mut self.spec);
+        let small_sizes = Sizes { vcpus: 1, memory_mib: FILE_ACCESS_MEMORY_MIB, ..self.sizes() };
+        NormalSpec { spec: Some(spec), sizes: self.placement.sizes.replace(small_sizes) }
+    }
+
+    pub(crate) fn restore_normal_spec(&mut self, normal: NormalSpec) {
+        swap_resources(&mut normal.spec.unwrap_or_default(), &mut self.spec);
+        self.placement.sizes = normal.sizes;
     }
 }
 
 impl State {
-    pub(crate) fn start_for_files(&mut self, mut vm: Vm) -> Result<(), Rejection> {
-        let Some(host) = self.home_of(&vm.id).filter(|_| vm.rental.is_some()) else {
+    pub(crate) fn start_for_files(&mut self, vm: Vm) -> Result<(), Rejection> {
+        self.check_may_start_for_files(&vm)?;
+        let mut vm = vm.into_started(self.now_ms);
+        let normal_spec = vm.shrink_for_files();
+        vm.update_run(|run| run.normal_spec = Some(Box::new(normal_spec)));
+        self.put_vm(vm);
+        Ok(())
+    }
+
+    fn check_may_start_for_files(&self, vm: &Vm) -> Result<(), Rejection> {
+        let (Some(host), Some(_)) = (self.host_of_disk(&vm.id), &vm.rental) else {
             return Err(Rejection::wrong_state(format!(
                 "--for-files is for a VM with a rented disk; `gcloudctl vm update {} --gpu none` suits any other",
                 vm.name
             )));
         };
-        let refused = |cause: String| Err(Rejection::wrong_state(cause));
         if host.unreachable {
-            return refused(format!(
-                "its host {} is unreachable; that time is not taken off its grace period",
+            return Err(Rejection::wrong_state(format!(
+                "the VM's host {} is unreachable; try again later, since that time is not taken off its grace period",
                 host.name()
+            )));
+        }
+        if let Some((task, _)) = self.storage.task_blocking(vm) {
+            let work = self.fleet.describe_task(task);
+            return Err(Rejection::wrong_state(format!("the VM's data is busy ({work}); try again after that")));
+        }
+        if self.market.meters.grace_of(&vm.id).is_some_and(|grace| self.is_grace_over(grace)) {
+            return Err(Rejection::wrong_state("the VM's disk is being deleted, because its grace period is over"));
+        }
+        let running: Vec<_> = self.compute.vms.on_host(&host.id).filter(|other| other.is_for_files()).collect();
+        let own_count = running.iter().filter(|other| other.tenant_id == vm.tenant_id).count();
+        if own_count >= MAX_PER_TENANT_AND_HOST || (own_count > 0 && running.len() >= MAX_PER_HOST) {
+            return Err(Rejection::exhausted(
+                "too many VMs run with --for-files; first stop another VM that runs for its files on that host",
             ));
         }
-        if let Some((task, _)) = self.awaited_by(&vm) {
-            return refused(format!("its data is busy ({}); try again after that", self.doing(task)));
-        }
-        if self.grace_of(&vm.id).is_some_and(|grace| grace.left_ms == 0 && !self.disk_needs_warning(grace))
-            && !self.is_restore_unconfirmed()
-        {
-            return refused("its grace period is over".to_owned());
-        }
-        let readers: Vec<_> = self.compute.vms.on_host(&host.id).filter(|other| other.shelved.is_some()).collect();
-        let own = readers.iter().filter(|other| other.tenant_id == vm.tenant_id).count();
-        if own >= MAX_PER_TENANT || (own > 0 && readers.len() >= MAX_IN_ALL) {
-            return Err(Rejection::exhausted("first stop another VM that runs for its files on that host"));
-        }
-        vm.shelve();
-        self.put_vm(vm.started(self.now_ms));
         Ok(())
     }
 }

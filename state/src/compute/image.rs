@@ -1,15 +1,17 @@
-//! Which bytes each image name means in this cloud. Hosts hold the bytes, and fetch them from each other.
+//! Records which digests each image name stands for.
+//!
+//! Hosts hold the images and fetch them from each other. Controllers hold only the digests, so that the log and backups
+//! stay small and a controller needs little disk.
 
 use gpucloud_api::link::{Image, Inventory};
 use gpucloud_api::v1::Manifest;
 use gpucloud_common::Rejection;
 
-use crate::store::{Host, Vm};
-use crate::{Applied, CLOUD, Owned, State, Topic};
+use crate::{Applied, CLOUD, Compute, Host, Owned, State, Topic, Vm};
 
 const MAX_PER_TENANT: usize = 32;
 
-/// `tenant_id` is empty for a public one.
+/// Returns `TENANT_ID/NAME`, or the bare name for a public image, whose `tenant_id` is [`CLOUD`].
 pub fn image_key(tenant_id: &str, name: &str) -> String {
     if tenant_id == CLOUD { name.to_owned() } else { format!("{tenant_id}/{name}") }
 }
@@ -18,76 +20,97 @@ pub fn image_name(key: &str) -> &str {
     key.rsplit('/').next().unwrap_or_default()
 }
 
-fn holds(inventory: &Inventory, image: &Image) -> bool {
+fn has_copy(inventory: &Inventory, image: &Image) -> bool {
     image.parts().all(|part| inventory.blobs.contains(&part.digest))
+}
+
+/// An image that a host has built has no id, unlike an image that a user created through the API.
+fn is_built_by_host(image: &Image) -> bool {
+    image.id.is_empty()
 }
 
 impl<'a> From<&'a Image> for Owned<'a> {
     fn from(Image { id, name, tenant_id, owner_id, .. }: &'a Image) -> Self {
+        let owner_id = if owner_id.is_empty() { None } else { Some(owner_id.as_str()) };
         Owned { kind: "image", id, name, tenant_id, owner_id, former_owner: "a removed user" }
     }
 }
 
 impl Vm {
-    /// Empty while the choice is open.
+    /// Returns the key of the VM's image, which is empty until an image has been chosen.
     pub fn image_key(&self) -> &str {
-        self.image.as_ref().map_or(&self.spec().image, |choice| &choice.key)
+        self.image.as_ref().map_or(&self.spec.image, |choice| &choice.key)
     }
 
-    /// Whether each placement chooses its image anew.
+    /// Whether each placement chooses the image anew.
+    ///
+    /// The default image comes with the placement, because a request such as `a100|mi210` implies no driver until then,
+    /// and because controllers of two releases must agree on the choice.
     pub fn takes_any_image(&self) -> bool {
-        self.spec().image.is_empty() && self.image_digest.is_empty()
+        self.spec.image.is_empty() && self.image_digest.is_none()
     }
 
-    /// Of the image that it must have.
+    /// Returns the manifest of the image that the VM is bound to.
     pub fn manifest(&self) -> Option<&Manifest> {
-        self.image.as_ref().filter(|_| !self.takes_any_image())?.manifest.as_ref()
+        if self.takes_any_image() {
+            return None;
+        }
+        self.image.as_ref()?.manifest.as_ref()
     }
 }
 
 impl Host {
-    /// What a provider's host has built serves its own VMs, while the cloud has no such image.
+    /// An image that a provider's host has built serves that host's VMs, if the cloud has no image of that name.
     pub(crate) fn own_image_for(&self, vm: &Vm) -> Option<&Image> {
-        let built = self.inventory().built_images.iter().find(|image| image.name == vm.image_key());
-        built.filter(|_| self.is_providers() && vm.image_digest.is_empty())
+        if !self.belongs_to_provider() || vm.image_digest.is_some() {
+            return None;
+        }
+        self.inventory.built_images.iter().find(|image| image.name == vm.image_key())
+    }
+}
+
+impl Compute {
+    pub fn images_of<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = &'a Image> {
+        self.images.values().filter(move |image| image.tenant_id == tenant_id)
+    }
+
+    /// Returns the VM's image if its root disk is yet to be made.
+    pub fn image_needed_by(&self, vm: &Vm) -> Option<&Image> {
+        if vm.image_digest.is_some() {
+            return None;
+        }
+        self.images.get(vm.image_key())
+    }
+
+    pub fn check_may_add_image(&self, tenant_id: &str) -> Result<(), Rejection> {
+        if tenant_id != CLOUD && self.images_of(tenant_id).count() >= MAX_PER_TENANT {
+            return Err(Rejection::exhausted(format!(
+                "a tenant can have at most {MAX_PER_TENANT} images; remove one with `gcloudctl image delete`"
+            )));
+        }
+        Ok(())
     }
 }
 
 impl State {
-    pub fn images_of<'a>(&'a self, tenant_id: &'a str) -> impl Iterator<Item = &'a Image> {
-        self.compute.images.values().filter(move |image| image.tenant_id == tenant_id)
+    /// Counts the hosts that have the image. A copy on another party's host does not count.
+    pub fn count_image_copies(&self, image: &Image) -> usize {
+        let holders = self.fleet.hosts.all().filter(|host| has_copy(&host.inventory, image));
+        holders.filter(|host| !self.market.is_foreign(host, &image.tenant_id)).count()
     }
 
-    /// While its disk is yet to be made.
-    pub fn image_needed_by(&self, vm: &Vm) -> Option<&Image> {
-        self.compute.images.get(vm.image_key()).filter(|_| vm.image_digest.is_empty())
-    }
-
-    pub fn copies_of(&self, image: &Image) -> usize {
-        self.fleet
-            .hosts
-            .all()
-            .filter(|it| holds(it.inventory(), image) && !self.is_foreign(it, &image.tenant_id))
-            .count()
-    }
-
-    pub fn check_may_add_image(&self, tenant_id: &str) -> Result<(), Rejection> {
-        match tenant_id != CLOUD && self.images_of(tenant_id).count() >= MAX_PER_TENANT {
-            true => Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} images"))),
-            false => Ok(()),
-        }
-    }
-
-    /// A public one replaces that of its name.
+    /// A public image replaces the public image of the same name.
     pub(crate) fn create_image(&mut self, image: Image) -> Applied {
-        let (key, id) = (image_key(&image.tenant_id, &image.name), image.id.clone());
+        let key = image_key(&image.tenant_id, &image.name);
+        let id = image.id.clone();
         if image.tenant_id != CLOUD {
-            self.check_may_own(&(&image).into())?;
-            self.check_may_add_image(&image.tenant_id)?;
+            self.access.check_may_own(&Owned::from(&image))?;
+            self.compute.check_may_add_image(&image.tenant_id)?;
             if self.compute.images.contains_key(&key) || self.compute.images.contains_key(&image.name) {
-                let name = &image.name;
-                let message = format!("the image {name} already exists; choose another name, or delete it first");
-                return Err(Rejection::already_exists(message));
+                return Err(Rejection::already_exists(format!(
+                    "the image {} already exists; choose another name, or delete it first",
+                    image.name
+                )));
             }
         }
         let replaced = self.compute.images.insert(key, Image { create_time_ms: self.now_ms, ..image });
@@ -97,50 +120,69 @@ impl State {
 
     pub(crate) fn delete_image(&mut self, key: &str) -> Applied {
         let image = self.compute.images.get(key).ok_or_else(|| Rejection::not_found("the image has been deleted"))?;
-        let (name, id) = (&image.name, image.id.clone());
-        let has_built = |inventory: &Inventory| inventory.built_images.iter().any(|built| built.name == *name);
-        if let Some(host) = self.operators_inventories().find(|inventory| image.id.is_empty() && has_built(inventory)) {
-            let host = &host.name;
-            let message = format!("the host {host} has built it; run `gpucloudd image delete {name}` there first");
-            return Err(Rejection::wrong_state(message));
+        let id = image.id.clone();
+        let name = &image.name;
+        let has_built = |inventory: &&Inventory| inventory.built_images.iter().any(|built| built.name == *name);
+        if is_built_by_host(image)
+            && let Some(builder) = self.fleet.operators_inventories().find(has_built)
+        {
+            return Err(Rejection::wrong_state(format!(
+                "the host {} has built the image; run `gpucloudd image delete {name}` there first",
+                builder.name
+            )));
         }
-        if let Some(vm) = self.compute.vms.all().find(|vm| vm.image_key() == key && vm.image_digest.is_empty()) {
-            let message = format!("the VM {} has yet to make its disk from it; start or delete that first", vm.name);
-            return Err(Rejection::wrong_state(message));
+        if let Some(vm) = self.compute.vms.all().find(|vm| vm.image_key() == key && vm.image_digest.is_none()) {
+            return Err(Rejection::wrong_state(format!(
+                "the VM {} has yet to make its disk from the image; start or delete that VM first",
+                vm.name
+            )));
         }
         let deleted = self.compute.images.remove(key);
-        let built =
-            self.operators_inventories().flat_map(|it| &it.built_images).find(|built| built.name == key).cloned();
-        self.compute.images.extend(built.map(|built| (key.to_owned(), built)));
+        // The deleted image may have hidden an image of the same name that a host has built.
+        let built = self.fleet.operators_images().find(|built| built.name == key).cloned();
+        if let Some(built) = built {
+            self.compute.images.insert(key.to_owned(), built);
+        }
         self.discard_images(deleted);
         Ok(id)
     }
 
     fn discard_images(&mut self, images: impl IntoIterator<Item = Image>) {
-        images.into_iter().for_each(|image| image.parts().for_each(|part| self.discard_blob(&part.digest)));
-        self.changes.push(Topic::Surroundings);
+        for image in images {
+            for part in image.parts() {
+                self.discard_blob(&part.digest);
+            }
+        }
+        self.changes.push(Topic::CloudInfo);
     }
 
-    /// After a host's inventory became `new`. An image that an operator builds on one of its own hosts
-    /// replaces the one of its name. Any other only fills a gap.
-    pub(crate) fn follow_images(&mut self, host: &Host, new: &Inventory) {
-        let old = host.inventory();
-        if (&old.built_images, &old.blobs) == (&new.built_images, &new.blobs) {
+    /// Updates the public images after a host's inventory has changed to `new`.
+    ///
+    /// An image that the operator builds on one of the operator's hosts replaces the image of that name. Any other built
+    /// image is listed only if its name is free.
+    pub(crate) fn update_built_images(&mut self, old_host: &Host, new: &Inventory) {
+        let old = &old_host.inventory;
+        if old.built_images == new.built_images && old.blobs == new.blobs {
             return;
         }
         let mut images = self.compute.images.clone();
-        let inventories = || self.operators_inventories();
-        // One that a user has made stays listed, with no copy, until that user deletes it.
-        images.retain(|_, image| !image.id.is_empty() || inventories().any(|inventory| holds(inventory, image)));
-        let has_a_say = !old.vmm.is_empty() && !host.is_providers();
-        let built = new.built_images.iter().filter(|image| !image.built_on_demand && !old.built_images.contains(image));
-        images.extend(built.filter(|_| has_a_say).map(|image| (image.name.clone(), image.clone())));
-        for image in inventories().flat_map(|inventory| &inventory.built_images) {
+        // An image that a user created stays listed, even without a copy, until that user deletes it.
+        images.retain(|_, image| {
+            !is_built_by_host(image) || self.fleet.operators_inventories().any(|inventory| has_copy(inventory, image))
+        });
+        let has_reported_before = !old.vmm.is_empty();
+        if has_reported_before && !old_host.belongs_to_provider() {
+            for image in &new.built_images {
+                if !image.built_on_demand && !old.built_images.contains(image) {
+                    images.insert(image.name.clone(), image.clone());
+                }
+            }
+        }
+        for image in self.fleet.operators_images() {
             images.entry(image.name.clone()).or_insert_with(|| image.clone());
         }
-        self.cloud
-            .discarded_blobs
-            .retain(|digest| self.fleet.hosts.all().any(|it| it.inventory().blobs.contains(digest)));
+        let is_on_a_host = |digest: &String| self.fleet.hosts.all().any(|host| host.inventory.blobs.contains(digest));
+        self.cloud.discarded_blobs.retain(is_on_a_host);
         if images != self.compute.images {
             let before = std::mem::replace(&mut self.compute.images, images);
             self.discard_images(before.into_values());

@@ -6,31 +6,33 @@ pub(crate) mod commands;
 pub(crate) mod file_access;
 pub(crate) mod image;
 pub(crate) mod job;
+mod job_proto;
+pub(crate) mod lifecycle;
 pub(crate) mod orders;
+pub(crate) mod reports;
 pub(crate) mod timeouts;
 pub(crate) mod vm;
-pub(crate) mod vm_report;
+mod vm_proto;
 pub(crate) mod vm_table;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::link::Image;
-use gpucloud_common::ids::JobId;
-use vm_table::VmTable;
+use gpucloud_common::ids::{HostId, JobId};
 
-use crate::Table;
-use crate::store::Job;
+use crate::compute::vm_table::VmTable;
+use crate::{Job, Table};
 
 #[derive(Default)]
 pub struct Compute {
     pub vms: VmTable,
-    /// By [`image_key`](crate::image_key).
+    /// The images by [`image_key`](crate::image_key).
     pub images: BTreeMap<String, Image>,
     pub jobs: Table<Job>,
-    /// Where the command being applied may have let a reservation start.
-    pub(crate) stirred_hosts: BTreeSet<String>,
-    /// Those of whose nodes it has changed one.
-    pub(crate) stirred_jobs: BTreeSet<JobId>,
+    /// The hosts on which the current command may have let a reserved VM start.
+    pub(crate) hosts_to_check: BTreeSet<HostId>,
+    /// The jobs that have a node which the current command changed.
+    pub(crate) jobs_to_advance: BTreeSet<JobId>,
     /// The digests of working directories, each with a job that still needs it.
     pub(crate) workdirs: BTreeSet<(String, JobId)>,
 }

@@ -1,4 +1,4 @@
-//! The orders that a host gets for its VMs.
+//! Builds the orders that tell a host what to do with each of its VMs.
 
 use std::collections::BTreeSet;
 
@@ -8,77 +8,93 @@ use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_common::ids::{HostId, is_store_id};
 
 use crate::network::private::network_id;
-use crate::store::vm::Claim;
-use crate::store::{Host, Vm};
-use crate::{State, Topic, image_name};
+use crate::{Host, State, Topic, Vm, image_name};
 
-impl State {
-    /// For a change that may concern any of a tenant's running VMs.
-    pub(crate) fn renew_orders_of(&mut self, tenant_id: &str) {
-        let running = self.compute.vms.in_scope(tenant_id, "").filter(|vm| vm.claim() == Claim::Held);
-        let hosts: BTreeSet<HostId> = running.map(|vm| (&vm.host_id).into()).collect();
-        self.changes.extend(hosts.into_iter().map(Topic::Orders));
-    }
-
-    /// Their secrets are still sealed.
-    pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
-        let doomed = host.orphans.iter().filter(|orphan| orphan.deleting && !is_store_id(&orphan.order().id));
-        let doomed = doomed.map(|orphan| {
-            let VmOrder { id, run, .. } = orphan.order();
-            VmOrder { id: id.clone(), run: *run, goal: Goal::Delete.into(), ..VmOrder::default() }
-        });
-        let is_here = |vm: &&Vm| vm.has_disk() && self.storage.tasks.get(&host.id, &vm.id).is_none();
-        self.compute.vms.on_host(&host.id).filter(is_here).map(|vm| self.order(host, vm)).chain(doomed)
-    }
-
-    fn order(&self, host: &Host, vm: &Vm) -> VmOrder {
-        let goal = match vm.state() {
+impl Vm {
+    fn goal(&self) -> Goal {
+        match self.state {
             VmState::Starting | VmState::Running => Goal::Run,
-            VmState::Preempting if vm.node().is_drained => Goal::Stop,
+            VmState::Preempting if self.node.as_ref().is_some_and(|node| node.is_drained) => Goal::Stop,
             VmState::Preempting => Goal::Preempt,
             VmState::Deleting => Goal::Delete,
-            _ if vm.force_stop => Goal::Kill,
+            _ if self.latest_run.force_stop => Goal::Kill,
             _ => Goal::Stop,
-        };
-        let bare = VmOrder { id: vm.id.clone(), run: vm.run, goal: goal.into(), ..VmOrder::default() };
-        if vm.claim() != Claim::Held {
+        }
+    }
+
+    /// Returns what a preemption would really do to the VM, which can differ from its spec.
+    fn effective_on_preempt(&self) -> OnPreempt {
+        if self.is_deleted_on_preemption() {
+            OnPreempt::Delete
+        } else if self.spec.on_preempt() == OnPreempt::Requeue {
+            OnPreempt::Requeue
+        } else {
+            OnPreempt::Stop
+        }
+    }
+
+    fn instance_type(&self) -> String {
+        match self.gpus().len() {
+            0 => "cpu".to_owned(),
+            count => format!("{}x{count}", self.gpu_model().unwrap_or_default()),
+        }
+    }
+}
+
+impl State {
+    /// Renews the orders of every host that runs a VM of the tenant.
+    pub(crate) fn renew_orders_for_tenant(&mut self, tenant_id: &str) {
+        let running = self.compute.vms.in_scope(tenant_id, "").filter(|vm| vm.holds_placement());
+        let host_ids: BTreeSet<HostId> = running.filter_map(Vm::host_id).cloned().collect();
+        self.changes.extend(host_ids.into_iter().map(Topic::Orders));
+    }
+
+    /// Returns the host's orders for its VMs and orphans. The secrets in the orders are still encrypted.
+    pub fn orders_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = VmOrder> {
+        let deleted_orphans = host.orphans.iter().filter(|orphan| orphan.deleting && !is_store_id(&orphan.order.id));
+        let orphan_orders = deleted_orphans.map(|orphan| VmOrder {
+            id: orphan.order.id.clone(),
+            run: orphan.order.run,
+            goal: Goal::Delete.into(),
+            ..VmOrder::default()
+        });
+        let has_arrived = |vm: &&Vm| vm.has_disk() && self.storage.tasks.get(&host.id, &vm.id).is_none();
+        self.compute.vms.on_host(&host.id).filter(has_arrived).map(|vm| self.vm_order(host, vm)).chain(orphan_orders)
+    }
+
+    fn vm_order(&self, host: &Host, vm: &Vm) -> VmOrder {
+        let bare =
+            VmOrder { id: vm.id.to_string(), run: vm.latest_run.number, goal: vm.goal().into(), ..VmOrder::default() };
+        if !vm.holds_placement() {
             return bare;
         }
-        let spec = vm.spec();
+        let image = self.compute.image_needed_by(vm).or_else(|| host.own_image_for(vm));
+        let cause = if vm.has_expired() { &vm.reason } else { vm.end_warning().unwrap_or_default() };
         VmOrder {
             name: vm.name.clone(),
-            tenant_id: vm.tenant_id.clone(),
-            gpu_addresses: vm.gpus.clone(),
-            sizes: vm.sizes,
+            tenant_id: vm.tenant_id.to_string(),
+            gpu_addresses: vm.gpus().to_vec(),
+            sizes: vm.placement.sizes,
             image: image_name(vm.image_key()).to_owned(),
-            image_parts: self.image_needed_by(vm).or_else(|| host.own_image_for(vm)).map(Image::without_packages),
-            user_data: spec.sealed_user_data.clone(),
-            mig: spec.mig.clone(),
-            job: self.job_order(vm),
-            cluster: self.cluster_order(vm).filter(|_| vm.shelved.is_none()),
+            image_parts: image.map(Image::without_packages),
+            user_data: vm.spec.sealed_user_data.clone(),
+            mig: vm.spec.mig.clone(),
+            job: self.compute.job_order(vm),
+            cluster: if vm.is_for_files() { None } else { self.cluster_order(vm) },
             ip_address: vm.ip_address,
-            ssh_keys: self.keys_for(vm),
+            ssh_keys: self.access.authorized_keys(vm),
             adds_no_ssh_keys: self.is_restore_unconfirmed(),
-            spot: spec.spot,
-            on_preempt: match spec.on_preempt() {
-                _ if vm.is_deleted_on_preemption() => OnPreempt::Delete,
-                OnPreempt::Requeue => OnPreempt::Requeue,
-                _ => OnPreempt::Stop,
-            }
-            .into(),
-            idle_timeout_s: self.timeouts_of(vm).idle_timeout_s(),
-            cause: if vm.has_expired { &vm.reason } else { &vm.forewarning }.clone(),
-            network_id: self.apart_network_of(vm).map(network_id).unwrap_or_default(),
-            notice_s: vm.notice_s,
-            instance_type: if vm.gpus.is_empty() {
-                "cpu".to_owned()
-            } else {
-                format!("{}x{}", vm.gpu_model, vm.gpus.len())
-            },
-            limits: Some(self.limits_of(vm)),
-            bridge: self.bridge_of(vm).unwrap_or_default().to_owned(),
-            shares: self.share_orders(vm),
-            volumes: self.volume_orders(vm),
+            spot: vm.spec.spot,
+            on_preempt: vm.effective_on_preempt().into(),
+            idle_timeout_s: self.access.timeouts_of(vm).idle_timeout_s(),
+            cause: cause.to_owned(),
+            network_id: self.separate_network_of(vm).map(network_id).unwrap_or_default(),
+            notice_s: vm.latest_run.notice_s,
+            instance_type: vm.instance_type(),
+            limits: Some(self.access.limits_of(vm)),
+            bridge: self.access.bridge_of(vm).unwrap_or_default().to_owned(),
+            shares: self.storage.share_orders(vm),
+            volumes: self.storage.volume_orders(&host.id, vm),
             ..bare
         }
     }

@@ -1,4 +1,4 @@
-//! The VM lifecycle, and the commands with which users drive it. `vm_report` has the hosts' half.
+//! The record of a VM, and its transitions. `lifecycle` has the users' commands, and `reports` has the hosts' reports.
 //!
 //! ```text
 //! create, start ─► QUEUED ─► STARTING ◄─reboot─► RUNNING
@@ -10,243 +10,367 @@
 //! delete, from any state ─► DELETING ─► gone; a running node of a cluster goes by way of PREEMPTING
 //! ```
 //!
-//! In QUEUED a VM waits in line or has its place reserved. It holds that from STARTING until its host reports that the VMM has exited.
+//! A QUEUED VM either waits for a placement or has one reserved. The VM holds its placement from STARTING until its host
+//! reports that the VMM has exited. It has an [`ActiveRun`] from the reservation until that report.
 
 use std::sync::LazyLock;
 
+use gpucloud_api::link::vm_report::Vmm;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{GpuRequest, Sizes};
 use gpucloud_common::Rejection;
-use gpucloud_common::units::format_mib;
+use gpucloud_common::ids::{HostId, JobId, TenantId, UserId, VmId};
 
-use crate::store::vm::Claim;
-use crate::store::{Happening, StopVm, UpdateVm, Vm, VmSpec};
-use crate::{Applied, Object, State};
+use crate::proto::{ImageChoice, NormalSpec, PriceLimit};
+use crate::table::impl_object;
+use crate::{Attachment, ClusterNode, Owned, Owner, Rental, VmSpec};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Vm {
+    pub id: VmId,
+    pub name: String,
+    pub tenant_id: TenantId,
+    pub owner: Owner,
+    /// Whether an admin gave the VM to its owner, who therefore did not choose its name.
+    pub was_given: bool,
+    pub create_time_ms: i64,
+    /// What the owner asked for.
+    pub spec: VmSpec,
+    /// The state is never UNKNOWN. The API derives that from an unreachable host.
+    pub state: VmState,
+    /// Why the VM is in its state.
+    pub reason: String,
+    pub placement: VmPlacement,
+    pub active_run: Option<ActiveRun>,
+    pub latest_run: LatestRun,
+    pub queue: QueueTicket,
+    /// The address in the tenant's private network.
+    pub ip_address: u32,
+    pub ssh_host_key: Option<String>,
+    pub image: Option<ImageChoice>,
+    /// The digest of the image, once the host has made the root disk from it.
+    pub image_digest: Option<String>,
+    pub volumes: Vec<Attachment>,
+    pub job: Option<JobNode>,
+    /// This field and `rental` are boxed because most VMs have neither.
+    pub node: Option<Box<ClusterNode>>,
+    pub rental: Option<Box<Rental>>,
+    /// The owner's consent to prices above those of `rental`. It lasts until the VM is next placed.
+    pub accepted_prices: Option<PriceLimit>,
+}
+
+/// Where a VM is and how large it is. A stopped VM keeps its host, because its root disk is there.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct VmPlacement {
+    /// The root disk's space is reserved on this host. During a move this is the destination.
+    pub host_id: Option<HostId>,
+    /// The sizes that the VM last got.
+    pub sizes: Option<Sizes>,
+    /// The host that had the root disk, and was removed or no longer has it. The VM then cannot start.
+    pub lost_host_id: Option<HostId>,
+    /// Why the latest move of the root disk or of a volume failed.
+    pub move_error: Option<String>,
+}
+
+/// How firmly a VM has its GPUs, vCPUs and memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// The VM starts as soon as other VMs have left its placement and its storage is ready.
+    Reserved,
+    /// The host has been told to run the VM, and has not reported that the VMM has exited.
+    Held,
+}
+
+/// What a VM has only while it reserves or holds a placement.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ActiveRun {
+    pub claim: Claim,
+    /// The PCI addresses of the GPUs.
+    pub gpus: Vec<String>,
+    pub gpu_model: Option<String>,
+    /// The progress of the VMM, which decides when billing starts. A reboot does not reset it.
+    pub vmm: Vmm,
+    /// Whether the VM was stopped during its spot notice, and so must not join the queue again.
+    pub stays_down: bool,
+    /// Whether a timeout or the end of a rental ends this run. The VM is then neither deleted nor queued again.
+    pub has_expired: bool,
+    /// A warning from the host.
+    pub warning: Option<String>,
+    /// Why this run will have to end soon.
+    pub end_warning: Option<String>,
+    pub driver_error: Option<String>,
+    /// Whether no agent has started in the guest.
+    pub unmanaged: bool,
+    pub lan_address: Option<String>,
+    /// While the VM runs only so that its files can be fetched, this holds the spec and sizes to go back to.
+    pub normal_spec: Option<Box<NormalSpec>>,
+}
+
+/// What is known of a VM's current or most recent run. Unlike [`ActiveRun`], this stays when the VM stops.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct LatestRun {
+    /// The number rises with each start and reboot. It is 0 while the VM has no root disk on a host.
+    pub number: u64,
+    /// When the VM last reserved its placement or began to hold it.
+    pub claim_time_ms: i64,
+    /// When the latest spot notice ends or ended.
+    pub preempt_time_ms: Option<i64>,
+    /// The length of the spot notice. The host counts it from when it first sees the order, so that neither clock skew
+    /// nor a daemon that was down can shorten it.
+    pub notice_s: u32,
+    pub force_stop: bool,
+    /// The end of the console's output, if the run failed.
+    pub console_tail: Option<String>,
+}
+
+/// How a QUEUED VM waits. The ticket is empty in every other state.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct QueueTicket {
+    /// Since when the VM has been willing to wait in the queue. Without this time, a VM that finds no room fails.
+    pub since_ms: Option<i64>,
+    /// The other VMs that must start together with this VM.
+    pub group_ids: Vec<VmId>,
+}
+
+/// A VM's role in a job.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct JobNode {
+    pub job_id: JobId,
+    /// Whether the job runs in a container.
+    pub needs_docker: bool,
+    /// The command's exit code in the job's current run.
+    pub exit_code: Option<i32>,
+    /// Whether the node was preempted, or its host went down, in the job's current run.
+    pub was_interrupted: bool,
+    /// The space that the root disk really took when the VM last stopped. The VM reserves no more once the job is over.
+    pub written_disk_mib: Option<u32>,
+    pub is_job_over: bool,
+}
+
+impl_object!(Vm, VmId, "VM", "vm list", |vm| (&vm.name, &vm.tenant_id));
 
 impl VmSpec {
     pub fn gpu(&self) -> &GpuRequest {
-        static NONE: LazyLock<GpuRequest> = LazyLock::new(GpuRequest::default);
-        self.gpu.as_ref().unwrap_or(&NONE)
+        static NO_GPUS: LazyLock<GpuRequest> = LazyLock::new(GpuRequest::default);
+        self.gpu.as_ref().unwrap_or(&NO_GPUS)
+    }
+}
+
+impl ActiveRun {
+    pub fn new(claim: Claim) -> Self {
+        Self {
+            claim,
+            gpus: Vec::new(),
+            gpu_model: None,
+            vmm: Vmm::NotStarted,
+            stays_down: false,
+            has_expired: false,
+            warning: None,
+            end_warning: None,
+            driver_error: None,
+            unmanaged: false,
+            lan_address: None,
+            normal_spec: None,
+        }
+    }
+}
+
+impl QueueTicket {
+    /// The ticket for a VM that is yet to be created. The command that creates the VM fills in the real time.
+    pub fn for_new_vm(may_wait: bool) -> Self {
+        Self { since_ms: may_wait.then_some(1), group_ids: Vec::new() }
     }
 }
 
 impl Vm {
-    pub fn spec(&self) -> &VmSpec {
-        static EMPTY: LazyLock<VmSpec> = LazyLock::new(VmSpec::default);
-        self.spec.as_ref().unwrap_or(&EMPTY)
+    /// Returns a VM for a `CreateVm` command, which gives the VM its state, address and placement.
+    pub fn new(id: VmId, name: String, tenant_id: TenantId, owner_id: UserId, spec: VmSpec) -> Self {
+        Self { id, name, tenant_id, owner: Owner::User(owner_id), spec, ..Self::default() }
     }
 
+    pub fn owned(&self) -> Owned<'_> {
+        Owned::new("vm", &self.id, &self.name, &self.tenant_id, &self.owner)
+    }
+
+    pub fn host_id(&self) -> Option<&HostId> {
+        self.placement.host_id.as_ref()
+    }
+
+    pub fn is_on(&self, host_id: &str) -> bool {
+        self.placement.host_id.as_deref() == Some(host_id)
+    }
+
+    /// Returns the VM's sizes, which are 0 until it is first placed.
     pub fn sizes(&self) -> Sizes {
-        self.sizes.unwrap_or_default()
+        self.placement.sizes.unwrap_or_default()
     }
 
     pub fn has_disk(&self) -> bool {
-        self.run > 0
+        self.latest_run.number > 0
+    }
+
+    pub fn claim(&self) -> Option<Claim> {
+        self.active_run.as_ref().map(|run| run.claim)
+    }
+
+    pub fn has_claim(&self) -> bool {
+        self.active_run.is_some()
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        self.claim() == Some(Claim::Reserved)
+    }
+
+    pub fn holds_placement(&self) -> bool {
+        self.claim() == Some(Claim::Held)
+    }
+
+    /// Returns the PCI addresses of the GPUs that the VM reserves or holds.
+    pub fn gpus(&self) -> &[String] {
+        self.active_run.as_ref().map_or(&[], |run| &run.gpus)
+    }
+
+    pub fn gpu_model(&self) -> Option<&str> {
+        self.active_run.as_ref()?.gpu_model.as_deref()
+    }
+
+    pub fn vmm(&self) -> Vmm {
+        self.active_run.as_ref().map_or(Vmm::NotStarted, |run| run.vmm)
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.active_run.as_ref().is_some_and(|run| run.has_expired)
+    }
+
+    pub fn end_warning(&self) -> Option<&str> {
+        self.active_run.as_ref()?.end_warning.as_deref()
+    }
+
+    pub fn driver_error(&self) -> Option<&str> {
+        self.active_run.as_ref()?.driver_error.as_deref()
+    }
+
+    pub fn is_unmanaged(&self) -> bool {
+        self.active_run.as_ref().is_some_and(|run| run.unmanaged)
+    }
+
+    pub fn job_id(&self) -> Option<&JobId> {
+        self.job.as_ref().map(|node| &node.job_id)
+    }
+
+    pub fn exit_code(&self) -> Option<i32> {
+        self.job.as_ref()?.exit_code
+    }
+
+    pub fn is_job_over(&self) -> bool {
+        self.job.as_ref().is_some_and(|node| node.is_job_over)
     }
 
     pub fn is_leaving(&self) -> bool {
-        matches!(self.state(), VmState::Preempting | VmState::Stopping | VmState::Deleting)
+        matches!(self.state, VmState::Preempting | VmState::Stopping | VmState::Deleting)
     }
 
-    /// Queued, with no place reserved.
+    /// Whether the VM is QUEUED and has no reservation.
     pub fn is_waiting(&self) -> bool {
-        self.state() == VmState::Queued && self.claim() == Claim::None
+        self.state == VmState::Queued && !self.has_claim()
     }
 
-    /// It waits its turn in the queue.
-    pub fn is_in_line(&self) -> bool {
-        self.is_waiting() && self.queue_time_ms > 0
+    /// Whether the VM waits for its turn in the queue.
+    pub fn is_in_queue(&self) -> bool {
+        self.is_waiting() && self.queue.since_ms.is_some()
     }
 
-    /// It has lost its reservation, and fails unless there is another at once.
+    /// Whether the VM has lost its reservation, and fails unless it can be placed again at once.
     pub fn is_unplaced(&self) -> bool {
-        self.is_waiting() && self.queue_time_ms == 0
+        self.is_waiting() && self.queue.since_ms.is_none()
     }
 
-    /// A VM that has become on-demand keeps the setting, and neither a reclaim nor a timeout may cost it its disk.
+    /// A VM that has become on-demand keeps its `on_preempt`, but neither a reclaim nor a timeout may cost it its disk.
     pub(crate) fn is_deleted_on_preemption(&self) -> bool {
-        self.node().is_doomed
-            || (self.spec().spot && self.spec().on_preempt() == OnPreempt::Delete && !self.has_expired)
+        self.is_draining_for_deletion()
+            || (self.spec.spot && self.spec.on_preempt() == OnPreempt::Delete && !self.has_expired())
     }
 
     pub(crate) fn is_requeued_on_preemption(&self) -> bool {
-        self.spec().spot && self.spec().on_preempt() == OnPreempt::Requeue && !self.has_expired && !self.stays_down
+        let must_stay_down = self.active_run.as_ref().is_some_and(|run| run.has_expired || run.stays_down);
+        self.spec.spot && self.spec.on_preempt() == OnPreempt::Requeue && !must_stay_down
     }
 
-    /// It keeps its age if it was there before.
-    pub(crate) fn lined_up(self, now_ms: i64, reason: &str) -> Self {
-        let queue_time_ms = if self.queue_time_ms > 0 { self.queue_time_ms } else { now_ms.max(1) };
-        Self { queue_time_ms, ..self }.released(VmState::Queued, reason)
-    }
-
-    pub(crate) fn started(mut self, now_ms: i64) -> Self {
-        self.set_claim(Claim::Held);
-        Self { run: self.run + 1, claim_time_ms: now_ms, force_stop: false, notice_s: 0, ..self }
-            .entered(VmState::Starting, "")
-    }
-
-    /// Whether a start has anything to do. Starting what is already on its way is not an error.
-    pub fn needs_place(&self) -> Result<bool, Rejection> {
-        match self.state() {
-            _ if !self.lost_host_id.is_empty() => Err(self.wrong_state("started", "its disk is gone, so delete it")),
+    /// Whether a request to start the VM must place it. Starting a VM that is already starting is not an error.
+    pub fn needs_placement(&self) -> Result<bool, Rejection> {
+        if self.placement.lost_host_id.is_some() {
+            return Err(self.wrong_state("started", "its disk is gone, so delete it"));
+        }
+        match self.state {
             VmState::Stopped | VmState::Failed => Ok(true),
             VmState::Queued | VmState::Starting | VmState::Running => Ok(self.is_unplaced()),
             _ => Err(self.wrong_state("started", "wait until it has stopped")),
         }
     }
 
+    /// Returns a rejection such as "the VM train is RUNNING and cannot be moved; stop it first".
     pub fn wrong_state(&self, verb: &str, advice: &str) -> Rejection {
-        let state = self.state().as_str_name();
+        let state = self.state.as_str_name();
         Rejection::wrong_state(format!("the VM {} is {state} and cannot be {verb}; {advice}", self.name))
     }
 
-    pub(crate) fn entered(mut self, state: VmState, reason: &str) -> Self {
-        self.set_state(state);
-        if state != VmState::Queued {
-            (self.queue_time_ms, self.mate_ids) = Default::default();
+    /// Changes the active run, if the VM has one.
+    pub(crate) fn update_run(&mut self, change: impl FnOnce(&mut ActiveRun)) {
+        if let Some(run) = &mut self.active_run {
+            change(run);
         }
-        if let Some(node) = self.node.as_mut().filter(|_| state != VmState::Preempting) {
-            (node.is_doomed, node.is_drained) = (false, false);
-        }
+    }
+
+    /// Sets the claim, and begins an active run if the VM has none.
+    pub(crate) fn set_claim(&mut self, claim: Claim) -> &mut ActiveRun {
+        let run = self.active_run.get_or_insert_with(|| ActiveRun::new(claim));
+        run.claim = claim;
+        run
+    }
+
+    pub(crate) fn with_state(mut self, state: VmState, reason: &str) -> Self {
+        self.state = state;
         self.reason = reason.to_owned();
+        if state != VmState::Queued {
+            self.queue = QueueTicket::default();
+        }
+        if state != VmState::Preempting
+            && let Some(node) = &mut self.node
+        {
+            node.is_deleted = false;
+            node.is_drained = false;
+        }
         self
     }
 
-    /// Gives up its claim. Only a disk ties a VM to its host.
-    pub(crate) fn released(mut self, state: VmState, reason: &str) -> Self {
-        self.set_claim(Claim::None);
-        (self.gpus, self.gpu_model, self.stays_down, self.has_expired) = Default::default();
-        (self.warning, self.driver_error, self.unmanaged) = Default::default();
-        (self.lan_address, self.forewarning, self.vmm) = Default::default();
-        self.rental.iter_mut().for_each(|rental| rental.is_live = false);
-        self.unshelve();
-        self.settle_all();
+    /// Puts the VM in the queue. A VM that was waiting before keeps its age.
+    pub(crate) fn into_queued(mut self, now_ms: i64, reason: &str) -> Self {
+        self.queue.since_ms.get_or_insert(now_ms.max(1));
+        self.into_released(VmState::Queued, reason)
+    }
+
+    /// Makes the VM hold its placement, which tells its host to run it.
+    pub(crate) fn into_started(mut self, now_ms: i64) -> Self {
+        self.set_claim(Claim::Held);
+        self.latest_run.number += 1;
+        self.latest_run.claim_time_ms = now_ms;
+        self.latest_run.force_stop = false;
+        self.latest_run.notice_s = 0;
+        self.with_state(VmState::Starting, "")
+    }
+
+    /// Ends the active run. The VM keeps its host only if it has a root disk there.
+    pub(crate) fn into_released(mut self, state: VmState, reason: &str) -> Self {
+        if let Some(normal_spec) = self.active_run.take().and_then(|run| run.normal_spec) {
+            self.restore_normal_spec(*normal_spec);
+        }
+        if let Some(rental) = &mut self.rental {
+            rental.is_live = false;
+        }
+        self.finish_volume_changes();
         if !self.has_disk() {
-            self.host_id.clear();
+            self.placement.host_id = None;
         }
-        self.entered(state, reason)
-    }
-}
-
-impl State {
-    pub(crate) fn stop_vm(&mut self, stop: StopVm) -> Applied {
-        const REASON: &str = "stopped on request";
-        let vm = self.compute.vms.require(&stop.id)?.clone();
-        match vm.state() {
-            VmState::Deleting => return Err(vm.wrong_state("stopped", "it will be gone shortly")),
-            VmState::Stopped => {}
-            _ if vm.node().is_doomed && stop.force => self.put_vm(vm.entered(VmState::Deleting, "")),
-            // Its notice already runs, and a stop must not extend it.
-            VmState::Preempting if !stop.force => self.put_vm(Vm { stays_down: true, ..vm }),
-            VmState::Queued | VmState::Failed => self.put_vm(vm.released(VmState::Stopped, REASON)),
-            _ => self.put_vm(Vm { force_stop: vm.force_stop || stop.force, ..vm }.entered(VmState::Stopping, REASON)),
-        }
-        Ok(stop.id)
-    }
-
-    pub(crate) fn reboot_vm(&mut self, id: &str) -> Applied {
-        let vm = self.compute.vms.require(id)?.clone();
-        if !matches!(vm.state(), VmState::Starting | VmState::Running) {
-            return Err(vm.wrong_state("rebooted", &format!("use `gcloudctl vm start {}`", vm.name)));
-        }
-        self.put_vm(Vm { run: vm.run + 1, driver_error: String::new(), ..vm }.entered(VmState::Starting, "rebooting"));
-        Ok(id.to_owned())
-    }
-
-    pub(crate) fn preempt_vm(&mut self, id: &str) -> Applied {
-        let vm = self.compute.vms.require(id)?.clone();
-        if !vm.spec().spot {
-            let message = format!("the VM {} is on-demand, and only spot VMs are preempted; use `vm stop`", vm.name);
-            return Err(Rejection::wrong_state(message));
-        }
-        match vm.state() {
-            VmState::Starting | VmState::Running => self.evict(id, "preempted on request"),
-            VmState::Preempting => {}
-            _ => return Err(vm.wrong_state("preempted", "only a running VM can")),
-        }
-        Ok(id.to_owned())
-    }
-
-    pub(crate) fn evict(&mut self, id: &str, reason: &str) {
-        let Some(vm) = self.compute.vms.get(&id.into()).filter(|vm| vm.claim() != Claim::None).cloned() else { return };
-        if vm.claim() == Claim::Held {
-            return self.give_notice(vm, self.spot_notice_s(), reason);
-        }
-        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
-        match vm.queue_time_ms > 0 || vm.is_requeued_on_preemption() {
-            true => self.put_vm(vm.lined_up(self.now_ms, reason)),
-            false => self.turn_away(vm, VmState::Stopped, reason),
-        }
-    }
-
-    pub(crate) fn give_notice(&mut self, vm: Vm, notice_s: u32, reason: &str) {
-        self.observe(Happening::to(&vm.owned(), "notice").because(reason));
-        let preempt_time_ms = self.now_ms.saturating_add(i64::from(notice_s) * 1000);
-        let was_interrupted = !vm.has_expired && !vm.job_id.is_empty();
-        self.put_vm(Vm { notice_s, preempt_time_ms, was_interrupted, ..vm }.entered(VmState::Preempting, reason));
-    }
-
-    /// A VM with a disk stays as a tombstone until its host confirms.
-    pub(crate) fn delete_vm(&mut self, id: &str) -> Applied {
-        self.turn_back(id, "");
-        let vm = self.compute.vms.require(id)?.clone();
-        match vm.claim() {
-            _ if !vm.has_disk() => self.remove_vm(&vm.id()),
-            _ if vm.is_worker() && matches!(vm.state(), VmState::Running | VmState::Preempting) => self.doom(vm),
-            Claim::Held => self.put_vm(vm.entered(VmState::Deleting, "")),
-            _ => self.put_vm(vm.released(VmState::Deleting, "")),
-        }
-        Ok(id.to_owned())
-    }
-
-    pub(crate) fn update_vm(&mut self, update: UpdateVm) -> Applied {
-        let mut vm = self.compute.vms.require(&update.id)?.clone();
-        let mut spec = update.spec.unwrap_or_default();
-        let is_at_rest =
-            matches!(vm.state(), VmState::Stopped | VmState::Failed) || (vm.is_in_line() && vm.mate_ids.is_empty());
-        let VmSpec { ports, limits, priority, timeouts, .. } = vm.spec().clone();
-        let changes_its_run = *vm.spec() != VmSpec { ports, limits, priority, timeouts, ..spec.clone() };
-        if !is_at_rest && (changes_its_run || vm.shelved.is_some()) {
-            return Err(vm.wrong_state("updated", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
-        }
-        if vm.spec != update.old_spec {
-            return Err(Rejection::stale("someone else changed the VM at the same time; try again"));
-        }
-        spec.ports = self.assign_ports(&vm, vm.with_kubelet_port(spec.ports))?;
-        let old = vm.sizes();
-        let sizes = Sizes {
-            vcpus: spec.vcpus.unwrap_or(old.vcpus),
-            memory_mib: spec.memory_mib.unwrap_or(old.memory_mib),
-            disk_mib: spec.disk_mib.unwrap_or(old.disk_mib),
-        };
-        if vm.has_disk() {
-            let growth = sizes.disk_mib.checked_sub(old.disk_mib).ok_or_else(|| {
-                Rejection::invalid(format!("a disk can only grow, and this one has {}", format_mib(old.disk_mib)))
-            })?;
-            self.check_disk_quota(&vm.owned(), growth)?;
-            self.check_disk_budget(&vm.tenant_id, growth, self.disk_price_of(&vm.id))?;
-            if let Some(free) = self.free_disk_mib(self.fleet.hosts.require(&vm.host_id)?).filter(|free| growth > *free)
-            {
-                let most = format_mib(old.disk_mib.saturating_add(free));
-                return Err(Rejection::exhausted(format!("its host has room for a disk of at most {most}")));
-            }
-        }
-        let host = self.fleet.hosts.get(&(&vm.host_id).into()).filter(|host| self.unmet_need(host, &vm).is_none());
-        if self.runs_protocol(2) {
-            vm.accept_prices_of(&spec);
-        }
-        let vm = Vm { spec: Some(spec), sizes: Some(sizes), ..vm };
-        self.check_mounts(&vm)?;
-        if let Some(need) = host.and_then(|host| self.unmet_need(host, &vm))
-            && !is_at_rest
-        {
-            return Err(Rejection::wrong_state(format!("it is on a host {}", need.lack)));
-        }
-        for mut mate in self.compute.vms.mates_of(&vm).cloned().collect::<Vec<_>>() {
-            mate.spec.get_or_insert_default().priority = vm.spec().priority;
-            self.put_vm(mate);
-        }
-        self.put_vm(vm);
-        Ok(update.id)
+        self.with_state(state, reason)
     }
 }

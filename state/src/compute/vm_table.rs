@@ -1,31 +1,27 @@
-//! VMs with their indexes. Every change to a VM passes through here.
+//! The table of VMs, with its indexes. Every change to a VM passes through `put_vm` or `remove_vm`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
 use gpucloud_common::Rejection;
 use gpucloud_common::guest::{FIRST_ADDRESS, LAST_ADDRESS};
-use gpucloud_common::ids::{HostId, TenantId, VmId};
+use gpucloud_common::ids::{HostId, StoreId, TenantId, VmId};
 
-use crate::store::vm::Claim;
-use crate::store::{Host, Vm};
-use crate::table::{object, unfile};
-use crate::{Object, State, Table, Topic};
-
-object!(Vm, VmId, "VM", "vm list", |it| (&it.name, &it.tenant_id));
+use crate::table::remove_from_index;
+use crate::{Host, Object, State, Table, Topic, Vm};
 
 #[derive(Default)]
 pub struct VmTable {
     table: Table<Vm>,
     by_host: BTreeMap<HostId, BTreeSet<VmId>>,
     addresses: BTreeMap<TenantId, BTreeSet<u32>>,
-    /// The ids of stores, each with a VM that has it.
-    users: BTreeSet<(String, VmId)>,
-    /// Those that wait in the queue, the oldest first.
-    line: BTreeSet<(i64, VmId)>,
+    /// Each store, paired with each VM that mounts it.
+    store_users: BTreeSet<(StoreId, VmId)>,
+    /// The VMs in the queue, the oldest first.
+    queue: BTreeSet<(Option<i64>, VmId)>,
     pub(crate) by_host_port: BTreeMap<u32, VmId>,
-    /// The addresses of orphans, with their tenants and hosts.
-    pub(crate) stray_addresses: BTreeSet<(u32, TenantId, HostId)>,
+    /// The IP addresses of orphans, with their tenants and hosts.
+    pub(crate) orphan_addresses: BTreeSet<(u32, TenantId, HostId)>,
 }
 
 impl Deref for VmTable {
@@ -41,132 +37,172 @@ impl VmTable {
         self.by_host.get(&host_id.into()).into_iter().flatten().filter_map(|id| self.table.get(id))
     }
 
-    /// Those that have a store, running or not. With a VM's id, that VM.
+    /// Returns the VMs that mount a store, whether they run or not. For a VM's id, returns that VM.
     pub fn using<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a Vm> {
-        let users = self.users.range((id.to_owned(), VmId::from(""))..).take_while(move |(store, _)| store == id);
-        self.get(&id.into()).into_iter().chain(users.filter_map(|(_, vm)| self.get(vm)))
+        let from_store = self.store_users.range((StoreId::from(id), VmId::default())..);
+        let users = from_store.take_while(move |(store_id, _)| store_id == id).filter_map(|(_, vm_id)| self.get(vm_id));
+        self.get(&id.into()).into_iter().chain(users)
     }
 
-    pub fn in_line(&self) -> impl ExactSizeIterator<Item = &Vm> {
-        self.line.iter().map(|(_, id)| self.get(id).expect("the index follows the table"))
+    /// Returns the VMs in the queue, the oldest first.
+    pub fn in_queue(&self) -> impl ExactSizeIterator<Item = &Vm> {
+        self.queue.iter().map(|(_, id)| self.get(id).expect("the index follows the table"))
     }
 
-    /// Those that still wait to start with it.
-    pub fn mates_of<'a>(&'a self, vm: &'a Vm) -> impl Iterator<Item = &'a Vm> {
-        vm.mate_ids.iter().filter_map(|id| self.get(&id.into())).filter(|mate| mate.mate_ids.contains(&vm.id))
+    /// Returns the other VMs that still wait to start together with this VM.
+    pub fn others_in_group<'a>(&'a self, vm: &'a Vm) -> impl Iterator<Item = &'a Vm> {
+        let members = vm.queue.group_ids.iter().filter_map(|id| self.get(id));
+        members.filter(|member| member.queue.group_ids.contains(&vm.id))
     }
 
-    fn free_address(&self, tenant_id: &str, kept: &[u32]) -> Option<u32> {
-        let (first, last) = (FIRST_ADDRESS.to_bits(), LAST_ADDRESS.to_bits());
-        let (tenant, none) = (TenantId::from(tenant_id), BTreeSet::new());
-        let used = self.addresses.get(&tenant).unwrap_or(&none);
-        let is_stray = |address: u32| {
-            let next = self.stray_addresses.range((address, tenant.clone(), "".into())..).next();
-            next.is_some_and(|(found, owner, _)| *found == address && *owner == tenant)
+    fn find_free_address(&self, tenant_id: &TenantId, reserved: &[u32]) -> Option<u32> {
+        let first = FIRST_ADDRESS.to_bits();
+        let last = LAST_ADDRESS.to_bits();
+        let no_addresses = BTreeSet::new();
+        let used = self.addresses.get(tenant_id).unwrap_or(&no_addresses);
+        let is_orphans = |address: u32| {
+            let next = self.orphan_addresses.range((address, tenant_id.clone(), HostId::default())..).next();
+            next.is_some_and(|(found, owner, _)| *found == address && owner == tenant_id)
         };
         let next = used.last().map_or(first, |highest| highest.saturating_add(1));
         (next..=last)
             .chain(first..next)
-            .find(|address| !used.contains(address) && !kept.contains(address) && !is_stray(*address))
+            .find(|address| !used.contains(address) && !reserved.contains(address) && !is_orphans(*address))
+    }
+
+    fn insert(&mut self, vm: Vm) {
+        if vm.is_in_queue() {
+            self.queue.insert((vm.queue.since_ms, vm.id.clone()));
+        }
+        self.store_users.extend(vm.store_ids().map(|store_id| (store_id.into(), vm.id.clone())));
+        self.by_host_port.extend(vm.spec.ports.iter().map(|port| (port.host_port, vm.id.clone())));
+        if let Some(host_id) = vm.host_id() {
+            self.by_host.entry(host_id.clone()).or_default().insert(vm.id.clone());
+        }
+        self.addresses.entry(vm.tenant_id.clone()).or_default().insert(vm.ip_address);
+        self.table.put(vm);
+    }
+
+    fn take(&mut self, id: &VmId) -> Option<Vm> {
+        let vm = self.table.remove(id)?;
+        self.queue.remove(&(vm.queue.since_ms, id.clone()));
+        if let Some(host_id) = vm.host_id() {
+            remove_from_index(&mut self.by_host, host_id, id);
+        }
+        remove_from_index(&mut self.addresses, &vm.tenant_id, &vm.ip_address);
+        for store_id in vm.store_ids() {
+            self.store_users.remove(&(store_id.into(), id.clone()));
+        }
+        for port in &vm.spec.ports {
+            self.by_host_port.remove(&port.host_port);
+        }
+        Some(vm)
     }
 }
 
+/// Whether a change leaves the indexes and the usage as they are. A VM's name, tenant and address never change.
+fn can_update_in_place(old: &Vm, new: &Vm) -> bool {
+    old.host_id() == new.host_id()
+        && old.spec.ports == new.spec.ports
+        && old.store_ids().eq(new.store_ids())
+        && old.has_same_usage(new)
+        && !old.is_waiting()
+        && !new.is_waiting()
+}
+
 impl State {
-    /// A cluster keeps its control plane's from one VM to the next.
-    pub(crate) fn free_address(&self, tenant_id: &str) -> Result<u32, Rejection> {
-        let kept = self.kubernetes.clusters.in_scope(tenant_id, "").flat_map(|cluster| &cluster.control_plane);
-        self.compute
-            .vms
-            .free_address(tenant_id, &Vec::from_iter(kept.map(|vm| vm.ip_address)))
-            .ok_or_else(|| Rejection::exhausted("the tenant's network has no address left; delete some of its VMs"))
+    pub fn host_of(&self, vm: &Vm) -> Option<&Host> {
+        self.fleet.hosts.get(vm.host_id()?)
+    }
+
+    /// A cluster reserves its control plane's address even while that has no VM.
+    pub(crate) fn find_free_address(&self, tenant_id: &TenantId) -> Result<u32, Rejection> {
+        let control_planes =
+            self.kubernetes.clusters.in_scope(tenant_id, "").flat_map(|cluster| &cluster.control_plane);
+        let reserved: Vec<u32> = control_planes.map(|vm| vm.ip_address).collect();
+        let address = self.compute.vms.find_free_address(tenant_id, &reserved);
+        address.ok_or_else(|| Rejection::exhausted("the tenant's network has no address left; delete some of its VMs"))
     }
 
     pub(crate) fn put_vm(&mut self, mut vm: Vm) {
-        let id = vm.id();
-        if vm.gpu_model.is_empty() && !vm.gpus.is_empty() {
-            vm.gpu_model =
-                self.fleet.hosts.get(&(&vm.host_id).into()).map(|host| host.model_name(&vm.gpus)).unwrap_or_default();
+        if vm.gpu_model().is_none() {
+            let model = self.host_of(&vm).and_then(|host| host.model_name(vm.gpus()));
+            vm.update_run(|run| run.gpu_model = model);
         }
-        self.touch_host(&vm.host_id);
-        self.stir_job_of(&vm);
-        self.stir_meters_of(&vm);
-        self.changes.push(Topic::Orders((&vm.host_id).into()));
-        // Its name, tenant and address never change.
-        self.changes.push(Topic::Vm(id.clone()));
-        self.tell_peers(self.compute.vms.get(&id).and_then(Vm::presence) != vm.presence(), &vm);
-        let is_indexed_alike = |old: &Vm| {
-            old.host_id == vm.host_id && old.spec().ports == vm.spec().ports && old.store_ids().eq(vm.store_ids())
-        };
-        match self.compute.vms.table.get_mut(&id) {
-            Some(old)
-                if is_indexed_alike(old) && old.charge() == vm.charge() && !old.is_waiting() && !vm.is_waiting() =>
-            {
+        self.mark_vm_changed(&vm);
+        self.changes.push(Topic::Vm(vm.id.clone()));
+        if self.compute.vms.get(&vm.id).and_then(Vm::network_presence) != vm.network_presence() {
+            self.notify_network_peers(&vm);
+        }
+        match self.compute.vms.table.get_mut(&vm.id) {
+            Some(old) if can_update_in_place(old, &vm) => {
                 let has_begun_to_leave = vm.is_leaving() && !old.is_leaving();
                 *old = vm;
                 if has_begun_to_leave {
-                    self.stir_queue();
+                    self.wake_queue();
                 }
                 return;
             }
-            Some(_) => self.take_vm(&id, vm.claim() == Claim::None),
+            Some(_) => self.take_vm(&vm.id, !vm.has_claim()),
             None => {}
         }
-        self.account_for_vm(&vm, 1);
-        if vm.is_in_line() {
-            self.compute.vms.line.insert((vm.queue_time_ms, id.clone()));
+        self.count_vm_usage(&vm, 1);
+        if vm.is_in_queue() {
             self.changes.push(Topic::Queue);
         }
-        self.compute.vms.users.extend(vm.store_ids().map(|store| (store.to_owned(), id.clone())));
-        self.compute.vms.by_host_port.extend(vm.spec().ports.iter().map(|port| (port.host_port, id.clone())));
-        self.compute.vms.by_host.entry((&vm.host_id).into()).or_default().insert(id);
-        self.compute.vms.addresses.entry((&vm.tenant_id).into()).or_default().insert(vm.ip_address);
-        self.compute.vms.table.put(vm);
+        self.compute.vms.insert(vm);
     }
 
     pub(crate) fn remove_vm(&mut self, id: &VmId) {
         self.changes.push(Topic::Vm(id.clone()));
-        if let Some(vm) = self.compute.vms.get(id).filter(|vm| vm.presence().is_some()).cloned() {
-            self.tell_peers(true, &vm);
+        if let Some(vm) = self.compute.vms.get(id).filter(|vm| vm.holds_placement()).cloned() {
+            self.notify_network_peers(&vm);
         }
         self.take_vm(id, true);
     }
 
-    fn stir_job_of(&mut self, vm: &Vm) {
-        self.compute.stirred_jobs.extend((!vm.job_id.is_empty()).then(|| (&vm.job_id).into()));
-    }
-
-    /// For a change that may let a VM out of the queue.
-    pub(crate) fn stir_queue(&mut self) {
-        self.changes.extend((!self.compute.vms.line.is_empty()).then_some(Topic::Queue));
-    }
-
-    /// Out of the table and its indexes. With `makes_room`, others may have waited for what it had.
-    fn take_vm(&mut self, id: &VmId, makes_room: bool) {
-        let Some(vm) = self.compute.vms.table.remove(id) else { return };
-        self.account_for_vm(&vm, -1);
-        self.stir_job_of(&vm);
-        self.stir_meters_of(&vm);
-        if makes_room || vm.is_in_line() {
-            self.stir_queue();
-            let circuit = self.fleet.hosts.get(&(&vm.host_id).into()).and_then(Host::circuit).map(String::from);
-            let neighbours = circuit.iter().flat_map(|name| self.hosts_on(name)).map(|host| &host.id);
-            let hosts: Vec<_> =
-                self.compute.vms.mates_of(&vm).map(|mate| &mate.host_id).chain(neighbours).cloned().collect();
-            self.compute.stirred_hosts.extend(hosts.into_iter().filter(|id| !id.is_empty()));
+    /// Marks the VM's host, job and meters, which depend on the VM.
+    fn mark_vm_changed(&mut self, vm: &Vm) {
+        self.fleet.mark_changed(vm.host_id());
+        self.changes.extend(vm.host_id().cloned().map(Topic::Orders));
+        self.compute.jobs_to_advance.extend(vm.job_id().cloned());
+        if !self.is_importing() {
+            self.market.mark_meters_of(vm);
         }
-        self.compute.vms.line.remove(&(vm.queue_time_ms, id.clone()));
-        self.touch_host(&vm.host_id);
-        unfile(&mut self.compute.vms.by_host, (&vm.host_id).into(), id);
-        unfile(&mut self.compute.vms.addresses, (&vm.tenant_id).into(), &vm.ip_address);
-        vm.store_ids().for_each(|store| _ = self.compute.vms.users.remove(&(store.to_owned(), id.clone())));
-        vm.spec().ports.iter().for_each(|port| drop(self.compute.vms.by_host_port.remove(&port.host_port)));
-        self.changes.push(Topic::Orders((&vm.host_id).into()));
     }
 
-    /// It takes time for each of the tenant's VMs, so it is skipped for hosts that have no such network.
-    fn tell_peers(&mut self, has_changed: bool, vm: &Vm) {
-        if has_changed && self.fleet.hosts.get(&(&vm.host_id).into()).is_none_or(Host::is_routed) {
-            self.renew_orders_of(&vm.tenant_id);
+    /// Tells the leader that a VM may now be able to leave the queue.
+    pub(crate) fn wake_queue(&mut self) {
+        if !self.compute.vms.queue.is_empty() {
+            self.changes.push(Topic::Queue);
+        }
+    }
+
+    /// Takes a VM out of the table. `frees_room` says that other VMs may have been waiting for what it had.
+    fn take_vm(&mut self, id: &VmId, frees_room: bool) {
+        let Some(vm) = self.compute.vms.take(id) else { return };
+        self.count_vm_usage(&vm, -1);
+        self.mark_vm_changed(&vm);
+        if vm.is_in_queue() {
+            self.changes.push(Topic::Queue);
+        } else if frees_room {
+            self.wake_queue();
+        } else {
+            return;
+        }
+        // The rest of its group may have waited for this VM, and other hosts on its circuit for its power.
+        let mut host_ids: Vec<HostId> =
+            self.compute.vms.others_in_group(&vm).filter_map(Vm::host_id).cloned().collect();
+        if let Some(circuit) = self.host_of(&vm).and_then(Host::circuit) {
+            host_ids.extend(self.fleet.hosts_on_circuit(circuit).map(Host::id));
+        }
+        self.compute.hosts_to_check.extend(host_ids);
+    }
+
+    /// This takes time for each of the tenant's VMs, so it is skipped for a host without private networks.
+    fn notify_network_peers(&mut self, vm: &Vm) {
+        if self.host_of(vm).is_none_or(Host::is_routed) {
+            self.renew_orders_for_tenant(&vm.tenant_id);
         }
     }
 }

@@ -1,21 +1,20 @@
-//! Replacing the cloud's CA and its secrets key. A request is recorded first, and `loops/key_rotation` then makes the keys.
+//! Replaces the cloud's CA and its secrets key. The request is recorded first, and the leader then makes the new keys.
 
-use crate::store::{Cloud, Member};
 use gpucloud_api::link::EarlierKeys;
 use gpucloud_common::Rejection;
 use gpucloud_common::hash::sha256;
 
-use crate::store::{KeyRotation, RequestRotation, RotateKeys};
+use crate::proto::{Cloud, KeyRotation, Member, RequestRotation, RotateKeys};
 use crate::{Applied, State, Topic};
 
 impl State {
-    /// Returns the id of the controller that it removes, if any.
+    /// Returns the id of the controller that the request removes, if any.
     pub(crate) fn request_rotation(&mut self, request: RequestRotation) -> Applied {
         let RequestRotation { controller_id, spared_token_id, keeps_old_tokens } = request;
         let mut due = self.cloud.due_rotation.clone().unwrap_or(KeyRotation { keeps_old_tokens, ..Default::default() });
         if !controller_id.is_empty() {
             due.removed_controller_numbers.push(self.fleet.controllers.require(&controller_id)?.number);
-            self.dismiss_controller(&controller_id)?;
+            self.remove_controller(&controller_id)?;
         }
         due.keeps_old_tokens &= keeps_old_tokens;
         due.spared_token_ids.push(spared_token_id);
@@ -24,7 +23,7 @@ impl State {
         Ok(controller_id)
     }
 
-    /// A controller that is leaving still gets the log, and would learn the new keys from it.
+    /// A rotation waits for leaving controllers, because they still get the log and would learn the new keys from it.
     pub fn is_ready_to_rotate(&self) -> bool {
         self.cloud.due_rotation.is_some() && self.fleet.controllers.all().all(|controller| !controller.leaving)
     }
@@ -41,7 +40,7 @@ impl State {
         };
         self.cloud.earlier_keys.push(earlier);
         for id in &rotate.token_ids {
-            self.revoke_token(id).or_else(|_| self.delete_join_token(id)).ok();
+            self.revoke_token(id).or_else(|_| self.fleet.delete_join_token(id)).ok();
         }
         self.changes.extend([Topic::Controllers, Topic::Settings]);
         Ok(String::new())
@@ -49,7 +48,7 @@ impl State {
 }
 
 impl Member {
-    /// The pin of the cloud's first CA, by which machines and tokens tell one cloud from another.
+    /// Returns the pin of the cloud's first CA, by which machines and tokens tell one cloud from another.
     pub fn cloud_pin(&self) -> Vec<u8> {
         sha256(self.earlier_keys.first().map_or(&self.ca_certificate, |first| &first.ca_certificate))
     }

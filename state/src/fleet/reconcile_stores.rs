@@ -1,22 +1,24 @@
-//! What `reconcile` does for volumes and shares, and what becomes of them and of tasks when a host or the past is lost.
+//! Compares the state with the volumes and shares that a host lists, and marks those of a removed host as lost.
+//! `reconcile` does the same for VMs.
 
-use gpucloud_api::link::storage_order::Kind;
+use gpucloud_api::link::storage_order::Kind as TaskKind;
 use gpucloud_api::link::{Holdings, StoreHolding, VmOrder};
 use gpucloud_api::v1::Sizes;
 use gpucloud_api::v1::volume::Snapshot;
+use gpucloud_common::ids::{HostId, StoreId};
 
-use crate::State;
-use crate::store::{Host, Orphan, Store, Task};
+use crate::fleet::reconcile::MISSING_AFTER_RESTORE;
+use crate::{Host, Object, Orphan, State, Store};
 
 fn orphan_of(held: &StoreHolding) -> Orphan {
     let disk_mib = held.snapshots.values().fold(held.size_mib, |sum, mib| sum.saturating_add(*mib));
     let sizes = Some(Sizes { disk_mib, ..Sizes::default() });
-    let order = Some(VmOrder { id: held.id.clone(), sizes, ..VmOrder::default() });
+    let order = VmOrder { id: held.id.clone(), sizes, ..VmOrder::default() };
     Orphan { order, store: Some(held.clone()), ..Orphan::default() }
 }
 
-/// The store as its host has it.
-fn adopted(store: &Store, host_id: &str, held: &StoreHolding) -> Store {
+/// Returns the store as its host has it.
+fn adopt_store(store: &Store, host_id: &HostId, held: &StoreHolding) -> Store {
     let known = store.snapshots.iter().filter(|snapshot| held.snapshots.contains_key(&snapshot.id)).cloned();
     let unknown = held.snapshots.iter().filter(|(id, _)| store.find_snapshot(id).is_err());
     let found = |(id, mib): (&String, &u32)| Snapshot {
@@ -26,43 +28,32 @@ fn adopted(store: &Store, host_id: &str, held: &StoreHolding) -> Store {
         create_time: None,
     };
     Store {
-        host_id: host_id.to_owned(),
+        host_id: Some(host_id.clone()),
         size_mib: held.size_mib,
         made_mib: held.size_mib,
         snapshots: known.chain(unknown.map(found)).collect(),
-        lost_host_id: String::new(),
-        error: String::new(),
+        lost_host_id: None,
+        error: None,
         ..store.clone()
     }
 }
 
 impl State {
-    /// Whether the host may claim what the cloud has lost. After a restore, it may have been moved there since.
-    pub(crate) fn may_claim(&self, host: &Host, tenant_id: &str, lost_host_id: &str) -> bool {
-        let was_never_placed = lost_host_id.is_empty() && !self.is_foreign(host, tenant_id);
-        self.has_used(host, tenant_id) && (host.unreconciled || was_never_placed || lost_host_id == host.id)
-    }
-
-    /// A provider's host can have nothing of a tenant that has never rented in its pool.
-    pub(crate) fn has_used(&self, host: &Host, tenant_id: &str) -> bool {
-        let tenant = self.access.tenants.get(&tenant_id.into());
-        !self.is_foreign(host, tenant_id)
-            || tenant.is_some_and(|tenant| tenant.pool_network_numbers.contains_key(&self.pool_of(host).id))
-    }
-
-    /// The host's orphans among its stores, and the stores that must change.
+    /// Returns the host's stores that are orphans, and the stores that must change.
     pub(crate) fn compare_stores(&self, host: &Host, holdings: &Holdings) -> (Vec<Orphan>, Vec<Store>) {
-        let (mut orphans, mut changed) = (Vec::new(), Vec::new());
+        let is_brought_back = |store: &Store| {
+            !store.has_disk() && self.may_bring_back(host, &store.tenant_id, store.lost_host_id.as_ref())
+        };
+        let mut orphans = Vec::new();
+        let mut changed = Vec::new();
         for held in &holdings.stores {
-            let known = host.orphans.iter().find(|orphan| orphan.order().id == held.id);
             match self.storage.stores.get(&held.id).filter(|store| store.directory.is_none()) {
-                _ if self.storage.tasks.get(&host.id, &held.id).is_some() => orphans.extend(known.cloned()),
-                Some(store) if store.host_id == host.id && !host.unreconciled => {}
-                Some(it)
-                    if it.host_id == host.id
-                        || (!it.has_disk() && self.may_claim(host, &it.tenant_id, &it.lost_host_id)) =>
-                {
-                    changed.push(adopted(it, &host.id, held));
+                _ if self.storage.tasks.get(&host.id, &held.id).is_some() => {
+                    orphans.extend(host.orphan(&held.id).cloned())
+                }
+                Some(store) if store.is_on(&host.id) && !host.unreconciled => {}
+                Some(store) if store.is_on(&host.id) || is_brought_back(store) => {
+                    changed.push(adopt_store(store, &host.id, held))
                 }
                 _ => orphans.push(orphan_of(held)),
             }
@@ -70,59 +61,46 @@ impl State {
         (orphans, changed)
     }
 
-    pub(crate) fn lose_missing_stores(&mut self, host: &Host, holdings: &Holdings) {
-        let is_missing = |store: &&Store| store.has_disk() && holdings.stores.iter().all(|held| held.id != store.id);
-        for store in self.storage.stores.on_host(&host.id).filter(is_missing).cloned().collect::<Vec<_>>() {
-            self.lose_store(store, "its host no longer has it; it was probably deleted or moved after the backup");
+    pub(crate) fn mark_missing_stores_lost(&mut self, host: &Host, holdings: &Holdings) {
+        let is_missing = |store: &&Store| store.has_disk() && holdings.stores.iter().all(|held| store.id != held.id);
+        let missing: Vec<Store> = self.storage.stores.on_host(&host.id).filter(is_missing).cloned().collect();
+        for store in missing {
+            self.mark_store_lost(store, MISSING_AFTER_RESTORE);
         }
     }
 
-    /// Returns whether the orphan is a store that `loser` has lost.
-    pub(crate) fn claim_store(&mut self, loser: &str, holder: &str, orphan: &Orphan) -> bool {
-        let may_have =
-            |store: &Store| self.fleet.hosts.require(holder).is_ok_and(|it| self.has_used(it, &store.tenant_id));
-        let lost =
-            self.storage.stores.get(&orphan.order().id).filter(|store| store.lost_host_id == loser && may_have(store));
-        let found = lost.zip(orphan.store.as_ref()).map(|(store, held)| adopted(store, holder, held));
-        found.map(|store| self.put_store(store)).is_some()
-    }
-
-    pub(crate) fn forget_orphan(&mut self, host_id: &str, id: &str) {
-        let has_it = |host: &&Host| host.orphans.iter().any(|orphan| orphan.order().id == id);
-        if let Some(mut host) = self.fleet.hosts.get(&host_id.into()).filter(has_it).cloned() {
-            host.orphans.retain(|orphan| orphan.order().id != id);
-            self.put_host(host);
+    /// Adopts the orphan if it is a store that `lost_host_id` has lost, and returns whether it is.
+    pub(crate) fn recover_store(&mut self, lost_host_id: &HostId, holder_id: &HostId, orphan: &Orphan) -> bool {
+        let Some(store) = self.storage.stores.get(&orphan.order.id) else { return false };
+        let Some(holder) = self.fleet.hosts.get(holder_id) else { return false };
+        let Some(held) = &orphan.store else { return false };
+        if store.lost_host_id.as_ref() != Some(lost_host_id) || !self.could_have_data_of(holder, &store.tenant_id) {
+            return false;
         }
+        self.put_store(adopt_store(store, holder_id, held));
+        true
     }
 
-    /// The host has refused to delete this orphan, so it is no longer being deleted.
-    pub(crate) fn keep_orphan(&mut self, host_id: &str, id: &str) {
-        let Some(mut host) = self.fleet.hosts.get(&host_id.into()).cloned() else { return };
-        if let Some(orphan) = host.orphans.iter_mut().find(|orphan| orphan.deleting && orphan.order().id == id) {
-            orphan.deleting = false;
-            self.put_host(host);
-        }
-    }
-
-    /// Fails those that `is_void` picks, and leaves no host an order for them.
-    pub(crate) fn drop_tasks(&mut self, is_void: impl Fn(&Task) -> bool, cause: &str) {
-        let void = |state: &Self| state.storage.tasks.all().filter(|task| is_void(task)).cloned().collect::<Vec<_>>();
-        for task in void(self).iter().filter(|task| task.kind() != Kind::Keep) {
-            self.fail(task, cause);
-        }
-        void(self).iter().for_each(|task| self.remove_task(&task.host_id, &task.order().id));
-    }
-
-    pub(crate) fn give_up_stores_of(&mut self, host: &Host, reason: &str) {
-        let doomed = self.storage.tasks.on_host(&host.id).filter(|task| task.kind() == Kind::Discard);
-        let is_here =
-            |id: &String| self.storage.stores.get(id).is_some_and(|store| store.has_disk() && store.host_id == host.id);
-        for id in doomed.map(|task| task.order().id.clone()).filter(is_here).collect::<Vec<_>>() {
+    /// Marks the stores of a removed host as lost. Those that were being deleted are simply gone.
+    pub(crate) fn mark_stores_lost(&mut self, host: &Host, reason: &str) {
+        let deletions = self.storage.tasks.on_host(&host.id).filter(|task| task.kind() == TaskKind::Discard);
+        let deleted = deletions.filter_map(|task| self.storage.stores.get(&task.order.id));
+        let deleted_ids: Vec<StoreId> =
+            deleted.filter(|store| store.has_disk() && store.is_on(&host.id)).map(Store::id).collect();
+        for id in deleted_ids {
             self.remove_store(&id);
         }
-        self.drop_tasks(|task| [&task.host_id, &task.from_host_id].contains(&&host.id), "the host was removed");
-        for store in self.storage.stores.on_host(&host.id).cloned().collect::<Vec<_>>() {
-            self.lose_store(store, reason);
+        self.abort_tasks(|task| task.host_ids().any(|id| *id == host.id), "the host was removed");
+        let stores: Vec<Store> = self.storage.stores.on_host(&host.id).cloned().collect();
+        for store in stores {
+            self.mark_store_lost(store, reason);
         }
+    }
+
+    /// A lost store stays for its owner to see, and comes back if its host turns up with it.
+    fn mark_store_lost(&mut self, mut store: Store, error: &str) {
+        store.lost_host_id = store.host_id.take();
+        store.error = Some(error.to_owned());
+        self.put_store(store);
     }
 }

@@ -1,25 +1,47 @@
-//! Tenants' Kubernetes clusters. `loops/clusters` does all that needs their API servers.
+//! Tenants' Kubernetes clusters. The leader does everything that needs a cluster's API server.
 
 use std::net::Ipv4Addr;
 
 use gpucloud_common::Rejection;
-use gpucloud_common::ids::ClusterId;
+use gpucloud_common::ids::{ClusterId, TenantId};
 
-use crate::store::{Cluster, CreateCluster, DeleteStore, Happening, Store, Vm};
-use crate::table::object;
-use crate::{Applied, Object, Owned, State, Topic};
+use crate::compute::vm_table::VmTable;
+use crate::convert::convert_all;
+use crate::proto::{AuditEvent, CreateCluster, DeleteStore};
+use crate::table::impl_object;
+use crate::{Applied, Owned, Owner, State, Store, Topic, Vm};
 
 const MAX_PER_TENANT: usize = 16;
 const API_PORT: u16 = 6443;
 /// Where the control plane mounts its volume for claims. The agent knows this path.
 pub const CLAIMS_PATH: &str = "/srv/claims";
 
-object!(Cluster, ClusterId, "cluster", "cluster list", |it| (&it.name, &it.tenant_id));
+/// A tenant's Kubernetes cluster.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Cluster {
+    pub id: ClusterId,
+    pub name: String,
+    pub tenant_id: TenantId,
+    pub owner: Owner,
+    pub create_time_ms: i64,
+    /// The API server, as `HOST:PORT`.
+    pub server: String,
+    /// The certificate of the cluster's CA, in PEM.
+    pub ca: String,
+    /// The CA's key in PEM, or the `ClusterCredential` of an attached cluster. Both are encrypted.
+    pub sealed_secret: Vec<u8>,
+    /// The template for the control plane's VM, including its address. An attached cluster has none.
+    pub control_plane: Option<Vm>,
+    pub deleting: bool,
+    /// Whether the volume for claims outlives the cluster, because a claim may be marked Retain.
+    pub keeps_claims: bool,
+}
+
+impl_object!(Cluster, ClusterId, "cluster", "cluster list", |cluster| (&cluster.name, &cluster.tenant_id));
 
 impl Cluster {
     pub fn owned(&self) -> Owned<'_> {
-        let Self { id, name, tenant_id, owner_id, former_owner, .. } = self;
-        Owned { kind: "cluster", id, name, tenant_id, owner_id, former_owner }
+        Owned::new("cluster", &self.id, &self.name, &self.tenant_id, &self.owner)
     }
 
     pub fn is_attached(&self) -> bool {
@@ -32,62 +54,76 @@ impl Cluster {
 
     fn claims_volume_id(&self) -> Option<&str> {
         let mut attachments = self.control_plane.iter().flat_map(|vm| &vm.volumes);
-        attachments.find(|attachment| attachment.path == CLAIMS_PATH).map(|attachment| attachment.volume_id.as_str())
+        attachments
+            .find(|attachment| attachment.path.as_deref() == Some(CLAIMS_PATH))
+            .map(|attachment| attachment.volume_id.as_str())
     }
 
-    pub fn check_stays(&self) -> Result<(), Rejection> {
-        match self.deleting {
-            true => Err(Rejection::wrong_state(format!("the cluster {} is being deleted", self.name))),
-            false => Ok(()),
+    pub fn check_not_deleting(&self) -> Result<(), Rejection> {
+        if self.deleting {
+            return Err(Rejection::wrong_state(format!("the cluster {} is being deleted; use another", self.name)));
         }
+        Ok(())
+    }
+}
+
+impl VmTable {
+    pub fn workers_of<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Vm> {
+        self.in_scope(&cluster.tenant_id, "").filter(|vm| vm.is_worker() && vm.cluster_id() == Some(&cluster.id))
+    }
+
+    pub fn control_plane_of<'a>(&'a self, cluster: &Cluster) -> Option<&'a Vm> {
+        let named = self.find(&cluster.tenant_id, &cluster.control_plane.as_ref()?.name).ok();
+        named.filter(|vm| vm.is_control_plane() && vm.cluster_id() == Some(&cluster.id))
     }
 }
 
 impl State {
-    fn vms_of<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Vm> {
-        self.compute.vms.in_scope(&cluster.tenant_id, "").filter(|vm| vm.node().cluster_id == cluster.id)
-    }
-
-    pub fn workers_of<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Vm> {
-        self.vms_of(cluster).filter(|vm| vm.is_worker())
-    }
-
-    pub fn control_plane_of<'a>(&'a self, cluster: &Cluster) -> Option<&'a Vm> {
-        let named = self.compute.vms.find(&cluster.tenant_id, &cluster.control_plane.as_ref()?.name).ok();
-        named.filter(|vm| vm.node().cluster_id == cluster.id && vm.node().is_control_plane)
-    }
-
     pub(crate) fn create_cluster(&mut self, CreateCluster { cluster, volumes }: CreateCluster) -> Applied {
-        let mut cluster = Cluster { create_time_ms: self.now_ms, ..cluster.unwrap_or_default() };
+        let mut cluster = Cluster { create_time_ms: self.now_ms, ..cluster.unwrap_or_default().into() };
         self.kubernetes.clusters.check_name(&cluster)?;
-        self.check_may_own(&cluster.owned())?;
+        self.access.check_may_own(&cluster.owned())?;
         if let Some(vm) = &mut cluster.control_plane {
             self.compute.vms.check_name(vm)?;
-            vm.ip_address = self.free_address(&vm.tenant_id)?;
+            vm.ip_address = self.find_free_address(&vm.tenant_id)?;
             cluster.server = format!("{}:{API_PORT}", Ipv4Addr::from_bits(vm.ip_address));
         }
         if self.kubernetes.clusters.in_scope(&cluster.tenant_id, "").count() >= MAX_PER_TENANT {
             return Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} clusters")));
         }
-        let mut made = Vec::new();
-        let outcome = volumes.into_iter().try_for_each(|volume| self.create_store(volume).map(|id| made.push(id)));
-        outcome.inspect_err(|_| made.iter().for_each(|id| self.remove_store(id)))?;
+        self.create_all_or_no_volumes(convert_all(volumes))?;
         self.changes.push(Topic::Clusters);
-        let id = cluster.id.clone();
+        let id = cluster.id.to_string();
         self.kubernetes.clusters.put(cluster);
         Ok(id)
     }
 
+    fn create_all_or_no_volumes(&mut self, volumes: Vec<Store>) -> Result<(), Rejection> {
+        let mut created_ids = Vec::new();
+        for volume in volumes {
+            match self.create_store(volume) {
+                Ok(id) => created_ids.push(id),
+                Err(rejection) => {
+                    for id in &created_ids {
+                        self.remove_store(id);
+                    }
+                    return Err(rejection);
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn reattach_cluster(&mut self, Cluster { id, server, ca, sealed_secret, .. }: Cluster) -> Applied {
         let old = self.kubernetes.clusters.require(&id)?;
-        if old.ca != ca && self.workers_of(old).next().is_some() {
+        if old.ca != ca && self.compute.vms.workers_of(old).next().is_some() {
             return Err(Rejection::wrong_state(format!(
                 "that kubeconfig has another CA than {}, which has nodes; attach it under another name",
                 old.name
             )));
         }
         self.kubernetes.clusters.put(Cluster { server, ca, sealed_secret, ..old.clone() });
-        Ok(id)
+        Ok(id.into())
     }
 
     pub(crate) fn delete_cluster(&mut self, id: &str) -> Applied {
@@ -96,22 +132,19 @@ impl State {
             cluster.deleting = true;
             cluster.keeps_claims = self.runs_protocol(2) && self.may_have_claims(&cluster);
         }
-        for pool in self.kubernetes.node_pools.in_scope(id, "").map(Object::id).collect::<Vec<_>>() {
-            self.kubernetes.node_pools.remove(&pool);
-        }
-        for node in self.workers_of(&cluster).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
+        self.kubernetes.node_pools.remove_scope(id);
+        for node in self.compute.vms.workers_of(&cluster).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
             self.delete_vm(&node)?;
         }
         self.kubernetes.clusters.put(cluster);
         Ok(id.to_owned())
     }
 
-    /// Whether a real control plane has had its volume for claims.
+    /// Whether a control plane on a real host has had the cluster's volume for claims.
     fn may_have_claims(&self, cluster: &Cluster) -> bool {
         let volume = cluster.claims_volume_id().and_then(|id| self.storage.stores.get(id));
-        volume
-            .and_then(|volume| self.fleet.hosts.get(&(&volume.host_id).into()))
-            .is_some_and(|host| !host.is_simulated())
+        let host = volume.and_then(|volume| self.fleet.hosts.get(volume.host_id.as_ref()?));
+        host.is_some_and(|host| !host.is_simulated())
     }
 
     pub(crate) fn release_claims(&mut self, id: &str) -> Applied {
@@ -125,28 +158,24 @@ impl State {
         for volume_id in cluster.volume_ids() {
             if !cluster.keeps_claims || cluster.claims_volume_id() != Some(volume_id) {
                 self.delete_store(DeleteStore { id: volume_id.to_owned(), host_id: String::new() }).ok();
-            } else if let Ok(volume) = self.possession(volume_id) {
+            } else if let Ok(volume) = self.resource(volume_id) {
                 let cause =
                     format!("the cluster {} had a claim that is marked Retain, or could not be asked", cluster.name);
-                self.observe(Happening::to(&volume, "keep").because(cause));
+                self.record_event(AuditEvent::on(&volume, "keep").with_detail(cause));
             }
         }
         Ok(id.to_owned())
     }
 
-    /// Fails if a cluster's control plane needs it, or a pool's next node.
+    /// Fails if a cluster's control plane or a node pool's next node needs the store.
     pub(crate) fn check_no_cluster_needs(&self, store: &Store) -> Result<(), Rejection> {
         for cluster in self.kubernetes.clusters.in_scope(&store.tenant_id, "") {
-            let mut shares = self
-                .kubernetes
-                .node_pools
-                .in_scope(&cluster.id, "")
-                .flat_map(|pool| &pool.spec)
-                .flat_map(|it| &it.shares);
-            if cluster.volume_ids().any(|id| id == store.id) || shares.any(|mount| mount.share == store.id) {
-                let (name, title) = (&cluster.name, store.title());
+            let mut shares = self.kubernetes.node_pools.in_scope(&cluster.id, "").flat_map(|pool| &pool.spec.shares);
+            if cluster.volume_ids().any(|id| store.id == id) || shares.any(|mount| store.id == mount.share) {
                 return Err(Rejection::wrong_state(format!(
-                    "the cluster {name} or one of its node pools needs {title}"
+                    "the cluster {} or one of its node pools needs {}; delete that cluster or node pool first",
+                    cluster.name,
+                    store.title()
                 )));
             }
         }

@@ -1,12 +1,14 @@
 //! Tenants' Kubernetes clusters, with their node pools and their nodes.
 
 pub(crate) mod cluster;
+mod cluster_proto;
 pub(crate) mod commands;
 pub(crate) mod node;
 pub(crate) mod node_pool;
+mod node_pool_proto;
+mod node_proto;
 
-use crate::Table;
-use crate::store::{Cluster, NodePool};
+use crate::{Cluster, NodePool, Table};
 
 #[derive(Default)]
 pub struct Kubernetes {

@@ -1,26 +1,48 @@
-//! A VM's part in a Kubernetes cluster.
+//! A VM's role in a Kubernetes cluster.
 //!
-//! A running node that is deleted gets a notice, as on preemption, and so its host keeps the deadline whatever becomes
-//! of the cluster or the controllers. Once it is drained it is shut down at once.
+//! A running node that is deleted gets a notice, like a preempted node. Its host then keeps the deadline, whatever
+//! happens to the cluster or the controllers. The node is shut down as soon as it is drained.
 
 use std::sync::LazyLock;
 
 use gpucloud_api::kubernetes::CLUSTER_LABEL;
+use gpucloud_api::link::node_order::PodNetwork;
 use gpucloud_api::link::{ClusterOrder, NodeOrder};
 use gpucloud_api::v1::port::Protocol;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{GpuModel, NodeSettings, Port};
 use gpucloud_common::Rejection;
+use gpucloud_common::ids::{ClusterId, NodePoolId};
 
-use super::node_pool::MAX_NODES;
-use crate::store::node::Reach;
-use crate::store::{Node, ReleaseNode, Vm};
-use crate::{Applied, State};
+use crate::convert::non_zero;
+use crate::kubernetes::node_pool::MAX_NODES;
+use crate::proto::MarkNodeDrained;
+use crate::{Applied, Reach, State, Vm};
 
-/// A TLS connection to a controller for a name below it is for a cluster.
+/// A controller passes a TLS connection for a name below this domain on to a cluster. Any program that reads a kubeconfig
+/// can therefore reach the cluster, with no helper running.
 pub const TUNNEL_DOMAIN: &str = "kubernetes.gpucloud.internal";
 const DRAIN_NOTICE_S: u32 = 120;
 const AMD_VENDOR: &str = "1002:";
+
+/// A VM's role in a cluster.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ClusterNode {
+    pub cluster_id: ClusterId,
+    pub is_control_plane: bool,
+    pub pool_id: Option<NodePoolId>,
+    pub pool_name: Option<String>,
+    pub settings: Option<NodeSettings>,
+    pub pod_network: PodNetwork,
+    /// How the API server reaches the node's kubelet.
+    pub reach: Reach,
+    /// The kubelet's port with [`Reach::Published`]. It is the same on the host and in the VM.
+    pub published_port: Option<u32>,
+    /// Whether the VM was deleted and is being drained first. This is set only while it is PREEMPTING.
+    pub is_deleted: bool,
+    /// Whether the node's pods have left. This is set only while the VM is PREEMPTING.
+    pub is_drained: bool,
+}
 
 pub fn provider_id(vm_id: &str) -> String {
     format!("gpucloud://{vm_id}")
@@ -30,13 +52,13 @@ pub fn gpu_resource(model: &GpuModel) -> &'static str {
     if model.pci_ids.iter().any(|id| id.starts_with(AMD_VENDOR)) { "amd.com/gpu" } else { "nvidia.com/gpu" }
 }
 
-/// Operators name models and their generations as they like.
+/// Makes a valid label value. Operators may name GPU models and generations as they like.
 fn label_value(text: &str) -> String {
     let plain: String = text.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(63).collect();
     plain.trim_matches('-').to_owned()
 }
 
-impl Node {
+impl ClusterNode {
     pub fn settings(&self) -> &NodeSettings {
         static NONE: LazyLock<NodeSettings> = LazyLock::new(NodeSettings::default);
         self.settings.as_ref().unwrap_or(&NONE)
@@ -46,43 +68,51 @@ impl Node {
         self.settings().gpu_replicas.max(1)
     }
 
+    /// The port numbers are 0 while the kubelet's port is not published.
     pub fn kubelet_port(&self) -> Port {
-        Port {
-            port: self.published_port,
-            host_port: self.published_port,
-            protocol: Protocol::Tcp.into(),
-            sources: Vec::new(),
-        }
+        let port = self.published_port.unwrap_or(0);
+        Port { port, host_port: port, protocol: Protocol::Tcp.into(), sources: Vec::new() }
     }
 }
 
 impl Vm {
-    /// It is empty for a VM outside any cluster.
-    pub fn node(&self) -> &Node {
-        static NONE: LazyLock<Node> = LazyLock::new(Node::default);
-        self.node.as_deref().unwrap_or(&NONE)
+    pub fn cluster_id(&self) -> Option<&ClusterId> {
+        self.node.as_ref().map(|node| &node.cluster_id)
+    }
+
+    pub fn node_pool_id(&self) -> Option<&NodePoolId> {
+        self.node.as_ref()?.pool_id.as_ref()
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| node.is_control_plane)
     }
 
     pub fn is_worker(&self) -> bool {
         self.node.as_ref().is_some_and(|node| !node.is_control_plane)
     }
 
-    /// Whether it has been deleted, though it may still be draining.
-    pub fn is_deleted(&self) -> bool {
-        self.state() == VmState::Deleting || self.node().is_doomed
+    pub fn is_draining_for_deletion(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| node.is_deleted)
     }
 
-    /// Those that it has with that model of GPU, each as KEY=VALUE. Its owner's come last, and win.
+    /// Whether the VM has been deleted, though it may still be draining.
+    pub fn is_deleted(&self) -> bool {
+        self.state == VmState::Deleting || self.is_draining_for_deletion()
+    }
+
+    /// Returns the node's labels with that GPU model, each as `KEY=VALUE`. The owner's own labels come last, and win.
     pub fn node_labels(&self, model: Option<&GpuModel>) -> Vec<String> {
-        let (node, count) = (self.node(), self.spec().gpu().count);
+        let Some(node) = &self.node else { return Vec::new() };
+        let count = self.spec.gpu().count;
         let instance_type = model.map_or("cpu".to_owned(), |model| format!("{}x{count}", model.name));
         let mut labels = vec![
             format!("{CLUSTER_LABEL}={}", node.cluster_id),
             format!("node.kubernetes.io/instance-type={}", label_value(&instance_type)),
-            format!("gpucloud/spot={}", self.spec().spot),
-            format!("karpenter.sh/capacity-type={}", if self.spec().spot { "spot" } else { "on-demand" }),
+            format!("gpucloud/spot={}", self.spec.spot),
+            format!("karpenter.sh/capacity-type={}", if self.spec.spot { "spot" } else { "on-demand" }),
         ];
-        labels.extend((!node.pool_name.is_empty()).then(|| format!("gpucloud/node-pool={}", node.pool_name)));
+        labels.extend(node.pool_name.iter().map(|name| format!("gpucloud/node-pool={name}")));
         if let Some(model) = model {
             let resource = gpu_resource(model);
             let product = format!("{}-{}", resource.trim_end_matches(".com/gpu"), model.name).to_uppercase();
@@ -99,60 +129,65 @@ impl Vm {
         [labels, node.settings().labels.clone()].concat()
     }
 
-    /// For a change of its ports, which must leave the kubelet's.
+    /// Adds the kubelet's published port, which a change of the VM's ports must not remove.
     pub(crate) fn with_kubelet_port(&self, mut ports: Vec<Port>) -> Vec<Port> {
-        let own = self.node().kubelet_port();
-        ports.extend((own.port != 0 && !ports.contains(&own)).then_some(own));
+        if let Some(node) = &self.node
+            && node.published_port.is_some()
+            && !ports.contains(&node.kubelet_port())
+        {
+            ports.push(node.kubelet_port());
+        }
         ports
     }
 }
 
 impl State {
     pub fn model_of(&self, vm: &Vm) -> Option<&GpuModel> {
-        let host = self.fleet.hosts.get(&(&vm.host_id).into())?;
-        host.model_of(host.gpu(vm.gpus.first()?)?)
+        let host = self.host_of(vm)?;
+        host.model_of(host.gpu(vm.gpus().first()?)?)
     }
 
-    /// For a new VM, which has its other ports.
-    pub(crate) fn enlist(&self, mut vm: Vm) -> Result<Vm, Rejection> {
-        let Some(node) = &vm.node else { return Ok(vm) };
+    /// Checks that a new VM may join its cluster, if it has one, and publishes its kubelet's port if necessary.
+    pub(crate) fn admit_cluster_node(&self, vm: &mut Vm) -> Result<(), Rejection> {
+        let Some(node) = &vm.node else { return Ok(()) };
         let cluster = self.kubernetes.clusters.require(&node.cluster_id)?;
-        cluster.check_stays()?;
-        if !node.pool_id.is_empty() {
-            self.kubernetes.node_pools.require(&node.pool_id)?;
+        cluster.check_not_deleting()?;
+        if let Some(pool_id) = &node.pool_id {
+            self.kubernetes.node_pools.require(pool_id)?;
         }
-        if self.workers_of(cluster).count() >= MAX_NODES as usize && vm.is_worker() {
+        if self.compute.vms.workers_of(cluster).count() >= MAX_NODES as usize && vm.is_worker() {
             return Err(Rejection::exhausted(format!("a cluster can have at most {MAX_NODES} nodes")));
         }
-        if node.reach() == Reach::Published {
-            let mut ports = self.assign_ports(&vm, [vm.spec().ports.clone(), vec![node.kubelet_port()]].concat())?;
-            vm.node.get_or_insert_default().published_port = ports.pop().unwrap_or_default().host_port;
-            vm.spec.get_or_insert_default().ports = vm.with_kubelet_port(ports);
+        if node.reach == Reach::Published {
+            let wanted = [vm.spec.ports.clone(), vec![node.kubelet_port()]].concat();
+            let mut ports = self.compute.vms.assign_ports(vm, wanted)?;
+            vm.node.get_or_insert_default().published_port = ports.pop().and_then(|port| non_zero(port.host_port));
+            vm.spec.ports = vm.with_kubelet_port(ports);
         }
-        Ok(vm)
+        Ok(())
     }
 
-    /// Of a node that runs.
-    pub(crate) fn doom(&mut self, mut vm: Vm) {
-        vm.node.get_or_insert_default().is_doomed = true;
-        match vm.state() {
+    pub(crate) fn drain_and_delete_node(&mut self, mut vm: Vm) {
+        vm.node.get_or_insert_default().is_deleted = true;
+        match vm.state {
             VmState::Preempting => self.put_vm(vm),
             _ => self.give_notice(vm, DRAIN_NOTICE_S, "it is drained, and then deleted"),
         }
     }
 
-    pub(crate) fn release_node(&mut self, ReleaseNode { vm_id, run }: ReleaseNode) -> Applied {
+    pub(crate) fn mark_node_drained(&mut self, MarkNodeDrained { vm_id, run }: MarkNodeDrained) -> Applied {
         let mut vm = self.compute.vms.require(&vm_id)?.clone();
-        if vm.run == run && vm.state() == VmState::Preempting {
+        if vm.latest_run.number == run && vm.state == VmState::Preempting {
             vm.node.get_or_insert_default().is_drained = true;
             self.put_vm(vm);
         }
         Ok(vm_id)
     }
 
-    /// Its CA's key is still sealed, and it has no token yet.
+    /// The CA's key in the order is still encrypted, and the order has no token yet.
     pub(crate) fn cluster_order(&self, vm: &Vm) -> Option<ClusterOrder> {
-        let (node, cluster) = (vm.node.as_ref()?, self.kubernetes.clusters.get(&(&vm.node().cluster_id).into())?);
+        let node = vm.node.as_ref()?;
+        let cluster = self.kubernetes.clusters.get(&node.cluster_id)?;
         let order = ClusterOrder { server: cluster.server.clone(), ca: cluster.ca.clone(), ..ClusterOrder::default() };
         if node.is_control_plane {
             return Some(ClusterOrder {
@@ -167,11 +202,11 @@ impl State {
             provider_id: provider_id(&vm.id),
             labels: vm.node_labels(model),
             taints: node.settings().taints.clone(),
-            resource: model.filter(|_| !node.settings().no_device_plugin).map_or("", gpu_resource).to_owned(),
+            resource: if node.settings().no_device_plugin { "" } else { model.map_or("", gpu_resource) }.to_owned(),
             replicas: node.replicas(),
-            pod_network: node.pod_network,
-            is_on_lan: node.reach() == Reach::Lan,
-            published_port: node.published_port,
+            pod_network: node.pod_network.into(),
+            is_on_lan: node.reach == Reach::Lan,
+            published_port: node.published_port.unwrap_or(0),
         };
         Some(ClusterOrder { node: Some(node), ..order })
     }

@@ -8,21 +8,21 @@ use gpucloud_common::Rejection;
 use gpucloud_common::money::{format_money, scaled};
 use gpucloud_common::period::{date_of, month_of};
 
-use crate::store::{Account, Meter, SetBudget, Vm};
-use crate::{Applied, State};
+use crate::proto::{Account, SetBudget};
+use crate::{Access, Applied, Meter, State, Vm};
 
-/// How often rented meters are run, and so how far a balance can be behind.
+/// How often rented meters are run, and therefore how far a balance can be behind.
 pub const TICK_S: u64 = 5;
-/// Enough for a clock that jumps and comes back.
+/// This many months of spending are enough for a clock that jumps and comes back.
 const MONTHS_KEPT: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Limit {
+pub enum SpendingLimit {
     Credit,
     Budget,
 }
 
-impl Limit {
+impl SpendingLimit {
     pub fn noun(self) -> &'static str {
         match self {
             Self::Credit => "credit",
@@ -33,7 +33,7 @@ impl Limit {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Funds {
-    /// These two count the open charges.
+    /// The balance and the spending both include the charges that are not posted yet.
     pub balance_micros: i64,
     pub spent_micros: i64,
     pub budget_micros: Option<i64>,
@@ -44,8 +44,9 @@ pub struct Funds {
 }
 
 impl Funds {
-    /// How many seconds they last, and what ends then. `None` while nothing is being paid for.
-    pub fn runway(&self) -> Option<(u64, Limit)> {
+    /// Returns how many seconds the funds last, and which limit is reached then. `None` means that nothing is being paid
+    /// for.
+    pub fn runway(&self) -> Option<(u64, SpendingLimit)> {
         let lasts = |left: i64, hourly: i64| {
             let seconds = (i128::from(left.max(0)) * 3600).checked_div(hourly.into())?;
             Some(seconds.try_into().unwrap_or(u64::MAX))
@@ -54,26 +55,27 @@ impl Funds {
         let gpus_hourly_micros = self.hourly_micros - self.disks_hourly_micros;
         let budget =
             self.budget_micros.and_then(|budget| lasts(budget.saturating_sub(committed_micros), gpus_hourly_micros));
-        let budget = budget.filter(|seconds| *seconds < self.month_left_s).map(|seconds| (seconds, Limit::Budget));
+        let budget =
+            budget.filter(|seconds| *seconds < self.month_left_s).map(|seconds| (seconds, SpendingLimit::Budget));
         lasts(self.balance_micros, self.hourly_micros)
-            .map(|seconds| (seconds, Limit::Credit))
+            .map(|seconds| (seconds, SpendingLimit::Credit))
             .into_iter()
             .chain(budget)
             .min()
     }
 
-    /// What this month costs even if all VMs stop now, with further disks of that hourly cost.
+    /// Returns what this month costs even if all VMs stop now, with further disks of that hourly cost.
     fn committed_micros(&self, more_disks_hourly_micros: i64) -> i64 {
         let hourly_micros = self.disks_hourly_micros.saturating_add(more_disks_hourly_micros);
         self.spent_micros.saturating_add(scaled(hourly_micros, self.month_left_s, 3600))
     }
 
-    /// What its disks cost in the longest month, with further disks of that hourly cost.
+    /// Returns what the disks cost in the longest month, with further disks of that hourly cost.
     fn disks_monthly_micros(&self, more_hourly_micros: i64) -> i64 {
         self.disks_hourly_micros.saturating_add(more_hourly_micros).saturating_mul(31 * 24)
     }
 
-    fn ends_within(&self, seconds: u64) -> Option<Limit> {
+    fn ends_within(&self, seconds: u64) -> Option<SpendingLimit> {
         self.runway().filter(|(left, _)| *left <= seconds).map(|(_, limit)| limit)
     }
 }
@@ -84,22 +86,24 @@ fn month_number(unix_ms: i64) -> i32 {
 
 impl Meter {
     fn hourly_micros(&self) -> i64 {
-        if self.until_ms.is_none() && self.grace.is_none() { self.charge().cost_of(3600) } else { 0 }
+        if self.until_ms.is_none() && self.grace.is_none() { self.charge.cost_of(3600) } else { 0 }
+    }
+}
+
+impl Access {
+    pub fn account(&self, tenant_id: &str) -> &Account {
+        static EMPTY: LazyLock<Account> = LazyLock::new(Account::default);
+        self.tenants.get(&tenant_id.into()).and_then(|tenant| tenant.account.as_ref()).unwrap_or(&EMPTY)
+    }
+
+    pub(crate) fn account_mut(&mut self, tenant_id: &str) -> Option<&mut Account> {
+        Some(self.tenants.get_mut(&tenant_id.into())?.account.get_or_insert_default())
     }
 }
 
 impl State {
-    pub fn account(&self, tenant_id: &str) -> &Account {
-        static EMPTY: LazyLock<Account> = LazyLock::new(Account::default);
-        self.access.tenants.get(&tenant_id.into()).and_then(|tenant| tenant.account.as_ref()).unwrap_or(&EMPTY)
-    }
-
-    pub(crate) fn account_mut(&mut self, tenant_id: &str) -> Option<&mut Account> {
-        Some(self.access.tenants.get_mut(&tenant_id.into())?.account.get_or_insert_default())
-    }
-
     pub fn funds(&self, tenant_id: &str, now_ms: i64) -> Funds {
-        let account = self.account(tenant_id);
+        let account = self.access.account(tenant_id);
         let sum =
             |part: fn(&Meter) -> i64| self.market.meters.rented_by(tenant_id).map(part).fold(0, i64::saturating_add);
         let open = sum(|meter| meter.unposted_micros().0);
@@ -108,50 +112,53 @@ impl State {
             spent_micros: account.spent_micros.get(&month_number(now_ms)).unwrap_or(&0).saturating_add(open),
             budget_micros: account.budget_micros,
             hourly_micros: sum(Meter::hourly_micros),
-            disks_hourly_micros: match self.runs_protocol(2) {
-                true => sum(|meter| if meter.charge().is_for_disk() { meter.hourly_micros() } else { 0 }),
-                false => 0,
+            disks_hourly_micros: if self.runs_protocol(2) {
+                sum(|meter| if meter.charge.is_for_disk() { meter.hourly_micros() } else { 0 })
+            } else {
+                0
             },
             month_left_s: (month_of(now_ms).end - now_ms).unsigned_abs().div_ceil(1000),
         }
     }
 
     pub(crate) fn note_spending(&mut self, charge: &Charge) {
-        let (month, now) = (month_number(charge.start_time.map_or(0, unix_ms)), month_number(self.now_ms));
-        let Some(Account { spent_micros: months, .. }) =
-            (charge.cost_micros > 0).then(|| self.account_mut(&charge.tenant_id)).flatten()
-        else {
+        if charge.cost_micros <= 0 {
             return;
-        };
+        }
+        let month = month_number(charge.start_time.map_or(0, unix_ms));
+        let this_month = month_number(self.now_ms);
+        let Some(Account { spent_micros: months, .. }) = self.access.account_mut(&charge.tenant_id) else { return };
         months.insert(month, months.get(&month).unwrap_or(&0).saturating_add(charge.cost_micros));
-        if months.len() > MONTHS_KEPT {
-            months.keys().copied().max_by_key(|month| month.abs_diff(now)).map(|farthest| months.remove(&farthest));
+        if months.len() > MONTHS_KEPT
+            && let Some(farthest) = months.keys().copied().max_by_key(|month| month.abs_diff(this_month))
+        {
+            months.remove(&farthest);
         }
     }
 
-    /// The notice is paid for too, so VMs get it while this much is left.
+    /// The spot notice is paid for too, so VMs get their notice while this many seconds of funds are left.
     fn reserve_s(&self) -> u64 {
-        u64::from(self.spot_notice_s()) + 2 * TICK_S
+        u64::from(self.settings().spot_notice_s) + 2 * TICK_S
     }
 
-    /// For rentals that would cost that much more each hour.
+    /// Checks that the tenant can afford rentals that cost `more_micros` more each hour.
     pub fn check_funds(&self, tenant_id: &str, more_micros: i64, now_ms: i64) -> Result<(), Rejection> {
         if more_micros == 0 {
             return Ok(());
         }
         let funds = self.funds(tenant_id, now_ms);
         let funds = Funds { hourly_micros: funds.hourly_micros.saturating_add(more_micros), ..funds };
-        let (money, name) = (|micros| format_money(micros, self.currency()), || self.tenant_name(tenant_id));
+        let money = |micros| self.money(micros);
         Err(Rejection::exhausted(match funds.ends_within(self.reserve_s() + TICK_S) {
             None => return Ok(()),
-            Some(Limit::Credit) => format!(
+            Some(SpendingLimit::Credit) => format!(
                 "not enough credit: it costs {} an hour, and the tenant has {}; an operator can run \
                  `gcloudctl credit add AMOUNT --tenant {}`",
                 money(more_micros),
                 money(funds.balance_micros),
-                name()
+                self.access.tenant_name(tenant_id)
             ),
-            Some(Limit::Budget) => format!(
+            Some(SpendingLimit::Budget) => format!(
                 "over budget: it costs {} an hour, and {} of this month's {} is spent; see `gcloudctl budget set`",
                 money(more_micros),
                 money(funds.spent_micros),
@@ -160,16 +167,13 @@ impl State {
         }))
     }
 
-    /// The price of a GiB-month of a VM's disk or a store, or 0 if that is not rented.
-    pub(crate) fn disk_price_of(&self, id: &str) -> i64 {
-        self.market.meters.get(id, true).map_or(0, |meter| meter.charge().price_micros)
-    }
-
-    /// Refuses more rented disk than the tenant's budget covers, for the rest of this month and for a whole one.
+    /// Refuses more rented disk than the tenant's budget covers, for the rest of this month and for a whole month.
     pub(crate) fn check_disk_budget(&self, tenant_id: &str, disk_mib: u32, price_micros: i64) -> Result<(), Rejection> {
         let more_micros = Charge { disk_mib, price_micros, ..Charge::default() }.cost_of(3600);
-        let budget_micros = self.account(tenant_id).budget_micros.filter(|_| more_micros > 0 && self.runs_protocol(2));
-        let Some(budget_micros) = budget_micros else { return Ok(()) };
+        if more_micros <= 0 || !self.runs_protocol(2) {
+            return Ok(());
+        }
+        let Some(budget_micros) = self.access.account(tenant_id).budget_micros else { return Ok(()) };
         let funds = self.funds(tenant_id, self.now_ms);
         let needed_micros = funds.committed_micros(more_micros).max(funds.disks_monthly_micros(more_micros));
         if needed_micros <= budget_micros {
@@ -182,48 +186,48 @@ impl State {
     }
 
     fn paying_vms<'a>(&'a self, tenant_id: &str) -> impl Iterator<Item = &'a Vm> + use<'a> {
-        let meters = self.market.meters.rented_by(tenant_id).filter(|meter| !meter.charge().is_for_disk());
-        let vms = meters.filter_map(|meter| self.compute.vms.get(&(&meter.charge().resource_id).into()));
+        let meters = self.market.meters.rented_by(tenant_id).filter(|meter| !meter.charge.is_for_disk());
+        let vms = meters.filter_map(|meter| self.compute.vms.get(&(&meter.charge.resource_id).into()));
         vms.filter(|vm| {
-            !vm.is_leaving() && vm.live_rental().is_some_and(|it| it.price_micros + it.disk_price_micros > 0)
+            !vm.is_leaving()
+                && vm.live_rental().is_some_and(|rental| rental.price_micros + rental.disk_price_micros > 0)
         })
     }
 
-    /// What has run out, if something is yet to be done about it.
-    pub fn shortfall(&self, tenant_id: &str, now_ms: i64) -> Option<Limit> {
-        let is_news = |limit: &Limit| {
-            (*limit == Limit::Credit && !self.account(tenant_id).is_exhausted)
+    /// Returns the limit that has been reached, if the leader has yet to act on it.
+    pub fn shortfall(&self, tenant_id: &str, now_ms: i64) -> Option<SpendingLimit> {
+        if self.is_restore_unconfirmed() {
+            return None;
+        }
+        let needs_action = |limit: &SpendingLimit| {
+            (*limit == SpendingLimit::Credit && !self.access.account(tenant_id).is_exhausted)
                 || self.paying_vms(tenant_id).next().is_some()
         };
-        self.funds(tenant_id, now_ms)
-            .ends_within(self.reserve_s())
-            .filter(is_news)
-            .filter(|_| !self.is_restore_unconfirmed())
+        self.funds(tenant_id, now_ms).ends_within(self.reserve_s()).filter(needs_action)
     }
 
-    pub(crate) fn exhaust(&mut self, tenant_id: &str) -> Applied {
+    pub(crate) fn stop_unfunded_rentals(&mut self, tenant_id: &str) -> Applied {
         let limit = self.shortfall(tenant_id, self.now_ms).ok_or_else(|| Rejection::stale("it has the funds"))?;
-        self.account_mut(tenant_id).into_iter().for_each(|account| account.is_exhausted |= limit == Limit::Credit);
+        self.access
+            .account_mut(tenant_id)
+            .into_iter()
+            .for_each(|account| account.is_exhausted |= limit == SpendingLimit::Credit);
         for id in self.paying_vms(tenant_id).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
-            let Some(vm) = self.compute.vms.get(&(&id).into()).filter(|vm| vm.live_rental().is_some()).cloned() else {
+            let Some(vm) = self.compute.vms.get(&id).filter(|vm| vm.live_rental().is_some()).cloned() else {
                 continue;
             };
             self.stop_with_notice(vm, &format!("its tenant's {} has run out", limit.noun()));
         }
-        self.stir_meters_rented_by(tenant_id);
+        self.market.mark_meters_rented_by(tenant_id);
         Ok(tenant_id.to_owned())
     }
 
-    /// It has funds again, and its disks leave their grace period.
-    pub(crate) fn reprieve(&mut self, tenant_id: &str) {
-        if self.account_mut(tenant_id).is_some_and(|account| std::mem::take(&mut account.is_exhausted)) {
-            self.stir_meters_rented_by(tenant_id);
+    /// The tenant has funds again, so its disks leave their grace period.
+    pub(crate) fn note_funds_available(&mut self, tenant_id: &str) {
+        if self.access.account_mut(tenant_id).is_some_and(|account| std::mem::take(&mut account.is_exhausted)) {
+            self.market.mark_meters_rented_by(tenant_id);
         }
-        self.stir_queue();
-    }
-
-    fn stir_meters_rented_by(&mut self, tenant_id: &str) {
-        self.market.stirred_meters.extend(self.market.meters.rented_by(tenant_id).map(|meter| meter.key().resource_id));
+        self.wake_queue();
     }
 
     pub(crate) fn set_budget(&mut self, SetBudget { tenant_id, budget_micros }: SetBudget) -> Applied {
@@ -235,14 +239,16 @@ impl State {
                 format_money(disks_micros, self.currency())
             )));
         }
-        self.account_mut(&tenant_id).into_iter().for_each(|account| account.budget_micros = budget_micros);
-        self.stir_queue();
+        self.access.account_mut(&tenant_id).into_iter().for_each(|account| account.budget_micros = budget_micros);
+        self.wake_queue();
         Ok(tenant_id)
     }
 
-    /// Money must not go with a tenant, nor hosts lose their provider.
+    /// A tenant cannot be deleted while it has money or a pool, because the money would vanish and the hosts would lose
+    /// their provider.
     pub(crate) fn check_settled(&self, tenant_id: &str) -> Result<(), Rejection> {
-        let (account, money) = (self.account(tenant_id), |micros| format_money(micros, self.currency()));
+        let account = self.access.account(tenant_id);
+        let money = |micros| self.money(micros);
         let left = match self.market.pools.in_scope(tenant_id, "").next() {
             Some(pool) => format!("the pool {}; delete that", pool.name),
             None if account.credit_micros > 0 => format!("{} of credit; refund that", money(account.credit_micros)),
@@ -250,6 +256,6 @@ impl State {
             None if account.earnings_micros != 0 => format!("earnings; pay out {}", money(account.earnings_micros)),
             None => return Ok(()),
         };
-        Err(Rejection::wrong_state(format!("the tenant {} still has {left} first", self.tenant_name(tenant_id))))
+        Err(Rejection::wrong_state(format!("the tenant {} still has {left} first", self.access.tenant_name(tenant_id))))
     }
 }

@@ -1,12 +1,14 @@
-//! The meters, with their indexes. A VM can have one for its GPUs and one for its disk, and a store one.
+//! The table of meters, with its indexes. A VM can have a meter for its GPUs and another for its root disk. A store can
+//! have one meter.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_common::ids::{HostId, TenantId};
 use smol_str::SmolStr;
 
-use crate::store::Meter;
-use crate::table::unfile;
+use crate::Meter;
+use crate::proto::Grace;
+use crate::table::remove_from_index;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MeterKey {
@@ -16,21 +18,39 @@ pub struct MeterKey {
 
 impl Meter {
     pub(crate) fn key(&self) -> MeterKey {
-        MeterKey { resource_id: (&self.charge().resource_id).into(), is_for_disk: self.charge().is_for_disk() }
+        MeterKey { resource_id: (&self.charge.resource_id).into(), is_for_disk: self.charge.is_for_disk() }
     }
 }
 
 #[derive(Default)]
 pub struct MeterTable {
     by_key: BTreeMap<MeterKey, Box<Meter>>,
-    /// These two have only the rented ones.
+    /// The two indexes list only rented meters.
     by_tenant: BTreeMap<TenantId, BTreeSet<MeterKey>>,
     by_host: BTreeMap<HostId, BTreeSet<MeterKey>>,
 }
 
 impl MeterTable {
-    pub fn get(&self, resource_id: &str, is_for_disk: bool) -> Option<&Meter> {
-        self.by_key.get(&MeterKey { resource_id: resource_id.into(), is_for_disk }).map(Box::as_ref)
+    /// Returns the meter of a store, or of a VM's root disk.
+    pub fn for_disk(&self, id: &str) -> Option<&Meter> {
+        self.by_key.get(&MeterKey { resource_id: id.into(), is_for_disk: true }).map(Box::as_ref)
+    }
+
+    pub fn for_gpus(&self, vm_id: &str) -> Option<&Meter> {
+        self.by_key.get(&MeterKey { resource_id: vm_id.into(), is_for_disk: false }).map(Box::as_ref)
+    }
+
+    pub fn grace_of(&self, id: &str) -> Option<&Grace> {
+        self.for_disk(id)?.grace.as_ref()
+    }
+
+    pub(crate) fn graces_mut(&mut self) -> impl Iterator<Item = &mut Grace> {
+        self.by_key.values_mut().filter_map(|meter| meter.grace.as_mut())
+    }
+
+    /// Returns the price of a GiB-month of a store or a root disk, or 0 if it is not rented.
+    pub(crate) fn disk_price_of(&self, id: &str) -> i64 {
+        self.for_disk(id).map_or(0, |meter| meter.charge.price_micros)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Meter> {
@@ -59,16 +79,16 @@ impl MeterTable {
 
     pub(crate) fn put(&mut self, meter: Meter) {
         if meter.is_rented() {
-            self.by_tenant.entry((&meter.charge().tenant_id).into()).or_default().insert(meter.key());
-            self.by_host.entry((&meter.host_id).into()).or_default().insert(meter.key());
+            self.by_tenant.entry((&meter.charge.tenant_id).into()).or_default().insert(meter.key());
+            self.by_host.entry(meter.host_id.clone()).or_default().insert(meter.key());
         }
         self.by_key.insert(meter.key(), meter.into());
     }
 
     pub(crate) fn take(&mut self, key: &MeterKey) -> Option<Meter> {
         let meter = self.by_key.remove(key)?;
-        unfile(&mut self.by_tenant, (&meter.charge().tenant_id).into(), key);
-        unfile(&mut self.by_host, (&meter.host_id).into(), key);
+        remove_from_index(&mut self.by_tenant, &TenantId::from(&meter.charge.tenant_id), key);
+        remove_from_index(&mut self.by_host, &meter.host_id, key);
         Some(*meter)
     }
 }

@@ -1,36 +1,39 @@
-//! Pools, offers and rentals, and the books.
+//! Pools, offers and rentals, and the meters and the ledger that bill for them.
 
 pub(crate) mod commands;
 pub(crate) mod funds;
 pub(crate) mod grace;
 pub(crate) mod ledger;
 pub(crate) mod meter;
+mod meter_proto;
 pub(crate) mod meter_table;
 pub(crate) mod metering;
 pub(crate) mod offer;
+mod offer_proto;
 pub(crate) mod pool;
+mod pool_proto;
 pub(crate) mod price_consent;
 pub(crate) mod rental;
+mod rental_proto;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_common::ids::{HostId, PoolId};
-use meter_table::MeterTable;
 use smol_str::SmolStr;
 
-use crate::Table;
-use crate::store::{Offer, Pool};
+use crate::market::meter_table::MeterTable;
+use crate::{Offer, Pool, Table};
 
 #[derive(Default)]
 pub struct Market {
-    /// Each in its provider's scope. Their names are unique in the cloud all the same.
+    /// Each pool is in its provider's scope, though its name is unique in the whole cloud.
     pub pools: Table<Pool>,
     pub offers: Table<Offer>,
     pub meters: MeterTable,
-    /// By name.
+    /// The pools' ids, by name.
     pub(crate) pool_ids: BTreeMap<String, PoolId>,
-    /// The names of pools, each with a host that is in it.
+    /// Each pool's name, paired with each host that is in it.
     pub(crate) pool_hosts: BTreeSet<(SmolStr, HostId)>,
-    /// The VMs and stores whose meters the command being applied may have started, changed or stopped.
-    pub(crate) stirred_meters: BTreeSet<SmolStr>,
+    /// The VMs and stores whose meters the current command may have started, changed or stopped.
+    pub(crate) meters_to_update: BTreeSet<SmolStr>,
 }

@@ -1,33 +1,52 @@
-//! Offers, and which of them a GPU is on.
+//! Offers, and which offer applies to a GPU.
 
 use gpucloud_api::link::HostGpu;
-use gpucloud_api::v1::gpu::Kind;
+use gpucloud_api::v1::gpu::Kind as GpuKind;
 use gpucloud_common::Rejection;
-use gpucloud_common::ids::OfferId;
+use gpucloud_common::ids::{HostId, OfferId, PoolId};
 
-use crate::store::{Host, Offer, PutOffer};
-use crate::table::object;
-use crate::{Applied, Object, State};
+use crate::proto::PutOffer;
+use crate::table::impl_object;
+use crate::{Applied, Host, Market, Object, State};
 
 const MAX_PER_POOL: usize = 100;
 
-object!(Offer, OfferId, "offer", "offer list", |it| (&it.id, &it.pool_id));
+/// A provider's price and terms for some of its GPUs.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Offer {
+    pub id: OfferId,
+    pub pool_id: PoolId,
+    /// A selector of GPU models.
+    pub gpu: String,
+    /// The hosts and GPUs that the offer is limited to, each as `HOST_ID` or `HOST_ID/GPU_ID`.
+    pub only: Vec<String>,
+    pub price_micros: i64,
+    /// The lowest spot price. Without one, `price_micros` applies.
+    pub spot_floor_micros: Option<i64>,
+    pub disk_price_micros: i64,
+    /// The weekly hours in which the offer is open.
+    pub schedule: Option<String>,
+    pub time_zone: String,
+    pub end_time_ms: Option<i64>,
+}
+
+impl_object!(Offer, OfferId, "offer", "offer list", |offer| (&offer.id, &offer.pool_id));
 
 impl Offer {
-    /// For a spot VM, before any bid.
+    /// Returns the price of a GPU-hour. For a spot VM this is the price before any bid.
     pub fn price_for(&self, spot: bool) -> i64 {
-        self.spot_floor_micros.filter(|_| spot).unwrap_or(self.price_micros)
+        if spot { self.spot_floor_micros.unwrap_or(self.price_micros) } else { self.price_micros }
     }
 
     pub fn has_ended(&self, now_ms: i64) -> bool {
-        self.end_time_ms != 0 && self.end_time_ms <= now_ms
+        self.end_time_ms.is_some_and(|time_ms| time_ms <= now_ms)
     }
 
-    /// How exactly it names that GPU, if at all.
-    pub fn closeness(&self, host: &Host, gpu: &HostGpu) -> Option<(usize, usize)> {
+    /// Returns how specifically the offer names that GPU, if it does. The most specific offer applies.
+    pub fn specificity_for(&self, host: &Host, gpu: &HostGpu) -> Option<(usize, usize)> {
         let depth = |entry: &String| match entry.split_once('/') {
-            Some(named) => (named == (&host.id, &gpu.id)).then_some(2),
-            None => (*entry == host.id).then_some(1),
+            Some(named) => (named == (host.id.as_str(), gpu.id.as_str())).then_some(2),
+            None => (host.id == *entry).then_some(1),
         };
         let depth = if self.only.is_empty() { 0 } else { self.only.iter().filter_map(depth).max()? };
         host.model_of(gpu)?.matches(&self.gpu).then(|| (depth, self.gpu.split('-').count()))
@@ -39,27 +58,31 @@ impl Offer {
     }
 }
 
-impl State {
-    /// The one that names it most exactly. One that has ended still counts, so that its GPUs do not become free.
+impl Market {
+    /// Returns the offer that names the GPU most specifically. An offer that has ended still counts, so that its GPUs do not
+    /// become free of charge.
     pub fn offer_for(&self, host: &Host, gpu: &HostGpu) -> Option<&Offer> {
-        let offers = self.market.offers.in_scope(&self.pool_of(host).id, "");
-        let fitting = offers.filter_map(|offer| Some((offer.closeness(host, gpu)?, offer)));
-        fitting.max_by_key(|(closeness, _)| *closeness).map(|(_, offer)| offer)
+        let offers = self.offers.in_scope(&self.pool_of(host).id, "");
+        let fitting = offers.filter_map(|offer| Some((offer.specificity_for(host, gpu)?, offer)));
+        fitting.max_by_key(|(specificity_for, _)| *specificity_for).map(|(_, offer)| offer)
     }
+}
 
-    /// Why it cannot be rented, whatever the moment.
-    pub fn unfitness(&self, host: &Host, gpu: &HostGpu) -> Option<&'static str> {
+impl State {
+    /// Returns why the GPU cannot be rented at any time, if it cannot.
+    pub fn why_not_rentable(&self, host: &Host, gpu: &HostGpu) -> Option<&'static str> {
         match gpu.kind() {
-            Kind::Real if !host.is_routed() => Some("needs --net routed, which keeps renters off its LAN"),
-            Kind::Real => None,
+            GpuKind::Real if !host.is_routed() => Some("needs --net routed, which keeps renters off its LAN"),
+            GpuKind::Real => None,
             _ if self.settings().allow_test_offers => None,
             _ => Some("has GPUs that are not real, and the controller lacks --allow-test-offers"),
         }
     }
 
     pub(crate) fn put_offer(&mut self, PutOffer { old, offer }: PutOffer) -> Applied {
-        let offer = offer.unwrap_or_default();
-        self.pool(&offer.pool_id)?;
+        let old = old.map(Offer::from);
+        let offer = Offer::from(offer.unwrap_or_default());
+        self.market.find_pool(&offer.pool_id)?;
         if self.market.offers.get(&offer.id()) != old.as_ref() {
             return Err(Rejection::stale("someone else changed the offer at the same time; try again"));
         }
@@ -72,21 +95,22 @@ impl State {
         if old.is_none() && others().count() >= MAX_PER_POOL {
             return Err(Rejection::exhausted(format!("a pool can have at most {MAX_PER_POOL} offers")));
         }
-        let id = offer.id.clone();
-        self.relist(&offer.pool_id);
+        let id = offer.id.to_string();
+        self.mark_pool_changed(&offer.pool_id);
         self.market.offers.put(offer);
         Ok(id)
     }
 
     pub(crate) fn delete_offer(&mut self, id: &str) -> Applied {
-        self.relist(&self.market.offers.require(id)?.pool_id.clone());
+        self.mark_pool_changed(&self.market.offers.require(id)?.pool_id.clone());
         self.market.offers.remove(&id.into());
         Ok(id.to_owned())
     }
 
-    fn relist(&mut self, pool_id: &str) {
-        let hosts: Vec<_> = self.pool(pool_id).into_iter().flat_map(|it| self.hosts_in(it)).map(Object::id).collect();
-        self.fleet.touched_hosts.get_mut().unwrap().extend(hosts);
-        self.stir_queue();
+    fn mark_pool_changed(&mut self, pool_id: &str) {
+        let pool = self.market.find_pool(pool_id).ok();
+        let host_ids: Vec<HostId> = pool.into_iter().flat_map(|pool| self.hosts_in(pool)).map(Host::id).collect();
+        self.fleet.mark_changed(&host_ids);
+        self.wake_queue();
     }
 }

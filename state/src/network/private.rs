@@ -1,125 +1,136 @@
 //! Tenants' private networks, as each host is told of them.
 //!
-//! A tenant's VMs in another party's pool have a network of their own there, unless they trust that provider.
+//! A tenant's VMs in another party's pool are on a separate network, unless they trust that provider.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::link::Network;
 use gpucloud_api::link::network::{Guest, Peer};
-use gpucloud_api::v1::IoLimits;
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_common::ids::TenantId;
+use gpucloud_common::ids::{HostId, TenantId};
 
-use crate::store::vm::Claim;
-use crate::store::{Host, Tenant, Vm};
-use crate::{DEFAULT_POOL, Object, State};
+use crate::proto::Cloud;
+use crate::{Host, Object, State, Tenant, Vm};
 
-/// Hosts know a network by a tenant's id, so one that is apart has the like.
+/// Hosts know a network by its tenant's id, so a separate network gets an id of the same form.
 pub(crate) fn network_id(number: u32) -> String {
-    TenantId::from_entropy(u64::from(number).to_be_bytes()).to_string()
+    TenantId::from_entropy(u64::from(number).to_be_bytes()).into()
 }
 
 impl Host {
     pub fn is_routed(&self) -> bool {
-        self.inventory().net == "routed"
+        self.inventory.net == "routed"
     }
 }
 
+/// All that other hosts' networks need to know of a VM that holds its placement.
+#[derive(PartialEq)]
+pub(crate) struct NetworkPresence<'a> {
+    host_id: &'a HostId,
+    is_running: bool,
+}
+
 impl Vm {
-    /// All of it that other hosts' networks depend on.
-    pub(crate) fn presence(&self) -> Option<(&str, bool)> {
-        (self.claim() == Claim::Held).then(|| (self.host_id.as_str(), self.state() == VmState::Running))
+    pub(crate) fn network_presence(&self) -> Option<NetworkPresence<'_>> {
+        if !self.holds_placement() {
+            return None;
+        }
+        Some(NetworkPresence { host_id: self.host_id()?, is_running: self.state == VmState::Running })
+    }
+}
+
+impl Cloud {
+    fn next_network_number(&mut self) -> u32 {
+        self.last_network_number += 1;
+        self.last_network_number
     }
 }
 
 impl State {
-    pub fn limits_of(&self, vm: &Vm) -> IoLimits {
-        let most = self.access.tenants.get(&(&vm.tenant_id).into()).and_then(|tenant| tenant.vm_limits);
-        let least =
-            |field: fn(IoLimits) -> Option<u32>| [vm.spec().limits, most].into_iter().flatten().filter_map(field).min();
-        IoLimits {
-            net_mbit_per_s: least(|limits| limits.net_mbit_per_s),
-            disk_mib_per_s: least(|limits| limits.disk_mib_per_s),
-            disk_iops: least(|limits| limits.disk_iops),
+    /// Gives a number to each network that a VM of that tenant could be on, on that host.
+    pub(crate) fn assign_network_numbers(&mut self, tenant_id: &TenantId, host_id: &HostId) {
+        let Some(tenant) = self.access.tenants.get_mut(tenant_id) else { return };
+        tenant.network_number.get_or_insert_with(|| self.cloud.next_network_number());
+        if let Some(host) = self.fleet.hosts.get(host_id)
+            && self.market.is_foreign(host, tenant_id)
+        {
+            let pool_id = self.market.pool_of(host).id.to_string();
+            tenant.pool_network_numbers.entry(pool_id).or_insert_with(|| self.cloud.next_network_number());
         }
     }
 
-    pub(crate) fn bridge_of(&self, vm: &Vm) -> Option<&str> {
-        let tenant = self.access.tenants.get(&(&vm.tenant_id).into());
-        let may_be_bridged = ["", DEFAULT_POOL].contains(&vm.spec().pool_id.as_str());
-        tenant.map(|tenant| tenant.bridge.as_str()).filter(|name| !name.is_empty() && may_be_bridged)
-    }
-
-    /// Those that a VM of that tenant could be on, on that host.
-    pub(crate) fn number_networks_of(&mut self, tenant_id: &str, host_id: &str) {
-        let foreign = self.fleet.hosts.get(&host_id.into()).filter(|host| self.is_foreign(host, tenant_id));
-        let pool_id = foreign.map(|host| self.pool_of(host).id.clone());
-        let Some(tenant) = self.access.tenants.get_mut(&tenant_id.into()) else { return };
-        let apart = pool_id.map(|id| tenant.pool_network_numbers.entry(id).or_default());
-        for number in [&mut tenant.network_number].into_iter().chain(apart).filter(|number| **number == 0) {
-            self.cloud.last_network_number += 1;
-            *number = self.cloud.last_network_number;
+    /// Returns the number of the VM's network, if the VM is kept off its tenant's main network.
+    pub(crate) fn separate_network_of(&self, vm: &Vm) -> Option<u32> {
+        let host = self.host_of(vm)?;
+        if vm.spec.trusts_provider || !self.market.is_foreign(host, &vm.tenant_id) {
+            return None;
         }
-    }
-
-    /// Its number, if the VM is kept apart from its tenant's network.
-    pub(crate) fn apart_network_of(&self, vm: &Vm) -> Option<u32> {
-        let is_apart = |host: &&Host| self.is_foreign(host, &vm.tenant_id) && !vm.spec().trusts_provider;
-        let pool = self.pool_of(self.fleet.hosts.get(&(&vm.host_id).into()).filter(is_apart)?);
-        self.access.tenants.get(&(&vm.tenant_id).into())?.pool_network_numbers.get(&pool.id).copied()
+        let tenant = self.access.tenants.get(&vm.tenant_id)?;
+        tenant.pool_network_numbers.get(self.market.pool_of(host).id.as_str()).copied()
     }
 
     pub fn network_id_of(&self, vm: &Vm) -> String {
-        self.apart_network_of(vm).map_or_else(|| vm.tenant_id.clone(), network_id)
+        self.separate_network_of(vm).map_or_else(|| vm.tenant_id.to_string(), network_id)
     }
 
-    /// Each as its tenant, and its number if it is apart.
-    fn networks_on(&self, host: &Host) -> BTreeSet<(&str, Option<u32>)> {
-        let running = self.compute.vms.on_host(&host.id).filter(|vm| host.is_routed() && vm.claim() == Claim::Held);
-        running.map(|vm| (vm.tenant_id.as_str(), self.apart_network_of(vm))).collect()
+    /// Returns each network of the host as its tenant, with its number if it is a separate network.
+    fn networks_on(&self, host: &Host) -> BTreeSet<(&TenantId, Option<u32>)> {
+        let running = self.compute.vms.on_host(&host.id).filter(|vm| host.is_routed() && vm.holds_placement());
+        running.map(|vm| (&vm.tenant_id, self.separate_network_of(vm))).collect()
     }
 
-    /// For a change to what its peers know of it.
-    pub(crate) fn renew_networks_around(&mut self, host: &Host) {
-        for tenant_id in self.networks_on(host).into_iter().map(|(id, _)| id.to_owned()).collect::<Vec<_>>() {
-            self.renew_orders_of(&tenant_id);
+    /// Renews the orders of the hosts that share a network with this host.
+    pub(crate) fn renew_orders_of_peers(&mut self, host: &Host) {
+        let tenant_ids: Vec<TenantId> = self.networks_on(host).into_iter().map(|(id, _)| id.clone()).collect();
+        for tenant_id in tenant_ids {
+            self.renew_orders_for_tenant(&tenant_id);
         }
     }
 
     pub fn networks_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = Network> {
-        let networks = self.networks_on(host).into_iter();
-        networks.filter_map(|(id, apart)| Some(self.network(self.access.tenants.get(&id.into())?, apart, host)))
+        self.networks_on(host).into_iter().filter_map(|(tenant_id, separate_number)| {
+            Some(self.describe_network(self.access.tenants.get(tenant_id)?, separate_number, host))
+        })
     }
 
-    fn network(&self, tenant: &Tenant, apart: Option<u32>, own: &Host) -> Network {
-        let (mut guests, mut peers) = (Vec::new(), BTreeMap::new());
+    fn describe_network(&self, tenant: &Tenant, separate_number: Option<u32>, own_host: &Host) -> Network {
+        let mut guests = Vec::new();
+        let mut peers = BTreeMap::new();
         for vm in self.compute.vms.in_scope(&tenant.id, "") {
-            let Some((host_id, is_up)) = vm.presence().filter(|_| self.apart_network_of(vm) == apart) else { continue };
-            let Some(host) = self.fleet.hosts.get(&host_id.into()).filter(|host| host.is_routed()) else { continue };
-            let mut guest =
-                Guest { name: vm.name.clone(), address: vm.ip_address, host_number: host.number, ..Guest::default() };
-            if host.id == own.id {
-                (guest.ports, guest.mbit_per_s) = (vm.spec().ports.clone(), self.limits_of(vm).net_mbit_per_s());
+            let Some(presence) = vm.network_presence() else { continue };
+            let Some(host) = self.fleet.hosts.get(presence.host_id) else { continue };
+            if !host.is_routed() || self.separate_network_of(vm) != separate_number {
+                continue;
+            }
+            let host_number = host.number.unwrap_or(0);
+            let mut guest = Guest { name: vm.name.clone(), address: vm.ip_address, host_number, ..Guest::default() };
+            if host.id == own_host.id {
+                guest.ports = vm.spec.ports.clone();
+                guest.mbit_per_s = self.access.limits_of(vm).net_mbit_per_s();
             } else {
-                let peer = peers.entry(host.number).or_insert_with(|| Peer {
-                    number: host.number,
+                let peer = peers.entry(host_number).or_insert_with(|| Peer {
+                    number: host_number,
                     name: host.name().to_owned(),
-                    address: host.inventory().address.clone(),
-                    overlay: host.inventory().overlay.clone(),
+                    address: host.inventory.address.clone(),
+                    overlay: host.inventory.overlay.clone(),
                     is_up: false,
                 });
-                peer.is_up |= is_up;
+                peer.is_up |= presence.is_running;
             }
             guests.push(guest);
         }
         Network {
-            tenant_id: apart.map_or_else(|| tenant.id.clone(), network_id),
-            number: apart.unwrap_or(tenant.network_number),
-            own_host_number: own.number,
+            tenant_id: separate_number.map_or_else(|| tenant.id.to_string(), network_id),
+            number: separate_number.or(tenant.network_number).unwrap_or(0),
+            own_host_number: own_host.number.unwrap_or(0),
             guests,
             peers: peers.into_values().collect(),
-            // On another party's host they would open that party's LAN.
-            allowed_ranges: if self.is_foreign(own, &tenant.id) { Vec::new() } else { tenant.allowed_ranges.clone() },
+            // On another party's host, these ranges would open that party's LAN.
+            allowed_ranges: if self.market.is_foreign(own_host, &tenant.id) {
+                Vec::new()
+            } else {
+                tenant.allowed_ranges.clone()
+            },
         }
     }
 }

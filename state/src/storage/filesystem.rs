@@ -1,24 +1,38 @@
-//! Network file systems. Each host reports the marker file that it finds at the path, and the first report is the one
-//! that the others must match.
+//! Network file systems that the operator has registered for shares.
+//!
+//! Each host reports the fingerprint of the marker file that it finds at the path. The first report is stored, and other
+//! hosts must match it. The record is the same message that hosts receive.
 
-use gpucloud_api::link::{Filesystem, Sighting};
+use gpucloud_api::link::{Directory, Filesystem, Sighting};
 use gpucloud_api::v1::UpdateFilesystemRequest;
 use gpucloud_common::Rejection;
 use gpucloud_common::ids::FilesystemId;
 
-use crate::store::{Host, Store};
-use crate::table::object;
-use crate::{Applied, CLOUD, Object, State, Topic};
+use crate::{Access, Applied, CLOUD, Fleet, Host, Object, State, Storage, Store, Topic};
 
 const MAX_FILESYSTEMS: usize = 32;
-/// In a filesystem, above the directories of the shares that users create.
+/// The directory of a filesystem that holds the shares which users create.
 pub const MANAGED_SHARES: &str = ".gpucloud-shares";
 
-object!(Filesystem, FilesystemId, "filesystem", "filesystem list", |it| (&it.name, CLOUD));
+impl Object for Filesystem {
+    type Id = FilesystemId;
+    const NOUN: &str = "filesystem";
+    const LISTED_BY: &str = "filesystem list";
+
+    fn id(&self) -> FilesystemId {
+        FilesystemId::from(&self.id)
+    }
+    fn name(&self) -> &str {
+        &self.name
+    }
+    fn scope(&self) -> &str {
+        CLOUD
+    }
+}
 
 impl Host {
     pub fn sighting(&self, filesystem: &Filesystem) -> Option<&Sighting> {
-        self.inventory().filesystems.iter().find(|sighting| sighting.filesystem_id == filesystem.id)
+        self.inventory.filesystems.iter().find(|sighting| sighting.filesystem_id == filesystem.id)
     }
 
     pub fn has_mounted(&self, filesystem: &Filesystem) -> bool {
@@ -27,33 +41,40 @@ impl Host {
     }
 }
 
-impl Store {
-    /// Which go with it.
-    pub fn has_files_on_a_filesystem(&self) -> bool {
-        self.directory.as_ref().is_some_and(|directory| !directory.granted) && self.lost_host_id.is_empty()
-    }
-}
-
-impl State {
-    /// One that can work on it.
-    pub fn host_with(&self, filesystem: &Filesystem) -> Result<&Host, Rejection> {
-        self.fleet.hosts.all().find(|host| host.has_mounted(filesystem)).ok_or_else(|| {
+impl Fleet {
+    /// Returns a host that can work on the filesystem.
+    pub fn host_with_filesystem(&self, filesystem: &Filesystem) -> Result<&Host, Rejection> {
+        self.hosts.all().find(|host| host.has_mounted(filesystem)).ok_or_else(|| {
             let name = &filesystem.name;
             Rejection::wrong_state(format!(
                 "no host has the filesystem {name} in working order; see `gcloudctl filesystem list`"
             ))
         })
     }
+}
 
-    pub fn may_fill(&self, filesystem: &Filesystem, tenant_id: &str) -> bool {
+impl Access {
+    /// Returns the names of the tenants that the filesystem is opened to individually.
+    pub fn tenant_names_of(&self, filesystem: &Filesystem) -> Vec<String> {
+        filesystem.tenant_ids.iter().filter_map(|id| Some(self.tenants.get(&id.into())?.name.clone())).collect()
+    }
+}
+
+impl Storage {
+    pub fn filesystem_of(&self, store: &Store) -> Option<&Filesystem> {
+        self.filesystems.get(store.filesystem_id.as_ref()?)
+    }
+
+    pub(crate) fn directory_of(&self, store: &Store) -> Option<Directory> {
+        Some(Directory { filesystem: self.filesystem_of(store).cloned(), ..store.directory.clone()? })
+    }
+}
+
+impl State {
+    pub fn may_create_share_on(&self, filesystem: &Filesystem, tenant_id: &str) -> bool {
         filesystem.is_for_all_tenants
             || filesystem.tenant_ids.iter().any(|id| id == tenant_id)
             || !self.runs_protocol(2)
-    }
-
-    /// The names of the tenants that it is opened to one by one.
-    pub fn tenants_of(&self, filesystem: &Filesystem) -> Vec<String> {
-        filesystem.tenant_ids.iter().filter_map(|id| Some(self.access.tenants.get(&id.into())?.name.clone())).collect()
     }
 
     pub(crate) fn update_filesystem(&mut self, update: UpdateFilesystemRequest) -> Applied {
@@ -80,7 +101,7 @@ impl State {
             }
             None => self.storage.filesystems.check_name(&new)?,
         }
-        let id = new.id.clone();
+        let id = new.id.to_string();
         self.put_filesystem(new);
         self.learn_fingerprints();
         Ok(id)
@@ -88,25 +109,25 @@ impl State {
 
     pub(crate) fn remove_filesystem(&mut self, id: &str) -> Applied {
         self.storage.filesystems.require(id)?;
-        if let Some(share) = self.storage.stores.all().find(|store| store.filesystem_id == id) {
-            let (share, tenant) = (share.title(), &self.access.tenants.require(&share.tenant_id)?.name);
+        if let Some(share) = self.storage.stores.on_filesystem(id).next() {
+            let tenant = &self.access.tenants.require(&share.tenant_id)?.name;
+            let share = share.title();
             return Err(Rejection::wrong_state(format!("{share} of the tenant {tenant} is on it; delete that first")));
         }
         self.storage.filesystems.remove(&id.into());
-        self.changes.push(Topic::Surroundings);
+        self.changes.push(Topic::CloudInfo);
         Ok(id.to_owned())
     }
 
     fn put_filesystem(&mut self, filesystem: Filesystem) {
         self.storage.filesystems.put(filesystem);
-        self.changes.push(Topic::Surroundings);
-        self.fleet.touched_hosts.get_mut().unwrap().extend(self.fleet.hosts.all().map(Object::id));
+        self.changes.push(Topic::CloudInfo);
+        self.fleet.mark_all_changed();
     }
 
     pub(crate) fn learn_fingerprints(&mut self) {
-        for filesystem in
-            self.storage.filesystems.all().filter(|it| it.fingerprint.is_empty()).cloned().collect::<Vec<_>>()
-        {
+        let unseen = self.storage.filesystems.all().filter(|filesystem| filesystem.fingerprint.is_empty());
+        for filesystem in unseen.cloned().collect::<Vec<_>>() {
             let sightings =
                 self.fleet.hosts.all().filter(|host| !host.unreachable).filter_map(|host| host.sighting(&filesystem));
             let first = sightings.map(|sighting| sighting.fingerprint.clone()).find(|seen| !seen.is_empty());
@@ -116,20 +137,18 @@ impl State {
         }
     }
 
-    /// A grant of a whole filesystem would hold the shares that other tenants create on it.
+    /// A grant of a whole filesystem would expose the shares that other tenants create on it.
     pub(crate) fn check_place_on_filesystem(&self, new: &Store) -> Result<(), Rejection> {
-        if new.filesystem_id.is_empty() {
-            return Ok(());
-        }
-        let name = &self.storage.filesystems.require(&new.filesystem_id)?.name;
+        let Some(filesystem_id) = &new.filesystem_id else { return Ok(()) };
+        let name = &self.storage.filesystems.require(filesystem_id)?.name;
         let is_whole = |store: &Store| store.directory.as_ref().is_some_and(|directory| directory.path.is_empty());
-        let mut others = self.storage.stores.all().filter(|other| other.filesystem_id == new.filesystem_id);
-        let clashes = |a: &Store, b: &Store| is_whole(a) && b.has_files_on_a_filesystem();
-        match others.any(|other| clashes(new, other) || clashes(other, new)) {
-            true => Err(Rejection::wrong_state(format!(
+        let mut others = self.storage.stores.on_filesystem(filesystem_id);
+        let clashes = |a: &Store, b: &Store| is_whole(a) && b.owns_files_on_filesystem();
+        if others.any(|other| clashes(new, other) || clashes(other, new)) {
+            return Err(Rejection::wrong_state(format!(
                 "the filesystem {name} cannot both be granted whole and hold created shares; grant a directory within it"
-            ))),
-            false => Ok(()),
+            )));
         }
+        Ok(())
     }
 }

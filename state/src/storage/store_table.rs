@@ -1,82 +1,19 @@
-//! Volumes and shares, together called stores, with their indexes. Every change to one passes through here.
+//! The table of volumes and shares, with its index. Every change to a store passes through `put_store` or `remove_store`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_common::Rejection;
-use gpucloud_common::ids::HostId;
+use gpucloud_common::ids::{HostId, StoreId};
 use gpucloud_common::text::quoted;
-use smol_str::SmolStr;
 
-use crate::store::Store;
-use crate::table::unfile;
-use crate::{Object, State, Table, Topic};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum StoreKind {
-    Share,
-    Volume,
-}
-
-impl StoreKind {
-    fn of(id: &str) -> Self {
-        if id.starts_with("vol_") { Self::Volume } else { Self::Share }
-    }
-
-    pub fn noun(self) -> &'static str {
-        match self {
-            Self::Share => "share",
-            Self::Volume => "volume",
-        }
-    }
-}
-
-impl Object for Store {
-    type Id = SmolStr;
-    const NOUN: &str = "volume or share";
-    const LISTED_BY: &str = "volume list";
-
-    fn id(&self) -> SmolStr {
-        self.id.as_str().into()
-    }
-    fn name(&self) -> &str {
-        &self.name
-    }
-    fn scope(&self) -> &str {
-        &self.tenant_id
-    }
-}
-
-impl Store {
-    pub fn kind(&self) -> StoreKind {
-        StoreKind::of(&self.id)
-    }
-
-    /// As "the volume data".
-    pub fn title(&self) -> String {
-        format!("the {} {}", self.kind().noun(), self.name)
-    }
-
-    /// It is a disk on some host, or on its way to one.
-    pub fn has_disk(&self) -> bool {
-        self.directory.is_none() && !self.host_id.is_empty()
-    }
-
-    /// With its snapshots.
-    pub fn footprint_mib(&self) -> u32 {
-        self.snapshots.iter().fold(self.size_mib, |sum, snapshot| sum.saturating_add(snapshot.size_mib))
-    }
-
-    /// Whether a VM on that host could use it without its being moved or made.
-    pub fn is_at(&self, host_id: &str) -> bool {
-        self.host_id == host_id || !self.filesystem_id.is_empty()
-    }
-}
+use crate::table::remove_from_index;
+use crate::{State, Store, StoreKind, Table, Topic};
 
 #[derive(Default)]
 pub struct StoreTable {
-    /// By kind, since each has names of its own.
+    /// There is one table for each kind, because a volume and a share may have the same name.
     tables: [Table<Store>; 2],
-    by_host: BTreeMap<HostId, BTreeSet<SmolStr>>,
+    by_host: BTreeMap<HostId, BTreeSet<StoreId>>,
 }
 
 impl StoreTable {
@@ -105,30 +42,39 @@ impl StoreTable {
     pub fn on_host<'a>(&'a self, host_id: &str) -> impl Iterator<Item = &'a Store> + use<'a> {
         self.by_host.get(&host_id.into()).into_iter().flatten().filter_map(|id| self.get(id))
     }
+
+    pub(crate) fn on_filesystem<'a>(&'a self, filesystem_id: &'a str) -> impl Iterator<Item = &'a Store> {
+        self.all().filter(move |store| store.filesystem_id.as_deref() == Some(filesystem_id))
+    }
 }
 
 impl State {
     pub(crate) fn put_store(&mut self, store: Store) {
         self.remove_store(&store.id);
-        self.account_for_store(&store, 1);
-        self.touch_host(&store.host_id);
-        self.storage.stores.by_host.entry((&store.host_id).into()).or_default().insert(store.id());
+        self.usages.count_store(&store, 1);
+        if let Some(host_id) = &store.host_id {
+            self.fleet.mark_changed([host_id]);
+            self.storage.stores.by_host.entry(host_id.clone()).or_default().insert(store.id.clone());
+        }
         self.storage.stores.tables[store.kind() as usize].put(store);
     }
 
     pub(crate) fn remove_store(&mut self, id: &str) {
-        self.tell_users_of(id);
+        self.notify_users_of(id);
         let Some(store) = self.storage.stores.tables[StoreKind::of(id) as usize].remove(&id.into()) else { return };
-        self.account_for_store(&store, -1);
-        self.market.stirred_meters.insert(store.id());
-        self.touch_host(&store.host_id);
-        unfile(&mut self.storage.stores.by_host, (&store.host_id).into(), &store.id());
+        self.usages.count_store(&store, -1);
+        self.market.meters_to_update.insert(id.into());
+        if let Some(host_id) = &store.host_id {
+            self.fleet.mark_changed([host_id]);
+            remove_from_index(&mut self.storage.stores.by_host, host_id, &store.id);
+        }
     }
 
-    /// Of a store, or of a VM's disk.
-    pub(crate) fn tell_users_of(&mut self, id: &str) {
-        let topics =
-            self.compute.vms.using(id).flat_map(|vm| [Topic::Vm(vm.id()), Topic::Orders((&vm.host_id).into())]);
-        self.changes.extend(topics);
+    /// Announces a change for each VM that uses the store or the root disk with this id.
+    pub(crate) fn notify_users_of(&mut self, id: &str) {
+        for vm in self.compute.vms.using(id) {
+            self.changes.push(Topic::Vm(vm.id.clone()));
+            self.changes.extend(vm.host_id().cloned().map(Topic::Orders));
+        }
     }
 }
