@@ -1,11 +1,12 @@
-//! The backup file, which gcloudctl writes and gpucloudd reads. All of its content is under the passphrase.
+//! The backup file, which gcloudctl writes and gpucloudd reads. The passphrase encrypts all of its content.
 //!
 //! ```text
 //! "gpucloud backup\n", format (u32), PBKDF2 rounds (u32), salt (16 bytes), then pieces: length (u32), ciphertext
 //! ```
 //!
 //! Numbers are big-endian. Each piece is sealed by ChaCha20-Poly1305, with its position as the nonce and the header as
-//! associated data. The first holds the secrets key, the next the state, and the last nothing, so a cut shows.
+//! associated data. The first piece holds the secrets key, and the following pieces hold the state. The last piece is
+//! empty, so that a truncated file is noticed.
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::num::NonZeroU32;
@@ -21,7 +22,7 @@ use crate::{Invalid, ids, invalid, text};
 pub const PASSPHRASE_VARIABLE: &str = "GPUCLOUD_BACKUP_PASSPHRASE";
 
 const MAGIC: &[u8; 16] = b"gpucloud backup\n";
-/// It rises with the format of the controller's records.
+/// This number rises with the format of the controller's records.
 const FORMAT: u32 = 1;
 const HEADER_BYTES: usize = 40;
 const ROUNDS: u32 = 600_000;
@@ -29,9 +30,9 @@ const MAX_ROUNDS: u32 = 10 * ROUNDS;
 const MAX_PIECE_BYTES: u32 = 16 << 20;
 const MIN_PASSPHRASE_CHARS: usize = 8;
 
-/// From `file`, else from the variable, else from the terminal. Spaces around it do not count.
+/// Reads the passphrase from `file`, or else from the variable, or else from the terminal. Spaces around it are ignored.
 pub fn passphrase(file: Option<&Path>, is_new: bool) -> Result<String, Invalid> {
-    let ask = |prompt| ask_unseen(prompt).map_err(|error| invalid!("cannot read the passphrase: {error}"));
+    let ask = |prompt| prompt_without_echo(prompt).map_err(|error| invalid!("cannot read the passphrase: {error}"));
     let given = match (file, std::env::var(PASSPHRASE_VARIABLE)) {
         (Some(file), _) => text::read_file(file)?,
         (None, Ok(value)) => value,
@@ -46,7 +47,7 @@ pub fn passphrase(file: Option<&Path>, is_new: bool) -> Result<String, Invalid> 
     Ok(text::decode(given.as_bytes()).trim().to_owned())
 }
 
-fn ask_unseen(prompt: &str) -> io::Result<String> {
+fn prompt_without_echo(prompt: &str) -> io::Result<String> {
     let original = termios::tcgetattr(io::stdin())?;
     let mut quiet = original.clone();
     quiet.local_modes.remove(termios::LocalModes::ECHO);
@@ -73,9 +74,10 @@ struct Cipher {
 impl Cipher {
     fn new(header: [u8; HEADER_BYTES], rounds: NonZeroU32, passphrase: &str) -> Self {
         // Systems differ in how they spell a letter with an accent.
-        let (mut key, passphrase) = ([0; 32], passphrase.nfc().collect::<String>());
+        let passphrase: String = passphrase.nfc().collect();
+        let mut key = [0; 32];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, rounds, &header[24..], passphrase.as_bytes(), &mut key);
-        let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key).expect("it has 32 bytes"));
+        let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key).expect("the key has 32 bytes"));
         Self { key, header, position: 0 }
     }
 
@@ -116,7 +118,7 @@ fn too_long() -> io::Error {
     io::Error::other("a piece of the backup is too long")
 }
 
-/// The pieces, without the last. The passphrase is asked for only once the file looks right.
+/// Returns the pieces, without the empty last piece. The passphrase is asked for only once the file looks right.
 pub fn read(
     mut file: impl Read,
     passphrase: impl FnOnce() -> Result<String, Invalid>,
@@ -140,7 +142,8 @@ pub fn read(
         _ => filled?,
     }
     let rounds = NonZeroU32::new(number(20)).filter(|rounds| rounds.get() <= MAX_ROUNDS).ok_or_else(damaged)?;
-    let (mut cipher, mut pieces) = (Cipher::new(header, rounds, &passphrase()?), Vec::new());
+    let mut cipher = Cipher::new(header, rounds, &passphrase()?);
+    let mut pieces = Vec::new();
     loop {
         let mut length = [0; 4];
         fill(&mut length)?;
@@ -163,7 +166,8 @@ mod tests {
 
     #[test]
     fn only_a_whole_file_opens_and_only_with_its_passphrase() {
-        let (mut writer, mut file) = (Writer::new("open s\u{e9}same").unwrap(), Vec::new());
+        let mut writer = Writer::new("open s\u{e9}same").unwrap();
+        let mut file = Vec::new();
         for piece in ["the key", "the state", ""] {
             writer.write(&mut file, piece.into()).unwrap();
         }

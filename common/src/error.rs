@@ -1,4 +1,4 @@
-//! The errors that end up before a user.
+//! The errors that users see: input that must be corrected, and requests that the cloud rejects.
 
 /// Input that a person must correct. The message names the cause and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -27,9 +27,9 @@ pub enum RejectionKind {
     NotFound = 5,
     AlreadyExists = 6,
     Forbidden = 7,
-    /// There is no capacity, quota or credit for it.
+    /// There is no capacity, quota or credit for the request.
     Exhausted = 8,
-    /// The object's present state does not allow it.
+    /// The object's present state does not allow the request.
     WrongState = 9,
     /// The state has changed since the decision was made, so another try may work.
     Stale = 10,

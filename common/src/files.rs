@@ -1,4 +1,4 @@
-//! Writing files so that a crash leaves the old content or the new.
+//! Writes private files atomically, so that a crash leaves either the old content or the new content.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,27 +8,31 @@ use tempfile::NamedTempFile;
 
 /// Replaces `path` durably with a file that only its owner can read.
 pub fn write_private(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
-    write_whole(path, content.as_ref(), |file| file.persist(path).map(drop).map_err(Into::into))
+    write_atomically(path, content.as_ref(), |file| file.persist(path).map(drop).map_err(Into::into))
 }
 
-/// Like [`write_private`], but a file that is there, or that another process writes first, stays.
+/// Like [`write_private`], but keeps a file that already exists or that another process writes first.
 pub fn write_private_once(path: &Path, content: impl FnOnce() -> String) -> io::Result<()> {
     if path.exists() {
         return Ok(());
     }
-    write_whole(path, content().as_bytes(), |file| match file.persist_noclobber(path) {
+    write_atomically(path, content().as_bytes(), |file| match file.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     })
 }
 
-fn write_whole(path: &Path, content: &[u8], name: impl FnOnce(NamedTempFile) -> io::Result<()>) -> io::Result<()> {
+fn write_atomically(
+    path: &Path,
+    content: &[u8],
+    persist: impl FnOnce(NamedTempFile) -> io::Result<()>,
+) -> io::Result<()> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {
         let mut file = NamedTempFile::new_in(directory)?;
         file.write_all(content)?;
         file.as_file().sync_all()?;
-        name(file)?;
+        persist(file)?;
         File::open(directory)?.sync_all()
     };
     write().map_err(|error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display())))

@@ -1,4 +1,4 @@
-//! What every guest has in common, whichever host runs it.
+//! The network addresses, defaults and shutdown times that are the same for every guest, on any host.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub const STOP_GRACE_MS: i64 = 60_000;
 /// A guest that is about to be killed gets at most this long to write out its volumes and shares.
 pub const FLUSH_TIME_MS: i64 = 30_000;
 
-/// The last part of a spot notice, between the power button and the kill.
+/// Returns the last part of a spot notice, between the power button and the kill.
 pub fn shutdown_time(notice: Duration) -> Duration {
     (notice / 2).min(Duration::from_secs(30))
 }

@@ -1,4 +1,4 @@
-//! SHA-256, which names blobs and stands in for secrets.
+//! SHA-256, which names blobs and is stored in place of secrets.
 
 use ring::digest;
 

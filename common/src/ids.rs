@@ -1,4 +1,5 @@
-//! Ids, and the names that people choose. An id holds an underscore and a name never does, so one field takes either.
+//! Ids, and the names that people choose. An id contains an underscore and a name never does, so one field can
+//! take either.
 
 use std::fmt;
 use std::ops::Deref;
@@ -9,7 +10,7 @@ use smol_str::{SmolStr, format_smolstr};
 use crate::text::quoted;
 use crate::{Invalid, invalid};
 
-/// Bytes from the operating system's generator.
+/// Returns bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).expect("the operating system has a random source");
@@ -110,7 +111,7 @@ id_type!(
 id_types!(
     CloudId "cloud", ClusterId "cluster", NodePoolId "nodepool", ControllerId "controller", FilesystemId "fs", HostId "host", ImageId "image", JobId "job",
     JoinTokenId "join", OfferId "offer", PoolId "pool", RentalId "rental", ShareId "share", SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
-    // It is a disk's serial number in the guest, which has 20 bytes.
+    // A volume's id is its disk's serial number in the guest, which is limited to 20 bytes.
     VolumeId "vol", WebhookId "hook"
 );
 
@@ -139,7 +140,7 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Invalid> {
     ))
 }
 
-/// The valid name closest to `text`, if it has a letter or a digit.
+/// Returns the valid name closest to `text`, if `text` has a letter or a digit.
 pub fn nearest_name(text: &str) -> Option<String> {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let mut name = words.join("-").to_ascii_lowercase();

@@ -1,10 +1,10 @@
-//! Labels of hosts, written KEY=VALUE.
+//! Labels, written KEY=VALUE. The operator gives them to hosts, and a VM can require them.
 
 use crate::text::quoted;
 use crate::{Invalid, invalid};
 
 pub const MAX_LABELS: usize = 32;
-/// Hosts with the same value for it are close to each other.
+/// Hosts with the same value for this key are close to each other.
 pub const RACK: &str = "rack";
 const MAX_PART_BYTES: usize = 63;
 
@@ -12,7 +12,7 @@ pub fn key_of(label: &str) -> &str {
     label.split('=').next().unwrap_or_default().trim()
 }
 
-/// In lower case, without spaces, and sorted.
+/// Checks the labels, and returns them sorted, in lower case and without spaces.
 pub fn normal_labels(given: &[String]) -> Result<Vec<String>, Invalid> {
     let is_part = |part: &str| {
         (1..=MAX_PART_BYTES).contains(&part.len())

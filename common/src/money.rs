@@ -7,23 +7,24 @@ use crate::{Invalid, invalid};
 pub const UNIT: i64 = 1_000_000;
 pub const MAX_PRICE: i64 = 1_000_000 * UNIT;
 pub const MAX_AMOUNT: i64 = 1_000_000_000 * UNIT;
-/// A whole, in hundredths of a percent.
+/// 100%, in basis points. A basis point is a hundredth of a percent.
 pub const ALL_BP: u32 = 10_000;
 /// A disk's price is for this many seconds: a twelfth of a year, whatever the month.
 pub const DISK_MONTH_S: u64 = 730 * 3600;
 const DECIMALS: usize = 6;
 
-/// The digits of a whole number that may be written in groups of three.
-fn ungrouped(text: &str, separator: char) -> Option<String> {
+/// Returns the digits of a whole number that may be written in groups of three.
+fn strip_group_separators(text: &str, separator: char) -> Option<String> {
     let mut groups = text.split(separator);
     let first = groups.next()?;
-    let is_regular = (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|it| it.len() == 3);
-    (is_regular || !text.contains(separator)).then(|| text.replace(separator, ""))
+    let is_regular = (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|group| group.len() == 3);
+    if is_regular || !text.contains(separator) { Some(text.replace(separator, "")) } else { None }
 }
 
 /// Parses `0.40`, `$0.40`, `0,40` or `1,250.00`.
 pub fn parse_money(text: &str) -> Result<i64, Invalid> {
-    let (shown, number) = (quoted(text), text.trim().trim_matches(['$', '€', '£']).trim());
+    let shown = quoted(text);
+    let number = text.trim().trim_matches(['$', '€', '£']).trim();
     if number.starts_with(['-', '−']) {
         return Err(invalid!("{shown} is negative, and an amount must be 0 or more"));
     }
@@ -33,23 +34,25 @@ pub fn parse_money(text: &str) -> Result<i64, Invalid> {
         Some((whole, fraction)) if is_mark(',') => (whole, fraction, '.'),
         _ => (number, "", if number.contains('.') { '.' } else { ',' }),
     };
-    let is_digits = |it: &str| it.bytes().all(|byte| byte.is_ascii_digit());
+    let is_digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
     let malformed = || invalid!("{shown} is not an amount: write it as 0.40, $0.40 or 0,40");
-    let whole = ungrouped(whole, separator).filter(|it| is_digits(it) && is_digits(fraction)).ok_or_else(malformed)?;
+    let whole = strip_group_separators(whole, separator)
+        .filter(|digits| is_digits(digits) && is_digits(fraction))
+        .ok_or_else(malformed)?;
     if whole.is_empty() && fraction.is_empty() {
         return Err(malformed());
     }
-    if let Some(grouped) = ungrouped(number, ',').filter(|it| is_mark(',') && is_digits(it)) {
+    if let Some(grouped) = strip_group_separators(number, ',').filter(|digits| is_mark(',') && is_digits(digits)) {
         return Err(invalid!("{shown} is ambiguous: write {grouped} or {whole}.{fraction}"));
     }
     if fraction.trim_end_matches('0').len() > DECIMALS {
         return Err(invalid!("{shown} has more than {DECIMALS} decimals"));
     }
-    let micros = format!("{whole}{fraction:0<DECIMALS$.DECIMALS$}").parse().ok().filter(|it| *it <= MAX_AMOUNT);
+    let micros = format!("{whole}{fraction:0<DECIMALS$.DECIMALS$}").parse().ok().filter(|micros| *micros <= MAX_AMOUNT);
     micros.ok_or_else(|| invalid!("{shown} is too large: an amount can be at most {}", MAX_AMOUNT / UNIT))
 }
 
-/// For what arrives as a number.
+/// Checks the range of an amount that arrives as a number. `what` names it in the error.
 pub fn checked(what: &str, micros: Option<i64>, most: i64) -> Result<Option<i64>, Invalid> {
     match micros {
         Some(given) if !(0..=most).contains(&given) => Err(invalid!("{what} must be from 0 to {}", most / UNIT)),
@@ -60,14 +63,15 @@ pub fn checked(what: &str, micros: Option<i64>, most: i64) -> Result<Option<i64>
 /// Parses `10%` or `2.5` into hundredths of a percent.
 pub fn parse_percent(text: &str) -> Result<u32, Invalid> {
     let micros = parse_money(text.trim().trim_end_matches('%')).ok();
-    let exact = micros.filter(|it| *it <= 100 * UNIT && it % (UNIT / 100) == 0);
+    let exact = micros.filter(|micros| *micros <= 100 * UNIT && micros % (UNIT / 100) == 0);
     let malformed = || invalid!("{} is not a percentage from 0 to 100, such as 2.5%", quoted(text));
     exact.map(|micros| (micros / (UNIT / 100)) as u32).ok_or_else(malformed)
 }
 
-/// Exact, with at least two decimals.
+/// Formats an amount exactly, with at least two decimals.
 pub fn decimal(micros: i64) -> String {
-    let (sign, unit) = (if micros < 0 { "-" } else { "" }, UNIT.unsigned_abs());
+    let sign = if micros < 0 { "-" } else { "" };
+    let unit = UNIT.unsigned_abs();
     let fraction = format!("{:0DECIMALS$}", micros.unsigned_abs() % unit);
     format!("{sign}{}.{:0<2}", micros.unsigned_abs() / unit, fraction.trim_end_matches('0'))
 }
@@ -76,7 +80,7 @@ pub fn format_money(micros: i64, currency: &str) -> String {
     format!("{} {currency}", decimal(micros))
 }
 
-/// `micros` times a fraction, rounded down.
+/// Returns `micros` times a fraction, rounded down.
 pub fn scaled(micros: i64, numerator: u64, denominator: u64) -> i64 {
     (i128::from(micros) * i128::from(numerator) / i128::from(denominator)).try_into().unwrap_or(i64::MAX)
 }

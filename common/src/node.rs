@@ -1,4 +1,4 @@
-//! What a machine of the cloud is known by, and which versions of the protocol it speaks.
+//! The key that identifies a machine of the cloud, and the protocol versions that the machine speaks.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,7 +15,7 @@ pub const PROTOCOLS: Protocols = Protocols { oldest: 1, newest: 2 };
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 pub const PROTOCOL_HEADER: &str = "gpucloud-protocol";
-/// Which of its hosts a machine speaks for.
+/// This header says which of a machine's hosts a call is for.
 pub const HOST_HEADER: &str = "gpucloud-host";
 
 pub const PUBLIC_KEY_BYTES: usize = 65;
@@ -27,7 +27,7 @@ pub struct Protocols {
 }
 
 impl Protocols {
-    /// `who` is the machine that speaks these.
+    /// Checks that these versions include the version in force. `who` names the machine that speaks them.
     pub fn check(self, who: &str, in_force: u32) -> Result<(), Invalid> {
         let advice = match in_force {
             _ if in_force > self.newest => format!("upgrade gpucloudd on {who}"),
@@ -54,7 +54,7 @@ impl FromStr for Protocols {
     }
 }
 
-/// It is made on its machine and never leaves it.
+/// A machine's key pair. The private key is made on that machine and never leaves it.
 #[derive(Clone)]
 pub struct NodeKey {
     pkcs8: Vec<u8>,

@@ -1,4 +1,4 @@
-//! SSH keys in OpenSSH's formats.
+//! Parses and generates SSH keys in OpenSSH's formats.
 
 use ring::signature::{Ed25519KeyPair, KeyPair as _};
 use ssh_key::private::{Ed25519Keypair, Ed25519PrivateKey};
@@ -11,12 +11,12 @@ const MAX_KEY_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PublicKey {
-    /// `ALGORITHM BASE64`: re-encoded, so it cannot smuggle options or lines into an authorized_keys file.
+    /// The key as `ALGORITHM BASE64`. It is encoded anew, so it cannot smuggle options or lines into authorized_keys.
     pub line: String,
     pub fingerprint: String,
 }
 
-/// Parses a `.pub` or authorized_keys file. Errors never quote it, since it may hold a secret.
+/// Parses a `.pub` or authorized_keys file. Errors never quote the file, because it may hold a secret.
 pub fn parse_public_keys(content: &str) -> Result<Vec<PublicKey>, Invalid> {
     let content = text::decode(content.as_bytes());
     if content.contains("PRIVATE KEY") || content.contains("PuTTY-User-Key-File") {
@@ -46,7 +46,10 @@ pub fn parse_public_keys(content: &str) -> Result<Vec<PublicKey>, Invalid> {
 
 fn parse_line(line: &str) -> Option<PublicKey> {
     let bare = line.split_whitespace().take(2).collect::<Vec<_>>().join(" ");
-    let key = ssh_key::PublicKey::from_openssh(&bare).ok().filter(|_| bare.len() <= MAX_KEY_BYTES)?;
+    if bare.len() > MAX_KEY_BYTES {
+        return None;
+    }
+    let key = ssh_key::PublicKey::from_openssh(&bare).ok()?;
     if matches!(key.algorithm(), Algorithm::Dsa | Algorithm::Other(_)) {
         return None;
     }
@@ -58,7 +61,7 @@ fn describe(key: &KeyData) -> PublicKey {
     PublicKey { line, fingerprint: key.fingerprint(HashAlg::Sha256).to_string() }
 }
 
-/// A new Ed25519 private key file.
+/// Returns the content of a new Ed25519 private key file.
 pub fn generate_private_key() -> String {
     let seed = ids::random::<32>();
     let pair = Ed25519KeyPair::from_seed_unchecked(&seed).expect("any 32 bytes are a seed");

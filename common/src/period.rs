@@ -1,4 +1,4 @@
-//! The days and months of the books, which go by UTC.
+//! The days and months of the ledger, as ranges of Unix milliseconds. Billing always uses UTC.
 
 use std::ops::Range;
 
@@ -26,13 +26,20 @@ pub fn month_of(unix_ms: i64) -> Range<i64> {
 }
 
 pub fn parse_month(text: &str) -> Result<Range<i64>, Invalid> {
-    let first = format!("{}-01", text.trim()).parse::<Date>().ok().filter(|_| text.trim().len() == "2026-03".len());
-    let first = first.ok_or_else(|| invalid!("{} is not a month: write it as 2026-03", quoted(text)))?;
+    let month = text.trim();
+    let first = match format!("{month}-01").parse::<Date>() {
+        Ok(first) if month.len() == "2026-03".len() => first,
+        _ => return Err(invalid!("{} is not a month: write it as 2026-03", quoted(text))),
+    };
     Ok(days(first, first.last_of_month()))
 }
 
 pub fn parse_days(text: &str) -> Result<Range<i64>, Invalid> {
-    let day = text.trim().parse::<Date>().ok().filter(|_| text.trim().len() == "2026-03-31".len());
-    let found = day.map(|day| days(day, day)).or(parse_month(text).ok());
-    found.ok_or_else(|| invalid!("{} is not a date or a month: write it as 2026-03-31 or 2026-03", quoted(text)))
+    if text.trim().len() == "2026-03-31".len()
+        && let Ok(day) = text.trim().parse::<Date>()
+    {
+        return Ok(days(day, day));
+    }
+    parse_month(text)
+        .map_err(|_| invalid!("{} is not a date or a month: write it as 2026-03-31 or 2026-03", quoted(text)))
 }

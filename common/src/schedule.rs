@@ -12,33 +12,42 @@ const WEEK: usize = 7 * DAY;
 const MAX_CHARS: usize = 200;
 const DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 
-/// For each minute from Monday on, by the provider's wall clock, whether it is open.
+/// For each minute of the week from Monday on, whether the offer is open. Minutes go by the provider's wall clock.
 pub struct Schedule(Vec<bool>);
 
-fn day(word: &str) -> Option<usize> {
+fn parse_day(word: &str) -> Option<usize> {
     DAYS.iter().position(|name| word.len() >= 3 && name.starts_with(word))
 }
 
-fn days(word: &str) -> Option<Vec<usize>> {
+fn parse_days(word: &str) -> Option<Vec<usize>> {
     let (first, last) = match word {
         "daily" => (0, 6),
         "weekdays" => (0, 4),
         "weekend" | "weekends" => (5, 6),
-        _ => word.split_once('-').map_or(day(word).zip(day(word)), |(first, last)| day(first).zip(day(last)))?,
+        _ => word
+            .split_once('-')
+            .map_or(parse_day(word).zip(parse_day(word)), |(first, last)| parse_day(first).zip(parse_day(last)))?,
     };
     Some((first..=first + (last + 7 - first) % 7).map(|day| day % 7).collect())
 }
 
-fn minute(text: &str) -> Option<usize> {
+fn parse_minute(text: &str) -> Option<usize> {
     let (hours, minutes) = text.split_once(':').unwrap_or((text, "00"));
-    let (hours, minutes) = (hours.parse::<u8>().ok()?, minutes.parse::<u8>().ok().filter(|_| minutes.len() == 2)?);
+    if minutes.len() != 2 {
+        return None;
+    }
+    let hours = hours.parse::<u8>().ok()?;
+    let minutes = minutes.parse::<u8>().ok()?;
     Some(usize::from(hours) * 60 + usize::from(minutes)).filter(|total| minutes < 60 && *total <= DAY)
 }
 
-/// Its start and its length. One that ends before it starts goes on into the next day.
-fn hours(word: &str) -> Option<(usize, usize)> {
-    let (from, to) = word.split_once('-').and_then(|(from, to)| minute(from).zip(minute(to)))?;
-    (from != to && from < DAY).then(|| (from, if to > from { to - from } else { to + DAY - from }))
+/// Returns a range's start and length in minutes. A range that ends before it starts continues into the next day.
+fn parse_hours(word: &str) -> Option<(usize, usize)> {
+    let (from, to) = word.split_once('-').and_then(|(from, to)| parse_minute(from).zip(parse_minute(to)))?;
+    if from == to || from >= DAY {
+        return None;
+    }
+    Some((from, if to > from { to - from } else { to + DAY - from }))
 }
 
 impl Schedule {
@@ -47,14 +56,16 @@ impl Schedule {
         if text.chars().count() > MAX_CHARS {
             return Err(invalid!("a schedule can have at most {MAX_CHARS} characters"));
         }
-        let (mut open, plain) = (vec![false; WEEK], text.to_lowercase().replace('–', "-").replace(" - ", "-"));
+        let mut open = vec![false; WEEK];
+        let plain = text.to_lowercase().replace('–', "-").replace(" - ", "-");
         let malformed = |word: &str| {
             invalid!("{} is not part of a schedule: write one as \"mon-fri 18:00-08:00; sat,sun\"", quoted(word))
         };
         for part in plain.split(';').filter(|part| !part.trim().is_empty()) {
-            let (mut on, mut during) = (Vec::new(), Vec::new());
+            let mut on = Vec::new();
+            let mut during = Vec::new();
             for word in part.split([' ', ',']).filter(|word| !word.is_empty()) {
-                match (days(word), hours(word)) {
+                match (parse_days(word), parse_hours(word)) {
                     (Some(more), _) if during.is_empty() => on.extend(more),
                     (Some(_), _) => {
                         return Err(invalid!("in a schedule the days come first; put a ; before {}", quoted(word)));
@@ -74,7 +85,7 @@ impl Schedule {
         if open.contains(&true) { Ok(Self(open)) } else { Err(malformed(text)) }
     }
 
-    /// The first moment from `now` on at which it is closed. `None` if it never is.
+    /// Returns the first moment from `now` on at which the schedule is closed, or `None` if it never closes.
     pub fn closes(&self, zone: &TimeZone, now: Timestamp) -> Option<Timestamp> {
         let mut at = now;
         loop {
@@ -87,7 +98,7 @@ impl Schedule {
             }
             let passed = SignedDuration::new(local.second().into(), local.subsec_nanosecond());
             let end = at.checked_add(SignedDuration::from_mins(left as i64) - passed).ok()?;
-            // The wall clock may be set before then.
+            // Daylight saving may change the wall clock before then.
             at = zone.following(at).next().map_or(end, |change| change.timestamp().min(end));
         }
     }
@@ -98,11 +109,11 @@ pub fn time_zone(name: &str) -> Result<TimeZone, Invalid> {
     found.map_err(|_| invalid!("{} is not a time zone: write one as Europe/Berlin or UTC", quoted(name)))
 }
 
-/// A date counts to its end.
+/// Parses an end date into Unix milliseconds. A date without a time lasts until the end of that day.
 pub fn parse_end(text: &str, zone: &TimeZone, now_ms: i64) -> Result<i64, Invalid> {
-    let local = match text.parse::<Date>().ok().filter(|_| text.len() == "2026-03-31".len()) {
-        Some(date) => date.tomorrow().ok().map(DateTime::from),
-        None => text.parse::<DateTime>().ok(),
+    let local = match text.parse::<Date>() {
+        Ok(date) if text.len() == "2026-03-31".len() => date.tomorrow().ok().map(DateTime::from),
+        _ => text.parse::<DateTime>().ok(),
     };
     let end = text.parse::<Timestamp>().ok().or_else(|| zone.to_timestamp(local?).ok());
     match end.map(Timestamp::as_millisecond) {
@@ -145,8 +156,8 @@ mod tests {
         for text in [";", ",", "mo", "mon 25:00-08:00", "mon 8:5-9", "8-8", "6pm-8am", "mon 18-8, sat", "mon 18:00"] {
             assert!(Schedule::parse(text).is_err(), "{text}");
         }
-        let (zone, ms) =
-            (time_zone("Europe/Berlin").unwrap(), |it: &str| it.parse::<Timestamp>().unwrap().as_millisecond());
+        let zone = time_zone("Europe/Berlin").unwrap();
+        let ms = |time: &str| time.parse::<Timestamp>().unwrap().as_millisecond();
         let end = |text| parse_end(text, &zone, ms("2027-06-01T10:00:00Z"));
         for text in ["2027-06-01", "2027-06-02 00:00", "2027-06-01T22:00:00Z"] {
             assert_eq!(end(text), Ok(ms("2027-06-01T22:00:00Z")), "{text}");

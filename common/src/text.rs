@@ -1,4 +1,4 @@
-//! Text as people save it, and text that is safe to show them.
+//! Reads text files in the encodings that editors save, and makes untrusted text safe to print.
 
 use std::fs::File;
 use std::io::Read;
@@ -22,7 +22,7 @@ pub fn read_file(path: &Path) -> Result<String, Invalid> {
     Ok(decode(&bytes))
 }
 
-/// Likewise, or stdin for `-`.
+/// Like [`read_file`], but reads stdin if the path is `-`.
 pub fn read_file_or_stdin(path: &Path) -> Result<String, Invalid> {
     read_file(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })
 }
@@ -60,7 +60,7 @@ pub fn printable(text: &str) -> String {
         if c == '\x1b' {
             match chars.next() {
                 Some('[') => _ = chars.find(|c| !(' '..='?').contains(c)),
-                // Such as a window's title. A control character ends it.
+                // This kind of sequence sets a window's title, for example. A control character ends it.
                 Some(']') => while chars.next_if(|c| !c.is_control()).is_some() {},
                 _ => {}
             }
@@ -71,12 +71,12 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Printable, and cut short.
+/// Returns the first `max_chars` characters of the [`printable`] text.
 pub fn bounded(text: &str, max_chars: usize) -> String {
     printable(text).chars().take(max_chars).collect()
 }
 
-/// As "train is QUEUED: no room".
+/// Returns a line such as "train is QUEUED: no room".
 pub fn describe(name: &str, state: &str, reason: &str) -> String {
     format!("{name} is {state}{}{}", if reason.is_empty() { "" } else { ": " }, printable(reason))
 }

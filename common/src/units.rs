@@ -1,4 +1,4 @@
-//! Sizes and durations as people type and read them.
+//! Parses and formats sizes, rates, power and durations as people write them.
 
 use std::time::Duration;
 
@@ -76,7 +76,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
         .ok_or_else(|| invalid!("{} is not a duration: write it as 90s, 2h, 1h30m or 7d", quoted(text)))
 }
 
-/// The two largest units, as `1h30m`.
+/// Formats a duration with its two largest units, such as `1h30m`.
 pub fn format_duration(duration: Duration) -> String {
     let s = duration.as_secs();
     let parts = [(s / 86_400, 'd'), (s / 3600 % 24, 'h'), (s / 60 % 60, 'm'), (s % 60, 's')];

@@ -1,4 +1,4 @@
-//! Named objects: what every resource needs for lookup, unique names and paging.
+//! A table of named objects, which gives every resource lookup, unique names and paging.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -10,18 +10,18 @@ use smol_str::SmolStr;
 
 pub trait Object {
     type Id: Ord + Clone + for<'a> From<&'a str>;
-    /// For messages.
+    /// What messages call such an object.
     const NOUN: &str;
-    /// The gcloudctl command that lists these.
+    /// The gcloudctl command that lists such objects.
     const LISTED_BY: &str;
 
     fn id(&self) -> Self::Id;
     fn name(&self) -> &str;
-    /// Names are unique within a scope, and nothing can be found from outside its own.
+    /// Names are unique within a scope, and an object cannot be found from outside its scope.
     fn scope(&self) -> &str;
 }
 
-/// Implements [`Object`] for a record with a field `id`. The closure gives its name and its scope.
+/// Implements [`Object`] for a record with a field `id`. The closure gives the record's name and scope.
 macro_rules! impl_object {
     ($record:ty, $id:ty, $noun:literal, $listed_by:literal, |$binding:ident| ($name:expr, $scope:expr)) => {
         impl $crate::Object for $record {
@@ -36,7 +36,7 @@ macro_rules! impl_object {
                 let $binding = self;
                 $name
             }
-            #[allow(unused_variables, reason = "some are the whole cloud's")]
+            #[allow(unused_variables, reason = "some objects belong to the whole cloud")]
             fn scope(&self) -> &str {
                 let $binding = self;
                 $scope
@@ -46,7 +46,7 @@ macro_rules! impl_object {
 }
 pub(crate) use impl_object;
 
-/// Takes a member out of an index, which keeps no empty set.
+/// Removes a member from an index, and the key too if that was its last member.
 pub(crate) fn remove_from_index<K: Ord, V: Ord>(index: &mut BTreeMap<K, BTreeSet<V>>, key: &K, member: &V) {
     if index.get_mut(key).is_some_and(|members| members.remove(member) && members.is_empty()) {
         index.remove(key);
@@ -57,7 +57,7 @@ pub(crate) fn remove_from_index<K: Ord, V: Ord>(index: &mut BTreeMap<K, BTreeSet
 pub const CLOUD: &str = "";
 
 pub struct Table<T: Object> {
-    /// Boxed, since a tree moves its values about and leaves room for more.
+    /// The objects are boxed, because a B-tree moves its values and leaves unused room in its nodes.
     by_id: BTreeMap<T::Id, Box<T>>,
     by_name: BTreeMap<(SmolStr, SmolStr), T::Id>,
 }
@@ -68,7 +68,7 @@ impl<T: Object> Default for Table<T> {
     }
 }
 
-/// Also for what is there but is not the caller's to see.
+/// Returns the rejection for an object that does not exist, or that the caller may not see.
 pub fn not_found<T: Object>(key: &str) -> Rejection {
     Rejection::not_found(format!("there is no {} {}; `gcloudctl {}` shows them", T::NOUN, quoted(key), T::LISTED_BY))
 }
@@ -82,24 +82,24 @@ impl<T: Object> Table<T> {
         self.by_id.get(id).map(Box::as_ref)
     }
 
-    /// Its id, name and scope must stay as they are.
+    /// The caller must not change the object's id, name or scope.
     pub(crate) fn get_mut(&mut self, id: &T::Id) -> Option<&mut T> {
         self.by_id.get_mut(id).map(Box::as_mut)
     }
 
-    /// By an id that was valid a moment ago.
+    /// Looks up an id that was valid when the request was checked.
     pub fn require(&self, id: &str) -> Result<&T, Rejection> {
         self.get(&id.into()).ok_or_else(|| Rejection::not_found(format!("the {} {id} has been deleted", T::NOUN)))
     }
 
-    /// By a name or an id that a user gave.
+    /// Looks up a name or an id that a user gave.
     pub fn find(&self, scope: &str, name_or_id: &str) -> Result<&T, Rejection> {
         let key = name_or_id.trim();
         let named = || self.get(self.by_name.get(&name_key(scope, key))?);
         self.get(&key.into()).or_else(named).filter(|object| object.scope() == scope).ok_or_else(|| not_found::<T>(key))
     }
 
-    /// Fails if another object has this one's name.
+    /// Fails if another object in the same scope has this object's name.
     pub fn check_name(&self, object: &T) -> Result<(), Rejection> {
         match self.by_name.get(&name_key(object.scope(), object.name())) {
             Some(holder) if *holder != object.id() => Err(Rejection::already_exists(format!(
@@ -111,7 +111,7 @@ impl<T: Object> Table<T> {
         }
     }
 
-    /// `wanted`, or if that is taken, it with a number added.
+    /// Returns `wanted`, with a number added if that name is taken.
     pub(crate) fn find_free_name(&self, scope: &str, wanted: &str) -> String {
         let stem: String = wanted.chars().take(MAX_NAME_LENGTH - 7).collect();
         let mut names = [wanted.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
@@ -152,7 +152,7 @@ impl<T: Object> Table<T> {
         self.by_id.values().map(Box::as_ref)
     }
 
-    /// A scope's objects in the order of their names, from the first whose name is not below `first`.
+    /// Returns a scope's objects in the order of their names, starting at the name `first`.
     pub fn in_scope<'a>(&'a self, scope: &'a str, first: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
         let names = self.by_name.range((Bound::Included(name_key(scope, first)), Bound::Unbounded));
         names.take_while(move |((other, _), _)| other == scope).filter_map(|(_, id)| self.get(id))

@@ -1,4 +1,4 @@
-//! Makes a retried request act once.
+//! Receipts for requests that have been carried out. A retry finds its receipt, and so acts only once.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
@@ -15,7 +15,7 @@ const MAX_RECEIPTS: usize = 50_000;
 
 #[derive(Default)]
 pub struct Receipts {
-    /// Each receipt has a number, which rises with each new one.
+    /// Each receipt has a number, which rises with each new receipt.
     by_number: BTreeMap<u64, Receipt>,
     /// This index is never iterated, so its order cannot matter.
     numbers: HashMap<(UserId, String), u64>,
@@ -52,11 +52,11 @@ impl Receipt {
 }
 
 impl Receipts {
-    /// The object that this request acted on, if it has been carried out, or its refusal if that is final.
+    /// Returns the object that the request acted on, if it has been carried out. Fails if it was refused for good.
     pub fn find(&self, request: &RequestKey) -> Result<Option<String>, Rejection> {
         match self.numbers.get(&key(request)).and_then(|number| self.by_number.get(number)) {
             Some(receipt) if receipt.request.as_ref().is_none_or(|kept| kept.fingerprint != request.fingerprint) => {
-                Err(Rejection::invalid("this request id was used for a different request; make a new one"))
+                Err(Rejection::invalid("this request id was used for a different request; use a new id"))
             }
             receipt => receipt.map(Receipt::outcome).transpose(),
         }

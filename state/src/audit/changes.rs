@@ -14,7 +14,7 @@ use crate::State;
 use crate::convert::non_empty;
 use crate::proto::command::Action;
 
-/// What a command changes the settings of. Each has the object's id, or a circuit's name.
+/// What a command changes the settings of. Each variant holds the object's id, or a circuit's name.
 pub(crate) enum Subject {
     Cloud,
     Tenant(String),
@@ -55,7 +55,7 @@ impl Subject {
     }
 }
 
-/// Settings by their names. One that is not set is left out.
+/// The settings of a subject, by name. A setting that is not set is left out.
 #[derive(Default)]
 pub(crate) struct Values(BTreeMap<String, String>);
 
@@ -67,7 +67,9 @@ impl Values {
     }
 
     fn set_some(&mut self, name: &str, value: Option<impl Display>) {
-        value.into_iter().for_each(|value| self.set(name, value));
+        if let Some(value) = value {
+            self.set(name, value);
+        }
     }
 
     fn set_limits(&mut self, limits: Option<IoLimits>) {
@@ -100,14 +102,14 @@ impl Values {
         names.dedup();
         let changed = names.into_iter().filter_map(|name| {
             let [old, new] = [self, after].map(|values| values.0.get(name).map_or("none", String::as_str));
-            (old != new).then(|| format!("{name} from {old} to {new}"))
+            if old == new { None } else { Some(format!("{name} from {old} to {new}")) }
         });
         non_empty(Vec::from_iter(changed).join("; "))
     }
 }
 
 impl State {
-    /// `None` if the subject does not exist.
+    /// Returns `None` if the subject does not exist.
     pub(crate) fn settings_of(&self, subject: &Subject) -> Option<Values> {
         let mut values = Values::default();
         let money = |micros| format_money(micros, self.currency());
@@ -142,7 +144,9 @@ impl State {
                 values.set_some("GPU limit", quota.gpus);
                 values.set_some("spot GPU limit", quota.spot_gpus);
                 values.set_some("disk limit", quota.disk_mib.map(format_mib));
-                quota.models.iter().for_each(|limit| values.set_some(&format!("{} limit", limit.model), limit.gpus));
+                for limit in &quota.models {
+                    values.set_some(&format!("{} limit", limit.model), limit.gpus);
+                }
             }
             Subject::Role { tenant_id, user_id } => {
                 let role = self.access.users.get(&user_id.into()).and_then(|user| user.role_in(tenant_id));

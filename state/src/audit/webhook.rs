@@ -42,7 +42,9 @@ impl State {
         self.access.tenants.require(&webhook.tenant_id)?;
         self.audit.webhooks.check_name(&webhook)?;
         if self.audit.webhooks.in_scope(&webhook.tenant_id, "").count() >= MAX_PER_TENANT {
-            return Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} webhooks")));
+            return Err(Rejection::exhausted(format!(
+                "a tenant can have at most {MAX_PER_TENANT} webhooks; delete one first"
+            )));
         }
         let id = webhook.id.to_string();
         self.audit.webhooks.put(Webhook { create_time_ms: self.now_ms, position: self.audit_position(), ..webhook });

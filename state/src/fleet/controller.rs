@@ -90,7 +90,9 @@ impl State {
             )));
         }
         if others().count() >= MAX_CONTROLLERS {
-            return Err(Rejection::exhausted(format!("a cloud has at most {MAX_CONTROLLERS} controllers")));
+            return Err(Rejection::exhausted(format!(
+                "a cloud has at most {MAX_CONTROLLERS} controllers; remove one first"
+            )));
         }
         match &old {
             Some(old) => new.name = old.name.clone(),
@@ -132,7 +134,10 @@ impl State {
     pub(crate) fn remove_controller(&mut self, id: &str) -> Applied {
         let controller = self.fleet.controllers.require(id)?.clone();
         if self.fleet.controllers.all().all(|other| other.leaving || other.number == controller.number) {
-            return Err(Rejection::wrong_state(format!("{} is the only controller", controller.name)));
+            return Err(Rejection::wrong_state(format!(
+                "{} is the only controller; join another first",
+                controller.name
+            )));
         }
         self.put_controller(Controller { leaving: true, ..controller });
         Ok(id.to_owned())

@@ -227,10 +227,8 @@ impl State {
 
     pub(crate) fn rebuild_catalogue(&mut self) {
         self.fleet.catalogue = Catalogue::with_models(&self.settings().models);
-        self.fleet
-            .hosts
-            .all()
-            .flat_map(|host| &host.inventory.models)
-            .for_each(|model| self.fleet.catalogue.learn(model));
+        for model in self.fleet.hosts.all().flat_map(|host| &host.inventory.models) {
+            self.fleet.catalogue.learn(model);
+        }
     }
 }

@@ -41,7 +41,9 @@ impl State {
         let token = self.fleet.join_tokens.get(&JoinTokenId::from(&token_id));
         let pool = self.market.find_pool(token.and_then(|token| token.pool_id.as_deref()).unwrap_or(DEFAULT_POOL))?;
         if !pool.is_operators() && self.hosts_in(pool).count() + request.hosts.len() > MAX_HOSTS {
-            return Err(Rejection::exhausted(format!("a provider's pool can have at most {MAX_HOSTS} hosts")));
+            return Err(Rejection::exhausted(format!(
+                "a provider's pool can have at most {MAX_HOSTS} hosts; join another pool"
+            )));
         }
         let pool_name = pool.name.clone();
         if !token_id.is_empty() {

@@ -25,14 +25,16 @@ impl Host {
 
     /// Returns the host's capacity, less what its orphans take.
     pub fn usable_capacity(&self) -> Sizes {
-        self.orphans.iter().fold(self.inventory.capacity.unwrap_or_default(), |room, orphan| {
-            let (taken, running) = (orphan.order.sizes.unwrap_or_default(), u32::from(orphan.active));
-            Sizes {
-                vcpus: room.vcpus.saturating_sub(taken.vcpus * running),
-                memory_mib: room.memory_mib.saturating_sub(taken.memory_mib * running),
-                disk_mib: room.disk_mib.saturating_sub(taken.disk_mib),
+        let mut capacity = self.inventory.capacity.unwrap_or_default();
+        for orphan in &self.orphans {
+            let taken = orphan.order.sizes.unwrap_or_default();
+            capacity.disk_mib = capacity.disk_mib.saturating_sub(taken.disk_mib);
+            if orphan.active {
+                capacity.vcpus = capacity.vcpus.saturating_sub(taken.vcpus);
+                capacity.memory_mib = capacity.memory_mib.saturating_sub(taken.memory_mib);
             }
-        })
+        }
+        capacity
     }
 
     /// Returns the changed host, if the report is about one of its orphans and changes anything.

@@ -110,7 +110,7 @@ impl State {
 
     pub(crate) fn set_circuit(&mut self, SetCircuitRequest { name, limit_watts }: SetCircuitRequest) -> Applied {
         if self.cloud.circuits.len() >= MAX_CIRCUITS && self.check_circuit(&name).is_err() {
-            return Err(Rejection::exhausted(format!("a cloud has at most {MAX_CIRCUITS} circuits")));
+            return Err(Rejection::exhausted(format!("a cloud has at most {MAX_CIRCUITS} circuits; delete one first")));
         }
         self.cloud.circuits.insert(name.clone(), limit_watts);
         self.update_hosts_on_circuit(&name, |_| {});

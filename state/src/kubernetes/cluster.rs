@@ -89,7 +89,9 @@ impl State {
             cluster.server = format!("{}:{API_PORT}", Ipv4Addr::from_bits(vm.ip_address));
         }
         if self.kubernetes.clusters.in_scope(&cluster.tenant_id, "").count() >= MAX_PER_TENANT {
-            return Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} clusters")));
+            return Err(Rejection::exhausted(format!(
+                "a tenant can have at most {MAX_PER_TENANT} clusters; delete one first"
+            )));
         }
         self.create_all_or_no_volumes(convert_all(volumes))?;
         self.changes.push(Topic::Clusters);

@@ -156,7 +156,9 @@ impl State {
             self.kubernetes.node_pools.require(pool_id)?;
         }
         if self.compute.vms.workers_of(cluster).count() >= MAX_NODES as usize && vm.is_worker() {
-            return Err(Rejection::exhausted(format!("a cluster can have at most {MAX_NODES} nodes")));
+            return Err(Rejection::exhausted(format!(
+                "a cluster can have at most {MAX_NODES} nodes; delete one first"
+            )));
         }
         if node.reach == Reach::Published {
             let wanted = [vm.spec.ports.clone(), vec![node.kubelet_port()]].concat();
@@ -167,6 +169,7 @@ impl State {
         Ok(())
     }
 
+    /// Deletes a running node, after a notice during which its pods can leave.
     pub(crate) fn drain_and_delete_node(&mut self, mut vm: Vm) {
         vm.node.get_or_insert_default().is_deleted = true;
         match vm.state {

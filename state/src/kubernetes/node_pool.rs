@@ -67,7 +67,9 @@ impl State {
         self.kubernetes.clusters.require(&pool.cluster_id)?.check_not_deleting()?;
         self.kubernetes.node_pools.check_name(&pool)?;
         if self.kubernetes.node_pools.in_scope(&pool.cluster_id, "").count() >= MAX_PER_CLUSTER {
-            return Err(Rejection::exhausted(format!("a cluster can have at most {MAX_PER_CLUSTER} node pools")));
+            return Err(Rejection::exhausted(format!(
+                "a cluster can have at most {MAX_PER_CLUSTER} node pools; delete one first"
+            )));
         }
         let id = pool.id.to_string();
         let pool = NodePool { create_time_ms: self.now_ms, ..pool }.with_scaling(Scaling::default())?;
@@ -96,7 +98,7 @@ impl State {
         let pool = self.kubernetes.node_pools.require(&id)?.clone();
         let scaling = pool.scaling;
         if pool.size != old_size || !scaling.autoscale() || !(scaling.min()..=scaling.max()).contains(&size) {
-            return Err(Rejection::stale("the pool has changed"));
+            return Err(Rejection::stale("the node pool has changed since the autoscaler looked at it"));
         }
         self.kubernetes.node_pools.put(NodePool { size, ..pool });
         self.delete_vm(&vm_id).ok();

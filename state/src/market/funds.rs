@@ -207,11 +207,14 @@ impl State {
     }
 
     pub(crate) fn stop_unfunded_rentals(&mut self, tenant_id: &str) -> Applied {
-        let limit = self.shortfall(tenant_id, self.now_ms).ok_or_else(|| Rejection::stale("it has the funds"))?;
-        self.access
-            .account_mut(tenant_id)
-            .into_iter()
-            .for_each(|account| account.is_exhausted |= limit == SpendingLimit::Credit);
+        let limit = self
+            .shortfall(tenant_id, self.now_ms)
+            .ok_or_else(|| Rejection::stale("the tenant has the funds after all"))?;
+        if limit == SpendingLimit::Credit
+            && let Some(account) = self.access.account_mut(tenant_id)
+        {
+            account.is_exhausted = true;
+        }
         for id in self.paying_vms(tenant_id).map(|vm| vm.id.clone()).collect::<Vec<_>>() {
             let Some(vm) = self.compute.vms.get(&id).filter(|vm| vm.live_rental().is_some()).cloned() else {
                 continue;
@@ -239,7 +242,9 @@ impl State {
                 format_money(disks_micros, self.currency())
             )));
         }
-        self.access.account_mut(&tenant_id).into_iter().for_each(|account| account.budget_micros = budget_micros);
+        if let Some(account) = self.access.account_mut(&tenant_id) {
+            account.budget_micros = budget_micros;
+        }
         self.wake_queue();
         Ok(tenant_id)
     }

@@ -72,7 +72,7 @@ impl State {
 
     pub(crate) fn delete_after_grace(&mut self, id: &str) -> Applied {
         if !self.market.meters.for_disk(id).is_some_and(|meter| self.may_delete_after_grace(meter)) {
-            return Err(Rejection::stale("it is to stay after all"));
+            return Err(Rejection::stale("the disk's grace period is not over after all"));
         }
         if !is_store_id(id) {
             return self.delete_vm(id);

@@ -43,7 +43,7 @@ pub(crate) fn postings<const N: usize>(amounts: [(LedgerAccount, i64); N]) -> Ve
     moving.map(|(account, amount_micros)| Posting { account: name(account), amount_micros }).collect()
 }
 
-/// `scope` is the id of a tenant or a pool, or the cloud.
+/// `scope` is the id of a tenant or a pool, or [`CLOUD`].
 pub fn ledger_key(scope: &str, time_ms: i64, number: u64) -> Vec<u8> {
     [BY_TIME, scope.as_bytes(), b"/", &time_ms.max(0).to_be_bytes(), &number.to_be_bytes()].concat()
 }
@@ -91,15 +91,20 @@ impl State {
         let entry = row.entry.get_or_insert_default();
         entry.number = totals.last_entry_number;
         for Posting { account, amount_micros } in &entry.postings {
-            self.balance_mut(account).into_iter().for_each(|sum| *sum = sum.saturating_add(*amount_micros));
+            if let Some(balance) = self.balance_mut(account) {
+                *balance = balance.saturating_add(*amount_micros);
+            }
         }
         let value = Bytes::from(row.encode_to_vec());
         let entry = row.entry();
         let pool_id = Some(row.pool_id.as_str()).filter(|id| !["", DEFAULT_POOL].contains(id));
         let scopes = [CLOUD, tenant_id].into_iter().chain(pool_id);
-        let keys = scopes.map(|scope| ledger_key(scope, entry.time.map_or(0, unix_ms), entry.number));
-        let keys = keys.chain((!entry.key.is_empty()).then(|| payment_key(tenant_id, &entry.key)));
-        self.audit.history.extend(keys.map(|key| HistoryRow { key, value: value.clone() }));
+        let time_ms = entry.time.map_or(0, unix_ms);
+        let mut keys: Vec<_> = scopes.map(|scope| ledger_key(scope, time_ms, entry.number)).collect();
+        if !entry.key.is_empty() {
+            keys.push(payment_key(tenant_id, &entry.key));
+        }
+        self.audit.history.extend(keys.into_iter().map(|key| HistoryRow { key, value: value.clone() }));
     }
 
     pub(crate) fn append_charge(&mut self, row: LedgerRow) {
@@ -128,7 +133,9 @@ impl State {
         for mut meter in Vec::from_iter(self.meters_earning_for(tenant_id).cloned()) {
             let entry = meter.post();
             self.market.meters.put(meter);
-            entry.into_iter().for_each(|entry| self.append_charge(entry));
+            if let Some(row) = entry {
+                self.append_charge(row);
+            }
         }
     }
 
@@ -172,7 +179,9 @@ impl State {
             ..LedgerEntry::default()
         };
         self.append_to_ledger(&tenant_id, LedgerRow { entry: Some(entry), ..LedgerRow::default() });
-        self.access.account_mut(&tenant_id).into_iter().for_each(|account| account.payments += 1);
+        if let Some(account) = self.access.account_mut(&tenant_id) {
+            account.payments += 1;
+        }
         if kind == EntryKind::Credit {
             self.note_funds_available(&tenant_id);
         }

@@ -59,7 +59,9 @@ impl State {
             self.market.meters.put(meter);
             self.market.meters_to_update.insert(key.resource_id);
         }
-        due.into_iter().for_each(|entry| self.append_charge(entry));
+        for row in due {
+            self.append_charge(row);
+        }
     }
 
     pub(crate) fn tick(&mut self, Tick { contacts, is_for_all }: Tick) -> Applied {
@@ -82,17 +84,20 @@ impl State {
         }
     }
 
+    /// Creates, replaces or removes one meter to match its VM or store, and posts the charges that are due.
     fn update_meter(&mut self, key: MeterKey) {
         let clock = self.clock();
         let id = key.resource_id.as_str();
         let mut due = Vec::new();
         let wanted = if key.is_for_disk { self.disk_meter(id) } else { self.gpu_meter(id) };
         let mut old = self.market.meters.take(&key);
-        old.iter_mut().for_each(|old| old.catch_up(clock, &mut due));
+        if let Some(old) = &mut old {
+            old.catch_up(clock, &mut due);
+        }
         let meter = match (old, wanted) {
             (Some(old), Some(wanted)) if old.has_same_terms(&wanted) => Some(old),
             (old, wanted) => {
-                // The hosts are to start or stop their pulse.
+                // A host sends frequent heartbeats only while it has a rented meter.
                 let hosts = old.iter().chain(&wanted).filter(|meter| meter.is_rented());
                 self.changes.extend(hosts.map(|meter| Topic::Orders(meter.host_id.clone())));
                 let mut old = old.unwrap_or_default();
@@ -112,7 +117,9 @@ impl State {
             }
             self.market.meters.put(meter);
         }
-        due.into_iter().for_each(|entry| self.append_charge(entry));
+        for row in due {
+            self.append_charge(row);
+        }
     }
 
     /// Counts the GPUs that the VM pays for. A quarantine does not take a GPU from the VM that holds it.

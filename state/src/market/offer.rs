@@ -49,7 +49,7 @@ impl Offer {
             None => (host.id == *entry).then_some(1),
         };
         let depth = if self.only.is_empty() { 0 } else { self.only.iter().filter_map(depth).max()? };
-        host.model_of(gpu)?.matches(&self.gpu).then(|| (depth, self.gpu.split('-').count()))
+        if host.model_of(gpu)?.matches(&self.gpu) { Some((depth, self.gpu.split('-').count())) } else { None }
     }
 
     fn clashes_with(&self, other: &Self) -> bool {
@@ -93,7 +93,9 @@ impl State {
             )));
         }
         if old.is_none() && others().count() >= MAX_PER_POOL {
-            return Err(Rejection::exhausted(format!("a pool can have at most {MAX_PER_POOL} offers")));
+            return Err(Rejection::exhausted(format!(
+                "a pool can have at most {MAX_PER_POOL} offers; delete one first"
+            )));
         }
         let id = offer.id.to_string();
         self.mark_pool_changed(&offer.pool_id);

@@ -80,7 +80,7 @@ impl Market {
     pub fn find_pool(&self, key: &str) -> Result<&Pool, Rejection> {
         let key = key.trim();
         let id = self.pool_ids.get(key).cloned().unwrap_or_else(|| key.into());
-        let unchanged = || (key == DEFAULT_POOL).then(|| self.operators_pool());
+        let unchanged = || if key == DEFAULT_POOL { Some(self.operators_pool()) } else { None };
         self.pools.get(&id).or_else(unchanged).ok_or_else(|| not_found::<Pool>(key))
     }
 
@@ -131,7 +131,9 @@ impl State {
             return Err(Rejection::already_exists(format!("the cloud has a pool {}; choose another name", pool.name)));
         }
         if self.market.pools.in_scope(pool.scope(), "").count() >= MAX_PER_TENANT {
-            return Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} pools")));
+            return Err(Rejection::exhausted(format!(
+                "a tenant can have at most {MAX_PER_TENANT} pools; delete one first"
+            )));
         }
         let id = pool.id.to_string();
         self.market.put_pool(Pool { create_time_ms: self.now_ms, ..pool });

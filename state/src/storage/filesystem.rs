@@ -97,7 +97,9 @@ impl State {
             }
             Some(old) => return Err(Rejection::already_exists(format!("the filesystem {} has that path", old.name))),
             None if self.storage.filesystems.all().count() >= MAX_FILESYSTEMS => {
-                return Err(Rejection::exhausted(format!("a cloud has at most {MAX_FILESYSTEMS} filesystems")));
+                return Err(Rejection::exhausted(format!(
+                    "a cloud has at most {MAX_FILESYSTEMS} filesystems; remove one first"
+                )));
             }
             None => self.storage.filesystems.check_name(&new)?,
         }
@@ -112,7 +114,9 @@ impl State {
         if let Some(share) = self.storage.stores.on_filesystem(id).next() {
             let tenant = &self.access.tenants.require(&share.tenant_id)?.name;
             let share = share.title();
-            return Err(Rejection::wrong_state(format!("{share} of the tenant {tenant} is on it; delete that first")));
+            return Err(Rejection::wrong_state(format!(
+                "{share} of the tenant {tenant} is on it; delete that share first"
+            )));
         }
         self.storage.filesystems.remove(&id.into());
         self.changes.push(Topic::CloudInfo);

@@ -28,11 +28,11 @@ impl State {
         let user = self.compute.vms.using(id).next();
         let others =
             self.fleet.hosts.all().filter(|host| Some(host.id()) != home && self.check_move(id, host, false).is_ok());
-        let merit = |host: &&Host| {
+        let rank = |host: &&Host| {
             let suits = user.map(|vm| (vm.is_on(&host.id), self.suitability(host, vm)));
             (suits, self.free_disk_mib(host))
         };
-        others.max_by_key(merit).ok_or_else(|| {
+        others.max_by_key(rank).ok_or_else(|| {
             Rejection::exhausted("no other host of its pool is ready and has room for it; see `gcloudctl host list`")
         })
     }

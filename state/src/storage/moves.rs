@@ -14,6 +14,7 @@ use crate::compute::vm_table::VmTable;
 use crate::proto::Move;
 use crate::{Applied, Host, Object, State, StorageTask, Store, StoreKind, Vm};
 
+/// Refuses a move because of the state of a disk or a host.
 fn refused(cause: String) -> Result<(), Rejection> {
     Err(Rejection::wrong_state(cause))
 }
@@ -89,9 +90,9 @@ impl State {
         self.check_may_leave(id)?;
         self.storage.stores.get(id).map_or_else(|| to.check_not_cordoned(), |store| to.check_serves(store))?;
         match self.host_of_disk(id) {
-            _ if to.orphans.iter().any(|orphan| orphan.order.id == id) => {
-                refused(format!("the host {name} has an old copy of it as an orphan; an operator can delete that"))
-            }
+            _ if to.orphans.iter().any(|orphan| orphan.order.id == id) => refused(format!(
+                "the host {name} has an old copy of the disk as an orphan; an operator can delete that"
+            )),
             Some(home) if home.is_simulated() != to.is_simulated() => {
                 refused(format!("of {} and {name}, one is simulated and has no disks", home.name()))
             }
@@ -152,7 +153,7 @@ impl State {
             step,
             kind: TaskKind::Receive.into(),
             size_mib: store.map_or_else(|| self.disk_footprint_mib(id), |store| store.size_mib),
-            snapshot_ids: store.iter().flat_map(|store| &store.snapshots).map(|it| it.id.clone()).collect(),
+            snapshot_ids: store.iter().flat_map(|store| &store.snapshots).map(|snapshot| snapshot.id.clone()).collect(),
             directory: None,
         };
         let keep = StorageOrder { id: id.to_owned(), step, kind: TaskKind::Keep.into(), ..StorageOrder::default() };
@@ -211,7 +212,7 @@ impl State {
             .map(String::from)
             .collect();
         if moving.is_empty() {
-            return Err(Rejection::wrong_state("it is not moving, so there is no move to cancel"));
+            return Err(Rejection::wrong_state("the disk is not moving, so there is no move to cancel"));
         }
         for disk_id in &moving {
             self.abort_move(disk_id, Some("its move was cancelled"));

@@ -36,9 +36,12 @@ impl State {
 
     pub(crate) fn check_room(&self, host: &Host, mib: u32) -> Result<(), Rejection> {
         match self.free_disk_mib(host) {
-            _ if host.unreachable => Err(Rejection::wrong_state(format!("the host {} is unreachable", host.name()))),
+            _ if host.unreachable => Err(Rejection::wrong_state(format!(
+                "the host {} is unreachable; try again when it is back",
+                host.name()
+            ))),
             Some(free) if free < mib => Err(Rejection::exhausted(format!(
-                "that takes {} of disk, and the host {} has {} free",
+                "that takes {} of disk, and the host {} has {} free; free some space there, or use another host",
                 format_mib(mib),
                 host.name(),
                 format_mib(free)
@@ -80,7 +83,9 @@ impl State {
             )));
         }
         if table.in_scope(&store.tenant_id, "").count() >= MAX_PER_TENANT {
-            return Err(Rejection::exhausted(format!("a tenant can have at most {MAX_PER_TENANT} {noun}s")));
+            return Err(Rejection::exhausted(format!(
+                "a tenant can have at most {MAX_PER_TENANT} {noun}s; delete one first"
+            )));
         }
         self.check_place_on_filesystem(&store)?;
         self.check_disk_quota(&store.owned(), store.size_mib)?;
@@ -134,13 +139,15 @@ impl State {
         let (taken_mib, scratch_mib) = match kind {
             TaskKind::Snapshot if volume.find_snapshot(&change.name).is_ok() => {
                 return Err(Rejection::already_exists(format!(
-                    "{} has a snapshot {} already",
+                    "{} has a snapshot {} already; choose another name",
                     volume.title(),
                     change.name
                 )));
             }
             TaskKind::Snapshot if volume.snapshots.len() >= MAX_SNAPSHOTS => {
-                return Err(Rejection::exhausted(format!("a volume can have at most {MAX_SNAPSHOTS} snapshots")));
+                return Err(Rejection::exhausted(format!(
+                    "a volume can have at most {MAX_SNAPSHOTS} snapshots; delete one first"
+                )));
             }
             TaskKind::Snapshot => (volume.size_mib, 0),
             TaskKind::Restore => (0, volume.find_snapshot(&change.id)?.size_mib),

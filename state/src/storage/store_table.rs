@@ -30,7 +30,8 @@ impl StoreTable {
     }
 
     pub fn find(&self, kind: StoreKind, tenant_id: &str, name_or_id: &str) -> Result<&Store, Rejection> {
-        let (noun, key) = (kind.noun(), name_or_id.trim());
+        let noun = kind.noun();
+        let key = name_or_id.trim();
         let missing = |_| format!("there is no {noun} {}; `gcloudctl {noun} list` shows them", quoted(key));
         self.of_kind(kind).find(tenant_id, key).map_err(missing).map_err(Rejection::not_found)
     }
