@@ -1,128 +1,187 @@
-//! The fleet, which is kept between decisions. Every change to a host passes through here, and keeps its indexes true.
+//! The hosts that the scheduler chooses from, with their indexes.
+//!
+//! The caller keeps one [`Fleet`] between decisions, so that a decision does not pay for indexing every host. Every
+//! change to a host passes through this module, which keeps the indexes true. The methods that make decisions are in
+//! `search`, `group` and `queue_hold`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::class::{Class, Entry, Members};
-use crate::cost::Tally;
-use crate::hold::Hold;
-use crate::site::{Model, Site};
-use crate::{Host, Occupant, Placement, Request, Standing};
+use crate::fit::HostContext;
+use crate::forecast::FleetTotals;
+use crate::host::UnitModels;
+use crate::host_class::{ClassMembers, HostClass, HostSummary};
+use crate::queue_hold::QueueHold;
+use crate::{Host, PlacedVm, Placement, Request, VmStatus};
+
+pub(crate) struct IndexedHost {
+    pub host: Host,
+    pub summary: HostSummary,
+}
+
+/// The classes that a request is tried on, each with its hosts.
+pub(crate) type Classes<'a> = [(&'a HostClass, &'a ClassMembers)];
 
 #[derive(Default)]
 pub struct Fleet {
-    pub(crate) hosts: Vec<(Host, Entry)>,
-    pub(crate) positions: BTreeMap<String, usize>,
-    pub(crate) classes: BTreeMap<Class, Members>,
-    pub(crate) tally: Tally,
-    /// By position.
-    pub(crate) holds: BTreeMap<usize, Hold>,
+    /// A host's position in this list is its *host index*. Hosts are never removed, so an index stays valid.
+    pub(crate) hosts: Vec<IndexedHost>,
+    pub(crate) index_by_id: BTreeMap<String, usize>,
+    classes: BTreeMap<HostClass, ClassMembers>,
+    pub(crate) totals: FleetTotals,
+    /// The holds, by host index.
+    pub(crate) holds: BTreeMap<usize, QueueHold>,
+    /// The host indexes on each circuit, by the circuit's name.
     circuits: BTreeMap<String, BTreeSet<usize>>,
-    /// Units share these, since a copy for each would not stay in the processor's cache in a large fleet.
-    models: BTreeSet<Model>,
+    /// All units with the same models share one of these sets. In a large fleet, a copy for each unit would not stay in
+    /// the processor's cache.
+    shared_models: BTreeSet<UnitModels>,
+}
+
+impl FromIterator<Host> for Fleet {
+    fn from_iter<Hosts: IntoIterator<Item = Host>>(hosts: Hosts) -> Self {
+        let mut fleet = Self::default();
+        for host in hosts {
+            fleet.put_host(host);
+        }
+        fleet
+    }
 }
 
 impl Fleet {
-    /// Adds a host, or replaces the one with its id. Among equals, the one that was added first is chosen.
-    pub fn put(&mut self, mut host: Host) {
+    /// Adds a host, or replaces the host that has the same id. Among equally good hosts, the one that was added first
+    /// wins.
+    pub fn put_host(&mut self, mut host: Host) {
         for unit in &mut host.units {
-            match self.models.get(&unit.models) {
-                Some(shared) => unit.models = shared.clone(),
-                None => drop(self.models.insert(unit.models.clone())),
+            if let Some(shared) = self.shared_models.get(&unit.models) {
+                unit.models = shared.clone();
+            } else {
+                self.shared_models.insert(unit.models.clone());
             }
         }
-        match self.positions.get(&host.id) {
-            Some(position) => self.change(*position, |old| *old = host),
-            None => {
-                self.positions.insert(host.id.clone(), self.hosts.len());
-                let entry = Entry::of(&host);
-                self.hosts.push((host, entry));
-                self.file(self.hosts.len() - 1);
-            }
+        if let Some(&index) = self.index_by_id.get(&host.id) {
+            self.update_host(index, |old| *old = host);
+        } else {
+            let index = self.hosts.len();
+            self.index_by_id.insert(host.id.clone(), index);
+            self.hosts.push(IndexedHost { summary: HostSummary::of(&host), host });
+            self.add_to_indexes(index);
         }
     }
 
     pub fn hosts(&self) -> impl Iterator<Item = &Host> {
-        self.hosts.iter().map(|(host, _)| host)
+        self.hosts.iter().map(|indexed| &indexed.host)
     }
 
-    pub fn has(&self, host_id: &str) -> bool {
-        self.positions.contains_key(host_id)
+    pub fn has_host(&self, host_id: &str) -> bool {
+        self.index_by_id.contains_key(host_id)
     }
 
-    /// Counts a placement that is not committed yet, so that the next decision respects it.
-    pub fn admit(&mut self, id: &str, request: &Request, placement: &Placement) {
-        let Some(own) = self.positions.get(&placement.host).copied() else { return };
-        let occupant = Occupant {
-            id: id.to_owned(),
+    /// Adds a VM whose placement is not committed yet, so that the next decision respects that placement.
+    pub(crate) fn record_placement(&mut self, vm_id: &str, request: &Request, placement: &Placement) {
+        let Some(&index) = self.index_by_id.get(&placement.host) else { return };
+        let status = if request.spot {
+            VmStatus::Spot { start_s: request.now_s }
+        } else {
+            VmStatus::OnDemand { end_s: request.max_duration_s.map(|duration_s| request.now_s + duration_s) }
+        };
+        let accepts_any_model = self.totals.includes_every_model(&request.models);
+        let vm = PlacedVm {
+            id: vm_id.to_owned(),
             tenant: request.tenant.clone(),
             gpus: placement.gpus.clone(),
             vcpus: placement.sizes.vcpus,
             memory_mib: placement.sizes.memory_mib,
-            standing: match request.spot {
-                true => Standing::Spot { since_s: request.now_s },
-                false => Standing::OnDemand { until_s: request.lifetime_s.map(|seconds| request.now_s + seconds) },
-            },
-            stake: request.stake,
-            models: if self.tally.covers_all(&request.models) { Vec::new() } else { request.models.clone() },
-            is_sized: request.vcpus.is_some(),
+            status,
+            bid_to_evict: request.bid_to_evict,
+            accepted_models: if accepts_any_model { Vec::new() } else { request.models.clone() },
+            has_explicit_sizes: request.vcpus.is_some(),
         };
-        let evict = |host: &mut Host| {
-            let victims = host.occupants.iter_mut().filter(|occupant| placement.victims.contains(&occupant.id));
-            victims.for_each(|victim| victim.standing = Standing::Leaving);
+        let mark_victims = |host: &mut Host| {
+            for victim in host.vms.iter_mut().filter(|vm| placement.victims.contains(&vm.id)) {
+                victim.status = VmStatus::Leaving;
+            }
         };
-        for position in self.neighbours(own).filter(|_| !placement.victims.is_empty()).collect::<Vec<_>>() {
-            self.change(position, evict);
+        if !placement.victims.is_empty() {
+            let neighbours: Vec<_> = self.circuit_neighbours(index).collect();
+            for neighbour in neighbours {
+                self.update_host(neighbour, mark_victims);
+            }
         }
-        self.change(own, |host| {
-            evict(host);
-            let growth = placement.sizes.disk_mib.saturating_sub(request.home.as_ref().map_or(0, |(_, size)| *size));
-            host.free_disk_mib =
-                host.free_disk_mib.map(|free| free.saturating_sub(growth).saturating_sub(request.luggage_mib));
-            host.occupants.push(occupant);
+        self.update_host(index, |host| {
+            mark_victims(host);
+            if let Some(free_mib) = &mut host.free_disk_mib {
+                let disk_growth_mib = placement.sizes.disk_mib.saturating_sub(request.existing_disk_mib());
+                *free_mib = free_mib.saturating_sub(disk_growth_mib).saturating_sub(request.storage_mib);
+            }
+            host.vms.push(vm);
         });
     }
 
-    /// The VMs that `has_gone` picks have left that host.
-    pub fn release(&mut self, host_id: &str, has_gone: impl Fn(&Occupant) -> bool) {
-        if let Some(position) = self.positions.get(host_id) {
-            self.change(*position, |host| host.occupants.retain(|occupant| !has_gone(occupant)));
+    /// Takes the VMs that `has_left` picks off one host.
+    pub(crate) fn remove_vms(&mut self, host_id: &str, has_left: impl Fn(&PlacedVm) -> bool) {
+        if let Some(&index) = self.index_by_id.get(host_id) {
+            self.update_host(index, |host| host.vms.retain(|vm| !has_left(vm)));
         }
     }
 
-    pub(crate) fn neighbours(&self, position: usize) -> impl Iterator<Item = usize> {
-        let circuit =
-            self.hosts[position].0.power.circuit.as_ref().and_then(|circuit| self.circuits.get(&circuit.name));
-        circuit.into_iter().flatten().copied().filter(move |other| *other != position)
+    /// Returns the indexes of the other hosts on a host's circuit.
+    pub(crate) fn circuit_neighbours(&self, index: usize) -> impl Iterator<Item = usize> {
+        let circuit = self.hosts[index].host.power.circuit.as_ref();
+        let members = circuit.and_then(|circuit| self.circuits.get(&circuit.name));
+        members.into_iter().flatten().copied().filter(move |other| *other != index)
     }
 
-    pub(crate) fn site(&self, position: usize) -> Site<'_> {
-        let neighbours = self.neighbours(position).map(|other| &self.hosts[other].0).collect();
-        Site { host: &self.hosts[position].0, hold: self.holds.get(&position), neighbours }
-    }
-
-    fn change(&mut self, position: usize, change: impl FnOnce(&mut Host)) {
-        let (host, entry) = &mut self.hosts[position];
-        self.tally.count(host, entry, -1);
-        host.power.circuit.as_ref().and_then(|it| self.circuits.get_mut(&it.name)).map(|hosts| hosts.remove(&position));
-        let members = self.classes.get_mut(&entry.class).expect("every host is filed");
-        members.remove(entry, position);
-        if members.count == 0 {
-            self.classes.remove(&entry.class);
+    pub(crate) fn host_context(&self, index: usize) -> HostContext<'_> {
+        HostContext {
+            host: &self.hosts[index].host,
+            hold: self.holds.get(&index),
+            circuit_neighbours: self.circuit_neighbours(index).map(|other| &self.hosts[other].host).collect(),
         }
+    }
+
+    /// Calls `visit` with all classes. If the request is pinned to a host, `visit` gets one class with that host alone.
+    pub(crate) fn with_classes_for<T>(&self, request: &Request, visit: impl FnOnce(&Classes) -> T) -> T {
+        let Some(pinned) = &request.pinned_host else { return visit(&Vec::from_iter(&self.classes)) };
+        let Some(&index) = self.index_by_id.get(&pinned.id) else { return visit(&[]) };
+        let summary = &self.hosts[index].summary;
+        let mut only_member = ClassMembers::default();
+        only_member.add(summary, index);
+        visit(&[(&summary.class, &only_member)])
+    }
+
+    fn update_host(&mut self, index: usize, change: impl FnOnce(&mut Host)) {
+        self.remove_from_indexes(index);
+        let IndexedHost { host, summary } = &mut self.hosts[index];
         change(host);
-        *entry = Entry::of(host);
-        self.file(position);
+        *summary = HostSummary::of(host);
+        self.add_to_indexes(index);
     }
 
-    fn file(&mut self, position: usize) {
-        let (host, entry) = &self.hosts[position];
-        self.tally.count(host, entry, 1);
+    fn add_to_indexes(&mut self, index: usize) {
+        let IndexedHost { host, summary } = &self.hosts[index];
+        self.totals.add_host(host, &summary.class);
         if let Some(circuit) = &host.power.circuit {
-            self.circuits.entry(circuit.name.clone()).or_default().insert(position);
+            self.circuits.entry(circuit.name.clone()).or_default().insert(index);
         }
-        match self.classes.get_mut(&entry.class) {
-            Some(members) => members.add(entry, position),
-            None => self.classes.entry(entry.class.clone()).or_default().add(entry, position),
+        // The class usually exists, and then its key need not be copied.
+        match self.classes.get_mut(&summary.class) {
+            Some(members) => members.add(summary, index),
+            None => self.classes.entry(summary.class.clone()).or_default().add(summary, index),
+        }
+    }
+
+    fn remove_from_indexes(&mut self, index: usize) {
+        let IndexedHost { host, summary } = &self.hosts[index];
+        self.totals.remove_host(host, &summary.class);
+        if let Some(circuit) = &host.power.circuit
+            && let Some(members) = self.circuits.get_mut(&circuit.name)
+        {
+            members.remove(&index);
+        }
+        let members = self.classes.get_mut(&summary.class).expect("every host is in a class");
+        members.remove(summary, index);
+        if members.count == 0 {
+            self.classes.remove(&summary.class);
         }
     }
 }

@@ -1,26 +1,29 @@
-//! Why a request fits nowhere, and what would fit.
+//! Explains why a request fits nowhere, and what would fit instead. The planner turns the result into a message.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::mem::discriminant;
 
-use crate::class::Class;
-use crate::evict::make_room;
+use crate::eviction::plan_eviction;
+use crate::fleet::Classes;
+use crate::host_class::HostClass;
 use crate::{Fleet, Request};
 
-/// What rules a host out. A later variant means that the request came closer to fitting.
+/// What rules a host out. The variants are in order: a later variant means that the request came closer to fitting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Obstacle {
+pub enum RefusalReason {
     Unreachable,
     Cordoned,
     NoSuchModel,
     TooFewGpus,
-    /// It serves another tenant alone.
+    /// The host cannot keep tenants apart, and serves another tenant.
     OtherTenant,
     NoImage,
-    /// A position in the request's needs.
-    Lacks {
-        need: usize,
+    /// The host lacks the capability at this index of [`Request::required_capabilities`].
+    MissingCapability {
+        index: usize,
     },
+    /// Enough GPUs are free, but no set of whole units adds up to the requested number.
     SplitsAUnit,
     Vcpus {
         free: u32,
@@ -34,60 +37,100 @@ pub enum Obstacle {
     Power {
         free_watts: u32,
     },
-    /// It is kept for a request that is ahead in the queue.
-    Held,
-    /// The spot VMs in the way have not had their guaranteed time.
-    Guaranteed,
+    /// The host is held for a request that is ahead in the queue.
+    HeldForQueue,
+    /// The spot VMs that are in the way have not had their minimum run time.
+    SpotMinRuntime,
+}
+
+impl RefusalReason {
+    /// Whether two reasons differ at most in how much is free.
+    fn is_same_kind(self, other: Self) -> bool {
+        match self {
+            Self::MissingCapability { .. } => self == other,
+            _ => discriminant(&self) == discriminant(&other),
+        }
+    }
+}
+
+/// The hosts that one kind of reason rules out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RuledOut {
+    /// If the reason has an amount, that is the most that any of these hosts has free.
+    pub reason: RefusalReason,
+    pub hosts: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
-    /// Each kind of obstacle, with the most that any such host has free, and the number of hosts. Closest first.
-    pub obstacles: Vec<(Obstacle, usize)>,
-    /// For each model, the most GPUs that are free on one host.
+    /// The hosts that came closest to fitting are first.
+    pub ruled_out: Vec<RuledOut>,
+    /// For each model, the most GPUs that one VM could get now.
     pub free_gpus: BTreeMap<String, usize>,
-    /// How many VMs were asked for, and how many would fit. The rest is about the next one.
-    pub wanted: usize,
-    pub fitting: usize,
+    pub requested_vms: usize,
+    /// How many of the requested VMs would fit. The fields above describe the first VM that would not.
+    pub fitting_vms: usize,
+}
+
+impl Refusal {
+    /// Returns what ruled out the host that came closest to fitting, or `None` if there is no host.
+    pub fn closest_reason(&self) -> Option<RefusalReason> {
+        self.ruled_out.first().map(|ruled_out| ruled_out.reason)
+    }
 }
 
 impl Fleet {
-    /// Only hosts that have enough GPUs are looked at one by one.
-    pub(crate) fn refusal(&self, request: &Request, wanted: usize) -> Refusal {
-        let (mut obstacles, mut free_gpus) = (Vec::new(), BTreeMap::new());
-        self.with_classes(request, |classes| {
-            for (class, members) in classes {
-                match class.obstacle(request) {
-                    Some(obstacle) => obstacles.push((obstacle, members.count)),
-                    None => obstacles.extend(
-                        members.positions().filter_map(|at| self.obstacle(request, class, at)).map(|it| (it, 1)),
-                    ),
-                }
-                for stock in class.stocks.iter().filter(|stock| class.closed.is_none() && stock.free > 0) {
-                    let most = free_gpus.entry(Vec::from_iter(stock.model.iter().cloned()).join("|")).or_insert(0);
-                    for position in members.positions().filter(|position| !self.holds.contains_key(position)) {
-                        if *most >= stock.free {
-                            break;
-                        }
-                        *most = self.site(position).usable_gpus(request, &stock.model).max(*most);
-                    }
-                }
-            }
-        });
-        free_gpus.retain(|_, most| *most > 0);
-        obstacles.sort_by(|a, b| b.cmp(a));
-        let kinds = obstacles.chunk_by(|(a, _), (b, _)| match a {
-            Obstacle::Lacks { .. } => a == b,
-            _ => discriminant(a) == discriminant(b),
-        });
-        let obstacles = kinds.map(|hosts| (hosts[0].0, hosts.iter().map(|(_, count)| count).sum())).collect();
-        Refusal { obstacles, free_gpus, wanted, fitting: 0 }
+    pub(crate) fn explain_refusal(&self, request: &Request) -> Refusal {
+        self.with_classes_for(request, |classes| Refusal {
+            ruled_out: self.count_ruled_out_hosts(classes, request),
+            free_gpus: self.most_free_gpus_by_model(classes, request),
+            requested_vms: 1,
+            fitting_vms: 0,
+        })
     }
 
-    fn obstacle(&self, request: &Request, class: &Class, position: usize) -> Option<Obstacle> {
-        let site = self.site(position);
-        let of_models =
-            || class.prospects(request).filter_map(|stock| make_room(&site, request, &stock.model).err()).max();
-        site.check_suits(request).err().or_else(of_models)
+    /// Most hosts are ruled out by their class. Only the hosts that have enough GPUs are looked at one by one.
+    fn count_ruled_out_hosts(&self, classes: &Classes, request: &Request) -> Vec<RuledOut> {
+        let mut all = Vec::new();
+        for (class, members) in classes {
+            if let Some(reason) = class.refusal_reason(request) {
+                all.push(RuledOut { reason, hosts: members.count });
+                continue;
+            }
+            let reasons = members.host_indexes().filter_map(|index| self.refusal_reason_of_host(index, class, request));
+            all.extend(reasons.map(|reason| RuledOut { reason, hosts: 1 }));
+        }
+        all.sort_by_key(|ruled_out| Reverse(ruled_out.reason));
+        let kinds = all.chunk_by(|first, second| first.reason.is_same_kind(second.reason));
+        kinds.map(|kind| RuledOut { reason: kind[0].reason, hosts: kind.iter().map(|part| part.hosts).sum() }).collect()
+    }
+
+    /// If the host has several accepted models, this returns the reason of the model that came closest to fitting.
+    fn refusal_reason_of_host(&self, index: usize, class: &HostClass, request: &Request) -> Option<RefusalReason> {
+        let context = self.host_context(index);
+        if let Err(reason) = context.check_requirements(request) {
+            return Some(reason);
+        }
+        let models = class.obtainable_models(request);
+        models.filter_map(|counts| plan_eviction(&context, request, &counts.models).err()).max()
+    }
+
+    fn most_free_gpus_by_model(&self, classes: &Classes, request: &Request) -> BTreeMap<String, usize> {
+        let mut most_by_model = BTreeMap::new();
+        for (class, members) in classes.iter().filter(|(class, _)| class.is_open()) {
+            for counts in class.gpu_counts.iter().filter(|counts| counts.free > 0) {
+                let name = Vec::from_iter(counts.models.iter().map(String::as_str)).join("|");
+                let most = most_by_model.entry(name).or_insert(0);
+                for index in members.host_indexes().filter(|index| !self.holds.contains_key(index)) {
+                    // No other host of this class can do better.
+                    if *most >= counts.free {
+                        break;
+                    }
+                    *most = self.host_context(index).usable_gpus(request, &counts.models).max(*most);
+                }
+            }
+        }
+        most_by_model.retain(|_, most| *most > 0);
+        most_by_model
     }
 }

@@ -1,90 +1,119 @@
-//! Plays a workload through the scheduler. Requests are decided in their order and never queued, a VM that ends frees its
-//! place before one that arrives in the same second, and an eviction is immediate and final.
+//! Plays a workload through the scheduler, for `gpucloudd plan` and the benchmarks.
+//!
+//! A replay is simpler than a cloud. Requests are decided in order and are never queued. A VM that ends frees its place
+//! before a request that arrives in the same second. An eviction is immediate, and the evicted VM does not run again.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{Fleet, Host, Obstacle, Occupant, Request, Sizes, Standing, Unit};
+use crate::{Fleet, Host, PlacedVm, RefusalReason, Request, Sizes, Unit};
 
-pub struct Job {
-    /// Its `now_s` is when it arrives, which is never before the last one's.
+/// One request of a workload.
+pub struct ReplayRequest {
+    /// The request arrives at its `now_s`, which must not be earlier than that of the previous request.
     pub request: Request,
-    /// `None` for one that never ends. The scheduler does not learn it.
+    /// How long the VM runs, or `None` if it runs for ever. The scheduler does not learn this time.
     pub run_s: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Fate {
-    /// With what kept it off the host that came closest.
-    Refused(Option<Obstacle>),
+pub enum RequestOutcome {
+    /// The reason is what ruled out the host that came closest. There is none if the fleet has no host.
+    Refused(Option<RefusalReason>),
     Placed {
         host: String,
         preempted_at_s: Option<u64>,
     },
 }
 
-/// One that is open to any request, with single GPUs of one model and unlimited disk.
-pub fn plain_host(id: &str, (model, rank): (&str, u32), gpus: u32, vcpus: u32, memory_mib: u32) -> Host {
-    let unit = |index: u32| Unit {
-        gpus: vec![index.to_string()],
-        models: Arc::new([model.to_owned()].into()),
-        rank,
-        ..Unit::default()
-    };
-    Host {
-        id: id.to_owned(),
-        reachable: true,
-        images: vec![String::new()],
-        units: (0..gpus).map(unit).collect(),
-        vcpus,
-        memory_mib,
-        share_per_gpu: Sizes { vcpus: vcpus / gpus.max(1), memory_mib: memory_mib / gpus.max(1), disk_mib: 0 },
-        ..Host::default()
+/// A host that is open to any request, has single GPUs of one model, and has unlimited disk space.
+pub struct ReplayHost<'a> {
+    pub id: String,
+    pub model: &'a str,
+    pub rank: u32,
+    pub gpus: u32,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+}
+
+impl From<ReplayHost<'_>> for Host {
+    fn from(ReplayHost { id, model, rank, gpus, vcpus, memory_mib }: ReplayHost) -> Self {
+        let unit = |index: u32| Unit {
+            gpus: vec![index.to_string()],
+            models: Arc::new([model.to_owned()].into()),
+            rank,
+            ..Unit::default()
+        };
+        Self {
+            id,
+            reachable: true,
+            // This is the image of a request that names none.
+            images: vec![String::new()],
+            units: (0..gpus).map(unit).collect(),
+            vcpus,
+            memory_mib,
+            share_per_gpu: Sizes { vcpus: vcpus / gpus.max(1), memory_mib: memory_mib / gpus.max(1), disk_mib: 0 },
+            ..Self::default()
+        }
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct VmEnd {
+    time_s: u64,
+    request_index: usize,
+}
+
 pub struct Replay {
-    pub fleet: Fleet,
-    /// One for each job so far.
-    pub fates: Vec<Fate>,
-    /// Each end with its job's position.
-    ends: BTreeSet<(u64, usize)>,
+    /// A VM's id in this fleet is the index of its request.
+    fleet: Fleet,
+    /// The outcomes of the requests so far, in order.
+    pub outcomes: Vec<RequestOutcome>,
+    upcoming_ends: BTreeSet<VmEnd>,
 }
 
 impl Replay {
-    pub fn on(hosts: impl IntoIterator<Item = Host>) -> Self {
-        let mut replay = Self::default();
-        hosts.into_iter().for_each(|host| replay.fleet.put(host));
-        replay
-    }
-
-    pub fn end_those_due(&mut self, now_s: u64) {
-        while let Some((_, job)) = self.ends.first().copied().filter(|(end_s, _)| *end_s <= now_s) {
-            self.ends.pop_first();
-            if let Fate::Placed { host, preempted_at_s: None } = &self.fates[job] {
-                let id = job.to_string();
-                self.fleet.release(host, |occupant| occupant.id == id);
-            }
+    pub fn new<'a>(hosts: impl IntoIterator<Item = ReplayHost<'a>>) -> Self {
+        Self {
+            fleet: hosts.into_iter().map(Host::from).collect(),
+            outcomes: Vec::new(),
+            upcoming_ends: BTreeSet::new(),
         }
     }
 
-    pub fn decide(&mut self, Job { request, run_s }: &Job) {
-        self.end_those_due(request.now_s);
+    /// Decides the next request, and adds its outcome to `outcomes`.
+    pub fn decide(&mut self, ReplayRequest { request, run_s }: &ReplayRequest) {
+        self.end_vms_until(request.now_s);
         let placement = match self.fleet.place(request) {
             Ok(placement) => placement,
             Err(refusal) => {
-                return self.fates.push(Fate::Refused(refusal.obstacles.first().map(|(closest, _)| *closest)));
+                self.outcomes.push(RequestOutcome::Refused(refusal.closest_reason()));
+                return;
             }
         };
-        self.fleet.admit(&self.fates.len().to_string(), request, &placement);
-        for victim in placement.victims.iter().filter_map(|id| id.parse::<usize>().ok()) {
-            if let Fate::Placed { host, preempted_at_s } = &mut self.fates[victim] {
+        let request_index = self.outcomes.len();
+        self.fleet.record_placement(&request_index.to_string(), request, &placement);
+        for victim_index in placement.victims.iter().filter_map(|id| id.parse::<usize>().ok()) {
+            if let RequestOutcome::Placed { host, preempted_at_s } = &mut self.outcomes[victim_index] {
                 *preempted_at_s = Some(request.now_s);
-                self.fleet.release(host, |occupant: &Occupant| occupant.standing == Standing::Leaving);
+                self.fleet.remove_vms(host, PlacedVm::is_leaving);
             }
         }
-        self.ends.extend(run_s.map(|seconds| (request.now_s + seconds, self.fates.len())));
-        self.fates.push(Fate::Placed { host: placement.host, preempted_at_s: None });
+        if let Some(run_s) = run_s {
+            self.upcoming_ends.insert(VmEnd { time_s: request.now_s + run_s, request_index });
+        }
+        self.outcomes.push(RequestOutcome::Placed { host: placement.host, preempted_at_s: None });
+    }
+
+    fn end_vms_until(&mut self, now_s: u64) {
+        while let Some(&end) = self.upcoming_ends.first()
+            && end.time_s <= now_s
+        {
+            self.upcoming_ends.pop_first();
+            if let RequestOutcome::Placed { host, preempted_at_s: None } = &self.outcomes[end.request_index] {
+                let vm_id = end.request_index.to_string();
+                self.fleet.remove_vms(host, |vm| vm.id == vm_id);
+            }
+        }
     }
 }

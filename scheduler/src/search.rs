@@ -1,131 +1,226 @@
-//! Finds the best placement: one that starts at once, else one that waits for VMs that are leaving, else one that evicts.
+//! Searches the fleet for the best placement of one VM.
+//!
+//! A placement that starts at once always wins. Next comes one that only waits for VMs that are leaving, and last one
+//! that evicts. Both searches sort the host classes by the best cost that each could have, and stop as soon as no
+//! remaining class can beat the best placement so far.
 
-use std::cmp::Reverse;
+use crate::cost::Cost;
+use crate::eviction::{lost_work_gpu_s, plan_eviction};
+use crate::fit::{Fit, MIN_DEFAULT_SIZES};
+use crate::fleet::Classes;
+use crate::forecast::Forecast;
+use crate::host::CpuAndMemory;
+use crate::host_class::{ClassMembers, GpuCounts, HostClass, MAY_NEED_NO_EVICTION, PreferenceKey};
+use crate::{Fleet, Host, PlacedVm, Placement, Refusal, Request};
 
-use crate::class::{Class, Entry, Members, Opening, Stock};
-use crate::cost::{Cost, Outlook};
-use crate::evict::{loss, make_room};
-use crate::site::{FLOOR, Room};
-use crate::{Fleet, Occupant, Placement, Refusal, Request};
+/// In each class, evictions are compared on at most this many hosts: those with the youngest spot VMs.
+const MAX_HOSTS_COMPARED_FOR_EVICTION: usize = 16;
 
-/// Of the hosts in one class on which evictions would make room, those with the youngest spot VMs are compared.
-const MAX_COMPARED: usize = 16;
+/// When the VM must be able to start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    Now,
+    /// The VM may wait for VMs that are leaving, and for those that it evicts.
+    NowOrLater,
+}
 
-pub(crate) type Classes<'a> = Vec<(&'a Class, &'a Members)>;
+struct ScoredPlacement {
+    cost: Cost,
+    host_index: usize,
+    placement: Placement,
+}
 
-#[derive(Default)]
-struct Best(Option<(Cost, usize, Placement)>);
-
-impl Best {
-    fn is_better_than(&self, bound: Cost) -> bool {
-        self.0.as_ref().is_some_and(|(cost, ..)| *cost < bound)
+impl ScoredPlacement {
+    fn new(cost: Cost, host_index: usize, host: &Host, fit: &Fit, victims: &[&PlacedVm]) -> Self {
+        let placement = Placement {
+            host: host.id.clone(),
+            gpus: fit.units.iter().flat_map(|unit| &unit.gpus).cloned().collect(),
+            sizes: fit.sizes,
+            victims: victims.iter().map(|victim| victim.id.clone()).collect(),
+        };
+        Self { cost, host_index, placement }
     }
 
-    fn consider(&mut self, fleet: &Fleet, position: usize, cost: Cost, room: &Room, victims: &[&Occupant]) {
-        if self.0.as_ref().is_none_or(|(best, first, _)| (cost, position) < (*best, *first)) {
-            let (host, gpus) =
-                (fleet.hosts[position].0.id.clone(), room.units.iter().flat_map(|unit| unit.gpus.clone()).collect());
-            let victims = victims.iter().map(|victim| victim.id.clone()).collect();
-            self.0 = Some((cost, position, Placement { host, gpus, sizes: room.sizes, victims }));
-        }
+    /// At equal cost, the host that was added to the fleet first wins.
+    fn loses_to(&self, cost: Cost, host_index: usize) -> bool {
+        (cost, host_index) < (self.cost, self.host_index)
     }
 }
 
+/// The hosts of one class that have at least `min_free`, as candidates for their free GPUs of one model.
+struct FreeCandidates<'a> {
+    /// None of these hosts has a lower cost.
+    lowest_cost: Cost,
+    class: &'a HostClass,
+    counts: &'a GpuCounts,
+    members: &'a ClassMembers,
+    min_free: CpuAndMemory,
+}
+
+/// The hosts of one class, as candidates for GPUs of one model that are not free yet.
+struct EvictionCandidates<'a> {
+    /// None of these hosts loses less work.
+    least_lost_gpu_s: u64,
+    counts: &'a GpuCounts,
+    members: &'a ClassMembers,
+}
+
 impl Fleet {
+    /// Finds the best placement for one VM. The fleet does not change.
     pub fn place(&self, request: &Request) -> Result<Placement, Refusal> {
-        self.find(request, true).ok_or_else(|| self.refusal(request, 1))
+        self.search(request, Start::NowOrLater).ok_or_else(|| self.explain_refusal(request))
     }
 
-    pub(crate) fn find(&self, request: &Request, may_wait: bool) -> Option<Placement> {
-        let outlook = self.tally.outlook(request);
-        self.with_classes(request, |classes| {
-            let later = || may_wait.then(|| self.find_later(request, &outlook, classes))?;
-            self.find_now(request, &outlook, classes).or_else(later)
+    pub(crate) fn search(&self, request: &Request, start: Start) -> Option<Placement> {
+        let forecast = self.totals.forecast_for(request);
+        self.with_classes_for(request, |classes| {
+            let mut best = self.search_free_room(request, &forecast, classes);
+            if best.is_none() && start == Start::NowOrLater {
+                best = self.search_by_waiting_or_evicting(request, &forecast, classes);
+            }
+            best.map(|best| best.placement)
         })
     }
 
-    /// All of them, or for a request that has a home, one with that host alone.
-    pub(crate) fn with_classes<T>(&self, request: &Request, look: impl FnOnce(&Classes) -> T) -> T {
-        let Some((home, _)) = &request.home else { return look(&self.classes.iter().collect()) };
-        let Some(position) = self.positions.get(home) else { return look(&Vec::new()) };
-        let (entry, mut alone) = (&self.hosts[*position].1, Members::default());
-        alone.add(entry, *position);
-        look(&vec![(&entry.class, &alone)])
-    }
-
-    fn find_now(&self, request: &Request, outlook: &Outlook, classes: &Classes) -> Option<Placement> {
-        let least = (request.vcpus.unwrap_or(FLOOR.vcpus), request.memory_mib.unwrap_or(FLOOR.memory_mib));
-        // Each class twice: its hosts that would strand no GPU, and then the rest.
-        let mut leads = Vec::new();
-        for (class, members) in classes.iter().filter(|(class, _)| class.free_gpus >= request.gpus as usize) {
-            let Some(first) = members.by_opening.keys().next() else { continue };
-            let (comfortable, first) = (outlook.comfortable(class), Opening { vcpus: 0, ..*first });
-            let comfortable = (comfortable.0.max(least.0), comfortable.1.max(least.1));
-            for stock in class.prospects(request).filter(|stock| stock.free >= request.gpus as usize) {
-                leads.push((outlook.cost(class, stock, first, false), class, stock, members, comfortable, false));
-                if comfortable != least {
-                    leads.push((outlook.cost(class, stock, first, true), class, stock, members, least, true));
-                }
-            }
-        }
-        leads.sort_by_key(|(bound, ..)| *bound);
-
-        let mut best = Best::default();
-        for (bound, class, stock, members, (vcpus, memory_mib), strands) in leads {
-            if best.is_better_than(bound) {
+    fn search_free_room(&self, request: &Request, forecast: &Forecast, classes: &Classes) -> Option<ScoredPlacement> {
+        let mut best: Option<ScoredPlacement> = None;
+        for candidates in rank_free_candidates(request, forecast, classes) {
+            if best.as_ref().is_some_and(|best| best.cost < candidates.lowest_cost) {
                 break;
             }
-            let roomy = members.by_opening.range(Opening { spot_starts: 0, vcpus, memory_mib }..);
-            let roomy = roomy.filter(|(opening, _)| opening.vcpus >= vcpus && opening.memory_mib >= memory_mib);
-            let found = roomy.flat_map(|(opening, hosts)| hosts.iter().map(move |at| (*opening, *at))).find_map(
-                |(opening, position)| {
-                    let site = self.site(position);
-                    let room = site.check_suits(request).and_then(|()| site.room(request, &stock.model, &site.loads()));
-                    Some((opening, position, room.ok()?))
-                },
-            );
-            if let Some((opening, position, room)) = found {
-                let mut cost = outlook.cost(class, stock, opening, strands);
-                cost.spread = room.spread;
-                best.consider(self, position, cost, &room, &[]);
+            let Some((index, fit)) = self.first_host_that_fits(request, &candidates) else { continue };
+            let indexed = &self.hosts[index];
+            let mut cost =
+                Cost::estimate(request, forecast, candidates.class, candidates.counts, indexed.summary.preference);
+            cost.strands_gpus = candidates.lowest_cost.strands_gpus;
+            cost.gpu_distance = fit.gpu_distance;
+            if best.as_ref().is_none_or(|best| best.loses_to(cost, index)) {
+                best = Some(ScoredPlacement::new(cost, index, &indexed.host, &fit, &[]));
             }
         }
-        best.0.map(|(.., placement)| placement)
+        best
     }
 
-    fn find_later(&self, request: &Request, outlook: &Outlook, classes: &Classes) -> Option<Placement> {
-        let least_loss = |stock: &Stock, youngest_s: u64| match youngest_s {
-            u64::MAX => 0,
-            _ if !request.may_evict() => u64::MAX,
-            _ => loss((request.gpus as usize).saturating_sub(stock.free), youngest_s, request.now_s),
-        };
-        let mut leads = Vec::new();
-        for (class, members) in classes {
-            let Some((Reverse(youngest_s), _)) = members.by_youth.keys().next() else { continue };
-            leads.extend(class.prospects(request).map(|stock| (least_loss(stock, *youngest_s), stock, members)));
+    /// Returns a host index and the fit there. A class is sorted by preference, so its first host that fits is its
+    /// best.
+    fn first_host_that_fits(&self, request: &Request, candidates: &FreeCandidates) -> Option<(usize, Fit<'_>)> {
+        let first_key = PreferenceKey { spot_start_sum_s: 0, free: candidates.min_free };
+        for (key, indexes) in candidates.members.by_preference.range(first_key..) {
+            if !key.free.covers(candidates.min_free) {
+                continue;
+            }
+            for &index in indexes {
+                let context = self.host_context(index);
+                if context.check_requirements(request).is_ok()
+                    && let Ok(fit) = context.fit(request, &candidates.counts.models, &context.loads())
+                {
+                    return Some((index, fit));
+                }
+            }
         }
-        leads.sort_by_key(|(bound, ..)| *bound);
+        None
+    }
 
-        let mut best = Best::default();
-        for (_, stock, members) in leads {
-            let mut compared = 0;
-            for ((Reverse(youngest_s), position), (vcpus, memory_mib)) in &members.by_youth {
-                let best_loss = best.0.as_ref().map_or(u64::MAX - 1, |(cost, ..)| cost.lost_gpu_s);
-                if compared == MAX_COMPARED || least_loss(stock, *youngest_s) > best_loss {
+    fn search_by_waiting_or_evicting(
+        &self,
+        request: &Request,
+        forecast: &Forecast,
+        classes: &Classes,
+    ) -> Option<ScoredPlacement> {
+        let requested = CpuAndMemory { vcpus: request.vcpus.unwrap_or(0), memory_mib: request.memory_mib.unwrap_or(0) };
+        let mut best: Option<ScoredPlacement> = None;
+        for EvictionCandidates { counts, members, .. } in rank_eviction_candidates(request, classes) {
+            let mut compared_hosts = 0;
+            for (key, reclaimable) in &members.by_youngest_spot_vm {
+                // The spot VMs only get older from here on, so no later host of this class can do better either.
+                let Some(least_lost) = least_lost_gpu_s(request, counts, key.youngest_spot_start_s.0) else { break };
+                let cannot_win = best.as_ref().is_some_and(|best| least_lost > best.cost.lost_gpu_s);
+                if cannot_win || compared_hosts == MAX_HOSTS_COMPARED_FOR_EVICTION {
                     break;
                 }
-                if request.vcpus > Some(*vcpus) || request.memory_mib > Some(*memory_mib) {
+                if !reclaimable.covers(requested) {
                     continue;
                 }
-                let (site, Entry { class, opening, .. }) = (self.site(*position), &self.hosts[*position].1);
-                let Ok(found) = site.check_suits(request).and_then(|()| make_room(&site, request, &stock.model)) else {
+                let index = key.host_index;
+                let context = self.host_context(index);
+                if context.check_requirements(request).is_err() {
                     continue;
-                };
-                let mut cost = outlook.cost(class, stock, *opening, false);
-                (cost.lost_gpu_s, cost.spread, compared) = (found.lost_gpu_s, found.room.spread, compared + 1);
-                best.consider(self, *position, cost, &found.room, &found.victims);
+                }
+                let Ok(plan) = plan_eviction(&context, request, &counts.models) else { continue };
+                compared_hosts += 1;
+
+                let summary = &self.hosts[index].summary;
+                let mut cost = Cost::estimate(request, forecast, &summary.class, counts, summary.preference);
+                cost.lost_gpu_s = plan.lost_gpu_s;
+                cost.gpu_distance = plan.fit.gpu_distance;
+                if best.as_ref().is_none_or(|best| best.loses_to(cost, index)) {
+                    best = Some(ScoredPlacement::new(cost, index, context.host, &plan.fit, &plan.victims));
+                }
             }
         }
-        best.0.map(|(.., placement)| placement)
+        best
     }
+}
+
+/// Lists the classes that have enough free GPUs, the most promising first.
+///
+/// Whether a placement strands GPUs depends on the host, not on its class. A class is therefore listed twice: once for
+/// its hosts that would strand no GPU, and once, at a higher cost, for all of its hosts that the request fits on.
+fn rank_free_candidates<'a>(
+    request: &'a Request,
+    forecast: &Forecast,
+    classes: &Classes<'a>,
+) -> Vec<FreeCandidates<'a>> {
+    let needed_to_fit = CpuAndMemory {
+        vcpus: request.vcpus.unwrap_or(MIN_DEFAULT_SIZES.vcpus),
+        memory_mib: request.memory_mib.unwrap_or(MIN_DEFAULT_SIZES.memory_mib),
+    };
+    let mut ranked = Vec::new();
+    for &(class, members) in classes.iter().filter(|(class, _)| class.free_gpus >= request.gpu_count()) {
+        let Some(first_key) = members.by_preference.keys().next() else { continue };
+        // A later host of the class may have fewer vCPUs free than the first, so the bound assumes none.
+        let best_key = PreferenceKey { free: CpuAndMemory::default(), ..*first_key };
+        let mut needed_to_strand_none = forecast.needed_to_strand_no_gpu(request, class);
+        needed_to_strand_none.vcpus = needed_to_strand_none.vcpus.max(needed_to_fit.vcpus);
+        needed_to_strand_none.memory_mib = needed_to_strand_none.memory_mib.max(needed_to_fit.memory_mib);
+
+        for counts in class.obtainable_models(request).filter(|counts| counts.free >= request.gpu_count()) {
+            let mut lowest_cost = Cost::estimate(request, forecast, class, counts, best_key);
+            ranked.push(FreeCandidates { lowest_cost, class, counts, members, min_free: needed_to_strand_none });
+            if needed_to_strand_none != needed_to_fit {
+                lowest_cost.strands_gpus = true;
+                ranked.push(FreeCandidates { lowest_cost, class, counts, members, min_free: needed_to_fit });
+            }
+        }
+    }
+    ranked.sort_by_key(|candidates| candidates.lowest_cost);
+    ranked
+}
+
+/// Lists the classes in which waiting or evicting could make room, the most promising first.
+fn rank_eviction_candidates<'a>(request: &'a Request, classes: &Classes<'a>) -> Vec<EvictionCandidates<'a>> {
+    let mut ranked = Vec::new();
+    for &(class, members) in classes {
+        let Some(first_key) = members.by_youngest_spot_vm.keys().next() else { continue };
+        for counts in class.obtainable_models(request) {
+            if let Some(least_lost_gpu_s) = least_lost_gpu_s(request, counts, first_key.youngest_spot_start_s.0) {
+                ranked.push(EvictionCandidates { least_lost_gpu_s, counts, members });
+            }
+        }
+    }
+    ranked.sort_by_key(|candidates| candidates.least_lost_gpu_s);
+    ranked
+}
+
+/// Returns a lower bound on the work that `request` destroys on a host, by assuming that all missing GPUs come from the
+/// host's youngest spot VM. Returns `None` if the request would have to evict there and may not.
+fn least_lost_gpu_s(request: &Request, counts: &GpuCounts, youngest_spot_start_s: u64) -> Option<u64> {
+    if youngest_spot_start_s == MAY_NEED_NO_EVICTION {
+        return Some(0);
+    }
+    if !request.may_evict() {
+        return None;
+    }
+    let missing_gpus = request.gpu_count().saturating_sub(counts.free);
+    Some(lost_work_gpu_s(missing_gpus, youngest_spot_start_s, request.now_s))
 }

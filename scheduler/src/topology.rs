@@ -1,13 +1,16 @@
-//! Which of a host's free units a VM gets: those that are closest together, from the smallest hole that has them.
+//! Chooses which of a host's free units a VM gets.
+//!
+//! A VM gets the GPUs that are best connected to each other. If several groups of free GPUs are equally well connected,
+//! the VM takes from the smallest group that is large enough, so that larger groups stay whole for larger VMs.
 
 use std::cmp::Reverse;
 
 use crate::Unit;
 use crate::host::count_gpus;
 
-/// What all of a VM's GPUs have in common.
+/// How far apart a VM's GPUs are, named by the closest thing that they all share. An earlier variant is better.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Spread {
+pub(crate) enum GpuDistance {
     #[default]
     NvLink,
     Switch,
@@ -15,79 +18,151 @@ pub(crate) enum Spread {
     Host,
 }
 
-impl Spread {
-    pub const WITHIN_A_HOST: [Self; 3] = [Self::NvLink, Self::Switch, Self::NumaNode];
+impl GpuDistance {
+    const CLOSEST_FIRST: [Self; 4] = [Self::NvLink, Self::Switch, Self::NumaNode, Self::Host];
 
-    fn joins(self, a: &Unit, b: &Unit) -> bool {
+    /// Whether two units are within this distance of each other. A unit is always within any distance of itself.
+    fn connects(self, first: &Unit, second: &Unit) -> bool {
         match self {
-            _ if std::ptr::eq(a, b) => true,
-            Self::NvLink => !a.nvlinks.is_disjoint(&b.nvlinks),
-            Self::Switch => !a.switch.is_empty() && a.switch == b.switch,
-            Self::NumaNode => a.numa_node == b.numa_node,
+            _ if std::ptr::eq(first, second) => true,
+            Self::NvLink => !first.nvlinks.is_disjoint(&second.nvlinks),
+            Self::Switch => !first.switch.is_empty() && first.switch == second.switch,
+            Self::NumaNode => first.numa_node == second.numa_node,
             Self::Host => true,
         }
     }
 }
 
-/// How many of `free` GPUs are that close to `unit`, for each of [`Spread::WITHIN_A_HOST`].
-fn holes_around(unit: &Unit, free: &[&Unit]) -> [usize; 3] {
-    Spread::WITHIN_A_HOST.map(|spread| free.iter().filter(|it| spread.joins(unit, it)).map(|it| it.gpus.len()).sum())
+/// The number of free GPUs in a group, at each distance within a host.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct NearbyGpus {
+    on_nvlink: usize,
+    on_switch: usize,
+    on_numa_node: usize,
 }
 
-fn is_flat(free: &[&Unit]) -> bool {
-    let is_plain = |unit: &Unit| unit.gpus.len() == 1 && unit.nvlinks.is_empty() && unit.switch.is_empty();
-    free.iter().all(|unit| is_plain(unit) && unit.numa_node == free[0].numa_node)
-}
-
-/// For each of [`Spread::WITHIN_A_HOST`].
-pub(crate) fn largest_holes(free: &[&Unit]) -> [usize; 3] {
-    if is_flat(free) {
-        return [free.len().min(1), free.len().min(1), free.len()];
-    }
-    let larger = |a: [usize; 3], b: [usize; 3]| [0, 1, 2].map(|level| a[level].max(b[level]));
-    free.iter().map(|unit| holes_around(unit, free)).fold([0; 3], larger)
-}
-
-/// Whole units with exactly `gpus` GPUs between them.
-pub(crate) fn choose<'a>(free: &[&'a Unit], gpus: usize) -> Option<(Vec<&'a Unit>, Spread)> {
-    if gpus == 0 || is_flat(free) {
-        return Some((free.get(..gpus)?.to_vec(), if gpus > 1 { Spread::NumaNode } else { Spread::NvLink }));
-    }
-    // The largest holes first and each in one piece, so that a VM that must span some spans few.
-    let mut sorted: Vec<_> = free.iter().map(|unit| (*unit, holes_around(unit, free))).collect();
-    sorted.sort_by_key(|&(unit, [link, switch, node])| {
-        (Reverse(node), unit.numa_node, Reverse(switch), &unit.switch, Reverse(link), &unit.nvlinks)
-    });
-    let within = |spread: Spread| {
-        let around = |(centre, holes): &(&Unit, [usize; 3])| {
-            let near: Vec<_> = sorted.iter().map(|(unit, _)| *unit).filter(|unit| spread.joins(centre, unit)).collect();
-            Some((count_gpus(&near), *holes, exactly(&near, gpus)?))
+impl NearbyGpus {
+    /// Counts the GPUs of `free_units` that are near `centre`, including those of `centre` itself.
+    fn around(centre: &Unit, free_units: &[&Unit]) -> Self {
+        let count_within = |distance: GpuDistance| {
+            free_units.iter().filter(|unit| distance.connects(centre, unit)).map(|unit| unit.gpus.len()).sum()
         };
-        let centres = if spread == Spread::Host { &sorted[..1] } else { &sorted[..] };
-        centres
-            .iter()
-            .filter_map(around)
-            .min_by_key(|(hole, holes, _)| (*hole, *holes))
-            .map(|(.., units)| (units, spread))
-    };
-    Spread::WITHIN_A_HOST.into_iter().chain([Spread::Host]).find_map(within)
+        Self {
+            on_nvlink: count_within(GpuDistance::NvLink),
+            on_switch: count_within(GpuDistance::Switch),
+            on_numa_node: count_within(GpuDistance::NumaNode),
+        }
+    }
+
+    /// Returns the size of the largest group at each distance.
+    pub fn largest_in(free_units: &[&Unit]) -> Self {
+        if are_interchangeable(free_units) {
+            let single_gpu = free_units.len().min(1);
+            return Self { on_nvlink: single_gpu, on_switch: single_gpu, on_numa_node: free_units.len() };
+        }
+        let mut largest = Self::default();
+        for unit in free_units {
+            let nearby = Self::around(unit, free_units);
+            largest.on_nvlink = largest.on_nvlink.max(nearby.on_nvlink);
+            largest.on_switch = largest.on_switch.max(nearby.on_switch);
+            largest.on_numa_node = largest.on_numa_node.max(nearby.on_numa_node);
+        }
+        largest
+    }
+
+    /// Returns the shortest distance at which there are enough GPUs for a VM with `gpus` GPUs.
+    pub fn best_distance_for(self, gpus: usize) -> GpuDistance {
+        if self.on_nvlink >= gpus {
+            GpuDistance::NvLink
+        } else if self.on_switch >= gpus {
+            GpuDistance::Switch
+        } else if self.on_numa_node >= gpus {
+            GpuDistance::NumaNode
+        } else {
+            GpuDistance::Host
+        }
+    }
 }
 
-/// As few units as possible, so that single cards stay free, and among equals the first.
-fn exactly<'a>(units: &[&'a Unit], gpus: usize) -> Option<Vec<&'a Unit>> {
-    if units.iter().all(|unit| unit.gpus.len() == 1) {
-        return units.get(..gpus).map(<[_]>::to_vec);
+/// Whether all units are single GPUs on one NUMA node, with no bridge and no switch. This common case needs no search.
+fn are_interchangeable(units: &[&Unit]) -> bool {
+    units.iter().all(|unit| {
+        unit.gpus.len() == 1
+            && unit.nvlinks.is_empty()
+            && unit.switch.is_empty()
+            && unit.numa_node == units[0].numa_node
+    })
+}
+
+pub(crate) struct UnitChoice<'a> {
+    pub units: Vec<&'a Unit>,
+    pub gpu_distance: GpuDistance,
+}
+
+struct FreeUnit<'a> {
+    unit: &'a Unit,
+    nearby: NearbyGpus,
+}
+
+/// Chooses whole units that have exactly `gpus` GPUs between them. Returns `None` if no set of units adds up to that.
+pub(crate) fn choose_units<'a>(free_units: &[&'a Unit], gpus: usize) -> Option<UnitChoice<'a>> {
+    if gpus == 0 || are_interchangeable(free_units) {
+        let gpu_distance = if gpus > 1 { GpuDistance::NumaNode } else { GpuDistance::NvLink };
+        return Some(UnitChoice { units: free_units.get(..gpus)?.to_vec(), gpu_distance });
     }
-    let mut best: Vec<Option<Vec<&Unit>>> = vec![None; gpus + 1];
-    best[0] = Some(Vec::new());
+    // Units are taken from the front of this list. The largest groups come first, and the units of a group are
+    // adjacent, so a VM that has to span several groups spans few.
+    let mut sorted: Vec<_> =
+        free_units.iter().map(|unit| FreeUnit { unit, nearby: NearbyGpus::around(unit, free_units) }).collect();
+    sorted.sort_by_key(|&FreeUnit { unit, nearby }| {
+        (
+            (Reverse(nearby.on_numa_node), unit.numa_node),
+            (Reverse(nearby.on_switch), &unit.switch),
+            (Reverse(nearby.on_nvlink), &unit.nvlinks),
+        )
+    });
+    GpuDistance::CLOSEST_FIRST.into_iter().find_map(|gpu_distance| {
+        let units = choose_from_smallest_group(&sorted, gpus, gpu_distance)?;
+        Some(UnitChoice { units, gpu_distance })
+    })
+}
+
+/// A group is all units within `distance` of one unit, its centre. Of the groups that can supply exactly `gpus` GPUs,
+/// this takes from the smallest.
+fn choose_from_smallest_group<'a>(
+    sorted: &[FreeUnit<'a>],
+    gpus: usize,
+    distance: GpuDistance,
+) -> Option<Vec<&'a Unit>> {
+    // The whole host is one group, whatever its centre is.
+    let centres = if distance == GpuDistance::Host { &sorted[..1] } else { sorted };
+    let choices = centres.iter().filter_map(|centre| {
+        let units = sorted.iter().map(|free| free.unit);
+        let group: Vec<_> = units.filter(|unit| distance.connects(centre.unit, unit)).collect();
+        let group_size = (count_gpus(&group), centre.nearby);
+        Some((group_size, fewest_units_with(&group, gpus)?))
+    });
+    choices.min_by_key(|(group_size, _)| *group_size).map(|(_, units)| units)
+}
+
+/// Returns units that have exactly `gpus` GPUs between them. It takes as few units as possible, so that single cards
+/// stay free. Among equally small sets, the earlier units win.
+fn fewest_units_with<'a>(units: &[&'a Unit], gpus: usize) -> Option<Vec<&'a Unit>> {
+    if units.iter().all(|unit| unit.gpus.len() == 1) {
+        return Some(units.get(..gpus)?.to_vec());
+    }
+    // This is a subset sum. Entry n is the smallest set so far that has exactly n GPUs.
+    let mut smallest_sets: Vec<Option<Vec<&Unit>>> = vec![None; gpus + 1];
+    smallest_sets[0] = Some(Vec::new());
     for unit in units {
+        // Counting down keeps a unit from being added to a set that already has it.
         for total in (unit.gpus.len()..=gpus).rev() {
-            if let Some(rest) = &best[total - unit.gpus.len()]
-                && best[total].as_ref().is_none_or(|known| rest.len() + 1 < known.len())
+            if let Some(others) = &smallest_sets[total - unit.gpus.len()]
+                && smallest_sets[total].as_ref().is_none_or(|known| others.len() + 1 < known.len())
             {
-                best[total] = Some([rest.as_slice(), &[*unit]].concat());
+                smallest_sets[total] = Some([others.as_slice(), &[*unit]].concat());
             }
         }
     }
-    best.pop().flatten()
+    smallest_sets.pop().flatten()
 }

@@ -1,9 +1,12 @@
+//! One example for each of the scheduler's rules. `properties` checks the invariants on random fleets.
+
 mod properties;
 
 use std::sync::Arc;
 
 use super::*;
 
+/// Returns a host that has one unit for each entry of `unit_sizes`. The address of a GPU is "UNIT.GPU".
 fn host(id: &str, model: &str, rank: u32, unit_sizes: &[usize]) -> Host {
     let unit = |(index, size): (usize, &usize)| Unit {
         gpus: (0..*size).map(|gpu| format!("{index}.{gpu}")).collect(),
@@ -25,180 +28,225 @@ fn host(id: &str, model: &str, rank: u32, unit_sizes: &[usize]) -> Host {
     }
 }
 
-fn request(gpus: u32, spot: bool) -> Request {
-    Request { gpus, spot, now_s: 3600, models: vec!["t4".into(), "h100".into()], ..Request::default() }
+fn on_demand(gpus: u32) -> Request {
+    Request { gpus, now_s: 3600, models: vec!["t4".into(), "h100".into()], ..Request::default() }
+}
+
+fn spot(gpus: u32) -> Request {
+    Request { spot: true, ..on_demand(gpus) }
+}
+
+fn of_tenant(tenant: &str, request: Request) -> Request {
+    Request { tenant: tenant.into(), ..request }
+}
+
+fn only_model(model: &str, request: Request) -> Request {
+    Request { models: vec![model.into()], ..request }
 }
 
 fn fleet_of(hosts: &[Host]) -> Fleet {
-    replay::Replay::on(hosts.to_vec()).fleet
+    hosts.iter().cloned().collect()
 }
 
+/// Asks where a VM would go, and leaves `hosts` unchanged.
 fn place(hosts: &[Host], request: &Request) -> Result<Placement, Refusal> {
     fleet_of(hosts).place(request)
 }
 
-fn run(hosts: &mut [Host], id: &str, request: &Request) -> Result<Placement, Refusal> {
+/// Places a VM that must fit, and adds it to `hosts`.
+fn start_vm(hosts: &mut [Host], vm_id: &str, request: &Request) -> Placement {
     let mut fleet = fleet_of(hosts);
-    let placement = fleet.place_together(&[id], request)?.remove(0);
+    let placement = fleet.place_identical_vms(&[vm_id], request).unwrap().remove(0);
     hosts.clone_from_slice(&fleet.hosts().cloned().collect::<Vec<_>>());
-    Ok(placement)
+    placement
+}
+
+fn one_host(reason: RefusalReason) -> RuledOut {
+    RuledOut { reason, hosts: 1 }
+}
+
+fn count_vms(fleet: &Fleet) -> usize {
+    fleet.hosts().map(|host| host.vms.len()).sum()
 }
 
 #[test]
 fn takes_the_cheapest_model_then_the_fullest_host() {
-    let fleet = [host("dear", "h100", 9, &[1]), host("large", "t4", 1, &[1; 4]), host("small", "t4", 1, &[1; 2])];
-    assert_eq!(place(&fleet, &request(1, false)).unwrap().host, "small");
+    let hosts = [host("dear", "h100", 9, &[1]), host("large", "t4", 1, &[1; 4]), host("small", "t4", 1, &[1; 2])];
+    assert_eq!(place(&hosts, &on_demand(1)).unwrap().host, "small");
 }
 
 #[test]
 fn default_sizes_are_the_gpus_share_or_what_is_free() {
-    let mut fleet = [host("a", "t4", 1, &[1; 4])];
-    run(&mut fleet, "greedy", &Request { vcpus: Some(29), ..request(1, false) }).unwrap();
-    let sizes = place(&fleet, &request(2, false)).unwrap().sizes;
+    let mut hosts = [host("a", "t4", 1, &[1; 4])];
+    start_vm(&mut hosts, "greedy", &Request { vcpus: Some(29), ..on_demand(1) });
+    let sizes = place(&hosts, &on_demand(2)).unwrap().sizes;
     assert_eq!(sizes, Sizes { vcpus: 3, memory_mib: 32_768, disk_mib: 4096 });
 }
 
 #[test]
 fn evicts_the_youngest_spot_vm_and_keeps_its_place_for_the_requester() {
-    let mut fleet = [host("a", "t4", 1, &[1; 4])];
-    run(&mut fleet, "old", &request(2, true)).unwrap();
-    let young = run(&mut fleet, "young", &request(2, true)).unwrap();
-    fleet[0].occupants[0].standing = Standing::Spot { since_s: 0 };
-    assert!(place(&fleet, &request(1, true)).is_err());
-    let placement = run(&mut fleet, "urgent", &request(2, false)).unwrap();
-    assert_eq!((placement.victims, placement.gpus), (vec!["young".to_owned()], young.gpus));
-    assert!(place(&fleet, &request(1, true)).is_err());
+    let mut hosts = [host("a", "t4", 1, &[1; 4])];
+    start_vm(&mut hosts, "old", &spot(2));
+    let young = start_vm(&mut hosts, "young", &spot(2));
+    hosts[0].vms[0].status = VmStatus::Spot { start_s: 0 };
+    assert!(place(&hosts, &spot(1)).is_err());
+
+    let urgent = start_vm(&mut hosts, "urgent", &on_demand(2));
+    assert_eq!(urgent.victims, ["young"]);
+    assert_eq!(urgent.gpus, young.gpus);
+    assert!(place(&hosts, &spot(1)).is_err());
 }
 
 #[test]
 fn nobody_is_evicted_when_disk_is_short() {
-    let mut fleet = [host("a", "t4", 1, &[1])];
-    run(&mut fleet, "spot", &Request { disk_mib: Some(90_000), ..request(1, true) }).unwrap();
-    let refusal = place(&fleet, &Request { disk_mib: Some(20_000), ..request(1, false) }).unwrap_err();
-    assert_eq!(refusal.obstacles, [(Obstacle::Disk { free_mib: 10_000 }, 1)]);
+    let mut hosts = [host("a", "t4", 1, &[1])];
+    start_vm(&mut hosts, "spot", &Request { disk_mib: Some(90_000), ..spot(1) });
+    let refusal = place(&hosts, &Request { disk_mib: Some(20_000), ..on_demand(1) }).unwrap_err();
+    assert_eq!(refusal.ruled_out, [one_host(RefusalReason::Disk { free_mib: 10_000 })]);
 }
 
 #[test]
 fn a_refusal_says_what_is_free() {
-    let fleet = [host("pairs", "t4", 1, &[2, 2]), host("one", "h100", 9, &[1]), host("other", "l4", 2, &[1; 8])];
-    let refusal = place(&fleet, &request(3, false)).unwrap_err();
-    assert_eq!(refusal.obstacles, [(Obstacle::SplitsAUnit, 1), (Obstacle::TooFewGpus, 1), (Obstacle::NoSuchModel, 1)]);
+    let hosts = [host("pairs", "t4", 1, &[2, 2]), host("one", "h100", 9, &[1]), host("other", "l4", 2, &[1; 8])];
+    let refusal = place(&hosts, &on_demand(3)).unwrap_err();
+    let reasons = [RefusalReason::SplitsAUnit, RefusalReason::TooFewGpus, RefusalReason::NoSuchModel];
+    assert_eq!(refusal.ruled_out, reasons.map(one_host));
     assert_eq!(refusal.free_gpus, [("h100".into(), 1), ("l4".into(), 8), ("t4".into(), 4)].into());
 }
 
 #[test]
 fn a_bridged_pair_stays_with_one_tenant() {
-    let mut fleet = [host("a", "t4", 1, &[1; 2])];
-    fleet[0].units.iter_mut().for_each(|unit| unit.nvlinks = ["pair".to_owned()].into());
-    let by = |tenant: &str, spot| Request { tenant: tenant.into(), ..request(1, spot) };
-    run(&mut fleet, "first", &by("ann", true)).unwrap();
-    assert!(place(&fleet, &by("ann", true)).is_ok());
-    assert!(place(&fleet, &by("bob", true)).unwrap_err().free_gpus.is_empty());
-    assert_eq!(place(&fleet, &by("bob", false)).unwrap().victims, ["first"]);
+    let mut hosts = [host("a", "t4", 1, &[1; 2])];
+    for unit in &mut hosts[0].units {
+        unit.nvlinks.insert("pair".to_owned());
+    }
+    start_vm(&mut hosts, "first", &of_tenant("ann", spot(1)));
+    assert!(place(&hosts, &of_tenant("ann", spot(1))).is_ok());
+    assert!(place(&hosts, &of_tenant("bob", spot(1))).unwrap_err().free_gpus.is_empty());
+    assert_eq!(place(&hosts, &of_tenant("bob", on_demand(1))).unwrap().victims, ["first"]);
 }
 
 #[test]
 fn nobody_is_evicted_for_a_card_that_the_requester_may_not_have() {
-    let mut fleet = [host("a", "t4", 1, &[1; 2])];
-    (fleet[0].units[0].access, fleet[0].units[1].access) = (Access::Nobody, Access::Only("ann".into()));
-    let by = |tenant: &str, spot| Request { tenant: tenant.into(), ..request(1, spot) };
-    assert_eq!(run(&mut fleet, "first", &by("ann", true)).unwrap().gpus, ["1.0"]);
-    assert!(place(&fleet, &by("bob", false)).is_err());
+    let mut hosts = [host("a", "t4", 1, &[1; 2])];
+    hosts[0].units[0].access = Access::Nobody;
+    hosts[0].units[1].access = Access::OnlyTenant("ann".into());
+    assert_eq!(start_vm(&mut hosts, "first", &of_tenant("ann", spot(1))).gpus, ["1.0"]);
+    assert!(place(&hosts, &of_tenant("bob", on_demand(1))).is_err());
 }
 
 #[test]
 fn a_unit_of_two_models_goes_only_to_a_request_that_accepts_both() {
-    let mut fleet = [host("a", "t4", 1, &[2])];
-    Arc::make_mut(&mut fleet[0].units[0].models).insert("h100".into());
-    assert!(place(&fleet, &request(2, false)).is_ok());
-    assert!(place(&fleet, &Request { models: vec!["t4".into()], ..request(2, false) }).is_err());
+    let mut hosts = [host("a", "t4", 1, &[2])];
+    Arc::make_mut(&mut hosts[0].units[0].models).insert("h100".into());
+    assert!(place(&hosts, &on_demand(2)).is_ok());
+    assert!(place(&hosts, &only_model("t4", on_demand(2))).is_err());
 }
 
 #[test]
-fn takes_the_tightest_gpus_from_the_smallest_hole() {
-    // Two nodes with two switches each, and 6 and 7 are bridged.
-    let mut fleet = [host("flat", "t4", 1, &[1; 2]), host("big", "t4", 1, &[1; 8])];
-    for (index, unit) in fleet[1].units.iter_mut().enumerate() {
-        (unit.numa_node, unit.switch) = (Some(index as u32 / 4), (index / 2).to_string());
-        unit.nvlinks.extend((index >= 6).then(|| "bridge".to_owned()));
+fn takes_the_best_connected_gpus_from_the_smallest_group() {
+    // The big host has two NUMA nodes with two switches each. Its GPUs 6 and 7 are bridged.
+    let mut hosts = [host("flat", "t4", 1, &[1; 2]), host("big", "t4", 1, &[1; 8])];
+    for (index, unit) in hosts[1].units.iter_mut().enumerate() {
+        unit.numa_node = Some(index as u32 / 4);
+        unit.switch = (index / 2).to_string();
+        if index >= 6 {
+            unit.nvlinks.insert("bridge".to_owned());
+        }
     }
-    let mut take =
-        |gpus| run(&mut fleet, "", &Request { vcpus: Some(1), memory_mib: Some(1), ..request(gpus, false) }).unwrap();
-    let [pair, one, three, two] = [2, 1, 3, 2].map(&mut take).map(|it| format!("{} {}", it.host, it.gpus.join(" ")));
-    assert_eq!([pair, one, three, two], ["big 6.0 7.0", "big 4.0", "big 0.0 1.0 2.0", "flat 0.0 1.0"]);
+    let mut take = |gpus| {
+        let placement = start_vm(&mut hosts, "", &Request { vcpus: Some(1), memory_mib: Some(1), ..on_demand(gpus) });
+        format!("{} {}", placement.host, placement.gpus.join(" "))
+    };
+    assert_eq!(take(2), "big 6.0 7.0");
+    assert_eq!(take(1), "big 4.0");
+    assert_eq!(take(3), "big 0.0 1.0 2.0");
+    assert_eq!(take(2), "flat 0.0 1.0");
 }
 
 #[test]
-fn a_flexible_request_keeps_off_a_model_that_others_need_unless_it_asks_by_price() {
-    let cheap = (0..16).map(|n| host(&format!("cheap{n}"), "t4", 1, &[1; 2]));
-    let mut fleet: Vec<_> = cheap.chain((0..8).map(|n| host(&format!("dear{n}"), "h100", 9, &[1; 4]))).collect();
-    assert!(place(&fleet, &request(1, false)).unwrap().host.starts_with("cheap"));
-    (0..24)
-        .for_each(|_| drop(run(&mut fleet, "", &Request { models: vec!["t4".into()], ..request(1, false) }).unwrap()));
-    assert!(place(&fleet, &request(1, false)).unwrap().host.starts_with("dear"));
-    assert!(place(&fleet, &Request { by_price: true, ..request(1, false) }).unwrap().host.starts_with("cheap"));
-}
+fn a_flexible_request_avoids_a_model_that_others_need_unless_it_prefers_the_cheapest() {
+    let cheap = (0..16).map(|number| host(&format!("cheap{number}"), "t4", 1, &[1; 2]));
+    let dear = (0..8).map(|number| host(&format!("dear{number}"), "h100", 9, &[1; 4]));
+    let mut hosts: Vec<_> = cheap.chain(dear).collect();
+    assert!(place(&hosts, &on_demand(1)).unwrap().host.starts_with("cheap"));
 
-#[test]
-fn one_vm_goes_rather_than_two_that_are_worth_more_together() {
-    let mut fleet = [host("a", "t4", 1, &[1; 4])];
-    for (id, gpus, now_s) in [("pair", 2, 3100), ("x", 1, 3000), ("y", 1, 3000)] {
-        run(&mut fleet, id, &Request { now_s, ..request(gpus, true) }).unwrap();
+    for _ in 0..24 {
+        start_vm(&mut hosts, "", &only_model("t4", on_demand(1)));
     }
-    assert_eq!(place(&fleet, &request(2, false)).unwrap().victims, ["pair"]);
-    let guaranteed = |spot_guarantee_s| place(&fleet, &Request { spot_guarantee_s, ..request(2, false) });
-    assert_eq!(guaranteed(550).unwrap().victims, ["x", "y"]);
-    assert_eq!(guaranteed(700).unwrap_err().obstacles, [(Obstacle::Guaranteed, 1)]);
+    assert!(place(&hosts, &on_demand(1)).unwrap().host.starts_with("dear"));
+    let by_price = Request { prefers_cheapest_model: true, ..on_demand(1) };
+    assert!(place(&hosts, &by_price).unwrap().host.starts_with("cheap"));
+}
+
+#[test]
+fn one_vm_is_evicted_rather_than_two_that_are_worth_more_together() {
+    let mut hosts = [host("a", "t4", 1, &[1; 4])];
+    for (vm_id, gpus, now_s) in [("pair", 2, 3100), ("x", 1, 3000), ("y", 1, 3000)] {
+        start_vm(&mut hosts, vm_id, &Request { now_s, ..spot(gpus) });
+    }
+    assert_eq!(place(&hosts, &on_demand(2)).unwrap().victims, ["pair"]);
+
+    let with_min_runtime = |spot_min_runtime_s| place(&hosts, &Request { spot_min_runtime_s, ..on_demand(2) });
+    assert_eq!(with_min_runtime(550).unwrap().victims, ["x", "y"]);
+    assert_eq!(with_min_runtime(700).unwrap_err().ruled_out, [one_host(RefusalReason::SpotMinRuntime)]);
 }
 
 #[test]
 fn a_circuit_is_never_overdrawn_and_a_spot_vm_on_any_of_its_hosts_gives_way() {
-    let mut fleet = [host("a", "t4", 1, &[1; 2]), host("b", "h100", 9, &[1; 2])];
-    for host in &mut fleet {
-        host.power = Power {
-            resting_watts: 200,
-            limit_watts: None,
-            circuit: Some(Circuit { name: "garage".into(), limit_watts: 1100 }),
-        };
-        host.units.iter_mut().for_each(|unit| unit.extra_watts = 300);
+    let mut hosts = [host("a", "t4", 1, &[1; 2]), host("b", "h100", 9, &[1; 2])];
+    for host in &mut hosts {
+        let circuit = Circuit { name: "garage".into(), limit_watts: 1100 };
+        host.power = Power { resting_watts: 200, limit_watts: None, circuit: Some(circuit) };
+        for unit in &mut host.units {
+            unit.extra_watts = 300;
+        }
     }
-    assert_eq!(run(&mut fleet, "spot", &request(2, true)).unwrap().host, "a");
-    let refusal = place(&fleet, &request(1, true)).unwrap_err();
-    assert_eq!((refusal.obstacles[0], refusal.free_gpus.len()), ((Obstacle::Power { free_watts: 100 }, 1), 0));
-    let placement = run(&mut fleet, "firm", &Request { models: vec!["h100".into()], ..request(1, false) }).unwrap();
-    assert_eq!((placement.host.as_str(), fleet[0].occupants[0].standing), ("b", Standing::Leaving));
+    assert_eq!(start_vm(&mut hosts, "spot", &spot(2)).host, "a");
+
+    let refusal = place(&hosts, &spot(1)).unwrap_err();
+    assert_eq!(refusal.ruled_out[0], one_host(RefusalReason::Power { free_watts: 100 }));
+    assert!(refusal.free_gpus.is_empty());
+
+    assert_eq!(start_vm(&mut hosts, "on-demand", &only_model("h100", on_demand(1))).host, "b");
+    assert_eq!(hosts[0].vms[0].status, VmStatus::Leaving);
 }
 
 #[test]
-fn a_held_host_takes_only_what_cannot_delay_its_waiter() {
+fn a_held_host_takes_only_what_cannot_delay_the_waiting_request() {
     let mut hosts = [host("busy", "t4", 1, &[1; 4]), host("nearly", "t4", 1, &[1; 4])];
-    run(&mut hosts, "full", &request(4, false)).unwrap();
-    run(&mut hosts, "brief", &Request { lifetime_s: Some(100), ..request(1, false) }).unwrap();
-    let (mut fleet, large) = (fleet_of(&hosts), Request { vcpus: Some(30), memory_mib: Some(1), ..request(4, false) });
-    assert_eq!(fleet.hold("large", &large, 1, &[]), ["nearly"]);
-    let obstacle = |request: Request| fleet.place(&request).err().map(|refusal| refusal.obstacles[0].0);
-    let barred = [
-        request(1, false),
-        Request { lifetime_s: Some(101), ..request(1, false) },
-        Request { spot_guarantee_s: 101, ..request(1, true) },
-        Request { vcpus: Some(3), ..request(0, false) },
+    start_vm(&mut hosts, "full", &on_demand(4));
+    start_vm(&mut hosts, "brief", &Request { max_duration_s: Some(100), ..on_demand(1) });
+    let mut fleet = fleet_of(&hosts);
+    let large = Request { vcpus: Some(30), memory_mib: Some(1), ..on_demand(4) };
+    assert_eq!(fleet.hold_hosts("large", &large, 1, &[]), ["nearly"]);
+
+    let refusal_reason = |request: Request| fleet.place(&request).err().map(|refusal| refusal.ruled_out[0].reason);
+    let blocked = [
+        on_demand(1),
+        Request { max_duration_s: Some(101), ..on_demand(1) },
+        Request { spot_min_runtime_s: 101, ..spot(1) },
+        Request { vcpus: Some(3), ..on_demand(0) },
     ];
-    assert_eq!(barred.map(obstacle), [Some(Obstacle::Held); 4]);
-    let harmless = [request(1, true), Request { lifetime_s: Some(100), ..request(1, false) }, request(0, false)];
-    assert_eq!(harmless.map(obstacle), [None; 3]);
-    assert_eq!([1, 2, 3].map(|count| fleet.could_ever_place(&large, count)), [true, true, false]);
+    assert_eq!(blocked.map(refusal_reason), [Some(RefusalReason::HeldForQueue); 4]);
+    let harmless = [spot(1), Request { max_duration_s: Some(100), ..on_demand(1) }, on_demand(0)];
+    assert_eq!(harmless.map(refusal_reason), [None; 3]);
+    assert_eq!([1, 2, 3].map(|vm_count| fleet.would_fit_if_empty(&large, vm_count)), [true, true, false]);
 }
 
 #[test]
 fn a_group_takes_one_rack_and_few_hosts_or_nothing() {
-    let racked = |(id, gpus): (&str, usize)| Host {
+    let in_rack_of_first_letter = |(id, gpus): (&str, usize)| Host {
         rack: id[..1].to_owned(),
-        offers: [id[..1].to_owned()].into(),
+        capabilities: [id[..1].to_owned()].into(),
         ..host(id, "t4", 1, &vec![1; gpus])
     };
-    let mut fleet = fleet_of(&[("a1", 4), ("b1", 1), ("b2", 2), ("b3", 3)].map(racked));
-    let refusal = fleet.place_together(&["x"; 11], &request(1, false)).unwrap_err();
-    assert_eq!((refusal.fitting, fleet.hosts().flat_map(|host| &host.occupants).count()), (10, 0));
-    let placed = fleet.place_together(&["x"; 5], &request(1, false)).unwrap();
-    assert_eq!(placed.iter().map(|it| it.host.as_str()).collect::<Vec<_>>(), ["b3", "b3", "b3", "b2", "b2"]);
+    let mut fleet = fleet_of(&[("a1", 4), ("b1", 1), ("b2", 2), ("b3", 3)].map(in_rack_of_first_letter));
+    let refusal = fleet.place_identical_vms(&["x"; 11], &on_demand(1)).unwrap_err();
+    assert_eq!(refusal.fitting_vms, 10);
+    assert_eq!(count_vms(&fleet), 0);
+
+    let placements = fleet.place_identical_vms(&["x"; 5], &on_demand(1)).unwrap();
+    let chosen_hosts: Vec<_> = placements.iter().map(|placement| placement.host.as_str()).collect();
+    assert_eq!(chosen_hosts, ["b3", "b3", "b3", "b2", "b2"]);
 }
