@@ -1,6 +1,7 @@
-//! Stops VMs at their maximum duration or when their driver stays broken, and deletes old jobs after a warning.
+//! Stops VMs that have reached their maximum duration, and deletes old jobs after a warning.
+//!
+//! The idle timeout is not here. A VM's host judges idleness, so that GPU readings stay out of the log.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use gpucloud_common::units::format_duration;
@@ -9,70 +10,49 @@ use gpucloud_state::store::command::Action;
 use gpucloud_state::store::vm::Claim;
 use gpucloud_state::store::{Clock, ExpireVm, Job, Tick, Vm};
 
+/// A VM's notice takes half of its maximum duration, but no more than this.
 const MAX_NOTICE_S: u32 = 300;
-/// Time for its owner to log in and mend the driver, before a paid VM whose driver has failed is stopped.
-const DRIVER_PATIENCE_MS: i64 = 30 * 60_000;
-/// The reason of a VM that was stopped because its tenant paid for it and could not use it begins with this.
-pub const UNUSABLE: &str = "stopped so that it costs no more";
 
-/// The order to stop a paid VM that is of no use. The VM keeps its disk.
-pub fn stop_unusable(state: &State, vm: &Vm, cause: &str) -> Action {
-    let reason = format!("{UNUSABLE}: {cause}");
-    let notice_s = state.spot_notice_s();
-    Action::ExpireVm(ExpireVm { id: vm.id.clone(), claim_time_ms: vm.claim_time_ms, notice_s, reason })
-}
-
-/// For each paid VM whose driver has failed, the leader's uptime when it first saw that.
-#[derive(Default)]
-pub struct DriverFailures(HashMap<String, i64>);
-
-impl DriverFailures {
-    pub fn due(&mut self, state: &State, uptime_ms: i64) -> Vec<Action> {
-        let before = std::mem::take(&mut self.0);
-        let mut actions = Vec::new();
-        for vm in
-            state.compute.vms.all().filter(|vm| !vm.driver_error.is_empty() && vm.pays_for_gpus() && !vm.is_leaving())
-        {
-            let since_ms = before.get(&vm.id).copied().unwrap_or(uptime_ms);
-            self.0.insert(vm.id.clone(), since_ms);
-            if uptime_ms - since_ms >= DRIVER_PATIENCE_MS {
-                actions.push(stop_unusable(state, vm, &vm.driver_error));
-            }
-        }
-        actions
+/// Returns the stops, warnings and deletions that are due.
+pub fn due_actions(state: &State, clock: Clock) -> Vec<Action> {
+    // After a jump of the wall clock, a command must shift the VMs' deadlines before any is compared with the new time.
+    let has_clock_jumped = state.clock().jump_until(clock).is_some();
+    if has_clock_jumped && state.compute.vms.all().next().is_some() {
+        return vec![Action::Tick(Tick::default())];
     }
+    actions_due_at(state, clock.wall_ms)
 }
 
-/// A job's owner is warned first, and somebody may still be fetching its files.
-fn retirement(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
+pub(crate) fn actions_due_at(state: &State, now_ms: i64) -> Vec<Action> {
+    let running_vms = state.compute.vms.all().filter(|vm| vm.claim() == Claim::Held && !vm.is_leaving());
+    let for_vms = running_vms.filter_map(|vm| expire_vm_if_due(state, vm, now_ms));
+    let for_jobs = state.compute.jobs.all().filter_map(|job| expire_job_if_due(state, job, now_ms));
+    for_vms.chain(for_jobs).collect()
+}
+
+/// The notice normally ends with the maximum duration. If the limit was set or lowered too late for that, the VM still
+/// gets its whole notice.
+fn expire_vm_if_due(state: &State, vm: &Vm, now_ms: i64) -> Option<Action> {
+    let max_duration_s = state.timeouts_of(vm).max_duration_s?;
+    let notice_s = (max_duration_s / 2).min(MAX_NOTICE_S);
+    if now_ms < state.end_time_ms(vm)? - i64::from(notice_s) * 1000 {
+        return None;
+    }
+    let max_duration = format_duration(Duration::from_secs(max_duration_s.into()));
+    let reason = format!("it has reached its maximum duration of {max_duration}");
+    Some(Action::ExpireVm(ExpireVm { id: vm.id.clone(), claim_time_ms: vm.claim_time_ms, notice_s, reason }))
+}
+
+fn expire_job_if_due(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
     if state.job_needs_warning(job, now_ms) {
         return Some(Action::AnnounceDeletion(job.id.clone()));
     }
-    let is_due = job.expire_time_ms()? <= now_ms && state.nodes_of(job).all(|node| node.claim() == Claim::None);
-    (is_due && !state.is_restore_unconfirmed()).then(|| Action::DeleteJob(job.id.clone()))
-}
-
-/// One whose limit was set or lowered too late still gets its whole notice.
-fn expiry(state: &State, vm: &Vm, now_ms: i64) -> Option<ExpireVm> {
-    let (limit_s, end_ms) = state.timeouts_of(vm).max_duration_s.zip(state.end_time_ms(vm))?;
-    let notice_s = (limit_s / 2).min(MAX_NOTICE_S);
-    (now_ms >= end_ms - i64::from(notice_s) * 1000).then(|| {
-        let reason =
-            format!("it has reached its maximum duration of {}", format_duration(Duration::from_secs(limit_s.into())));
-        ExpireVm { id: vm.id.clone(), claim_time_ms: vm.claim_time_ms, notice_s, reason }
-    })
-}
-
-pub fn due(state: &State, now_ms: i64) -> Vec<Action> {
-    let running = state.compute.vms.all().filter(|vm| vm.claim() == Claim::Held && !vm.is_leaving());
-    let jobs = state.compute.jobs.all().filter_map(|job| retirement(state, job, now_ms));
-    running.filter_map(|vm| expiry(state, vm, now_ms)).map(Action::ExpireVm).chain(jobs).collect()
-}
-
-/// After a jump of the wall clock, a command must move the deadlines before any of them is compared with it.
-pub fn due_at(state: &State, clock: Clock) -> Vec<Action> {
-    match state.clock().jump_until(clock) {
-        Some(_) if state.compute.vms.all().next().is_some() => vec![Action::Tick(Tick::default())],
-        _ => due(state, clock.wall_ms),
+    if now_ms < job.expire_time_ms()? || state.is_restore_unconfirmed() {
+        return None;
     }
+    // A node of a finished job runs only because somebody is fetching its files.
+    if state.nodes_of(job).any(|node| node.claim() != Claim::None) {
+        return None;
+    }
+    Some(Action::DeleteJob(job.id.clone()))
 }

@@ -1,4 +1,5 @@
-//! What each offer lists: the GPUs that are on it and have passed their checks.
+//! Works out what `offer list` shows: the GPUs that are on an offer and fit to be rented, and how reliable their hosts
+//! are.
 
 use std::collections::BTreeMap;
 
@@ -6,56 +7,70 @@ use gpucloud_api::link::HostGpu;
 use gpucloud_state::store::{Host, Offer, Pool};
 use gpucloud_state::{HOUR_MS, Object, State};
 
-/// What each costs a host's reliability, as time out of contact.
-const FAULT_MS: f64 = HOUR_MS as f64;
-const EVICTION_MS: f64 = 24.0 * HOUR_MS as f64;
+/// A fault lowers a host's reliability as much as this time out of contact.
+const FAULT_PENALTY_MS: f64 = HOUR_MS as f64;
+/// An eviction of a renter by the provider lowers the reliability of all of that provider's hosts by this time.
+const EVICTION_PENALTY_MS: f64 = 24.0 * HOUR_MS as f64;
 
-/// The GPUs of one model on one host.
+/// The GPUs of one model on one host that one offer rents out.
 pub struct Listing<'a> {
     pub offer: &'a Offer,
     pub host: &'a Host,
     pub gpus: Vec<&'a HostGpu>,
 }
 
+/// Why some GPUs of an offer are not listed.
+pub struct ListingProblem<'a> {
+    pub offer: &'a Offer,
+    pub message: String,
+}
+
 #[derive(Default)]
-pub struct Survey<'a> {
+pub struct PoolListings<'a> {
+    /// These are sorted by host name, offer and model.
     pub listings: Vec<Listing<'a>>,
-    /// Why GPUs that are on an offer are not listed, each with that offer.
-    pub problems: Vec<(&'a Offer, String)>,
+    /// Each message appears once for each offer, however many GPUs it concerns.
+    pub problems: Vec<ListingProblem<'a>>,
 }
 
-fn problem(state: &State, host: &Host, gpu: &HostGpu) -> Option<String> {
-    let of_host = match state.unfitness(host, gpu) {
-        _ if host.unreachable => "is unreachable",
-        _ if host.cordoned => "is cordoned",
-        Some(unfitness) => unfitness,
-        None if host.withholds(gpu) => "has a GPU that is quarantined, reclaimed or untested; see `gcloudctl gpu list`",
-        None => return None,
-    };
-    Some(format!("the host {} {of_host}", host.name()))
-}
-
-pub fn survey<'a>(state: &'a State, pool: &'a Pool) -> Survey<'a> {
-    let (mut listings, mut problems) = (BTreeMap::new(), BTreeMap::new());
+pub fn list_pool<'a>(state: &'a State, pool: &'a Pool) -> PoolListings<'a> {
+    let mut listings = BTreeMap::new();
+    let mut problems = BTreeMap::new();
     for host in state.hosts_in(pool) {
         for gpu in &host.inventory().gpus {
             let Some(offer) = state.offer_for(host, gpu) else { continue };
-            if let Some(problem) = problem(state, host, gpu) {
-                problems.insert((problem, &offer.id), offer);
+            if let Some(message) = why_not_listed(state, host, gpu) {
+                problems.insert((message.clone(), &offer.id), ListingProblem { offer, message });
                 continue;
             }
             let listing = listings.entry((host.name(), &offer.id, &gpu.model));
             listing.or_insert(Listing { offer, host, gpus: Vec::new() }).gpus.push(gpu);
         }
     }
-    let problems = problems.into_iter().map(|((problem, _), offer)| (offer, problem)).collect();
-    Survey { listings: listings.into_values().collect(), problems }
+    PoolListings { listings: listings.into_values().collect(), problems: problems.into_values().collect() }
 }
 
-/// From 0 to 1. `None` until it has had a renter, or its provider has evicted one.
-pub fn reliability(state: &State, host: &Host) -> Option<f64> {
-    let (conduct, provider) = (host.conduct.unwrap_or_default(), state.account(&state.pool_of(host).tenant_id));
-    let penalties = f64::from(conduct.faults) * FAULT_MS + f64::from(provider.evictions) * EVICTION_MS;
-    let all = (conduct.heard_ms + conduct.silent_ms) as f64 + penalties;
-    (all > 0.0).then(|| conduct.heard_ms as f64 / all)
+fn why_not_listed(state: &State, host: &Host, gpu: &HostGpu) -> Option<String> {
+    let problem = if host.unreachable {
+        "is unreachable"
+    } else if host.cordoned {
+        "is cordoned"
+    } else if let Some(problem) = state.unfitness(host, gpu) {
+        problem
+    } else if host.withholds(gpu) {
+        "has a GPU that is quarantined, reclaimed or untested; see `gcloudctl gpu list`"
+    } else {
+        return None;
+    };
+    Some(format!("the host {} {problem}", host.name()))
+}
+
+/// Returns the share of its rented time in which the host was in contact, after penalties, from 0 to 1. It is `None`
+/// until the host has had a renter, or its provider has evicted one.
+pub fn host_reliability(state: &State, host: &Host) -> Option<f64> {
+    let conduct = host.conduct.unwrap_or_default();
+    let provider = state.account(&state.pool_of(host).tenant_id);
+    let penalty_ms = f64::from(conduct.faults) * FAULT_PENALTY_MS + f64::from(provider.evictions) * EVICTION_PENALTY_MS;
+    let total_ms = (conduct.heard_ms + conduct.silent_ms) as f64 + penalty_ms;
+    if total_ms > 0.0 { Some(conduct.heard_ms as f64 / total_ms) } else { None }
 }

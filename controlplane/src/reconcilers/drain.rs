@@ -1,23 +1,27 @@
-//! Moves what is at rest off the hosts that are being drained.
+//! Moves stopped VMs, volumes and shares off the hosts that are being drained.
 
 use std::time::Duration;
 
-use gpucloud_planner::drain::next_move;
+use gpucloud_planner::drain::{is_any_host_draining, next_move};
 use gpucloud_state::Topic;
-use gpucloud_state::store::command::Action;
 
 use crate::leader::Leader;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+
 pub async fn run(leader: &Leader) {
-    let mut drains = leader.replica.subscribe(Topic::Drain);
+    let mut new_drains = leader.replica.subscribe(Topic::Drain);
     loop {
-        while let Some(wish) = leader.read(next_move)
-            && leader.commit(None, Action::Move(wish)).await.is_ok()
-        {}
-        match leader.read(|state| state.fleet.hosts.all().any(|host| host.draining)) {
-            true => tokio::time::sleep(CHECK_INTERVAL).await,
-            false => drains.changed().await,
+        // Each move takes room at its destination, so the next move is planned only after this one is committed.
+        while let Some(action) = leader.read(next_move) {
+            if leader.commit(None, action).await.is_err() {
+                break;
+            }
+        }
+        if leader.read(is_any_host_draining) {
+            tokio::time::sleep(ROUND_INTERVAL).await;
+        } else {
+            new_drains.changed().await;
         }
     }
 }

@@ -1,22 +1,24 @@
-//! Commits the stops and deletions whose time has come.
+//! Commits the stops of VMs and the deletions of jobs whose time has come.
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use gpucloud_planner::expiry::{DriverFailures, due_at};
+use gpucloud_planner::expiry::due_actions;
+use gpucloud_planner::unusable_vms::DriverDeadlines;
 
+use super::commit_together;
 use crate::leader::Leader;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(leader: &Leader) {
-    let mut driver_failures = DriverFailures::default();
+    let mut driver_deadlines = DriverDeadlines::default();
     loop {
-        tokio::time::sleep(CHECK_INTERVAL).await;
+        tokio::time::sleep(ROUND_INTERVAL).await;
         let actions = leader.read(|state| {
-            [due_at(state, leader.clock(state)), driver_failures.due(state, leader.uptime_ms())].concat()
+            let mut actions = due_actions(state, leader.clock(state));
+            actions.extend(driver_deadlines.due_actions(state, leader.uptime_ms()));
+            actions
         });
-        // What fails comes round again.
-        join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
+        commit_together(leader, actions).await;
     }
 }

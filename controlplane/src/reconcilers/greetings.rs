@@ -1,4 +1,7 @@
-//! Keeps this controller in touch with the others. It runs on every controller, not only on the leader.
+//! Greets every other controller once a second. It runs on every controller, not only on the leader.
+//!
+//! A greeting tells a controller's address and release. The exchange also keeps the connections open for the moment
+//! when an election needs them, and it is how a controller learns that it has been removed.
 
 use std::time::Duration;
 
@@ -9,53 +12,59 @@ use tonic::Code;
 
 use crate::config::End;
 use crate::leader::Core;
-use crate::peers::Lane;
+use crate::peers::{Lane, Peers};
 
 const GREETING_INTERVAL: Duration = Duration::from_secs(1);
-const GREETING_PATIENCE: Duration = Duration::from_secs(3);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Greets every other controller, which also keeps connections open for the moment that an election needs them.
-/// Returns once one of them turns this one away for good.
+/// Returns only once another controller has turned this one away for good.
 pub async fn keep_in_touch(core: &Core) -> End {
-    let peers = &core.peers;
-    let follow = async {
-        let mut changes = core.replica.subscribe(Topic::Controllers);
-        loop {
-            core.read(|state| peers.follow(state));
-            changes.changed().await;
-        }
-    };
-    let greet = async |(id, lane)| {
-        let exchange = async { peers.client(id, lane).await?.greet(peers.own.clone()).await };
-        match timeout(GREETING_PATIENCE, exchange).await.ok()? {
-            Ok(reply) if reply.get_ref().id == id => peers.hear(reply.into_inner()),
-            Err(refusal) if refusal.code() == Code::PermissionDenied => {
-                return Some(End::LockedOut(refusal.message().into()));
-            }
-            Err(refusal) if refusal.code() == Code::FailedPrecondition => {
-                return Some(End::Incompatible(refusal.message().into()));
-            }
-            _ => {}
-        }
-        None
-    };
-    let rounds = async {
-        let mut addresses = peers.addresses.subscribe();
-        loop {
-            let others: Vec<_> =
-                addresses.borrow_and_update().keys().copied().filter(|id| *id != peers.own.id).collect();
-            let lanes: Vec<_> = others.iter().flat_map(|id| [(*id, Lane::Raft), (*id, Lane::Calls)]).collect();
-            if let Some(end) = join_all(lanes.into_iter().map(greet)).await.into_iter().flatten().next() {
-                return end;
-            }
-            tokio::select! {
-                _ = addresses.changed() => {}
-                () = sleep(GREETING_INTERVAL), if !others.is_empty() => {}
-            }
-        }
-    };
     tokio::select! {
-        end = rounds => end,
-        never = follow => never,
+        end = greet_in_rounds(&core.peers) => end,
+        () = follow_controller_list(core) => unreachable!("the loop never ends"),
     }
+}
+
+async fn follow_controller_list(core: &Core) {
+    let mut changes = core.replica.subscribe(Topic::Controllers);
+    loop {
+        core.read(|state| core.peers.follow(state));
+        changes.changed().await;
+    }
+}
+
+async fn greet_in_rounds(peers: &Peers) -> End {
+    let mut addresses = peers.addresses.subscribe();
+    loop {
+        let others: Vec<_> = addresses.borrow_and_update().keys().copied().filter(|id| *id != peers.own.id).collect();
+        let mut greetings = Vec::new();
+        for &id in &others {
+            greetings.extend([Lane::Raft, Lane::Calls].map(|lane| greet(peers, id, lane)));
+        }
+        if let Some(end) = join_all(greetings).await.into_iter().find_map(Result::err) {
+            return end;
+        }
+        tokio::select! {
+            _ = addresses.changed() => {}
+            () = sleep(GREETING_INTERVAL), if !others.is_empty() => {}
+        }
+    }
+}
+
+/// Fails only if the other controller turns this one away for good. Silence is normal, since that controller may be
+/// down.
+async fn greet(peers: &Peers, id: u64, lane: Lane) -> Result<(), End> {
+    let exchange = async { peers.client(id, lane).await?.greet(peers.own.clone()).await };
+    let Ok(answer) = timeout(GREETING_TIMEOUT, exchange).await else { return Ok(()) };
+    match answer {
+        Ok(reply) if reply.get_ref().id == id => peers.hear(reply.into_inner()),
+        Err(refusal) if refusal.code() == Code::PermissionDenied => {
+            return Err(End::LockedOut(refusal.message().into()));
+        }
+        Err(refusal) if refusal.code() == Code::FailedPrecondition => {
+            return Err(End::Incompatible(refusal.message().into()));
+        }
+        _ => {}
+    }
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! Marks a host unreachable once it has been without a link for a while, and forgets what has been deleted.
+//! Marks a host as unreachable once it has been without a link for too long.
+//!
+//! Now and then, this loop also drops what the leader keeps in memory about hosts and tenants that have been deleted.
 
 use std::time::Duration;
 
@@ -9,27 +11,34 @@ use tokio::time::sleep;
 
 use crate::leader::Leader;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const CHECKS_PER_SWEEP: u32 = 600;
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+const ROUNDS_PER_CLEANUP: u64 = 600;
 
 pub async fn run(leader: &Leader) {
-    for check in (1..=CHECKS_PER_SWEEP).cycle() {
-        sleep(CHECK_INTERVAL).await;
-        if check == CHECKS_PER_SWEEP {
-            leader.read(|state| {
-                leader.contacts.retain(|host| state.fleet.hosts.get(host).is_some());
-                leader.throttle.retain(|tenant| state.access.tenants.get(tenant).is_some());
-            });
+    for round in 1u64.. {
+        sleep(ROUND_INTERVAL).await;
+        if round.is_multiple_of(ROUNDS_PER_CLEANUP) {
+            forget_deleted_objects(leader);
         }
-        join_all(leader.links.overdue().into_iter().map(|host| lose(leader, host))).await;
+        join_all(leader.links.overdue().into_iter().map(|host| mark_unreachable(leader, host))).await;
     }
 }
 
-async fn lose(leader: &Leader, host: HostId) {
-    if leader.read(|state| state.fleet.hosts.get(&host).is_some_and(|host| !host.unreachable)) {
+fn forget_deleted_objects(leader: &Leader) {
+    leader.read(|state| {
+        leader.contacts.retain_hosts(|host_id| state.fleet.hosts.get(host_id).is_some());
+        leader.throttle.retain(|tenant_id| state.access.tenants.get(tenant_id).is_some());
+    });
+}
+
+/// If the commit fails, the host stays overdue, and the next round tries again.
+async fn mark_unreachable(leader: &Leader, host: HostId) {
+    let counts_as_reachable = leader.read(|state| state.fleet.hosts.get(&host).is_some_and(|host| !host.unreachable));
+    if counts_as_reachable {
         tracing::warn!(%host, "host is unreachable");
         if let Err(error) = leader.commit(None, Action::LoseHost(host.to_string())).await {
-            return tracing::warn!(%host, "cannot record that: {}", error.message());
+            tracing::warn!(%host, "cannot record that the host is unreachable: {}", error.message());
+            return;
         }
     }
     leader.links.write_off(&host);

@@ -1,76 +1,66 @@
-//! Makes Raft's members those of the state, one step at a time: learner, voter, and out again.
+//! Makes Raft's members match the controllers that the state lists, by taking the steps that the planner chooses.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpucloud_state::store::command::Action;
-use gpucloud_state::{Object, Topic};
+use gpucloud_planner::membership::{MembershipStep, RaftGroup, RaftMember, next_step};
+use gpucloud_state::Topic;
 use tonic::Status;
 
 use crate::leader::Leader;
 
-/// Neither a follower's progress nor its greeting wakes anybody.
-const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// The loop has to poll, because neither a follower's progress nor its greeting changes the state.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn run(leader: &Leader) {
     let mut changes = leader.replica.subscribe(Topic::Controllers);
     loop {
-        match step(leader).await {
-            Ok(true) => continue,
-            Ok(false) if leader.read(|state| state.fleet.controllers.all().count() == 1) => {
-                changes.changed().await;
-                continue;
+        let group = read_raft_group(leader);
+        if let Some(step) = leader.read(|state| next_step(state, &group, |id| leader.peers.heard(id))) {
+            match take_step(leader, step).await {
+                Ok(()) => continue,
+                Err(error) => tracing::warn!("cannot change the controllers yet: {}", error.message()),
             }
-            Ok(false) => {}
-            Err(error) => tracing::warn!("cannot change the controllers yet: {}", error.message()),
+        } else if leader.read(|state| state.fleet.controllers.all().count() == 1) {
+            // A lone controller has no follower to poll.
+            changes.changed().await;
+            continue;
         }
-        tokio::time::timeout(CHECK_INTERVAL, changes.changed()).await.ok();
+        tokio::time::timeout(POLL_INTERVAL, changes.changed()).await.ok();
     }
 }
 
-/// Returns whether there was anything to do.
-async fn step(leader: &Leader) -> Result<bool, Status> {
-    let (replica, members) = (&leader.replica, leader.replica.members());
-    let wanted: Vec<_> = leader.read(|state| state.fleet.controllers.all().cloned().collect());
-    let voters: BTreeSet<_> = members.iter().filter(|member| member.voter).map(|member| member.id).collect();
-    let done =
-        |changed: Result<(), gpucloud_raft::Error>| changed.map(|()| true).map_err(|why| leader.unavailable(why));
-    if let Some(next) = replica.next_voters() {
-        return done(replica.set_voters(next).await);
+fn read_raft_group(leader: &Leader) -> RaftGroup {
+    let replica = &leader.replica;
+    let members = replica.members().into_iter().map(|member| RaftMember {
+        id: member.id,
+        is_voter: member.voter,
+        answers: member.answers,
+        is_caught_up: member.is_current,
+    });
+    RaftGroup {
+        leader_id: replica.id(),
+        members: members.collect(),
+        unfinished_change: replica.next_voters(),
+        successor_id: leader.heirs().first().copied(),
     }
-    // A change that those who answer could not commit would stop the cloud, and could not be undone.
-    let would_hold = |voters: &BTreeSet<u64>| {
-        2 * members.iter().filter(|member| member.answers && voters.contains(&member.id)).count() > voters.len()
+}
+
+async fn take_step(leader: &Leader, step: MembershipStep) -> Result<(), Status> {
+    let replica = &leader.replica;
+    let raft_outcome = match step {
+        MembershipStep::AddLearner(id) => replica.add_learner(id).await,
+        MembershipStep::Promote { name, voters } => {
+            tracing::info!("the controller {name} has caught up, and votes from now on");
+            replica.set_voters(voters).await
+        }
+        MembershipStep::SetVoters(voters) => replica.set_voters(voters).await,
+        MembershipStep::RemoveLearner(id) => replica.remove_learner(id).await,
+        MembershipStep::HandOverTo(id) => replica.hand_over(id).await,
+        MembershipStep::Forget { name, action } => {
+            tracing::info!("the controller {name} is removed");
+            return leader.commit(None, *action).await.map(drop);
+        }
+        MembershipStep::Commit(action) => return leader.commit(None, *action).await.map(drop),
     };
-    for controller in &wanted {
-        let (id, name) = (controller.number, &controller.name);
-        let said = leader.peers.heard(id).filter(|said| controller.greeting.as_ref() != Some(said));
-        if let Some(said) = said {
-            return leader.commit(None, Action::UpdateController(said)).await.map(|_| true);
-        }
-        let toggled = &voters ^ &[id].into();
-        match (controller.leaving, members.iter().find(|member| member.id == id)) {
-            (false, None) => return done(replica.add_learner(id).await),
-            (false, Some(member)) if !member.voter && member.is_current && would_hold(&toggled) => {
-                tracing::info!("the controller {name} has caught up, and votes from now on");
-                return done(replica.set_voters(toggled).await);
-            }
-            (true, Some(_)) if id == replica.id() => {
-                if let Some(heir) = leader.heirs().first() {
-                    return done(replica.hand_over(*heir).await);
-                }
-            }
-            (true, Some(member)) if !member.voter => return done(replica.remove_learner(id).await),
-            (true, Some(_)) if would_hold(&toggled) => return done(replica.set_voters(toggled).await),
-            (true, None) => {
-                tracing::info!("the controller {name} is removed");
-                return leader.commit(None, Action::ForgetController(controller.id().to_string())).await.map(|_| true);
-            }
-            _ => {}
-        }
-    }
-    match leader.read(|state| Some(state.common_protocol()).filter(|common| *common > state.cloud.protocol)) {
-        Some(version) => leader.commit(None, Action::RaiseProtocol(version)).await.map(|_| true),
-        None => Ok(false),
-    }
+    raft_outcome.map_err(|cause| leader.unavailable(cause))
 }

@@ -1,141 +1,222 @@
-//! The one place where VMs are placed.
+//! The placement loop, which is the only place where VMs are placed.
 //!
-//! A request and its placement are committed as one command, so a refusal leaves nothing behind and an accepted
-//! request costs one fsync. Requests that arrive together are decided together and share it.
+//! Handlers send their requests here through the leader's `Placer`. One loop owns the view of the fleet, so two
+//! requests can never be given the same GPU. Requests that arrive together are decided together, and their commands
+//! share one fsync. Between requests, the loop makes passes over the queue.
 
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use gpucloud_common::ids::VmId;
-use gpucloud_planner::placement::fleet::Fleet;
-use gpucloud_planner::placement::queue::Line;
-use gpucloud_planner::placement::{Wish, decide};
+use gpucloud_planner::placement::{FleetView, PlacementRequest, Queue, plan_request};
 use gpucloud_state::store::RefuseVm;
 use gpucloud_state::store::command::Action;
 use gpucloud_state::{Object, State, Topic};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
 
 use crate::leader::Leader;
-use crate::leader::placer::{Ask, Errand, MAX_BATCH, Task};
+use crate::leader::placer::{Ask, Errand, Look, MAX_BATCH, Task};
 
-/// A decision goes stale only if another command slips in between it and its commit.
+/// A request is decided again if another command slips in between its decision and its commit, which is rare.
 const MAX_ATTEMPTS: usize = 8;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// Time alone can let a VM out of the queue, as when a guaranteed run time ends.
-const QUEUE_INTERVAL: Duration = Duration::from_secs(2);
-/// After a pass over the queue, it rests this many times as long. So a long queue takes a tenth of the loop at most.
-const QUEUE_REST: u32 = 9;
+const REPLACEMENT_RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// The queue gets a pass this often even if nothing changes. Time alone can let a VM start, as when a spot VM has had
+/// its minimum run time.
+const QUEUE_PASS_INTERVAL: Duration = Duration::from_secs(2);
+/// A pass over the queue is followed by a rest this many times as long. A long queue therefore takes at most a tenth of
+/// the loop's time from other requests.
+const REST_PER_PASS_TIME: u32 = 9;
 
-pub async fn replace_lost_reservations(leader: &Leader) {
-    let mut unplaced = leader.replica.subscribe(Topic::Unplaced);
+pub async fn run(leader: &Leader, tasks: &mut mpsc::Receiver<Errand>) {
+    let mut queue_changes = leader.replica.subscribe(Topic::Queue);
     leader.until_open().await;
+    let mut placement = PlacementLoop::new(leader);
+    let mut received = Vec::new();
+    let mut inspections = Vec::new();
     loop {
-        let ids: Vec<_> =
-            leader.read(|state| state.compute.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
-        let replace = async |id: VmId| match leader.placer.place(None, Wish::Replace(id.clone())).await {
-            Err(refusal) if matches!(refusal.code(), Code::ResourceExhausted | Code::FailedPrecondition) => {
-                let refuse = RefuseVm { id: id.to_string(), reason: refusal.message().to_owned() };
-                leader.commit(None, Action::RefuseVm(refuse)).await
-            }
-            outcome => outcome,
-        };
-        let mut failed = false;
-        for id in ids {
-            failed |= replace(id).await.is_err();
-        }
-        if failed { tokio::time::sleep(RETRY_PAUSE).await } else { unplaced.changed().await }
-    }
-}
-
-pub async fn run(leader: &Leader, errands: &mut mpsc::Receiver<Errand>) {
-    let mut changes = leader.replica.subscribe(Topic::Queue);
-    leader.until_open().await;
-    let (mut fleet, mut line, mut received) = (Fleet::default(), Line::default(), Vec::new());
-    let (mut is_stale, mut rested, mut looks) = (true, Instant::now(), Vec::new());
-    loop {
-        let due = if is_stale {
-            Some(rested)
-        } else {
-            (!line.waiting.is_empty() || line.is_incomplete).then(|| rested + QUEUE_INTERVAL)
-        };
+        let next_pass_at = placement.next_pass_at();
         tokio::select! {
             biased;
-            count = errands.recv_many(&mut received, MAX_BATCH) => if count == 0 { return },
-            () = changes.changed(), if !is_stale => is_stale = true,
-            () = sleep_until(due.unwrap_or(rested)), if due.is_some() => is_stale = true,
+            count = tasks.recv_many(&mut received, MAX_BATCH) => if count == 0 { return },
+            () = queue_changes.changed(), if !placement.needs_pass => placement.needs_pass = true,
+            () = sleep_until(next_pass_at.unwrap_or(placement.rest_ends_at)), if next_pass_at.is_some() => {
+                placement.needs_pass = true;
+            }
         }
         let mut batch = Vec::new();
         for Errand(task) in received.drain(..) {
             match task {
-                Task::Ask(ask) => batch.push(ask),
-                Task::Look(look) => looks.push(look),
+                Task::Ask(pending) => batch.push(pending),
+                Task::Look(inspection) => inspections.push(inspection),
             }
         }
-        // The queue comes first, so that room that has come free goes to those that waited for it.
-        is_stale |= changes.changed().now_or_never().is_some() || due.is_some_and(|due| due <= Instant::now());
-        if is_stale && rested <= Instant::now() {
-            (is_stale, rested) = (false, serve_queue(leader, &mut fleet, &mut line).await);
+
+        // The queue comes before the new requests, so that room that has come free goes to those that waited for it.
+        let has_queue_changed = queue_changes.changed().now_or_never().is_some();
+        if has_queue_changed || next_pass_at.is_some_and(|time| time <= Instant::now()) {
+            placement.needs_pass = true;
         }
-        // A look waits for the next pass, and cannot cut the rest short.
-        for look in looks.extract_if(.., |_| !is_stale) {
-            leader.read(|state| {
-                refresh(leader, state, &mut fleet);
-                look(state, &mut fleet, &line);
-            });
+        if placement.needs_pass && placement.rest_ends_at <= Instant::now() {
+            placement.pass_over_queue().await;
         }
+        // An inspection must see a current queue, but may not cut the rest short. It therefore waits for the next pass.
+        if !placement.needs_pass {
+            for inspection in inspections.drain(..) {
+                placement.inspect(inspection);
+            }
+        }
+        placement.place_batch(batch).await;
+    }
+}
+
+struct PlacementLoop<'a> {
+    leader: &'a Leader,
+    fleet: FleetView,
+    queue: Queue,
+    /// Whether the last pass over the queue may be out of date.
+    needs_pass: bool,
+    /// Whether the state rejected a command of the last pass. That request is still queued, but is missing from
+    /// `queue`.
+    had_rejected_command: bool,
+    /// No pass over the queue begins before this time.
+    rest_ends_at: Instant,
+}
+
+impl<'a> PlacementLoop<'a> {
+    fn new(leader: &'a Leader) -> Self {
+        Self {
+            leader,
+            fleet: FleetView::default(),
+            queue: Queue::default(),
+            needs_pass: true,
+            had_rejected_command: false,
+            rest_ends_at: Instant::now(),
+        }
+    }
+
+    /// Returns `None` while the queue is empty.
+    fn next_pass_at(&self) -> Option<Instant> {
+        if self.needs_pass {
+            Some(self.rest_ends_at)
+        } else if !self.queue.waiting.is_empty() || self.had_rejected_command {
+            Some(self.rest_ends_at + QUEUE_PASS_INTERVAL)
+        } else {
+            None
+        }
+    }
+
+    fn refresh_fleet(&mut self, state: &State) {
+        let links = &self.leader.links;
+        self.fleet.refresh(
+            state,
+            links.take_changed(),
+            |host_id| links.presence(host_id),
+            self.leader.ambient.now_ms(),
+        );
+    }
+
+    async fn pass_over_queue(&mut self) {
+        let leader = self.leader;
+        let mut planning_time = Duration::ZERO;
+        let actions = leader.read(|state| {
+            self.refresh_fleet(state);
+            let start = Instant::now();
+            let actions = self.queue.plan_pass(state, &mut self.fleet);
+            planning_time = start.elapsed();
+            actions
+        });
+        let outcomes = join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
+        // A start is rejected if its decision went stale, or if an earlier start of this pass has used up a quota.
+        self.had_rejected_command = outcomes.iter().any(Result::is_err);
+        self.needs_pass = false;
+        self.rest_ends_at = Instant::now() + planning_time * REST_PER_PASS_TIME;
+    }
+
+    fn inspect(&mut self, inspection: Look) {
+        let leader = self.leader;
+        leader.read(|state| {
+            self.refresh_fleet(state);
+            inspection(state, &mut self.fleet, &self.queue);
+        });
+    }
+
+    /// Places the requests of `batch`, and answers their callers.
+    async fn place_batch(&mut self, mut batch: Vec<Ask>) {
         for attempt in 1..=MAX_ATTEMPTS {
-            if !batch.is_empty() {
-                batch = attempt_batch(leader, &mut fleet, batch, attempt == MAX_ATTEMPTS).await;
+            if batch.is_empty() {
+                return;
+            }
+            batch = self.attempt_batch(batch, attempt < MAX_ATTEMPTS).await;
+        }
+    }
+
+    /// Decides and commits every request once. Returns the requests to decide again, and answers all others.
+    async fn attempt_batch(&mut self, batch: Vec<Ask>, may_retry: bool) -> Vec<Ask> {
+        let leader = self.leader;
+        let decisions: Vec<_> = leader.read(|state| {
+            self.refresh_fleet(state);
+            batch.iter().map(|pending| plan_request(state, &mut self.fleet, &pending.wish)).collect()
+        });
+        let planned_count = decisions.iter().filter(|decision| decision.is_ok()).count();
+        let mut commits = Vec::new();
+        for (pending, decision) in batch.iter().zip(decisions) {
+            // `commit` queues its command at once, so the commands reach the log in the order of their decisions.
+            let commit = decision.map(|action| leader.commit(pending.request.clone(), action));
+            commits.push(async { commit?.await });
+        }
+        let outcomes = join_all(commits).await;
+        // A decision that the state rejected had taken room in the view, which may have caused the refusals after it.
+        let view_was_wrong = outcomes.iter().filter(|outcome| outcome.is_ok()).count() < planned_count;
+
+        let mut to_retry = Vec::new();
+        for (pending, outcome) in batch.into_iter().zip(outcomes) {
+            let could_succeed_now = match outcome.as_ref().map_err(Status::code) {
+                Err(Code::Aborted) => true,
+                Err(Code::ResourceExhausted) => view_was_wrong,
+                _ => false,
+            };
+            if may_retry && could_succeed_now {
+                to_retry.push(pending);
+            } else {
+                // If the caller has gone away, its VM stays all the same.
+                pending.reply.send(outcome).ok();
             }
         }
+        to_retry
     }
 }
 
-/// Returns when it will have rested.
-async fn serve_queue(leader: &Leader, fleet: &mut Fleet, line: &mut Line) -> Instant {
-    let (actions, took) = leader.read(|state| {
-        refresh(leader, state, fleet);
-        let start = Instant::now();
-        (line.serve(state, fleet), start.elapsed())
-    });
-    let outcomes = join_all(actions.into_iter().map(|action| leader.commit(None, action))).await;
-    // A quota that an earlier one of this pass has used up, or a decision that went stale. It is still in the queue.
-    line.is_incomplete = outcomes.iter().any(Result::is_err);
-    Instant::now() + took * QUEUE_REST
-}
-
-/// Answers what it can, and returns the asks to decide again.
-async fn attempt_batch(leader: &Leader, fleet: &mut Fleet, batch: Vec<Ask>, is_last: bool) -> Vec<Ask> {
-    let decisions: Vec<_> = leader.read(|state| {
-        refresh(leader, state, fleet);
-        batch.iter().map(|ask| decide(state, fleet, &ask.wish)).collect()
-    });
-    let planned = decisions.iter().filter(|decision| decision.is_ok()).count();
-    let mut commits = Vec::new();
-    for (ask, decision) in batch.iter().zip(decisions) {
-        let commit = decision.map(|action| leader.commit(ask.request.clone(), action));
-        commits.push(async { commit?.await });
-    }
-    let outcomes = join_all(commits).await;
-    // A rejected decision took room in the view, which may have caused the refusals after it.
-    let view_was_wrong = outcomes.iter().filter(|outcome| outcome.is_ok()).count() < planned;
-
-    let mut again = Vec::new();
-    for (ask, outcome) in batch.into_iter().zip(outcomes) {
-        match outcome.as_ref().map_err(Status::code) {
-            Err(Code::Aborted) if !is_last => again.push(ask),
-            Err(Code::ResourceExhausted) if !is_last && view_was_wrong => again.push(ask),
-            // The caller may have gone away; its VM stays.
-            _ => drop(ask.reply.send(outcome)),
+/// Finds new places for the VMs that have lost their reservations, such as when their host became unreachable.
+pub async fn replace_lost_reservations(leader: &Leader) {
+    let mut new_losses = leader.replica.subscribe(Topic::Unplaced);
+    leader.until_open().await;
+    loop {
+        let vm_ids: Vec<_> =
+            leader.read(|state| state.compute.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
+        let mut must_retry = false;
+        for vm_id in vm_ids {
+            must_retry |= replace_reservation(leader, vm_id).await.is_err();
+        }
+        if must_retry {
+            sleep(REPLACEMENT_RETRY_PAUSE).await;
+        } else {
+            new_losses.changed().await;
         }
     }
-    again
 }
 
-fn refresh(leader: &Leader, state: &State, fleet: &mut Fleet) {
-    let links = &leader.links;
-    fleet.refresh(state, links.take_changed(), |host| links.presence(host), leader.ambient.now_ms());
+/// No caller is waiting for the answer, so a refusal is committed as the reason why the VM has failed.
+async fn replace_reservation(leader: &Leader, vm_id: VmId) -> Result<(), Status> {
+    let Err(refusal) = leader.placer.place(None, PlacementRequest::ReplaceReservation(vm_id.clone())).await else {
+        return Ok(());
+    };
+    if !matches!(refusal.code(), Code::ResourceExhausted | Code::FailedPrecondition) {
+        return Err(refusal);
+    }
+    let refuse = RefuseVm { id: vm_id.to_string(), reason: refusal.message().to_owned() };
+    leader.commit(None, Action::RefuseVm(refuse)).await?;
+    Ok(())
 }

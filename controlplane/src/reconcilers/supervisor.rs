@@ -1,4 +1,4 @@
-//! Keeps a panic in one of the leader's loops from ending them all.
+//! Restarts a reconciler that panics, so that a bug in one of the leader's loops does not end the others.
 
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
@@ -7,10 +7,10 @@ use futures_util::FutureExt;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
-/// Runs one attempt of a loop. Returns whether it has panicked, and must be started again.
+/// Runs a loop until it ends or panics. Returns true after a panic, and the caller must then start the loop again.
 ///
-/// A loop builds all that it knows from the replicated state, so a new start is as safe as a new term.
-pub async fn has_panicked(name: &str, attempt: impl Future<Output = ()>) -> bool {
+/// A loop builds everything that it knows from the replicated state, so a restart is as safe as a new term.
+pub async fn run_and_catch_panic(name: &str, attempt: impl Future<Output = ()>) -> bool {
     if AssertUnwindSafe(attempt).catch_unwind().await.is_ok() {
         return false;
     }
@@ -19,10 +19,10 @@ pub async fn has_panicked(name: &str, attempt: impl Future<Output = ()>) -> bool
     true
 }
 
-/// Runs the loop that `$start` begins, and begins it anew after each panic.
+/// Runs the future that `$start` creates, and evaluates `$start` again after each panic.
 macro_rules! supervised {
     ($name:literal, $start:expr) => {
-        async { while $crate::reconcilers::supervisor::has_panicked($name, $start).await {} }
+        async { while $crate::reconcilers::supervisor::run_and_catch_panic($name, $start).await {} }
     };
 }
 pub(super) use supervised;
@@ -31,7 +31,8 @@ pub(super) use supervised;
 mod tests {
     #[tokio::test]
     async fn a_loop_that_panics_starts_again_and_its_neighbour_goes_on() {
-        let (mut faulty_starts, mut sound_starts) = (0, 0);
+        let mut faulty_starts = 0;
+        let mut sound_starts = 0;
         let recovered = tokio::sync::Notify::new();
         tokio::join!(
             supervised!("faulty", async {
@@ -44,6 +45,7 @@ mod tests {
                 recovered.notified().await;
             })
         );
-        assert_eq!((faulty_starts, sound_starts), (2, 1));
+        assert_eq!(faulty_starts, 2);
+        assert_eq!(sound_starts, 1);
     }
 }

@@ -1,10 +1,10 @@
-//! Samples the GPU use that guests report, for the last hour's traces.
+//! Samples the GPU use that guests report, for the traces of the last hour. The samples stay out of the log.
 
 use std::time::Duration;
 
 use gpucloud_common::ids::HostId;
-use gpucloud_state::Object;
 use gpucloud_state::store::vm::Claim;
+use gpucloud_state::{Object, State};
 
 use crate::hosts::traces::INTERVAL_S;
 use crate::leader::Leader;
@@ -12,18 +12,23 @@ use crate::leader::Leader;
 pub async fn run(leader: &Leader) {
     loop {
         tokio::time::sleep(Duration::from_secs(INTERVAL_S.into())).await;
-        let reporting: Vec<HostId> = leader.links.reporting();
-        leader.read(|state| {
-            let mut traces = leader.traces.0.lock().unwrap();
-            let mut old = std::mem::take(&mut *traces);
-            for host in reporting.iter().filter_map(|id| state.fleet.hosts.get(id)) {
-                let running = state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() == Claim::Held);
-                for (vm, gpu) in running.flat_map(|vm| vm.gpus.iter().filter_map(move |it| Some((vm, host.gpu(it)?)))) {
-                    let (key, health) = ((vm.id(), gpu.address.clone()), leader.links.health(&host.id(), &gpu.id));
-                    let trace = old.remove(&key).unwrap_or_default().with(health.and_then(|it| it.utilization_percent));
-                    traces.insert(key, trace);
-                }
+        let reporting_hosts = leader.links.reporting();
+        leader.read(|state| sample_gpus(leader, state, &reporting_hosts));
+    }
+}
+
+/// Adds one sample to the trace of each GPU that a VM holds on those hosts, and drops all other traces.
+fn sample_gpus(leader: &Leader, state: &State, host_ids: &[HostId]) {
+    let mut traces = leader.traces.0.lock().unwrap();
+    let mut previous_traces = std::mem::take(&mut *traces);
+    for host in host_ids.iter().filter_map(|id| state.fleet.hosts.get(id)) {
+        for vm in state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() == Claim::Held) {
+            for gpu in vm.gpus.iter().filter_map(|address| host.gpu(address)) {
+                let percent = leader.links.health(&host.id(), &gpu.id).and_then(|health| health.utilization_percent);
+                let key = (vm.id(), gpu.address.clone());
+                let trace = previous_traces.remove(&key).unwrap_or_default();
+                traces.insert(key, trace.with(percent));
             }
-        });
+        }
     }
 }

@@ -1,4 +1,7 @@
-//! Works out where a tenant's server is: in one of the tenant's VMs, or outside the cloud.
+//! Works out where a server that a tenant names is: in one of the tenant's VMs, or outside the cloud.
+//!
+//! The server is a cluster's API server or a webhook. A controller never dials such an address itself. It asks a host
+//! to, and this module supplies what that host needs to know.
 
 use std::net::Ipv4Addr;
 
@@ -8,31 +11,45 @@ use gpucloud_common::node::host_of;
 use gpucloud_state::State;
 use gpucloud_state::store::{Cluster, Vm};
 
-/// `None` if `server` is outside the tenant's private network, and else the VM at that address, if there is one.
-pub fn vm_at<'a>(state: &'a State, tenant_id: &'a str, server: &str) -> Option<Option<&'a Vm>> {
+pub enum ServerLocation<'a> {
+    InVm(&'a Vm),
+    /// The address is in the tenant's private network, but no VM has it now.
+    MissingVm,
+    OutsideCloud,
+}
+
+/// `server` is a host and a port. The host may be an address, or the name of one of the tenant's VMs.
+pub fn locate_server<'a>(state: &'a State, tenant_id: &'a str, server: &str) -> ServerLocation<'a> {
     let host = host_of(server);
-    match host.parse::<Ipv4Addr>() {
-        Ok(address) => is_private(address)
-            .then(|| state.compute.vms.in_scope(tenant_id, "").find(|vm| vm.ip_address == address.to_bits())),
-        Err(_) => state.compute.vms.find(tenant_id, host.trim_end_matches(".internal")).ok().map(Some),
+    let Ok(address) = host.parse::<Ipv4Addr>() else {
+        let vm = state.compute.vms.find(tenant_id, host.trim_end_matches(".internal"));
+        return vm.map_or(ServerLocation::OutsideCloud, ServerLocation::InVm);
+    };
+    if !is_private(address) {
+        return ServerLocation::OutsideCloud;
     }
+    let vm = state.compute.vms.in_scope(tenant_id, "").find(|vm| vm.ip_address == address.to_bits());
+    vm.map_or(ServerLocation::MissingVm, ServerLocation::InVm)
 }
 
-/// Likewise.
-pub fn serving_vm<'a>(state: &'a State, cluster: &'a Cluster) -> Option<Option<&'a Vm>> {
+pub fn locate_api_server<'a>(state: &'a State, cluster: &'a Cluster) -> ServerLocation<'a> {
     if cluster.is_attached() {
-        vm_at(state, &cluster.tenant_id, &cluster.server)
+        locate_server(state, &cluster.tenant_id, &cluster.server)
     } else {
-        Some(state.control_plane_of(cluster))
+        state.control_plane_of(cluster).map_or(ServerLocation::MissingVm, ServerLocation::InVm)
     }
 }
 
-pub fn dial(state: &State, cluster: &Cluster) -> Dial {
-    dial_to(state, &cluster.tenant_id, &cluster.server)
+/// Returns the order for a host to dial `server` under the network rules of the tenant.
+pub fn dial_to_server(state: &State, tenant_id: &str, server: &str) -> Dial {
+    let mut dial = Dial { tenant_id: tenant_id.to_owned(), server: server.to_owned(), ..Dial::default() };
+    if let Some(tenant) = state.access.tenants.get(&tenant_id.into()) {
+        dial.allowed_ranges.clone_from(&tenant.allowed_ranges);
+        dial.bridge.clone_from(&tenant.bridge);
+    }
+    dial
 }
 
-pub fn dial_to(state: &State, tenant_id: &str, server: &str) -> Dial {
-    let tenant = state.access.tenants.get(&tenant_id.into());
-    let (allowed_ranges, bridge) = tenant.map(|it| (it.allowed_ranges.clone(), it.bridge.clone())).unwrap_or_default();
-    Dial { tenant_id: tenant_id.to_owned(), server: server.to_owned(), allowed_ranges, bridge, only_source: false }
+pub fn dial_to_api_server(state: &State, cluster: &Cluster) -> Dial {
+    dial_to_server(state, &cluster.tenant_id, &cluster.server)
 }

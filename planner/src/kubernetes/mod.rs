@@ -1,7 +1,32 @@
-//! Decisions about tenants' Kubernetes clusters: what a node would offer, and how many nodes the pending pods need.
+//! Decisions about tenants' Kubernetes clusters.
+//!
+//! In each round, a cluster's reconciler takes a [`ClusterSnapshot`] from the state, reads [`objects`] from the
+//! cluster's API server, and asks the modules here what to do.
+//!
+//! | Module | Question |
+//! |---|---|
+//! | [`address`] | Where is the cluster's API server? |
+//! | [`health`] | What does a failed call say about the cluster, and when is it tried again? |
+//! | [`autoscaler`] | How many nodes should each node pool have? |
+//! | [`node_pools`] | Which nodes does a pool delete or add to have that size? |
+//! | [`new_nodes`], [`version`] | What VM does a new node get, and may it join? |
+//! | [`node_status`], [`join_deadline`] | How far has a node come, and has it taken too long? |
+//! | [`node_drain`] | How long may the pods of a leaving node take? |
+//! | [`teardown`] | What goes next when a cluster is deleted? |
 
 pub mod address;
-pub mod demand;
+pub mod autoscaler;
+mod cluster_snapshot;
+pub mod health;
+pub mod join_deadline;
+pub mod new_nodes;
+pub mod node_drain;
+pub mod node_pools;
+pub mod node_shape;
+pub mod node_status;
 pub mod objects;
-pub mod shape;
+mod packing;
+pub mod teardown;
 pub mod version;
+
+pub use cluster_snapshot::ClusterSnapshot;

@@ -1,13 +1,22 @@
-//! The fields of Kubernetes's objects that the cloud reads.
+//! The Kubernetes objects that the cloud reads, with only the fields that it needs.
+//!
+//! The names follow Kubernetes's API reference. Every field has a default, so a missing field is no error. All of this
+//! is a tenant's input.
 
 use std::collections::BTreeMap;
 
+use gpucloud_common::text::printable;
 use serde::{Deserialize, Serialize};
 
-pub type Labels = BTreeMap<String, String>;
-/// By resource, in cores, bytes or pieces.
-pub type Amounts = BTreeMap<String, f64>;
+const MAX_SHOWN_CHARS: usize = 300;
 
+pub type Labels = BTreeMap<String, String>;
+/// Amounts by resource name, as Kubernetes writes them, such as "500m".
+pub type Quantities = BTreeMap<String, String>;
+/// Amounts by resource name, in cores, bytes or pieces.
+pub type Resources = BTreeMap<String, f64>;
+
+/// Declares structs with public fields, which serde reads from camelCase.
 macro_rules! objects {
     ($($name:ident { $($(#[$attribute:meta])* $field:ident: $kind:ty),* $(,)? })*) => {$(
         #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -26,17 +35,17 @@ objects! {
         resource_version: String,
         labels: Labels,
         annotations: Labels,
-        owner_references: Vec<Owner>,
+        owner_references: Vec<OwnerReference>,
         deletion_timestamp: Option<String>,
         deletion_grace_period_seconds: i64,
     }
-    Owner { kind: String }
-    Named { metadata: Metadata }
+    OwnerReference { kind: String }
+    PartialObjectMetadata { metadata: Metadata }
     Condition { #[serde(rename = "type")] kind: String, status: String, reason: String, message: String }
 
     Node { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
     NodeSpec { #[serde(rename = "providerID")] provider_id: String, unschedulable: bool, taints: Vec<Taint> }
-    NodeStatus { conditions: Vec<Condition>, allocatable: Labels }
+    NodeStatus { conditions: Vec<Condition>, allocatable: Quantities }
     Taint { key: String, value: String, effect: String }
 
     Pod { metadata: Metadata, spec: PodSpec, status: PodStatus }
@@ -50,14 +59,14 @@ objects! {
         volumes: Vec<Volume>,
     }
     PodStatus { conditions: Vec<Condition>, nominated_node_name: String }
-    Container { resources: Resources, restart_policy: String }
-    Resources { requests: Labels }
+    Container { resources: ResourceRequirements, restart_policy: String }
+    ResourceRequirements { requests: Quantities }
     Toleration { key: String, operator: String, value: String, effect: String }
     Affinity { node_affinity: NodeAffinity }
     NodeAffinity { #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")] required: Option<NodeSelector> }
-    NodeSelector { node_selector_terms: Vec<Term> }
-    Term { match_expressions: Vec<Expression>, match_fields: Vec<Expression> }
-    Expression { key: String, operator: String, values: Vec<String> }
+    NodeSelector { node_selector_terms: Vec<NodeSelectorTerm> }
+    NodeSelectorTerm { match_expressions: Vec<NodeSelectorRequirement>, match_fields: Vec<NodeSelectorRequirement> }
+    NodeSelectorRequirement { key: String, operator: String, values: Vec<String> }
     Volume { host_path: HostPath }
     HostPath { path: String }
 
@@ -70,57 +79,79 @@ objects! {
     TokenStatus { token: String }
 }
 
-/// As "500m", "1.5Gi" or "1e3". The API server has checked it, so anything else counts as nothing.
-fn quantity(text: &str) -> f64 {
-    const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-    const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let position = |units: &[&str]| units.iter().position(|unit| *unit == &text[number.len()..]).map(|at| at as i32);
-    let factor = position(&BINARY).map(|at| 1024f64.powi(at + 1)).or(position(&DECIMAL).map(|at| 1000f64.powi(at - 3)));
-    number.parse().unwrap_or(0.0) * factor.unwrap_or(0.0)
+/// Makes text that came from a cluster safe to show: printable, on one line, and of bounded length.
+pub fn sanitize(text: &str) -> String {
+    printable(text).replace(['\n', '\t'], " ").chars().take(MAX_SHOWN_CHARS).collect()
 }
 
-pub fn amounts(texts: &Labels) -> Amounts {
-    texts.iter().map(|(resource, text)| (resource.clone(), quantity(text))).collect()
+/// Reads a quantity such as "500m", "1.5Gi" or "1e3". The API server has checked the text, so anything else counts as
+/// 0.
+fn parse_quantity(text: &str) -> f64 {
+    const BINARY_SUFFIXES: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let suffix = &text[number.len()..];
+    let factor = if let Some(index) = BINARY_SUFFIXES.iter().position(|known| *known == suffix) {
+        1024f64.powi(index as i32 + 1)
+    } else if let Some(index) = DECIMAL_SUFFIXES.iter().position(|known| *known == suffix) {
+        1000f64.powi(index as i32 - 3)
+    } else {
+        0.0
+    };
+    number.parse().unwrap_or(0.0) * factor
+}
+
+fn parse_quantities(quantities: &Quantities) -> impl Iterator<Item = (String, f64)> {
+    quantities.iter().map(|(resource, text)| (resource.clone(), parse_quantity(text)))
 }
 
 impl Node {
-    pub fn readiness(&self) -> Option<&Condition> {
+    pub fn ready_condition(&self) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| condition.kind == "Ready")
+    }
+
+    pub fn allocatable(&self) -> Resources {
+        parse_quantities(&self.status.allocatable).collect()
     }
 }
 
 impl Pod {
-    pub fn path(&self) -> String {
+    pub fn api_path(&self) -> String {
         format!("/api/v1/namespaces/{}/pods/{}", self.metadata.namespace, self.metadata.name)
     }
 
-    /// A DaemonSet's or the kubelet's own. It neither keeps a node nor leaves it.
+    /// Whether the pod is a DaemonSet's or the kubelet's own. Such a pod does not keep its node from being removed, and
+    /// is not drained from it.
     pub fn belongs_to_node(&self) -> bool {
         self.metadata.owner_references.iter().any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()))
     }
 
-    /// The scheduler has tried, and no other pod is making way for it.
+    /// Whether Kubernetes's scheduler has failed to place the pod, and no other pod is making way for it.
     pub fn is_unschedulable(&self) -> bool {
-        let has_failed =
-            self.status.conditions.iter().any(|it| it.kind == "PodScheduled" && it.reason == "Unschedulable");
-        has_failed && self.status.nominated_node_name.is_empty() && self.metadata.deletion_timestamp.is_none()
+        let is_failure =
+            |condition: &Condition| condition.kind == "PodScheduled" && condition.reason == "Unschedulable";
+        self.status.conditions.iter().any(is_failure)
+            && self.status.nominated_node_name.is_empty()
+            && self.metadata.deletion_timestamp.is_none()
     }
 
-    pub fn requests(&self) -> Amounts {
-        let (sidecars, first): (Vec<_>, Vec<_>) =
-            self.spec.init_containers.iter().partition(|it| it.restart_policy == "Always");
-        let mut sum = Amounts::from([("pods".to_owned(), 1.0)]);
-        for (resource, amount) in
-            self.spec.containers.iter().chain(sidecars).flat_map(|it| amounts(&it.resources.requests))
-        {
-            *sum.entry(resource).or_default() += amount;
+    /// Returns what the pod needs of a node. Containers and sidecars run side by side, so their requests add up. The
+    /// other init containers run one at a time, so each of those only sets a minimum.
+    pub fn requests(&self) -> Resources {
+        let is_sidecar = |container: &&Container| container.restart_policy == "Always";
+        let mut requests = Resources::from([("pods".to_owned(), 1.0)]);
+        for container in self.spec.containers.iter().chain(self.spec.init_containers.iter().filter(is_sidecar)) {
+            for (resource, amount) in parse_quantities(&container.resources.requests) {
+                *requests.entry(resource).or_default() += amount;
+            }
         }
-        for (resource, amount) in first.into_iter().flat_map(|it| amounts(&it.resources.requests)) {
-            let total = sum.entry(resource).or_default();
-            *total = total.max(amount);
+        for container in self.spec.init_containers.iter().filter(|container| !is_sidecar(container)) {
+            for (resource, amount) in parse_quantities(&container.resources.requests) {
+                let total = requests.entry(resource).or_default();
+                *total = total.max(amount);
+            }
         }
-        sum
+        requests
     }
 }
 
@@ -128,7 +159,7 @@ impl Pod {
 mod tests {
     #[test]
     fn quantities_have_their_units() {
-        let read = ["4", "500m", "1.5Gi", "2k", "1e3", "1E", "3Zi", ""].map(super::quantity);
-        assert_eq!(read, [4.0, 0.5, 1_610_612_736.0, 2000.0, 1000.0, 1e18, 0.0, 0.0]);
+        let parsed = ["4", "500m", "1.5Gi", "2k", "1e3", "1E", "3Zi", ""].map(super::parse_quantity);
+        assert_eq!(parsed, [4.0, 0.5, 1_610_612_736.0, 2000.0, 1000.0, 1e18, 0.0, 0.0]);
     }
 }

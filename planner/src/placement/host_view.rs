@@ -1,112 +1,160 @@
-//! A host of the replicated state, in the scheduler's plain types.
+//! Translates a host of the replicated state, with its GPUs and its VMs, into the scheduler's plain types.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gpucloud_api::link::HostGpu;
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
 use gpucloud_common::labels::{RACK, key_of};
-use gpucloud_scheduler::{self as scheduler, Access, Circuit, Occupant, Power, Standing, Unit};
+use gpucloud_scheduler::{self as scheduler, Access, Circuit, PlacedVm, Power, Unit, VmStatus};
 use gpucloud_state::State;
 use gpucloud_state::store::vm::Claim;
 use gpucloud_state::store::{Host, Vm};
 
-use super::ways::FREE_LOT;
+/// The [`Unit::terms`] of GPUs that are on no offer, and so cost nothing. GPUs on an offer have the offer's id instead.
+pub(super) const FREE_OF_CHARGE: &str = "";
+/// The [`Unit::terms`] of GPUs that only their owner can use. They are on an offer but unfit for rent, or their unit is
+/// split between offers.
+const OWNER_ONLY: &str = "none";
 
-/// Of a unit that is neither free nor for rent.
-const NO_LOT: &str = "none";
+pub(super) type ModelsByName = BTreeMap<String, GpuModel>;
 
-/// Those that the hosts of a pool have, by name.
-pub type Models = BTreeMap<String, GpuModel>;
+/// Whether a host has a link to the leader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LinkStatus {
+    Connected,
+    /// The link broke a moment ago, or the leader is new. The host still gets VMs, after the connected hosts.
+    Reconnecting,
+    /// The host has been away for too long to get new VMs, even if it is not yet marked as unreachable.
+    Lost,
+}
 
-pub fn seconds(unix_ms: i64) -> u64 {
+/// Converts a time of the state to the scheduler's clock.
+pub(super) fn to_seconds(unix_ms: i64) -> u64 {
     (unix_ms / 1000).try_into().unwrap_or(0)
 }
 
-pub fn accepted(models: &Models, gpu: &GpuRequest) -> Vec<String> {
-    models.values().filter(|model| gpu.accepts(model)).map(|model| model.name.clone()).collect()
+pub(super) fn accepted_models<'a>(
+    models: &'a ModelsByName,
+    request: &GpuRequest,
+) -> impl Iterator<Item = &'a GpuModel> {
+    models.values().filter(|model| request.accepts(model))
 }
 
-fn occupant(state: &State, models: &Models, vm: &Vm) -> Occupant {
-    let gpu = vm.spec().gpu();
-    let choice = (!gpu.models.is_empty() || gpu.min_vram_mib > 0).then(|| accepted(models, gpu));
-    Occupant {
+/// `pool_models` are the models of all hosts in the host's pool.
+pub(super) fn scheduler_host(
+    state: &State,
+    pool_models: &ModelsByName,
+    host: &Host,
+    link: LinkStatus,
+) -> scheduler::Host {
+    let inventory = host.inventory();
+    let vms = state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None);
+    scheduler::Host {
+        id: host.id.clone(),
+        reachable: link != LinkStatus::Lost && !host.unreachable,
+        disconnected: link != LinkStatus::Connected,
+        cordoned: host.cordoned,
+        only_tenant: state.only_tenant_of(host).map(String::from),
+        images: inventory.images.clone(),
+        fetches_images: !host.is_simulated(),
+        capabilities: state.offers_of(host),
+        rack: host.labels.iter().find(|label| key_of(label) == RACK).cloned().unwrap_or_default(),
+        units: units_of(state, host),
+        vcpus: host.room().vcpus,
+        memory_mib: host.room().memory_mib,
+        free_disk_mib: state.free_disk_mib(host),
+        share_per_gpu: scheduler_sizes(inventory.share_per_gpu),
+        base_sizes: scheduler_sizes(inventory.base_sizes),
+        power: power_of(state, host),
+        vms: vms.map(|vm| placed_vm(state, pool_models, vm)).collect(),
+    }
+}
+
+fn scheduler_sizes(sizes: Option<v1::Sizes>) -> scheduler::Sizes {
+    let v1::Sizes { vcpus, memory_mib, disk_mib } = sizes.unwrap_or_default();
+    scheduler::Sizes { vcpus, memory_mib, disk_mib }
+}
+
+fn power_of(state: &State, host: &Host) -> Power {
+    if !host.is_metered() {
+        return Power::default();
+    }
+    let circuit = host.circuit().and_then(|name| {
+        let limit_watts = *state.cloud.circuits.get(name)?;
+        Some(Circuit { name: name.to_owned(), limit_watts })
+    });
+    Power { resting_watts: host.resting_watts(), limit_watts: host.power().limit_watts, circuit }
+}
+
+fn units_of(state: &State, host: &Host) -> Vec<Unit> {
+    let mut units_by_name: BTreeMap<&str, Unit> = BTreeMap::new();
+    for gpu in &host.inventory().gpus {
+        add_gpu_to_unit(state, host, gpu, units_by_name.entry(&gpu.unit).or_default());
+    }
+    units_by_name.into_values().collect()
+}
+
+/// A unit goes out whole, so it is only as available as the least available of its GPUs.
+fn add_gpu_to_unit(state: &State, host: &Host, gpu: &HostGpu, unit: &mut Unit) {
+    let terms = match state.offer_for(host, gpu) {
+        None => FREE_OF_CHARGE,
+        Some(_) if state.unfitness(host, gpu).is_some() => OWNER_ONLY,
+        Some(offer) => &offer.id,
+    };
+    if unit.gpus.is_empty() {
+        unit.terms = terms.to_owned();
+    } else if unit.terms != terms {
+        unit.terms = OWNER_ONLY.to_owned();
+    }
+
+    let only_tenant = &gpu.only_for_tenant_id;
+    if host.withholds(gpu) {
+        unit.access = Access::Nobody;
+    } else if !only_tenant.is_empty() {
+        unit.access =
+            if unit.access.admits(only_tenant) { Access::OnlyTenant(only_tenant.clone()) } else { Access::Nobody };
+    }
+
+    unit.gpus.push(gpu.address.clone());
+    Arc::make_mut(&mut unit.models).insert(gpu.model.clone());
+    unit.rank = unit.rank.max(host.model_of(gpu).map_or(0, |model| model.rank));
+    if !gpu.nvlink.is_empty() {
+        unit.nvlinks.insert(gpu.nvlink.clone());
+    }
+    unit.switch.clone_from(&gpu.switch);
+    unit.numa_node = gpu.numa_node;
+    if host.is_metered() {
+        unit.extra_watts += host.extra_watts(gpu);
+    }
+}
+
+fn placed_vm(state: &State, pool_models: &ModelsByName, vm: &Vm) -> PlacedVm {
+    let status = if vm.is_leaving() {
+        VmStatus::Leaving
+    } else if vm.spec().spot {
+        VmStatus::Spot { start_s: to_seconds(vm.claim_time_ms) }
+    } else {
+        VmStatus::OnDemand { end_s: state.end_time_ms(vm).map(to_seconds) }
+    };
+    PlacedVm {
         id: vm.id.clone(),
         tenant: vm.tenant_id.clone(),
         gpus: vm.gpus.clone(),
         vcpus: vm.sizes().vcpus,
         memory_mib: vm.sizes().memory_mib,
-        standing: match (vm.is_leaving(), vm.spec().spot) {
-            (true, _) => Standing::Leaving,
-            (_, true) => Standing::Spot { since_s: seconds(vm.claim_time_ms) },
-            _ => Standing::OnDemand { until_s: state.end_time_ms(vm).map(seconds) },
-        },
-        stake: state.stake_of(vm).map(i64::unsigned_abs),
-        models: choice.filter(|choice| choice.len() < models.len()).unwrap_or_default(),
-        is_sized: vm.spec().vcpus.is_some(),
+        status,
+        bid_to_evict: state.stake_of(vm).map(i64::unsigned_abs),
+        accepted_models: accepted_models_unless_all(pool_models, vm.spec().gpu()),
+        has_explicit_sizes: vm.spec().vcpus.is_some(),
     }
 }
 
-fn units(state: &State, host: &Host) -> Vec<Unit> {
-    let mut units: BTreeMap<&str, Unit> = BTreeMap::new();
-    for gpu in &host.inventory().gpus {
-        let unit = units.entry(&gpu.unit).or_default();
-        let offer = state.offer_for(host, gpu);
-        let lot = offer.map_or(FREE_LOT, |offer| if state.unfitness(host, gpu).is_some() { NO_LOT } else { &offer.id });
-        unit.lot = if unit.gpus.is_empty() || unit.lot == lot { lot } else { NO_LOT }.to_owned();
-        unit.gpus.push(gpu.address.clone());
-        Arc::make_mut(&mut unit.models).insert(gpu.model.clone());
-        unit.rank = unit.rank.max(host.model_of(gpu).map_or(0, |model| model.rank));
-        unit.nvlinks.extend(Some(gpu.nvlink.clone()).filter(|link| !link.is_empty()));
-        (unit.switch, unit.numa_node) = (gpu.switch.clone(), gpu.numa_node);
-        unit.extra_watts += if host.is_metered() { host.extra_watts(gpu) } else { 0 };
-        match gpu.only_for_tenant_id.as_str() {
-            _ if host.withholds(gpu) => unit.access = Access::Nobody,
-            "" => {}
-            tenant if unit.access.admits(tenant) => unit.access = Access::Only(tenant.to_owned()),
-            _ => unit.access = Access::Nobody,
-        }
+/// Returns the names of the models that a request accepts, or an empty list if it accepts every model in the pool.
+fn accepted_models_unless_all(pool_models: &ModelsByName, request: &GpuRequest) -> Vec<String> {
+    if request.models.is_empty() && request.min_vram_mib == 0 {
+        return Vec::new();
     }
-    units.into_values().collect()
-}
-
-pub fn host_view(state: &State, models: &Models, host: &Host, presence: Presence) -> scheduler::Host {
-    let inventory = host.inventory();
-    let sizes = |sizes: Option<v1::Sizes>| {
-        let v1::Sizes { vcpus, memory_mib, disk_mib } = sizes.unwrap_or_default();
-        scheduler::Sizes { vcpus, memory_mib, disk_mib }
-    };
-    let circuit = |name: &str| Some(Circuit { name: name.to_owned(), limit_watts: *state.cloud.circuits.get(name)? });
-    let power = || Power {
-        resting_watts: host.resting_watts(),
-        limit_watts: host.power().limit_watts,
-        circuit: host.circuit().and_then(circuit),
-    };
-    let occupants = state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None);
-    scheduler::Host {
-        id: host.id.clone(),
-        reachable: presence != Presence::Doubted && !host.unreachable,
-        silent: presence != Presence::Linked,
-        cordoned: host.cordoned,
-        only_tenant: state.only_tenant_of(host).map(String::from),
-        fetches_images: !host.is_simulated(),
-        offers: state.offers_of(host),
-        rack: host.labels.iter().find(|label| key_of(label) == RACK).cloned().unwrap_or_default(),
-        images: inventory.images.clone(),
-        units: units(state, host),
-        vcpus: host.room().vcpus,
-        memory_mib: host.room().memory_mib,
-        free_disk_mib: state.free_disk_mib(host),
-        share_per_gpu: sizes(inventory.share_per_gpu),
-        base_sizes: sizes(inventory.base_sizes),
-        power: host.is_metered().then(power).unwrap_or_default(),
-        occupants: occupants.map(|vm| occupant(state, models, vm)).collect(),
-    }
-}
-
-/// Whether a host has a link to the leader.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Presence {
-    Linked,
-    Expected,
-    Doubted,
+    let names: Vec<_> = accepted_models(pool_models, request).map(|model| model.name.clone()).collect();
+    if names.len() < pool_models.len() { names } else { Vec::new() }
 }

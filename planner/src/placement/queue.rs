@@ -1,125 +1,203 @@
-//! One pass over the queue, in its order: what fits is placed, and the first of what does not has hosts kept for it.
+//! Makes one pass over the queue, in the scheduler's fair-share order.
+//!
+//! Every request that fits is started, even if it is not first. For the first request of each kind that does not fit,
+//! hosts are held, so that the requests behind it cannot keep it waiting for ever.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
+use gpucloud_api::v1::GpuRequest;
 use gpucloud_common::ids::VmId;
-use gpucloud_scheduler::queue::{self, Shares, Waiter};
+use gpucloud_scheduler::queue::{FairShares, QueuedRequest, serving_order};
 use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{RefuseVm, StartVm, StartVms, Vm, VmSpec};
+use gpucloud_state::store::{Placement, RefuseVm, StartVm, StartVms, Vm};
 use gpucloud_state::{Object, State, WHOLE_TENANT};
-use prost::Message;
 
-use super::fleet::{Denial, Fleet};
-use super::host_view::seconds;
+use super::denial::NoRoom;
+use super::fleet_view::FleetView;
+use super::host_view::to_seconds;
+use super::search::{PlacementError, Search};
 
-/// One for each kind of request, so that a long line of large ones does not keep a host each.
+/// Hosts are held for at most this many requests, each of another [`RequestKind`].
 const MAX_HOLDS: usize = 16;
-/// Of one tenant's different requests that do not fit. It bounds the time of a pass.
-const MAX_TRIES: usize = 64;
-const MAX_STARTS: usize = 256;
+/// A pass gives up on a tenant after this many of its different requests did not fit. This bounds the time of a pass.
+const MAX_DENIALS_PER_TENANT: usize = 64;
+const MAX_ACTIONS_PER_PASS: usize = 256;
 
+/// What the last pass over the queue left behind.
 #[derive(Default)]
-pub struct Line {
-    /// As of the last pass: the first VM of each request, and what it waits for.
-    pub waiting: Vec<(VmId, Arc<str>)>,
-    /// Some are missing from that, whose start was rejected.
-    pub is_incomplete: bool,
-    /// The hosts that are kept, by the VM that they are kept for.
-    kept: HashMap<String, Vec<String>>,
+pub struct Queue {
+    /// The requests that did not start, in the queue's order.
+    pub waiting: Vec<WaitingRequest>,
+    /// The ids of the hosts that are held for each request, by the id of the request's first VM.
+    held_hosts: HashMap<String, Vec<String>>,
 }
 
-struct Recent<'a>(&'a State, i64);
-
-impl Shares for Recent<'_> {
-    fn used(&self, tenant: &str, user: Option<&str>) -> u64 {
-        self.0.share_used(tenant, user.unwrap_or(WHOLE_TENANT), self.1)
-    }
-
-    fn weight(&self, tenant: &str) -> u32 {
-        self.0.access.tenants.get(&tenant.into()).map_or(1, |tenant| tenant.queue_weight())
-    }
+pub struct WaitingRequest {
+    pub first_vm_id: VmId,
+    /// Identical requests share this text, since there can be thousands of them.
+    pub waiting_for: Arc<str>,
 }
 
-/// With those that wait to start with it.
-pub fn party_of<'a>(state: &'a State, vm: &'a Vm) -> Vec<&'a Vm> {
-    [vm].into_iter().chain(state.compute.vms.mates_of(vm).filter(|mate| mate.is_in_line())).collect()
+/// Only the first waiting request of each kind gets a hold. Otherwise a long queue of large requests would hold a host
+/// each.
+#[derive(PartialEq, Eq, Hash)]
+struct RequestKind<'a> {
+    gpu: &'a GpuRequest,
+    spot: bool,
+    vm_count: usize,
+    labels: &'a [String],
+    pool_id: String,
 }
 
-/// Requests that have the same meet the same fate.
-fn likeness<'a>(party: &[&'a Vm]) -> impl std::hash::Hash + Eq + 'a {
-    let (vm, spec) = (party[0], party[0].spec());
-    let VmSpec { gpu, spot, vcpus, memory_mib, disk_mib, image, labels, shares, timeouts, ports, limits, mig, .. } =
-        spec;
-    let own_data = (vm.has_disk() || !vm.volumes.is_empty()).then_some(&vm.id);
-    let sizes = (spot, vcpus, memory_mib, disk_mib, timeouts, limits, ports.is_empty(), party.len());
-    let terms = (&spec.pool_id, spec.max_price_micros, spec.trusts_provider, vm.node.is_some());
-    (&vm.tenant_id, &vm.owner_id, gpu, image, mig, labels, shares, sizes, terms, own_data)
+/// Returns a waiting VM, followed by the VMs that are waiting to start together with it.
+pub fn waiting_group_of<'a>(state: &'a State, vm: &'a Vm) -> Vec<&'a Vm> {
+    let others = state.compute.vms.mates_of(vm).filter(|other| other.is_in_line());
+    [vm].into_iter().chain(others).collect()
 }
 
-impl Line {
-    /// Returns the commands to commit.
-    pub fn serve(&mut self, state: &State, fleet: &mut Fleet) -> Vec<Action> {
-        let before = std::mem::take(self).kept;
+impl Queue {
+    /// Tries the waiting requests, and returns the commands that start them or that refuse them for good.
+    pub fn plan_pass(&mut self, state: &State, fleet: &mut FleetView) -> Vec<Action> {
+        // Holds are made afresh in each pass, so a request is only kept off the hosts of the requests ahead of it.
+        let previous = std::mem::take(self);
         fleet.retain_holds(|_| false);
-        let is_first = |party: &Vec<&Vm>| party.iter().all(|mate| mate.id >= party[0].id);
-        let parties: Vec<_> = state.compute.vms.in_line().map(|vm| party_of(state, vm)).filter(is_first).collect();
-        let waiters: Vec<_> = parties.iter().map(|party| waiter(party)).collect();
 
-        let (mut actions, mut tries, mut held) = (Vec::new(), BTreeMap::<&str, usize>::new(), HashSet::new());
-        let (mut causes, untried) = (HashMap::new(), Arc::<str>::from("the requests that are ahead of it"));
-        for position in queue::order(&waiters, &Recent(state, fleet.now_ms), seconds(fleet.now_ms)) {
-            let (party, vm) = (&parties[position], parties[position][0]);
-            let (key, tries) = (likeness(party), tries.entry(&vm.tenant_id).or_default());
-            let known = causes.get(&key).or((*tries == MAX_TRIES || actions.len() == MAX_STARTS).then_some(&untried));
-            if let Some(cause) = known {
-                self.waiting.push((vm.id(), cause.clone()));
+        let groups = waiting_groups(state);
+        let requests: Vec<_> = groups.iter().map(|group| queued_request(group)).collect();
+        let shares = StateShares { state, now_ms: fleet.now_ms };
+        let not_tried = Arc::<str>::from("the requests that are ahead of it");
+
+        let mut actions = Vec::new();
+        let mut denials_by_tenant = BTreeMap::new();
+        let mut causes_by_request = HashMap::new();
+        let mut kinds_with_hold = HashSet::new();
+        for index in serving_order(&requests, &shares, to_seconds(fleet.now_ms)) {
+            let group = &groups[index];
+            let vm = group[0];
+            let request_key = identical_request_key(group);
+            if let Some(cause) = causes_by_request.get(&request_key) {
+                self.keep_waiting(vm, cause);
                 continue;
             }
-            let Denial { cause, claim, .. } = match fleet.place(state, party, true) {
-                Ok(Ok(placements)) => {
-                    let start = |(vm, placement): (&&Vm, _)| StartVm {
-                        id: vm.id.clone(),
-                        placement: Some(placement),
-                        ..StartVm::default()
-                    };
-                    actions.push(Action::StartVms(StartVms { vms: party.iter().zip(placements).map(start).collect() }));
-                    continue;
+            let tenant_denials = denials_by_tenant.entry(&vm.tenant_id).or_insert(0);
+            if *tenant_denials == MAX_DENIALS_PER_TENANT || actions.len() == MAX_ACTIONS_PER_PASS {
+                self.keep_waiting(vm, &not_tried);
+                continue;
+            }
+            match place_group(state, fleet, group) {
+                Ok(placements) => actions.push(start_group(group, placements)),
+                Err(PlacementError::Rejected(rejection)) => {
+                    actions.push(Action::RefuseVm(RefuseVm { id: vm.id.clone(), reason: rejection.message }));
                 }
-                Ok(Err(denial)) => denial,
-                Err(hopeless) => {
-                    actions.push(Action::RefuseVm(RefuseVm { id: vm.id.clone(), reason: hopeless.message }));
-                    continue;
-                }
-            };
-            let kind = (
-                vm.spec().gpu().encode_to_vec(),
-                vm.spec().spot,
-                party.len(),
-                &vm.spec().labels,
-                claim.as_ref().map(|it| it.0.clone()),
-            );
-            if let Some((pool_id, request)) = claim.filter(|_| self.kept.len() < MAX_HOLDS && !held.contains(&kind)) {
-                let hosts = fleet.venue(&pool_id).hosts.hold(
-                    &vm.id,
-                    &request,
-                    party.len() as u32,
-                    before.get(&vm.id).map_or(&[], Vec::as_slice),
-                );
-                if !hosts.is_empty() {
-                    self.kept.insert(vm.id.clone(), hosts);
-                    held.insert(kind);
+                Err(PlacementError::NoRoomNow(denial)) => {
+                    if let Some(no_room) = denial.no_room {
+                        self.hold_hosts(fleet, group, *no_room, &previous, &mut kinds_with_hold);
+                    }
+                    *tenant_denials += 1;
+                    let cause = Arc::from(denial.cause);
+                    self.keep_waiting(vm, &cause);
+                    causes_by_request.insert(request_key, cause);
                 }
             }
-            *tries += 1;
-            self.waiting.push((vm.id(), causes.entry(key).or_insert(Arc::<str>::from(cause)).clone()));
         }
         actions
     }
+
+    fn keep_waiting(&mut self, first_vm: &Vm, waiting_for: &Arc<str>) {
+        self.waiting.push(WaitingRequest { first_vm_id: first_vm.id(), waiting_for: waiting_for.clone() });
+    }
+
+    /// Holds hosts for `group`, unless a request of its kind has a hold already.
+    fn hold_hosts<'a>(
+        &mut self,
+        fleet: &mut FleetView,
+        group: &[&'a Vm],
+        no_room: NoRoom,
+        previous: &Self,
+        kinds_with_hold: &mut HashSet<RequestKind<'a>>,
+    ) {
+        // A provider's hosts are not kept empty for somebody who pays nothing yet.
+        if no_room.is_providers_pool || self.held_hosts.len() >= MAX_HOLDS {
+            return;
+        }
+        let vm = group[0];
+        let spec = vm.spec();
+        let kind = RequestKind {
+            gpu: spec.gpu(),
+            spot: spec.spot,
+            vm_count: group.len(),
+            labels: &spec.labels,
+            pool_id: no_room.pool_id,
+        };
+        if kinds_with_hold.contains(&kind) {
+            return;
+        }
+        let previous_host_ids = previous.held_hosts.get(&vm.id).map(Vec::as_slice).unwrap_or_default();
+        let hosts = &mut fleet.pool_mut(&kind.pool_id).hosts;
+        let host_ids = hosts.hold_hosts(vm.id.as_str(), &no_room.request, group.len() as u32, previous_host_ids);
+        if !host_ids.is_empty() {
+            self.held_hosts.insert(vm.id.clone(), host_ids);
+            kinds_with_hold.insert(kind);
+        }
+    }
 }
 
-fn waiter<'a>(party: &[&'a Vm]) -> Waiter<'a> {
-    let (vm, count) = (party[0], party.len() as u32);
-    let (priority, gpus) = (vm.spec().priority, vm.spec().gpu().count * count);
-    Waiter { tenant: &vm.tenant_id, user: &vm.owner_id, priority, gpus, since_s: seconds(vm.queue_time_ms) }
+/// Returns the VMs of each waiting request, the oldest request first. A group begins with its VM that has the lowest
+/// id.
+fn waiting_groups(state: &State) -> Vec<Vec<&Vm>> {
+    let groups = state.compute.vms.in_line().map(|vm| waiting_group_of(state, vm));
+    groups.filter(|group| group.iter().all(|vm| vm.id >= group[0].id)).collect()
+}
+
+fn place_group(state: &State, fleet: &mut FleetView, group: &[&Vm]) -> Result<Vec<Placement>, PlacementError> {
+    Search { may_move_disk: true, ..Search::new(state, group)? }.place(fleet)
+}
+
+fn start_group(group: &[&Vm], placements: Vec<Placement>) -> Action {
+    let start =
+        |(vm, placement): (&&Vm, _)| StartVm { id: vm.id.clone(), placement: Some(placement), ..StartVm::default() };
+    Action::StartVms(StartVms { vms: group.iter().zip(placements).map(start).collect() })
+}
+
+/// Returns everything about a request that placement depends on. Once one request has been denied, others with the same
+/// key need not be tried in that pass.
+fn identical_request_key<'a>(group: &[&'a Vm]) -> impl Hash + Eq + use<'a> {
+    let vm = group[0];
+    let spec = vm.spec();
+    let owner = (&vm.tenant_id, &vm.owner_id);
+    let sizes = (group.len(), &spec.gpu, spec.vcpus, spec.memory_mib, spec.disk_mib);
+    let host_needs = (&spec.image, &spec.mig, &spec.labels, &spec.shares, &spec.limits, spec.ports.is_empty());
+    let terms = (spec.spot, &spec.timeouts, &spec.pool_id, spec.max_price_micros, spec.trusts_provider);
+    // A VM that has data of its own is like no other.
+    let own_data = if vm.has_disk() || !vm.volumes.is_empty() { Some(&vm.id) } else { None };
+    (owner, sizes, host_needs, terms, vm.node.is_some(), own_data)
+}
+
+fn queued_request<'a>(group: &[&'a Vm]) -> QueuedRequest<'a> {
+    let vm = group[0];
+    QueuedRequest {
+        tenant: &vm.tenant_id,
+        user: &vm.owner_id,
+        priority: vm.spec().priority,
+        gpus: vm.spec().gpu().count * group.len() as u32,
+        queued_at_s: to_seconds(vm.queue_time_ms),
+    }
+}
+
+/// Answers the scheduler's questions about fair shares from the state.
+struct StateShares<'a> {
+    state: &'a State,
+    now_ms: i64,
+}
+
+impl FairShares for StateShares<'_> {
+    fn used_gpu_s(&self, tenant: &str, user: Option<&str>) -> u64 {
+        self.state.share_used(tenant, user.unwrap_or(WHOLE_TENANT), self.now_ms)
+    }
+
+    fn weight(&self, tenant: &str) -> u32 {
+        self.state.access.tenants.get(&tenant.into()).map_or(1, |tenant| tenant.queue_weight())
+    }
 }

@@ -1,70 +1,92 @@
-//! Takes the pods off a node that has had its notice.
-//!
-//! ```text
-//! notice ── evictions, which budgets can refuse ──┬── deletions ──┬── power button ── kill
-//!                                       the last third, or a pod's grace period if that is less
-//! ```
+//! Takes the pods off a node that has had its spot notice. `gpucloud_planner::kubernetes::node_drain` has the timing.
 
-use std::time::Duration;
-
-use gpucloud_common::guest::shutdown_time;
-use gpucloud_planner::kubernetes::objects::{Named, Node, Pod};
-use gpucloud_state::store::Vm;
+use gpucloud_planner::kubernetes::node_drain::DrainTime;
+use gpucloud_planner::kubernetes::objects::{Node, PartialObjectMetadata, Pod, sanitize};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::nodes::{CORDONED, node_path};
-use crate::kubernetes::client::{Kube, Outcome, brief, if_found};
+use super::paths;
+use crate::kubernetes::client::{Kube, Outcome, if_found};
 
-/// So that a pod with no grace period is deleted in some round before the end.
-const LEAST_TIME_S: i64 = 3;
+/// This annotation marks a Node that the cloud has cordoned, so that the cloud never lifts a cordon of the tenant's.
+const CORDONED_ANNOTATION: &str = "gpucloud/cordoned";
 
-/// Without those that have ended. With an empty name, those that have no node.
-pub async fn pods_on(kube: &mut Kube, node: &str) -> Outcome<Vec<Pod>> {
-    let pods = format!("/api/v1/pods?limit=1000&fieldSelector=spec.nodeName%3D{node}");
-    kube.list(&format!("{pods},status.phase!%3DSucceeded,status.phase!%3DFailed")).await
+pub enum DrainProgress {
+    Done,
+    /// The text tells the user what the drain is waiting for.
+    Waiting(String),
 }
 
-/// An evicted pod ends before its kubelet lets go of it, and a StatefulSet makes the next only after that.
-async fn is_letting_go(kube: &mut Kube, node: &str) -> Outcome<bool> {
-    let pods: Vec<Named> = kube.list(&format!("/api/v1/pods?limit=1000&fieldSelector=spec.nodeName%3D{node}")).await?;
-    Ok(pods.iter().any(|pod| pod.metadata.deletion_grace_period_seconds > 0))
-}
-
-/// One step. Returns what it still waits for.
-pub async fn drain(kube: &mut Kube, vm: &Vm, node: &Node, now_ms: i64) -> Outcome<Option<String>> {
+/// Takes the drain of `node` one step further.
+pub async fn drain_node(kube: &mut Kube, node: &Node, time: DrainTime) -> Outcome<DrainProgress> {
+    let node_name = &node.metadata.name;
     if !node.spec.unschedulable {
-        kube.patch(
-            &node_path(&vm.name),
-            json!({"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": true}}),
-        )
-        .await?;
+        let cordon =
+            json!({"metadata": {"annotations": {CORDONED_ANNOTATION: "true"}}, "spec": {"unschedulable": true}});
+        kube.patch(&paths::node(node_name), cordon).await?;
     }
-    let shutdown_s = shutdown_time(Duration::from_secs(vm.notice_s.into())).as_secs() as i64;
-    let (whole_s, left_s) = (i64::from(vm.notice_s) - shutdown_s, (vm.preempt_time_ms - now_ms) / 1000 - shutdown_s);
-    let mut obstacle = None;
-    for pod in pods_on(kube, &vm.name).await?.iter().filter(|pod| !pod.belongs_to_node()) {
-        let (wanted_s, name) = (pod.spec.termination_grace_period_seconds, brief(&pod.metadata.name));
-        let grace_s = wanted_s.min(left_s).max(1);
-        obstacle.get_or_insert_with(|| format!("the pod {name} is ending"));
-        if pod.metadata.deletion_timestamp.is_some() {
-            continue;
-        }
-        let metadata = json!({"name": pod.metadata.name, "namespace": pod.metadata.namespace});
-        let options = json!({"gracePeriodSeconds": grace_s, "preconditions": {"uid": pod.metadata.uid}});
-        let eviction =
-            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
-        match if_found::<IgnoredAny>(kube.post(&format!("{}/eviction", pod.path()), eviction).await) {
-            Err(failure) if failure.code.is_none() => return Err(failure),
-            Err(_) if left_s <= wanted_s.min(whole_s / 3).max(LEAST_TIME_S) => {
-                kube.delete(&format!("{}?gracePeriodSeconds={grace_s}", pod.path())).await?;
-            }
-            Err(refusal) => obstacle = Some(format!("the pod {name} stays for now: {}", refusal.message)),
-            Ok(_) => {}
+    let pods: Vec<Pod> = kube.list(&paths::active_pods_on(node_name)).await?;
+    let mut waiting_for = None;
+    for pod in pods.iter().filter(|pod| !pod.belongs_to_node()) {
+        let pod_name = sanitize(&pod.metadata.name);
+        // A pod that refuses to go tells the user more than a pod that is ending.
+        if let Removal::Refused(cause) = remove_pod(kube, pod, &time).await? {
+            waiting_for = Some(format!("the pod {pod_name} stays for now: {cause}"));
+        } else if waiting_for.is_none() {
+            waiting_for = Some(format!("the pod {pod_name} is ending"));
         }
     }
-    match obstacle {
-        None if is_letting_go(kube, &vm.name).await? => Ok(Some("its last pods are ending".to_owned())),
-        obstacle => Ok(obstacle),
+    if let Some(waiting_for) = waiting_for {
+        return Ok(DrainProgress::Waiting(waiting_for));
     }
+    if has_pods_in_deletion(kube, node_name).await? {
+        return Ok(DrainProgress::Waiting("its last pods are ending".to_owned()));
+    }
+    Ok(DrainProgress::Done)
+}
+
+/// Lifts the cordon of an earlier drain. A VM can start again before its old Node has been deleted.
+pub async fn uncordon_if_drained_before(kube: &mut Kube, node: &Node) -> Outcome {
+    if node.metadata.annotations.contains_key(CORDONED_ANNOTATION) {
+        let uncordon =
+            json!({"metadata": {"annotations": {CORDONED_ANNOTATION: null}}, "spec": {"unschedulable": null}});
+        kube.patch(&paths::node(&node.metadata.name), uncordon).await?;
+    }
+    Ok(())
+}
+
+enum Removal {
+    Ending,
+    /// The cluster has refused the eviction with this message, usually because of a disruption budget.
+    Refused(String),
+}
+
+/// Asks for the pod's eviction. If the cluster refuses that and time is running out, the pod is deleted instead.
+async fn remove_pod(kube: &mut Kube, pod: &Pod, time: &DrainTime) -> Outcome<Removal> {
+    if pod.metadata.deletion_timestamp.is_some() {
+        return Ok(Removal::Ending);
+    }
+    let grace_s = time.grace_period_s(pod);
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
+        "deleteOptions": {"gracePeriodSeconds": grace_s, "preconditions": {"uid": pod.metadata.uid}},
+    });
+    match if_found::<IgnoredAny>(kube.post(&format!("{}/eviction", pod.api_path()), eviction).await) {
+        Ok(_) => Ok(Removal::Ending),
+        Err(no_answer) if no_answer.code.is_none() => Err(no_answer),
+        Err(_) if time.must_delete(pod) => {
+            kube.delete(&format!("{}?gracePeriodSeconds={grace_s}", pod.api_path())).await?;
+            Ok(Removal::Ending)
+        }
+        Err(refusal) => Ok(Removal::Refused(refusal.message)),
+    }
+}
+
+/// An evicted pod ends a moment before its kubelet removes its object, and a StatefulSet creates the next pod only
+/// after that. The node must therefore stay up until those objects are gone.
+async fn has_pods_in_deletion(kube: &mut Kube, node_name: &str) -> Outcome<bool> {
+    let pods: Vec<PartialObjectMetadata> = kube.list(&paths::all_pods_on(node_name)).await?;
+    Ok(pods.iter().any(|pod| pod.metadata.deletion_grace_period_seconds > 0))
 }

@@ -1,269 +1,237 @@
 //! Keeps each Kubernetes cluster and its VMs in step.
 //!
-//! A round first does what needs no API server: the control plane's VM, and whatever is to go. Only then does it ask the
-//! cluster, and only a round that got all its answers makes a node. Hosts keep the deadlines, so no cluster can hold up a
-//! preemption.
+//! The leader drains and scales a cluster by polling its API server. A tenant therefore installs nothing, scaling works
+//! at zero nodes, a dead node can be removed, and no watch has to be resumed after a failover.
+//!
+//! A round first does what needs no API server: it creates the control plane's VM, and deletes the nodes that are to
+//! go. Only then does it ask the cluster, and only a round that got all of its answers creates a node. Hosts keep the
+//! deadlines of spot notices, so no cluster can hold up a preemption. The decisions are made in
+//! `gpucloud_planner::kubernetes`.
 
-mod claims;
+mod autoscaler;
+mod bootstrap_tokens;
 mod drain;
-mod failure;
-mod join_deadline;
+mod inspect;
+mod node_pools;
 mod nodes;
-mod pools;
-mod scale;
-mod survey;
+mod paths;
+mod teardown;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpucloud_api::link::Dial;
 use gpucloud_api::v1::cluster::State as ClusterState;
 use gpucloud_common::ids::{ClusterId, VmId};
-use gpucloud_planner::expiry::stop_unusable;
-use gpucloud_planner::kubernetes::address;
-use gpucloud_planner::placement::Wish;
+use gpucloud_planner::kubernetes::ClusterSnapshot;
+use gpucloud_planner::kubernetes::autoscaler::Autoscaler;
+use gpucloud_planner::kubernetes::health::{self, FailedCall};
+use gpucloud_planner::kubernetes::join_deadline::JoinDeadlines;
+use gpucloud_planner::kubernetes::new_nodes::creation_request;
+use gpucloud_planner::kubernetes::node_pools::NodePoolPlanner;
 use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Cluster, NodePool, ReleaseNode, Vm};
-use gpucloud_state::{Object, State, Topic};
+use gpucloud_state::store::{Cluster, Vm};
+use gpucloud_state::{Object, Topic};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use self::nodes::NodeReconciler;
 use super::supervisor::supervised;
 use crate::kubernetes::client::{Failure, Kube};
 use crate::kubernetes::{members, route};
 use crate::leader::Leader;
 use crate::leader::sight::Sight;
 
-const ROUND_INTERVAL: Duration = Duration::from_secs(2);
-/// A large cluster then takes at most a quarter of the time.
-const REST: u32 = 3;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-const HOSTS_PER_ROUND: usize = 3;
-/// Each new connection surveys the cluster again.
+/// A round tries to reach the API server through at most this many hosts.
+const MAX_HOSTS_PER_ROUND: usize = 3;
+/// Each new connection inspects the cluster again, so this bounds how long an upgrade of the cluster goes unnoticed.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
 
-/// Each cluster has a task of its own, so that none takes time from the placement loop.
+/// Starts a task for each cluster, so that no cluster takes time from the placement loop or from another cluster.
 pub async fn run(leader: &Arc<Leader>) {
-    let (mut made, mut known, mut tenders) =
-        (leader.replica.subscribe(Topic::Clusters), HashSet::new(), JoinSet::new());
+    let mut new_clusters = leader.replica.subscribe(Topic::Clusters);
+    let mut ids_with_task = HashSet::new();
+    let mut tasks = JoinSet::new();
     leader.until_open().await;
     loop {
         let ids: Vec<_> = leader.read(|state| state.kubernetes.clusters.all().map(Object::id).collect());
-        for id in ids.into_iter().filter(|id| known.insert(id.clone())) {
-            let leader = leader.clone();
-            tenders.spawn(async move {
-                supervised!("cluster", tend(&leader, &id)).await;
-                id
-            });
+        for id in ids {
+            if ids_with_task.insert(id.clone()) {
+                let leader = leader.clone();
+                tasks.spawn(async move {
+                    supervised!("cluster", reconcile_until_gone(&leader, &id)).await;
+                    id
+                });
+            }
         }
         tokio::select! {
             biased;
-            () = made.changed() => {}
-            Some(ended) = tenders.join_next() => ended.iter().for_each(|id| _ = known.remove(id)),
+            () = new_clusters.changed() => {}
+            Some(ended) = tasks.join_next() => {
+                if let Ok(id) = ended {
+                    ids_with_task.remove(&id);
+                }
+            }
         }
     }
 }
 
-/// A cluster as the state had it at one moment.
-#[derive(Default)]
-struct Roster {
-    cluster: Cluster,
-    dial: Dial,
-    control_plane: Option<Vm>,
-    pools: Vec<NodePool>,
-    workers: Vec<Vm>,
-    /// The ids of those whose hosts are unreachable.
-    silent: HashSet<String>,
-}
-
-impl Roster {
-    fn read(state: &State, id: &ClusterId) -> Option<Self> {
-        let cluster = state.kubernetes.clusters.get(id)?;
-        let is_silent = |vm: &&Vm| state.fleet.hosts.get(&(&vm.host_id).into()).is_some_and(|host| host.unreachable);
-        Some(Self {
-            cluster: cluster.clone(),
-            dial: address::dial(state, cluster),
-            control_plane: state.control_plane_of(cluster).cloned(),
-            pools: state.kubernetes.node_pools.in_scope(&cluster.id, "").cloned().collect(),
-            workers: state.workers_of(cluster).cloned().collect(),
-            silent: state.workers_of(cluster).filter(is_silent).map(|vm| vm.id.clone()).collect(),
-        })
-    }
-
-    /// Those that count for its size.
-    fn staying_in<'a>(&'a self, pool: &'a NodePool) -> impl Iterator<Item = &'a Vm> {
-        self.workers.iter().filter(|vm| vm.node().pool_id == pool.id && !vm.is_leaving())
-    }
-}
-
-/// What one leader remembers of one cluster. The next can do without.
-#[derive(Default)]
-struct Tender {
-    sight: Sight,
-    connection: Option<(Kube, Instant)>,
-    /// In a row.
-    failures: u32,
-    /// Chooses the host that dials.
-    attempt: usize,
-    retry_at: Option<Instant>,
-    nodes: nodes::Memory,
-    join_deadline: join_deadline::Memory,
-    pools: pools::Memory,
-    scaler: scale::Memory,
-}
-
-async fn tend(leader: &Leader, id: &ClusterId) {
-    let mut tender = Tender::default();
-    while let Some(roster) = leader.read(|state| Roster::read(state, id)) {
+async fn reconcile_until_gone(leader: &Leader, id: &ClusterId) {
+    let mut reconciler = ClusterReconciler::default();
+    while let Some(snapshot) = leader.read(|state| ClusterSnapshot::read(state, id)) {
         let start = Instant::now();
-        tender.round(leader, &roster).await;
-        leader.sights.publish(id, Some(tender.sight.clone()));
-        let is_hurried = roster.workers.iter().any(Vm::is_leaving) || tender.failures > 0;
-        sleep(if is_hurried { ROUND_INTERVAL / 2 } else { ROUND_INTERVAL.max(start.elapsed() * REST) }).await;
+        reconciler.run_round(leader, &snapshot).await;
+        leader.sights.publish(id, Some(reconciler.observed.clone()));
+        sleep(health::pause_after_round(&snapshot, reconciler.failures_in_a_row, start.elapsed())).await;
     }
     leader.sights.publish(id, None);
 }
 
-/// What fails comes round again.
-async fn commit(leader: &Leader, action: Action) {
-    leader.commit(None, action).await.ok();
-}
-
-async fn release(leader: &Leader, vm: &Vm) {
-    if !vm.node().is_drained {
-        commit(leader, Action::ReleaseNode(ReleaseNode { vm_id: vm.id.clone(), run: vm.run })).await;
+/// Commits the actions one after another. A failure is ignored, because the next round plans that action again.
+async fn commit_in_order(leader: &Leader, actions: impl IntoIterator<Item = Action>) {
+    for action in actions {
+        leader.commit(None, action).await.ok();
     }
 }
 
-/// It waits in the queue if there is no room.
-async fn create(leader: &Leader, cluster: &Cluster, vm: Vm) -> Result<(), String> {
-    if cluster.owner_id.is_empty() {
-        return Err(format!("the cluster's owner has left; run `gcloudctl user give USER cluster {}`", cluster.name));
+/// Creates a VM of the cluster, which waits in the queue if there is no room. The error is for the user.
+async fn create_vm(leader: &Leader, cluster: &Cluster, template: Vm) -> Result<(), String> {
+    let request = creation_request(cluster, template, VmId::from_entropy(leader.ambient.entropy()))?;
+    match leader.placer.place(None, request).await {
+        Ok(_) => Ok(()),
+        Err(refusal) => Err(refusal.message().to_owned()),
     }
-    let (id, owner_id) = (VmId::from_entropy(leader.ambient.entropy()).to_string(), cluster.owner_id.clone());
-    let wish = Wish::Create(vec![Vm { id, owner_id, queue_time_ms: 1, ..vm }]);
-    leader.placer.place(None, wish).await.map(drop).map_err(|refusal| refusal.message().to_owned())
 }
 
-impl Tender {
-    async fn round(&mut self, leader: &Leader, roster: &Roster) {
-        let cluster = &roster.cluster;
-        if !self.sight.is_of(cluster, &roster.dial) {
-            (self.connection, self.failures, self.retry_at) = Default::default();
-            self.sight = Sight::new(cluster, &roster.dial);
+struct Connection {
+    kube: Kube,
+    opened_at: Instant,
+}
+
+/// What one leader remembers of one cluster. The next leader can do without it.
+#[derive(Default)]
+struct ClusterReconciler {
+    observed: Sight,
+    connection: Option<Connection>,
+    failures_in_a_row: u32,
+    /// This number chooses the host that dials the API server. It moves on whenever a host does not get through.
+    route_attempt: usize,
+    backoff_until: Option<Instant>,
+    nodes: NodeReconciler,
+    join_deadlines: JoinDeadlines,
+    node_pools: NodePoolPlanner,
+    autoscaler: Autoscaler,
+}
+
+impl ClusterReconciler {
+    async fn run_round(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) {
+        if !self.observed.is_of(&snapshot.cluster, &snapshot.dial) {
+            self.reset_connection();
+            self.observed = Sight::new(&snapshot.cluster, &snapshot.dial);
         }
-        if let Some(model) =
-            cluster.control_plane.as_ref().filter(|_| roster.control_plane.is_none() && !cluster.deleting)
-        {
-            let made = create(leader, cluster, model.clone()).await;
-            self.sight.state = if made.is_ok() { ClusterState::Starting } else { ClusterState::Unreachable };
-            self.sight.reason =
-                made.err().map(|cause| format!("its control plane has no VM: {cause}")).unwrap_or_default();
-            (self.connection, self.failures, self.retry_at) = Default::default();
+        if let Some(template) = snapshot.missing_control_plane() {
+            self.create_control_plane(leader, &snapshot.cluster, template).await;
             return;
         }
-        self.pools.prune(leader, roster, &self.sight, self.connection.as_mut().map(|(kube, _)| kube)).await;
+        self.delete_failed_and_surplus_nodes(leader, snapshot).await;
 
-        let is_hurried = roster.workers.iter().any(|vm| vm.is_leaving() && !roster.silent.contains(&vm.id));
-        if is_hurried || cluster.deleting || self.retry_at.is_none_or(|due| due <= Instant::now()) {
+        let is_backing_off = self.backoff_until.is_some_and(|end| Instant::now() < end);
+        if !is_backing_off || health::must_ignore_backoff(snapshot) {
             let was_connected = self.connection.is_some();
-            match self.consult(leader, roster).await {
-                // A connection may break for many reasons, and the next one tells.
+            match self.sync_with_api_server(leader, snapshot).await {
+                Ok(()) => self.forget_failures(),
+                // An open connection can break for many reasons. Only the failure of a new one says something of the
+                // cluster.
                 Err(failure) if was_connected && failure.code.is_none() => {}
-                Ok(()) => (self.failures, self.retry_at) = (0, None),
-                Err(failure) => self.note(leader, roster, &failure),
+                Err(failure) => self.record_failure(leader, snapshot, &failure),
             }
         }
-        for (vm, cause) in self.join_deadline.overdue(roster, &self.sight, Instant::now()) {
-            commit(leader, leader.read(|state| stop_unusable(state, vm, &cause))).await;
-        }
-        if cluster.deleting {
-            self.tear_down(leader, roster).await;
+
+        let stops = leader.read(|state| {
+            let observed = &self.observed;
+            self.join_deadlines.due_actions(state, snapshot, observed.state, &observed.nodes, leader.uptime_ms())
+        });
+        commit_in_order(leader, stops).await;
+        if snapshot.cluster.deleting {
+            self.tear_down(leader, snapshot).await;
         }
     }
 
-    fn note(&mut self, leader: &Leader, roster: &Roster, failure: &Failure) {
-        (self.failures, self.attempt) =
-            (self.failures.saturating_add(1), self.attempt + usize::from(failure.code.is_none()));
-        failure::record_failure(
-            &mut self.sight,
-            &roster.cluster,
-            roster.control_plane.as_ref(),
-            failure,
-            leader.ambient.now_ms(),
-        );
-        let backoff = LONGEST_BACKOFF.min(Duration::from_secs(1 << self.failures.min(5)));
-        self.retry_at = (self.sight.state != ClusterState::Starting).then(|| Instant::now() + backoff);
-    }
-
-    /// It stays with the host that gets through.
-    async fn connect(&mut self, leader: &Leader, cluster: &Cluster) -> Result<Kube, Failure> {
-        let mut connected = Kube::connect(leader, cluster, self.attempt).await;
-        for _ in 1..route::ways(leader, cluster).min(HOSTS_PER_ROUND) {
-            if let Err(first) = connected {
-                self.attempt += 1;
-                connected = Kube::connect(leader, cluster, self.attempt).await.or(Err(first));
-            }
+    async fn create_control_plane(&mut self, leader: &Leader, cluster: &Cluster, template: &Vm) {
+        match create_vm(leader, cluster, template.clone()).await {
+            Ok(()) => self.set_health(ClusterState::Starting, String::new()),
+            Err(cause) => self.set_health(ClusterState::Unreachable, format!("its control plane has no VM: {cause}")),
         }
-        connected
+        self.reset_connection();
     }
 
-    async fn consult(&mut self, leader: &Leader, roster: &Roster) -> Result<(), Failure> {
-        let (mut kube, since) = match self.connection.take().filter(|(_, since)| since.elapsed() < CONNECTION_LIFETIME)
-        {
-            Some(open) => open,
-            None => {
-                let mut kube = self.connect(leader, &roster.cluster).await?;
-                survey::survey(&mut kube, &roster.cluster, &mut self.sight).await?;
-                (kube, Instant::now())
+    /// Does the part of a round that needs the API server. The connection is kept only if every call succeeds.
+    async fn sync_with_api_server(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) -> Result<(), Failure> {
+        let cluster = &snapshot.cluster;
+        let mut connection = match self.connection.take() {
+            Some(open) if open.opened_at.elapsed() < CONNECTION_LIFETIME => open,
+            _ => {
+                let mut kube = self.connect(leader, cluster).await?;
+                inspect::inspect_cluster(&mut kube, cluster, &mut self.observed).await?;
+                Connection { kube, opened_at: Instant::now() }
             }
         };
-        let joined = self.nodes.tend(leader, &mut kube, roster, &mut self.sight).await?;
-        if !roster.cluster.is_attached() {
-            members::dismiss_former(leader, &mut kube, &roster.cluster).await?;
+        let kube = &mut connection.kube;
+        let joined = self.nodes.reconcile(leader, kube, snapshot, &mut self.observed).await?;
+        if !cluster.is_attached() {
+            members::dismiss_former(leader, kube, cluster).await?;
         }
-        self.sight.pools.clear();
-        self.scaler.scale(leader, &mut kube, roster, &joined, &mut self.sight).await?;
-        (self.sight.state, self.sight.reason) = (ClusterState::Ready, String::new());
-        if let Some(scaled) = leader.read(|state| Roster::read(state, &roster.cluster.id())) {
-            self.pools.fill(leader, &scaled, &mut self.sight).await;
+        self.observed.pools.clear();
+        self.autoscale(leader, kube, snapshot, &joined).await?;
+        self.set_health(ClusterState::Ready, String::new());
+        // The autoscaler may have changed the pools' sizes.
+        if let Some(scaled) = leader.read(|state| ClusterSnapshot::read(state, &cluster.id())) {
+            self.add_missing_nodes(leader, &scaled).await;
         }
-        self.connection = Some((kube, since));
+        self.connection = Some(connection);
         Ok(())
     }
 
-    /// Lets the volume for claims go if no claim is to be retained. Returns false if the cluster is to be asked again.
-    async fn settle_claims(&mut self, leader: &Leader, cluster: &Cluster) -> bool {
-        if !cluster.keeps_claims {
-            return true;
+    /// Tries a few hosts in turn, and stays with the host that gets through. If none does, it returns the first
+    /// failure.
+    async fn connect(&mut self, leader: &Leader, cluster: &Cluster) -> Result<Kube, Failure> {
+        let first_failure = match Kube::connect(leader, cluster, self.route_attempt).await {
+            Ok(kube) => return Ok(kube),
+            Err(failure) => failure,
+        };
+        for _ in 1..route::ways(leader, cluster).min(MAX_HOSTS_PER_ROUND) {
+            self.route_attempt += 1;
+            if let Ok(kube) = Kube::connect(leader, cluster, self.route_attempt).await {
+                return Ok(kube);
+            }
         }
-        let Some((kube, _)) = &mut self.connection else { return self.failures > 1 };
-        match claims::any_is_retained(kube, cluster).await {
-            Ok(false) => leader.commit(None, Action::ReleaseClaims(cluster.id.clone())).await.is_ok(),
-            // Claims are kept when in doubt.
-            Ok(true) | Err(_) => true,
-        }
+        Err(first_failure)
     }
 
-    /// A node whose host is silent stays as a tombstone, and does not keep its cluster.
-    async fn tear_down(&mut self, leader: &Leader, roster: &Roster) {
-        for vm in &roster.workers {
-            if !vm.is_deleted() {
-                commit(leader, Action::DeleteVm(vm.id.clone())).await;
-            } else if self.failures > 1 || roster.silent.contains(&vm.id) {
-                release(leader, vm).await;
-            }
+    fn record_failure(&mut self, leader: &Leader, snapshot: &ClusterSnapshot, failure: &Failure) {
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        if failure.code.is_none() {
+            self.route_attempt += 1;
         }
-        match &roster.control_plane {
-            _ if roster.workers.len() > roster.silent.len() || roster.workers.iter().any(|vm| !vm.is_deleted()) => {}
-            Some(vm) if vm.is_deleted() => {}
-            Some(vm) => {
-                if self.settle_claims(leader, &roster.cluster).await {
-                    commit(leader, Action::DeleteVm(vm.id.clone())).await;
-                }
-            }
-            None => commit(leader, Action::ForgetCluster(roster.cluster.id.clone())).await,
-        }
+        let call = FailedCall { http_status: failure.code.map(|code| code.as_u16()), message: &failure.message };
+        let new_health = health::health_after_failure(snapshot, self.observed.state, call, leader.ambient.now_ms());
+        self.backoff_until =
+            Some(Instant::now() + health::backoff_after_failure(new_health.state, self.failures_in_a_row));
+        self.set_health(new_health.state, new_health.reason);
+    }
+
+    fn set_health(&mut self, state: ClusterState, reason: String) {
+        self.observed.state = state;
+        self.observed.reason = reason;
+    }
+
+    fn forget_failures(&mut self) {
+        self.failures_in_a_row = 0;
+        self.backoff_until = None;
+    }
+
+    fn reset_connection(&mut self) {
+        self.connection = None;
+        self.forget_failures();
     }
 }

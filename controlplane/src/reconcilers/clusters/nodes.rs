@@ -1,216 +1,211 @@
-//! Gives each VM that is to join a token, drains those that leave, and deletes the Nodes of those that have gone.
+//! Keeps a cluster's Node objects in step with its worker VMs.
+//!
+//! A VM that is to join gets a bootstrap token. A VM that has joined gets its address, if it needs one from the cloud.
+//! A VM that is leaving is drained, and the Node of a VM that has gone is deleted.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use gpucloud_api::kubernetes::CLUSTER_LABEL;
 use gpucloud_api::v1::cluster_node::Step;
-use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_planner::kubernetes::objects::{Node, amounts};
-use gpucloud_planner::kubernetes::version::check_skew;
-use gpucloud_state::store::Vm;
-use gpucloud_state::store::command::Action;
+use gpucloud_planner::kubernetes::ClusterSnapshot;
+use gpucloud_planner::kubernetes::node_drain::{DrainTime, needs_drain, release_node};
+use gpucloud_planner::kubernetes::node_status::{
+    NodeStatus, NodeStatuses, replace_if_in_pool, should_have_node, status_of_joined_node,
+};
+use gpucloud_planner::kubernetes::objects::Node;
+use gpucloud_planner::kubernetes::version::check_version_skew;
 use gpucloud_state::store::vm::Claim;
+use gpucloud_state::store::{Cluster, Vm};
 use gpucloud_state::{gpu_resource, provider_id};
-use serde_json::{Value, json};
+use http::StatusCode;
+use serde_json::json;
 use tokio::time::{Instant, timeout};
 
-use super::{Roster, commit, drain, release};
+use super::bootstrap_tokens::{BootstrapToken, delete_token, put_token};
+use super::drain::{DrainProgress, drain_node, uncordon_if_drained_before};
+use super::{commit_in_order, paths};
 use crate::kubernetes::authority::bootstrap_token;
-use crate::kubernetes::client::{Kube, Outcome, brief, if_found};
+use crate::kubernetes::client::{Kube, Outcome, if_found};
 use crate::kubernetes::route::source_address;
 use crate::leader::Leader;
 use crate::leader::sight::Sight;
 
 const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
-const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
-/// A kubelet that leaves its addresses to the cloud has it until they are set.
-const UNINITIALISED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-/// The cloud has cordoned it, and not its tenant.
-pub const CORDONED: &str = "gpucloud/cordoned";
-const HOST_PATIENCE: Duration = Duration::from_secs(5);
+/// A token is extended at this age, for as long as its VM has not joined.
+const TOKEN_RENEWAL_AGE: Duration = Duration::from_secs(5 * 60);
+/// A kubelet that leaves its addresses to the cloud has this taint until the cloud has set them.
+const UNINITIALISED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const HOST_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// By their ids, when each was last given its time.
-type Tokens = HashMap<String, Instant>;
-/// By the ids of their VMs.
-pub type Joined = HashMap<String, Node>;
+/// The Node objects of the workers that have joined, by VM id.
+pub type JoinedNodes = HashMap<String, Node>;
+/// When each bootstrap token was last written, by the token's id.
+type TokenTimes = HashMap<String, Instant>;
 
-/// Its path and its content.
-pub fn token_secret(id: &str, secret: &str, vm_name: &str, expire_ms: i64) -> (String, Value) {
-    let name = format!("bootstrap-token-{id}");
-    let data = json!({
-        "description": format!("for the gpucloud VM {vm_name}"),
-        "token-id": id,
-        "token-secret": secret,
-        "expiration": jiff::Timestamp::from_second(expire_ms / 1000).unwrap_or_default().to_string(),
-        "usage-bootstrap-authentication": "true",
-        "auth-extra-groups": "system:bootstrappers:kubeadm:default-node-token",
-    });
-    let (kind, metadata) = ("bootstrap.kubernetes.io/token", json!({"name": name}));
-    (
-        format!("{SECRETS}/{name}"),
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": kind, "stringData": data}),
-    )
+#[derive(Default)]
+pub struct NodeReconciler {
+    /// The tokens that this leader has put into the cluster.
+    tokens: TokenTimes,
+    /// For each VM that has had a Node in its present run, the number of that run, by VM id.
+    joined_runs: HashMap<String, u64>,
 }
 
-pub fn node_path(name: &str) -> String {
-    format!("/api/v1/nodes/{name}")
+impl NodeReconciler {
+    /// Does one round for all workers, and records their statuses in `observed`.
+    pub async fn reconcile(
+        &mut self,
+        leader: &Leader,
+        kube: &mut Kube,
+        snapshot: &ClusterSnapshot,
+        observed: &mut Sight,
+    ) -> Outcome<JoinedNodes> {
+        let now_ms = leader.ambient.now_ms();
+        let workers: Vec<_> = snapshot.workers.iter().filter(|vm| should_have_node(snapshot, vm, now_ms)).collect();
+        let joined = list_nodes_and_delete_stale(leader, kube, &snapshot.cluster, &workers).await?;
+        let has_joined = |vm: &Vm| joined.contains_key(&vm.id) || self.joined_runs.get(&vm.id) == Some(&vm.run);
+        self.joined_runs = workers.iter().filter(|vm| has_joined(vm)).map(|vm| (vm.id.clone(), vm.run)).collect();
+
+        // Drains come first, because their time is limited.
+        let mut statuses = NodeStatuses::new();
+        for vm in workers.iter().filter(|vm| needs_drain(vm)) {
+            let progress = match joined.get(&vm.id) {
+                Some(node) => drain_node(kube, node, DrainTime::of(vm, leader.ambient.now_ms())).await?,
+                None => DrainProgress::Done,
+            };
+            match progress {
+                DrainProgress::Done => commit_in_order(leader, release_node(vm)).await,
+                DrainProgress::Waiting(reason) => {
+                    statuses.insert(vm.id.clone(), NodeStatus::new(Step::Draining, reason));
+                }
+            }
+        }
+
+        let mut needed_tokens = TokenTimes::new();
+        for vm in workers.iter().filter(|vm| !vm.is_leaving()) {
+            let status = match joined.get(&vm.id) {
+                Some(node) => finish_joining(leader, kube, &snapshot.cluster, vm, node).await?,
+                None => self.help_to_join(leader, kube, vm, &observed.version, &mut needed_tokens).await?,
+            };
+            statuses.insert(vm.id.clone(), status);
+        }
+        for token_id in self.tokens.keys().filter(|id| !needed_tokens.contains_key(*id)) {
+            delete_token(kube, token_id).await?;
+        }
+        self.tokens = needed_tokens;
+        observed.nodes = statuses;
+        Ok(joined)
+    }
+
+    /// Makes sure that a VM without a Node has a valid token, and adds that token to `needed_tokens`. If the VM cannot
+    /// join, it gets no token, and the status says why.
+    async fn help_to_join(
+        &self,
+        leader: &Leader,
+        kube: &mut Kube,
+        vm: &Vm,
+        cluster_version: &str,
+        needed_tokens: &mut TokenTimes,
+    ) -> Outcome<NodeStatus> {
+        let joining = |reason: &str| Ok(NodeStatus::new(Step::Joining, reason));
+        let (token_id, secret) = bootstrap_token(leader, &vm.id, vm.run);
+        if let Some(&written_at) = self.tokens.get(&token_id)
+            && written_at.elapsed() < TOKEN_RENEWAL_AGE
+        {
+            needed_tokens.insert(token_id, written_at);
+            return joining("");
+        }
+        if let Err(skew) = check_version_skew(&vm.image.clone().unwrap_or_default(), cluster_version) {
+            return joining(&skew);
+        }
+
+        let node_path = paths::node(&vm.name);
+        if let Some(node) = if_found::<Node>(kube.get(&node_path).await)? {
+            if node.spec.provider_id != provider_id(&vm.id) {
+                return joining("the cluster has another node of this name; delete that, or this VM");
+            }
+            // The VM's Node has lost the cluster's label, or it has joined since the Nodes were listed.
+            kube.patch(&node_path, json!({"metadata": {"labels": {CLUSTER_LABEL: vm.node().cluster_id}}})).await?;
+            return joining("");
+        }
+        if self.joined_runs.contains_key(&vm.id) {
+            commit_in_order(leader, replace_if_in_pool(vm)).await;
+            return joining(&format!(
+                "its Node has been deleted; it joins again after `gcloudctl vm reboot {}`",
+                vm.name
+            ));
+        }
+
+        let expire_time_ms = leader.ambient.now_ms() + TOKEN_LIFETIME.as_millis() as i64;
+        put_token(kube, &BootstrapToken { id: &token_id, secret: &secret, vm_name: &vm.name, expire_time_ms }).await?;
+        needed_tokens.insert(token_id, Instant::now());
+        joining("")
+    }
 }
 
-/// Whether it should have a Node. A silent host cannot say that a leaving VM has gone.
-fn is_present(roster: &Roster, vm: &Vm, now_ms: i64) -> bool {
-    let is_over = vm.state() == VmState::Preempting && (vm.node().is_drained || vm.preempt_time_ms <= now_ms);
-    vm.claim() == Claim::Held
-        && vm.state() != VmState::Deleting
-        && !(roster.silent.contains(&vm.id) && (is_over || roster.cluster.deleting))
-}
-
-/// Those of the VMs that should have one. The others are deleted.
-async fn find_nodes(leader: &Leader, kube: &mut Kube, roster: &Roster, present: &[&Vm]) -> Outcome<Joined> {
-    let (mut joined, ours) = (Joined::new(), provider_id(""));
-    for node in
-        kube.list::<Node>(&format!("/api/v1/nodes?labelSelector={CLUSTER_LABEL}%3D{}", roster.cluster.id)).await?
-    {
-        let Some(vm_id) = node.spec.provider_id.strip_prefix(&ours).map(String::from) else { continue };
-        let has_just_started = || {
-            leader.read(|state| {
-                state.compute.vms.require(&vm_id).is_ok_and(|vm| vm.claim() == Claim::Held && !vm.is_leaving())
-            })
-        };
-        match present.iter().find(|vm| vm.id == vm_id) {
-            Some(vm) if vm.name == node.metadata.name => drop(joined.insert(vm_id, node)),
-            None if has_just_started() => {}
-            _ => kube.delete(&node_path(&node.metadata.name)).await?,
+/// Returns the Nodes of `workers`, and deletes the other Nodes that the cloud has added to the cluster.
+async fn list_nodes_and_delete_stale(
+    leader: &Leader,
+    kube: &mut Kube,
+    cluster: &Cluster,
+    workers: &[&Vm],
+) -> Outcome<JoinedNodes> {
+    let nodes: Vec<Node> = kube.list(&format!("/api/v1/nodes?labelSelector={CLUSTER_LABEL}%3D{}", cluster.id)).await?;
+    let provider_id_prefix = provider_id("");
+    let mut joined = JoinedNodes::new();
+    for node in nodes {
+        let Some(vm_id) = node.spec.provider_id.strip_prefix(&provider_id_prefix) else { continue };
+        match workers.iter().find(|vm| vm.id.as_str() == vm_id) {
+            Some(vm) if vm.name == node.metadata.name => {
+                joined.insert(vm.id.clone(), node);
+            }
+            // The VM has started and joined since this round's snapshot was taken.
+            None if is_running_now(leader, vm_id) => {}
+            _ => kube.delete(&paths::node(&node.metadata.name)).await?,
         }
     }
     Ok(joined)
 }
 
-#[derive(Default)]
-pub struct Memory {
-    tokens: Tokens,
-    /// By their ids, the runs in which VMs have had a Node.
-    joined_runs: HashMap<String, u64>,
+fn is_running_now(leader: &Leader, vm_id: &str) -> bool {
+    leader.read(|state| state.compute.vms.require(vm_id).is_ok_and(|vm| vm.claim() == Claim::Held && !vm.is_leaving()))
 }
 
-impl Memory {
-    pub async fn tend(
-        &mut self,
-        leader: &Leader,
-        kube: &mut Kube,
-        roster: &Roster,
-        sight: &mut Sight,
-    ) -> Outcome<Joined> {
-        let present: Vec<_> =
-            roster.workers.iter().filter(|vm| is_present(roster, vm, leader.ambient.now_ms())).collect();
-        let joined = find_nodes(leader, kube, roster, &present).await?;
-        let has_joined = |vm: &&&Vm| joined.contains_key(&vm.id) || self.joined_runs.get(&vm.id) == Some(&vm.run);
-        self.joined_runs = present.iter().filter(has_joined).map(|vm| (vm.id.clone(), vm.run)).collect();
-
-        let (mut steps, mut valid) = (HashMap::new(), Tokens::new());
-        for vm in present.iter().filter(|vm| vm.state() == VmState::Preempting && !vm.node().is_drained) {
-            let obstacle = match joined.get(&vm.id) {
-                Some(node) => drain::drain(kube, vm, node, leader.ambient.now_ms()).await?,
-                None => None,
-            };
-            match obstacle {
-                Some(obstacle) => drop(steps.insert(vm.id.clone(), (Step::Draining, obstacle))),
-                None => release(leader, vm).await,
-            }
-        }
-        for vm in present.iter().filter(|vm| !vm.is_leaving()) {
-            let step = match joined.get(&vm.id) {
-                Some(node) => welcome(leader, kube, roster, vm, node).await?,
-                None => (Step::Joining, self.invite(leader, kube, vm, &sight.version, &mut valid).await?),
-            };
-            steps.insert(vm.id.clone(), step);
-        }
-        for spent in self.tokens.keys().filter(|id| !valid.contains_key(*id)) {
-            kube.delete(&token_secret(spent, "", "", 0).0).await?;
-        }
-        (self.tokens, sight.nodes) = (valid, steps);
-        Ok(joined)
-    }
-
-    /// Returns why it gets no token, if it does not.
-    async fn invite(
-        &self,
-        leader: &Leader,
-        kube: &mut Kube,
-        vm: &Vm,
-        version: &str,
-        valid: &mut Tokens,
-    ) -> Outcome<String> {
-        let (id, secret) = bootstrap_token(leader, &vm.id, vm.run);
-        if let Some(issued) = self.tokens.get(&id).filter(|issued| issued.elapsed() < TOKEN_LIFETIME / 3) {
-            valid.insert(id, *issued);
-            return Ok(String::new());
-        }
-        if let Err(skew) = check_skew(&vm.image.clone().unwrap_or_default(), version) {
-            return Ok(skew);
-        }
-        match if_found::<Node>(kube.get(&node_path(&vm.name)).await)? {
-            // It has lost that label, or has joined since the list was made.
-            Some(node) if node.spec.provider_id == provider_id(&vm.id) => {
-                let label = json!({"metadata": {"labels": {CLUSTER_LABEL: vm.node().cluster_id}}});
-                kube.patch(&node_path(&vm.name), label).await?;
-            }
-            Some(_) => return Ok("the cluster has another node of this name; delete that, or this VM".to_owned()),
-            // A kubelet registers only as it starts.
-            None if self.joined_runs.contains_key(&vm.id) => {
-                if !vm.node().pool_id.is_empty() {
-                    commit(leader, Action::DeleteVm(vm.id.clone())).await;
-                }
-                return Ok(format!(
-                    "its Node has been deleted; it joins again after `gcloudctl vm reboot {}`",
-                    vm.name
-                ));
-            }
-            None => {
-                let expire_ms = leader.ambient.now_ms() + TOKEN_LIFETIME.as_millis() as i64;
-                let (path, secret) = token_secret(&id, &secret, &vm.name, expire_ms);
-                kube.apply(&path, secret).await?;
-                valid.insert(id, Instant::now());
-            }
-        }
-        Ok(String::new())
-    }
-}
-
-async fn welcome(leader: &Leader, kube: &mut Kube, roster: &Roster, vm: &Vm, node: &Node) -> Outcome<(Step, String)> {
-    let path = node_path(&vm.name);
-    // It has started again before its Node could be deleted.
-    if node.metadata.annotations.contains_key(CORDONED) {
-        kube.patch(&path, json!({"metadata": {"annotations": {CORDONED: null}}, "spec": {"unschedulable": null}}))
-            .await?;
-    }
-    if vm.node().published_port != 0 && node.spec.taints.iter().any(|taint| taint.key == UNINITIALISED) {
-        let asked = timeout(HOST_PATIENCE, source_address(leader, &roster.cluster, (&vm.host_id).into())).await;
-        let Ok(Some(address)) = asked else {
-            return Ok((Step::NotReady, "its host does not give its address".to_owned()));
-        };
-        let addresses = json!([{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": vm.name}]);
-        kube.patch(&format!("{path}/status"), json!({"status": {"addresses": addresses}})).await?;
-        let Node { metadata, mut spec, .. } = kube.get(&path).await?;
-        spec.taints.retain(|taint| taint.key != UNINITIALISED);
-        let change =
-            json!({"metadata": {"resourceVersion": metadata.resource_version}, "spec": {"taints": spec.taints}});
-        // If it has changed meanwhile, the next round does it.
-        kube.patch(&path, change)
-            .await
-            .or_else(|it| if it.code == Some(http::StatusCode::CONFLICT) { Ok(()) } else { Err(it) })?;
-        return Ok((Step::NotReady, "it is being given its address".to_owned()));
+/// Does what a Node still needs from the cloud after it has registered, and returns its status.
+async fn finish_joining(
+    leader: &Leader,
+    kube: &mut Kube,
+    cluster: &Cluster,
+    vm: &Vm,
+    node: &Node,
+) -> Outcome<NodeStatus> {
+    uncordon_if_drained_before(kube, node).await?;
+    let needs_address =
+        vm.node().published_port != 0 && node.spec.taints.iter().any(|taint| taint.key == UNINITIALISED_TAINT);
+    if needs_address {
+        return set_node_address(leader, kube, cluster, vm).await;
     }
     let resource = leader.read(|state| state.model_of(vm).map(gpu_resource));
-    let lacks = |resource: &&str| amounts(&node.status.allocatable).get(*resource).is_none_or(|count| *count == 0.0);
-    // A GPU Operator may advertise MIG instances under names of its own.
-    Ok(match (node.readiness(), resource.filter(|it| lacks(it) && vm.spec().mig.is_empty())) {
-        (Some(ready), _) if ready.status != "True" => (Step::NotReady, brief(&ready.message)),
-        (None, _) => (Step::NotReady, String::new()),
-        (_, Some(resource)) if vm.node().settings().no_device_plugin => {
-            (Step::Ready, format!("it waits for your device plugin to advertise {resource}"))
-        }
-        (_, Some(resource)) => (Step::NotReady, format!("it has yet to advertise {resource}")),
-        _ => (Step::Ready, String::new()),
-    })
+    Ok(status_of_joined_node(vm, node, resource))
+}
+
+/// A cluster outside the cloud reaches a kubelet through a published port, so the Node must have the address of its
+/// host.
+async fn set_node_address(leader: &Leader, kube: &mut Kube, cluster: &Cluster, vm: &Vm) -> Outcome<NodeStatus> {
+    let answer = timeout(HOST_ANSWER_TIMEOUT, source_address(leader, cluster, (&vm.host_id).into())).await;
+    let Ok(Some(address)) = answer else {
+        return Ok(NodeStatus::new(Step::NotReady, "its host does not give its address"));
+    };
+    let node_path = paths::node(&vm.name);
+    let addresses = json!([{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": vm.name}]);
+    kube.patch(&format!("{node_path}/status"), json!({"status": {"addresses": addresses}})).await?;
+
+    let Node { metadata, mut spec, .. } = kube.get(&node_path).await?;
+    spec.taints.retain(|taint| taint.key != UNINITIALISED_TAINT);
+    let untaint = json!({"metadata": {"resourceVersion": metadata.resource_version}, "spec": {"taints": spec.taints}});
+    match kube.patch(&node_path, untaint).await {
+        // A conflict means that the Node has changed meanwhile, and the next round tries again.
+        Err(failure) if failure.code != Some(StatusCode::CONFLICT) => Err(failure),
+        _ => Ok(NodeStatus::new(Step::NotReady, "it is being given its address")),
+    }
 }

@@ -1,0 +1,286 @@
+//! Sets the sizes of a cluster's node pools from its pods. [`node_pools`](super::node_pools) then adds and deletes the
+//! VMs.
+//!
+//! A pool grows by as many nodes as its pending pods need. It shrinks by one node in a round, once that node has been
+//! empty for the pool's scale-down delay. Pods are never moved in order to empty a node.
+//!
+//! The reconciler describes the cluster in a [`ScalingInput`], one node at a time, so that it never holds the pods of
+//! all nodes in memory. [`Autoscaler::plan`] then decides without the state, since a tenant's pods determine how long
+//! that takes.
+
+use std::collections::{HashMap, HashSet};
+
+use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::{NodePool, ScalePool, Vm};
+use gpucloud_state::{HOUR_MS, State};
+
+use super::ClusterSnapshot;
+use super::new_nodes::pool_vm_template;
+use super::node_shape::{NodeShape, predict_shapes};
+use super::node_status::{NodeStatuses, can_run_gpu_pods};
+use super::objects::{Node, Pod, sanitize};
+use super::packing::{IgnoredPod, NodeSlot, Packing, PendingPod, PoolGrowth};
+use crate::timers::Timers;
+
+/// After this time without a change, Kubernetes's scheduler has surely tried a pod on a node. It normally tries within
+/// 10 s.
+const SETTLE_TIME_MS: i64 = 60_000;
+/// A pool ignores a pod for this long. By then, whatever kept the pod off an empty node may have been fixed.
+const IGNORE_POD_MS: i64 = HOUR_MS;
+/// This annotation keeps an empty node. It is the one that Kubernetes's own autoscaler uses.
+const KEEP_NODE_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+/// Kubernetes lifts these taints a moment after a node turns ready.
+const TRANSIENT_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+
+fn is_autoscaled(pool: &NodePool) -> bool {
+    let scaling = pool.scaling();
+    scaling.autoscale() && scaling.min() < scaling.max()
+}
+
+pub fn has_autoscaled_pool(snapshot: &ClusterSnapshot) -> bool {
+    snapshot.node_pools.iter().any(is_autoscaled)
+}
+
+/// Returns the workers that pods could go to. Each must be passed to [`ScalingInput::add_node`].
+pub fn available_workers(snapshot: &ClusterSnapshot) -> impl Iterator<Item = &Vm> {
+    snapshot.workers.iter().filter(|vm| !vm.is_leaving() && !snapshot.is_unreachable(vm))
+}
+
+/// A condition whose duration the autoscaler measures.
+#[derive(PartialEq, Eq, Hash)]
+enum Condition {
+    PodIsPending {
+        pod_uid: String,
+    },
+    PodIsIgnored(IgnoredPod),
+    /// A change of readiness or of the number of pods makes this another condition, and so restarts its timer.
+    NodeIsUnchanged {
+        vm_id: String,
+        is_ready: bool,
+        pod_count: usize,
+    },
+    NodeIsIdle {
+        pool_id: String,
+        vm_id: Option<String>,
+    },
+}
+
+struct ExistingNode {
+    slot: NodeSlot,
+    unchanged: Condition,
+}
+
+struct ScalablePool {
+    pool: NodePool,
+    new_node_shapes: Vec<NodeShape>,
+}
+
+/// What the autoscaler knows of a cluster in one round.
+pub struct ScalingInput {
+    pending_pods: Vec<Pod>,
+    existing_nodes: Vec<ExistingNode>,
+    /// The nodes that count in a pool's size, but have no VM yet.
+    planned_nodes: Vec<NodeSlot>,
+    scalable_pools: Vec<ScalablePool>,
+}
+
+impl ScalingInput {
+    /// `unbound_pods` are the cluster's pods that have no node.
+    pub fn new(mut unbound_pods: Vec<Pod>) -> Self {
+        unbound_pods.retain(|pod| pod.is_unschedulable() && !pod.belongs_to_node());
+        Self {
+            pending_pods: unbound_pods,
+            existing_nodes: Vec::new(),
+            planned_nodes: Vec::new(),
+            scalable_pools: Vec::new(),
+        }
+    }
+
+    /// Adds a worker, with its Node and its pods if it has joined. `predict_shapes` must return
+    /// [`predict_shapes`](super::node_shape::predict_shapes) for the worker, and is called only if its Node is not
+    /// ready.
+    pub fn add_node(
+        &mut self,
+        vm: &Vm,
+        node: Option<&Node>,
+        pods: &[Pod],
+        statuses: &NodeStatuses,
+        predict_shapes: impl FnOnce() -> Vec<NodeShape>,
+    ) {
+        // A pod may have been bound since the pending pods were listed.
+        self.pending_pods.retain(|pending| pods.iter().all(|bound| bound.metadata.uid != pending.metadata.uid));
+        if matches!(vm.state(), VmState::Stopped | VmState::Failed) {
+            return;
+        }
+        let is_ready = can_run_gpu_pods(statuses, vm);
+        let is_cordoned = node.is_some_and(|node| node.spec.unschedulable);
+        let mut shapes = match node {
+            _ if is_cordoned => Vec::new(),
+            Some(node) if is_ready => vec![NodeShape::of_node(node)],
+            _ => predict_shapes(),
+        };
+        for requests in pods.iter().map(Pod::requests) {
+            for shape in &mut shapes {
+                shape.subtract(&requests);
+            }
+        }
+        for shape in &mut shapes {
+            shape.taints.retain(|taint| !TRANSIENT_TAINTS.contains(&taint.key.as_str()));
+        }
+        let keep_annotation = node.and_then(|node| node.metadata.annotations.get(KEEP_NODE_ANNOTATION));
+        let is_kept = keep_annotation.is_some_and(|value| value == "true");
+        let slot = NodeSlot {
+            vm_id: Some(vm.id.clone()),
+            pool_id: vm.node().pool_id.clone(),
+            shapes,
+            is_schedulable: is_ready && !is_cordoned,
+            is_empty: !is_kept && pods.iter().all(Pod::belongs_to_node),
+            ..NodeSlot::default()
+        };
+        let unchanged = Condition::NodeIsUnchanged { vm_id: vm.id.clone(), is_ready, pod_count: pods.len() };
+        self.existing_nodes.push(ExistingNode { slot, unchanged });
+    }
+
+    /// Adds the cluster's node pools. Call this after the nodes have been added.
+    pub fn add_pools(&mut self, state: &State, snapshot: &ClusterSnapshot, has_network_add_on: bool) {
+        for pool in &snapshot.node_pools {
+            // A prediction looks at every host, and only a pending pod needs it.
+            let new_node_shapes = if self.pending_pods.is_empty() {
+                Vec::new()
+            } else {
+                predict_shapes(state, &pool_vm_template(state, &snapshot.cluster, pool, has_network_add_on))
+            };
+            for _ in snapshot.members_of(pool).count()..pool.size as usize {
+                let shapes = new_node_shapes.clone();
+                self.planned_nodes.push(NodeSlot {
+                    pool_id: pool.id.clone(),
+                    shapes,
+                    is_empty: true,
+                    ..NodeSlot::default()
+                });
+            }
+            if is_autoscaled(pool) {
+                self.scalable_pools.push(ScalablePool { pool: pool.clone(), new_node_shapes });
+            }
+        }
+        // The pool whose nodes have the fewest GPUs grows first, and a spot pool grows before an on-demand pool.
+        self.scalable_pools
+            .sort_by_key(|scalable| scalable.pool.spec.as_ref().map(|spec| (spec.gpu().count, !spec.spot)));
+    }
+}
+
+#[derive(Default)]
+pub struct ScalingPlan {
+    pub actions: Vec<Action>,
+    /// Why a pool does not grow although pods are pending, by the pool's id. The text is for the user.
+    pub pool_problems: HashMap<String, String>,
+}
+
+/// What the autoscaler remembers of one cluster from round to round.
+#[derive(Default)]
+pub struct Autoscaler {
+    timers: Timers<Condition>,
+    ignored_pods: HashSet<IgnoredPod>,
+}
+
+impl Autoscaler {
+    pub fn plan(&mut self, input: ScalingInput, uptime_ms: i64) -> ScalingPlan {
+        let mut nodes = self.time_existing_nodes(input.existing_nodes, uptime_ms);
+        nodes.extend(input.planned_nodes);
+        let pending_pods = self.time_pending_pods(input.pending_pods, uptime_ms);
+
+        let mut pools = Vec::new();
+        let mut growths = Vec::new();
+        for ScalablePool { pool, new_node_shapes } in input.scalable_pools {
+            growths.push(PoolGrowth {
+                pool_id: pool.id.clone(),
+                shapes: new_node_shapes,
+                max_new_nodes: pool.scaling().max().saturating_sub(pool.size),
+                new_nodes: 0,
+                wants_more_than_max: false,
+            });
+            pools.push(pool);
+        }
+        Packing { nodes: &mut nodes, pools: &mut growths, ignored: &mut self.ignored_pods }.assign_pods(&pending_pods);
+
+        let mut plan = ScalingPlan::default();
+        for (pool, growth) in pools.iter().zip(&growths) {
+            if let Some(problem) = self.why_pool_does_not_grow(pool, growth, &pending_pods) {
+                plan.pool_problems.insert(pool.id.clone(), problem);
+            }
+            plan.actions.extend(self.resize_pool(pool, growth.new_nodes, &nodes, uptime_ms));
+        }
+        self.timers.end_round();
+        plan
+    }
+
+    /// Marks the settled nodes, and sorts the nodes in the order in which they are filled: schedulable nodes first, and
+    /// busy nodes before empty ones, which can then be removed.
+    fn time_existing_nodes(&mut self, existing_nodes: Vec<ExistingNode>, uptime_ms: i64) -> Vec<NodeSlot> {
+        let mut nodes = Vec::new();
+        for ExistingNode { slot, unchanged } in existing_nodes {
+            nodes.push(NodeSlot { is_settled: self.timers.elapsed_ms(unchanged, uptime_ms) >= SETTLE_TIME_MS, ..slot });
+        }
+        nodes.sort_by_key(|node| (!node.is_schedulable, node.is_empty));
+        nodes
+    }
+
+    /// Marks the settled pods. It also stops ignoring the pods that are no longer pending, or that are due for another
+    /// try.
+    fn time_pending_pods(&mut self, pods: Vec<Pod>, uptime_ms: i64) -> Vec<PendingPod> {
+        self.ignored_pods.retain(|ignored| {
+            pods.iter().any(|pod| pod.metadata.uid == ignored.pod_uid)
+                && self.timers.elapsed_ms(Condition::PodIsIgnored(ignored.clone()), uptime_ms) < IGNORE_POD_MS
+        });
+        let time_pod = |pod: Pod| {
+            let pending_ms =
+                self.timers.elapsed_ms(Condition::PodIsPending { pod_uid: pod.metadata.uid.clone() }, uptime_ms);
+            PendingPod { pod, is_settled: pending_ms >= SETTLE_TIME_MS }
+        };
+        pods.into_iter().map(time_pod).collect()
+    }
+
+    fn why_pool_does_not_grow(
+        &self,
+        pool: &NodePool,
+        growth: &PoolGrowth,
+        pending_pods: &[PendingPod],
+    ) -> Option<String> {
+        if growth.wants_more_than_max {
+            return Some("pods wait, but it is at its --max; `gcloudctl node-pool update` can raise that".to_owned());
+        }
+        let mut pods = pending_pods.iter().map(|pending| &pending.pod);
+        let ignored = pods.find(|pod| self.ignored_pods.contains(&IgnoredPod::new(pod, &pool.id)))?;
+        Some(format!(
+            "an empty node did not take the pod {}, so it gets no other; `kubectl describe pod` says why",
+            sanitize(&ignored.metadata.name)
+        ))
+    }
+
+    /// Of several idle nodes, the last in `nodes` is removed first. That is the one that has come least far.
+    fn resize_pool(&mut self, pool: &NodePool, new_nodes: u32, nodes: &[NodeSlot], uptime_ms: i64) -> Option<Action> {
+        let delay_ms = i64::from(pool.scaling().scale_down_delay_s()) * 1000;
+        let mut node_to_remove = None;
+        // Every idle node is timed, even in a round in which the pool grows.
+        for node in nodes.iter().filter(|node| node.pool_id == pool.id && node.is_empty && !node.is_needed) {
+            let idle = Condition::NodeIsIdle { pool_id: pool.id.clone(), vm_id: node.vm_id.clone() };
+            if self.timers.elapsed_ms(idle, uptime_ms) >= delay_ms {
+                node_to_remove = Some(node);
+            }
+        }
+        let resize = |size, vm_id: Option<String>| {
+            Action::ScalePool(ScalePool {
+                id: pool.id.clone(),
+                old_size: pool.size,
+                size,
+                vm_id: vm_id.unwrap_or_default(),
+            })
+        };
+        match node_to_remove {
+            _ if new_nodes > 0 => Some(resize(pool.size + new_nodes, None)),
+            Some(node) if pool.size > pool.scaling().min() => Some(resize(pool.size - 1, node.vm_id.clone())),
+            _ => None,
+        }
+    }
+}

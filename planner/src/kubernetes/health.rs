@@ -1,0 +1,86 @@
+//! Interprets a failed call to a cluster's API server, and paces the rounds of the cluster's reconciler.
+//!
+//! A tenant sees the result as the state and the reason in `cluster get`.
+
+use std::time::Duration;
+
+use gpucloud_api::v1::cluster::State as ClusterState;
+use gpucloud_state::store::Vm;
+
+use super::ClusterSnapshot;
+
+/// A control plane that has not answered this long after its VM got its place is no longer just starting.
+const MAX_START_TIME_MS: i64 = 20 * 60_000;
+const ROUND_INTERVAL: Duration = Duration::from_secs(2);
+/// The pause after a round is at least this many times as long as the round. A large cluster therefore takes at most a
+/// quarter of the time.
+const PAUSE_PER_ROUND_TIME: u32 = 3;
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+const HTTP_UNAUTHORIZED: u16 = 401;
+const HTTP_FORBIDDEN: u16 = 403;
+const HTTP_NOT_FOUND: u16 = 404;
+
+pub struct FailedCall<'a> {
+    /// This is `None` if the API server gave no answer.
+    pub http_status: Option<u16>,
+    pub message: &'a str,
+}
+
+pub struct ClusterHealth {
+    pub state: ClusterState,
+    pub reason: String,
+}
+
+pub fn health_after_failure(
+    snapshot: &ClusterSnapshot,
+    previous_state: ClusterState,
+    call: FailedCall,
+    now_ms: i64,
+) -> ClusterHealth {
+    let cluster = &snapshot.cluster;
+    let health = |state, reason| ClusterHealth { state, reason };
+
+    let is_new = snapshot.control_plane.as_ref().is_some_and(|vm| now_ms - vm.claim_time_ms < MAX_START_TIME_MS);
+    let has_never_answered = matches!(previous_state, ClusterState::Unspecified | ClusterState::Starting);
+    if is_new && has_never_answered {
+        return health(ClusterState::Starting, "its control plane is starting".to_owned());
+    }
+    let cause = call.message;
+    let advice = format!("`gcloudctl cluster attach {} --kubeconfig FILE` gives it another", cluster.name);
+    match call.http_status {
+        Some(HTTP_UNAUTHORIZED) if cluster.is_attached() => {
+            health(ClusterState::Unauthorized, format!("its credential has expired or been revoked; {advice}"))
+        }
+        Some(HTTP_FORBIDDEN) if cluster.is_attached() => {
+            health(ClusterState::Unauthorized, format!("its credential lacks a right: {cause}; {advice}"))
+        }
+        Some(HTTP_NOT_FOUND) if cluster.is_attached() => {
+            health(ClusterState::Incompatible, format!("only a cluster that kubeadm has made can be joined: {cause}"))
+        }
+        Some(_) => health(ClusterState::Unreachable, format!("{} refuses a call: {cause}", cluster.server)),
+        None => health(ClusterState::Unreachable, format!("cannot reach {}: {cause}", cluster.server)),
+    }
+}
+
+/// Returns how long to leave the API server alone. A cluster that is starting is asked in every round, so that its user
+/// sees at once when it is ready.
+pub fn backoff_after_failure(state: ClusterState, failures_in_a_row: u32) -> Duration {
+    if state == ClusterState::Starting {
+        return Duration::ZERO;
+    }
+    Duration::from_secs(1 << failures_in_a_row.min(5)).min(MAX_BACKOFF)
+}
+
+/// Whether the API server must be asked even during a back-off. A node's spot notice runs out whether or not it is
+/// drained.
+pub fn must_ignore_backoff(snapshot: &ClusterSnapshot) -> bool {
+    snapshot.cluster.deleting || snapshot.workers.iter().any(|vm| vm.is_leaving() && !snapshot.is_unreachable(vm))
+}
+
+pub fn pause_after_round(snapshot: &ClusterSnapshot, failures_in_a_row: u32, round_time: Duration) -> Duration {
+    if failures_in_a_row > 0 || snapshot.workers.iter().any(Vm::is_leaving) {
+        return ROUND_INTERVAL / 2;
+    }
+    ROUND_INTERVAL.max(round_time * PAUSE_PER_ROUND_TIME)
+}

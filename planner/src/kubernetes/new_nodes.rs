@@ -1,0 +1,106 @@
+//! Describes the VM of a node that does not exist yet, and checks that such a node could join its cluster.
+
+use std::collections::BTreeMap;
+
+use gpucloud_api::link::HostGpu;
+use gpucloud_api::link::node_order::PodNetwork;
+use gpucloud_api::v1::GpuModel;
+use gpucloud_common::ids::VmId;
+use gpucloud_state::State;
+use gpucloud_state::store::node::Reach;
+use gpucloud_state::store::{Cluster, Host, Node, NodePool, Vm};
+
+use super::address::{ServerLocation, dial_to_api_server, locate_api_server};
+use super::version::check_version_skew;
+use crate::images::{default_image, image_choice, vm_supports_model};
+use crate::placement::PlacementRequest;
+
+/// Returns the part of a VM's record that makes it a node of `cluster`. The caller adds the settings and the node pool.
+///
+/// `has_network_add_on` says whether the tenant has installed a pod network in the cluster.
+pub fn new_node_record(state: &State, cluster: &Cluster, has_network_add_on: bool) -> Node {
+    let reach = match locate_api_server(state, cluster) {
+        ServerLocation::InVm(_) | ServerLocation::MissingVm => Reach::Private,
+        ServerLocation::OutsideCloud if dial_to_api_server(state, cluster).bridge.is_empty() => Reach::Published,
+        ServerLocation::OutsideCloud => Reach::Lan,
+    };
+    let pod_network = if !cluster.is_attached() {
+        PodNetwork::Routed
+    } else if has_network_add_on {
+        PodNetwork::AddOn
+    } else {
+        PodNetwork::Local
+    };
+    Node { cluster_id: cluster.id.clone(), reach: reach.into(), pod_network: pod_network.into(), ..Node::default() }
+}
+
+/// Returns the next VM of a node pool, without an id, a name or an owner.
+pub fn pool_vm_template(state: &State, cluster: &Cluster, pool: &NodePool, has_network_add_on: bool) -> Vm {
+    let node = Node {
+        pool_id: pool.id.clone(),
+        pool_name: pool.name.clone(),
+        settings: pool.settings.clone(),
+        ..new_node_record(state, cluster, has_network_add_on)
+    };
+    let mut vm =
+        Vm { tenant_id: cluster.tenant_id.clone(), spec: pool.spec.clone(), node: Some(node.into()), ..Vm::default() };
+    if !vm.takes_any_image() {
+        vm.image = Some(image_choice(state, &vm.spec().image));
+    }
+    vm
+}
+
+/// Returns the request that creates a VM of the cluster from `template`. The VM belongs to the cluster's owner, and
+/// waits in the queue if there is no room.
+pub fn creation_request(cluster: &Cluster, template: Vm, id: VmId) -> Result<PlacementRequest, String> {
+    if cluster.owner_id.is_empty() {
+        return Err(format!("the cluster's owner has left; run `gcloudctl user give USER cluster {}`", cluster.name));
+    }
+    let vm = Vm { id: id.to_string(), owner_id: cluster.owner_id.clone(), queue_time_ms: 1, ..template };
+    Ok(PlacementRequest::CreateVms(vec![vm]))
+}
+
+/// A host that a new VM could go to, and the GPUs that it would get there. A CPU-only VM has neither `gpu` nor `model`.
+pub(super) struct PossiblePlace<'a> {
+    pub host: &'a Host,
+    /// This is any one of the host's GPUs of that model.
+    pub gpu: Option<&'a HostGpu>,
+    pub model: Option<&'a GpuModel>,
+}
+
+/// Lists each host once for each model of which it has enough GPUs for `vm`, whether or not they are free now.
+pub(super) fn possible_places<'a>(state: &'a State, vm: &Vm) -> Vec<PossiblePlace<'a>> {
+    let wanted = vm.spec().gpu();
+    let mut places = Vec::new();
+    for host in state.fleet.hosts.all().filter(|host| state.pool_of(host).is_asked_by(vm)) {
+        if wanted.count == 0 {
+            places.push(PossiblePlace { host, gpu: None, model: None });
+            continue;
+        }
+        let inventory = host.inventory();
+        for model in inventory.models.iter().filter(|model| wanted.accepts(model) && vm_supports_model(vm, model)) {
+            let mut gpus = inventory.gpus.iter().filter(|gpu| gpu.model == model.name);
+            if let Some(last_needed) = gpus.nth(wanted.count as usize - 1) {
+                places.push(PossiblePlace { host, gpu: Some(last_needed), model: Some(model) });
+            }
+        }
+    }
+    places
+}
+
+/// Fails if any image that the new VM could get has the wrong Kubernetes version for its cluster.
+pub fn check_image_versions(state: &State, vm: &Vm, cluster_version: &str) -> Result<(), String> {
+    if let Some(image) = &vm.image {
+        return check_version_skew(image, cluster_version);
+    }
+    // The default image follows from the model and the kind of the GPUs, so one place of each sort is enough.
+    let mut places_by_gpu = BTreeMap::new();
+    for place in possible_places(state, vm) {
+        places_by_gpu.insert(place.gpu.map(|gpu| (&gpu.model, gpu.kind)), place);
+    }
+    for PossiblePlace { host, gpu, .. } in places_by_gpu.into_values() {
+        let gpu_address = gpu.map(|gpu| gpu.address.clone());
+        check_version_skew(&default_image(state, vm, &host.id, gpu_address.as_slice()), cluster_version)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! How far each worker has come in joining its cluster, and which workers should have a Node object at all.
+
+use std::collections::HashMap;
+
+use gpucloud_api::v1::cluster_node::Step;
+use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_state::store::Vm;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::vm::Claim;
+
+use super::ClusterSnapshot;
+use super::objects::{Node, sanitize};
+
+/// What `cluster get` shows for a node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeStatus {
+    pub step: Step,
+    /// What the node is waiting for. It is empty if there is nothing to say.
+    pub reason: String,
+}
+
+impl NodeStatus {
+    pub fn new(step: Step, reason: impl Into<String>) -> Self {
+        Self { step, reason: reason.into() }
+    }
+}
+
+/// The statuses of a cluster's running workers, by VM id.
+pub type NodeStatuses = HashMap<String, NodeStatus>;
+
+pub(super) fn is_ready(statuses: &NodeStatuses, vm: &Vm) -> bool {
+    vm.state() == VmState::Running && statuses.get(&vm.id).is_some_and(|status| status.step == Step::Ready)
+}
+
+/// A ready node has a reason only while it waits for the tenant's own device plugin to advertise its GPUs.
+pub(super) fn can_run_gpu_pods(statuses: &NodeStatuses, vm: &Vm) -> bool {
+    is_ready(statuses, vm) && statuses.get(&vm.id).is_some_and(|status| status.reason.is_empty())
+}
+
+/// Whether the cluster should have a Node for the worker `vm`.
+pub fn should_have_node(snapshot: &ClusterSnapshot, vm: &Vm, now_ms: i64) -> bool {
+    if vm.claim() != Claim::Held || vm.state() == VmState::Deleting {
+        return false;
+    }
+    // An unreachable host cannot report that a leaving VM has gone, so the VM's Node goes when its notice is over.
+    let is_notice_over = vm.state() == VmState::Preempting && (vm.node().is_drained || vm.preempt_time_ms <= now_ms);
+    let is_presumed_gone = snapshot.is_unreachable(vm) && (is_notice_over || snapshot.cluster.deleting);
+    !is_presumed_gone
+}
+
+/// Returns the status of a worker that has joined as `node`. A node with GPUs is ready only once it advertises them.
+///
+/// `gpu_resource` is the name of the VM's GPUs in Kubernetes, such as `nvidia.com/gpu`. A CPU-only VM has none.
+pub fn status_of_joined_node(vm: &Vm, node: &Node, gpu_resource: Option<&str>) -> NodeStatus {
+    let Some(ready) = node.ready_condition() else { return NodeStatus::new(Step::NotReady, "") };
+    if ready.status != "True" {
+        return NodeStatus::new(Step::NotReady, sanitize(&ready.message));
+    }
+    let Some(resource) = gpu_resource else { return NodeStatus::new(Step::Ready, "") };
+    let is_advertised = node.allocatable().get(resource).is_some_and(|count| *count != 0.0);
+    // A GPU Operator may advertise MIG instances under names of its own.
+    if is_advertised || !vm.spec().mig.is_empty() {
+        NodeStatus::new(Step::Ready, "")
+    } else if vm.node().settings().no_device_plugin {
+        NodeStatus::new(Step::Ready, format!("it waits for your device plugin to advertise {resource}"))
+    } else {
+        NodeStatus::new(Step::NotReady, format!("it has yet to advertise {resource}"))
+    }
+}
+
+/// Returns the command for a worker whose Node the tenant has deleted. A kubelet registers only when it starts, so a
+/// node pool replaces such a VM. A VM that the tenant has made is left to the tenant.
+pub fn replace_if_in_pool(vm: &Vm) -> Option<Action> {
+    if vm.node().pool_id.is_empty() {
+        return None;
+    }
+    Some(Action::DeleteVm(vm.id.clone()))
+}

@@ -1,0 +1,320 @@
+//! Placement and the queue, over any sequence of requests. The state must accept every decision, and no quota or power
+//! budget may ever be exceeded.
+
+use std::collections::BTreeSet;
+
+use gpucloud_api::link::vm_report::Phase;
+use gpucloud_api::link::{JobOrder, StorageReport, VmReport};
+use gpucloud_api::v1::amounts::OfModel;
+use gpucloud_api::v1::job::State as JobState;
+use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
+use gpucloud_api::v1::{Amounts, GpuRequest, PowerSettings, QuotaChange, SetCircuitRequest, UpdateHostRequest};
+use gpucloud_common::period::DAY_MS;
+use gpucloud_common::{Rejection, RejectionKind};
+use gpucloud_state::State;
+use gpucloud_state::store::command::Action;
+use gpucloud_state::store::vm::Claim;
+use gpucloud_state::store::{Command, Job, ReportStorage, ReportVms, RequestKey, SetQuota, StopVm, Vm, VmSpec};
+use proptest::prelude::*;
+
+use super::{
+    GPU_WATTS, USER, add_host, apply_and_compare_with_snapshot, found_cloud, nth_vm_id, restored_from_snapshot, tenant,
+};
+use crate::expiry::actions_due_at;
+use crate::placement::{FleetView, LinkStatus, PlacementRequest, Queue, plan_request};
+
+const CIRCUIT_WATTS: u32 = 500;
+const LIMITED_TENANT: &str = "x";
+pub(super) const UNLIMITED_TENANT: &str = "y";
+
+#[derive(Debug, Clone)]
+struct NewVms {
+    gpus: u32,
+    count: usize,
+    tenant: &'static str,
+    spot: bool,
+    queue: bool,
+    is_job: bool,
+}
+
+#[derive(Debug, Clone)]
+enum Step {
+    Create(NewVms),
+    /// This variant and the next two hold the index of a VM.
+    Stop(usize),
+    Start(usize),
+    Delete(usize),
+    /// The hosts report that every VM that was told to leave has gone, and that all disks have arrived.
+    Report,
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    let tenants = proptest::sample::select(&[LIMITED_TENANT, UNLIMITED_TENANT]);
+    let create = (0..5u32, 1..3usize, tenants, any::<[bool; 3]>())
+        .prop_map(|(gpus, count, tenant, [spot, queue, is_job])| NewVms { gpus, count, tenant, spot, queue, is_job });
+    prop_oneof![
+        4 => create.prop_map(Step::Create),
+        1 => (0..20usize).prop_map(Step::Stop),
+        1 => (0..20usize).prop_map(Step::Start),
+        1 => (0..20usize).prop_map(Step::Delete),
+        2 => Just(Step::Report),
+    ]
+}
+
+#[derive(Default)]
+pub(super) struct World {
+    pub state: State,
+    pub fleet: FleetView,
+    queue: Queue,
+    now_ms: i64,
+}
+
+impl World {
+    /// The hosts a and b have T4s and share a circuit. The host c has L4s.
+    pub fn new() -> Self {
+        let mut world = Self::default();
+        world.apply(found_cloud(LIMITED_TENANT));
+        world.apply(Action::CreateTenant(tenant(UNLIMITED_TENANT)));
+        world.apply(Action::SetCircuit(SetCircuitRequest { name: "one".into(), limit_watts: CIRCUIT_WATTS }));
+        for (id, model, circuit) in [("a", "t4", Some("one")), ("b", "t4", Some("one")), ("c", "l4", None)] {
+            add_host(&mut world.state, id, model, None);
+            let power = PowerSettings {
+                base_watts: Some(0),
+                idle_gpu_watts: Some(0),
+                circuit: circuit.map(String::from),
+                ..PowerSettings::default()
+            };
+            let update = UpdateHostRequest { host: id.into(), power: Some(power), ..UpdateHostRequest::default() };
+            world.apply(Action::ConfigureHost(update));
+        }
+        let models = vec![OfModel { model: "l4".into(), gpus: Some(2) }];
+        let quotas = Amounts { gpus: Some(5), models, spot_gpus: Some(3), disk_mib: Some(20_000) };
+        let change = Some(QuotaChange { set: Some(quotas), ..QuotaChange::default() });
+        world.apply(Action::SetQuota(SetQuota { tenant_id: LIMITED_TENANT.into(), user_id: String::new(), change }));
+        world
+    }
+
+    /// Each command takes a second.
+    fn try_apply(&mut self, action: Action) -> Result<(), RejectionKind> {
+        self.now_ms += 1000;
+        let request =
+            RequestKey { id: self.now_ms.to_string(), tenant_id: LIMITED_TENANT.into(), ..RequestKey::default() };
+        let command =
+            Command { time_ms: self.now_ms, request: Some(request), action: Some(action), ..Command::default() };
+        apply_and_compare_with_snapshot(&mut self.state, command).outcome
+    }
+
+    pub fn apply(&mut self, action: Action) {
+        assert_eq!(self.try_apply(action), Ok(()), "the state rejects the command");
+    }
+
+    pub fn refresh_fleet(&mut self) {
+        self.fleet.refresh(&self.state, BTreeSet::new(), |_| LinkStatus::Connected, self.now_ms);
+    }
+
+    /// The planner may refuse the request, but the state must accept whatever the planner decides.
+    pub fn request(&mut self, request: PlacementRequest) -> Result<(), Rejection> {
+        self.refresh_fleet();
+        let action = plan_request(&self.state, &mut self.fleet, &request)?;
+        self.apply(action);
+        Ok(())
+    }
+
+    fn create(&mut self, NewVms { gpus, count, tenant, spot, queue, is_job }: NewVms) {
+        let on_preempt = if is_job { OnPreempt::Stop } else { OnPreempt::Requeue };
+        let gpu = Some(GpuRequest { count: gpus, ..GpuRequest::default() });
+        let spec = VmSpec { gpu, spot, on_preempt: on_preempt.into(), ..VmSpec::default() };
+        let job_name = format!("job-{}", self.now_ms);
+        let new_vm = |index: usize| {
+            let name = format!("{}-{index}", self.now_ms);
+            let job_id = if is_job { job_name.clone() } else { String::new() };
+            Vm { job_id, ..new_vm(&name, tenant, spec.clone(), queue || is_job) }
+        };
+        let vms: Vec<_> = (0..count).map(new_vm).collect();
+        let request = if is_job {
+            let job = Job {
+                id: job_name.clone(),
+                name: job_name,
+                tenant_id: tenant.into(),
+                vm_ids: vms.iter().map(|vm| vm.id.clone()).collect(),
+                order: Some(JobOrder { run: 1, ..JobOrder::default() }),
+                ..Job::default()
+            };
+            PlacementRequest::CreateJob(job.into(), vms)
+        } else {
+            PlacementRequest::CreateVms(vms)
+        };
+        self.request(request).ok();
+    }
+
+    fn report_vm(&mut self, vm: &Vm, phase: Phase, exit_code: Option<i32>) {
+        let report =
+            VmReport { id: vm.id.to_string(), run: vm.run, phase: phase.into(), exit_code, ..VmReport::default() };
+        let reports = ReportVms { host_id: vm.host_id.clone(), reports: vec![report], heard: Vec::new() };
+        self.try_apply(Action::ReportVms(reports)).ok();
+    }
+
+    pub fn report_departures_and_arrivals(&mut self) {
+        let leaving: Vec<_> = self.state.compute.vms.all().filter(|vm| vm.is_leaving()).cloned().collect();
+        for vm in leaving {
+            let phase = if vm.state() == VmState::Deleting { Phase::Deleted } else { Phase::Stopped };
+            self.report_vm(&vm, phase, None);
+        }
+        let tasks: Vec<_> = self.state.storage.tasks.all().cloned().collect();
+        for task in tasks {
+            let order = task.order();
+            let report =
+                StorageReport { id: order.id.clone(), step: order.step, has_ended: true, ..StorageReport::default() };
+            self.try_apply(Action::ReportStorage(ReportStorage { host_id: task.host_id, report: Some(report) })).ok();
+        }
+    }
+
+    /// Takes the step, which may be refused, and then makes a pass over the queue.
+    fn take_step(&mut self, step: Step) {
+        match step {
+            Step::Create(new_vms) => self.create(new_vms),
+            Step::Stop(index) => {
+                self.try_apply(Action::StopVm(StopVm { id: nth_vm_id(&self.state, index), force: false })).ok();
+            }
+            Step::Start(index) => {
+                let id = (&nth_vm_id(&self.state, index)).into();
+                self.request(PlacementRequest::StartVm { id, queue: true, for_files: false, accepted_prices: None })
+                    .ok();
+            }
+            Step::Delete(index) => {
+                self.try_apply(Action::DeleteVm(nth_vm_id(&self.state, index))).ok();
+            }
+            Step::Report => self.report_departures_and_arrivals(),
+        }
+        self.refresh_fleet();
+        for action in self.queue.plan_pass(&self.state, &mut self.fleet) {
+            self.try_apply(action).ok();
+        }
+    }
+
+    fn count_gpus(&self, is_counted: impl Fn(&Vm) -> bool) -> usize {
+        self.state.compute.vms.all().filter(|vm| is_counted(vm)).map(|vm| vm.gpus.len()).sum()
+    }
+
+    fn check_quotas_and_power(&self) {
+        let is_limited = |vm: &Vm| vm.tenant_id.as_str() == LIMITED_TENANT;
+        let has_l4 = |vm: &Vm| vm.host_id == "c";
+        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec().spot) <= 5, "the GPU quota is exceeded");
+        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec().spot && has_l4(vm)) <= 2, "the L4 quota is exceeded");
+        assert!(self.count_gpus(|vm| is_limited(vm) && vm.spec().spot) <= 3, "the spot quota is exceeded");
+
+        let with_disk = self.state.compute.vms.all().filter(|vm| is_limited(vm) && !vm.host_id.is_empty());
+        assert!(with_disk.map(|vm| vm.sizes().disk_mib).sum::<u32>() <= 20_000, "the disk quota is exceeded");
+
+        let gpus_on_circuit = self.count_gpus(|vm| !has_l4(vm) && vm.claim() == Claim::Held);
+        assert!(gpus_on_circuit as u32 * GPU_WATTS <= CIRCUIT_WATTS, "the circuit is overdrawn");
+    }
+
+    fn check_vms_and_jobs(&self) {
+        let state = &self.state;
+        for job in state.compute.jobs.all() {
+            let running_nodes = state.nodes_of(job).filter(|vm| vm.claim() == Claim::Held).count();
+            let is_going_down = job.is_decided() || job.is_retrying;
+            assert!(is_going_down || [0, job.vm_ids.len()].contains(&running_nodes), "a job runs on only some nodes");
+        }
+        let is_changing = |vm: &Vm| vm.is_leaving() || vm.is_waiting() || state.awaited_by(vm).is_some();
+        for vm in state.compute.vms.all() {
+            assert!(vm.spec().spot || vm.state() != VmState::Preempting, "an on-demand VM is evicted");
+            assert!(vm.claim() != Claim::Reserved || state.compute.vms.all().any(is_changing), "{vm:?} is stuck");
+        }
+    }
+
+    fn check_snapshot(&self) {
+        let restored = restored_from_snapshot(&self.state);
+        assert!(restored.export().eq(self.state.export()));
+        let fair_share = |state: &State| state.share_used(LIMITED_TENANT, USER, self.now_ms);
+        assert_eq!(fair_share(&restored), fair_share(&self.state));
+    }
+
+    fn only_job(&self) -> Job {
+        self.state.compute.jobs.all().next().unwrap().clone()
+    }
+
+    fn job_nodes(&self) -> Vec<Vm> {
+        self.state.nodes_of(&self.only_job()).cloned().collect()
+    }
+
+    fn report_exit_of_node(&mut self, rank: usize, exit_code: i32) {
+        self.report_vm(&self.job_nodes()[rank], Phase::Running, Some(exit_code));
+    }
+}
+
+/// The VM's id is its name.
+pub(super) fn new_vm(name: &str, tenant: &str, spec: VmSpec, queue: bool) -> Vm {
+    Vm {
+        id: name.into(),
+        name: name.into(),
+        tenant_id: tenant.into(),
+        owner_id: USER.into(),
+        spec: Some(spec),
+        queue_time_ms: queue.into(),
+        ..Vm::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(64))]
+    #[test]
+    fn quotas_and_power_budgets_hold_and_every_decision_is_accepted(
+        steps in proptest::collection::vec(any_step(), 1..40),
+    ) {
+        let mut world = World::new();
+        for step in steps {
+            world.take_step(step);
+            world.check_quotas_and_power();
+            world.check_vms_and_jobs();
+            world.check_snapshot();
+        }
+    }
+}
+
+#[test]
+fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() {
+    let mut world = World::new();
+    let job = NewVms { gpus: 4, count: 2, tenant: UNLIMITED_TENANT, spot: true, queue: true, is_job: true };
+    world.take_step(Step::Create(job));
+    let first_run = world.job_nodes();
+
+    // The second node fails only because the first is preempted, so the job runs again.
+    world.apply(Action::PreemptVm(first_run[0].id.clone()));
+    world.report_exit_of_node(1, 1);
+    assert!(world.job_nodes().iter().all(|vm| vm.state() == VmState::Preempting));
+    assert!(!world.only_job().is_decided());
+    world.take_step(Step::Report);
+    for (before, vm) in first_run.iter().zip(world.job_nodes()) {
+        assert_eq!(vm.state(), VmState::Starting);
+        assert_eq!(vm.host_id, before.host_id);
+        assert_eq!(vm.run, 2);
+        assert_eq!(vm.exit_code, None);
+    }
+
+    world.report_exit_of_node(0, 0);
+    assert!(!world.only_job().is_decided());
+    world.report_exit_of_node(1, 3);
+    let job = world.only_job();
+    assert_eq!(job.outcome(), JobState::Failed);
+    assert_eq!(job.exit_code, Some(3));
+    assert_eq!(job.end_time_ms, 0);
+    world.take_step(Step::Report);
+    assert!(world.job_nodes().iter().all(|vm| vm.has_disk() && vm.gpus.is_empty() && vm.spec().gpu().count == 0));
+
+    let week_later_ms = world.only_job().end_time_ms + 7 * DAY_MS;
+    assert_eq!(actions_due_at(&world.state, week_later_ms - DAY_MS - 1), []);
+    // The warning comes a day late, as after an outage, and postpones the deletion.
+    world.now_ms = week_later_ms;
+    let warning = Action::AnnounceDeletion(job.id);
+    assert_eq!(actions_due_at(&world.state, week_later_ms), std::slice::from_ref(&warning));
+    world.apply(warning);
+    assert_eq!(actions_due_at(&world.state, world.now_ms + DAY_MS - 1), []);
+    for action in actions_due_at(&world.state, world.now_ms + DAY_MS) {
+        world.apply(action);
+    }
+    world.take_step(Step::Report);
+    assert_eq!(world.state.compute.jobs.all().count(), 0);
+    assert_eq!(world.state.compute.vms.all().count(), 0);
+}
