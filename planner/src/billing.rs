@@ -3,10 +3,9 @@
 //! The state does the arithmetic of billing. This module only says when the leader must commit something.
 
 use gpucloud_common::period::DAY_MS;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Clock, Contact, EndRental, Forewarn, Rental, Tick, Vm};
-use gpucloud_state::{HOUR_MS, Limit, State};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Clock, Contact, EndRental, Tick, WarnOfEnd};
+use gpucloud_state::{HOUR_MS, Rental, SpendingLimit, State, Vm};
 use jiff::Timestamp;
 
 use crate::host_contacts::HostContacts;
@@ -42,38 +41,38 @@ fn needs_tick_for_all(state: &State, clock: Clock) -> bool {
 /// Returns the warnings, endings and deletions that are due for all rented VMs and disks.
 pub fn due_actions(state: &State, now_ms: i64) -> Vec<Action> {
     let mut actions = Vec::new();
-    for tenant_id in state.market.meters.renters().map(|id| id.as_str()) {
+    for tenant_id in state.market.meters.renters() {
         let runway = state.funds(tenant_id, now_ms).runway();
         let funds_warning = runway.and_then(|(left_s, limit)| funds_warning(left_s, limit));
         for meter in state.market.meters.rented_by(tenant_id) {
-            let resource_id = &meter.charge().resource_id;
-            if meter.charge().is_for_disk() {
+            let resource_id = &meter.charge.resource_id;
+            if meter.charge.is_for_disk() {
                 if meter.grace.as_ref().is_some_and(|grace| state.disk_needs_warning(grace)) {
                     actions.push(Action::AnnounceDeletion(resource_id.clone()));
                 }
-                if state.may_forfeit(meter) {
-                    actions.push(Action::Forfeit(resource_id.clone()));
+                if state.may_delete_after_grace(meter) {
+                    actions.push(Action::DeleteAfterGrace(resource_id.clone()));
                 }
             } else if let Some(vm) = state.compute.vms.get(&resource_id.into())
                 && let Some(rental) = vm.live_rental()
                 && !vm.is_leaving()
             {
                 let warning = rental_warning(vm, rental, funds_warning.as_deref(), now_ms);
-                if vm.claim() == Claim::Held && warning.text != vm.forewarning {
-                    actions.push(Action::Forewarn(warning));
+                if vm.holds_placement() && warning.text != vm.end_warning().unwrap_or_default() {
+                    actions.push(Action::WarnOfEnd(warning));
                 }
                 actions.extend(end_rental_if_due(state, vm, rental, now_ms));
             }
         }
         if state.shortfall(tenant_id, now_ms).is_some() {
-            actions.push(Action::Exhaust(tenant_id.to_owned()));
+            actions.push(Action::StopUnfundedRentals(tenant_id.to_string()));
         }
     }
     actions
 }
 
 /// The text changes only twice as the money runs out, because each change is a command in the log.
-fn funds_warning(left_s: u64, limit: Limit) -> Option<String> {
+fn funds_warning(left_s: u64, limit: SpendingLimit) -> Option<String> {
     let period = match left_s {
         ..HOUR_S => "an hour",
         HOUR_S..DAY_S => "a day",
@@ -83,7 +82,7 @@ fn funds_warning(left_s: u64, limit: Limit) -> Option<String> {
 }
 
 /// Returns what a rented VM should be warned of now. An empty text withdraws an earlier warning.
-fn rental_warning(vm: &Vm, rental: &Rental, funds_warning: Option<&str>, now_ms: i64) -> Forewarn {
+fn rental_warning(vm: &Vm, rental: &Rental, funds_warning: Option<&str>, now_ms: i64) -> WarnOfEnd {
     let mut parts = Vec::new();
     let mut of_funds = String::new();
     let costs_money = rental.price_micros + rental.disk_price_micros > 0;
@@ -91,27 +90,27 @@ fn rental_warning(vm: &Vm, rental: &Rental, funds_warning: Option<&str>, now_ms:
         parts.push(format!("its tenant's {warning}, and it will then be stopped"));
         of_funds = warning.to_owned();
     }
-    let ends_within_a_day = rental.end_time_ms != 0 && rental.end_time_ms - now_ms <= DAY_MS;
-    if ends_within_a_day
-        && !vm.spec().spot
-        && let Ok(end) = Timestamp::from_millisecond(rental.end_time_ms)
+    if let Some(end_ms) = rental.end_time_ms
+        && end_ms - now_ms <= DAY_MS
+        && !vm.spec.spot
+        && let Ok(end) = Timestamp::from_millisecond(end_ms)
     {
         parts.push(format!("its rental ends at {end:.0}, and it will then be stopped"));
     }
-    Forewarn { vm_id: vm.id.clone(), text: parts.join("; "), of_funds }
+    WarnOfEnd { vm_id: vm.id.to_string(), text: parts.join("; "), of_funds }
 }
 
 /// An on-demand VM may run until its rental ends. A spot VM must be gone by then, so its notice starts earlier.
 fn end_rental_if_due(state: &State, vm: &Vm, rental: &Rental, now_ms: i64) -> Option<Action> {
-    let is_spot = vm.spec().spot;
-    let notice_ms = if is_spot { i64::from(state.spot_notice_s()) * 1000 } else { 0 };
-    if rental.end_time_ms == 0 || now_ms < rental.end_time_ms - notice_ms {
+    let is_spot = vm.spec.spot;
+    let notice_ms = if is_spot { i64::from(state.settings().spot_notice_s) * 1000 } else { 0 };
+    if now_ms < rental.end_time_ms? - notice_ms {
         return None;
     }
     let reason = if is_spot { "preempted because its offer closes" } else { "its rental has reached its end date" };
     Some(Action::EndRental(EndRental {
-        vm_id: vm.id.clone(),
-        rental_id: rental.id.clone(),
+        vm_id: vm.id.to_string(),
+        rental_id: rental.id.to_string(),
         reason: reason.to_owned(),
         is_eviction: false,
     }))

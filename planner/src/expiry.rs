@@ -5,10 +5,9 @@
 use std::time::Duration;
 
 use gpucloud_common::units::format_duration;
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Clock, ExpireVm, Job, Tick, Vm};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Clock, ExpireVm, Tick};
+use gpucloud_state::{Job, State, Vm};
 
 /// A VM's notice takes half of its maximum duration, but no more than this.
 const MAX_NOTICE_S: u32 = 300;
@@ -24,7 +23,7 @@ pub fn due_actions(state: &State, clock: Clock) -> Vec<Action> {
 }
 
 pub(crate) fn actions_due_at(state: &State, now_ms: i64) -> Vec<Action> {
-    let running_vms = state.compute.vms.all().filter(|vm| vm.claim() == Claim::Held && !vm.is_leaving());
+    let running_vms = state.compute.vms.all().filter(|vm| vm.holds_placement() && !vm.is_leaving());
     let for_vms = running_vms.filter_map(|vm| expire_vm_if_due(state, vm, now_ms));
     let for_jobs = state.compute.jobs.all().filter_map(|job| expire_job_if_due(state, job, now_ms));
     for_vms.chain(for_jobs).collect()
@@ -33,26 +32,31 @@ pub(crate) fn actions_due_at(state: &State, now_ms: i64) -> Vec<Action> {
 /// The notice normally ends with the maximum duration. If the limit was set or lowered too late for that, the VM still
 /// gets its whole notice.
 fn expire_vm_if_due(state: &State, vm: &Vm, now_ms: i64) -> Option<Action> {
-    let max_duration_s = state.timeouts_of(vm).max_duration_s?;
+    let max_duration_s = state.access.timeouts_of(vm).max_duration_s?;
     let notice_s = (max_duration_s / 2).min(MAX_NOTICE_S);
-    if now_ms < state.end_time_ms(vm)? - i64::from(notice_s) * 1000 {
+    if now_ms < state.access.end_time_ms(vm)? - i64::from(notice_s) * 1000 {
         return None;
     }
     let max_duration = format_duration(Duration::from_secs(max_duration_s.into()));
     let reason = format!("it has reached its maximum duration of {max_duration}");
-    Some(Action::ExpireVm(ExpireVm { id: vm.id.clone(), claim_time_ms: vm.claim_time_ms, notice_s, reason }))
+    Some(Action::ExpireVm(ExpireVm {
+        id: vm.id.to_string(),
+        claim_time_ms: vm.latest_run.claim_time_ms,
+        notice_s,
+        reason,
+    }))
 }
 
 fn expire_job_if_due(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
     if state.job_needs_warning(job, now_ms) {
-        return Some(Action::AnnounceDeletion(job.id.clone()));
+        return Some(Action::AnnounceDeletion(job.id.to_string()));
     }
     if now_ms < job.expire_time_ms()? || state.is_restore_unconfirmed() {
         return None;
     }
     // A node of a finished job runs only because somebody is fetching its files.
-    if state.nodes_of(job).any(|node| node.claim() != Claim::None) {
+    if state.compute.nodes_of(job).any(Vm::has_claim) {
         return None;
     }
-    Some(Action::DeleteJob(job.id.clone()))
+    Some(Action::DeleteJob(job.id.to_string()))
 }

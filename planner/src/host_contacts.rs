@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use gpucloud_common::ids::HostId;
-use gpucloud_state::store::Span;
+use gpucloud_state::proto::Span;
 
 /// A longer silence ends a span. A host that has renters sends a pulse every second.
 const MAX_SILENCE_MS: i64 = 5000;

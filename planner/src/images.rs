@@ -10,10 +10,10 @@ use gpucloud_api::link::{HostGpu, Image, Stock};
 use gpucloud_api::v1::gpu::Kind;
 use gpucloud_api::v1::{GpuModel, Manifest};
 use gpucloud_common::guest::DEFAULT_IMAGE;
+use gpucloud_common::ids::HostId;
 use gpucloud_images::built_in_manifests;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Host, ImageChoice, Vm};
-use gpucloud_state::{CLOUD, State};
+use gpucloud_state::proto::ImageChoice;
+use gpucloud_state::{CLOUD, Host, State, Vm};
 
 const CONTAINERS_IMAGE: &str = "containers";
 const KUBERNETES_IMAGE: &str = "kubernetes";
@@ -64,7 +64,7 @@ pub fn has_mig(model: &GpuModel) -> bool {
 
 /// Whether the VM's image and its MIG profiles work on GPUs of `model`.
 pub fn vm_supports_model(vm: &Vm, model: &GpuModel) -> bool {
-    vm.manifest().is_none_or(|manifest| manifest.admits(model)) && (vm.spec().mig.is_empty() || has_mig(model))
+    vm.manifest().is_none_or(|manifest| manifest.admits(model)) && (vm.spec.mig.is_empty() || has_mig(model))
 }
 
 /// Returns the manifest of an image that the cloud has, or that it can build.
@@ -74,7 +74,7 @@ pub fn manifest_of<'a>(state: &'a State, key: &str) -> Option<&'a Manifest> {
 
 /// Whether the image has proprietary software in a cloud that allows none.
 pub fn is_forbidden(state: &State, manifest: &Manifest) -> bool {
-    manifest.proprietary && state.is_open_source_only()
+    manifest.proprietary && state.settings().open_source_only
 }
 
 /// Returns what a VM's record keeps about the image with that key.
@@ -88,18 +88,18 @@ pub fn best_driver_image<'a>(state: &'a State, model: &GpuModel, image_use: Imag
 }
 
 /// Chooses the image of a VM that names none, now that the VM has its host and its GPUs.
-pub fn default_image(state: &State, vm: &Vm, host_id: &str, gpu_addresses: &[String]) -> ImageChoice {
+pub fn default_image(state: &State, vm: &Vm, host_id: &HostId, gpu_addresses: &[String]) -> ImageChoice {
     let image_use = ImageUse::of(vm);
-    if let Some(host) = state.fleet.hosts.get(&host_id.into())
+    if let Some(host) = state.fleet.hosts.get(host_id)
         && let Some(gpu) = gpu_addresses.first().and_then(|address| host.gpu(address))
         && let Some(key) = driver_images_for_gpu(state, host, gpu, image_use).first()
     {
         return image_choice(state, key);
     }
-    let is_job = !vm.job_id.is_empty();
+    let wants_containers = vm.job.as_ref().is_some_and(|job| job.needs_docker || is_built(state, CONTAINERS_IMAGE));
     let key = if image_use == ImageUse::KubernetesNode {
         KUBERNETES_IMAGE
-    } else if vm.needs_docker || (is_job && is_built(state, CONTAINERS_IMAGE)) {
+    } else if wants_containers {
         CONTAINERS_IMAGE
     } else {
         DEFAULT_IMAGE
@@ -122,7 +122,9 @@ fn driver_images_for_model<'a>(state: &'a State, model: &GpuModel, image_use: Im
         !is_built(state, upstream) && state.compute.images.get(debian).is_some_and(|image| !image.built_on_demand);
     let mut names = if operator_chose_debian { vec![debian, upstream] } else { vec![upstream, debian] };
     names.extend([legacy, rocm]);
-    names.extend(state.images_of(CLOUD).filter(|image| !image.manifest().has_firmware()).map(|image| &*image.name));
+    names.extend(
+        state.compute.images_of(CLOUD).filter(|image| !image.manifest().has_firmware()).map(|image| &*image.name),
+    );
 
     let is_usable = |manifest: &Manifest| {
         manifest.serves(model)
@@ -152,7 +154,7 @@ fn driver_images_for_gpu<'a>(state: &'a State, host: &Host, gpu: &HostGpu, image
 fn is_on_nvswitch_board(host: &Host, model: &GpuModel) -> bool {
     let mut words = model.name.split('-').chain(model.tags.iter().map(String::as_str));
     let is_sxm = words.any(|word| word.starts_with("sxm"));
-    let cards = host.inventory().gpus.iter().filter(|gpu| gpu.model == model.name).count();
+    let cards = host.inventory.gpus.iter().filter(|gpu| gpu.model == model.name).count();
     is_sxm && cards > MAX_CARDS_WITHOUT_NVSWITCH && built_in_manifests()[VM_IMAGES.upstream].serves(model)
 }
 
@@ -162,9 +164,9 @@ pub fn image_stock_for(state: &State, host: &Host) -> Stock {
     if host.is_simulated() {
         return stock;
     }
-    for digest in &host.inventory().blobs {
+    for digest in &host.inventory.blobs {
         // A restored cloud does not know the images that were made after its backup, so it keeps everything for now.
-        if state.needs_blob(digest) || state.is_restore_unconfirmed() {
+        if state.compute.needs_blob(digest) || state.is_restore_unconfirmed() {
             stock.keep.push(digest.clone());
         } else if state.cloud.discarded_blobs.contains(digest) {
             stock.discard.push(digest.clone());
@@ -173,7 +175,7 @@ pub fn image_stock_for(state: &State, host: &Host) -> Stock {
 
     let mut to_fetch = BTreeSet::from([DEFAULT_IMAGE]);
     let mut to_build = BTreeSet::new();
-    for gpu in &host.inventory().gpus {
+    for gpu in &host.inventory.gpus {
         let driver_images = driver_images_for_gpu(state, host, gpu, ImageUse::Vm);
         // Until the best image is built, any other image with the card's driver will do for a scrub VM.
         to_fetch.extend(driver_images.iter().find(|name| is_built(state, name)));
@@ -185,7 +187,7 @@ pub fn image_stock_for(state: &State, host: &Host) -> Stock {
     }
     // A VM that has reserved its place can have its image fetched while it waits.
     for vm in state.compute.vms.on_host(&host.id) {
-        if vm.claim() == Claim::Reserved && vm.image_digest.is_empty() {
+        if vm.is_reserved() && vm.image_digest.is_none() {
             to_fetch.insert(vm.image_key());
         }
     }
@@ -206,7 +208,7 @@ mod tests {
     fn host_with_gpus(count: usize, name: &str, generation: &str) -> Host {
         let model = GpuModel { name: name.into(), generation: generation.into(), ..GpuModel::default() };
         let gpus = vec![HostGpu { model: name.into(), ..HostGpu::default() }; count];
-        Host { inventory: Some(Inventory { gpus, models: vec![model], ..Inventory::default() }), ..Host::default() }
+        Host { inventory: Inventory { gpus, models: vec![model], ..Inventory::default() }, ..Host::default() }
     }
 
     fn add_image(state: &mut State, name: &str, built_on_demand: bool) {
@@ -216,7 +218,7 @@ mod tests {
     }
 
     fn default_image_on<'a>(state: &'a State, host: &Host) -> Option<&'a str> {
-        driver_images_for_gpu(state, host, &host.inventory().gpus[0], ImageUse::Vm).first().copied()
+        driver_images_for_gpu(state, host, &host.inventory.gpus[0], ImageUse::Vm).first().copied()
     }
 
     #[test]

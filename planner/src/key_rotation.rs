@@ -3,8 +3,8 @@
 //! The planner never sees a key. The reconciler makes the new keys, and answers the questions that need the old ones.
 
 use gpucloud_common::ids::HostId;
-use gpucloud_state::store::KeyRotation;
-use gpucloud_state::{Object, State};
+use gpucloud_state::State;
+use gpucloud_state::proto::KeyRotation;
 
 /// Returns the requested rotation, once it can do no harm.
 ///
@@ -21,7 +21,7 @@ pub fn ready_rotation(
     }
     // An outdated host could not connect again after the rotation. Providers' hosts are not waited for, because a
     // provider must not be able to hold up a rotation.
-    if state.fleet.hosts.all().any(|host| !host.is_providers() && may_be_outdated(&host.id())) {
+    if state.fleet.hosts.all().any(|host| !host.belongs_to_provider() && may_be_outdated(&host.id)) {
         return None;
     }
     state.cloud.due_rotation.as_ref()
@@ -39,14 +39,15 @@ pub fn tokens_to_revoke(
     let revokes_derivable = !rotation.keeps_old_tokens;
     let mut token_ids = Vec::new();
     for token in state.access.tokens.all() {
-        let is_on_removed_controller = rotation.removed_controller_numbers.contains(&token.controller_number);
+        let is_on_removed_controller =
+            token.controller_number.is_some_and(|number| rotation.removed_controller_numbers.contains(&number));
         if is_on_removed_controller || (revokes_derivable && is_derivable(&token.id, &token.secret_sha256)) {
-            token_ids.push(token.id.clone());
+            token_ids.push(token.id.to_string());
         }
     }
     for token in state.fleet.join_tokens.all() {
         if revokes_derivable && is_derivable(&token.id, &token.secret_sha256) {
-            token_ids.push(token.id.clone());
+            token_ids.push(token.id.to_string());
         }
     }
     token_ids.retain(|id| !rotation.spared_token_ids.contains(id));

@@ -4,8 +4,7 @@
 use std::collections::BTreeMap;
 
 use gpucloud_api::link::HostGpu;
-use gpucloud_state::store::{Host, Offer, Pool};
-use gpucloud_state::{HOUR_MS, Object, State};
+use gpucloud_state::{HOUR_MS, Host, Object, Offer, Pool, State};
 
 /// A fault lowers a host's reliability as much as this time out of contact.
 const FAULT_PENALTY_MS: f64 = HOUR_MS as f64;
@@ -37,8 +36,8 @@ pub fn list_pool<'a>(state: &'a State, pool: &'a Pool) -> PoolListings<'a> {
     let mut listings = BTreeMap::new();
     let mut problems = BTreeMap::new();
     for host in state.hosts_in(pool) {
-        for gpu in &host.inventory().gpus {
-            let Some(offer) = state.offer_for(host, gpu) else { continue };
+        for gpu in &host.inventory.gpus {
+            let Some(offer) = state.market.offer_for(host, gpu) else { continue };
             if let Some(message) = why_not_listed(state, host, gpu) {
                 problems.insert((message.clone(), &offer.id), ListingProblem { offer, message });
                 continue;
@@ -55,7 +54,7 @@ fn why_not_listed(state: &State, host: &Host, gpu: &HostGpu) -> Option<String> {
         "is unreachable"
     } else if host.cordoned {
         "is cordoned"
-    } else if let Some(problem) = state.unfitness(host, gpu) {
+    } else if let Some(problem) = state.why_not_rentable(host, gpu) {
         problem
     } else if host.withholds(gpu) {
         "has a GPU that is quarantined, reclaimed or untested; see `gcloudctl gpu list`"
@@ -68,9 +67,10 @@ fn why_not_listed(state: &State, host: &Host, gpu: &HostGpu) -> Option<String> {
 /// Returns the share of its rented time in which the host was in contact, after penalties, from 0 to 1. It is `None`
 /// until the host has had a renter, or its provider has evicted one.
 pub fn host_reliability(state: &State, host: &Host) -> Option<f64> {
-    let conduct = host.conduct.unwrap_or_default();
-    let provider = state.account(&state.pool_of(host).tenant_id);
-    let penalty_ms = f64::from(conduct.faults) * FAULT_PENALTY_MS + f64::from(provider.evictions) * EVICTION_PENALTY_MS;
-    let total_ms = (conduct.heard_ms + conduct.silent_ms) as f64 + penalty_ms;
-    if total_ms > 0.0 { Some(conduct.heard_ms as f64 / total_ms) } else { None }
+    let record = host.reliability.unwrap_or_default();
+    let provider_id = state.market.pool_of(host).provider_id.as_deref();
+    let evictions = provider_id.map_or(0, |id| state.access.account(id).evictions);
+    let penalty_ms = f64::from(record.faults) * FAULT_PENALTY_MS + f64::from(evictions) * EVICTION_PENALTY_MS;
+    let total_ms = (record.heard_ms + record.silent_ms) as f64 + penalty_ms;
+    if total_ms > 0.0 { Some(record.heard_ms as f64 / total_ms) } else { None }
 }

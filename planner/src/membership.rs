@@ -11,9 +11,8 @@
 use std::collections::BTreeSet;
 
 use gpucloud_api::link::Greeting;
-use gpucloud_state::store::Controller;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::{Object, State};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{Controller, Object, State};
 
 /// A member of the Raft group, as the leader sees it.
 #[derive(Clone, Copy)]
@@ -68,7 +67,7 @@ pub fn next_step(
     }
     for controller in state.fleet.controllers.all() {
         if let Some(greeting) = latest_greeting(controller.number)
-            && controller.greeting.as_ref() != Some(&greeting)
+            && controller.greeting != greeting
         {
             return Some(MembershipStep::Commit(Action::UpdateController(greeting).into()));
         }
@@ -77,7 +76,7 @@ pub fn next_step(
             return step;
         }
     }
-    let common_protocol = state.common_protocol();
+    let common_protocol = state.fleet.common_protocol();
     if common_protocol > state.cloud.protocol {
         return Some(MembershipStep::Commit(Action::RaiseProtocol(common_protocol).into()));
     }

@@ -4,14 +4,14 @@ use std::fmt;
 
 use gpucloud_common::Invalid;
 use gpucloud_common::schedule::{Schedule, time_zone};
-use gpucloud_state::store::Offer;
+use gpucloud_state::Offer;
 use jiff::Timestamp;
 
 /// Why no rental can begin now. As text, it completes a sentence that begins "the offer".
 #[derive(Debug)]
 pub enum OfferClosed<'a> {
     Ended,
-    OutsideSchedule(&'a Offer),
+    OutsideSchedule { schedule: &'a str, time_zone: &'a str },
     BadSchedule(Invalid),
 }
 
@@ -19,8 +19,8 @@ impl fmt::Display for OfferClosed<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Ended => write!(formatter, "has ended; `gcloudctl offer list` shows the current offers"),
-            Self::OutsideSchedule(offer) => {
-                write!(formatter, "is closed now, and open {} in {}", offer.schedule, offer.time_zone)
+            Self::OutsideSchedule { schedule, time_zone } => {
+                write!(formatter, "is closed now, and open {schedule} in {time_zone}")
             }
             Self::BadSchedule(cause) => write!(formatter, "has a schedule that its provider must correct: {cause}"),
         }
@@ -36,15 +36,13 @@ pub fn next_close_time_ms(offer: &Offer, now_ms: i64, spot_notice_s: u32) -> Res
     if offer.has_ended(earliest_end_ms) {
         return Err(OfferClosed::Ended);
     }
-    if offer.schedule.is_empty() {
-        return Ok(None);
-    }
-    let schedule = Schedule::parse(&offer.schedule).map_err(OfferClosed::BadSchedule)?;
+    let Some(schedule_text) = &offer.schedule else { return Ok(None) };
+    let schedule = Schedule::parse(schedule_text).map_err(OfferClosed::BadSchedule)?;
     let zone = time_zone(&offer.time_zone).map_err(OfferClosed::BadSchedule)?;
     let now = Timestamp::from_millisecond(now_ms).unwrap_or_default();
     let close_time_ms = schedule.closes(&zone, now).map(Timestamp::as_millisecond);
     if close_time_ms.is_some_and(|time_ms| time_ms <= earliest_end_ms) {
-        return Err(OfferClosed::OutsideSchedule(offer));
+        return Err(OfferClosed::OutsideSchedule { schedule: schedule_text, time_zone: &offer.time_zone });
     }
     Ok(close_time_ms)
 }

@@ -3,9 +3,10 @@
 //! This module watches for failed GPU drivers. [`join_deadline`](crate::kubernetes::join_deadline) does the same for
 //! nodes that do not join their cluster.
 
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{ExpireVm, Vm};
+use gpucloud_common::ids::VmId;
+use gpucloud_state::proto::ExpireVm;
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{State, Vm};
 
 use crate::timers::Timers;
 
@@ -18,27 +19,28 @@ pub(crate) const UNUSABLE_REASON: &str = "stopped so that it costs no more";
 /// Returns the command that stops the VM after a spot notice. The VM keeps its disk.
 pub(crate) fn stop_unusable_vm(state: &State, vm: &Vm, cause: &str) -> Action {
     Action::ExpireVm(ExpireVm {
-        id: vm.id.clone(),
-        claim_time_ms: vm.claim_time_ms,
-        notice_s: state.spot_notice_s(),
+        id: vm.id.to_string(),
+        claim_time_ms: vm.latest_run.claim_time_ms,
+        notice_s: state.settings().spot_notice_s,
         reason: format!("{UNUSABLE_REASON}: {cause}"),
     })
 }
 
 /// Remembers for how long the driver of each paid VM has been broken.
 #[derive(Default)]
-pub struct DriverDeadlines(Timers<String>);
+pub struct DriverDeadlines(Timers<VmId>);
 
 impl DriverDeadlines {
     /// Returns the commands that stop the VMs whose time for a repair is up.
     pub fn due_actions(&mut self, state: &State, uptime_ms: i64) -> Vec<Action> {
         let mut actions = Vec::new();
         for vm in state.compute.vms.all() {
-            if vm.driver_error.is_empty() || !vm.pays_for_gpus() || vm.is_leaving() {
+            let Some(driver_error) = vm.driver_error() else { continue };
+            if !vm.pays_for_gpus() || vm.is_leaving() {
                 continue;
             }
             if self.0.elapsed_ms(vm.id.clone(), uptime_ms) >= DRIVER_REPAIR_TIME_MS {
-                actions.push(stop_unusable_vm(state, vm, &vm.driver_error));
+                actions.push(stop_unusable_vm(state, vm, driver_error));
             }
         }
         self.0.end_round();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpucloud_api::unix_ms;
 use gpucloud_api::v1::Event;
 use gpucloud_api::v1::webhook::Topic;
-use gpucloud_state::store::Webhook;
+use gpucloud_state::Webhook;
 
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(600);
@@ -31,11 +31,11 @@ pub fn subscribed_topic(webhook: &Webhook, event: &Event) -> Option<Topic> {
         action if action.ends_with(".deletion-due") => Topic::Deletion,
         _ => return None,
     };
-    webhook.topics().find(|subscribed| *subscribed == topic)
+    webhook.topics.iter().copied().find(|subscribed| *subscribed == topic)
 }
 
 pub fn is_disabled(webhook: &Webhook) -> bool {
-    webhook.error == GONE_ERROR
+    webhook.error.as_deref() == Some(GONE_ERROR)
 }
 
 /// Whether the message about `event` is still worth an attempt.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpucloud_client::host_of;
-use gpucloud_state::{State, Topic};
+use gpucloud_state::Topic;
 
 use crate::leader::Core;
 use crate::secrets::keys::Keys;
@@ -40,7 +40,7 @@ fn renew_certificate(core: &Core) -> Result<i64> {
     }
     let keys = rotated_keys.clone().unwrap_or_else(|| core.keys());
 
-    let lifetime_ms = core.read(State::certificate_lifetime).as_millis() as i64;
+    let lifetime_ms = core.read(|state| state.settings().certificate_lifetime()).as_millis() as i64;
     let now_ms = core.ambient.now_ms();
     let host = host_of(&core.peers.own.address);
     let chain = keys.authority.controller_chain(core.key.public(), core.epoch, host, now_ms + lifetime_ms)?;

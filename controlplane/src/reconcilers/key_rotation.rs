@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpucloud_planner::key_rotation::{ready_rotation, tokens_to_revoke};
-use gpucloud_state::store::RotateKeys;
-use gpucloud_state::store::command::Action;
+use gpucloud_state::proto::RotateKeys;
+use gpucloud_state::proto::command::Action;
 use gpucloud_state::{State, Topic};
 
 use crate::leader::Leader;

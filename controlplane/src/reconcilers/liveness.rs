@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use gpucloud_common::ids::HostId;
-use gpucloud_state::store::command::Action;
+use gpucloud_state::proto::command::Action;
 use tokio::time::sleep;
 
 use crate::leader::Leader;
@@ -36,7 +36,7 @@ async fn mark_unreachable(leader: &Leader, host: HostId) {
     let counts_as_reachable = leader.read(|state| state.fleet.hosts.get(&host).is_some_and(|host| !host.unreachable));
     if counts_as_reachable {
         tracing::warn!(%host, "host is unreachable");
-        if let Err(error) = leader.commit(None, Action::LoseHost(host.to_string())).await {
+        if let Err(error) = leader.commit(None, Action::MarkHostUnreachable(host.to_string())).await {
             tracing::warn!(%host, "cannot record that the host is unreachable: {}", error.message());
             return;
         }

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use gpucloud_raft::{Standing, Term};
 use gpucloud_state::Object;
-use gpucloud_state::store::command::Action;
+use gpucloud_state::proto::command::Action;
 use supervisor::supervised;
 use tokio::sync::watch;
 use tokio::time::Instant;

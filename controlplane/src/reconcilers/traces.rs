@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use gpucloud_common::ids::HostId;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::{Object, State};
+use gpucloud_state::State;
 
 use crate::hosts::traces::INTERVAL_S;
 use crate::leader::Leader;
@@ -22,10 +21,10 @@ fn sample_gpus(leader: &Leader, state: &State, host_ids: &[HostId]) {
     let mut traces = leader.traces.0.lock().unwrap();
     let mut previous_traces = std::mem::take(&mut *traces);
     for host in host_ids.iter().filter_map(|id| state.fleet.hosts.get(id)) {
-        for vm in state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() == Claim::Held) {
-            for gpu in vm.gpus.iter().filter_map(|address| host.gpu(address)) {
-                let percent = leader.links.health(&host.id(), &gpu.id).and_then(|health| health.utilization_percent);
-                let key = (vm.id(), gpu.address.clone());
+        for vm in state.compute.vms.on_host(&host.id).filter(|vm| vm.holds_placement()) {
+            for gpu in host.gpus_of(vm) {
+                let percent = leader.links.health(&host.id, &gpu.id).and_then(|health| health.utilization_percent);
+                let key = (vm.id.clone(), gpu.address.clone());
                 let trace = previous_traces.remove(&key).unwrap_or_default();
                 traces.insert(key, trace.with(percent));
             }

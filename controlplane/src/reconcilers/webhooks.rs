@@ -12,9 +12,9 @@ use gpucloud_api::v1::webhook::Topic;
 use gpucloud_common::hash::sha256;
 use gpucloud_common::ids::WebhookId;
 use gpucloud_planner::webhooks::{GONE_ERROR, is_disabled, retry_pause, should_attempt_delivery, subscribed_topic};
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{NoteDelivery, Webhook};
-use gpucloud_state::{CLOUD, Object, events_prefix};
+use gpucloud_state::proto::RecordDelivery;
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{CLOUD, Webhook, events_prefix};
 use prost::Message as _;
 use tokio::time::sleep;
 
@@ -33,7 +33,7 @@ pub async fn run(leader: &Leader) {
     loop {
         leader.read(|state| {
             for webhook in state.audit.webhooks.all() {
-                if ids_with_sender.insert(webhook.id()) {
+                if ids_with_sender.insert(webhook.id.clone()) {
                     senders.push(WebhookSender { leader, webhook: webhook.clone() }.run());
                 }
             }
@@ -63,11 +63,11 @@ impl WebhookSender<'_> {
                 self.deliver_next_events_and_pause().await;
             }
         }
-        self.webhook.id()
+        self.webhook.id
     }
 
     fn webhook_exists(&self) -> bool {
-        self.leader.read(|state| state.audit.webhooks.get(&self.webhook.id()).is_some())
+        self.leader.read(|state| state.audit.webhooks.get(&self.webhook.id).is_some())
     }
 
     async fn deliver_next_events_and_pause(&mut self) {
@@ -102,7 +102,7 @@ impl WebhookSender<'_> {
     /// Returns once the message has arrived or has been given up.
     async fn deliver_with_retries(&mut self, topic: Topic, event: &Event, position: &[u8]) {
         // Every leader derives the same id for a message, so the receiver can recognise a repeat.
-        let digest = sha256(&[self.webhook.id.as_str().as_bytes(), position].concat());
+        let digest = sha256(&[self.webhook.id.as_bytes(), position].concat());
         let message = Message { id: format!("msg_{}", hex::encode(&digest[..16])), kind: &topic.name(), event };
         for attempt in 0.. {
             if !self.webhook_exists() || !should_attempt_delivery(&self.webhook, event, self.leader.ambient.now_ms()) {
@@ -118,22 +118,22 @@ impl WebhookSender<'_> {
     }
 
     async fn record_delivery(&mut self, position: &[u8]) {
-        self.webhook.error.clear();
+        self.webhook.error = None;
         self.commit_progress(position.to_vec(), true).await;
     }
 
     /// An error that only repeats the last one is not committed.
     async fn record_error(&mut self, error: String) {
-        if error != self.webhook.error {
-            self.webhook.error = error;
+        if self.webhook.error.as_ref() != Some(&error) {
+            self.webhook.error = Some(error);
             self.commit_progress(self.webhook.position.clone(), false).await;
         }
     }
 
     async fn commit_progress(&self, position: Vec<u8>, has_arrived: bool) {
-        let error = self.webhook.error.clone();
-        let progress = NoteDelivery { webhook_id: self.webhook.id.clone(), position, has_arrived, error };
+        let error = self.webhook.error.clone().unwrap_or_default();
+        let progress = RecordDelivery { webhook_id: self.webhook.id.to_string(), position, has_arrived, error };
         // If this commit fails, the next leader merely sends the message again.
-        self.leader.commit(None, Action::NoteDelivery(progress)).await.ok();
+        self.leader.commit(None, Action::RecordDelivery(progress)).await.ok();
     }
 }

@@ -8,8 +8,7 @@ use std::net::Ipv4Addr;
 use gpucloud_api::link::Dial;
 use gpucloud_common::guest::is_private;
 use gpucloud_common::node::host_of;
-use gpucloud_state::State;
-use gpucloud_state::store::{Cluster, Vm};
+use gpucloud_state::{Cluster, State, Vm};
 
 pub enum ServerLocation<'a> {
     InVm(&'a Vm),
@@ -36,7 +35,7 @@ pub fn locate_api_server<'a>(state: &'a State, cluster: &'a Cluster) -> ServerLo
     if cluster.is_attached() {
         locate_server(state, &cluster.tenant_id, &cluster.server)
     } else {
-        state.control_plane_of(cluster).map_or(ServerLocation::MissingVm, ServerLocation::InVm)
+        state.compute.vms.control_plane_of(cluster).map_or(ServerLocation::MissingVm, ServerLocation::InVm)
     }
 }
 
@@ -45,7 +44,7 @@ pub fn dial_to_server(state: &State, tenant_id: &str, server: &str) -> Dial {
     let mut dial = Dial { tenant_id: tenant_id.to_owned(), server: server.to_owned(), ..Dial::default() };
     if let Some(tenant) = state.access.tenants.get(&tenant_id.into()) {
         dial.allowed_ranges.clone_from(&tenant.allowed_ranges);
-        dial.bridge.clone_from(&tenant.bridge);
+        dial.bridge = tenant.bridge.clone().unwrap_or_default();
     }
     dial
 }

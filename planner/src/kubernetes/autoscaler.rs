@@ -11,9 +11,10 @@
 use std::collections::{HashMap, HashSet};
 
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{NodePool, ScalePool, Vm};
-use gpucloud_state::{HOUR_MS, State};
+use gpucloud_common::ids::{NodePoolId, VmId};
+use gpucloud_state::proto::ScalePool;
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{HOUR_MS, NodePool, State, Vm};
 
 use super::ClusterSnapshot;
 use super::new_nodes::pool_vm_template;
@@ -34,7 +35,7 @@ const KEEP_NODE_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-
 const TRANSIENT_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
 
 fn is_autoscaled(pool: &NodePool) -> bool {
-    let scaling = pool.scaling();
+    let scaling = pool.scaling;
     scaling.autoscale() && scaling.min() < scaling.max()
 }
 
@@ -56,13 +57,13 @@ enum Condition {
     PodIsIgnored(IgnoredPod),
     /// A change of readiness or of the number of pods makes this another condition, and so restarts its timer.
     NodeIsUnchanged {
-        vm_id: String,
+        vm_id: VmId,
         is_ready: bool,
         pod_count: usize,
     },
     NodeIsIdle {
-        pool_id: String,
-        vm_id: Option<String>,
+        pool_id: NodePoolId,
+        vm_id: Option<VmId>,
     },
 }
 
@@ -110,7 +111,7 @@ impl ScalingInput {
     ) {
         // A pod may have been bound since the pending pods were listed.
         self.pending_pods.retain(|pending| pods.iter().all(|bound| bound.metadata.uid != pending.metadata.uid));
-        if matches!(vm.state(), VmState::Stopped | VmState::Failed) {
+        if matches!(vm.state, VmState::Stopped | VmState::Failed) {
             return;
         }
         let is_ready = can_run_gpu_pods(statuses, vm);
@@ -132,7 +133,7 @@ impl ScalingInput {
         let is_kept = keep_annotation.is_some_and(|value| value == "true");
         let slot = NodeSlot {
             vm_id: Some(vm.id.clone()),
-            pool_id: vm.node().pool_id.clone(),
+            pool_id: vm.node_pool_id().cloned(),
             shapes,
             is_schedulable: is_ready && !is_cordoned,
             is_empty: !is_kept && pods.iter().all(Pod::belongs_to_node),
@@ -154,7 +155,7 @@ impl ScalingInput {
             for _ in snapshot.members_of(pool).count()..pool.size as usize {
                 let shapes = new_node_shapes.clone();
                 self.planned_nodes.push(NodeSlot {
-                    pool_id: pool.id.clone(),
+                    pool_id: Some(pool.id.clone()),
                     shapes,
                     is_empty: true,
                     ..NodeSlot::default()
@@ -165,8 +166,7 @@ impl ScalingInput {
             }
         }
         // The pool whose nodes have the fewest GPUs grows first, and a spot pool grows before an on-demand pool.
-        self.scalable_pools
-            .sort_by_key(|scalable| scalable.pool.spec.as_ref().map(|spec| (spec.gpu().count, !spec.spot)));
+        self.scalable_pools.sort_by_key(|scalable| (scalable.pool.spec.gpu().count, !scalable.pool.spec.spot));
     }
 }
 
@@ -174,7 +174,7 @@ impl ScalingInput {
 pub struct ScalingPlan {
     pub actions: Vec<Action>,
     /// Why a pool does not grow although pods are pending, by the pool's id. The text is for the user.
-    pub pool_problems: HashMap<String, String>,
+    pub pool_problems: HashMap<NodePoolId, String>,
 }
 
 /// What the autoscaler remembers of one cluster from round to round.
@@ -196,7 +196,7 @@ impl Autoscaler {
             growths.push(PoolGrowth {
                 pool_id: pool.id.clone(),
                 shapes: new_node_shapes,
-                max_new_nodes: pool.scaling().max().saturating_sub(pool.size),
+                max_new_nodes: pool.scaling.max().saturating_sub(pool.size),
                 new_nodes: 0,
                 wants_more_than_max: false,
             });
@@ -260,26 +260,26 @@ impl Autoscaler {
 
     /// Of several idle nodes, the last in `nodes` is removed first. That is the one that has come least far.
     fn resize_pool(&mut self, pool: &NodePool, new_nodes: u32, nodes: &[NodeSlot], uptime_ms: i64) -> Option<Action> {
-        let delay_ms = i64::from(pool.scaling().scale_down_delay_s()) * 1000;
+        let delay_ms = i64::from(pool.scaling.scale_down_delay_s()) * 1000;
         let mut node_to_remove = None;
         // Every idle node is timed, even in a round in which the pool grows.
-        for node in nodes.iter().filter(|node| node.pool_id == pool.id && node.is_empty && !node.is_needed) {
+        for node in nodes.iter().filter(|node| node.is_in_pool(&pool.id) && node.is_empty && !node.is_needed) {
             let idle = Condition::NodeIsIdle { pool_id: pool.id.clone(), vm_id: node.vm_id.clone() };
             if self.timers.elapsed_ms(idle, uptime_ms) >= delay_ms {
                 node_to_remove = Some(node);
             }
         }
-        let resize = |size, vm_id: Option<String>| {
+        let resize = |size, vm_id: Option<VmId>| {
             Action::ScalePool(ScalePool {
-                id: pool.id.clone(),
+                id: pool.id.to_string(),
                 old_size: pool.size,
                 size,
-                vm_id: vm_id.unwrap_or_default(),
+                vm_id: vm_id.map(String::from).unwrap_or_default(),
             })
         };
         match node_to_remove {
             _ if new_nodes > 0 => Some(resize(pool.size + new_nodes, None)),
-            Some(node) if pool.size > pool.scaling().min() => Some(resize(pool.size - 1, node.vm_id.clone())),
+            Some(node) if pool.size > pool.scaling.min() => Some(resize(pool.size - 1, node.vm_id.clone())),
             _ => None,
         }
     }

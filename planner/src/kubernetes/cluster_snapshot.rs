@@ -5,9 +5,8 @@
 use std::collections::HashSet;
 
 use gpucloud_api::link::Dial;
-use gpucloud_common::ids::ClusterId;
-use gpucloud_state::State;
-use gpucloud_state::store::{Cluster, NodePool, Vm};
+use gpucloud_common::ids::{ClusterId, VmId};
+use gpucloud_state::{Cluster, NodePool, State, Vm};
 
 use super::address::dial_to_api_server;
 
@@ -19,22 +18,27 @@ pub struct ClusterSnapshot {
     pub node_pools: Vec<NodePool>,
     pub workers: Vec<Vm>,
     /// The ids of the workers whose hosts are unreachable.
-    pub(super) unreachable_workers: HashSet<String>,
+    pub(super) unreachable_workers: HashSet<VmId>,
 }
 
 impl ClusterSnapshot {
     /// Returns `None` once the cluster is gone.
     pub fn read(state: &State, id: &ClusterId) -> Option<Self> {
         let cluster = state.kubernetes.clusters.get(id)?;
-        let is_unreachable =
-            |vm: &&Vm| state.fleet.hosts.get(&(&vm.host_id).into()).is_some_and(|host| host.unreachable);
+        let is_unreachable = |vm: &&Vm| state.host_of(vm).is_some_and(|host| host.unreachable);
         Some(Self {
             cluster: cluster.clone(),
             dial: dial_to_api_server(state, cluster),
-            control_plane: state.control_plane_of(cluster).cloned(),
+            control_plane: state.compute.vms.control_plane_of(cluster).cloned(),
             node_pools: state.kubernetes.node_pools.in_scope(&cluster.id, "").cloned().collect(),
-            workers: state.workers_of(cluster).cloned().collect(),
-            unreachable_workers: state.workers_of(cluster).filter(is_unreachable).map(|vm| vm.id.clone()).collect(),
+            workers: state.compute.vms.workers_of(cluster).cloned().collect(),
+            unreachable_workers: state
+                .compute
+                .vms
+                .workers_of(cluster)
+                .filter(is_unreachable)
+                .map(|vm| vm.id.clone())
+                .collect(),
         })
     }
 
@@ -45,7 +49,7 @@ impl ClusterSnapshot {
 
     /// Returns the workers that count towards the size of `pool`, which are those that are not leaving.
     pub fn members_of<'a>(&'a self, pool: &'a NodePool) -> impl Iterator<Item = &'a Vm> {
-        self.workers.iter().filter(|vm| vm.node().pool_id == pool.id && !vm.is_leaving())
+        self.workers.iter().filter(|vm| vm.node_pool_id() == Some(&pool.id) && !vm.is_leaving())
     }
 
     /// Returns the template for the control plane's VM, if the cluster needs such a VM and has none.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use gpucloud_api::v1::cluster::State as ClusterState;
-use gpucloud_state::store::Vm;
+use gpucloud_state::Vm;
 
 use super::ClusterSnapshot;
 
@@ -41,7 +41,8 @@ pub fn health_after_failure(
     let cluster = &snapshot.cluster;
     let health = |state, reason| ClusterHealth { state, reason };
 
-    let is_new = snapshot.control_plane.as_ref().is_some_and(|vm| now_ms - vm.claim_time_ms < MAX_START_TIME_MS);
+    let is_new =
+        snapshot.control_plane.as_ref().is_some_and(|vm| now_ms - vm.latest_run.claim_time_ms < MAX_START_TIME_MS);
     let has_never_answered = matches!(previous_state, ClusterState::Unspecified | ClusterState::Starting);
     if is_new && has_never_answered {
         return health(ClusterState::Starting, "its control plane is starting".to_owned());

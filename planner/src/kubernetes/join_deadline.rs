@@ -2,8 +2,8 @@
 
 use gpucloud_api::v1::cluster::State as ClusterState;
 use gpucloud_api::v1::cluster_node::Step;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
+use gpucloud_common::ids::VmId;
+use gpucloud_state::proto::command::Action;
 use gpucloud_state::{HOUR_MS, State};
 
 use super::ClusterSnapshot;
@@ -15,7 +15,7 @@ const MAX_UNREADY_MS: i64 = HOUR_MS;
 
 /// Remembers for how long each paid node of one cluster has not been ready.
 #[derive(Default)]
-pub struct JoinDeadlines(Timers<String>);
+pub struct JoinDeadlines(Timers<VmId>);
 
 impl JoinDeadlines {
     /// Returns the commands that stop the overdue nodes.
@@ -32,7 +32,7 @@ impl JoinDeadlines {
     ) -> Vec<Action> {
         let mut actions = Vec::new();
         for vm in &snapshot.workers {
-            if vm.claim() != Claim::Held || !vm.pays_for_gpus() || vm.is_leaving() || snapshot.is_unreachable(vm) {
+            if !vm.holds_placement() || !vm.pays_for_gpus() || vm.is_leaving() || snapshot.is_unreachable(vm) {
                 continue;
             }
             let Some(status) = statuses.get(&vm.id) else { continue };
@@ -53,7 +53,7 @@ impl JoinDeadlines {
 
 #[cfg(test)]
 mod tests {
-    use gpucloud_state::store::{Rental, Vm};
+    use gpucloud_state::{ActiveRun, Claim, Rental, Vm};
 
     use super::*;
     use crate::kubernetes::node_status::NodeStatus;
@@ -62,7 +62,7 @@ mod tests {
     fn only_a_paid_node_that_stays_unready_is_stopped() {
         let node = |id: &str, price_micros| {
             let rental = Some(Rental { price_micros, is_live: true, ..Rental::default() }.into());
-            Vm { id: id.into(), claim: Claim::Held.into(), rental, ..Vm::default() }
+            Vm { id: id.into(), active_run: Some(ActiveRun::new(Claim::Held)), rental, ..Vm::default() }
         };
         let snapshot = ClusterSnapshot {
             workers: vec![node("stuck", 1), node("free", 0), node("silent", 1), node("late", 1), node("cut-off", 1)],
@@ -81,6 +81,6 @@ mod tests {
         statuses.insert("late".into(), NodeStatus::new(Step::Ready, ""));
         assert_eq!(due_at(MAX_UNREADY_MS / 2, &statuses), []);
         let actions = due_at(MAX_UNREADY_MS, &statuses);
-        assert!(matches!(&actions[..], [Action::ExpireVm(stop)] if stop.id.as_str() == "stuck"), "{actions:?}");
+        assert!(matches!(&actions[..], [Action::ExpireVm(stop)] if stop.id == "stuck"), "{actions:?}");
     }
 }

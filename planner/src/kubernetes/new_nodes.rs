@@ -6,9 +6,7 @@ use gpucloud_api::link::HostGpu;
 use gpucloud_api::link::node_order::PodNetwork;
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::ids::VmId;
-use gpucloud_state::State;
-use gpucloud_state::store::node::Reach;
-use gpucloud_state::store::{Cluster, Host, Node, NodePool, Vm};
+use gpucloud_state::{Cluster, ClusterNode, Host, NodePool, Owner, QueueTicket, Reach, State, Vm};
 
 use super::address::{ServerLocation, dial_to_api_server, locate_api_server};
 use super::version::check_version_skew;
@@ -18,7 +16,7 @@ use crate::placement::PlacementRequest;
 /// Returns the part of a VM's record that makes it a node of `cluster`. The caller adds the settings and the node pool.
 ///
 /// `has_network_add_on` says whether the tenant has installed a pod network in the cluster.
-pub fn new_node_record(state: &State, cluster: &Cluster, has_network_add_on: bool) -> Node {
+pub fn new_node_record(state: &State, cluster: &Cluster, has_network_add_on: bool) -> ClusterNode {
     let reach = match locate_api_server(state, cluster) {
         ServerLocation::InVm(_) | ServerLocation::MissingVm => Reach::Private,
         ServerLocation::OutsideCloud if dial_to_api_server(state, cluster).bridge.is_empty() => Reach::Published,
@@ -31,21 +29,21 @@ pub fn new_node_record(state: &State, cluster: &Cluster, has_network_add_on: boo
     } else {
         PodNetwork::Local
     };
-    Node { cluster_id: cluster.id.clone(), reach: reach.into(), pod_network: pod_network.into(), ..Node::default() }
+    ClusterNode { cluster_id: cluster.id.clone(), reach, pod_network, ..ClusterNode::default() }
 }
 
 /// Returns the next VM of a node pool, without an id, a name or an owner.
 pub fn pool_vm_template(state: &State, cluster: &Cluster, pool: &NodePool, has_network_add_on: bool) -> Vm {
-    let node = Node {
-        pool_id: pool.id.clone(),
-        pool_name: pool.name.clone(),
+    let node = ClusterNode {
+        pool_id: Some(pool.id.clone()),
+        pool_name: Some(pool.name.clone()),
         settings: pool.settings.clone(),
         ..new_node_record(state, cluster, has_network_add_on)
     };
     let mut vm =
         Vm { tenant_id: cluster.tenant_id.clone(), spec: pool.spec.clone(), node: Some(node.into()), ..Vm::default() };
     if !vm.takes_any_image() {
-        vm.image = Some(image_choice(state, &vm.spec().image));
+        vm.image = Some(image_choice(state, &vm.spec.image));
     }
     vm
 }
@@ -53,10 +51,10 @@ pub fn pool_vm_template(state: &State, cluster: &Cluster, pool: &NodePool, has_n
 /// Returns the request that creates a VM of the cluster from `template`. The VM belongs to the cluster's owner, and
 /// waits in the queue if there is no room.
 pub fn creation_request(cluster: &Cluster, template: Vm, id: VmId) -> Result<PlacementRequest, String> {
-    if cluster.owner_id.is_empty() {
+    if matches!(cluster.owner, Owner::Removed(_)) {
         return Err(format!("the cluster's owner has left; run `gcloudctl user give USER cluster {}`", cluster.name));
     }
-    let vm = Vm { id: id.to_string(), owner_id: cluster.owner_id.clone(), queue_time_ms: 1, ..template };
+    let vm = Vm { id, owner: cluster.owner.clone(), queue: QueueTicket::for_new_vm(true), ..template };
     Ok(PlacementRequest::CreateVms(vec![vm]))
 }
 
@@ -70,14 +68,14 @@ pub(super) struct PossiblePlace<'a> {
 
 /// Lists each host once for each model of which it has enough GPUs for `vm`, whether or not they are free now.
 pub(super) fn possible_places<'a>(state: &'a State, vm: &Vm) -> Vec<PossiblePlace<'a>> {
-    let wanted = vm.spec().gpu();
+    let wanted = vm.spec.gpu();
     let mut places = Vec::new();
-    for host in state.fleet.hosts.all().filter(|host| state.pool_of(host).is_asked_by(vm)) {
+    for host in state.fleet.hosts.all().filter(|host| state.market.pool_of(host).is_requested_by(vm)) {
         if wanted.count == 0 {
             places.push(PossiblePlace { host, gpu: None, model: None });
             continue;
         }
-        let inventory = host.inventory();
+        let inventory = &host.inventory;
         for model in inventory.models.iter().filter(|model| wanted.accepts(model) && vm_supports_model(vm, model)) {
             let mut gpus = inventory.gpus.iter().filter(|gpu| gpu.model == model.name);
             if let Some(last_needed) = gpus.nth(wanted.count as usize - 1) {

@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_common::guest::shutdown_time;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{ReleaseNode, Vm};
+use gpucloud_state::Vm;
+use gpucloud_state::proto::MarkNodeDrained;
+use gpucloud_state::proto::command::Action;
 
 use super::objects::Pod;
 
@@ -21,16 +22,20 @@ use super::objects::Pod;
 /// no grace period.
 const MIN_DELETION_TIME_S: i64 = 3;
 
+pub(super) fn is_drained(vm: &Vm) -> bool {
+    vm.node.as_ref().is_some_and(|node| node.is_drained)
+}
+
 pub fn needs_drain(vm: &Vm) -> bool {
-    vm.state() == VmState::Preempting && !vm.node().is_drained
+    vm.state == VmState::Preempting && !is_drained(vm)
 }
 
 /// Returns the command that lets a node's VM shut down before its notice ends, unless that has been committed already.
-pub fn release_node(vm: &Vm) -> Option<Action> {
-    if vm.node().is_drained {
+pub fn mark_drained(vm: &Vm) -> Option<Action> {
+    if is_drained(vm) {
         return None;
     }
-    Some(Action::ReleaseNode(ReleaseNode { vm_id: vm.id.clone(), run: vm.run }))
+    Some(Action::MarkNodeDrained(MarkNodeDrained { vm_id: vm.id.to_string(), run: vm.latest_run.number }))
 }
 
 /// The part of a node's notice that its pods can use. The rest is for the guest's shutdown.
@@ -41,8 +46,10 @@ pub struct DrainTime {
 
 impl DrainTime {
     pub fn of(vm: &Vm, now_ms: i64) -> Self {
-        let shutdown_s = shutdown_time(Duration::from_secs(vm.notice_s.into())).as_secs() as i64;
-        Self { total_s: i64::from(vm.notice_s) - shutdown_s, left_s: (vm.preempt_time_ms - now_ms) / 1000 - shutdown_s }
+        let notice_s = vm.latest_run.notice_s;
+        let notice_end_ms = vm.latest_run.preempt_time_ms.unwrap_or(0);
+        let shutdown_s = shutdown_time(Duration::from_secs(notice_s.into())).as_secs() as i64;
+        Self { total_s: i64::from(notice_s) - shutdown_s, left_s: (notice_end_ms - now_ms) / 1000 - shutdown_s }
     }
 
     /// Returns the pod's own grace period, cut to the time that is left. It is never 0, which would force the deletion.

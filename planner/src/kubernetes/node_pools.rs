@@ -10,12 +10,10 @@ use std::time::Duration;
 
 use gpucloud_api::v1::Scaling;
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_common::ids::MAX_NAME_LENGTH;
+use gpucloud_common::ids::{MAX_NAME_LENGTH, NodePoolId, VmId};
 use gpucloud_common::units::format_duration;
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Cluster, NodePool, Vm};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{Cluster, NodePool, State, Vm};
 
 use super::ClusterSnapshot;
 use super::new_nodes::{check_image_versions, pool_vm_template};
@@ -35,7 +33,7 @@ struct Backoff {
     start_ms: i64,
     duration: Duration,
     /// The ids of the VMs that the pool had at the failure. Only a newer VM proves that nodes come up again.
-    earlier_vm_ids: Vec<String>,
+    earlier_vm_ids: Vec<VmId>,
     /// A change to the pool's scaling ends the pause, so that the pool's owner can ask for another try.
     scaling: Scaling,
 }
@@ -49,9 +47,9 @@ impl Backoff {
 /// What the leader remembers of one cluster's node pools from round to round.
 #[derive(Default)]
 pub struct NodePoolPlanner {
-    /// The leader's uptime when it first saw each node's host as unreachable, by VM id.
-    unreachable_since_ms: HashMap<String, i64>,
-    backoffs_by_pool: HashMap<String, Backoff>,
+    /// The leader's uptime when it first saw each node's host as unreachable.
+    unreachable_since_ms: HashMap<VmId, i64>,
+    backoffs_by_pool: HashMap<NodePoolId, Backoff>,
 }
 
 impl NodePoolPlanner {
@@ -60,14 +58,14 @@ impl NodePoolPlanner {
     pub fn delete_failed_nodes(&mut self, snapshot: &ClusterSnapshot, uptime_ms: i64) -> Vec<Action> {
         self.unreachable_since_ms.retain(|vm_id, _| snapshot.unreachable_workers.contains(vm_id));
         self.backoffs_by_pool.retain(|pool_id, backoff| {
-            snapshot.node_pools.iter().any(|pool| pool.id == *pool_id && pool.scaling() == backoff.scaling)
+            snapshot.node_pools.iter().any(|pool| pool.id == *pool_id && pool.scaling == backoff.scaling)
         });
         let mut actions = Vec::new();
         for pool in &snapshot.node_pools {
             for vm in snapshot.members_of(pool) {
                 if has_failed(vm) {
                     self.back_off(snapshot, pool, vm, uptime_ms);
-                    actions.push(Action::DeleteVm(vm.id.clone()));
+                    actions.push(Action::DeleteVm(vm.id.to_string()));
                 } else if snapshot.is_unreachable(vm) {
                     self.unreachable_since_ms.entry(vm.id.clone()).or_insert(uptime_ms);
                 }
@@ -85,11 +83,11 @@ impl NodePoolPlanner {
             None => FIRST_BACKOFF,
         };
         let backoff = Backoff {
-            cause: format!("{} was {}: {}", failed.name, failed.state().as_str_name(), failed.reason),
+            cause: format!("{} was {}: {}", failed.name, failed.state.as_str_name(), failed.reason),
             start_ms: uptime_ms,
             duration,
             earlier_vm_ids: snapshot.members_of(pool).map(|vm| vm.id.clone()).collect(),
-            scaling: pool.scaling(),
+            scaling: pool.scaling,
         };
         self.backoffs_by_pool.insert(pool.id.clone(), backoff);
     }
@@ -127,7 +125,7 @@ impl NodePoolPlanner {
 }
 
 fn has_failed(vm: &Vm) -> bool {
-    matches!(vm.state(), VmState::Stopped | VmState::Failed)
+    matches!(vm.state, VmState::Stopped | VmState::Failed)
 }
 
 fn healthy_members<'a>(snapshot: &'a ClusterSnapshot, pool: &'a NodePool) -> Vec<&'a Vm> {
@@ -149,7 +147,7 @@ pub fn nodes_to_count_pods_on<'a>(
     nodes
 }
 
-/// Returns the commands that delete the nodes by which `pool` is too large. `pod_counts` is by VM id, and may lack
+/// Returns the commands that delete the nodes by which `pool` is too large. `pod_counts` may lack
 /// nodes.
 ///
 /// The pool keeps running nodes before queued ones, ready nodes before unready ones, then those with the most pods, and
@@ -158,13 +156,13 @@ pub fn delete_surplus_nodes(
     snapshot: &ClusterSnapshot,
     pool: &NodePool,
     statuses: &NodeStatuses,
-    pod_counts: &HashMap<String, usize>,
+    pod_counts: &HashMap<VmId, usize>,
 ) -> Vec<Action> {
     let mut nodes = healthy_members(snapshot, pool);
     nodes.sort_by_key(|vm| {
-        (vm.claim() != Claim::Held, !is_ready(statuses, vm), Reverse(pod_counts.get(&vm.id)), vm.create_time_ms)
+        (!vm.holds_placement(), !is_ready(statuses, vm), Reverse(pod_counts.get(&vm.id)), vm.create_time_ms)
     });
-    nodes.iter().skip(pool.size as usize).map(|vm| Action::DeleteVm(vm.id.clone())).collect()
+    nodes.iter().skip(pool.size as usize).map(|vm| Action::DeleteVm(vm.id.to_string())).collect()
 }
 
 /// What the leader has learned from a cluster's API server, as far as a new node depends on it.
@@ -191,6 +189,8 @@ pub fn next_pool_vm(
 
 #[cfg(test)]
 mod tests {
+    use gpucloud_state::ClusterNode;
+
     use super::*;
 
     fn pool_of_one_with(workers: Vec<Vm>) -> ClusterSnapshot {
@@ -199,8 +199,8 @@ mod tests {
     }
 
     fn node(id: &str, state: VmState) -> Vm {
-        let node = gpucloud_state::store::Node { pool_id: "pool".into(), ..Default::default() };
-        Vm { id: id.into(), state: state.into(), node: Some(node.into()), ..Vm::default() }
+        let node = ClusterNode { pool_id: Some("pool".into()), ..ClusterNode::default() };
+        Vm { id: id.into(), state, node: Some(node.into()), ..Vm::default() }
     }
 
     fn nodes_to_add(planner: &mut NodePoolPlanner, snapshot: &ClusterSnapshot, uptime_ms: i64) -> Option<usize> {

@@ -6,8 +6,7 @@
 use std::collections::BTreeMap;
 
 use gpucloud_api::v1::{GpuModel, Sizes};
-use gpucloud_state::store::{Host, Vm};
-use gpucloud_state::{State, gpu_resource};
+use gpucloud_state::{Host, State, Vm, gpu_resource};
 
 use super::new_nodes::{PossiblePlace, possible_places};
 use super::objects::{Labels, Node, NodeSelectorRequirement, NodeSelectorTerm, Pod, Resources, Taint, Toleration};
@@ -34,7 +33,7 @@ pub struct NodeShape {
 /// Predicts the shape of the Node of `vm`. A VM that has its place has one shape. Any other VM has one shape for each
 /// model that it could get, with the largest sizes that any host gives with that model.
 pub fn predict_shapes(state: &State, vm: &Vm) -> Vec<NodeShape> {
-    let has_place = !vm.host_id.is_empty() && vm.gpus.len() == vm.spec().gpu().count as usize;
+    let has_place = vm.host_id().is_some() && vm.gpus().len() == vm.spec.gpu().count as usize;
     if has_place {
         return vec![NodeShape::of_vm(vm, state.model_of(vm), vm.sizes())];
     }
@@ -52,9 +51,9 @@ pub fn predict_shapes(state: &State, vm: &Vm) -> Vec<NodeShape> {
 
 /// Returns the sizes that `vm` would get on `host` if that host were empty.
 fn sizes_on_host(vm: &Vm, host: &Host) -> Sizes {
-    let spec = vm.spec();
-    let share_per_gpu = host.inventory().share_per_gpu.unwrap_or_default();
-    let base_sizes = host.inventory().base_sizes.unwrap_or_default();
+    let spec = &vm.spec;
+    let share_per_gpu = host.inventory.share_per_gpu.unwrap_or_default();
+    let base_sizes = host.inventory.base_sizes.unwrap_or_default();
     let default_size = |field: fn(&Sizes) -> u32| {
         let share = field(&share_per_gpu).saturating_mul(spec.gpu().count);
         if share == 0 { field(&base_sizes) } else { share }
@@ -83,11 +82,13 @@ impl NodeShape {
             ("ephemeral-storage".to_owned(), f64::from(sizes.disk_mib) * BYTES_PER_MIB),
         ]);
         if let Some(model) = model {
-            free.insert(gpu_resource(model).to_owned(), (vm.spec().gpu().count * vm.node().replicas()).into());
+            let replicas = vm.node.as_ref().map_or(1, |node| node.replicas());
+            free.insert(gpu_resource(model).to_owned(), (vm.spec.gpu().count * replicas).into());
         }
+        let taints = vm.node.iter().flat_map(|node| &node.settings().taints);
         Self {
             labels: labels.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
-            taints: vm.node().settings().taints.iter().filter_map(|text| parse_taint(text)).collect(),
+            taints: taints.filter_map(|text| parse_taint(text)).collect(),
             free,
         }
     }

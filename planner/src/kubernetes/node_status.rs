@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_state::store::Vm;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
+use gpucloud_common::ids::VmId;
+use gpucloud_state::Vm;
+use gpucloud_state::proto::command::Action;
 
 use super::ClusterSnapshot;
+use super::node_drain::is_drained;
 use super::objects::{Node, sanitize};
 
 /// What `cluster get` shows for a node.
@@ -25,11 +26,11 @@ impl NodeStatus {
     }
 }
 
-/// The statuses of a cluster's running workers, by VM id.
-pub type NodeStatuses = HashMap<String, NodeStatus>;
+/// The statuses of a cluster's running workers.
+pub type NodeStatuses = HashMap<VmId, NodeStatus>;
 
 pub(super) fn is_ready(statuses: &NodeStatuses, vm: &Vm) -> bool {
-    vm.state() == VmState::Running && statuses.get(&vm.id).is_some_and(|status| status.step == Step::Ready)
+    vm.state == VmState::Running && statuses.get(&vm.id).is_some_and(|status| status.step == Step::Ready)
 }
 
 /// A ready node has a reason only while it waits for the tenant's own device plugin to advertise its GPUs.
@@ -39,11 +40,12 @@ pub(super) fn can_run_gpu_pods(statuses: &NodeStatuses, vm: &Vm) -> bool {
 
 /// Whether the cluster should have a Node for the worker `vm`.
 pub fn should_have_node(snapshot: &ClusterSnapshot, vm: &Vm, now_ms: i64) -> bool {
-    if vm.claim() != Claim::Held || vm.state() == VmState::Deleting {
+    if !vm.holds_placement() || vm.state == VmState::Deleting {
         return false;
     }
     // An unreachable host cannot report that a leaving VM has gone, so the VM's Node goes when its notice is over.
-    let is_notice_over = vm.state() == VmState::Preempting && (vm.node().is_drained || vm.preempt_time_ms <= now_ms);
+    let has_time_run_out = vm.latest_run.preempt_time_ms.is_none_or(|end_ms| end_ms <= now_ms);
+    let is_notice_over = vm.state == VmState::Preempting && (is_drained(vm) || has_time_run_out);
     let is_presumed_gone = snapshot.is_unreachable(vm) && (is_notice_over || snapshot.cluster.deleting);
     !is_presumed_gone
 }
@@ -59,9 +61,9 @@ pub fn status_of_joined_node(vm: &Vm, node: &Node, gpu_resource: Option<&str>) -
     let Some(resource) = gpu_resource else { return NodeStatus::new(Step::Ready, "") };
     let is_advertised = node.allocatable().get(resource).is_some_and(|count| *count != 0.0);
     // A GPU Operator may advertise MIG instances under names of its own.
-    if is_advertised || !vm.spec().mig.is_empty() {
+    if is_advertised || !vm.spec.mig.is_empty() {
         NodeStatus::new(Step::Ready, "")
-    } else if vm.node().settings().no_device_plugin {
+    } else if vm.node.as_ref().is_some_and(|node| node.settings().no_device_plugin) {
         NodeStatus::new(Step::Ready, format!("it waits for your device plugin to advertise {resource}"))
     } else {
         NodeStatus::new(Step::NotReady, format!("it has yet to advertise {resource}"))
@@ -71,8 +73,5 @@ pub fn status_of_joined_node(vm: &Vm, node: &Node, gpu_resource: Option<&str>) -
 /// Returns the command for a worker whose Node the tenant has deleted. A kubelet registers only when it starts, so a
 /// node pool replaces such a VM. A VM that the tenant has made is left to the tenant.
 pub fn replace_if_in_pool(vm: &Vm) -> Option<Action> {
-    if vm.node().pool_id.is_empty() {
-        return None;
-    }
-    Some(Action::DeleteVm(vm.id.clone()))
+    if vm.node_pool_id().is_some() { Some(Action::DeleteVm(vm.id.to_string())) } else { None }
 }

@@ -6,6 +6,7 @@
 //! fit. If that node is empty as well, another node from the same pool would be no better, and the pool ignores the
 //! pod.
 
+use gpucloud_common::ids::{NodePoolId, VmId};
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
@@ -16,8 +17,9 @@ use super::objects::{Pod, Resources};
 #[derive(Debug, Default)]
 pub(super) struct NodeSlot {
     /// This is `None` for a node that has no VM yet.
-    pub vm_id: Option<String>,
-    pub pool_id: String,
+    pub vm_id: Option<VmId>,
+    /// This is `None` for a node that the tenant has made outside any pool.
+    pub pool_id: Option<NodePoolId>,
     /// The node will turn out to have one of these shapes.
     pub shapes: Vec<NodeShape>,
     /// Whether Kubernetes's scheduler can put pods on the node now.
@@ -30,9 +32,15 @@ pub(super) struct NodeSlot {
     pub is_needed: bool,
 }
 
+impl NodeSlot {
+    pub fn is_in_pool(&self, pool_id: &NodePoolId) -> bool {
+        self.pool_id.as_ref() == Some(pool_id)
+    }
+}
+
 /// A node pool that the packing may add nodes to.
 pub(super) struct PoolGrowth {
-    pub pool_id: String,
+    pub pool_id: NodePoolId,
     /// A new node will have one of these shapes.
     pub shapes: Vec<NodeShape>,
     pub max_new_nodes: u32,
@@ -51,12 +59,12 @@ pub(super) struct PendingPod {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct IgnoredPod {
     pub pod_uid: String,
-    pub pool_id: String,
+    pub pool_id: NodePoolId,
 }
 
 impl IgnoredPod {
-    pub fn new(pod: &Pod, pool_id: &str) -> Self {
-        Self { pod_uid: pod.metadata.uid.clone(), pool_id: pool_id.to_owned() }
+    pub fn new(pod: &Pod, pool_id: &NodePoolId) -> Self {
+        Self { pod_uid: pod.metadata.uid.clone(), pool_id: pool_id.clone() }
     }
 }
 
@@ -91,7 +99,9 @@ impl Packing<'_> {
             let is_ruled_out = if node.is_schedulable {
                 node.is_settled && pending.is_settled
             } else {
-                self.ignored.contains(&IgnoredPod::new(&pending.pod, &node.pool_id))
+                node.pool_id
+                    .as_ref()
+                    .is_some_and(|pool_id| self.ignored.contains(&IgnoredPod::new(&pending.pod, pool_id)))
             };
             !is_ruled_out && any_shape_fits(&node.shapes, &pending.pod, requests)
         })
@@ -105,7 +115,7 @@ impl Packing<'_> {
                 continue;
             }
             let is_unused = |node: &NodeSlot| {
-                node.pool_id == pool.pool_id && node.is_schedulable && node.is_empty && !node.is_needed
+                node.is_in_pool(&pool.pool_id) && node.is_schedulable && node.is_empty && !node.is_needed
             };
             if self.nodes.iter().any(is_unused) {
                 self.ignored.insert(as_ignored);
@@ -113,8 +123,11 @@ impl Packing<'_> {
                 pool.wants_more_than_max = true;
             } else {
                 pool.new_nodes += 1;
-                let node =
-                    NodeSlot { pool_id: pool.pool_id.clone(), shapes: pool.shapes.clone(), ..NodeSlot::default() };
+                let node = NodeSlot {
+                    pool_id: Some(pool.pool_id.clone()),
+                    shapes: pool.shapes.clone(),
+                    ..NodeSlot::default()
+                };
                 self.nodes.push(node);
                 return Some(self.nodes.len() - 1);
             }
@@ -167,7 +180,7 @@ mod tests {
 
     fn pack(pods: &[PendingPod], mut nodes: Vec<NodeSlot>) -> Outcome {
         let mut pools = [1, 4, 8].map(|gpus| PoolGrowth {
-            pool_id: gpus.to_string().as_str().into(),
+            pool_id: gpus.to_string().into(),
             shapes: vec![shape(gpus)],
             max_new_nodes: 3,
             new_nodes: 0,
@@ -207,7 +220,7 @@ mod tests {
         let new_pod = || [pending_pod(2, json!({}))];
         let old_pod = || new_pod().map(|pending| PendingPod { is_settled: true, ..pending });
         let booting =
-            || NodeSlot { pool_id: "4".into(), shapes: vec![shape(4)], is_empty: true, ..NodeSlot::default() };
+            || NodeSlot { pool_id: Some("4".into()), shapes: vec![shape(4)], is_empty: true, ..NodeSlot::default() };
         let empty = || NodeSlot { is_schedulable: true, is_settled: true, ..booting() };
         let busy = || NodeSlot { is_empty: false, ..empty() };
         let no_change = Outcome { new_nodes: [0, 0, 0], ignored_pods: 0 };

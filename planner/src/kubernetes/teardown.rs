@@ -1,11 +1,11 @@
 //! The order in which a deleted cluster goes: first the workers, then the control plane, and last the cluster's record.
 
 use gpucloud_common::node::host_of;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Cluster, Vm};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{Cluster, Vm};
 
 use super::ClusterSnapshot;
-use super::node_drain::release_node;
+use super::node_drain::mark_drained;
 use super::objects::PersistentVolume;
 
 /// One failed call can be a broken connection. After more, the teardown goes on without the cluster's API server.
@@ -18,9 +18,9 @@ pub fn delete_workers(snapshot: &ClusterSnapshot, failures_in_a_row: u32) -> Vec
     let mut actions = Vec::new();
     for vm in &snapshot.workers {
         if !vm.is_deleted() {
-            actions.push(Action::DeleteVm(vm.id.clone()));
+            actions.push(Action::DeleteVm(vm.id.to_string()));
         } else if has_given_up_on_api_server(failures_in_a_row) || snapshot.is_unreachable(vm) {
-            actions.extend(release_node(vm));
+            actions.extend(mark_drained(vm));
         }
     }
     actions

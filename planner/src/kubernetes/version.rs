@@ -2,7 +2,7 @@
 
 use gpucloud_common::text::quoted;
 use gpucloud_state::image_name;
-use gpucloud_state::store::ImageChoice;
+use gpucloud_state::proto::ImageChoice;
 
 /// A kubelet may be this many minor versions older than the API server, and never newer.
 const MAX_MINORS_BEHIND: u32 = 3;

@@ -4,10 +4,10 @@
 //! tenants. `queue list` shows the cause alone. A refusal adds the advice.
 
 use gpucloud_common::Rejection;
+use gpucloud_common::ids::PoolId;
 use gpucloud_common::units::format_mib;
 use gpucloud_scheduler::{Refusal, RefusalReason, Request, RuledOut};
-use gpucloud_state::store::{Host, Pool, Vm};
-use gpucloud_state::{Need, Object, State, image_name};
+use gpucloud_state::{Host, HostRequirement, Object, Pool, State, Vm, image_name};
 
 use super::scheduler_request::data_host_id;
 use super::search::Search;
@@ -24,7 +24,7 @@ pub(super) struct Denial {
 
 /// The circumstances in which the scheduler found no room.
 pub(super) struct NoRoom {
-    pub pool_id: String,
+    pub pool_id: PoolId,
     /// Whether the pool belongs to a provider other than the VMs' tenant.
     pub is_providers_pool: bool,
     /// The last request that was tried, which is the least choosy about its host.
@@ -77,15 +77,15 @@ impl Denial {
 fn advice_about_data(search: &Search, no_room: &NoRoom, waiting: Waiting) -> Option<String> {
     let state = search.state;
     let vm = search.first_vm();
-    let host_name = state.host_name(data_host_id(state, vm, search.share)?);
+    let host_name = state.fleet.hosts.name_of(data_host_id(state, vm, search.share)?);
     if let Some(share) = search.share {
         return Some(format!("It needs {}, which is on {host_name}; see `gcloudctl share move`", share.title()));
     }
-    if state.arrival_of(&vm.id).is_some() {
+    if state.move_task_of(&vm.id).is_some() {
         return Some(format!("It is moving to {host_name}; `gcloudctl vm move {} --cancel` calls that off", vm.name));
     }
     // A VM whose disk is lost has no such host, and so is never told where its disk is.
-    if let Some(disk_host) = state.home_of(&vm.id) {
+    if let Some(disk_host) = state.host_of_disk(&vm.id) {
         return Some(advice_about_disk(vm, disk_host, no_room, waiting));
     }
     if no_room.request.pinned_host.is_some() {
@@ -108,7 +108,7 @@ fn advice_about_disk(vm: &Vm, host: &Host, no_room: &NoRoom, waiting: Waiting) -
         return advice;
     }
     let name = &vm.name;
-    if vm.spec().gpu().count == 0 {
+    if vm.spec.gpu().count == 0 {
         format!("{advice}. To ask for less: `gcloudctl vm update {name}`")
     } else if vm.rental.is_some() {
         format!("{advice}. To reach its files without a GPU: `gcloudctl vm start {name} --for-files`")
@@ -141,17 +141,17 @@ fn general_advice(no_room: &NoRoom, waiting: Waiting) -> String {
 
 /// Puts the scheduler's refusal into words, such as "no capacity for t4x2: 3 hosts with too few of them free".
 pub(super) fn describe_refusal(state: &State, vm: &Vm, pool: &Pool, refusal: &Refusal) -> String {
-    let gpu = vm.spec().gpu();
+    let gpu = vm.spec.gpu();
     let mut wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() };
     if !pool.is_operators() {
         wanted += &format!(" in the pool {}", pool.name);
     }
 
     let causes = if !refusal.ruled_out.is_empty() {
-        let needs = state.needs_of(vm);
+        let requirements = state.requirements_of(vm);
         let describe = |&RuledOut { reason, hosts }: &RuledOut| {
             let noun = if hosts == 1 { "host" } else { "hosts" };
-            format!("{hosts} {noun} {}", describe_reason(reason, vm, &needs))
+            format!("{hosts} {noun} {}", describe_reason(reason, vm, &requirements))
         };
         refusal.ruled_out.iter().map(describe).collect::<Vec<_>>().join(", ")
     } else if pool.is_operators() {
@@ -171,12 +171,13 @@ pub(super) fn describe_refusal(state: &State, vm: &Vm, pool: &Pool, refusal: &Re
     format!("no capacity for {wanted}: {causes}. GPUs free on one host: {free_gpus}")
 }
 
-/// Completes a phrase that begins "2 hosts". `needs` must be those from which the request's capabilities were made.
-fn describe_reason(reason: RefusalReason, vm: &Vm, needs: &[Need]) -> String {
+/// Completes a phrase that begins "2 hosts". `requirements` must be those from which the request's capabilities were
+/// made.
+fn describe_reason(reason: RefusalReason, vm: &Vm, requirements: &[HostRequirement]) -> String {
     match reason {
         RefusalReason::Unreachable => "unreachable".to_owned(),
         RefusalReason::Cordoned => "cordoned".to_owned(),
-        RefusalReason::NoSuchModel if !vm.spec().mig.is_empty() => "without such a GPU that has MIG".to_owned(),
+        RefusalReason::NoSuchModel if !vm.spec.mig.is_empty() => "without such a GPU that has MIG".to_owned(),
         RefusalReason::NoSuchModel if vm.manifest().is_some_and(|manifest| !manifest.generations.is_empty()) => {
             format!("without such a GPU that the image {} serves", image_name(vm.image_key()))
         }
@@ -185,8 +186,8 @@ fn describe_reason(reason: RefusalReason, vm: &Vm, needs: &[Need]) -> String {
         RefusalReason::OtherTenant => {
             "with --net user, which serves another tenant alone (see `gcloudctl host update --only-tenant`)".to_owned()
         }
-        RefusalReason::NoImage => format!("without the image {}", image_name(&vm.spec().image)),
-        RefusalReason::MissingCapability { index } => needs[index].lack.clone(),
+        RefusalReason::NoImage => format!("without the image {}", image_name(&vm.spec.image)),
+        RefusalReason::MissingCapability { index } => requirements[index].shortcoming.clone(),
         RefusalReason::SplitsAUnit => "whose free GPUs only go out together, and not in that count".to_owned(),
         RefusalReason::Vcpus { free } => format!("with at most {free} vCPUs free"),
         RefusalReason::Memory { free_mib } => format!("with at most {} of memory free", format_mib(free_mib)),

@@ -5,10 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_common::ids::HostId;
+use gpucloud_common::ids::{HostId, PoolId};
 use gpucloud_scheduler as scheduler;
-use gpucloud_state::store::{Host, Vm};
-use gpucloud_state::{CLOUD, Object, State};
+use gpucloud_state::{CLOUD, Host, State, Vm};
 
 use super::host_view::{LinkStatus, ModelsByName, scheduler_host};
 
@@ -22,7 +21,7 @@ pub(super) struct PoolView {
 /// The fleet as of the last refresh, plus the placements that have been decided since.
 #[derive(Default)]
 pub struct FleetView {
-    pools_by_id: BTreeMap<String, PoolView>,
+    pools_by_id: BTreeMap<PoolId, PoolView>,
     /// The hosts that a decision has changed. The decision may never be committed, so the next refresh reads them
     /// again.
     tentative_hosts: BTreeSet<HostId>,
@@ -41,7 +40,7 @@ impl FleetView {
         link_status: impl Fn(&HostId) -> LinkStatus,
         now_ms: i64,
     ) {
-        let mut changed_ids = state.take_touched_hosts();
+        let mut changed_ids = state.fleet.take_changed_hosts();
         changed_ids.extend(changed_links);
         changed_ids.append(&mut self.tentative_hosts);
         let hosts = match self.hosts_to_update(state, &changed_ids) {
@@ -53,18 +52,18 @@ impl FleetView {
         };
         // The models come first, because the view of one host depends on the models of its whole pool.
         for host in &hosts {
-            let known_models = &mut self.pool_mut(&state.pool_of(host).id).models;
-            for model in &host.inventory().models {
+            let known_models = &mut self.pool_mut(&state.market.pool_of(host).id).models;
+            for model in &host.inventory.models {
                 if known_models.get(&model.name) != Some(model) {
                     known_models.insert(model.name.clone(), model.clone());
                 }
             }
         }
         for host in hosts {
-            let pool = self.pool_mut(&state.pool_of(host).id);
-            pool.hosts.put_host(scheduler_host(state, &pool.models, host, link_status(&host.id())));
+            let pool = self.pool_mut(&state.market.pool_of(host).id);
+            pool.hosts.put_host(scheduler_host(state, &pool.models, host, link_status(&host.id)));
         }
-        self.retain_holds(|vm_id| state.compute.vms.get(&vm_id.into()).is_some_and(Vm::is_in_line));
+        self.retain_holds(|vm_id| state.compute.vms.get(&vm_id.into()).is_some_and(Vm::is_in_queue));
         self.now_ms = now_ms;
     }
 
@@ -78,7 +77,7 @@ impl FleetView {
         for id in changed_ids {
             let host = state.fleet.hosts.get(id)?;
             let has_host = |pool: &PoolView| pool.hosts.has_host(&host.id);
-            let is_new_in_its_pool = !self.pools_by_id.get(&state.pool_of(host).id).is_some_and(has_host);
+            let is_new_in_its_pool = !self.pools_by_id.get(&state.market.pool_of(host).id).is_some_and(has_host);
             if is_new_in_its_pool && self.pools_by_id.values().any(has_host) {
                 return None;
             }
@@ -87,8 +86,8 @@ impl FleetView {
         Some(hosts)
     }
 
-    pub(super) fn pool_mut(&mut self, pool_id: &str) -> &mut PoolView {
-        self.pools_by_id.entry(pool_id.to_owned()).or_default()
+    pub(super) fn pool_mut(&mut self, pool_id: &PoolId) -> &mut PoolView {
+        self.pools_by_id.entry(pool_id.clone()).or_default()
     }
 
     /// Lifts every hold for the queue, except those for the VM ids that `is_still_waiting` picks.
@@ -102,6 +101,6 @@ impl FleetView {
     pub(super) fn mark_tentative(&mut self, state: &State, placement: &scheduler::Placement) {
         self.tentative_hosts.insert(HostId::from(&placement.host));
         let victims = placement.victims.iter().filter_map(|id| state.compute.vms.get(&id.into()));
-        self.tentative_hosts.extend(victims.map(|victim| HostId::from(&victim.host_id)));
+        self.tentative_hosts.extend(victims.filter_map(Vm::host_id).cloned());
     }
 }

@@ -7,9 +7,7 @@ use gpucloud_api::link::HostGpu;
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
 use gpucloud_common::labels::{RACK, key_of};
 use gpucloud_scheduler::{self as scheduler, Access, Circuit, PlacedVm, Power, Unit, VmStatus};
-use gpucloud_state::State;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Host, Vm};
+use gpucloud_state::{Host, State, Vm};
 
 /// The [`Unit::terms`] of GPUs that are on no offer, and so cost nothing. GPUs on an offer have the offer's id instead.
 pub(super) const FREE_OF_CHARGE: &str = "";
@@ -48,21 +46,21 @@ pub(super) fn scheduler_host(
     host: &Host,
     link: LinkStatus,
 ) -> scheduler::Host {
-    let inventory = host.inventory();
-    let vms = state.compute.vms.on_host(&host.id).filter(|vm| vm.claim() != Claim::None);
+    let inventory = &host.inventory;
+    let vms = state.compute.vms.on_host(&host.id).filter(|vm| vm.has_claim());
     scheduler::Host {
-        id: host.id.clone(),
+        id: host.id.to_string(),
         reachable: link != LinkStatus::Lost && !host.unreachable,
         disconnected: link != LinkStatus::Connected,
         cordoned: host.cordoned,
         only_tenant: state.only_tenant_of(host).map(String::from),
         images: inventory.images.clone(),
         fetches_images: !host.is_simulated(),
-        capabilities: state.offers_of(host),
+        capabilities: state.features_of(host),
         rack: host.labels.iter().find(|label| key_of(label) == RACK).cloned().unwrap_or_default(),
         units: units_of(state, host),
-        vcpus: host.room().vcpus,
-        memory_mib: host.room().memory_mib,
+        vcpus: host.usable_capacity().vcpus,
+        memory_mib: host.usable_capacity().memory_mib,
         free_disk_mib: state.free_disk_mib(host),
         share_per_gpu: scheduler_sizes(inventory.share_per_gpu),
         base_sizes: scheduler_sizes(inventory.base_sizes),
@@ -77,7 +75,7 @@ fn scheduler_sizes(sizes: Option<v1::Sizes>) -> scheduler::Sizes {
 }
 
 fn power_of(state: &State, host: &Host) -> Power {
-    if !host.is_metered() {
+    if !host.has_power_budget() {
         return Power::default();
     }
     let circuit = host.circuit().and_then(|name| {
@@ -89,7 +87,7 @@ fn power_of(state: &State, host: &Host) -> Power {
 
 fn units_of(state: &State, host: &Host) -> Vec<Unit> {
     let mut units_by_name: BTreeMap<&str, Unit> = BTreeMap::new();
-    for gpu in &host.inventory().gpus {
+    for gpu in &host.inventory.gpus {
         add_gpu_to_unit(state, host, gpu, units_by_name.entry(&gpu.unit).or_default());
     }
     units_by_name.into_values().collect()
@@ -97,9 +95,9 @@ fn units_of(state: &State, host: &Host) -> Vec<Unit> {
 
 /// A unit goes out whole, so it is only as available as the least available of its GPUs.
 fn add_gpu_to_unit(state: &State, host: &Host, gpu: &HostGpu, unit: &mut Unit) {
-    let terms = match state.offer_for(host, gpu) {
+    let terms = match state.market.offer_for(host, gpu) {
         None => FREE_OF_CHARGE,
-        Some(_) if state.unfitness(host, gpu).is_some() => OWNER_ONLY,
+        Some(_) if state.why_not_rentable(host, gpu).is_some() => OWNER_ONLY,
         Some(offer) => &offer.id,
     };
     if unit.gpus.is_empty() {
@@ -124,7 +122,7 @@ fn add_gpu_to_unit(state: &State, host: &Host, gpu: &HostGpu, unit: &mut Unit) {
     }
     unit.switch.clone_from(&gpu.switch);
     unit.numa_node = gpu.numa_node;
-    if host.is_metered() {
+    if host.has_power_budget() {
         unit.extra_watts += host.extra_watts(gpu);
     }
 }
@@ -132,21 +130,21 @@ fn add_gpu_to_unit(state: &State, host: &Host, gpu: &HostGpu, unit: &mut Unit) {
 fn placed_vm(state: &State, pool_models: &ModelsByName, vm: &Vm) -> PlacedVm {
     let status = if vm.is_leaving() {
         VmStatus::Leaving
-    } else if vm.spec().spot {
-        VmStatus::Spot { start_s: to_seconds(vm.claim_time_ms) }
+    } else if vm.spec.spot {
+        VmStatus::Spot { start_s: to_seconds(vm.latest_run.claim_time_ms) }
     } else {
-        VmStatus::OnDemand { end_s: state.end_time_ms(vm).map(to_seconds) }
+        VmStatus::OnDemand { end_s: state.access.end_time_ms(vm).map(to_seconds) }
     };
     PlacedVm {
-        id: vm.id.clone(),
-        tenant: vm.tenant_id.clone(),
-        gpus: vm.gpus.clone(),
+        id: vm.id.to_string(),
+        tenant: vm.tenant_id.to_string(),
+        gpus: vm.gpus().to_vec(),
         vcpus: vm.sizes().vcpus,
         memory_mib: vm.sizes().memory_mib,
         status,
-        bid_to_evict: state.stake_of(vm).map(i64::unsigned_abs),
-        accepted_models: accepted_models_unless_all(pool_models, vm.spec().gpu()),
-        has_explicit_sizes: vm.spec().vcpus.is_some(),
+        bid_to_evict: state.bid_to_displace(vm).map(i64::unsigned_abs),
+        accepted_models: accepted_models_unless_all(pool_models, vm.spec.gpu()),
+        has_explicit_sizes: vm.spec.vcpus.is_some(),
     }
 }
 

@@ -23,9 +23,9 @@ mod search;
 use gpucloud_common::Rejection;
 use gpucloud_common::ids::VmId;
 pub use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{CreateJob, CreateVm, CreateVms, Job, Placement, PriceLimit, StartVm, Vm};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{CreateJob, CreateVm, CreateVms, Placement, PriceLimit, StartVm};
+use gpucloud_state::{Job, State, Vm};
 
 use self::denial::Waiting;
 pub use self::fleet_view::FleetView;
@@ -86,7 +86,7 @@ pub fn plan_request(state: &State, fleet: &mut FleetView, request: &PlacementReq
         PlacementRequest::CreateJob(job, vms) => {
             state.compute.jobs.check_name(job)?;
             let vms = plan_new_vms(state, fleet, vms)?;
-            Ok(Action::CreateJob(CreateJob { job: Some(Job::clone(job)), vms }))
+            Ok(Action::CreateJob(CreateJob { job: Some(Job::clone(job).into()), vms }))
         }
         &PlacementRequest::StartVm { ref id, queue, for_files, accepted_prices } => {
             let start = StartVm { id: id.to_string(), queue, for_files, accepted_prices, ..StartVm::default() };
@@ -100,7 +100,7 @@ pub fn plan_request(state: &State, fleet: &mut FleetView, request: &PlacementReq
 
 /// Decides where identical new VMs would go, without making a command. They may be queued if they have asked for that.
 pub fn admit_new_vms(state: &State, fleet: &mut FleetView, vms: &[Vm]) -> Result<Admission, Rejection> {
-    let asks_to_queue = vms[0].queue_time_ms > 0;
+    let asks_to_queue = vms[0].queue.since_ms.is_some();
     check_and_admit_new_vms(state, fleet, vms, IfNoRoom::from_queue_flag(asks_to_queue))
 }
 
@@ -152,7 +152,7 @@ fn queued_reason(waiting_for: &str) -> String {
 }
 
 fn plan_new_vms(state: &State, fleet: &mut FleetView, vms: &[Vm]) -> Result<Vec<CreateVm>, Rejection> {
-    let create = |vm: &Vm, placement, reason| CreateVm { vm: Some(Vm { reason, ..vm.clone() }), placement };
+    let create = |vm: &Vm, placement, reason| CreateVm { vm: Some(Vm { reason, ..vm.clone() }.into()), placement };
     Ok(match admit_new_vms(state, fleet, vms)? {
         Admission::Placed(placements) => {
             vms.iter().zip(placements).map(|(vm, placement)| create(vm, Some(placement), String::new())).collect()
@@ -169,11 +169,12 @@ fn plan_start(state: &State, fleet: &mut FleetView, mut start: StartVm) -> Resul
     vm.accepted_prices = start.accepted_prices.or(vm.accepted_prices);
 
     // No offer covers a VM without GPUs. On a provider's host, such a VM can only start to give access to its files.
-    let is_on_providers_host = state.home_of(&vm.id).is_some_and(|host| state.is_foreign(host, &vm.tenant_id));
-    if vm.spec().gpu().count == 0 && is_on_providers_host {
+    let is_on_providers_host =
+        state.host_of_disk(&vm.id).is_some_and(|host| state.market.is_foreign(host, &vm.tenant_id));
+    if vm.spec.gpu().count == 0 && is_on_providers_host {
         start.for_files = true;
     }
-    if vm.needs_place()? && !start.for_files {
+    if vm.needs_placement()? && !start.for_files {
         let vms = [&vm];
         let search = Search { may_move_disk: !start.only_if_queued, ..Search::new(state, &vms)? };
         match admit(&search, fleet, IfNoRoom::from_queue_flag(start.queue))? {

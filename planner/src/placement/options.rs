@@ -5,8 +5,8 @@
 
 use gpucloud_common::Rejection;
 use gpucloud_common::money::{decimal, format_money};
-use gpucloud_state::store::{Host, Offer, Pool, PriceLimit, Vm};
-use gpucloud_state::{Object, State};
+use gpucloud_state::proto::PriceLimit;
+use gpucloud_state::{Host, Object, Offer, Pool, State, Vm};
 
 use super::host_view::FREE_OF_CHARGE;
 use crate::offer_hours::next_close_time_ms;
@@ -61,8 +61,8 @@ pub(super) fn pools_for<'a>(
     data_host: Option<&Host>,
 ) -> Result<Vec<&'a Pool>, Rejection> {
     if let Some(host) = data_host {
-        let pool = state.pool_of(host);
-        if pool.is_asked_by(vm) || (vm.has_disk() && !pool.is_foreign_to(&vm.tenant_id)) {
+        let pool = state.market.pool_of(host);
+        if pool.is_requested_by(vm) || (vm.has_disk() && !pool.is_foreign_to(&vm.tenant_id)) {
             return Ok(vec![pool]);
         }
         let name = &pool.name;
@@ -70,11 +70,11 @@ pub(super) fn pools_for<'a>(
             "a volume or a share of it is in the pool {name}; give --pool {name}"
         )));
     }
-    let pool_id = &vm.spec().pool_id;
+    let pool_id = &vm.spec.pool_id;
     if pool_id.is_empty() {
-        return Ok(state.market.pools.in_scope(&vm.tenant_id, "").chain([state.operators_pool()]).collect());
+        return Ok(state.market.pools.in_scope(&vm.tenant_id, "").chain([state.market.operators_pool()]).collect());
     }
-    match state.pool(pool_id) {
+    match state.market.find_pool(pool_id) {
         Ok(pool) => Ok(vec![pool]),
         Err(_) => {
             Err(Rejection::wrong_state("its pool has been deleted; delete the VM, and create it in another pool"))
@@ -91,7 +91,7 @@ pub(super) fn options_in_pool<'a>(
     now_ms: i64,
 ) -> Result<Vec<PlacementOption<'a>>, Rejection> {
     let for_free = PlacementOption::any_gpu_for_free(pool);
-    if state.owns_pool(&vm.tenant_id, pool) {
+    if state.access.owns_pool(&vm.tenant_id, pool) {
         let reclaims_rented_gpus = state.market.meters.renters().next().is_some();
         return Ok(vec![PlacementOption { reclaims_rented_gpus, ..for_free }]);
     }
@@ -99,7 +99,7 @@ pub(super) fn options_in_pool<'a>(
     let mut offers: Vec<_> = state.market.offers.in_scope(&pool.id, "").collect();
     let mut options = Vec::new();
     if pool.is_operators() {
-        if offers.is_empty() || vm.spec().gpu().count == 0 {
+        if offers.is_empty() || vm.spec.gpu().count == 0 {
             return Ok(vec![for_free]);
         }
         // Every tenant may use those of the operator's GPUs that are on no offer.
@@ -108,7 +108,7 @@ pub(super) fn options_in_pool<'a>(
         check_may_rent_from_provider(vm, pool)?;
     }
     if pool.admits(&vm.tenant_id) {
-        offers.sort_by_key(|offer| (offer.price_for(vm.spec().spot), offer.disk_price_micros));
+        offers.sort_by_key(|offer| (offer.price_for(vm.spec.spot), offer.disk_price_micros));
         options.extend(offers.into_iter().map(|offer| rental_option(state, vm, vm_count, pool, offer, now_ms)));
     }
     Ok(options)
@@ -118,9 +118,9 @@ fn check_may_rent_from_provider(vm: &Vm, pool: &Pool) -> Result<(), Rejection> {
     let name = pool.name();
     let message = if !pool.admits(&vm.tenant_id) {
         format!("this tenant may not rent in the pool {name}; ask its provider, or see `gcloudctl offer list`")
-    } else if vm.spec().gpu().count == 0 {
+    } else if vm.spec.gpu().count == 0 {
         format!("the pool {name} rents out only VMs that have a --gpu; add one, or leave --pool out")
-    } else if vm.needs_trust() && !vm.spec().trusts_provider {
+    } else if vm.needs_trust() && !vm.spec.trusts_provider {
         format!("the provider of the pool {name} could use its shares and its cluster; --trust-provider allows that")
     } else {
         return Ok(());
@@ -136,11 +136,11 @@ fn rental_option<'a>(
     offer: &'a Offer,
     now_ms: i64,
 ) -> PlacementOption<'a> {
-    let spec = vm.spec();
-    let close_time_ms = next_close_time_ms(offer, now_ms, state.spot_notice_s());
+    let spec = &vm.spec;
+    let close_time_ms = next_close_time_ms(offer, now_ms, state.settings().spot_notice_s);
     let about_offer = |predicate: &str| format!("the offer of {} in the pool {} {predicate}", offer.gpu, pool.name);
 
-    let obstacle = if !spec.spot && !offer.schedule.is_empty() {
+    let obstacle = if !spec.spot && offer.schedule.is_some() {
         Some(Obstacle::Permanent(about_offer("has a schedule, and so is only for --spot")))
     } else if let Err(closed) = &close_time_ms {
         let message = about_offer(&closed.to_string());
@@ -166,7 +166,7 @@ fn rental_option<'a>(
 fn describe_raised_prices(state: &State, vm: &Vm, raised: PriceLimit) -> String {
     let money = |micros| format_money(micros, state.currency());
     if let Some(price) = raised.price_micros
-        && let Some(max_price) = vm.spec().max_price_micros
+        && let Some(max_price) = vm.spec.max_price_micros
     {
         return format!("costs {} for a GPU-hour, which is above its --max-price, {}", money(price), money(max_price));
     }

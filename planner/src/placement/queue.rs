@@ -8,11 +8,11 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use gpucloud_api::v1::GpuRequest;
-use gpucloud_common::ids::VmId;
+use gpucloud_common::ids::{PoolId, VmId};
 use gpucloud_scheduler::queue::{FairShares, QueuedRequest, serving_order};
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Placement, RefuseVm, StartVm, StartVms, Vm};
-use gpucloud_state::{Object, State, WHOLE_TENANT};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Placement, RefuseVm, StartVm, StartVms};
+use gpucloud_state::{State, Vm, WHOLE_TENANT};
 
 use super::denial::NoRoom;
 use super::fleet_view::FleetView;
@@ -31,7 +31,7 @@ pub struct Queue {
     /// The requests that did not start, in the queue's order.
     pub waiting: Vec<WaitingRequest>,
     /// The ids of the hosts that are held for each request, by the id of the request's first VM.
-    held_hosts: HashMap<String, Vec<String>>,
+    held_hosts: HashMap<VmId, Vec<String>>,
 }
 
 pub struct WaitingRequest {
@@ -48,12 +48,12 @@ struct RequestKind<'a> {
     spot: bool,
     vm_count: usize,
     labels: &'a [String],
-    pool_id: String,
+    pool_id: PoolId,
 }
 
 /// Returns a waiting VM, followed by the VMs that are waiting to start together with it.
 pub fn waiting_group_of<'a>(state: &'a State, vm: &'a Vm) -> Vec<&'a Vm> {
-    let others = state.compute.vms.mates_of(vm).filter(|other| other.is_in_line());
+    let others = state.compute.vms.others_in_group(vm).filter(|other| other.is_in_queue());
     [vm].into_iter().chain(others).collect()
 }
 
@@ -89,7 +89,7 @@ impl Queue {
             match place_group(state, fleet, group) {
                 Ok(placements) => actions.push(start_group(group, placements)),
                 Err(PlacementError::Rejected(rejection)) => {
-                    actions.push(Action::RefuseVm(RefuseVm { id: vm.id.clone(), reason: rejection.message }));
+                    actions.push(Action::RefuseVm(RefuseVm { id: vm.id.to_string(), reason: rejection.message }));
                 }
                 Err(PlacementError::NoRoomNow(denial)) => {
                     if let Some(no_room) = denial.no_room {
@@ -106,7 +106,7 @@ impl Queue {
     }
 
     fn keep_waiting(&mut self, first_vm: &Vm, waiting_for: &Arc<str>) {
-        self.waiting.push(WaitingRequest { first_vm_id: first_vm.id(), waiting_for: waiting_for.clone() });
+        self.waiting.push(WaitingRequest { first_vm_id: first_vm.id.clone(), waiting_for: waiting_for.clone() });
     }
 
     /// Holds hosts for `group`, unless a request of its kind has a hold already.
@@ -123,7 +123,7 @@ impl Queue {
             return;
         }
         let vm = group[0];
-        let spec = vm.spec();
+        let spec = &vm.spec;
         let kind = RequestKind {
             gpu: spec.gpu(),
             spot: spec.spot,
@@ -147,7 +147,7 @@ impl Queue {
 /// Returns the VMs of each waiting request, the oldest request first. A group begins with its VM that has the lowest
 /// id.
 fn waiting_groups(state: &State) -> Vec<Vec<&Vm>> {
-    let groups = state.compute.vms.in_line().map(|vm| waiting_group_of(state, vm));
+    let groups = state.compute.vms.in_queue().map(|vm| waiting_group_of(state, vm));
     groups.filter(|group| group.iter().all(|vm| vm.id >= group[0].id)).collect()
 }
 
@@ -156,8 +156,11 @@ fn place_group(state: &State, fleet: &mut FleetView, group: &[&Vm]) -> Result<Ve
 }
 
 fn start_group(group: &[&Vm], placements: Vec<Placement>) -> Action {
-    let start =
-        |(vm, placement): (&&Vm, _)| StartVm { id: vm.id.clone(), placement: Some(placement), ..StartVm::default() };
+    let start = |(vm, placement): (&&Vm, _)| StartVm {
+        id: vm.id.to_string(),
+        placement: Some(placement),
+        ..StartVm::default()
+    };
     Action::StartVms(StartVms { vms: group.iter().zip(placements).map(start).collect() })
 }
 
@@ -165,8 +168,8 @@ fn start_group(group: &[&Vm], placements: Vec<Placement>) -> Action {
 /// key need not be tried in that pass.
 fn identical_request_key<'a>(group: &[&'a Vm]) -> impl Hash + Eq + use<'a> {
     let vm = group[0];
-    let spec = vm.spec();
-    let owner = (&vm.tenant_id, &vm.owner_id);
+    let spec = &vm.spec;
+    let owner = (&vm.tenant_id, vm.owner.user_id());
     let sizes = (group.len(), &spec.gpu, spec.vcpus, spec.memory_mib, spec.disk_mib);
     let host_needs = (&spec.image, &spec.mig, &spec.labels, &spec.shares, &spec.limits, spec.ports.is_empty());
     let terms = (spec.spot, &spec.timeouts, &spec.pool_id, spec.max_price_micros, spec.trusts_provider);
@@ -179,10 +182,10 @@ fn queued_request<'a>(group: &[&'a Vm]) -> QueuedRequest<'a> {
     let vm = group[0];
     QueuedRequest {
         tenant: &vm.tenant_id,
-        user: &vm.owner_id,
-        priority: vm.spec().priority,
-        gpus: vm.spec().gpu().count * group.len() as u32,
-        queued_at_s: to_seconds(vm.queue_time_ms),
+        user: vm.owner.user_id().unwrap_or_default(),
+        priority: vm.spec.priority,
+        gpus: vm.spec.gpu().count * group.len() as u32,
+        queued_at_s: vm.queue.since_ms.map_or(0, to_seconds),
     }
 }
 
@@ -194,7 +197,7 @@ struct StateShares<'a> {
 
 impl FairShares for StateShares<'_> {
     fn used_gpu_s(&self, tenant: &str, user: Option<&str>) -> u64 {
-        self.state.share_used(tenant, user.unwrap_or(WHOLE_TENANT), self.now_ms)
+        self.state.fair_share_used_s(tenant, user.unwrap_or(WHOLE_TENANT), self.now_ms)
     }
 
     fn weight(&self, tenant: &str) -> u32 {

@@ -4,9 +4,9 @@
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::Rejection;
 use gpucloud_common::guest::DEFAULT_IMAGE;
+use gpucloud_common::ids::HostId;
 use gpucloud_scheduler::{PinnedHost, Request};
-use gpucloud_state::store::{Store, Vm};
-use gpucloud_state::{Demand, State};
+use gpucloud_state::{Demand, State, Store, Vm};
 
 use super::fleet_view::FleetView;
 use super::host_view::{accepted_models, to_seconds};
@@ -28,8 +28,8 @@ pub(super) fn request_for_any_host(
     vm_count: u32,
     option: &PlacementOption,
 ) -> Request {
-    let spec = vm.spec();
-    let is_job = !vm.job_id.is_empty();
+    let spec = &vm.spec;
+    let is_job = vm.job.is_some();
 
     let is_usable =
         |model: &&GpuModel| vm_supports_model(vm, model) && option.offer.is_none_or(|offer| model.matches(&offer.gpu));
@@ -43,14 +43,14 @@ pub(super) fn request_for_any_host(
     let bid_to_evict = match option.offer {
         Some(offer) if spec.spot => {
             let own_bid = spec.max_price_micros.unwrap_or(offer.price_for(true));
-            Some(state.stake_over(own_bid).unsigned_abs())
+            Some(state.bid_to_beat(own_bid).unsigned_abs())
         }
         _ => None,
     };
     // The default image is not chosen yet, but a host that can get the base image can get the other defaults too.
     let image = if spec.image.is_empty() { DEFAULT_IMAGE } else { &spec.image };
     Request {
-        tenant: vm.tenant_id.clone(),
+        tenant: vm.tenant_id.to_string(),
         gpus: spec.gpu().count,
         models,
         prefers_cheapest_model: spec.gpu().min_vram_mib > 0,
@@ -59,7 +59,7 @@ pub(super) fn request_for_any_host(
         disk_mib: if vm.has_disk() { Some(vm.sizes().disk_mib) } else { spec.disk_mib },
         max_default_disk_mib,
         min_default_disk_mib: if is_job { MIN_DEFAULT_JOB_DISK_MIB } else { 0 },
-        storage_mib: state.luggage_mib(vm, None),
+        storage_mib: state.storage.mib_to_bring(vm, None),
         spot: spec.spot,
         eviction_bid: None,
         reclaims_rented_gpus: option.reclaims_rented_gpus,
@@ -68,11 +68,11 @@ pub(super) fn request_for_any_host(
         image: image.to_owned(),
         // A disk that moves takes its image along.
         image_is_shared: vm.has_disk() || state.compute.images.contains_key(image),
-        required_capabilities: state.needs_of(vm).into_iter().map(|need| need.key).collect(),
+        required_capabilities: state.requirements_of(vm).into_iter().map(|requirement| requirement.key).collect(),
         pinned_host: None,
-        max_duration_s: state.timeouts_of(vm).max_duration_s.map(u64::from),
+        max_duration_s: state.access.timeouts_of(vm).max_duration_s.map(u64::from),
         now_s: to_seconds(fleet.now_ms),
-        spot_min_runtime_s: state.spot_min_runtime_s().into(),
+        spot_min_runtime_s: state.settings().spot_min_runtime_s.into(),
     }
 }
 
@@ -123,10 +123,10 @@ fn data_ids(vm: &Vm) -> impl Iterator<Item = &str> {
 
 /// Returns the id of the host that has the VM's data. That is the host of `share`, or else of the VM's disk or a
 /// volume.
-pub(super) fn data_host_id<'a>(state: &'a State, vm: &'a Vm, share: Option<&'a Store>) -> Option<&'a String> {
+pub(super) fn data_host_id<'a>(state: &'a State, vm: &'a Vm, share: Option<&'a Store>) -> Option<&'a HostId> {
     match share {
-        Some(share) => Some(&share.host_id),
-        None => data_ids(vm).find_map(|id| state.home_of(id)).map(|host| &host.id),
+        Some(share) => share.host_id.as_ref(),
+        None => data_ids(vm).find_map(|id| state.host_of_disk(id)).map(|host| &host.id),
     }
 }
 
@@ -140,10 +140,10 @@ pub(super) fn requests_near_data(
     any_host: Request,
 ) -> Vec<Request> {
     let Some(host_id) = data_host_id(state, vm, share) else { return vec![any_host] };
-    let existing_disk_mib = if vm.has_disk() && *host_id == vm.host_id { state.present_disk_mib(vm) } else { 0 };
+    let existing_disk_mib = if vm.has_disk() && vm.is_on(host_id) { state.compute.vms.present_disk_mib(vm) } else { 0 };
     let on_data_host = Request {
-        pinned_host: Some(PinnedHost { id: host_id.clone(), existing_disk_mib }),
-        storage_mib: state.luggage_mib(vm, Some(host_id)),
+        pinned_host: Some(PinnedHost { id: host_id.to_string(), existing_disk_mib }),
+        storage_mib: state.storage.mib_to_bring(vm, Some(host_id)),
         ..any_host.clone()
     };
     let can_move = share.is_none()

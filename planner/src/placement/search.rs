@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::v1;
 use gpucloud_common::Rejection;
+use gpucloud_common::ids::HostId;
 use gpucloud_scheduler::{self as scheduler, GroupMember, PinnedHost, Refusal, Request};
-use gpucloud_state::State;
-use gpucloud_state::store::{Placement, Store, Vm};
+use gpucloud_state::proto::Placement;
+use gpucloud_state::{State, Store, Vm};
 
 use super::denial::{Denial, NoRoom, describe_refusal};
 use super::fleet_view::FleetView;
@@ -56,7 +57,7 @@ struct OptionIndex {
 
 impl<'a> Search<'a> {
     pub fn new(state: &'a State, vms: &'a [&'a Vm]) -> Result<Self, Rejection> {
-        Ok(Self { state, vms, share: state.host_of_shares(vms[0])?, may_move_disk: false })
+        Ok(Self { state, vms, share: state.share_pinning_host(vms[0])?, may_move_disk: false })
     }
 
     /// The VMs have the same spec, so the first one speaks for all.
@@ -110,7 +111,7 @@ impl<'a> Search<'a> {
     fn list_options(&self, now_ms: i64) -> Result<OptionsByPool<'a>, Rejection> {
         let state = self.state;
         let vm = self.first_vm();
-        let data_host = data_host_id(state, vm, self.share).and_then(|id| state.fleet.hosts.get(&id.into()));
+        let data_host = data_host_id(state, vm, self.share).and_then(|id| state.fleet.hosts.get(id));
         let pools = pools_for(state, vm, data_host)?;
         pools.into_iter().map(|pool| options_in_pool(state, vm, self.vm_count(), pool, now_ms)).collect()
     }
@@ -122,7 +123,7 @@ impl<'a> Search<'a> {
 
         // Without offers there is only one option, and the scheduler itself prefers a free place to an eviction.
         let Some(rental) = options.iter().find(|option| option.offer.is_some()) else { return vec![EVICT_AS_USUAL] };
-        let spec = self.first_vm().spec();
+        let spec = &self.first_vm().spec;
         if !spec.spot {
             return vec![EVICT_NOBODY, EVICT_AS_USUAL];
         }
@@ -150,7 +151,7 @@ impl<'a> Search<'a> {
         let vm = self.first_vm();
         let mut any_host = request_for_any_host(state, fleet, vm, self.vm_count(), option);
         // A spot VM that pays nothing makes no bid, and so evicts nobody.
-        if !vm.spec().spot || option.offer.is_some() {
+        if !vm.spec.spot || option.offer.is_some() {
             any_host.eviction_bid = eviction_bid;
         }
         let quotas = apply_quotas(&mut any_host, vm, self.vm_count(), |demand| state.check_quota(&vm.owned(), demand));
@@ -221,14 +222,15 @@ impl<'a> Search<'a> {
     ) -> Placement {
         fleet.mark_tentative(self.state, &placement);
         let scheduler::Placement { host, gpus, sizes, victims } = placement;
-        let image = if vm.takes_any_image() { Some(default_image(self.state, vm, &host, &gpus)) } else { None };
+        let image =
+            if vm.takes_any_image() { Some(default_image(self.state, vm, &HostId::from(&host), &gpus)) } else { None };
         Placement {
             host_id: host,
             gpus,
             sizes: Some(v1::Sizes { vcpus: sizes.vcpus, memory_mib: sizes.memory_mib, disk_mib: sizes.disk_mib }),
             victim_ids: victims,
             image,
-            offer_id: option.offer.map(|offer| offer.id.clone()).unwrap_or_default(),
+            offer_id: option.offer.map(|offer| offer.id.to_string()).unwrap_or_default(),
             close_time_ms: option.close_time_ms.unwrap_or(0),
         }
     }
@@ -240,9 +242,11 @@ impl<'a> Search<'a> {
         let mut request = request_for_any_host(state, fleet, vm, self.vm_count(), option);
         request.max_default_disk_mib = None;
         // A disk or a volume can move to another host in time, but the VM must go to its share.
-        request.pinned_host = self.share.map(|share| PinnedHost { id: share.host_id.clone(), existing_disk_mib: 0 });
-        let quotas =
-            apply_quotas(&mut request, vm, self.vm_count(), |demand| state.check_quota_ever(&vm.owned(), demand));
+        let share_host_id = self.share.and_then(|share| share.host_id.as_ref());
+        request.pinned_host = share_host_id.map(|id| PinnedHost { id: id.to_string(), existing_disk_mib: 0 });
+        let quotas = apply_quotas(&mut request, vm, self.vm_count(), |demand| {
+            state.access.check_quota_when_idle(&vm.owned(), demand)
+        });
         if let QuotaOutcome::Exceeded(rejection) = quotas {
             return Err(rejection);
         }
@@ -292,7 +296,7 @@ impl<'a> Search<'a> {
             return Denial::from_cause(obstacles.join("; "));
         }
         closest(irrelevant_denials).unwrap_or_else(|| {
-            let gpu = self.first_vm().spec().gpu();
+            let gpu = self.first_vm().spec.gpu();
             Denial::from_cause(format!("no capacity for {gpu}: its pool has no such offer; see `gcloudctl offer list`"))
         })
     }

@@ -11,15 +11,16 @@ use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::{Charge, GpuRequest, LedgerEntry, PaymentRequest, ShareMount, Timeouts};
 use gpucloud_common::RejectionKind;
 use gpucloud_common::period::DAY_MS;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::*;
-use gpucloud_state::{HOUR_MS, State, entry_in};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{
+    Clock, Command, ConfirmRestore, Payment, PutOffer, ReportVms, Restore, SetTimeouts, Settings, StopVm, UpdateHost,
+};
+use gpucloud_state::{Controller, HOUR_MS, Offer, Pool, State, Vm, VmSpec, decode_ledger_row};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::placement::new_vm;
-use super::{add_host, apply_and_compare_with_snapshot, found_cloud, inventory_with_four_gpus, nth_vm_id, tenant};
+use super::{add_host, apply_and_compare_with_snapshot, create_cloud, inventory_with_four_gpus, nth_vm_id, tenant};
 use crate::host_contacts::HostContacts;
 use crate::placement::{FleetView, LinkStatus, PlacementRequest, plan_request};
 use crate::unusable_vms::DriverDeadlines;
@@ -35,11 +36,13 @@ struct RentedHost {
     id: &'static str,
     model: &'static str,
     /// The schedule of the host's offer, in Berlin's time.
-    schedule: &'static str,
+    schedule: Option<&'static str>,
 }
 
-const HOSTS: [RentedHost; 2] =
-    [RentedHost { id: "a", model: "t4", schedule: "" }, RentedHost { id: "b", model: "l4", schedule: "22:00-02:30" }];
+const HOSTS: [RentedHost; 2] = [
+    RentedHost { id: "a", model: "t4", schedule: None },
+    RentedHost { id: "b", model: "l4", schedule: Some("22:00-02:30") },
+];
 
 /// These times are just before two ends of a month, the end of a leap day, the end of a year, and both of Berlin's
 /// changes of the clock.
@@ -132,8 +135,8 @@ struct Stopwatch {
 }
 
 fn usable_gpus(state: &State, vm: &Vm) -> i64 {
-    let host = state.fleet.hosts.require(&vm.host_id).unwrap();
-    vm.gpus.iter().filter(|address| !host.gpu(address).unwrap().is_lost).count() as i64
+    let host = state.host_of(vm).unwrap();
+    vm.gpus().iter().filter(|address| !host.gpu(address).unwrap().is_lost).count() as i64
 }
 
 #[derive(Default)]
@@ -141,7 +144,7 @@ struct World {
     state: State,
     fleet: FleetView,
     contacts: HostContacts,
-    reign: u64,
+    term_id: u64,
     uptime_ms: i64,
     wall_ms: i64,
     vms_created: u32,
@@ -159,14 +162,19 @@ impl World {
     /// The tenant ann has plenty of credit, and bob's soon runs out.
     fn new(start: &str) -> Self {
         let wall_ms = start.parse::<jiff::Timestamp>().unwrap().as_millisecond();
-        let mut world = Self { reign: 1, wall_ms, ..Self::default() };
+        let mut world = Self { term_id: 1, wall_ms, ..Self::default() };
         let settings =
             Settings { allow_test_offers: true, platform_fee_bp: 1234, spot_notice_s: 30, ..Default::default() };
-        let pool =
-            Pool { id: POOL.into(), name: POOL.into(), tenant_id: PROVIDER.into(), public: true, ..Pool::default() };
-        let mut setup = vec![found_cloud("default")];
+        let pool = Pool {
+            id: POOL.into(),
+            name: POOL.into(),
+            provider_id: Some(PROVIDER.into()),
+            public: true,
+            ..Pool::default()
+        };
+        let mut setup = vec![create_cloud("default")];
         setup.extend(TENANTS.map(|name| Action::CreateTenant(tenant(name))));
-        setup.extend([Action::Configure(settings), Action::CreatePool(pool)]);
+        setup.extend([Action::Configure(settings), Action::CreatePool(pool.into())]);
         for host in HOSTS {
             let offer = Offer {
                 id: host.id.into(),
@@ -175,11 +183,11 @@ impl World {
                 price_micros: 1_000_003,
                 spot_floor_micros: Some(299_993),
                 disk_price_micros: 7_000_001,
-                schedule: host.schedule.into(),
+                schedule: host.schedule.map(String::from),
                 time_zone: "Europe/Berlin".into(),
                 ..Offer::default()
             };
-            setup.push(Action::PutOffer(PutOffer { old: None, offer: Some(offer) }));
+            setup.push(Action::PutOffer(PutOffer { old: None, offer: Some(offer.into()) }));
         }
         for action in setup {
             assert_eq!(world.try_apply(action), Ok(()));
@@ -203,13 +211,13 @@ impl World {
         let is_payment = matches!(action, Action::Pay(_));
         let command = Command {
             time_ms: self.wall_ms,
-            reign: self.reign,
+            term_id: self.term_id,
             uptime_ms: self.uptime_ms,
             action: Some(action),
             request: None,
         };
         let applied = apply_and_compare_with_snapshot(&mut self.state, command);
-        for entry in applied.history.iter().filter_map(|row| entry_in(&row.key, &row.value)?.entry) {
+        for entry in applied.history.iter().filter_map(|row| decode_ledger_row(&row.key, &row.value)?.entry) {
             assert_eq!(*self.ledger.entry(entry.number).or_insert(entry.clone()), entry, "an entry has changed");
         }
         if is_payment && applied.outcome.is_ok() {
@@ -243,7 +251,7 @@ impl World {
     }
 
     fn clock(&self) -> Clock {
-        self.state.clock().at(self.reign, self.uptime_ms, self.wall_ms)
+        self.state.clock().at(self.term_id, self.uptime_ms, self.wall_ms)
     }
 
     fn advance_clocks(&mut self, duration_ms: i64) {
@@ -267,16 +275,16 @@ impl World {
     fn advance_stopwatches(&mut self, duration_ms: i64) {
         for vm in self.state.compute.vms.all() {
             *self.disk_ms_by_vm.entry(vm.id.to_string()).or_default() += duration_ms;
-            if vm.claim() != Claim::Held || vm.vmm() != Vmm::Started {
+            if !vm.holds_placement() || vm.vmm() != Vmm::Started {
                 continue;
             }
             let Some(rental) = vm.live_rental() else {
-                assert!(vm.tenant_id.as_str() == PROVIDER || vm.is_leaving(), "the VM runs for free: {vm:?}");
+                assert!(vm.tenant_id == PROVIDER || vm.is_leaving(), "the VM runs for free: {vm:?}");
                 continue;
             };
             let gpu_ms = duration_ms * usable_gpus(&self.state, vm);
             let stopwatch = self.stopwatches_by_rental.entry(rental.id.to_string()).or_default();
-            stopwatch.gpus = vm.gpus.len() as i64;
+            stopwatch.gpus = vm.gpus().len() as i64;
             if vm.is_leaving() {
                 stopwatch.leaving_gpu_ms += gpu_ms;
             } else {
@@ -300,18 +308,28 @@ impl World {
     fn report_all_vms(&mut self) {
         let vms: Vec<_> = self.state.compute.vms.all().cloned().collect();
         for vm in vms {
-            let phase = if vm.state() == VmState::Deleting {
+            let phase = if vm.state == VmState::Deleting {
                 Phase::Deleted
-            } else if vm.claim() != Claim::Held {
+            } else if !vm.holds_placement() {
                 continue;
             } else if vm.is_leaving() {
                 Phase::Stopped
             } else {
                 Phase::Running
             };
-            let report = VmReport { id: vm.id.to_string(), run: vm.run, phase: phase.into(), ..VmReport::default() };
-            let heard = self.contacts.spans_of(&(&vm.host_id).into());
-            self.commit_retryable(Action::ReportVms(ReportVms { host_id: vm.host_id, reports: vec![report], heard }));
+            let report = VmReport {
+                id: vm.id.to_string(),
+                run: vm.latest_run.number,
+                phase: phase.into(),
+                ..VmReport::default()
+            };
+            let host_id = vm.host_id().unwrap();
+            let heard = self.contacts.spans_of(host_id);
+            self.commit_retryable(Action::ReportVms(ReportVms {
+                host_id: host_id.to_string(),
+                reports: vec![report],
+                heard,
+            }));
         }
     }
 
@@ -322,8 +340,12 @@ impl World {
     /// Fills in the id and the run of the first VM, and commits the report.
     fn report_first_vm(&mut self, report: VmReport) {
         let vm = self.first_vm();
-        let reports = vec![VmReport { id: vm.id.to_string(), run: vm.run, ..report }];
-        self.commit([Action::ReportVms(ReportVms { host_id: vm.host_id.clone(), reports, heard: Vec::new() })]);
+        let reports = vec![VmReport { id: vm.id.to_string(), run: vm.latest_run.number, ..report }];
+        self.commit([Action::ReportVms(ReportVms {
+            host_id: vm.host_id().unwrap().to_string(),
+            reports,
+            heard: Vec::new(),
+        })]);
     }
 
     fn create_vm(&mut self, tenant: &str, model: &str, gpus: u32, bid: Option<i64>) {
@@ -340,7 +362,7 @@ impl World {
             tenant_id: tenant.into(),
             kind: kind.into(),
             request: Some(PaymentRequest { amount_micros, ..Default::default() }),
-            earlier_payments: self.state.account(tenant).payments,
+            earlier_payments: self.state.access.account(tenant).payments,
         });
         self.payments_made += 1;
         match self.try_apply(payment.clone()) {
@@ -351,14 +373,14 @@ impl World {
 
     fn fail_over(&mut self, gap_ms: i64, skew_ms: i64) {
         self.wall_ms += gap_ms + skew_ms;
-        self.reign += 1;
+        self.term_id += 1;
         self.uptime_ms = 0;
         self.contacts = HostContacts::default();
         self.retryable.clear();
     }
 
     fn usable_gpus_by_rental(&self, host: RentedHost) -> BTreeMap<String, i64> {
-        let running = self.state.compute.vms.on_host(host.id).filter(|vm| vm.claim() == Claim::Held);
+        let running = self.state.compute.vms.on_host(host.id).filter(|vm| vm.holds_placement());
         running.filter_map(|vm| Some((vm.live_rental()?.id.to_string(), usable_gpus(&self.state, vm)))).collect()
     }
 
@@ -385,13 +407,14 @@ impl World {
 
     fn restore_from_backup(&mut self, started_vm_id: &str) {
         let vms_before: Vec<_> = self.state.compute.vms.all().filter(|vm| vm.has_disk()).cloned().collect();
-        let restore = Restore { controller: Some(Controller::default()), is_recovery: true, ..Restore::default() };
+        let restore =
+            Restore { controller: Some(Controller::default().into()), is_recovery: true, ..Restore::default() };
         assert_eq!(self.try_apply(Action::Restore(restore)), Ok(()));
         self.fail_over(0, 0);
         for host in HOSTS {
-            let vms_on_host: Vec<_> = vms_before.iter().filter(|vm| vm.host_id == host.id).collect();
+            let vms_on_host: Vec<_> = vms_before.iter().filter(|vm| vm.is_on(host.id)).collect();
             let holdings = Some(holdings_of(&vms_on_host, started_vm_id));
-            let inventory = self.state.fleet.hosts.require(host.id).unwrap().inventory.clone();
+            let inventory = Some(self.state.fleet.hosts.require(host.id).unwrap().inventory.clone());
             self.commit([Action::UpdateHost(UpdateHost { id: host.id.into(), inventory, holdings })]);
         }
         self.commit([Action::ConfirmRestore(ConfirmRestore {})]);
@@ -401,13 +424,13 @@ impl World {
         match step {
             Step::Create { tenant, host, gpus, bid } => self.create_vm(tenant, host.model, gpus, bid),
             Step::Stop(index) => {
-                self.commit([Action::StopVm(StopVm { id: nth_vm_id(&self.state, index), force: false })])
+                self.commit([Action::StopVm(StopVm { id: nth_vm_id(&self.state, index).into(), force: false })])
             }
             Step::Start(index) => {
-                let id = (&nth_vm_id(&self.state, index)).into();
+                let id = nth_vm_id(&self.state, index);
                 self.request(PlacementRequest::StartVm { id, queue: false, for_files: false, accepted_prices: None });
             }
-            Step::Delete(index) => self.commit([Action::DeleteVm(nth_vm_id(&self.state, index))]),
+            Step::Delete(index) => self.commit([Action::DeleteVm(nth_vm_id(&self.state, index).into())]),
             Step::Report => self.report_all_vms(),
             Step::Pass(duration_ms) => self.pass_time(duration_ms),
             Step::Silence(duration_ms) => {
@@ -432,14 +455,14 @@ impl World {
                 *sums_by_account.entry(&posting.account).or_default() += posting.amount_micros;
             }
         }
-        let books = self.state.books();
+        let books = self.state.ledger_totals();
         assert!(self.ledger.keys().copied().eq(1..=books.last_entry_number), "an entry is missing");
 
         let mut take_sum = |account: &str| sums_by_account.remove(account).unwrap_or(0);
         assert_eq!(take_sum("outside"), books.outside_micros);
         assert_eq!(take_sum("platform"), books.platform_micros);
         for tenant in TENANTS {
-            let account = self.state.account(tenant);
+            let account = self.state.access.account(tenant);
             assert_eq!(take_sum(&format!("credit/{tenant}")), account.credit_micros);
             assert_eq!(take_sum(&format!("earnings/{tenant}")), account.earnings_micros);
         }
@@ -448,7 +471,7 @@ impl World {
 
     /// Returns the posted charges, followed by those that the meters have yet to post.
     fn charges(&self) -> Vec<Charge> {
-        let open_rows = self.state.market.meters.all().flat_map(|meter| meter.open_entries(self.state.clock()));
+        let open_rows = self.state.market.meters.all().flat_map(|meter| meter.open_rows(self.state.clock()));
         let entries = self.ledger.values().cloned().chain(open_rows.filter_map(|row| row.entry));
         entries.filter_map(|entry| entry.charge).collect()
     }
@@ -503,23 +526,23 @@ fn check_rental(stopwatch: &Stopwatch, charges: &[Charge]) {
 /// Returns what a host with `vms` reports after a restore. The VM `started_vm_id` has been started since the backup,
 /// provided that it was stopped and that the host has enough free GPUs.
 fn holdings_of(vms: &[&Vm], started_vm_id: &str) -> Holdings {
-    let is_running = |vm: &Vm| vm.claim() == Claim::Held;
-    let is_taken = |address: &String| vms.iter().any(|vm| is_running(vm) && vm.gpus.contains(address));
+    let is_running = |vm: &Vm| vm.holds_placement();
+    let is_taken = |address: &String| vms.iter().any(|vm| is_running(vm) && vm.gpus().contains(address));
     let free_gpus: Vec<_> = (0..4).map(|index: u32| index.to_string()).filter(|address| !is_taken(address)).collect();
     let mut holdings = Holdings::default();
     for vm in vms {
         let mut order = VmOrder {
             id: vm.id.to_string(),
-            run: vm.run,
-            gpu_addresses: vm.gpus.clone(),
-            sizes: vm.sizes,
-            spot: vm.spec().spot,
+            run: vm.latest_run.number,
+            gpu_addresses: vm.gpus().to_vec(),
+            sizes: vm.placement.sizes,
+            spot: vm.spec.spot,
             ..VmOrder::default()
         };
         let mut active = is_running(vm);
-        if vm.id.as_str() == started_vm_id
-            && vm.state() == VmState::Stopped
-            && let Some(gpus) = free_gpus.get(..vm.spec().gpu().count as usize)
+        if vm.id == started_vm_id
+            && vm.state == VmState::Stopped
+            && let Some(gpus) = free_gpus.get(..vm.spec.gpu().count as usize)
         {
             order.run += 1;
             order.gpu_addresses = gpus.to_vec();
@@ -554,7 +577,11 @@ fn a_rental_across_a_months_end_is_cut_there_although_the_leader_changes() {
     world.fail_over(10_000, 0);
     world.pass_time(50_000);
     assert_eq!(world.seconds_of_gpu_charges(), [110, 40]);
-    assert_eq!(world.state.account("ann").spent_micros.len(), 1, "January's charge is posted, and February's is open");
+    assert_eq!(
+        world.state.access.account("ann").spent_micros.len(),
+        1,
+        "January's charge is posted, and February's is open"
+    );
 }
 
 #[test]
@@ -610,7 +637,7 @@ fn a_paid_vm_whose_driver_has_failed_is_stopped_after_half_an_hour() {
     world.commit(deadlines.due_actions(&world.state, 1_800_000));
     world.report_all_vms();
     let vm = world.first_vm();
-    assert!(vm.state() == VmState::Stopped && vm.has_disk() && vm.reason.contains("costs no more: no GPU"), "{vm:?}");
+    assert!(vm.state == VmState::Stopped && vm.has_disk() && vm.reason.contains("costs no more: no GPU"), "{vm:?}");
 }
 
 #[test]
@@ -641,9 +668,9 @@ fn a_vm_pays_for_as_long_as_it_may_write_out_its_storage() {
         world.state.cloud.protocol = protocol;
         world.report_all_vms();
         let mut vm = world.first_vm().clone();
-        vm.spec.get_or_insert_default().shares.push(ShareMount { share: "team".into(), ..ShareMount::default() });
-        world.state.import(Record { object: Some(record::Object::Vm(vm.clone())) });
-        world.commit([ending(vm.id)]);
+        vm.spec.shares.push(ShareMount { share: "team".into(), ..ShareMount::default() });
+        world.state.import(vm.clone().into());
+        world.commit([ending(vm.id.into())]);
         world.pass_time(900_000);
         world.seconds_of_gpu_charges().iter().sum::<u32>()
     };

@@ -9,10 +9,11 @@ mod refusals;
 use gpucloud_api::link::{HostGpu, Inventory};
 use gpucloud_api::v1::{GpuModel, Sizes};
 use gpucloud_common::RejectionKind;
+use gpucloud_common::ids::VmId;
 use gpucloud_common::node::PROTOCOLS;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Cloud, Command, Found, HistoryRow, Host, Record, Tenant, User, record};
-use gpucloud_state::{DEFAULT_POOL, State};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Cloud, Command, CreateCloud, HistoryRow};
+use gpucloud_state::{DEFAULT_POOL, Host, State, Tenant, User, proto};
 
 const GPU_WATTS: u32 = 100;
 /// This operator owns every VM of the tests.
@@ -43,15 +44,15 @@ fn apply_and_compare_with_snapshot(state: &mut State, command: Command) -> Appli
     Applied { outcome: outcome.into_result().map(drop).map_err(|rejection| rejection.kind), history }
 }
 
-fn tenant(name: &str) -> Tenant {
-    Tenant { id: name.into(), name: name.into(), ..Tenant::default() }
+fn tenant(name: &str) -> proto::Tenant {
+    Tenant { id: name.into(), name: name.into(), ..Tenant::default() }.into()
 }
 
-fn found_cloud(first_tenant: &str) -> Action {
-    Action::Found(Found {
+fn create_cloud(first_tenant: &str) -> Action {
+    Action::CreateCloud(CreateCloud {
         cloud: Some(Cloud { protocol: PROTOCOLS.newest, ..Cloud::default() }),
         tenant: Some(tenant(first_tenant)),
-        user: Some(User { id: USER.into(), operator: true, ..User::default() }),
+        user: Some(User { id: USER.into(), operator: true, ..User::default() }.into()),
     })
 }
 
@@ -76,14 +77,14 @@ fn inventory_with_four_gpus(host_name: &str, model: &str) -> Inventory {
 fn add_host(state: &mut State, id: &str, model: &str, pool: Option<&str>) {
     let host = Host {
         id: id.into(),
-        pool: pool.unwrap_or(DEFAULT_POOL).into(),
-        inventory: Some(inventory_with_four_gpus(id, model)),
+        pool_name: pool.unwrap_or(DEFAULT_POOL).into(),
+        inventory: inventory_with_four_gpus(id, model),
         ..Host::default()
     };
-    state.import(Record { object: Some(record::Object::Host(host)) });
+    state.import(host.into());
 }
 
 /// Returns the id of the VM at `index`. If there are fewer VMs, it returns an id that no VM has.
-fn nth_vm_id(state: &State, index: usize) -> String {
+fn nth_vm_id(state: &State, index: usize) -> VmId {
     state.compute.vms.all().nth(index).map_or("missing".into(), |vm| vm.id.clone())
 }

@@ -11,14 +11,13 @@ use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{Amounts, GpuRequest, PowerSettings, QuotaChange, SetCircuitRequest, UpdateHostRequest};
 use gpucloud_common::period::DAY_MS;
 use gpucloud_common::{Rejection, RejectionKind};
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Command, Job, ReportStorage, ReportVms, RequestKey, SetQuota, StopVm, Vm, VmSpec};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Command, ReportStorage, ReportVms, RequestKey, SetQuota, StopVm};
+use gpucloud_state::{Job, JobNode, QueueTicket, State, Vm, VmSpec};
 use proptest::prelude::*;
 
 use super::{
-    GPU_WATTS, USER, add_host, apply_and_compare_with_snapshot, found_cloud, nth_vm_id, restored_from_snapshot, tenant,
+    GPU_WATTS, USER, add_host, apply_and_compare_with_snapshot, create_cloud, nth_vm_id, restored_from_snapshot, tenant,
 };
 use crate::expiry::actions_due_at;
 use crate::placement::{FleetView, LinkStatus, PlacementRequest, Queue, plan_request};
@@ -73,7 +72,7 @@ impl World {
     /// The hosts a and b have T4s and share a circuit. The host c has L4s.
     pub fn new() -> Self {
         let mut world = Self::default();
-        world.apply(found_cloud(LIMITED_TENANT));
+        world.apply(create_cloud(LIMITED_TENANT));
         world.apply(Action::CreateTenant(tenant(UNLIMITED_TENANT)));
         world.apply(Action::SetCircuit(SetCircuitRequest { name: "one".into(), limit_watts: CIRCUIT_WATTS }));
         for (id, model, circuit) in [("a", "t4", Some("one")), ("b", "t4", Some("one")), ("c", "l4", None)] {
@@ -127,17 +126,20 @@ impl World {
         let job_name = format!("job-{}", self.now_ms);
         let new_vm = |index: usize| {
             let name = format!("{}-{index}", self.now_ms);
-            let job_id = if is_job { job_name.clone() } else { String::new() };
-            Vm { job_id, ..new_vm(&name, tenant, spec.clone(), queue || is_job) }
+            let mut vm = new_vm(&name, tenant, spec.clone(), queue || is_job);
+            if is_job {
+                vm.job = Some(JobNode { job_id: job_name.as_str().into(), ..JobNode::default() });
+            }
+            vm
         };
         let vms: Vec<_> = (0..count).map(new_vm).collect();
         let request = if is_job {
             let job = Job {
-                id: job_name.clone(),
+                id: job_name.as_str().into(),
                 name: job_name,
                 tenant_id: tenant.into(),
                 vm_ids: vms.iter().map(|vm| vm.id.clone()).collect(),
-                order: Some(JobOrder { run: 1, ..JobOrder::default() }),
+                order: JobOrder { run: 1, ..JobOrder::default() },
                 ..Job::default()
             };
             PlacementRequest::CreateJob(job.into(), vms)
@@ -148,24 +150,34 @@ impl World {
     }
 
     fn report_vm(&mut self, vm: &Vm, phase: Phase, exit_code: Option<i32>) {
-        let report =
-            VmReport { id: vm.id.to_string(), run: vm.run, phase: phase.into(), exit_code, ..VmReport::default() };
-        let reports = ReportVms { host_id: vm.host_id.clone(), reports: vec![report], heard: Vec::new() };
+        let report = VmReport {
+            id: vm.id.to_string(),
+            run: vm.latest_run.number,
+            phase: phase.into(),
+            exit_code,
+            ..VmReport::default()
+        };
+        let reports =
+            ReportVms { host_id: vm.host_id().unwrap().to_string(), reports: vec![report], heard: Vec::new() };
         self.try_apply(Action::ReportVms(reports)).ok();
     }
 
     pub fn report_departures_and_arrivals(&mut self) {
         let leaving: Vec<_> = self.state.compute.vms.all().filter(|vm| vm.is_leaving()).cloned().collect();
         for vm in leaving {
-            let phase = if vm.state() == VmState::Deleting { Phase::Deleted } else { Phase::Stopped };
+            let phase = if vm.state == VmState::Deleting { Phase::Deleted } else { Phase::Stopped };
             self.report_vm(&vm, phase, None);
         }
         let tasks: Vec<_> = self.state.storage.tasks.all().cloned().collect();
         for task in tasks {
-            let order = task.order();
+            let order = &task.order;
             let report =
                 StorageReport { id: order.id.clone(), step: order.step, has_ended: true, ..StorageReport::default() };
-            self.try_apply(Action::ReportStorage(ReportStorage { host_id: task.host_id, report: Some(report) })).ok();
+            self.try_apply(Action::ReportStorage(ReportStorage {
+                host_id: task.host_id.to_string(),
+                report: Some(report),
+            }))
+            .ok();
         }
     }
 
@@ -174,15 +186,15 @@ impl World {
         match step {
             Step::Create(new_vms) => self.create(new_vms),
             Step::Stop(index) => {
-                self.try_apply(Action::StopVm(StopVm { id: nth_vm_id(&self.state, index), force: false })).ok();
+                self.try_apply(Action::StopVm(StopVm { id: nth_vm_id(&self.state, index).into(), force: false })).ok();
             }
             Step::Start(index) => {
-                let id = (&nth_vm_id(&self.state, index)).into();
+                let id = nth_vm_id(&self.state, index);
                 self.request(PlacementRequest::StartVm { id, queue: true, for_files: false, accepted_prices: None })
                     .ok();
             }
             Step::Delete(index) => {
-                self.try_apply(Action::DeleteVm(nth_vm_id(&self.state, index))).ok();
+                self.try_apply(Action::DeleteVm(nth_vm_id(&self.state, index).into())).ok();
             }
             Step::Report => self.report_departures_and_arrivals(),
         }
@@ -193,41 +205,41 @@ impl World {
     }
 
     fn count_gpus(&self, is_counted: impl Fn(&Vm) -> bool) -> usize {
-        self.state.compute.vms.all().filter(|vm| is_counted(vm)).map(|vm| vm.gpus.len()).sum()
+        self.state.compute.vms.all().filter(|vm| is_counted(vm)).map(|vm| vm.gpus().len()).sum()
     }
 
     fn check_quotas_and_power(&self) {
-        let is_limited = |vm: &Vm| vm.tenant_id.as_str() == LIMITED_TENANT;
-        let has_l4 = |vm: &Vm| vm.host_id == "c";
-        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec().spot) <= 5, "the GPU quota is exceeded");
-        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec().spot && has_l4(vm)) <= 2, "the L4 quota is exceeded");
-        assert!(self.count_gpus(|vm| is_limited(vm) && vm.spec().spot) <= 3, "the spot quota is exceeded");
+        let is_limited = |vm: &Vm| vm.tenant_id == LIMITED_TENANT;
+        let has_l4 = |vm: &Vm| vm.is_on("c");
+        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec.spot) <= 5, "the GPU quota is exceeded");
+        assert!(self.count_gpus(|vm| is_limited(vm) && !vm.spec.spot && has_l4(vm)) <= 2, "the L4 quota is exceeded");
+        assert!(self.count_gpus(|vm| is_limited(vm) && vm.spec.spot) <= 3, "the spot quota is exceeded");
 
-        let with_disk = self.state.compute.vms.all().filter(|vm| is_limited(vm) && !vm.host_id.is_empty());
+        let with_disk = self.state.compute.vms.all().filter(|vm| is_limited(vm) && vm.host_id().is_some());
         assert!(with_disk.map(|vm| vm.sizes().disk_mib).sum::<u32>() <= 20_000, "the disk quota is exceeded");
 
-        let gpus_on_circuit = self.count_gpus(|vm| !has_l4(vm) && vm.claim() == Claim::Held);
+        let gpus_on_circuit = self.count_gpus(|vm| !has_l4(vm) && vm.holds_placement());
         assert!(gpus_on_circuit as u32 * GPU_WATTS <= CIRCUIT_WATTS, "the circuit is overdrawn");
     }
 
     fn check_vms_and_jobs(&self) {
         let state = &self.state;
         for job in state.compute.jobs.all() {
-            let running_nodes = state.nodes_of(job).filter(|vm| vm.claim() == Claim::Held).count();
-            let is_going_down = job.is_decided() || job.is_retrying;
+            let running_nodes = state.compute.nodes_of(job).filter(|vm| vm.holds_placement()).count();
+            let is_going_down = job.has_outcome() || job.is_retrying;
             assert!(is_going_down || [0, job.vm_ids.len()].contains(&running_nodes), "a job runs on only some nodes");
         }
-        let is_changing = |vm: &Vm| vm.is_leaving() || vm.is_waiting() || state.awaited_by(vm).is_some();
+        let is_changing = |vm: &Vm| vm.is_leaving() || vm.is_waiting() || state.storage.task_blocking(vm).is_some();
         for vm in state.compute.vms.all() {
-            assert!(vm.spec().spot || vm.state() != VmState::Preempting, "an on-demand VM is evicted");
-            assert!(vm.claim() != Claim::Reserved || state.compute.vms.all().any(is_changing), "{vm:?} is stuck");
+            assert!(vm.spec.spot || vm.state != VmState::Preempting, "an on-demand VM is evicted");
+            assert!(!vm.is_reserved() || state.compute.vms.all().any(is_changing), "{vm:?} is stuck");
         }
     }
 
     fn check_snapshot(&self) {
         let restored = restored_from_snapshot(&self.state);
         assert!(restored.export().eq(self.state.export()));
-        let fair_share = |state: &State| state.share_used(LIMITED_TENANT, USER, self.now_ms);
+        let fair_share = |state: &State| state.fair_share_used_s(LIMITED_TENANT, USER, self.now_ms);
         assert_eq!(fair_share(&restored), fair_share(&self.state));
     }
 
@@ -236,7 +248,7 @@ impl World {
     }
 
     fn job_nodes(&self) -> Vec<Vm> {
-        self.state.nodes_of(&self.only_job()).cloned().collect()
+        self.state.compute.nodes_of(&self.only_job()).cloned().collect()
     }
 
     fn report_exit_of_node(&mut self, rank: usize, exit_code: i32) {
@@ -246,15 +258,7 @@ impl World {
 
 /// The VM's id is its name.
 pub(super) fn new_vm(name: &str, tenant: &str, spec: VmSpec, queue: bool) -> Vm {
-    Vm {
-        id: name.into(),
-        name: name.into(),
-        tenant_id: tenant.into(),
-        owner_id: USER.into(),
-        spec: Some(spec),
-        queue_time_ms: queue.into(),
-        ..Vm::default()
-    }
+    Vm { queue: QueueTicket::for_new_vm(queue), ..Vm::new(name.into(), name.into(), tenant.into(), USER.into(), spec) }
 }
 
 proptest! {
@@ -281,33 +285,33 @@ fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() 
     let first_run = world.job_nodes();
 
     // The second node fails only because the first is preempted, so the job runs again.
-    world.apply(Action::PreemptVm(first_run[0].id.clone()));
+    world.apply(Action::PreemptVm(first_run[0].id.to_string()));
     world.report_exit_of_node(1, 1);
-    assert!(world.job_nodes().iter().all(|vm| vm.state() == VmState::Preempting));
-    assert!(!world.only_job().is_decided());
+    assert!(world.job_nodes().iter().all(|vm| vm.state == VmState::Preempting));
+    assert!(!world.only_job().has_outcome());
     world.take_step(Step::Report);
     for (before, vm) in first_run.iter().zip(world.job_nodes()) {
-        assert_eq!(vm.state(), VmState::Starting);
-        assert_eq!(vm.host_id, before.host_id);
-        assert_eq!(vm.run, 2);
-        assert_eq!(vm.exit_code, None);
+        assert_eq!(vm.state, VmState::Starting);
+        assert_eq!(vm.host_id(), before.host_id());
+        assert_eq!(vm.latest_run.number, 2);
+        assert_eq!(vm.exit_code(), None);
     }
 
     world.report_exit_of_node(0, 0);
-    assert!(!world.only_job().is_decided());
+    assert!(!world.only_job().has_outcome());
     world.report_exit_of_node(1, 3);
     let job = world.only_job();
-    assert_eq!(job.outcome(), JobState::Failed);
+    assert_eq!(job.outcome, Some(JobState::Failed));
     assert_eq!(job.exit_code, Some(3));
-    assert_eq!(job.end_time_ms, 0);
+    assert_eq!(job.end_time_ms, None);
     world.take_step(Step::Report);
-    assert!(world.job_nodes().iter().all(|vm| vm.has_disk() && vm.gpus.is_empty() && vm.spec().gpu().count == 0));
+    assert!(world.job_nodes().iter().all(|vm| vm.has_disk() && vm.gpus().is_empty() && vm.spec.gpu().count == 0));
 
-    let week_later_ms = world.only_job().end_time_ms + 7 * DAY_MS;
+    let week_later_ms = world.only_job().end_time_ms.unwrap() + 7 * DAY_MS;
     assert_eq!(actions_due_at(&world.state, week_later_ms - DAY_MS - 1), []);
     // The warning comes a day late, as after an outage, and postpones the deletion.
     world.now_ms = week_later_ms;
-    let warning = Action::AnnounceDeletion(job.id);
+    let warning = Action::AnnounceDeletion(job.id.into());
     assert_eq!(actions_due_at(&world.state, week_later_ms), std::slice::from_ref(&warning));
     world.apply(warning);
     assert_eq!(actions_due_at(&world.state, world.now_ms + DAY_MS - 1), []);

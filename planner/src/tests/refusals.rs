@@ -1,8 +1,9 @@
 //! The advice in a refusal must name a next step that works.
 
 use gpucloud_api::v1::GpuRequest;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{RemoveHost, StopVm, Vm, VmSpec};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{RemoveHost, StopVm};
+use gpucloud_state::{Vm, VmSpec};
 
 use super::placement::{UNLIMITED_TENANT, World, new_vm};
 use crate::placement::{PlacementRequest, check_new_vm_fits};
@@ -63,5 +64,5 @@ fn a_vm_whose_disk_is_lost_is_not_told_where_its_disk_is() {
     let mut world = world_without_free_l4();
     world.apply(Action::RemoveHost(RemoveHost { id: "c".into(), force: true }));
     let refusal = start(&mut world, "stopped", false).unwrap_err();
-    assert!(!refusal.contains("Its disk is on"), "{refusal}");
+    assert!(refusal.contains("no longer in this cloud") && !refusal.contains("Its disk is on"), "{refusal}");
 }

@@ -1,7 +1,7 @@
 //! Finds out, on each new connection, whether a cluster can take nodes, and what those nodes must bring.
 
 use gpucloud_planner::kubernetes::objects::{DaemonSet, Version, sanitize};
-use gpucloud_state::store::Cluster;
+use gpucloud_state::Cluster;
 use serde::de::IgnoredAny;
 
 use super::bootstrap_tokens::check_may_put_tokens;

@@ -29,9 +29,8 @@ use gpucloud_planner::kubernetes::health::{self, FailedCall};
 use gpucloud_planner::kubernetes::join_deadline::JoinDeadlines;
 use gpucloud_planner::kubernetes::new_nodes::creation_request;
 use gpucloud_planner::kubernetes::node_pools::NodePoolPlanner;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Cluster, Vm};
-use gpucloud_state::{Object, Topic};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::{Cluster, Topic, Vm};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
@@ -54,7 +53,8 @@ pub async fn run(leader: &Arc<Leader>) {
     let mut tasks = JoinSet::new();
     leader.until_open().await;
     loop {
-        let ids: Vec<_> = leader.read(|state| state.kubernetes.clusters.all().map(Object::id).collect());
+        let ids: Vec<_> =
+            leader.read(|state| state.kubernetes.clusters.all().map(|cluster| cluster.id.clone()).collect());
         for id in ids {
             if ids_with_task.insert(id.clone()) {
                 let leader = leader.clone();
@@ -185,7 +185,7 @@ impl ClusterReconciler {
         self.autoscale(leader, kube, snapshot, &joined).await?;
         self.set_health(ClusterState::Ready, String::new());
         // The autoscaler may have changed the pools' sizes.
-        if let Some(scaled) = leader.read(|state| ClusterSnapshot::read(state, &cluster.id())) {
+        if let Some(scaled) = leader.read(|state| ClusterSnapshot::read(state, &cluster.id)) {
             self.add_missing_nodes(leader, &scaled).await;
         }
         self.connection = Some(connection);

@@ -7,7 +7,7 @@ use gpucloud_planner::kubernetes::node_pools::{
     JoinSettings, delete_surplus_nodes, next_pool_vm, nodes_to_count_pods_on,
 };
 use gpucloud_planner::kubernetes::objects::Pod;
-use gpucloud_state::store::NodePool;
+use gpucloud_state::NodePool;
 
 use super::{ClusterReconciler, commit_in_order, create_vm, paths};
 use crate::leader::Leader;

@@ -8,16 +8,15 @@ use std::time::Duration;
 
 use gpucloud_api::kubernetes::CLUSTER_LABEL;
 use gpucloud_api::v1::cluster_node::Step;
+use gpucloud_common::ids::{ClusterId, HostId, VmId};
 use gpucloud_planner::kubernetes::ClusterSnapshot;
-use gpucloud_planner::kubernetes::node_drain::{DrainTime, needs_drain, release_node};
+use gpucloud_planner::kubernetes::node_drain::{DrainTime, mark_drained, needs_drain};
 use gpucloud_planner::kubernetes::node_status::{
     NodeStatus, NodeStatuses, replace_if_in_pool, should_have_node, status_of_joined_node,
 };
 use gpucloud_planner::kubernetes::objects::Node;
 use gpucloud_planner::kubernetes::version::check_version_skew;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Cluster, Vm};
-use gpucloud_state::{gpu_resource, provider_id};
+use gpucloud_state::{Cluster, Vm, gpu_resource, provider_id};
 use http::StatusCode;
 use serde_json::json;
 use tokio::time::{Instant, timeout};
@@ -38,8 +37,8 @@ const TOKEN_RENEWAL_AGE: Duration = Duration::from_secs(5 * 60);
 const UNINITIALISED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 const HOST_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The Node objects of the workers that have joined, by VM id.
-pub type JoinedNodes = HashMap<String, Node>;
+/// The Node objects of the workers that have joined.
+pub type JoinedNodes = HashMap<VmId, Node>;
 /// When each bootstrap token was last written, by the token's id.
 type TokenTimes = HashMap<String, Instant>;
 
@@ -47,8 +46,8 @@ type TokenTimes = HashMap<String, Instant>;
 pub struct NodeReconciler {
     /// The tokens that this leader has put into the cluster.
     tokens: TokenTimes,
-    /// For each VM that has had a Node in its present run, the number of that run, by VM id.
-    joined_runs: HashMap<String, u64>,
+    /// For each VM that has had a Node in its present run, the number of that run.
+    joined_runs: HashMap<VmId, u64>,
 }
 
 impl NodeReconciler {
@@ -63,8 +62,10 @@ impl NodeReconciler {
         let now_ms = leader.ambient.now_ms();
         let workers: Vec<_> = snapshot.workers.iter().filter(|vm| should_have_node(snapshot, vm, now_ms)).collect();
         let joined = list_nodes_and_delete_stale(leader, kube, &snapshot.cluster, &workers).await?;
-        let has_joined = |vm: &Vm| joined.contains_key(&vm.id) || self.joined_runs.get(&vm.id) == Some(&vm.run);
-        self.joined_runs = workers.iter().filter(|vm| has_joined(vm)).map(|vm| (vm.id.clone(), vm.run)).collect();
+        let has_joined =
+            |vm: &Vm| joined.contains_key(&vm.id) || self.joined_runs.get(&vm.id) == Some(&vm.latest_run.number);
+        self.joined_runs =
+            workers.iter().filter(|vm| has_joined(vm)).map(|vm| (vm.id.clone(), vm.latest_run.number)).collect();
 
         // Drains come first, because their time is limited.
         let mut statuses = NodeStatuses::new();
@@ -74,7 +75,7 @@ impl NodeReconciler {
                 None => DrainProgress::Done,
             };
             match progress {
-                DrainProgress::Done => commit_in_order(leader, release_node(vm)).await,
+                DrainProgress::Done => commit_in_order(leader, mark_drained(vm)).await,
                 DrainProgress::Waiting(reason) => {
                     statuses.insert(vm.id.clone(), NodeStatus::new(Step::Draining, reason));
                 }
@@ -108,7 +109,7 @@ impl NodeReconciler {
         needed_tokens: &mut TokenTimes,
     ) -> Outcome<NodeStatus> {
         let joining = |reason: &str| Ok(NodeStatus::new(Step::Joining, reason));
-        let (token_id, secret) = bootstrap_token(leader, &vm.id, vm.run);
+        let (token_id, secret) = bootstrap_token(leader, &vm.id, vm.latest_run.number);
         if let Some(&written_at) = self.tokens.get(&token_id)
             && written_at.elapsed() < TOKEN_RENEWAL_AGE
         {
@@ -125,7 +126,8 @@ impl NodeReconciler {
                 return joining("the cluster has another node of this name; delete that, or this VM");
             }
             // The VM's Node has lost the cluster's label, or it has joined since the Nodes were listed.
-            kube.patch(&node_path, json!({"metadata": {"labels": {CLUSTER_LABEL: vm.node().cluster_id}}})).await?;
+            let label = json!({"metadata": {"labels": {CLUSTER_LABEL: vm.cluster_id().map(ClusterId::as_str)}}});
+            kube.patch(&node_path, label).await?;
             return joining("");
         }
         if self.joined_runs.contains_key(&vm.id) {
@@ -155,7 +157,7 @@ async fn list_nodes_and_delete_stale(
     let mut joined = JoinedNodes::new();
     for node in nodes {
         let Some(vm_id) = node.spec.provider_id.strip_prefix(&provider_id_prefix) else { continue };
-        match workers.iter().find(|vm| vm.id.as_str() == vm_id) {
+        match workers.iter().find(|vm| vm.id == vm_id) {
             Some(vm) if vm.name == node.metadata.name => {
                 joined.insert(vm.id.clone(), node);
             }
@@ -168,7 +170,7 @@ async fn list_nodes_and_delete_stale(
 }
 
 fn is_running_now(leader: &Leader, vm_id: &str) -> bool {
-    leader.read(|state| state.compute.vms.require(vm_id).is_ok_and(|vm| vm.claim() == Claim::Held && !vm.is_leaving()))
+    leader.read(|state| state.compute.vms.require(vm_id).is_ok_and(|vm| vm.holds_placement() && !vm.is_leaving()))
 }
 
 /// Does what a Node still needs from the cloud after it has registered, and returns its status.
@@ -180,10 +182,10 @@ async fn finish_joining(
     node: &Node,
 ) -> Outcome<NodeStatus> {
     uncordon_if_drained_before(kube, node).await?;
-    let needs_address =
-        vm.node().published_port != 0 && node.spec.taints.iter().any(|taint| taint.key == UNINITIALISED_TAINT);
-    if needs_address {
-        return set_node_address(leader, kube, cluster, vm).await;
+    let has_published_port = vm.node.as_ref().is_some_and(|node| node.published_port.is_some());
+    let needs_address = has_published_port && node.spec.taints.iter().any(|taint| taint.key == UNINITIALISED_TAINT);
+    if needs_address && let Some(host_id) = vm.host_id() {
+        return set_node_address(leader, kube, cluster, vm, host_id).await;
     }
     let resource = leader.read(|state| state.model_of(vm).map(gpu_resource));
     Ok(status_of_joined_node(vm, node, resource))
@@ -191,8 +193,14 @@ async fn finish_joining(
 
 /// A cluster outside the cloud reaches a kubelet through a published port, so the Node must have the address of its
 /// host.
-async fn set_node_address(leader: &Leader, kube: &mut Kube, cluster: &Cluster, vm: &Vm) -> Outcome<NodeStatus> {
-    let answer = timeout(HOST_ANSWER_TIMEOUT, source_address(leader, cluster, (&vm.host_id).into())).await;
+async fn set_node_address(
+    leader: &Leader,
+    kube: &mut Kube,
+    cluster: &Cluster,
+    vm: &Vm,
+    host_id: &HostId,
+) -> Outcome<NodeStatus> {
+    let answer = timeout(HOST_ANSWER_TIMEOUT, source_address(leader, cluster, host_id.clone())).await;
     let Ok(Some(address)) = answer else {
         return Ok(NodeStatus::new(Step::NotReady, "its host does not give its address"));
     };

@@ -3,8 +3,8 @@
 use gpucloud_planner::kubernetes::ClusterSnapshot;
 use gpucloud_planner::kubernetes::objects::PersistentVolume;
 use gpucloud_planner::kubernetes::teardown::{self, TeardownStep};
-use gpucloud_state::store::Cluster;
-use gpucloud_state::store::command::Action;
+use gpucloud_state::Cluster;
+use gpucloud_state::proto::command::Action;
 
 use super::{ClusterReconciler, commit_in_order};
 use crate::kubernetes::client::MAX_ITEMS;
@@ -17,11 +17,11 @@ impl ClusterReconciler {
             TeardownStep::Wait => {}
             TeardownStep::DeleteControlPlane(vm) => {
                 if self.settle_claims(leader, &snapshot.cluster).await {
-                    commit_in_order(leader, [Action::DeleteVm(vm.id.clone())]).await;
+                    commit_in_order(leader, [Action::DeleteVm(vm.id.to_string())]).await;
                 }
             }
             TeardownStep::ForgetCluster => {
-                commit_in_order(leader, [Action::ForgetCluster(snapshot.cluster.id.clone())]).await;
+                commit_in_order(leader, [Action::ForgetCluster(snapshot.cluster.id.to_string())]).await;
             }
         }
     }
@@ -42,6 +42,6 @@ impl ClusterReconciler {
         if may_be_cut_off || volumes.iter().any(|volume| teardown::is_retained_claim(cluster, volume)) {
             return true;
         }
-        leader.commit(None, Action::ReleaseClaims(cluster.id.clone())).await.is_ok()
+        leader.commit(None, Action::ReleaseClaims(cluster.id.to_string())).await.is_ok()
     }
 }
