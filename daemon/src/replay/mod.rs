@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_common::{Invalid, invalid, text};
 use gpucloud_hostd::read_hosts;
-use gpucloud_scheduler::replay::{Replay, plain_host};
+use gpucloud_scheduler::replay::{Replay, ReplayHost};
 use report::Report;
 
 use crate::output::Format;
@@ -58,20 +58,12 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (names, jobs) =
         read_input(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;
-    let mut replay = Replay::on(hosts.iter().map(|host| {
-        plain_host(
-            &host.name,
-            (&host.model.name, host.model.rank),
-            host.gpus,
-            host.capacity.vcpus,
-            host.capacity.memory_mib,
-        )
-    }));
+    let mut replay = Replay::new(hosts.iter().map(|host| ReplayHost { id: host.name.clone(), model: &host.model.name, rank: host.model.rank, gpus: host.gpus, vcpus: host.capacity.vcpus, memory_mib: host.capacity.memory_mib }));
     for job in &jobs {
         replay.decide(job);
     }
 
-    let report = Report::new(&hosts, names, &jobs, replay.fates);
+    let report = Report::new(&hosts, names, &jobs, replay.outcomes);
     if let Some(path) = &args.plot {
         std::fs::write(path, plot::svg(&report)).with_context(|| format!("cannot write {}", path.display()))?;
     }

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use gpucloud_hostd::HostRow;
-use gpucloud_scheduler::Obstacle;
-use gpucloud_scheduler::replay::{Fate, Job};
+use gpucloud_scheduler::RefusalReason;
+use gpucloud_scheduler::replay::{RequestOutcome, ReplayRequest};
 use serde::Serialize;
 
 /// What became of one request.
@@ -57,34 +57,34 @@ pub struct Report {
     pub changes: BTreeMap<u64, Change>,
 }
 
-fn shortage(obstacle: Option<Obstacle>) -> &'static str {
+fn shortage(obstacle: Option<RefusalReason>) -> &'static str {
     match obstacle {
-        Some(Obstacle::NoSuchModel) | None => "model",
-        Some(Obstacle::Vcpus { .. }) => "vcpus",
-        Some(Obstacle::Memory { .. }) => "memory",
-        Some(Obstacle::Guaranteed) => "guarantee",
+        Some(RefusalReason::NoSuchModel) | None => "model",
+        Some(RefusalReason::Vcpus { .. }) => "vcpus",
+        Some(RefusalReason::Memory { .. }) => "memory",
+        Some(RefusalReason::SpotMinRuntime) => "guarantee",
         Some(_) => "gpus",
     }
 }
 
 impl Report {
-    pub fn new(hosts: &[HostRow], names: Vec<String>, jobs: &[Job], fates: Vec<Fate>) -> Self {
+    pub fn new(hosts: &[HostRow], names: Vec<String>, jobs: &[ReplayRequest], outcomes: Vec<RequestOutcome>) -> Self {
         let first_s = jobs.first().map_or(0, |job| job.request.now_s);
         let last_s = jobs.last().map_or(0, |job| job.request.now_s);
         let total_gpus = hosts.iter().map(|host| u64::from(host.gpus)).sum();
         let mut report = Self { total_gpus, is_timed: last_s > first_s, ..Self::default() };
         let mut used_gpu_s = 0;
-        for (number, ((name, job), fate)) in names.into_iter().zip(jobs).zip(fates).enumerate() {
+        for (number, ((name, job), outcome)) in names.into_iter().zip(jobs).zip(outcomes).enumerate() {
             let time = if report.is_timed { job.request.now_s } else { number as u64 };
             let admission = report.admission_of(job);
             admission.requests += 1;
             admission.gpus_asked += u64::from(job.request.gpus);
-            match fate {
-                Fate::Placed { host, preempted_at_s } => {
+            match outcome {
+                RequestOutcome::Placed { host, preempted_at_s } => {
                     used_gpu_s += report.add_placed(job, time, preempted_at_s, last_s);
                     report.requests.push(Outcome { name, host: Some(host), preempted_at_s });
                 }
-                Fate::Refused(obstacle) => {
+                RequestOutcome::Refused(obstacle) => {
                     report.add_refused(job, time, obstacle);
                     report.requests.push(Outcome { name, host: None, preempted_at_s: None });
                 }
@@ -96,18 +96,18 @@ impl Report {
         report
     }
 
-    fn admission_of(&mut self, job: &Job) -> &mut Admission {
+    fn admission_of(&mut self, job: &ReplayRequest) -> &mut Admission {
         if job.request.spot { &mut self.spot } else { &mut self.on_demand }
     }
 
-    fn add_refused(&mut self, job: &Job, time: u64, obstacle: Option<Obstacle>) {
+    fn add_refused(&mut self, job: &ReplayRequest, time: u64, obstacle: Option<RefusalReason>) {
         self.admission_of(job).refused += 1;
         *self.refusals.entry(shortage(obstacle)).or_default() += 1;
         self.changes.entry(time).or_default().refused += i64::from(job.request.gpus);
     }
 
     /// Counts a request that got a host. Returns the GPU-seconds that it used before the replay ended at `last_s`.
-    fn add_placed(&mut self, job: &Job, time: u64, preempted_at_s: Option<u64>, last_s: u64) -> u64 {
+    fn add_placed(&mut self, job: &ReplayRequest, time: u64, preempted_at_s: Option<u64>, last_s: u64) -> u64 {
         let gpus = u64::from(job.request.gpus);
         let start_s = job.request.now_s;
         let end_s = preempted_at_s.or(job.run_s.map(|seconds| start_s + seconds));
@@ -131,7 +131,7 @@ impl Report {
         gpus * (end_s.unwrap_or(last_s).min(last_s) - start_s)
     }
 
-    fn add_change(&mut self, job: &Job, time: u64, gpus: i64) {
+    fn add_change(&mut self, job: &ReplayRequest, time: u64, gpus: i64) {
         let change = self.changes.entry(time).or_default();
         if job.request.spot {
             change.spot += gpus;

@@ -8,7 +8,7 @@ use gpucloud_common::Invalid;
 use gpucloud_common::text::quoted;
 use gpucloud_hostd::{HostRow, Row, Sheet};
 use gpucloud_scheduler::Request;
-use gpucloud_scheduler::replay::Job;
+use gpucloud_scheduler::replay::ReplayRequest;
 
 const COLUMNS: [&str; 4] = ["name", "gpus", "vcpus", "memory_mib"];
 const MAX_REQUESTS: usize = 500_000;
@@ -40,8 +40,8 @@ pub fn read(
     text: &str,
     catalogue: &Catalogue,
     hosts: &[HostRow],
-    spot_guarantee_s: u64,
-) -> Result<(Vec<String>, Vec<Job>), Invalid> {
+    spot_min_runtime_s: u64,
+) -> Result<(Vec<String>, Vec<ReplayRequest>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
     let sheet = Sheet::parse(text, &COLUMNS, MAX_REQUESTS)?;
@@ -72,11 +72,11 @@ pub fn read(
             memory_mib: Some(row.number("memory_mib", 0..=1 << 26)?),
             spot: row.truth("spot")?,
             now_s,
-            spot_guarantee_s,
+            spot_min_runtime_s,
             ..Request::default()
         };
         names.push(row.text("name").to_owned());
-        jobs.push(Job { request, run_s: seconds(row, "run_s")? });
+        jobs.push(ReplayRequest { request, run_s: seconds(row, "run_s")? });
     }
     Ok((names, jobs))
 }

@@ -8,8 +8,8 @@ use gpucloud_api::link::{Holdings, VmOrder};
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_controlplane::Controller;
 use gpucloud_state::State;
-use gpucloud_state::store::Vm;
-use gpucloud_state::store::vm::Claim;
+use gpucloud_state::proto::Vm;
+use gpucloud_state::proto::vm::Claim;
 
 use crate::machine::Machine;
 use crate::snapshot::Snapshot;
@@ -86,7 +86,7 @@ impl Checks {
         let revision = snapshot.cloud.revision;
         let first = *self.digests.entry(revision).or_insert(snapshot.digest);
         assert_eq!(first, snapshot.digest, "two controllers had different states at revision {revision}");
-        let is_too_soon = state.is_founded() && snapshot.cloud.protocol > state.common_protocol();
+        let is_too_soon = state.is_created() && snapshot.cloud.protocol > state.fleet.common_protocol();
         assert!(!is_too_soon, "a protocol version is in force before all controllers speak it");
 
         check_gpus(&snapshot);

@@ -17,7 +17,7 @@ use gpucloud_common::node::{NodeKey, Protocols};
 use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, genesis};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
 use gpucloud_raft::StateMachine;
-use gpucloud_state::store::{Record, record};
+use gpucloud_state::proto::{Record, record};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::sleep;
 

@@ -3,8 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use gpucloud_state::State;
-use gpucloud_state::store::record::Object;
-use gpucloud_state::store::{Cloud, Cluster, Host, Job, Store, Task, Tenant, Vm};
+use gpucloud_state::proto::record::Object;
+use gpucloud_state::proto::{Cloud, Cluster, Host, Job, StorageTask, Store, Tenant, Vm};
 use prost::Message;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Snapshot {
     pub vms: Vec<Vm>,
     pub jobs: Vec<Job>,
     pub stores: Vec<Store>,
-    pub tasks: Vec<Task>,
+    pub tasks: Vec<StorageTask>,
     pub clusters: Vec<Cluster>,
 }
 

@@ -6,7 +6,7 @@ use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateClusterRequest, CreateVmRequest, DeleteClusterRequest};
 use gpucloud_client::call;
-use gpucloud_state::store::{Cluster, Vm};
+use gpucloud_state::proto::{Cluster, Vm};
 
 use super::{User, new_name, reply_of, take_any};
 use crate::random;
@@ -62,7 +62,7 @@ pub fn check(snapshot: &Snapshot) {
     for vm in snapshot.vms.iter().filter(|vm| vm.state() != VmState::Deleting) {
         let Some(node) = &vm.node else { continue };
         let has_cluster = snapshot.clusters.iter().any(|cluster| cluster.id == node.cluster_id);
-        assert!(has_cluster || node.is_doomed, "{} has outlived its cluster", vm.id);
+        assert!(has_cluster || node.is_deleted, "{} has outlived its cluster", vm.id);
     }
 }
 

@@ -3,7 +3,7 @@
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::{CancelJobRequest, CreateJobRequest, CreateVmRequest, DeleteJobRequest};
 use gpucloud_client::call;
-use gpucloud_state::store::vm::Claim;
+use gpucloud_state::proto::vm::Claim;
 
 use super::{User, reply_of, take_any};
 use crate::random;

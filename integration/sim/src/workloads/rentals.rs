@@ -9,7 +9,7 @@ use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::{Client, call};
-use gpucloud_state::store::vm::Claim;
+use gpucloud_state::proto::vm::Claim;
 
 use super::{User, new_name, reply_of, take_any};
 use crate::machine::STEP;
@@ -93,7 +93,7 @@ async fn pay(user: &User) {
 }
 
 pub fn check(snapshot: &Snapshot, history: &History) {
-    let books = snapshot.cloud.books.unwrap_or_default();
+    let books = snapshot.cloud.ledger_totals.unwrap_or_default();
     let accounts = snapshot.tenants.iter().filter_map(|tenant| tenant.account.as_ref());
     let owed_micros: i64 = accounts.map(|account| account.credit_micros + account.earnings_micros).sum();
     assert_eq!(owed_micros + books.platform_micros + books.outside_micros, 0, "the books do not balance");
@@ -101,7 +101,7 @@ pub fn check(snapshot: &Snapshot, history: &History) {
 }
 
 pub fn settled(snapshot: &Snapshot, history: &History) -> Result<(), String> {
-    let credited_micros = -snapshot.cloud.books.unwrap_or_default().outside_micros;
+    let credited_micros = -snapshot.cloud.ledger_totals.unwrap_or_default().outside_micros;
     if credited_micros != history.paid_micros {
         return Err(format!("{} was paid, and {credited_micros} credited", history.paid_micros));
     }

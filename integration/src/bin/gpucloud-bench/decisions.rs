@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_scheduler::Request;
-use gpucloud_scheduler::replay::{Job, Replay, plain_host};
+use gpucloud_scheduler::replay::{ReplayRequest, Replay, ReplayHost};
 
 use crate::trace::{self, FILL_LISTS, TraceHost, TraceRequest};
 use crate::{percentile, report_target, timed};
@@ -39,19 +39,19 @@ pub fn run() -> bool {
 
 /// Returns the mean time of a decision, with the hosts and both lists taken `copies` times over. Requests come a second
 /// apart, and the spot requests come first.
-fn measure_mean_decision(
-    hosts: &[TraceHost],
+fn measure_mean_decision<'a>(hosts: &'a [TraceHost],
     spot: &[TraceRequest],
     requests: &[TraceRequest],
     copies: usize,
 ) -> Duration {
     let catalogue = Catalogue::builtin();
     let models = BTreeSet::from_iter(hosts.iter().map(|host| host.model.clone()));
-    let host = |(number, TraceHost { model, size: [gpus, vcpus, memory_mib], .. }): (usize, &TraceHost)| {
+    let host = |number: usize, host: &'a TraceHost| {
+let TraceHost { model, size: [gpus, vcpus, memory_mib], .. } = host;
         let rank = catalogue.stand_in(model).map_or(0, |known| known.rank);
-        plain_host(&number.to_string(), (model, rank), *gpus, *vcpus, *memory_mib)
+        ReplayHost { id: number.to_string(), model, rank, gpus: *gpus, vcpus: *vcpus, memory_mib: *memory_mib }
     };
-    let mut replay = Replay::on(repeated(hosts, copies).enumerate().map(host));
+    let mut replay = Replay::new(repeated(hosts, copies).enumerate().map(|(number, row)| host(number, row)));
     let all = repeated(spot, copies)
         .map(|request| (request, true))
         .chain(repeated(requests, copies).map(|request| (request, false)));
@@ -63,7 +63,7 @@ fn measure_mean_decision(
         let gpus = *gpus;
         let vcpus = Some(*vcpus);
         let memory_mib = Some(*memory_mib);
-        Job { request: Request { gpus, models, vcpus, memory_mib, spot, now_s, ..Request::default() }, run_s: None }
+        ReplayRequest { request: Request { gpus, models, vcpus, memory_mib, spot, now_s, ..Request::default() }, run_s: None }
     };
     let jobs: Vec<_> = (0..).zip(all).map(job).collect();
     let (earlier, measured) = jobs.split_at(spot.len() * copies);
