@@ -7,16 +7,17 @@ use gpucloud_client::{Network, Tls};
 use gpucloud_common::ids;
 use gpucloud_common::node::{PROTOCOLS, Protocols, RELEASE};
 
-use crate::secrets::authority::Authority;
+use crate::secrets::authority::CertificateAuthority;
 
 #[derive(Clone)]
 pub struct Config {
-    /// `HOST:PORT` as others reach it.
+    /// The `HOST:PORT` at which other machines reach this controller.
     pub address: String,
+    /// The versions of the protocol between machines that this controller speaks.
     pub protocols: Protocols,
-    /// The log is not compacted before it has this size.
+    /// Raft's log is not compacted before it has this size.
     pub min_log_bytes: usize,
-    pub ambient: Arc<dyn Ambient>,
+    pub environment: Arc<dyn Environment>,
     pub network: Arc<dyn Network>,
 }
 
@@ -26,31 +27,41 @@ impl Config {
             address,
             protocols: PROTOCOLS,
             min_log_bytes: 1 << 20,
-            ambient: Arc::new(System),
+            environment: Arc::new(SystemEnvironment),
             network: Arc::new(Tls),
         }
     }
 
-    pub(crate) fn greeting(&self, id: u64) -> Greeting {
-        let Protocols { oldest: oldest_protocol, newest: newest_protocol } = self.protocols;
-        Greeting { id, address: self.address.clone(), release: RELEASE.to_owned(), oldest_protocol, newest_protocol }
+    /// What this controller tells the other controllers about itself. `number` is 0 until the cloud has assigned one.
+    pub(crate) fn greeting(&self, number: u64) -> Greeting {
+        Greeting {
+            id: number,
+            address: self.address.clone(),
+            release: RELEASE.to_owned(),
+            oldest_protocol: self.protocols.oldest,
+            newest_protocol: self.protocols.newest,
+        }
     }
 }
 
-/// The clock and the source of ids, so that a simulation can supply its own.
-pub trait Ambient: Send + Sync {
+/// The controller's clock and its source of randomness. The simulation supplies its own, so that a seed replays a run.
+pub trait Environment: Send + Sync {
+    /// The wall clock, in milliseconds since 1970.
     fn now_ms(&self) -> i64;
+
+    /// Random bytes for a new id.
     fn entropy(&self) -> [u8; 8];
 
-    /// The certificate and the key of a new CA.
+    /// Makes a new CA, and returns its certificate and its key.
     fn new_ca(&self, generation: usize) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
-        Authority::generate(generation)
+        CertificateAuthority::generate(generation)
     }
 }
 
-pub struct System;
+/// The real clock and the kernel's randomness.
+pub struct SystemEnvironment;
 
-impl Ambient for System {
+impl Environment for SystemEnvironment {
     fn now_ms(&self) -> i64 {
         jiff::Timestamp::now().as_millisecond()
     }
@@ -60,11 +71,13 @@ impl Ambient for System {
     }
 }
 
-/// Why a controller has stopped serving.
+/// Why a controller has stopped serving. Each variant has a message for the operator.
 #[derive(Debug)]
-pub enum End {
-    /// It has been removed from the cloud, or the cloud has been restored without it.
+pub enum StopReason {
+    /// The controller has been removed from the cloud, or the cloud has been restored without it.
     LockedOut(String),
+    /// The other controllers speak no version of the protocol that this controller speaks.
     Incompatible(String),
+    /// The controller's replica has failed, usually because its disk has.
     Failed(String),
 }

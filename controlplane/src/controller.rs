@@ -1,21 +1,21 @@
-//! One running controller. It wires the replica, the reconcilers, the services and the server together.
+//! One running controller. This module wires the replica, the reconcilers, the services and the server together.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use gpucloud_client::{Channel, Client, Credentials, Dialer};
-use gpucloud_raft::{Replica, Standing, Store};
-use gpucloud_state::State;
+use gpucloud_raft::{Member, Replica, Standing, Store};
+use gpucloud_state::{State, protocols_of};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::config::{Config, End};
-use crate::leader::{Core, Seat};
+use crate::config::{Config, StopReason};
+use crate::leader::{Core, Leadership};
 use crate::peers::Peers;
 use crate::reconcilers::{self, certificate, greetings};
 use crate::replicated::ReplicatedState;
 use crate::secrets::Identity;
-use crate::secrets::authority::Origin;
+use crate::secrets::origin::Origin;
 use crate::server;
 use crate::server::public_tls::PublicCertificate;
 use crate::server::routing::Router;
@@ -28,65 +28,72 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// A lone controller keeps users waiting until [`open`](Self::open).
+    /// Starts the replica and the reconcilers. The cloud's only controller keeps users waiting until
+    /// [`accept_users`](Self::accept_users).
     pub async fn start(config: Config, identity: Identity, store: Store) -> Result<Self> {
-        let keys = identity.keys()?;
-        let id = identity.member.id;
+        let keys = identity.cloud_keys()?;
         let peers = Arc::new(Peers::new(&config, &identity, Credentials::new(&keys.authority.pin())));
-        let replica = Replica::<ReplicatedState>::start(id, store, peers.clone(), config.min_log_bytes).await?;
-        if let Some(in_force) = replica.read(|state| state.is_founded().then_some(state.cloud.protocol)) {
+        let replica =
+            Replica::<ReplicatedState>::start(identity.member.id, store, peers.clone(), config.min_log_bytes).await?;
+        // A controller that has only just joined has an empty state, with no protocol in force.
+        if replica.read(|state| state.is_created()) {
+            let in_force = replica.read(|state| state.cloud.protocol);
             config.protocols.check("this machine", in_force).context("this release cannot use the data directory")?;
         }
-        let open = watch::Sender::new(replica.read(|state| state.fleet.controllers.all().count() != 1));
+        let is_only_controller = replica.read(|state| state.fleet.controllers.all().count() == 1);
         let core = Arc::new(Core {
             replica,
-            ambient: config.ambient,
+            environment: config.environment,
             epoch: identity.member.epoch,
-            key: identity.key,
-            keys: watch::Sender::new(keys.into()),
+            node_key: identity.key,
+            cloud_keys: watch::Sender::new(Arc::new(keys)),
             peers,
-            open,
+            accepts_users: watch::Sender::new(!is_only_controller),
         });
-        core.read(|state| core.peers.follow(state));
+        core.read(|state| core.peers.update_from_state(state));
         certificate::keep_current(core.clone())?;
 
-        let (seats, seat) = watch::channel(Seat::Adrift);
-        tokio::spawn(reconcilers::run(core.clone(), seats));
+        let (leadership_sender, leadership) = watch::channel(Leadership::NoLeader);
+        tokio::spawn(reconcilers::run(core.clone(), leadership_sender));
         let routes = services::routes(core.clone())?.prepare();
-        let router = Arc::new(Router { core: core.clone(), seat, routes, calls: Default::default() });
+        let router = Arc::new(Router::new(core.clone(), leadership, routes));
         Ok(Self { core, router })
     }
 
-    pub fn listen(&self, listener: TcpListener, public: Option<PublicCertificate>) -> Result<()> {
-        server::spawn(listener, self.router.clone(), self.own_client(), public)
+    /// Serves the port in the background.
+    pub fn listen(&self, listener: TcpListener, public_certificate: Option<PublicCertificate>) -> Result<()> {
+        server::spawn(listener, self.router.clone(), self.own_client(), public_certificate)
     }
 
-    /// Lets users in. Called once the local hosts have linked, so that a first request never meets an empty fleet.
-    pub fn open(&self) {
-        self.core.open.send_replace(true);
+    /// Lets users' calls through. Call this once the local hosts have linked, so that a first request never meets an
+    /// empty fleet.
+    pub fn accept_users(&self) {
+        self.core.accepts_users.send_replace(true);
     }
 
-    /// Keeps in touch with the other controllers, until this one can no longer serve.
-    pub async fn run(&self) -> End {
+    /// Keeps in touch with the other controllers, until this controller can no longer serve.
+    pub async fn run(&self) -> StopReason {
         tokio::select! {
-            error = self.core.replica.failure() => End::Failed(format!("the controller has stopped: {error}")),
-            end = greetings::keep_in_touch(&self.core) => {
+            error = self.core.replica.failure() => StopReason::Failed(format!("the controller has stopped: {error}")),
+            reason = greetings::keep_in_touch(&self.core) => {
                 self.core.replica.shut_down().await;
-                end
+                reason
             }
         }
     }
 
-    /// What a connection with that client certificate, which TLS has verified, leads to.
+    /// Makes a channel that acts as a connection on which TLS has verified that client certificate. The simulation's
+    /// network uses this in place of the port.
     pub fn channel(&self, certificate: Option<&[u8]>) -> Channel {
-        self.router.channel(certificate.map_or(Origin::Anonymous, Origin::of))
+        self.router.channel(certificate.map_or(Origin::Anonymous, Origin::from_certificate))
     }
 
-    /// Calls the leader from within this process, with a controller's rights.
+    /// Makes a client that calls the leader from within this process, with a controller's rights.
     pub fn own_client(&self) -> Client {
-        let (network, peers) = (self.router.channel(Origin::Own), &self.core.peers);
-        let dialer = Dialer::new(Arc::new(network), peers.credentials.clone(), vec![peers.own.address.clone()]);
-        Client::for_node(dialer, gpucloud_state::protocols_of(&peers.own))
+        let peers = &self.core.peers;
+        let network = Arc::new(self.router.channel(Origin::OwnMachine));
+        let dialer = Dialer::new(network, peers.credentials.clone(), vec![peers.own_address().to_owned()]);
+        Client::for_node(dialer, protocols_of(&peers.own_greeting))
     }
 
     /// See [`Token::cloud_pin`](gpucloud_client::token::Token::cloud_pin).
@@ -98,12 +105,12 @@ impl Controller {
         self.core.replica.standing()
     }
 
-    pub fn members(&self) -> Vec<gpucloud_raft::Member> {
+    pub fn members(&self) -> Vec<Member> {
         self.core.replica.members()
     }
 
-    /// This controller's copy of the state, which may be behind.
-    pub fn inspect<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+    /// Reads this controller's copy of the state, which may be behind the leader's.
+    pub fn read_state<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         self.core.read(read)
     }
 }

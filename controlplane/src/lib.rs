@@ -1,8 +1,26 @@
-//! The controller. It serves the API, keeps the replicated state, and while it leads, acts on that state.
+//! The controller: it serves the API, keeps a replica of the cloud's state, and while it leads, acts on that state.
 //!
-//! A call passes through `server` to one of the `services`, which commits a command through `leader`. The `reconcilers`
-//! read the state, ask the planner what to do, and commit that. A folder uses only those that come before it in this
-//! list: `secrets`, `peers`, `hosts`, `leader`, `kubernetes`, `reconcilers`, `services`, `server`, `setup`.
+//! A call arrives at `server`, which takes it to the leader. There a handler in `services` checks the input, and
+//! commits a command through `leader`. The `reconcilers` read the state, ask the planner what to do, and commit the
+//! answer.
+//!
+//! Each module uses only the modules above it in this table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `replicated` | Connects the cloud's state to Raft |
+//! | `secrets` | The cloud's CA and keys, and this controller's identity |
+//! | `config` | What a controller is started with |
+//! | `peers` | Addresses of the other controllers, and connections to them |
+//! | `hosts` | The hosts' links to the leader, and their readings |
+//! | `leader` | What handlers and reconcilers share, and how they commit a command |
+//! | `kubernetes` | Calls to tenants' Kubernetes clusters |
+//! | `webhook` | Sends a message to a webhook |
+//! | `reconcilers` | The background loops |
+//! | `services` | The gRPC handlers |
+//! | `server` | The port: TLS, routing to the leader, JSON and metrics |
+//! | `controller` | Wires all of the above into a running [`Controller`] |
+//! | `setup` | Creating, joining and restoring a cloud, and the controller's files |
 
 mod config;
 mod controller;
@@ -20,9 +38,9 @@ mod webhook;
 
 pub use gpucloud_raft::{Standing, Store};
 
-pub use crate::config::{Ambient, Config, End, System};
+pub use crate::config::{Config, Environment, StopReason, SystemEnvironment};
 pub use crate::controller::Controller;
 pub use crate::secrets::Identity;
 pub use crate::server::public_tls::PublicCertificate;
-pub use crate::setup::genesis;
-pub use crate::setup::home::Home;
+pub use crate::setup::bootstrap;
+pub use crate::setup::files::ControllerFiles;

@@ -3,8 +3,8 @@
 use std::ops::Deref;
 
 use gpucloud_raft::{Journal, Row, StateMachine};
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Command, Outcome, Record};
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Command, Outcome, Record};
 use gpucloud_state::{State, Topic};
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub struct ReplicatedState {
 }
 
 impl ReplicatedState {
-    fn pass_on_history(&mut self) {
+    fn move_history_to_journal(&mut self) {
         let rows = self.state.take_history();
         if !rows.is_empty() {
             self.journal.add(rows.into_iter().map(|row| Row { key: row.key, value: row.value }));
@@ -41,10 +41,11 @@ impl StateMachine for ReplicatedState {
 
     fn apply(&mut self, command: Command) -> Outcome {
         let outcome = self.state.apply(command);
-        self.pass_on_history();
+        self.move_history_to_journal();
         outcome
     }
 
+    /// Hosts' reports on VMs come in large numbers, and may wait a few milliseconds to share a log entry.
     fn is_urgent(command: &Command) -> bool {
         !matches!(command.action, Some(Action::ReportVms(_)))
     }
@@ -57,12 +58,13 @@ impl StateMachine for ReplicatedState {
         Some(&self.journal)
     }
 
+    /// A snapshot copies the live state and does not stream it, because 5,000 VMs take only a few MiB.
     fn export(&self) -> impl Iterator<Item = Record> {
         self.state.export()
     }
 
     fn import(&mut self, record: Record) {
         self.state.import(record);
-        self.pass_on_history();
+        self.move_history_to_journal();
     }
 }

@@ -1,4 +1,7 @@
-//! One message to one webhook, signed as Standard Webhooks has it.
+//! Sends one message to one webhook, signed as the Standard Webhooks specification describes.
+//!
+//! `reconcilers/webhooks.rs` decides which events to send, and retries. The connection leaves from a host, as
+//! `kubernetes/dial.rs` explains.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -8,85 +11,178 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use gpucloud_api::v1::Event;
 use gpucloud_client::crypto_provider;
 use gpucloud_common::{Invalid, invalid};
-use gpucloud_state::store::Webhook;
+use gpucloud_planner::kubernetes::objects::sanitize;
+use gpucloud_state::Webhook;
 use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER, USER_AGENT};
 use http::response::Parts;
 use http::{Request, StatusCode, Uri};
+use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use ring::hmac;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::kubernetes::client::brief;
-use crate::kubernetes::route;
+use crate::kubernetes::dial;
 use crate::leader::{Core, Leader};
 
 const MAX_URL_BYTES: usize = 2000;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// With the CAs of this machine.
+/// Trusts the CAs that this machine trusts.
 static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
-    Arc::new(builder.expect("ring has them").with_root_certificates(roots).with_no_client_auth()).into()
+    let config = ClientConfig::builder_with_provider(crypto_provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default versions")
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    TlsConnector::from(Arc::new(config))
 });
 
 pub struct Url {
     is_tls: bool,
     host: String,
     port: u16,
+    /// The host and any port, as the user wrote them.
     authority: String,
+    /// The path and the query.
     path: String,
 }
 
 impl Url {
-    /// No error quotes it, since its path may be a secret.
+    /// No error quotes the URL, because its path may be a secret.
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         let malformed = || invalid!("write the URL as https://example.com/path, in at most {MAX_URL_BYTES} bytes");
-        let uri = text.trim().parse::<Uri>().ok().filter(|_| text.len() <= MAX_URL_BYTES).ok_or_else(malformed)?;
-        let (scheme, authority) = uri.scheme_str().zip(uri.authority()).ok_or_else(malformed)?;
-        let (is_tls, host) = (scheme == "https", authority.host().to_ascii_lowercase());
+        if text.len() > MAX_URL_BYTES {
+            return Err(malformed());
+        }
+        let uri: Uri = text.trim().parse().map_err(|_| malformed())?;
+        let scheme = uri.scheme_str().ok_or_else(malformed)?;
+        let authority = uri.authority().ok_or_else(malformed)?;
         if authority.as_str().contains(['@', '[']) {
             return Err(invalid!("a webhook's URL can have no password and no IPv6 address"));
         }
-        let usual = (authority.as_str().len() == host.len()).then_some(if is_tls { 443 } else { 80 });
-        let port = authority.port_u16().or(usual).filter(|_| !host.is_empty() && (is_tls || scheme == "http"));
-        let path = format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
-        Ok(Self { is_tls, host, port: port.ok_or_else(malformed)?, authority: authority.to_string(), path })
+        let (is_tls, default_port) = match scheme {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            _ => return Err(malformed()),
+        };
+        let host = authority.host().to_ascii_lowercase();
+        if host.is_empty() {
+            return Err(malformed());
+        }
+        let has_port = authority.as_str().len() != host.len();
+        let port = if has_port { authority.port_u16().ok_or_else(malformed)? } else { default_port };
+        let path = match uri.query() {
+            Some(query) => format!("{}?{query}", uri.path()),
+            None => uri.path().to_owned(),
+        };
+        Ok(Self { is_tls, host, port, authority: authority.to_string(), path })
     }
 
+    /// The scheme and the server, which are safe to show.
     pub fn origin(&self) -> String {
-        format!("{}://{}", if self.is_tls { "https" } else { "http" }, self.authority)
+        let scheme = if self.is_tls { "https" } else { "http" };
+        format!("{scheme}://{}", self.authority)
     }
-}
-
-fn key(core: &Core, webhook: &Webhook) -> Vec<u8> {
-    core.keys().secrets.key_of(&webhook.sealed_url).derive(&webhook.id)
-}
-
-pub fn secret(core: &Core, webhook: &Webhook) -> String {
-    format!("whsec_{}", BASE64_STANDARD.encode(key(core, webhook)))
 }
 
 pub struct Message<'a> {
-    /// The same in every attempt.
+    /// Every attempt has the same id, so that the receiver can recognise a repeated message.
     pub id: String,
+    /// The name of the topic, which is sent as `type`.
     pub kind: &'a str,
     pub event: &'a Event,
 }
 
 /// Why a message has not arrived.
-pub struct Failure {
-    /// This is for people.
+pub struct DeliveryError {
+    /// The cause in words, for the webhook's owner.
     pub cause: String,
     /// The server has answered 410, which means that it wants no more messages.
     pub is_gone: bool,
     /// The server has asked for a pause of this length.
     pub retry_after: Option<Duration>,
+}
+
+/// The secret with which the receiver verifies signatures.
+pub fn signing_secret(core: &Core, webhook: &Webhook) -> String {
+    format!("whsec_{}", BASE64_STANDARD.encode(signing_key(core, webhook)))
+}
+
+/// This is derived from the key that sealed the webhook's URL, so a key rotation does not change it.
+fn signing_key(core: &Core, webhook: &Webhook) -> Vec<u8> {
+    core.keys().secrets.key_that_sealed(&webhook.sealed_url).derive(&webhook.id)
+}
+
+/// Makes one attempt to deliver a message. Each further `attempt` leaves from another host.
+pub async fn send(
+    leader: &Leader,
+    webhook: &Webhook,
+    message: &Message<'_>,
+    attempt: usize,
+) -> Result<(), DeliveryError> {
+    let answer = timeout(TIMEOUT, post_message(leader, webhook, message, attempt)).await.context("no answer").flatten();
+    let Parts { status, headers, .. } = answer.map_err(|error| DeliveryError {
+        cause: sanitize(&format!("{error:#}")),
+        is_gone: false,
+        retry_after: None,
+    })?;
+    // A redirect counts as a failure, and is not followed.
+    if status.is_success() {
+        return Ok(());
+    }
+    let retry_after = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+    Err(DeliveryError {
+        cause: format!("it answered {status}"),
+        is_gone: status == StatusCode::GONE,
+        retry_after: retry_after.and_then(|value| parse_retry_after(value, leader.now_ms())),
+    })
+}
+
+/// Returns the head of the server's answer.
+async fn post_message(leader: &Leader, webhook: &Webhook, message: &Message<'_>, attempt: usize) -> Result<Parts> {
+    let url_bytes = leader.keys().secrets.open(&webhook.sealed_url)?;
+    let url = Url::parse(str::from_utf8(&url_bytes)?)?;
+    let request = make_signed_request(leader, webhook, &url, message)?;
+    let server = format!("{}:{}", url.host, url.port);
+    let socket =
+        dial::as_socket(|sent| dial::open_server_stream(leader, &webhook.tenant_id, &server, attempt, sent)).await?;
+    if url.is_tls {
+        send_request(TLS.connect(ServerName::try_from(url.host)?, socket).await?, request).await
+    } else {
+        send_request(socket, request).await
+    }
+}
+
+fn make_signed_request(core: &Core, webhook: &Webhook, url: &Url, message: &Message) -> http::Result<Request<String>> {
+    let body = json!({"type": message.kind, "timestamp": message.event.time, "data": message.event}).to_string();
+    let now_s = core.now_ms() / 1000;
+    let key = hmac::Key::new(hmac::HMAC_SHA256, &signing_key(core, webhook));
+    let signature = hmac::sign(&key, format!("{}.{now_s}.{body}", message.id).as_bytes());
+    Request::post(&url.path)
+        .header(HOST, &url.authority)
+        .header(CONTENT_TYPE, "application/json")
+        .header(USER_AGENT, "gpucloud")
+        .header("webhook-id", &message.id)
+        .header("webhook-timestamp", now_s)
+        .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
+        .body(body)
+}
+
+async fn send_request(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<String>,
+) -> Result<Parts> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    let (head, _body) = sender.send_request(request).await?.into_parts();
+    Ok(head)
 }
 
 /// `Retry-After` is a number of seconds or a date.
@@ -96,50 +192,6 @@ fn parse_retry_after(value: &str, now_ms: i64) -> Option<Duration> {
     }
     let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok()?;
     Some(Duration::from_millis((date.as_millisecond() - now_ms).try_into().ok()?))
-}
-
-async fn post(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, request: Request<String>) -> Result<Parts> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    tokio::spawn(connection);
-    Ok(sender.send_request(request).await?.into_parts().0)
-}
-
-/// Each further `attempt` leaves from another host.
-pub async fn send(leader: &Leader, webhook: &Webhook, message: &Message<'_>, attempt: usize) -> Result<(), Failure> {
-    let exchange = async {
-        let url = Url::parse(str::from_utf8(&leader.keys().secrets.open(&webhook.sealed_url)?)?)?;
-        let body = json!({"type": message.kind, "timestamp": message.event.time, "data": message.event}).to_string();
-        let (now_s, key) = (leader.ambient.now_ms() / 1000, hmac::Key::new(hmac::HMAC_SHA256, &key(leader, webhook)));
-        let signature = hmac::sign(&key, format!("{}.{now_s}.{body}", message.id).as_bytes());
-        let request = Request::post(&url.path)
-            .header(HOST, &url.authority)
-            .header(CONTENT_TYPE, "application/json")
-            .header(USER_AGENT, "gpucloud")
-            .header("webhook-id", &message.id)
-            .header("webhook-timestamp", now_s)
-            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
-            .body(body)?;
-        let server = format!("{}:{}", url.host, url.port);
-        let socket =
-            route::socket(|sent| route::open_server(leader, &webhook.tenant_id, &server, attempt, sent)).await?;
-        match url.is_tls {
-            true => post(TLS.connect(ServerName::try_from(url.host)?, socket).await?, request).await,
-            false => post(socket, request).await,
-        }
-    };
-    let answer = tokio::time::timeout(PATIENCE, exchange).await.context("no answer").flatten();
-    let Parts { status, headers, .. } =
-        answer.map_err(|error| Failure { cause: brief(&format!("{error:#}")), is_gone: false, retry_after: None })?;
-    // A redirect is not followed.
-    if status.is_success() {
-        return Ok(());
-    }
-    let retry_after = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-    Err(Failure {
-        cause: format!("it answered {status}"),
-        is_gone: status == StatusCode::GONE,
-        retry_after: retry_after.and_then(|value| parse_retry_after(value, leader.ambient.now_ms())),
-    })
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
-//! The CA of a cluster that the cloud has made, and the tokens with which nodes join any cluster.
+//! The CA of a cluster that the cloud has made, and the bootstrap tokens with which nodes join any cluster.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_state::store::ClusterCredential;
+use gpucloud_common::ids::VmId;
+use gpucloud_state::proto::ClusterCredential;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
     PKCS_ECDSA_P256_SHA256,
@@ -11,10 +12,10 @@ use rcgen::{
 
 use crate::leader::Core;
 
-/// Each connection gets a new one, and none lasts nearly as long.
-const LIFETIME_MS: i64 = 86_400_000;
+/// Each connection gets a new admin certificate, and no connection lasts nearly this long.
+const ADMIN_CERTIFICATE_LIFETIME_MS: i64 = 86_400_000;
 
-/// These must never change: certificates name their issuer by them.
+/// These parameters must never change, because certificates refer to their issuer by its name.
 fn ca_params() -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "kubernetes");
@@ -23,37 +24,39 @@ fn ca_params() -> CertificateParams {
     params
 }
 
-/// A certificate and its key, both PEM.
-pub fn generate() -> Result<(String, String)> {
+/// Makes the CA of a new cluster. Returns its certificate and its key, both in PEM.
+pub fn generate_ca() -> Result<(String, String)> {
     let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
     Ok((ca_params().self_signed(&key)?.pem(), key.serialize_pem()))
 }
 
-/// For the controller itself.
-pub fn admin_credential(ca_key: &str, now_ms: i64) -> Result<ClusterCredential> {
-    let (key, mut params) = (KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, CertificateParams::default());
+/// Issues the client certificate with which the controller itself administers a cluster.
+pub fn issue_admin_credential(ca_key: &str, now_ms: i64) -> Result<ClusterCredential> {
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
+    let expire_ms = now_ms + ADMIN_CERTIFICATE_LIFETIME_MS;
+    let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "gpucloud");
     params.distinguished_name.push(DnType::OrganizationName, "system:masters");
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-    params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis((now_ms + LIFETIME_MS).try_into()?);
-    let certificate = params.signed_by(&key, &Issuer::new(ca_params(), KeyPair::from_pem(ca_key)?))?.pem();
+    params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(expire_ms.try_into()?);
+    let issuer = Issuer::new(ca_params(), KeyPair::from_pem(ca_key)?);
+    let certificate = params.signed_by(&key, &issuer)?.pem();
     Ok(ClusterCredential { certificate, key: key.serialize_pem(), token: String::new() })
 }
 
-/// Its id and its secret, for one run of a VM. Every leader comes to the same, so it need not be stored.
-pub fn bootstrap_token(core: &Core, vm_id: &str, run: u64) -> (String, String) {
-    const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
+/// Returns the id and the secret of the bootstrap token for one run of a VM.
+///
+/// Every leader derives the same token, so the state need not store it.
+pub fn bootstrap_token(core: &Core, vm_id: &VmId, run: u64) -> (String, String) {
+    const ALPHABET: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
     let sealed_secret = core.read(|state| {
-        let cluster =
-            state.kubernetes.clusters.get(&(&state.compute.vms.get(&vm_id.into())?.node().cluster_id).into())?;
+        let vm = state.compute.vms.get(vm_id)?;
+        let cluster = state.kubernetes.clusters.get(vm.cluster_id()?)?;
         Some(cluster.sealed_secret.clone())
     });
-    // The cluster's key, so that a rotation does not change the token of a node that is booting.
-    let bytes = core
-        .keys()
-        .secrets
-        .key_of(&sealed_secret.unwrap_or_default())
-        .derive(&format!("bootstrap token {vm_id} {run}"));
-    let digits = |bytes: &[u8]| bytes.iter().map(|byte| char::from(DIGITS[usize::from(byte % 32)])).collect();
-    (digits(&bytes[..6]), digits(&bytes[6..22]))
+    // With the key that sealed the cluster's secret, a rotation does not change the token of a node that is booting.
+    let key = core.keys().secrets.key_that_sealed(&sealed_secret.unwrap_or_default());
+    let bytes = key.derive(&format!("bootstrap token {vm_id} {run}"));
+    let encode = |bytes: &[u8]| bytes.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect();
+    (encode(&bytes[..6]), encode(&bytes[6..22]))
 }

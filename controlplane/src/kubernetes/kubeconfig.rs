@@ -1,12 +1,16 @@
-//! Reads a kubeconfig that a tenant gives. Nothing in it may make a controller run a program, read a file or skip a check.
+//! Reads the kubeconfig that a tenant gives to `gcloudctl cluster attach`.
+//!
+//! Nothing in a kubeconfig may make a controller run a program, read a file or skip a check. No error may quote a
+//! secret.
 
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpucloud_client::{host_of, is_loopback, parse_endpoint_or};
+use gpucloud_client::{is_loopback, parse_endpoint_or};
+use gpucloud_common::node::host_of;
 use gpucloud_common::text::{self, quoted};
 use gpucloud_common::{Invalid, invalid};
-use gpucloud_state::store::ClusterCredential;
+use gpucloud_state::proto::ClusterCredential;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,8 +18,8 @@ use super::client::tls_config;
 
 const FLATTEN: &str = "names a file; `kubectl config view --minify --flatten` puts the content in its place";
 const USE_A_TOKEN: &str = "is not supported; give a client certificate, or a service account's token";
-/// Keys of a cluster or a user, each with why it is refused.
-const REFUSED: [(&str, &str); 12] = [
+/// The keys that a cluster or a user must not set, each with the reason.
+const REFUSED_KEYS: [(&str, &str); 12] = [
     ("exec", USE_A_TOKEN),
     ("auth-provider", USE_A_TOKEN),
     ("username", USE_A_TOKEN),
@@ -33,32 +37,73 @@ const REFUSED: [(&str, &str); 12] = [
 type Fields = BTreeMap<String, Value>;
 
 #[derive(Deserialize)]
-struct File {
+struct Kubeconfig {
     #[serde(rename = "current-context")]
     current_context: Option<String>,
-    contexts: Option<Vec<Entry>>,
-    clusters: Option<Vec<Entry>>,
-    users: Option<Vec<Entry>>,
+    contexts: Option<Vec<NamedEntry>>,
+    clusters: Option<Vec<NamedEntry>>,
+    users: Option<Vec<NamedEntry>>,
 }
 
+/// One context, cluster or user.
 #[derive(Deserialize)]
-struct Entry {
+struct NamedEntry {
     name: Value,
     #[serde(alias = "context", alias = "cluster", alias = "user")]
     fields: Option<Fields>,
 }
 
+/// What the cloud needs to call a cluster's API server.
 #[derive(Debug, PartialEq)]
-pub struct Access {
-    /// `HOST:PORT`.
+pub struct ClusterAccess {
+    /// The server's `HOST:PORT`.
     pub server: String,
-    /// PEM.
+    /// The cluster's CA, in PEM.
     pub ca: String,
     pub credential: ClusterCredential,
 }
 
-/// YAML takes a name such as 2024 for a number.
-fn text_of(value: Option<&Value>) -> String {
+/// Reads the context named `context`. If that is empty, it reads the current context, or else the only context.
+pub fn parse(content: &str, context: &str) -> Result<ClusterAccess, Invalid> {
+    // The parser's own message quotes the line, which may hold a secret.
+    let kubeconfig: Kubeconfig = serde_saphyr::from_str(&text::decode(content.as_bytes())).map_err(|error| {
+        let line = error.location().map_or(1, |location| location.line());
+        invalid!("that is not a kubeconfig in YAML or JSON; see its line {line}")
+    })?;
+    let context_name = choose_context(&kubeconfig, context)?;
+    let context = find_entry(kubeconfig.contexts, "context", context_name.trim())?;
+    let cluster = find_entry(kubeconfig.clusters, "cluster", &as_text(context.get("cluster")))?;
+    let user = find_entry(kubeconfig.users, "user", &as_text(context.get("user")))?;
+
+    let server = read_server(&cluster)?;
+    let ca = read_pem(&cluster, "certificate-authority-data")?;
+    let credential = ClusterCredential {
+        token: as_text(user.get("token")),
+        certificate: read_pem(&user, "client-certificate-data")?,
+        key: read_pem(&user, "client-key-data")?,
+    };
+    if let Some(missing) = find_missing_part(&ca, &credential) {
+        return Err(invalid!("the kubeconfig lacks {missing}"));
+    }
+    tls_config(&ca, &credential).map_err(|cause| invalid!("the kubeconfig cannot be used: {cause:#}"))?;
+    Ok(ClusterAccess { server, ca, credential })
+}
+
+fn choose_context(kubeconfig: &Kubeconfig, wanted: &str) -> Result<String, Invalid> {
+    let only_context = match kubeconfig.contexts.as_deref() {
+        Some([only]) => Some(as_text(Some(&only.name))),
+        _ => None,
+    };
+    let candidates = [Some(wanted.to_owned()), kubeconfig.current_context.clone(), only_context];
+    candidates
+        .into_iter()
+        .flatten()
+        .find(|name| !name.is_empty())
+        .ok_or_else(|| invalid!("the kubeconfig has no current context; name a context with --context"))
+}
+
+/// Reads any value as text, because YAML takes a name such as 2024 for a number.
+fn as_text(value: Option<&Value>) -> String {
     match value {
         None | Some(Value::Null) => String::new(),
         Some(Value::String(text)) => text.trim().to_owned(),
@@ -66,78 +111,70 @@ fn text_of(value: Option<&Value>) -> String {
     }
 }
 
-fn find(entries: Option<Vec<Entry>>, noun: &str, name: &str) -> Result<Fields, Invalid> {
-    let found = entries.into_iter().flatten().find(|entry| text_of(Some(&entry.name)) == name);
-    let fields =
-        found.ok_or_else(|| invalid!("the kubeconfig has no {noun} {}", quoted(name)))?.fields.unwrap_or_default();
-    match REFUSED.iter().find(|(key, _)| !["", "false", "[]"].contains(&text_of(fields.get(*key)).as_str())) {
-        Some((key, why)) => Err(invalid!("in the kubeconfig, `{key}` of the {noun} {} {why}", quoted(name))),
-        None => Ok(fields),
+/// Finds an entry by its name, and checks that it sets none of the refused keys.
+fn find_entry(entries: Option<Vec<NamedEntry>>, noun: &str, name: &str) -> Result<Fields, Invalid> {
+    let Some(entry) = entries.into_iter().flatten().find(|entry| as_text(Some(&entry.name)) == name) else {
+        return Err(invalid!("the kubeconfig has no {noun} {}", quoted(name)));
+    };
+    let fields = entry.fields.unwrap_or_default();
+    for (key, reason) in REFUSED_KEYS {
+        let is_set = !["", "false", "[]"].contains(&as_text(fields.get(key)).as_str());
+        if is_set {
+            return Err(invalid!("in the kubeconfig, `{key}` of the {noun} {} {reason}", quoted(name)));
+        }
     }
+    Ok(fields)
 }
 
-/// Spelled anew, so that nothing but PEM reaches a node.
-fn pem_in(fields: &Fields, key: &str) -> Result<String, Invalid> {
-    let encoded = text_of(fields.get(key)).replace(char::is_whitespace, "");
+/// Reads PEM in base64, and encodes it anew, so that nothing but PEM reaches a node. An absent key gives an empty text.
+fn read_pem(fields: &Fields, key: &str) -> Result<String, Invalid> {
+    let encoded = as_text(fields.get(key)).replace(char::is_whitespace, "");
+    if encoded.is_empty() {
+        return Ok(String::new());
+    }
     let blocks = BASE64_STANDARD.decode(&encoded).ok().and_then(|bytes| pem::parse_many(bytes).ok());
-    match blocks.filter(|blocks| blocks.is_empty() == encoded.is_empty()) {
-        Some(blocks) => Ok(pem::encode_many(&blocks)),
-        None if encoded.contains("OMITTED") || encoded == "REDACTED" => {
+    match blocks {
+        Some(blocks) if !blocks.is_empty() => Ok(pem::encode_many(&blocks)),
+        _ if encoded.contains("OMITTED") || encoded == "REDACTED" => {
             Err(invalid!("kubectl has left `{key}` out of the kubeconfig; add --flatten to `kubectl config view`"))
         }
-        None => Err(invalid!("in the kubeconfig, `{key}` is not PEM in base64")),
+        _ => Err(invalid!("in the kubeconfig, `{key}` is not PEM in base64")),
     }
 }
 
-fn server_in(cluster: &Fields) -> Result<String, Invalid> {
-    let given = text_of(cluster.get("server"));
-    let is_plain =
-        |server: &String| host_of(server).bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it));
-    let server = given.starts_with("https://").then(|| parse_endpoint_or(&given, 443).ok()).flatten().filter(is_plain);
-    match server {
-        Some(server) if is_loopback(&server) => Err(invalid!(
-            "the kubeconfig's server is {server}, which no node can reach; put its address on the network there"
-        )),
-        Some(server) => Ok(server),
-        None => {
-            Err(invalid!("the kubeconfig's server is {}, and must be https://HOST:PORT, over IPv4", quoted(&given)))
-        }
+fn read_server(cluster: &Fields) -> Result<String, Invalid> {
+    let url = as_text(cluster.get("server"));
+    let malformed =
+        || invalid!("the kubeconfig's server is {}, and must be https://HOST:PORT, over IPv4", quoted(&url));
+    if !url.starts_with("https://") {
+        return Err(malformed());
     }
+    let server = parse_endpoint_or(&url, 443).map_err(|_| malformed())?;
+    if !host_of(&server).bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte)) {
+        return Err(malformed());
+    }
+    if is_loopback(&server) {
+        return Err(invalid!(
+            "the kubeconfig's server is {server}, which no node can reach; write the server's address on the \
+             network there"
+        ));
+    }
+    Ok(server)
 }
 
-/// With an empty `context` it takes the current one, or the only one.
-pub fn parse(content: &str, context: &str) -> Result<Access, Invalid> {
-    // The parser's own message quotes the line, which may hold a secret.
-    let file: File = serde_saphyr::from_str(&text::decode(content.as_bytes())).map_err(|error| {
-        invalid!(
-            "that is not a kubeconfig in YAML or JSON; see its line {}",
-            error.location().map_or(1, |at| at.line())
-        )
-    })?;
-    let only = file.contexts.as_deref().filter(|all| all.len() == 1).map(|all| text_of(Some(&all[0].name)));
-    let name = [Some(context.to_owned()), file.current_context, only].into_iter().flatten().find(|it| !it.is_empty());
-    let name = name.ok_or_else(|| invalid!("the kubeconfig has no current context; name one with --context"))?;
-    let context = find(file.contexts, "context", name.trim())?;
-    let cluster = find(file.clusters, "cluster", &text_of(context.get("cluster")))?;
-    let user = find(file.users, "user", &text_of(context.get("user")))?;
-
-    let (server, ca) = (server_in(&cluster)?, pem_in(&cluster, "certificate-authority-data")?);
-    let credential = ClusterCredential {
-        token: text_of(user.get("token")),
-        certificate: pem_in(&user, "client-certificate-data")?,
-        key: pem_in(&user, "client-key-data")?,
-    };
-    let lack = match &credential {
-        _ if ca.is_empty() => "`certificate-authority-data`",
-        it if it.token == "REDACTED" || it.token.contains(|c: char| !c.is_ascii_graphic()) => "a whole `token`",
-        it if it.certificate.is_empty() != it.key.is_empty() => "`client-certificate-data` or `client-key-data`",
-        it if it.token.is_empty() && it.key.is_empty() => "a `token` or a client certificate",
-        _ => {
-            tls_config(&ca, &credential).map_err(|cause| invalid!("the kubeconfig cannot be used: {cause:#}"))?;
-            return Ok(Access { server, ca, credential });
-        }
-    };
-    Err(invalid!("the kubeconfig lacks {lack}"))
+fn find_missing_part(ca: &str, credential: &ClusterCredential) -> Option<&'static str> {
+    let ClusterCredential { token, certificate, key } = credential;
+    if ca.is_empty() {
+        Some("`certificate-authority-data`")
+    } else if token == "REDACTED" || !token.chars().all(|character| character.is_ascii_graphic()) {
+        Some("a whole `token`")
+    } else if certificate.is_empty() != key.is_empty() {
+        Some("`client-certificate-data` or `client-key-data`")
+    } else if token.is_empty() && key.is_empty() {
+        Some("a `token` or a client certificate")
+    } else {
+        None
+    }
 }
 
 #[cfg(test)]
@@ -146,7 +183,7 @@ mod tests {
     use super::*;
 
     fn file(cluster: &str, user: &str) -> String {
-        let ca = BASE64_STANDARD.encode(authority::generate().unwrap().0);
+        let ca = BASE64_STANDARD.encode(authority::generate_ca().unwrap().0);
         format!(
             "current-context: 2024
 contexts:
@@ -172,7 +209,8 @@ users:
 
     #[test]
     fn a_refusal_names_its_cause_and_no_secret() {
-        let (server, token) = ("server: 'https://192.0.2.1:6443'", "token: hush");
+        let server = "server: 'https://192.0.2.1:6443'";
+        let token = "token: hush";
         let bomb: String = (0..30).map(|n| format!("a{}: &a{} [*a{n}, *a{n}, *a{n}]\n", n + 1, n + 1)).collect();
         for (content, cause) in [
             (file(server, "tokenFile: /etc/shadow"), "`tokenFile`"),

@@ -1,8 +1,11 @@
-//! Speaking to tenants' Kubernetes clusters. All that a cluster says is the tenant's input.
+//! Calls to tenants' Kubernetes clusters.
+//!
+//! A tenant controls its cluster, so everything that a cluster says is bounded and treated as that tenant's input. The
+//! reconciler that makes most of these calls is in `reconcilers/clusters`.
 
 pub mod authority;
 pub mod client;
+pub mod dial;
 pub mod kubeconfig;
-pub mod members;
-pub mod route;
 pub mod tunnel;
+pub mod users;

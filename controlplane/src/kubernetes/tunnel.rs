@@ -1,7 +1,11 @@
-//! Lets kubectl reach a cluster through any controller's own port, with no other program running.
+//! Lets kubectl reach a cluster through any controller's port.
 //!
-//! Its TLS server name says which cluster, and whose API token stands behind the connection. That name travels in the
-//! clear, so it only opens the way; the cluster itself checks the user, inside TLS that no controller opens.
+//! The tunnel is chosen by the TLS server name, which a kubeconfig can set. Any program that reads a kubeconfig
+//! therefore works, with no helper program running.
+//!
+//! The name says which cluster is wanted, and whose API token stands behind the connection. It travels in the clear, so
+//! it only opens the tunnel. The cluster itself authenticates the user, inside a TLS session that no controller
+//! decrypts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,64 +14,88 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_api::v1::Chunk;
 use gpucloud_client::{Client, Purpose};
+use gpucloud_common::ids::{ClusterId, TokenId};
 use gpucloud_state::TUNNEL_DOMAIN;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tonic::Status;
 
-use super::route;
-use crate::hosts::links::Chunks;
+use super::dial;
+use crate::hosts::links::ChunkStream;
 use crate::leader::Leader;
-use crate::leader::caller::has_role;
+use crate::leader::caller::token_works_in_tenant;
 use crate::secrets::key_ring::KeyRing;
 
-/// Of an id, without its prefix.
-const DIGITS: usize = 16;
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The length of an id without its prefix.
+const ID_DIGITS: usize = 16;
+const MAC_BYTES: usize = 12;
+const TOKEN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A key rotation ends all names, because whoever has the old key could make any of them.
-pub fn server_name(secrets: &KeyRing, cluster_id: &str, token_id: &str) -> String {
-    let ids = [cluster_id, token_id].map(|id| id.rsplit('_').next().unwrap_or_default()).concat();
-    format!("{ids}{}.{TUNNEL_DOMAIN}", hex::encode(&secrets.newest().derive(&format!("tunnel {ids}"))[..12]))
+/// Makes a tunnel's server name: the digits of both ids, and then their MAC.
+///
+/// The MAC uses the newest key, so a key rotation ends all names. Whoever has the old key could make any of them.
+pub fn make_server_name(secrets: &KeyRing, cluster_id: &ClusterId, token_id: &TokenId) -> String {
+    let ids = [cluster_id.as_str(), token_id.as_str()].map(|id| id.rsplit('_').next().unwrap_or_default()).concat();
+    let mac = secrets.newest().derive(&format!("tunnel {ids}"));
+    format!("{ids}{}.{TUNNEL_DOMAIN}", hex::encode(&mac[..MAC_BYTES]))
 }
 
-/// The ids of the cluster and the token, if the cloud has given out that name.
-pub fn ids_in(secrets: &KeyRing, name: &str) -> Option<(String, String)> {
-    let (cluster, token) =
-        (format!("cluster_{}", name.get(..DIGITS)?), format!("token_{}", name.get(DIGITS..2 * DIGITS)?));
-    // Compared by their MACs, so that the time taken tells nothing.
-    (secrets.newest().derive(&server_name(secrets, &cluster, &token)) == secrets.newest().derive(name))
-        .then_some((cluster, token))
+/// Returns the ids of the cluster and the token, or `None` if the cloud has not given out that name.
+pub fn parse_server_name(secrets: &KeyRing, name: &str) -> Option<(ClusterId, TokenId)> {
+    let cluster_id = ClusterId::from(format!("cluster_{}", name.get(..ID_DIGITS)?));
+    let token_id = TokenId::from(format!("token_{}", name.get(ID_DIGITS..2 * ID_DIGITS)?));
+    let expected_name = make_server_name(secrets, &cluster_id, &token_id);
+    // The names are compared by their MACs, so that the time taken says nothing about the expected name.
+    let key = secrets.newest();
+    if key.derive(&expected_name) != key.derive(name) {
+        return None;
+    }
+    Some((cluster_id, token_id))
 }
 
-/// On the controller that the user has reached. `hello` has been read from `tcp` already.
-pub async fn relay(leader: Client, name: String, hello: Vec<u8>, tcp: TcpStream) -> Result<(), Status> {
+/// Carries a user's connection to the leader. This runs on the controller that the user has reached.
+///
+/// `client_hello` has the bytes that have already been read from `tcp`.
+pub async fn relay_to_leader(
+    client: Client,
+    name: String,
+    client_hello: Vec<u8>,
+    tcp: TcpStream,
+) -> Result<(), Status> {
     let (reader, writer) = tcp.into_split();
-    let sent = stream::iter([name.into(), hello].map(|data| Chunk { data })).chain(route::chunks_of(reader));
-    let request = leader.request(sent);
-    let received = NodeServiceClient::new(leader.dialer.connect(Purpose::Bulk).await?).tunnel(request).await?;
-    route::pour(received.into_inner().boxed(), writer).await;
+    let first_chunks = [Chunk { data: name.into() }, Chunk { data: client_hello }];
+    let request = client.request(stream::iter(first_chunks).chain(dial::read_chunks(reader)));
+    let channel = client.dialer.connect(Purpose::Bulk).await?;
+    let from_leader = NodeServiceClient::new(channel).tunnel(request).await?;
+    dial::write_chunks(from_leader.into_inner().boxed(), writer).await;
     Ok(())
 }
 
-/// On the leader.
-pub async fn open(leader: Arc<Leader>, mut from_user: Chunks) -> Result<Chunks, Status> {
-    let refusal = || Status::permission_denied("this kubeconfig has ended");
+/// Connects a relayed connection to its cluster, for as long as the user's API token works. This runs on the leader.
+///
+/// The first chunk of `from_user` is the server name.
+pub async fn connect_to_cluster(leader: Arc<Leader>, mut from_user: ChunkStream) -> Result<ChunkStream, Status> {
+    let refusal = || {
+        Status::permission_denied("this kubeconfig no longer works; get another with `gcloudctl cluster kubeconfig`")
+    };
     let name = from_user.try_next().await?.unwrap_or_default().data;
-    let (cluster_id, token_id) = ids_in(&leader.keys().secrets, &String::from_utf8_lossy(&name)).ok_or_else(refusal)?;
+    let (cluster_id, token_id) =
+        parse_server_name(&leader.keys().secrets, &String::from_utf8_lossy(&name)).ok_or_else(refusal)?;
     let cluster = leader.read(|state| state.kubernetes.clusters.require(&cluster_id).cloned())?;
-    let (core, tenant_id) = (leader.core.clone(), cluster.tenant_id.clone());
-    let is_allowed = move || core.read(|state| has_role(state, &token_id, &tenant_id, core.ambient.now_ms()));
-    if !is_allowed() {
+
+    let core = leader.core.clone();
+    let tenant_id = cluster.tenant_id.clone();
+    let token_works = move || core.read(|state| token_works_in_tenant(state, &token_id, &tenant_id, core.now_ms()));
+    if !token_works() {
         return Err(refusal());
     }
-    let permit = leader.throttle.admit_stream(&(&cluster.tenant_id).into())?;
-    let from_server = route::open(&leader, &cluster, 0, from_user).await?;
-    let end = async move {
-        let _held = permit;
-        while is_allowed() {
-            sleep(CHECK_INTERVAL).await;
+    let permit = leader.throttle.admit_stream(&cluster.tenant_id)?;
+    let from_server = dial::open_cluster_stream(&leader, &cluster, 0, from_user).await?;
+    let token_ends = async move {
+        let _permit = permit;
+        while token_works() {
+            sleep(TOKEN_CHECK_INTERVAL).await;
         }
     };
-    Ok(from_server.take_until(end).boxed())
+    Ok(from_server.take_until(token_ends).boxed())
 }

@@ -1,4 +1,7 @@
-//! Who a user's token says is calling, and whether that user may make the call.
+//! Authenticates a user's token, and says what that user may do.
+//!
+//! The tenant and the request id of a call travel in headers. They are handled here once, so no request message needs
+//! fields for them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,113 +14,72 @@ use gpucloud_api::{REQUEST_ID_HEADER, RETRY_HEADER, TENANT_HEADER};
 use gpucloud_client::token::Token;
 use gpucloud_common::ids::{TenantId, TokenId, UserId};
 use gpucloud_common::text::quoted;
-use gpucloud_state::store::{ApiToken, User};
-use gpucloud_state::{CLOUD, Object, Owned, State};
+use gpucloud_state::{ApiToken, CLOUD, Owned, State, User};
 use http::HeaderMap;
 use tonic::Status;
 
-const MAX_REQUEST_ID_BYTES: usize = 128;
-const UNKNOWN_TOKEN: &str = "this cloud does not know the token, or it has been revoked. Ask an admin for a new one; an \
-                             operator can run `gpucloudd admin-token` on a controller's machine";
+pub const MAX_REQUEST_ID_BYTES: usize = 128;
+const UNKNOWN_TOKEN: &str = "this cloud does not know the token, or it has been revoked. Ask an admin for a new one; \
+                             an operator can run `gpucloudd admin-token` on a controller's machine";
 
-/// A user's call. Handlers find it in the request's extensions, as the link's handlers find a `HostId`.
+/// The user who makes a call, and the tenant in which the call acts.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub user: UserId,
     pub token: TokenId,
     pub tenant: TenantId,
-    /// The call named its tenant.
-    chose_tenant: bool,
-    /// Its token reaches no other tenant of its user.
+    /// Whether the call has named its tenant, and has not left that to the default.
+    has_named_tenant: bool,
+    /// Whether the token works only in this tenant, even if its user belongs to others.
     pub is_confined: bool,
+    /// The user's role in the tenant.
     pub role: Role,
     pub method: &'static Method,
     pub request_id: Option<String>,
+    /// Whether an earlier attempt at this request was sent, and its outcome is unknown.
     pub is_retry: bool,
-    pub proof: Proof,
+    pub leadership_confirmed: LeadershipConfirmed,
 }
 
-/// That the controller still led after the call arrived. A commit is such proof.
+/// A flag that says that this controller still led after the call arrived, as a commit proves.
+///
+/// If no step of a call sets the flag, the router asks a quorum before it sends the reply.
 #[derive(Debug, Clone, Default)]
-pub struct Proof(Arc<AtomicBool>);
+pub struct LeadershipConfirmed(Arc<AtomicBool>);
 
-impl Proof {
-    pub fn give(&self) {
+impl LeadershipConfirmed {
+    pub fn set(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
 
-    pub fn is_given(&self) -> bool {
+    pub fn is_set(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
 }
 
-fn role(token: &ApiToken, user: &User, tenant_id: &str) -> Option<Role> {
-    match token.tenant_id.as_str() {
-        "" => user.role_in(tenant_id),
-        only => user.membership(tenant_id).filter(|_| only == tenant_id),
-    }
-}
-
-fn holder<'a>(state: &'a State, token: Option<&'a ApiToken>, now_ms: i64) -> Result<(&'a ApiToken, &'a User), Status> {
-    match token.and_then(|token| Some((token, state.access.users.get(&(&token.user_id).into())?))) {
-        Some((token, _)) if token.has_expired(now_ms) => {
-            Err(Status::unauthenticated("the token has expired; ask an admin for a new one"))
-        }
-        found => found.ok_or_else(|| Status::unauthenticated(UNKNOWN_TOKEN)),
-    }
-}
-
-fn bearer<'a>(state: &'a State, headers: &HeaderMap, now_ms: i64) -> Result<(&'a ApiToken, &'a User), Status> {
-    let authorization = String::from_utf8_lossy(headers.get("authorization").map_or(&[], |value| value.as_bytes()));
-    let bearer = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let (_, token) = bearer.ok_or_else(|| Status::unauthenticated("send a token, as `authorization: Bearer TOKEN`"))?;
-    let token = token.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
-    holder(state, state.token_with_secret(&token.secret), now_ms)
-}
-
-pub fn has_valid_token(state: &State, headers: &HeaderMap, now_ms: i64) -> bool {
-    bearer(state, headers, now_ms).is_ok()
-}
-
-pub fn check_may_scrape(state: &State, headers: &HeaderMap, now_ms: i64) -> Result<(), Status> {
-    let (token, user) = bearer(state, headers, now_ms)?;
-    let is_operators = user.operator && token.tenant_id.is_empty() && token.kind() != Kind::Link;
-    is_operators.then_some(()).ok_or_else(|| Status::permission_denied("only an operator can read the metrics"))
-}
-
-/// Whether the token still works in that tenant.
-pub fn has_role(state: &State, token_id: &str, tenant_id: &str, now_ms: i64) -> bool {
-    holder(state, state.access.tokens.get(&token_id.into()), now_ms)
-        .is_ok_and(|(token, user)| role(token, user, tenant_id).is_some())
-}
-
 impl Caller {
-    pub fn identify(
+    /// Finds the user and the tenant from a call's headers. [`check_role`](Self::check_role) must follow.
+    pub fn authenticate(
         state: &State,
         headers: &HeaderMap,
         method: &'static Method,
-        proof: &Proof,
+        leadership_confirmed: &LeadershipConfirmed,
         now_ms: i64,
     ) -> Result<Self, Status> {
         let header = |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        let (token, user) = bearer(state, headers, now_ms)?;
-        match token.kind() {
-            Kind::Metrics => return Err(Status::permission_denied("this token is only for /metrics")),
-            Kind::Link if method.name() != "CreateSession" => {
-                return Err(Status::permission_denied("this token is only for signing in to the console"));
-            }
-            _ => {}
-        }
+        let (token, user) = find_bearer(state, headers, now_ms)?;
+        check_token_kind(token, method)?;
 
-        let chosen = header(TENANT_HEADER);
-        let own = [&token.tenant_id].into_iter().chain(&user.tenant_ids).find(|id| !id.is_empty());
-        // An operator need not be a member anywhere.
-        let usual = own.or_else(|| state.access.tenants.in_scope(CLOUD, "").next().map(|first| &first.id));
-        let wanted = chosen.as_deref().or(usual.map(String::as_str)).unwrap_or_default();
-        let found = state.access.tenants.find(CLOUD, wanted).ok();
-        let (tenant, role) = found
-            .and_then(|tenant| Some((tenant.id(), role(token, user, &tenant.id)?)))
-            .ok_or_else(|| Status::not_found(format!("you have no tenant {}; check --tenant", quoted(wanted))))?;
+        let named_tenant = header(TENANT_HEADER);
+        let wanted_tenant = match &named_tenant {
+            Some(name) => name,
+            None => default_tenant(state, token, user).map_or("", TenantId::as_str),
+        };
+        // A tenant that the user is not in gets the same answer as a tenant that does not exist.
+        let no_such_tenant =
+            || Status::not_found(format!("you have no tenant {}; check --tenant", quoted(wanted_tenant)));
+        let tenant = state.access.tenants.find(CLOUD, wanted_tenant).map_err(|_| no_such_tenant())?;
+        let role = role_of_token(token, user, &tenant.id).ok_or_else(no_such_tenant)?;
 
         let request_id = header(REQUEST_ID_HEADER).map(String::from).filter(|id| !id.is_empty());
         if request_id.as_ref().is_some_and(|id| id.len() > MAX_REQUEST_ID_BYTES) {
@@ -126,16 +88,16 @@ impl Caller {
             )));
         }
         Ok(Self {
-            user: user.id(),
-            token: token.id(),
-            tenant,
-            chose_tenant: chosen.is_some(),
-            is_confined: !token.tenant_id.is_empty(),
+            user: user.id.clone(),
+            token: token.id.clone(),
+            tenant: tenant.id.clone(),
+            has_named_tenant: named_tenant.is_some(),
+            is_confined: token.tenant_id.is_some(),
             role,
             method,
             request_id,
             is_retry: headers.contains_key(RETRY_HEADER),
-            proof: proof.clone(),
+            leadership_confirmed: leadership_confirmed.clone(),
         })
     }
 
@@ -143,50 +105,141 @@ impl Caller {
         self.role == Role::Operator
     }
 
-    pub fn sees_whole_cloud(&self) -> bool {
-        self.is_operator() && !self.chose_tenant
-    }
-
-    /// An operator is one too.
+    /// An operator counts as an admin of every tenant.
     pub fn is_admin(&self) -> bool {
         matches!(self.role, Role::Operator | Role::Admin)
     }
 
-    pub fn check_access(&self) -> Result<(), Status> {
-        let needed = match (self.method.access, self.role) {
-            (Access::Viewer, _) | (_, Role::Operator) | (Access::Admin | Access::Member, Role::Admin) => return Ok(()),
-            (Access::Member, Role::Member) => return Ok(()),
-            (Access::Member, _) => "a member or an admin",
-            (Access::Admin, _) => "an admin",
-            _ => "an operator",
+    /// Whether lists cover all tenants, as they do for an operator who names no tenant.
+    pub fn sees_whole_cloud(&self) -> bool {
+        self.is_operator() && !self.has_named_tenant
+    }
+
+    /// Checks the user's role against the `access` that the method declares in its .proto file.
+    pub fn check_role(&self) -> Result<(), Status> {
+        let (is_allowed, needed) = match self.method.access {
+            Access::Viewer => return Ok(()),
+            Access::Member => (self.is_admin() || self.role == Role::Member, "a member or an admin"),
+            Access::Admin => (self.is_admin(), "an admin"),
+            _ => (self.is_operator(), "an operator"),
         };
+        if is_allowed {
+            return Ok(());
+        }
         let role = self.role.as_str_name().to_lowercase();
         Err(Status::permission_denied(format!("only {needed} can do this, and your role is {role}")))
     }
 
-    /// For a stream that is open: it must end when its token does, or its user's role shrinks. Returns the token's end.
-    pub fn check_again(&self, state: &State, now_ms: i64) -> Result<i64, Status> {
-        let (token, user) = holder(state, state.access.tokens.get(&self.token), now_ms)?;
+    /// Checks that an open stream may go on: its token still works, and its user's role has not become weaker.
+    ///
+    /// Returns when the token expires, or `None` if it never does.
+    pub fn check_still_allowed(&self, state: &State, now_ms: i64) -> Result<Option<i64>, Status> {
+        let (token, user) = check_token(state, state.access.tokens.get(&self.token), now_ms)?;
         // The roles are numbered from the strongest down.
-        match role(token, user, self.tenant.as_str()) {
-            Some(role) if role <= self.role => Ok(token.expire_time_ms),
-            _ => Err(Status::permission_denied("your role in this tenant has changed")),
+        if role_of_token(token, user, &self.tenant).is_none_or(|role| role > self.role) {
+            return Err(Status::permission_denied("your role in this tenant has changed; run the command again"));
         }
+        Ok(token.expire_time_ms)
     }
 
-    /// Members change only what they own.
+    /// Members may change only what they own. Admins may change everything in their tenant.
+    pub fn may_change(&self, owned: &Owned) -> bool {
+        self.is_admin() || owned.owner_id == Some(self.user.as_str())
+    }
+
     pub fn check_owns(&self, state: &State, owned: &Owned) -> Result<(), Status> {
-        if self.is_admin() || owned.owner_id == self.user.as_str() {
+        if self.may_change(owned) {
             return Ok(());
         }
-        let (kind, name, owner) = (owned.kind, owned.name, state.owner_name(owned));
         Err(Status::permission_denied(format!(
-            "the {kind} {name} is {owner}'s; only its owner or an admin can do this"
+            "the {} {} is {}'s; only its owner or an admin can do this",
+            owned.kind,
+            owned.name,
+            state.access.owner_name(owned)
         )))
     }
 
-    pub fn role_in(&self, state: &State, tenant_id: &str) -> Option<Role> {
-        let held = state.access.tokens.get(&self.token).zip(state.access.users.get(&self.user));
-        held.and_then(|(token, user)| role(token, user, tenant_id))
+    /// The role that the caller's token gives in any tenant, or `None` if the token does not work there.
+    pub fn role_in(&self, state: &State, tenant_id: &TenantId) -> Option<Role> {
+        let token = state.access.tokens.get(&self.token)?;
+        let user = state.access.users.get(&self.user)?;
+        role_of_token(token, user, tenant_id)
+    }
+}
+
+pub fn has_valid_token(state: &State, headers: &HeaderMap, now_ms: i64) -> bool {
+    find_bearer(state, headers, now_ms).is_ok()
+}
+
+pub fn check_may_read_metrics(state: &State, headers: &HeaderMap, now_ms: i64) -> Result<(), Status> {
+    let (token, user) = find_bearer(state, headers, now_ms)?;
+    if user.operator && token.tenant_id.is_none() && token.kind != Kind::Link {
+        return Ok(());
+    }
+    Err(Status::permission_denied(
+        "only an operator can read the metrics; ask an operator for a token from `gcloudctl token create \
+         --metrics-only`",
+    ))
+}
+
+pub fn token_works_in_tenant(state: &State, token_id: &TokenId, tenant_id: &TenantId, now_ms: i64) -> bool {
+    check_token(state, state.access.tokens.get(token_id), now_ms)
+        .is_ok_and(|(token, user)| role_of_token(token, user, tenant_id).is_some())
+}
+
+/// Finds the token in the `authorization` header, and its user.
+fn find_bearer<'a>(state: &'a State, headers: &HeaderMap, now_ms: i64) -> Result<(&'a ApiToken, &'a User), Status> {
+    let authorization = String::from_utf8_lossy(headers.get("authorization").map_or(&[], |value| value.as_bytes()));
+    let token_text = match authorization.split_once(' ') {
+        Some((scheme, token_text)) if scheme.eq_ignore_ascii_case("bearer") => token_text,
+        _ => {
+            return Err(Status::unauthenticated(
+                "the call has no token; send a token, as `authorization: Bearer TOKEN`",
+            ));
+        }
+    };
+    let token = token_text.parse::<Token>().map_err(|invalid| Status::unauthenticated(invalid.0))?;
+    check_token(state, state.access.token_with_secret(&token.secret), now_ms)
+}
+
+/// Checks that a token was found, that its user exists, and that it has not expired.
+fn check_token<'a>(
+    state: &'a State,
+    token: Option<&'a ApiToken>,
+    now_ms: i64,
+) -> Result<(&'a ApiToken, &'a User), Status> {
+    let unknown = || Status::unauthenticated(UNKNOWN_TOKEN);
+    let token = token.ok_or_else(unknown)?;
+    let user = state.access.users.get(&token.user_id).ok_or_else(unknown)?;
+    if token.has_expired(now_ms) {
+        return Err(Status::unauthenticated("the token has expired; ask an admin for a new one"));
+    }
+    Ok((token, user))
+}
+
+/// Keeps the tokens that have a single purpose to that purpose.
+fn check_token_kind(token: &ApiToken, method: &Method) -> Result<(), Status> {
+    match token.kind {
+        Kind::Metrics => Err(Status::permission_denied("this token is only for /metrics; use an ordinary API token")),
+        Kind::Link if method.name() != "CreateSession" => Err(Status::permission_denied(
+            "this token is only for signing in to the console; use an ordinary API token",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The tenant of a call that names none: the token's own tenant, or else the user's first tenant. An operator need not
+/// be a member of any tenant, and then gets the first tenant by name.
+fn default_tenant<'a>(state: &'a State, token: &'a ApiToken, user: &'a User) -> Option<&'a TenantId> {
+    let first_in_cloud = || state.access.tenants.in_scope(CLOUD, "").next().map(|tenant| &tenant.id);
+    token.tenant_id.as_ref().or_else(|| user.tenant_ids().next()).or_else(first_in_cloud)
+}
+
+/// A token that is confined to one tenant gives only the user's membership there, and never an operator's rights.
+fn role_of_token(token: &ApiToken, user: &User, tenant_id: &TenantId) -> Option<Role> {
+    match &token.tenant_id {
+        None => user.role_in(tenant_id),
+        Some(only_tenant) if only_tenant == tenant_id => user.member_role(tenant_id),
+        Some(_) => None,
     }
 }

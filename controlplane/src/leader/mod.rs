@@ -1,100 +1,133 @@
-//! What the handlers and the loops share: [`Core`] on every controller, and [`Leader`] for as long as it leads.
+//! What the handlers and the reconcilers share.
+//!
+//! Every controller has one [`Core`] for as long as it runs. A controller that wins an election also makes a
+//! [`Leader`], which lasts for that term. Handlers and reconcilers read the state with [`Core::read`], and change it
+//! with [`Leader::commit`].
 
 pub mod caller;
-pub mod journal;
+pub mod observed_clusters;
 pub mod placer;
-pub mod sight;
 pub mod throttle;
-pub mod warnings;
 
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpucloud_common::node::NodeKey;
-use gpucloud_planner::contact::Contacts;
+use gpucloud_planner::host_contacts::HostContacts;
 use gpucloud_raft::{Replica, Standing, Term};
-use gpucloud_state::State;
-use gpucloud_state::store::command::Action;
-use gpucloud_state::store::{Clock, Command, RequestKey};
-use placer::Placer;
-use sight::Sights;
-use throttle::Throttle;
+use gpucloud_state::proto::command::Action;
+use gpucloud_state::proto::{Clock, Command, RequestKey};
+use gpucloud_state::{Object, State};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tonic::Status;
 
-use crate::config::Ambient;
+use self::observed_clusters::ObservedClusters;
+use self::placer::Placer;
+use self::throttle::Throttle;
+use crate::config::Environment;
+use crate::hosts::gpu_use::GpuUseTraces;
 use crate::hosts::links::Links;
-use crate::hosts::traces::Traces;
 use crate::peers::Peers;
 use crate::replicated::ReplicatedState;
-use crate::secrets::keys::Keys;
-use crate::secrets::new_secrets::NewSecrets;
+use crate::secrets::cloud_keys::CloudKeys;
+use crate::secrets::token_secrets::TokenSecrets;
 
+/// An orderly handover leaves the cloud without a leader for less than this.
+const HANDOVER_TIME: Duration = Duration::from_secs(1);
+
+/// What a controller has whether or not it leads.
 pub struct Core {
     pub replica: Replica<ReplicatedState>,
-    pub ambient: Arc<dyn Ambient>,
+    pub environment: Arc<dyn Environment>,
+    /// Each restore of the cloud begins a new epoch, which locks out the controllers of earlier epochs.
     pub epoch: u64,
-    /// This controller's own key.
-    pub key: NodeKey,
+    /// This controller's own private key.
+    pub node_key: NodeKey,
     /// The cloud's keys, which follow each rotation in the state.
-    pub keys: watch::Sender<Arc<Keys>>,
+    pub cloud_keys: watch::Sender<Arc<CloudKeys>>,
     pub peers: Arc<Peers>,
-    /// Whether users are let in.
-    pub open: watch::Sender<bool>,
+    /// Users' calls wait while this is false. See [`Controller::accept_users`].
+    ///
+    /// [`Controller::accept_users`]: super::Controller::accept_users
+    pub accepts_users: watch::Sender<bool>,
 }
 
 impl Core {
+    /// Reads this controller's copy of the state. Commands wait meanwhile, so `read` should be quick.
     pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         self.replica.read(|replicated| read(replicated))
     }
 
-    pub fn keys(&self) -> Arc<Keys> {
-        self.keys.borrow().clone()
+    pub fn now_ms(&self) -> i64 {
+        self.environment.now_ms()
     }
 
+    /// Random bytes for a new id.
+    pub fn entropy(&self) -> [u8; 8] {
+        self.environment.entropy()
+    }
+
+    pub fn keys(&self) -> Arc<CloudKeys> {
+        self.cloud_keys.borrow().clone()
+    }
+
+    /// Makes the error that tells a client to try another controller. A failed disk is named in place of `cause`,
+    /// because the disk is then the reason for everything else.
     pub fn unavailable(&self, cause: impl ToString) -> Status {
-        let cause =
-            self.replica.disk_failure().map_or(cause.to_string(), |why| format!("it cannot write to its disk: {why}"));
-        Status::unavailable(format!("the controller at {} cannot serve: {cause}", self.peers.own.address))
+        let cause = match self.replica.disk_failure() {
+            Some(failure) => format!("it cannot write to its disk: {failure}"),
+            None => cause.to_string(),
+        };
+        Status::unavailable(format!("the controller at {} cannot serve: {cause}", self.peers.own_address()))
     }
 
-    /// Returns once there has been no leader for longer than a handover takes.
-    pub async fn out_of_touch(&self) -> Status {
+    /// Waits until this controller has known no leader for longer than a handover takes. Returns the error for callers.
+    pub async fn wait_for_quorum_loss(&self) -> Status {
         let mut standing = self.replica.standing();
-        while standing.wait_for(|now| *now == Standing::Adrift).await.is_ok() {
-            let back = async { standing.wait_for(|now| *now != Standing::Adrift).await.is_ok() };
-            if tokio::time::timeout(Duration::from_secs(1), back).await != Ok(true) {
+        while standing.wait_for(|standing| *standing == Standing::Adrift).await.is_ok() {
+            let finds_leader = async { standing.wait_for(|standing| *standing != Standing::Adrift).await.is_ok() };
+            if timeout(HANDOVER_TIME, finds_leader).await != Ok(true) {
                 break;
             }
         }
-        self.unavailable("it has lost touch with the others")
+        self.unavailable("it has lost touch with the other controllers; try another controller")
     }
 
-    pub async fn until_open(&self) {
-        if !*self.open.borrow() {
-            self.open.subscribe().wait_for(|open| *open).await.expect("the sender is ours");
+    pub async fn wait_until_accepting_users(&self) {
+        if !*self.accepts_users.borrow() {
+            self.accepts_users.subscribe().wait_for(|accepts| *accepts).await.expect("this struct owns the sender");
         }
     }
 }
 
-/// All that lasts for one term. It can commit nothing in another.
+/// Who leads, as this controller sees it. The router sends each call accordingly.
+#[derive(Clone)]
+pub enum Leadership {
+    Leading(Arc<Leader>),
+    /// The controller with this number leads.
+    Following(u64),
+    NoLeader,
+}
+
+/// Everything that lasts for one term as the leader. A `Leader` can commit nothing in a later term.
 pub struct Leader {
     pub core: Arc<Core>,
-    pub term: Term,
-    /// Drawn for this term, and never 0.
-    pub reign: u64,
-    pub since: Instant,
+    term: Term,
+    /// A random number for this term, never 0. The cloud's clock compares uptimes only between commands of one term.
+    term_id: u64,
+    started_at: Instant,
     pub links: Links,
-    pub contacts: Contacts,
+    /// When each host was heard from, so that a rented VM is billed only for that time.
+    pub contacts: HostContacts,
     pub placer: Placer,
     pub throttle: Throttle,
-    pub sights: Sights,
-    pub traces: Traces,
-    pub new_secrets: NewSecrets,
-    /// Held from the check that a removal leaves a quorum until that removal is done.
-    pub removing: tokio::sync::Mutex<()>,
+    pub observed_clusters: ObservedClusters,
+    pub gpu_use: GpuUseTraces,
+    pub token_secrets: TokenSecrets,
+    /// Held from the check that removing a controller leaves a quorum, until that removal is done.
+    pub controller_removal: tokio::sync::Mutex<()>,
 }
 
 impl Deref for Leader {
@@ -106,51 +139,80 @@ impl Deref for Leader {
 }
 
 impl Leader {
-    pub fn uptime_ms(&self) -> i64 {
-        self.since.elapsed().as_millis() as i64
-    }
-
-    /// As a command would leave it now.
-    pub fn clock(&self, state: &State) -> Clock {
-        state.clock().at(self.reign, self.uptime_ms(), self.ambient.now_ms())
-    }
-
-    /// Queues the action at once. Returns the id of the object that it concerned, once it is durable.
-    pub fn commit(&self, request: Option<RequestKey>, action: Action) -> impl Future<Output = Result<String, Status>> {
-        let (time_ms, reign, uptime_ms) = (self.ambient.now_ms(), self.reign, self.uptime_ms());
-        let command = Command { time_ms, reign, uptime_ms, request, action: Some(action) };
-        let proposed = self.replica.propose(self.term, &command);
-        async {
-            let outcome = proposed.await.map_err(|cause| self.unavailable(cause))?;
-            Ok(outcome.into_result()?)
+    pub fn new(core: Arc<Core>, term: Term, placer: Placer) -> Self {
+        let expected_hosts =
+            core.read(|state| state.fleet.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
+        Self {
+            term,
+            term_id: u64::from_le_bytes(core.entropy()).max(1),
+            started_at: Instant::now(),
+            links: Links::new(expected_hosts),
+            contacts: HostContacts::default(),
+            placer,
+            throttle: Throttle::default(),
+            observed_clusters: ObservedClusters::default(),
+            gpu_use: GpuUseTraces::default(),
+            token_secrets: TokenSecrets::default(),
+            controller_removal: tokio::sync::Mutex::default(),
+            core,
         }
     }
 
-    /// Proves that what has been read so far was current.
-    pub async fn confirm(&self) -> Result<(), Status> {
+    /// For how long this controller has led, by its monotonic clock.
+    ///
+    /// The cloud's own clock advances by this uptime. A wall clock that jumps, or that differs between two leaders,
+    /// therefore bills nothing twice.
+    pub fn uptime_ms(&self) -> i64 {
+        self.started_at.elapsed().as_millis() as i64
+    }
+
+    /// The cloud's clock, as a command that was committed now would set it.
+    pub fn clock(&self, state: &State) -> Clock {
+        state.clock().at(self.term_id, self.uptime_ms(), self.now_ms())
+    }
+
+    /// Proposes a command at once, before the future is polled, so commands are committed in the order of these calls.
+    ///
+    /// The future ends when the command is durable and applied. It gives the id of the object that the command acted
+    /// on, or the state's rejection. With a `request` key, the state applies a repeated command only once.
+    pub fn commit(&self, request: Option<RequestKey>, action: Action) -> impl Future<Output = Result<String, Status>> {
+        let command = Command {
+            time_ms: self.now_ms(),
+            term_id: self.term_id,
+            uptime_ms: self.uptime_ms(),
+            request,
+            action: Some(action),
+        };
+        let proposal = self.replica.propose(self.term, &command);
+        async {
+            let outcome = proposal.await.map_err(|cause| self.unavailable(cause))?;
+            outcome.into_result().map_err(Status::from)
+        }
+    }
+
+    /// Asks a quorum whether this controller still leads. Success proves that all earlier reads saw the current state.
+    pub async fn confirm_leadership(&self) -> Result<(), Status> {
         self.replica.confirm(self.term).await.map_err(|cause| self.unavailable(cause))
     }
 
-    pub async fn deposed(&self) -> Status {
-        self.replica.standing().wait_for(|now| *now != Standing::Leading(self.term)).await.ok();
-        self.unavailable("it is no longer the leader")
+    /// Waits until this term is over. Returns the error for the calls that were in progress.
+    pub async fn wait_for_leadership_loss(&self) -> Status {
+        self.replica.standing().wait_for(|standing| *standing != Standing::Leading(self.term)).await.ok();
+        self.unavailable("it is no longer the leader; try again")
     }
-}
 
-/// Where this controller sends a call.
-#[derive(Clone)]
-pub enum Seat {
-    Leading(Arc<Leader>),
-    Following(u64),
-    Adrift,
-}
-
-impl Leader {
-    /// The controllers that could take over at once.
-    pub fn heirs(&self) -> Vec<u64> {
-        let stays =
-            |id| self.read(|state| state.fleet.controllers.all().any(|other| other.number == id && !other.leaving));
-        let ready = self.replica.members().into_iter().filter(|member| member.voter && member.is_current);
-        ready.map(|member| member.id).filter(|id| *id != self.replica.id() && stays(*id)).collect()
+    /// The numbers of the controllers that could take over at once: voters that are up to date and are not leaving.
+    pub fn possible_successors(&self) -> Vec<u64> {
+        let is_staying = |number| {
+            self.read(|state| {
+                state.fleet.controllers.all().any(|controller| controller.number == number && !controller.leaving)
+            })
+        };
+        let members = self.replica.members().into_iter();
+        members
+            .filter(|member| member.voter && member.is_current)
+            .map(|member| member.id)
+            .filter(|number| *number != self.replica.id() && is_staying(*number))
+            .collect()
     }
 }

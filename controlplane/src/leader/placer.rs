@@ -1,60 +1,66 @@
-//! The way to the placement loop, which is the one place where VMs are placed.
+//! The handle through which handlers and reconcilers reach the placement loop.
+//!
+//! That loop, in `reconcilers/placement.rs`, is the only place where VMs are placed. It owns the scheduler's view of
+//! the fleet and the queue, so whoever needs either must send it a task.
 
-use gpucloud_planner::placement::Wish;
-use gpucloud_planner::placement::fleet::Fleet;
-use gpucloud_planner::placement::queue::Line;
+use gpucloud_planner::placement::{FleetView, PlacementRequest, Queue};
 use gpucloud_state::State;
-use gpucloud_state::store::RequestKey;
+use gpucloud_state::proto::RequestKey;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
+/// The most tasks that can wait for the loop, which is also the most that it takes in at once.
 pub const MAX_BATCH: usize = 256;
 
-pub struct Ask {
-    pub wish: Wish,
-    pub request: Option<RequestKey>,
+pub enum PlacerTask {
+    Place(PendingPlacement),
+    Inspect(Inspection),
+}
+
+/// A request for a placement, with the channel on which its caller waits.
+pub struct PendingPlacement {
+    pub request: PlacementRequest,
+    /// Makes a user's repeated request act only once.
+    pub key: Option<RequestKey>,
     pub reply: oneshot::Sender<Result<String, Status>>,
 }
 
-pub type Look = Box<dyn FnOnce(&State, &mut Fleet, &Line) + Send>;
+/// A function that the loop runs on its view of the fleet and the queue.
+pub type Inspection = Box<dyn FnOnce(&State, &mut FleetView, &Queue) + Send>;
 
-pub struct Errand(pub Task);
-
-pub enum Task {
-    Ask(Ask),
-    Look(Look),
-}
-
-pub struct Placer(mpsc::Sender<Errand>);
-
-fn deposed<E>(_: E) -> Status {
-    Status::unavailable("the controller is no longer the leader")
-}
+pub struct Placer(mpsc::Sender<PlacerTask>);
 
 impl Placer {
-    pub fn new() -> (Self, mpsc::Receiver<Errand>) {
-        let (sender, asks) = mpsc::channel(MAX_BATCH);
-        (Self(sender), asks)
+    /// Returns the handle, and the receiver for the placement loop.
+    pub fn new() -> (Self, mpsc::Receiver<PlacerTask>) {
+        let (sender, receiver) = mpsc::channel(MAX_BATCH);
+        (Self(sender), receiver)
     }
 
-    /// Returns the VMs' ids, joined by commas, once their placement is durable.
-    pub async fn place(&self, request: Option<RequestKey>, wish: Wish) -> Result<String, Status> {
+    /// Places VMs and commits them. Returns their ids, joined by commas, once the placement is durable.
+    ///
+    /// A request is placed before it is committed. A refusal therefore leaves nothing to clean up and reaches
+    /// `--no-wait` callers too, and an accepted request costs only one fsync.
+    pub async fn place(&self, key: Option<RequestKey>, request: PlacementRequest) -> Result<String, Status> {
         let (reply, outcome) = oneshot::channel();
-        // If the loop has gone, `reply` is dropped with the message, and the wait below fails.
-        self.0.send(Errand(Task::Ask(Ask { wish, request, reply }))).await.ok();
-        outcome.await.map_err(deposed)?
+        self.send_and_wait(PlacerTask::Place(PendingPlacement { request, key, reply }), outcome).await?
     }
 
-    /// With the fleet and the queue as they are now. What it places there is forgotten.
-    pub async fn look<T: Send + 'static>(
+    /// Runs `inspect` on the fleet and the queue as they are now. What it places there is a trial, and is forgotten.
+    pub async fn inspect<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&State, &mut Fleet, &Line) -> T + Send + 'static,
+        inspect: impl FnOnce(&State, &mut FleetView, &Queue) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let (reply, seen) = oneshot::channel();
-        self.0
-            .send(Errand(Task::Look(Box::new(|state, fleet, line| drop(reply.send(look(state, fleet, line)))))))
-            .await
-            .ok();
-        seen.await.map_err(deposed)
+        let (reply, outcome) = oneshot::channel();
+        let inspection: Inspection = Box::new(|state, fleet, queue| {
+            reply.send(inspect(state, fleet, queue)).ok();
+        });
+        self.send_and_wait(PlacerTask::Inspect(inspection), outcome).await
+    }
+
+    async fn send_and_wait<T>(&self, task: PlacerTask, outcome: oneshot::Receiver<T>) -> Result<T, Status> {
+        // If the loop has ended, the task is dropped together with its reply's sender, and the wait below fails.
+        self.0.send(task).await.ok();
+        outcome.await.map_err(|_| Status::unavailable("the controller is no longer the leader; try again"))
     }
 }

@@ -22,7 +22,7 @@ pub async fn run(leader: &Leader) {
                 let checks_all_meters = round.is_multiple_of(ROUNDS_PER_FULL_CHECK);
                 actions.extend(meter_tick(state, &leader.contacts, leader.clock(state), checks_all_meters));
             }
-            actions.extend(due_actions(state, leader.ambient.now_ms()));
+            actions.extend(due_actions(state, leader.now_ms()));
         });
         commit_together(leader, actions).await;
     }

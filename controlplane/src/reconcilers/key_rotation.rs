@@ -10,7 +10,6 @@ use gpucloud_state::{State, Topic};
 
 use crate::leader::Leader;
 use crate::secrets::key_ring::SecretsKey;
-use crate::secrets::keys::is_derivable;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -40,13 +39,13 @@ fn make_new_keys(leader: &Leader, state: &State) -> Result<Option<Action>> {
     else {
         return Ok(None);
     };
-    let (ca_certificate, ca_key) = leader.ambient.new_ca(keys.generation() + 1)?;
+    let (ca_certificate, ca_key) = leader.environment.new_ca(keys.generation() + 1)?;
     let secrets_key = SecretsKey::generate();
     Ok(Some(Action::RotateKeys(RotateKeys {
         rotation: Some(rotation.clone()),
         ca_certificate,
         sealed_ca_key: secrets_key.seal(&ca_key)?,
-        sealed_secrets_key: keys.secrets.seal(secrets_key.bytes())?,
-        token_ids: tokens_to_revoke(state, rotation, |id, secret_sha256| is_derivable(&keys, id, secret_sha256)),
+        sealed_secrets_key: keys.secrets.seal(secrets_key.as_bytes())?,
+        token_ids: tokens_to_revoke(state, rotation, |id, secret_sha256| keys.can_derive_secret(id, secret_sha256)),
     })))
 }

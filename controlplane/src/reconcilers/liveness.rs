@@ -20,7 +20,7 @@ pub async fn run(leader: &Leader) {
         if round.is_multiple_of(ROUNDS_PER_CLEANUP) {
             forget_deleted_objects(leader);
         }
-        join_all(leader.links.overdue().into_iter().map(|host| mark_unreachable(leader, host))).await;
+        join_all(leader.links.check_absent_hosts().into_iter().map(|host| mark_unreachable(leader, host))).await;
     }
 }
 
@@ -41,5 +41,5 @@ async fn mark_unreachable(leader: &Leader, host: HostId) {
             return;
         }
     }
-    leader.links.write_off(&host);
+    leader.links.forget_unreachable(&host);
 }

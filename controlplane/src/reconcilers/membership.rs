@@ -15,7 +15,7 @@ pub async fn run(leader: &Leader) {
     let mut changes = leader.replica.subscribe(Topic::Controllers);
     loop {
         let group = read_raft_group(leader);
-        if let Some(step) = leader.read(|state| next_step(state, &group, |id| leader.peers.heard(id))) {
+        if let Some(step) = leader.read(|state| next_step(state, &group, |id| leader.peers.last_greeting(id))) {
             match take_step(leader, step).await {
                 Ok(()) => continue,
                 Err(error) => tracing::warn!("cannot change the controllers yet: {}", error.message()),
@@ -41,7 +41,7 @@ fn read_raft_group(leader: &Leader) -> RaftGroup {
         leader_id: replica.id(),
         members: members.collect(),
         unfinished_change: replica.next_voters(),
-        successor_id: leader.heirs().first().copied(),
+        successor_id: leader.possible_successors().first().copied(),
     }
 }
 

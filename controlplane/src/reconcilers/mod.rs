@@ -10,32 +10,29 @@ pub mod certificate;
 mod clusters;
 mod drain;
 mod expiry;
+mod gpu_use;
 pub mod greetings;
 mod key_rotation;
 mod liveness;
 mod membership;
 mod placement;
 mod supervisor;
-mod traces;
 mod webhooks;
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use gpucloud_raft::{Standing, Term};
-use gpucloud_state::Object;
 use gpucloud_state::proto::command::Action;
-use supervisor::supervised;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
-use crate::hosts::links::Links;
+use self::supervisor::supervised;
 use crate::leader::placer::Placer;
-use crate::leader::{Core, Leader, Seat};
+use crate::leader::{Core, Leader, Leadership};
 
-/// Follows this controller's role in Raft. It publishes the role in `seat`, and runs the reconcilers while it is the
-/// leader.
-pub async fn run(core: Arc<Core>, seat: watch::Sender<Seat>) {
+/// Follows this controller's role in Raft. It publishes the role in `leadership`, and runs the reconcilers while it is
+/// the leader.
+pub async fn run(core: Arc<Core>, leadership: watch::Sender<Leadership>) {
     let mut roles = core.replica.standing();
     loop {
         let role = *roles.borrow_and_update();
@@ -43,50 +40,35 @@ pub async fn run(core: Arc<Core>, seat: watch::Sender<Seat>) {
         let changed = tokio::select! {
             biased;
             changed = roles.changed() => changed,
-            () = act_in_role(&core, role, &seat) => unreachable!("the reconcilers never end"),
+            () = act_in_role(&core, role, &leadership) => unreachable!("the reconcilers never end"),
         };
         if changed.is_err() {
-            seat.send_replace(Seat::Adrift);
+            leadership.send_replace(Leadership::NoLeader);
             return;
         }
     }
 }
 
 /// This future never ends by itself.
-async fn act_in_role(core: &Arc<Core>, role: Standing, seat: &watch::Sender<Seat>) {
+async fn act_in_role(core: &Arc<Core>, role: Standing, leadership: &watch::Sender<Leadership>) {
     match role {
-        Standing::Leading(term) => return lead(core.clone(), term, seat).await,
+        Standing::Leading(term) => return lead(core.clone(), term, leadership).await,
         Standing::Following(leader) => {
             tracing::info!("following the controller numbered {leader}");
-            seat.send_replace(Seat::Following(leader));
+            leadership.send_replace(Leadership::Following(leader));
         }
         Standing::Adrift => {
-            seat.send_replace(Seat::Adrift);
+            leadership.send_replace(Leadership::NoLeader);
         }
     }
     std::future::pending().await
 }
 
-async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
+async fn lead(core: Arc<Core>, term: Term, leadership: &watch::Sender<Leadership>) {
     tracing::info!("leading");
-    let expected_hosts =
-        core.read(|state| state.fleet.hosts.all().filter(|host| !host.unreachable).map(Object::id).collect());
     let (placer, mut placer_tasks) = Placer::new();
-    let leader = Arc::new(Leader {
-        reign: u64::from_le_bytes(core.ambient.entropy()).max(1),
-        core,
-        term,
-        since: Instant::now(),
-        links: Links::new(expected_hosts),
-        placer,
-        contacts: Default::default(),
-        throttle: Default::default(),
-        removing: Default::default(),
-        sights: Default::default(),
-        traces: Default::default(),
-        new_secrets: Default::default(),
-    });
-    seat.send_replace(Seat::Leading(leader.clone()));
+    let leader = Arc::new(Leader::new(core, term, placer));
+    leadership.send_replace(Leadership::Leading(leader.clone()));
     tokio::join!(
         supervised!("placement", placement::run(&leader, &mut placer_tasks)),
         supervised!("expiry", expiry::run(&leader)),
@@ -96,7 +78,7 @@ async fn lead(core: Arc<Core>, term: Term, seat: &watch::Sender<Seat>) {
         supervised!("clusters", clusters::run(&leader)),
         supervised!("key rotation", key_rotation::run(&leader)),
         supervised!("liveness", liveness::run(&leader)),
-        supervised!("traces", traces::run(&leader)),
+        supervised!("GPU use", gpu_use::run(&leader)),
         supervised!("webhooks", webhooks::run(&leader)),
         supervised!("membership", membership::run(&leader))
     );

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
 
 use crate::leader::Leader;
-use crate::leader::placer::{Ask, Errand, Look, MAX_BATCH, Task};
+use crate::leader::placer::{Inspection, MAX_BATCH, PendingPlacement, PlacerTask};
 
 /// A request is decided again if another command slips in between its decision and its commit, which is rare.
 const MAX_ATTEMPTS: usize = 8;
@@ -30,9 +30,9 @@ const QUEUE_PASS_INTERVAL: Duration = Duration::from_secs(2);
 /// the loop's time from other requests.
 const REST_PER_PASS_TIME: u32 = 9;
 
-pub async fn run(leader: &Leader, tasks: &mut mpsc::Receiver<Errand>) {
+pub async fn run(leader: &Leader, tasks: &mut mpsc::Receiver<PlacerTask>) {
     let mut queue_changes = leader.replica.subscribe(Topic::Queue);
-    leader.until_open().await;
+    leader.wait_until_accepting_users().await;
     let mut placement = PlacementLoop::new(leader);
     let mut received = Vec::new();
     let mut inspections = Vec::new();
@@ -47,10 +47,10 @@ pub async fn run(leader: &Leader, tasks: &mut mpsc::Receiver<Errand>) {
             }
         }
         let mut batch = Vec::new();
-        for Errand(task) in received.drain(..) {
+        for task in received.drain(..) {
             match task {
-                Task::Ask(pending) => batch.push(pending),
-                Task::Look(inspection) => inspections.push(inspection),
+                PlacerTask::Place(pending) => batch.push(pending),
+                PlacerTask::Inspect(inspection) => inspections.push(inspection),
             }
         }
 
@@ -110,12 +110,7 @@ impl<'a> PlacementLoop<'a> {
 
     fn refresh_fleet(&mut self, state: &State) {
         let links = &self.leader.links;
-        self.fleet.refresh(
-            state,
-            links.take_changed(),
-            |host_id| links.presence(host_id),
-            self.leader.ambient.now_ms(),
-        );
+        self.fleet.refresh(state, links.take_changed(), |host_id| links.status(host_id), self.leader.now_ms());
     }
 
     async fn pass_over_queue(&mut self) {
@@ -135,7 +130,7 @@ impl<'a> PlacementLoop<'a> {
         self.rest_ends_at = Instant::now() + planning_time * REST_PER_PASS_TIME;
     }
 
-    fn inspect(&mut self, inspection: Look) {
+    fn inspect(&mut self, inspection: Inspection) {
         let leader = self.leader;
         leader.read(|state| {
             self.refresh_fleet(state);
@@ -144,7 +139,7 @@ impl<'a> PlacementLoop<'a> {
     }
 
     /// Places the requests of `batch`, and answers their callers.
-    async fn place_batch(&mut self, mut batch: Vec<Ask>) {
+    async fn place_batch(&mut self, mut batch: Vec<PendingPlacement>) {
         for attempt in 1..=MAX_ATTEMPTS {
             if batch.is_empty() {
                 return;
@@ -154,17 +149,17 @@ impl<'a> PlacementLoop<'a> {
     }
 
     /// Decides and commits every request once. Returns the requests to decide again, and answers all others.
-    async fn attempt_batch(&mut self, batch: Vec<Ask>, may_retry: bool) -> Vec<Ask> {
+    async fn attempt_batch(&mut self, batch: Vec<PendingPlacement>, may_retry: bool) -> Vec<PendingPlacement> {
         let leader = self.leader;
         let decisions: Vec<_> = leader.read(|state| {
             self.refresh_fleet(state);
-            batch.iter().map(|pending| plan_request(state, &mut self.fleet, &pending.wish)).collect()
+            batch.iter().map(|pending| plan_request(state, &mut self.fleet, &pending.request)).collect()
         });
         let planned_count = decisions.iter().filter(|decision| decision.is_ok()).count();
         let mut commits = Vec::new();
         for (pending, decision) in batch.iter().zip(decisions) {
             // `commit` queues its command at once, so the commands reach the log in the order of their decisions.
-            let commit = decision.map(|action| leader.commit(pending.request.clone(), action));
+            let commit = decision.map(|action| leader.commit(pending.key.clone(), action));
             commits.push(async { commit?.await });
         }
         let outcomes = join_all(commits).await;
@@ -192,7 +187,7 @@ impl<'a> PlacementLoop<'a> {
 /// Finds new places for the VMs that have lost their reservations, such as when their host became unreachable.
 pub async fn replace_lost_reservations(leader: &Leader) {
     let mut new_losses = leader.replica.subscribe(Topic::Unplaced);
-    leader.until_open().await;
+    leader.wait_until_accepting_users().await;
     loop {
         let vm_ids: Vec<_> =
             leader.read(|state| state.compute.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());

@@ -105,7 +105,7 @@ impl WebhookSender<'_> {
         let digest = sha256(&[self.webhook.id.as_bytes(), position].concat());
         let message = Message { id: format!("msg_{}", hex::encode(&digest[..16])), kind: &topic.name(), event };
         for attempt in 0.. {
-            if !self.webhook_exists() || !should_attempt_delivery(&self.webhook, event, self.leader.ambient.now_ms()) {
+            if !self.webhook_exists() || !should_attempt_delivery(&self.webhook, event, self.leader.now_ms()) {
                 return;
             }
             let Err(failure) = webhook::send(self.leader, &self.webhook, &message, attempt).await else {

@@ -1,4 +1,6 @@
-//! Encrypts the secrets in replicated state, with keys that stay outside it.
+//! Encrypts the secrets in the replicated state, with keys that stay outside that state.
+//!
+//! To *seal* a secret is to encrypt and authenticate it, and to *open* it is the reverse.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpucloud_common::ids;
@@ -15,17 +17,13 @@ impl SecretsKey {
         Self(ids::random())
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 
-    /// A secret that every controller can work out from `label`, and nobody else.
+    /// Derives a secret from `label`. Every controller gets the same secret, and nobody else can compute it.
     pub fn derive(&self, label: &str) -> Vec<u8> {
         hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), label.as_bytes()).as_ref().to_vec()
-    }
-
-    fn cipher(&self) -> LessSafeKey {
-        LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &self.0).expect("it has 32 bytes"))
     }
 
     /// Returns the nonce, followed by the ciphertext.
@@ -34,21 +32,29 @@ impl SecretsKey {
         let mut sealed = secret.to_vec();
         self.cipher()
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed)
-            .map_err(|_| anyhow!("the secret is too long"))?;
+            .map_err(|_| anyhow!("the secret is too long to encrypt"))?;
         Ok([&nonce, sealed.as_slice()].concat())
     }
 
     pub fn open(&self, sealed: &[u8]) -> Result<Vec<u8>> {
         let (nonce, ciphertext) = sealed.split_first_chunk().context("a stored secret is cut short")?;
         let mut buffer = ciphertext.to_vec();
-        let secret = self.cipher().open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), &mut buffer);
-        Ok(secret.map_err(|_| anyhow!("secrets.key is not this cloud's; put the original back"))?.to_vec())
+        let secret = self
+            .cipher()
+            .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), &mut buffer)
+            .map_err(|_| anyhow!("secrets.key is not this cloud's; put the original back"))?;
+        Ok(secret.to_vec())
+    }
+
+    fn cipher(&self) -> LessSafeKey {
+        LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &self.0).expect("the key has 32 bytes"))
     }
 }
 
-/// All secrets keys that the cloud has had, the oldest first. A rotation adds one, which seals all that is new.
+/// All secrets keys that the cloud has had, the oldest first. A rotation adds a key, which seals every new secret.
 ///
-/// What an earlier key has sealed stays as it is. Whoever has that key from a controller's disk has those secrets too.
+/// Older secrets are not sealed again. Whoever has taken an earlier key from a controller's disk has those secrets too,
+/// so sealing them again would protect nothing.
 #[derive(Clone)]
 pub struct KeyRing(Vec<SecretsKey>);
 
@@ -57,29 +63,30 @@ impl KeyRing {
         Self(vec![SecretsKey::generate()])
     }
 
-    pub fn new(bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (keys, rest) = bytes.as_chunks::<KEY_BYTES>();
         ensure!(!keys.is_empty() && rest.is_empty(), "the secrets key is damaged");
         Ok(Self(keys.iter().copied().map(SecretsKey).collect()))
     }
 
-    pub fn bytes(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         self.0.iter().flat_map(|key| key.0).collect()
     }
 
-    pub fn all(&self) -> &[SecretsKey] {
-        &self.0
+    pub fn oldest(&self) -> SecretsKey {
+        self.0[0]
     }
 
     pub fn newest(&self) -> SecretsKey {
-        *self.0.last().expect("a ring is never empty")
+        *self.0.last().expect("a key ring is never empty")
     }
 
-    /// The ring after those rotations, each of which gives its key sealed with the one before.
-    pub fn after<'a>(&self, rotations: impl Iterator<Item = &'a [u8]>) -> Result<Self> {
-        let mut ring = Self(vec![self.0[0]]);
-        for sealed_key in rotations {
-            ring.0.push(Self::new(&ring.newest().open(sealed_key)?)?.newest());
+    /// Rebuilds the ring from its oldest key. Each rotation gives its new key, sealed with the key before it.
+    pub fn replay_rotations<'a>(&self, sealed_keys: impl Iterator<Item = &'a [u8]>) -> Result<Self> {
+        let mut ring = Self(vec![self.oldest()]);
+        for sealed_key in sealed_keys {
+            let next_key = ring.newest().open(sealed_key)?;
+            ring.0.push(Self::from_bytes(&next_key)?.newest());
         }
         Ok(ring)
     }
@@ -89,12 +96,12 @@ impl KeyRing {
     }
 
     pub fn open(&self, sealed: &[u8]) -> Result<Vec<u8>> {
-        self.key_of(sealed).open(sealed)
+        self.key_that_sealed(sealed).open(sealed)
     }
 
-    /// The key that has sealed an object's secret. What is derived for that object from this key outlasts rotations.
-    pub fn key_of(&self, sealed: &[u8]) -> SecretsKey {
-        let earlier = &self.0[..self.0.len() - 1];
-        earlier.iter().copied().find(|key| key.open(sealed).is_ok()).unwrap_or_else(|| self.newest())
+    /// Finds the key that has sealed an object's secret. What is derived from this key stays the same across rotations.
+    pub fn key_that_sealed(&self, sealed: &[u8]) -> SecretsKey {
+        let earlier_keys = &self.0[..self.0.len() - 1];
+        earlier_keys.iter().copied().find(|key| key.open(sealed).is_ok()).unwrap_or_else(|| self.newest())
     }
 }

@@ -1,4 +1,7 @@
-//! The JSON API. Each request becomes the gRPC call of the same path, so that the two cannot differ in what they allow.
+//! The JSON API.
+//!
+//! Each request becomes the gRPC call of the same path, so the two APIs cannot differ in what they allow. A stream, in
+//! either direction, has one JSON message on each line.
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use gpucloud_api::json::{FORMS, Form, OPENAPI};
@@ -7,6 +10,7 @@ use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RE
 use gpucloud_client::web::{translate, whole_body};
 use gpucloud_client::{Channel, classify};
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -14,105 +18,111 @@ use prost::bytes::{Buf, BufMut, Bytes};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tonic::body::Body;
+use tonic::client::Grpc;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::metadata::MetadataMap;
-use tonic::{Code, Status};
+use tonic::{Code, Extensions, Status, Streaming};
 
-/// Of a request, or of one line of a stream.
+/// The limit for a request, or for one line of a stream.
 const MAX_JSON_BYTES: usize = 1 << 20;
 
+type Request = http::Request<Body>;
 type Response = http::Response<Body>;
 
-pub async fn handle(channel: Channel, request: http::Request<Body>) -> Response {
-    let (path, verb) = (request.uri().path(), request.method().as_str());
-    let form = FORMS.iter().find(|(known, _)| *known == path).map(|(_, form)| form);
-    let response = match (form.zip(Method::at(path)), verb) {
-        (Some((form, method)), "POST") => return call(channel, method, form, request).await.unwrap_or_else(refusal),
-        (Some(_), _) => {
-            let mut response = refusal(Status::invalid_argument("every method is called with POST"));
-            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
-            response
+pub async fn handle(channel: Channel, request: Request) -> Response {
+    let path = request.uri().path();
+    let form = FORMS.iter().find(|(form_path, _)| *form_path == path).map(|(_, form)| form);
+    let response = match (form.zip(Method::at(path)), request.method().as_str()) {
+        (Some((form, method)), "POST") => {
+            return call_grpc(channel, method, form, request).await.unwrap_or_else(error_response);
         }
-        (None, "GET" | "HEAD") if path == "/openapi.json" => whole(OPENAPI.into()),
+        (Some(_), _) => method_not_allowed(),
+        (None, "GET" | "HEAD") if path == "/openapi.json" => json_response(OPENAPI.into()),
         (None, _) => {
-            refusal(Status::unimplemented("this cloud's release has no such method; /openapi.json lists them"))
+            error_response(Status::unimplemented("this cloud's release has no such method; /openapi.json lists them"))
         }
     };
-    // HTTP/2 resets a stream whose request is left unread, and curl may then report that in place of the answer.
+    // HTTP/2 resets a stream whose request is left unread, and curl may then report the reset in place of the answer.
     whole_body(request.into_body(), MAX_JSON_BYTES).await;
     response
 }
 
-async fn call(
+/// `form` converts the method's messages between JSON and protobuf.
+async fn call_grpc(
     channel: Channel,
     method: &'static Method,
     form: &'static Form,
-    request: http::Request<Body>,
+    request: Request,
 ) -> Result<Response, Status> {
-    let ((head, body), (faults, fault)) = (request.into_parts(), mpsc::channel(1));
-    let messages = match method.streams_requests {
-        true => streamed(body, form, faults),
-        false => {
-            let json = whole_body(body, MAX_JSON_BYTES).await.ok_or_else(too_large)?;
-            stream::iter([(form.request)(&json)?]).boxed()
-        }
+    let (head, body) = request.into_parts();
+    let (bad_line_sender, bad_line_receiver) = mpsc::channel(1);
+    let mut bad_line = BadRequestLine(bad_line_receiver);
+    let messages = if method.streams_requests {
+        parse_request_lines(body, form, bad_line_sender)
+    } else {
+        let json = whole_body(body, MAX_JSON_BYTES).await.ok_or_else(too_large)?;
+        stream::iter([(form.request)(&json)?]).boxed()
     };
-    let headers = only(&head.headers, &[AUTHORIZATION.as_str(), TENANT_HEADER, REQUEST_ID_HEADER, RETRY_HEADER]);
-    let request = tonic::Request::from_parts(MetadataMap::from_headers(headers), Default::default(), messages);
-    let (mut grpc, mut fault) = (tonic::client::Grpc::new(channel).max_decoding_message_size(usize::MAX), Fault(fault));
-    let reply = fault.or(grpc.streaming(request, http::uri::PathAndQuery::from_static(method.path), Encoded)).await?;
-    let (metadata, replies, _) = reply.into_parts();
+    let headers =
+        pick_headers(&head.headers, &[AUTHORIZATION.as_str(), TENANT_HEADER, REQUEST_ID_HEADER, RETRY_HEADER]);
+    let request = tonic::Request::from_parts(MetadataMap::from_headers(headers), Extensions::default(), messages);
 
-    let mut replies = stream::try_unfold((replies, fault), move |(mut replies, mut fault)| async move {
-        let Some(reply) = fault.or(replies.message()).await? else { return Ok::<_, Status>(None) };
-        Ok(Some(((form.reply)(&reply)?, (replies, fault))))
-    })
-    .fuse()
-    .boxed();
-    // A stream that fails at once gets the status of that failure.
-    let first = replies.next().await.transpose()?;
-    let mut response = match method.streams_replies {
-        true => lines(stream::iter(first.map(Ok)).chain(replies).boxed()),
-        false => whole((first.ok_or_else(|| Status::unavailable("the reply was lost; try again"))? + "\n").into()),
+    let mut grpc = Grpc::new(channel).max_decoding_message_size(usize::MAX);
+    let reply = bad_line.interrupt(grpc.streaming(request, PathAndQuery::from_static(method.path), RawCodec)).await?;
+    let (metadata, replies, _) = reply.into_parts();
+    let mut replies = replies_as_json(replies, form, bad_line);
+
+    // The first reply is awaited here, so that a stream that fails at once gets the HTTP status of that failure.
+    let first_reply = replies.next().await.transpose()?;
+    let mut response = if method.streams_replies {
+        json_lines_response(stream::iter(first_reply.map(Ok)).chain(replies).boxed())
+    } else {
+        let json = first_reply.ok_or_else(|| Status::unavailable("the reply was lost; try again"))?;
+        json_response((json + "\n").into())
     };
-    response.headers_mut().extend(only(metadata.as_ref(), &[CONTROLLERS_HEADER, REQUEST_ID_HEADER]));
+    response.headers_mut().extend(pick_headers(metadata.as_ref(), &[CONTROLLERS_HEADER, REQUEST_ID_HEADER]));
     Ok(response)
 }
 
-fn only(headers: &HeaderMap, names: &[&str]) -> HeaderMap {
-    headers
-        .iter()
-        .filter(|(name, _)| names.contains(&name.as_str()))
-        .map(|(name, it)| (name.clone(), it.clone()))
-        .collect()
+fn replies_as_json(
+    replies: Streaming<Bytes>,
+    form: &'static Form,
+    bad_line: BadRequestLine,
+) -> BoxStream<'static, Result<String, Status>> {
+    let json_replies = stream::try_unfold((replies, bad_line), move |(mut replies, mut bad_line)| async move {
+        let Some(reply) = bad_line.interrupt(replies.message()).await? else { return Ok(None) };
+        let json = (form.reply)(&reply)?;
+        Ok(Some((json, (replies, bad_line))))
+    });
+    json_replies.fuse().boxed()
 }
 
-fn too_large() -> Status {
-    Status::invalid_argument(format!("a JSON message must arrive whole, and have at most {} MiB", MAX_JSON_BYTES >> 20))
-}
+/// Receives the error about a line of a streamed request. That error ends the call, whatever the call is waiting for.
+struct BadRequestLine(mpsc::Receiver<Status>);
 
-/// What was wrong with a line of the request. It ends the call, whatever that is waiting for.
-struct Fault(mpsc::Receiver<Status>);
-
-impl Fault {
-    async fn or<T>(&mut self, step: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+impl BadRequestLine {
+    /// Runs one step of the call, unless a bad line is found first.
+    async fn interrupt<T>(&mut self, step: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
         tokio::select! {
-            Some(fault) = self.0.recv() => Err(fault),
+            Some(error) = self.0.recv() => Err(error),
             outcome = step => outcome.map_err(classify),
         }
     }
 }
 
-/// One message for each line that is not blank. After a fault it does not end, lest the call take what it has for all.
-fn streamed(body: Body, form: &'static Form, faults: mpsc::Sender<Status>) -> BoxStream<'static, Vec<u8>> {
-    let start = (body.into_data_stream().fuse(), Bytes::new(), faults);
-    let messages = stream::unfold(start, move |(mut chunks, mut unread, faults)| async move {
-        match next_line(&mut chunks, &mut unread).await.transpose()?.and_then(|line| Ok((form.request)(&line)?)) {
-            Ok(message) => Some((message, (chunks, unread, faults))),
-            Err(fault) => {
-                faults.send(fault).await.ok();
-                faults.closed().await;
+/// Gives one protobuf message for each line that is not blank.
+///
+/// After a bad line the stream stays open until the call has gone. Otherwise the handler would take the lines so far
+/// for the whole request.
+fn parse_request_lines(body: Body, form: &'static Form, errors: mpsc::Sender<Status>) -> BoxStream<'static, Vec<u8>> {
+    let lines = LineReader { chunks: body.into_data_stream().fuse().boxed(), unread: Bytes::new() };
+    let messages = stream::unfold((lines, errors), move |(mut lines, errors)| async move {
+        let line = lines.next_line().await.transpose()?;
+        match line.and_then(|line| (form.request)(&line).map_err(Status::from)) {
+            Ok(message) => Some((message, (lines, errors))),
+            Err(error) => {
+                errors.send(error).await.ok();
+                errors.closed().await;
                 None
             }
         }
@@ -120,69 +130,101 @@ fn streamed(body: Body, form: &'static Form, faults: mpsc::Sender<Status>) -> Bo
     messages.fuse().boxed()
 }
 
-async fn next_line(
-    chunks: &mut (impl StreamExt<Item = Result<Bytes, Status>> + Unpin),
-    unread: &mut Bytes,
-) -> Result<Option<Vec<u8>>, Status> {
-    let mut line = Vec::new();
-    loop {
-        let end = unread.iter().position(|byte| *byte == b'\n');
-        line.extend_from_slice(&unread.split_to(end.map_or(unread.len(), |end| end + 1)));
-        match end {
-            _ if line.len() > MAX_JSON_BYTES => return Err(too_large()),
-            Some(_) if line.trim_ascii().is_empty() => line.clear(),
-            Some(_) => return Ok(Some(line)),
-            None => match chunks.next().await {
-                Some(chunk) => *unread = chunk.map_err(|_| too_large())?,
-                None => return Ok(Some(line).filter(|line| !line.trim_ascii().is_empty())),
-            },
+struct LineReader {
+    chunks: BoxStream<'static, Result<Bytes, Status>>,
+    /// The rest of the latest chunk.
+    unread: Bytes,
+}
+
+impl LineReader {
+    /// Returns the next line that is not blank, or `None` at the end of the body.
+    async fn next_line(&mut self) -> Result<Option<Vec<u8>>, Status> {
+        let mut line = Vec::new();
+        loop {
+            let newline = self.unread.iter().position(|byte| *byte == b'\n');
+            let length = newline.map_or(self.unread.len(), |position| position + 1);
+            line.extend_from_slice(&self.unread.split_to(length));
+            if line.len() > MAX_JSON_BYTES {
+                return Err(too_large());
+            }
+            match newline {
+                Some(_) if line.trim_ascii().is_empty() => line.clear(),
+                Some(_) => return Ok(Some(line)),
+                None => match self.chunks.next().await {
+                    Some(chunk) => self.unread = chunk.map_err(|_| too_large())?,
+                    None if line.trim_ascii().is_empty() => return Ok(None),
+                    None => return Ok(Some(line)),
+                },
+            }
         }
     }
 }
 
-fn typed(content_type: &'static str, body: Body) -> Response {
+fn pick_headers(headers: &HeaderMap, names: &[&str]) -> HeaderMap {
+    headers
+        .iter()
+        .filter(|(name, _)| names.contains(&name.as_str()))
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
+}
+
+fn too_large() -> Status {
+    Status::invalid_argument(format!("a JSON message must arrive whole, and have at most {} MiB", MAX_JSON_BYTES >> 20))
+}
+
+pub fn response_with_type(content_type: &'static str, body: Body) -> Response {
     let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
-fn whole(json: Bytes) -> Response {
-    typed("application/json", Body::new(Full::new(json)))
+fn json_response(json: Bytes) -> Response {
+    response_with_type("application/json", Body::new(Full::new(json)))
 }
 
-fn lines(replies: BoxStream<'static, Result<String, Status>>) -> Response {
-    let line = |reply| match reply {
-        Ok(json) => format!("{{\"result\":{json}}}\n"),
-        Err(failure) => format!("{}\n", json!({"error": error(&failure).1})),
-    };
-    let frames = replies.map(line).map(|line| Ok::<_, Status>(Frame::data(Bytes::from(line))));
-    typed("application/x-ndjson", Body::new(StreamBody::new(frames)))
+fn json_lines_response(replies: BoxStream<'static, Result<String, Status>>) -> Response {
+    let frames = replies.map(|reply| {
+        let line = match reply {
+            Ok(json) => format!("{{\"result\":{json}}}\n"),
+            Err(failure) => format!("{}\n", json!({"error": error_json(&failure)})),
+        };
+        Ok::<_, Status>(Frame::data(Bytes::from(line)))
+    });
+    response_with_type("application/x-ndjson", Body::new(StreamBody::new(frames)))
 }
 
+/// The name of a gRPC status code, such as `NOT_FOUND`.
 pub fn code_name(code: Code) -> &'static str {
-    translate(code).1
+    let (_, name) = translate(code);
+    name
 }
 
-fn error(failure: &Status) -> (StatusCode, Value) {
-    let (status, code) = translate(failure.code());
-    (status, json!({"code": code, "message": failure.message()}))
+fn error_json(failure: &Status) -> Value {
+    json!({"code": code_name(failure.code()), "message": failure.message()})
 }
 
-pub fn refusal(failure: Status) -> Response {
-    let (status, json) = error(&failure);
-    let mut response = whole(format!("{json}\n").into());
-    *response.status_mut() = status;
-    response.headers_mut().extend(only(failure.metadata().as_ref(), &[RETRY_AFTER_HEADER, REQUEST_ID_HEADER]));
-    if status == StatusCode::UNAUTHORIZED {
+pub fn error_response(failure: Status) -> Response {
+    let (http_status, _) = translate(failure.code());
+    let mut response = json_response(format!("{}\n", error_json(&failure)).into());
+    *response.status_mut() = http_status;
+    response.headers_mut().extend(pick_headers(failure.metadata().as_ref(), &[RETRY_AFTER_HEADER, REQUEST_ID_HEADER]));
+    if http_status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     response
 }
 
-/// Passes on messages that are protobuf already.
-struct Encoded;
+fn method_not_allowed() -> Response {
+    let mut response = error_response(Status::invalid_argument("every method is called with POST"));
+    *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
+    response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+    response
+}
 
-impl Codec for Encoded {
+/// Passes on messages that are already encoded as protobuf.
+struct RawCodec;
+
+impl Codec for RawCodec {
     type Encode = Vec<u8>;
     type Decode = Bytes;
     type Encoder = Self;
@@ -197,7 +239,7 @@ impl Codec for Encoded {
     }
 }
 
-impl Encoder for Encoded {
+impl Encoder for RawCodec {
     type Item = Vec<u8>;
     type Error = Status;
 
@@ -207,7 +249,7 @@ impl Encoder for Encoded {
     }
 }
 
-impl Decoder for Encoded {
+impl Decoder for RawCodec {
     type Item = Bytes;
     type Error = Status;
 

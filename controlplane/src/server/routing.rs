@@ -1,4 +1,8 @@
-//! Takes a call to the leader, on this controller or another, and again if the leader changes under it.
+//! Takes each gRPC call to the leader, whether that is this controller or another, and tries again if the leader
+//! changes.
+//!
+//! A follower proxies calls and hosts' links, and never redirects them. A client or a host then needs to reach only one
+//! controller, and third-party clients need no logic for redirects.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +14,7 @@ use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER, WARNING_
 use gpucloud_client::web::whole_body;
 use gpucloud_client::{Channel, classify};
 use http::request::Parts;
+use http::{HeaderValue, Uri};
 use http_body_util::{BodyStream, Full, StreamBody};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -19,220 +24,317 @@ use tonic::{Code, Status};
 use tower::ServiceExt;
 
 use super::gateway::code_name;
-use super::metrics::Calls;
-use crate::leader::caller::{Caller, Proof};
-use crate::leader::warnings::warnings;
-use crate::leader::{Core, Leader, Seat};
-use crate::peers::Lane;
-use crate::secrets::authority::Origin;
-use crate::services::{gate, lease};
+use super::metrics::CallMetrics;
+use crate::leader::caller::{Caller, LeadershipConfirmed, MAX_REQUEST_ID_BYTES};
+use crate::leader::{Core, Leader, Leadership};
+use crate::peers::ConnectionKind;
+use crate::secrets::origin::Origin;
+use crate::services::cloud::warnings::warnings_for;
+use crate::services::request::authorization;
+use crate::services::request::stream_guard::status_trailers;
 
-/// On a forwarded call: who made it, as [`Origin::to_header`] has it.
+/// Tells the leader which machine has made a forwarded call, in the form of [`Origin::to_header`].
 const ORIGIN_HEADER: &str = "gpucloud-origin";
-/// Twice what an election takes.
-const ELECTION_PATIENCE: Duration = Duration::from_secs(2);
+const STATUS_HEADER: &str = "grpc-status";
+/// How long a call waits for a leader. This is twice what an election takes.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const MAX_USER_REQUEST_BYTES: usize = 128 << 10;
-const MAX_NODE_REQUEST_BYTES: usize = 2 << 20;
+const MAX_MACHINE_REQUEST_BYTES: usize = 2 << 20;
 const NO_QUORUM: &str = "it is not in touch with a quorum. More than half of the controllers must be up and reach each \
                          other; if they are lost for good, see `gpucloudd restore --help`";
 
+type Request = http::Request<Body>;
 type Response = http::Response<Body>;
 
 pub struct Router {
     pub core: Arc<Core>,
-    pub seat: watch::Receiver<Seat>,
-    pub routes: Routes,
-    pub calls: Calls,
+    pub(super) leadership: watch::Receiver<Leadership>,
+    /// This controller's own handlers.
+    routes: Routes,
+    pub(super) call_metrics: CallMetrics,
 }
 
-fn method_of(head: &Parts) -> Result<&'static Method, Status> {
-    Method::at(head.uri.path()).ok_or_else(|| Status::unimplemented("this cloud's release has no such method"))
-}
-
-/// Only the leader knows the caller. Neither the request nor the refusal's text is logged, since either may hold a secret.
-fn log(method: &Method, id: &http::HeaderValue, caller: Option<&Caller>, code: Code, took: Duration) {
-    const MAX_ID_BYTES: usize = 128;
-    let request_id = &*String::from_utf8_lossy(&id.as_bytes()[..id.len().min(MAX_ID_BYTES)]);
-    let (user, tenant) = caller.map(|it| (it.user.as_str(), it.tenant.as_str())).unzip();
-    let (is_routine, method, code, ms) = (method.only_reads(), method.name(), code_name(code), took.as_millis() as u64);
-    // A stranger's calls must not fill the disk.
-    match is_routine || (code != "OK" && user.is_none()) {
-        true => tracing::debug!(request_id, method, code, user, tenant, ms, "call"),
-        false => tracing::info!(request_id, method, code, user, tenant, ms, "call"),
-    }
+/// Where a call comes from, and how it has reached this controller.
+struct Sender {
+    origin: Origin,
+    /// Another controller has forwarded the call. That controller does the retrying, and the call goes no further.
+    is_forwarded: bool,
 }
 
 impl Router {
+    pub fn new(core: Arc<Core>, leadership: watch::Receiver<Leadership>, routes: Routes) -> Self {
+        Self { core, leadership, routes, call_metrics: CallMetrics::default() }
+    }
+
+    /// Makes a channel within this process, whose calls count as coming from `origin`.
     pub fn channel(self: &Arc<Self>, origin: Origin) -> Channel {
         let router = self.clone();
-        Channel::new(&self.core.peers.own.address, move |request| {
+        Channel::new(self.core.peers.own_address(), move |request| {
             let response = router.clone().handle(origin.clone(), request);
             Box::pin(async { Ok(response.await) })
         })
     }
 
-    pub async fn handle(self: Arc<Self>, origin: Origin, mut request: http::Request<Body>) -> Response {
-        let (start, method) = (Instant::now(), Method::at(request.uri().path()));
-        // So that it acts once, however often it is sent from here, and can be found in the logs.
-        if gate::service_of(request.uri()) != PEER_SERVICE
-            && request.headers().get(REQUEST_ID_HEADER).is_none_or(|id| id.is_empty())
-        {
-            let id = hex::encode([(); 2].map(|()| self.core.ambient.entropy()).concat());
-            request.headers_mut().insert(REQUEST_ID_HEADER, id.parse().expect("hex is ASCII"));
+    /// Answers one call. A user's call is also counted and logged.
+    pub async fn handle(self: Arc<Self>, origin: Origin, mut request: Request) -> Response {
+        let start = Instant::now();
+        let method = Method::at(request.uri().path());
+        if !is_peer_call(request.uri()) {
+            self.ensure_request_id(&mut request);
         }
-        let (id, is_first_hand) = (request.headers().get(REQUEST_ID_HEADER).cloned(), origin == Origin::Anonymous);
+        let request_id = request.headers().get(REQUEST_ID_HEADER).cloned();
+        // Only the controller that the user has reached counts the call, so that a forwarded call counts once.
+        let is_from_user = origin == Origin::Anonymous;
+
         let mut response = self.route(origin, request).await.unwrap_or_else(Status::into_http);
-        if let Some((method, id)) = method.filter(|it| it.is_for_users()).zip(id) {
-            let (code, took) = (response.headers().get("grpc-status"), start.elapsed());
-            let code = code.map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-            if is_first_hand {
-                self.calls.note(method, code, took);
+
+        if let Some(method) = method
+            && method.is_for_users()
+            && let Some(request_id) = request_id
+        {
+            let code = response.headers().get(STATUS_HEADER).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+            let duration = start.elapsed();
+            if is_from_user {
+                self.call_metrics.record(method, code, duration);
             }
-            log(method, &id, response.extensions().get(), code, took);
-            response.headers_mut().insert(REQUEST_ID_HEADER, id);
+            log_call(method, &request_id, response.extensions().get(), code, duration);
+            response.headers_mut().insert(REQUEST_ID_HEADER, request_id);
         }
         response
     }
 
-    async fn route(&self, mut origin: Origin, request: http::Request<Body>) -> Result<Response, Status> {
-        let (mut head, body) = request.into_parts();
-        if gate::service_of(&head.uri) == PEER_SERVICE {
-            gate::admit_peer(&self.core, &origin, &mut head)?;
-            return Ok(self.dispatch(head, body).await);
+    /// With a request id, a call acts once however often this controller sends it, and can be found in the logs.
+    fn ensure_request_id(&self, request: &mut Request) {
+        if request.headers().get(REQUEST_ID_HEADER).is_none_or(HeaderValue::is_empty) {
+            let id = hex::encode([self.core.entropy(), self.core.entropy()].concat());
+            request.headers_mut().insert(REQUEST_ID_HEADER, id.parse().expect("hex is ASCII"));
         }
-        let mut is_forwarded = false;
-        if let Origin::Controller { epoch, key } = &origin {
-            let forwarded = head.headers.get(ORIGIN_HEADER).map(Origin::from_header);
-            is_forwarded = forwarded.is_some();
-            // The user whose call a removed controller forwards should try another.
-            gate::check_controller(&self.core, *epoch, key)
-                .map_err(|refusal| if is_forwarded { Status::unavailable(refusal.message()) } else { refusal })?;
-            origin = forwarded.unwrap_or(origin);
-        }
+    }
 
-        let (method, mut seat) = (method_of(&head)?, self.seat.clone());
-        // A stream cannot be sent twice.
-        if method.streams_requests {
-            return self
-                .attempt(&mut seat, Instant::now() + ELECTION_PATIENCE, (&origin, is_forwarded), head, body)
-                .await;
+    async fn route(&self, origin: Origin, request: Request) -> Result<Response, Status> {
+        let (mut head, body) = request.into_parts();
+        // Every controller answers its peers itself, whether or not it leads.
+        if is_peer_call(&head.uri) {
+            authorization::authorize_peer(&self.core, &origin, &mut head)?;
+            return Ok(self.call_handler(head, body).await);
         }
-        let limit = if method.is_for_users() { MAX_USER_REQUEST_BYTES } else { MAX_NODE_REQUEST_BYTES };
-        let message = whole_body(body, limit).await.ok_or_else(|| {
-            Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", limit >> 10))
+        let sender = self.identify_sender(origin, &head)?;
+        let method = find_method(&head)?;
+        if method.streams_requests {
+            // A stream cannot be sent twice, so it gets only one attempt.
+            let deadline = Instant::now() + LEADER_TIMEOUT;
+            return self.send_to_leader(&mut self.leadership.clone(), deadline, &sender, head, body).await;
+        }
+        self.send_with_retries(method, &sender, head, body).await
+    }
+
+    /// Only a controller of this cloud is believed when it says for whom it forwards a call.
+    fn identify_sender(&self, origin: Origin, head: &Parts) -> Result<Sender, Status> {
+        let Origin::Controller { epoch, key } = &origin else { return Ok(Sender { origin, is_forwarded: false }) };
+        let checked = authorization::check_controller(&self.core, *epoch, key);
+        let Some(header) = head.headers.get(ORIGIN_HEADER) else {
+            checked?;
+            return Ok(Sender { origin, is_forwarded: false });
+        };
+        // The user whose call a removed controller forwards should try another controller.
+        checked.map_err(|refusal| Status::unavailable(refusal.message()))?;
+        Ok(Sender { origin: Origin::from_header(header), is_forwarded: true })
+    }
+
+    /// Reads the whole request, and sends it again for as long as an election may take.
+    async fn send_with_retries(
+        &self,
+        method: &Method,
+        sender: &Sender,
+        mut head: Parts,
+        body: Body,
+    ) -> Result<Response, Status> {
+        let max_bytes = if method.is_for_users() { MAX_USER_REQUEST_BYTES } else { MAX_MACHINE_REQUEST_BYTES };
+        let message = whole_body(body, max_bytes).await.ok_or_else(|| {
+            Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", max_bytes >> 10))
         })?;
-        let mut first_failure = None;
+        let mut leadership = self.leadership.clone();
+        let mut first_failure_at = None;
         loop {
-            let give_up = first_failure.unwrap_or_else(Instant::now) + ELECTION_PATIENCE;
+            let deadline = first_failure_at.unwrap_or_else(Instant::now) + LEADER_TIMEOUT;
             let body = Body::new(Full::new(message.clone()));
-            match self.attempt(&mut seat, give_up, (&origin, is_forwarded), head.clone(), body).await {
-                Err(failure) if failure.code() == Code::Unavailable && !is_forwarded && Instant::now() < give_up => {
-                    first_failure.get_or_insert_with(Instant::now);
-                    head.headers.insert(RETRY_HEADER, http::HeaderValue::from_static("1"));
-                    let has_stopped = matches!(timeout(RETRY_PAUSE, seat.changed()).await, Ok(Err(_)));
-                    if has_stopped {
-                        return Err(failure);
-                    }
-                }
-                outcome => return outcome,
+            let failure = match self.send_to_leader(&mut leadership, deadline, sender, head.clone(), body).await {
+                Ok(response) => return Ok(response),
+                Err(failure) => failure,
+            };
+            if failure.code() != Code::Unavailable || sender.is_forwarded || Instant::now() >= deadline {
+                return Err(failure);
+            }
+            first_failure_at.get_or_insert_with(Instant::now);
+            head.headers.insert(RETRY_HEADER, HeaderValue::from_static("1"));
+            let controller_has_stopped = matches!(timeout(RETRY_PAUSE, leadership.changed()).await, Ok(Err(_)));
+            if controller_has_stopped {
+                return Err(failure);
             }
         }
     }
 
-    async fn attempt(
+    /// Makes one attempt: waits for a leader until `deadline`, and then serves the call here or forwards it.
+    async fn send_to_leader(
         &self,
-        seat: &mut watch::Receiver<Seat>,
-        give_up: Instant,
-        (origin, is_forwarded): (&Origin, bool),
+        leadership: &mut watch::Receiver<Leadership>,
+        deadline: Instant,
+        sender: &Sender,
         head: Parts,
         body: Body,
     ) -> Result<Response, Status> {
-        let settled = async { seat.wait_for(|seat| !matches!(seat, Seat::Adrift)).await.map(|seat| seat.clone()) };
-        let response = match timeout_at(give_up, settled).await {
-            Ok(Ok(Seat::Leading(leader))) => tokio::select! {
+        let response = match wait_for_leader(leadership, deadline).await {
+            Leadership::Leading(leader) => tokio::select! {
                 biased;
-                response = self.lead(&leader, origin, head, body) => response?,
-                deposed = leader.deposed() => return Err(deposed),
+                response = self.serve_as_leader(&leader, &sender.origin, head, body) => response?,
+                failure = leader.wait_for_leadership_loss() => return Err(failure),
             },
-            Ok(Ok(Seat::Following(_))) if is_forwarded => return Err(self.core.unavailable("it is not the leader")),
-            Ok(Ok(Seat::Following(leader))) => {
-                let mut changes = seat.clone();
+            Leadership::Following(_) if sender.is_forwarded => {
+                return Err(self.core.unavailable("it is not the leader; try again"));
+            }
+            Leadership::Following(leader_number) => {
+                let mut changes = leadership.clone();
                 tokio::select! {
                     biased;
-                    response = self.forward(leader, origin, head, body) => response?,
+                    response = self.forward(leader_number, &sender.origin, head, body) => response?,
                     _ = changes.changed() => return Err(self.core.unavailable(NO_QUORUM)),
                 }
             }
-            _ => return Err(self.core.unavailable(NO_QUORUM)),
+            Leadership::NoLeader => return Err(self.core.unavailable(NO_QUORUM)),
         };
+        // A handler's UNAVAILABLE becomes an error too, so that the call is retried.
         match Status::from_header_map(response.headers()) {
             Some(failure) if failure.code() == Code::Unavailable => Err(Status::unavailable(failure.message())),
             _ => Ok(response),
         }
     }
 
-    /// Every answer is linearizable, a refusal too: either the call commits, or the leader confirms that it led while
-    /// it read. A write therefore takes one round trip to the followers, not two.
-    async fn lead(
+    /// Authorizes the call and runs its handler.
+    ///
+    /// Every answer is linearizable, and so is every refusal. Either the call commits a command, or the leader confirms
+    /// afterwards that it still led while it read. A write therefore takes one round trip to the followers, not two.
+    async fn serve_as_leader(
         &self,
         leader: &Arc<Leader>,
         origin: &Origin,
         mut head: Parts,
         body: Body,
     ) -> Result<Response, Status> {
-        let (proof, method) = (Proof::default(), method_of(&head)?);
+        let method = find_method(&head)?;
+        let leadership_confirmed = LeadershipConfirmed::default();
         if method.streams_requests {
-            leader.confirm().await?;
-            proof.give();
+            leader.confirm_leadership().await?;
+            leadership_confirmed.set();
         }
-        let admitted = gate::admit(leader, origin, method, &proof, &mut head).await;
+        let authorized = authorization::authorize(leader, origin, method, &leadership_confirmed, &mut head).await;
         let caller = head.extensions.get::<Caller>().cloned();
-        let wants_warnings = head.headers.contains_key(WARNING_HEADER) && admitted.is_ok();
-        let mut response = match admitted {
-            Ok(lease) => match (self.dispatch(head, body).await, lease) {
-                (response, Some(lease)) if !response.headers().contains_key("grpc-status") => {
-                    response.map(|replies| lease.bound(replies))
+        let wants_warnings = head.headers.contains_key(WARNING_HEADER) && authorized.is_ok();
+
+        let mut response = match authorized {
+            Ok(stream_guard) => {
+                let response = self.call_handler(head, body).await;
+                match stream_guard {
+                    Some(guard) if !has_failed(&response) => response.map(|replies| guard.wrap(replies)),
+                    _ => response,
                 }
-                (response, _) => response,
-            },
+            }
             Err(refusal) => refusal.into_http(),
         };
-        if let Some(caller) = caller.as_ref().filter(|_| wants_warnings) {
-            for warning in
-                leader.read(|state| warnings(state, caller)).into_iter().flat_map(http::HeaderValue::try_from)
-            {
-                response.headers_mut().append(WARNING_HEADER, warning);
+        if let Some(caller) = caller {
+            if wants_warnings {
+                add_warning_headers(leader, &caller, &mut response);
             }
+            // `handle` logs the caller.
+            response.extensions_mut().insert(caller);
         }
-        caller.map(|caller| response.extensions_mut().insert(caller));
-        if !proof.is_given() {
-            leader.confirm().await?;
+        if !leadership_confirmed.is_set() {
+            leader.confirm_leadership().await?;
         }
-        if let Some(addresses) = self.core.peers.header().filter(|_| !response.headers().contains_key("grpc-status")) {
-            response.headers_mut().insert(CONTROLLERS_HEADER, addresses);
+        if !has_failed(&response)
+            && let Some(endpoints) = self.core.peers.endpoints_header()
+        {
+            response.headers_mut().insert(CONTROLLERS_HEADER, endpoints);
         }
         Ok(response)
     }
 
-    async fn dispatch(&self, head: Parts, body: Body) -> Response {
-        let Ok(response) = self.routes.clone().oneshot(http::Request::from_parts(head, body)).await;
+    async fn call_handler(&self, head: Parts, body: Body) -> Response {
+        let Ok(response) = self.routes.clone().oneshot(Request::from_parts(head, body)).await;
         response
     }
 
-    async fn forward(&self, leader: u64, origin: &Origin, mut head: Parts, body: Body) -> Result<Response, Status> {
-        let lane = if method_of(&head)?.is_bulk { Lane::Bulk } else { Lane::Calls };
+    async fn forward(
+        &self,
+        leader_number: u64,
+        origin: &Origin,
+        mut head: Parts,
+        body: Body,
+    ) -> Result<Response, Status> {
+        let kind = if find_method(&head)?.is_bulk { ConnectionKind::Bulk } else { ConnectionKind::Calls };
         head.headers.insert(ORIGIN_HEADER, origin.to_header());
-        let sent =
-            async { self.core.peers.channel(leader, lane).await?.send(http::Request::from_parts(head, body)).await };
-        let response = sent.await.map_err(|_| self.core.unavailable(NO_QUORUM))?;
-        if response.headers().contains_key("grpc-status") {
+        let no_quorum = |_| self.core.unavailable(NO_QUORUM);
+        let channel = self.core.peers.channel(leader_number, kind).await.map_err(no_quorum)?;
+        let response = channel.send(Request::from_parts(head, body)).await.map_err(no_quorum)?;
+        if has_failed(&response) {
             return Ok(response.map(|_| Body::empty()));
         }
-        // A stream that breaks behind this controller ends as UNAVAILABLE, which any client knows to retry.
-        let mend = |frame: Result<_, Status>| {
-            frame.or_else(|broken| lease::trailers(&Status::unavailable(classify(broken).message())))
+        // A stream that breaks between this controller and the leader ends as UNAVAILABLE, which any client knows to
+        // retry.
+        let end_cleanly = |frame: Result<_, Status>| {
+            frame.or_else(|failure| status_trailers(&Status::unavailable(classify(failure).message())))
         };
-        Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(mend)))))
+        Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(end_cleanly)))))
+    }
+}
+
+/// Gives [`Leadership::NoLeader`] if there is still no leader at the deadline.
+async fn wait_for_leader(leadership: &mut watch::Receiver<Leadership>, deadline: Instant) -> Leadership {
+    let has_leader = leadership.wait_for(|leadership| !matches!(leadership, Leadership::NoLeader));
+    match timeout_at(deadline, has_leader).await {
+        Ok(Ok(leadership)) => leadership.clone(),
+        _ => Leadership::NoLeader,
+    }
+}
+
+fn is_peer_call(uri: &Uri) -> bool {
+    uri.path().split('/').nth(1) == Some(PEER_SERVICE)
+}
+
+fn find_method(head: &Parts) -> Result<&'static Method, Status> {
+    Method::at(head.uri.path()).ok_or_else(|| {
+        Status::unimplemented("this cloud's release has no such method; use a client of the same release as the cloud")
+    })
+}
+
+/// gRPC puts the status into the headers only when a call fails before its first reply.
+fn has_failed(response: &Response) -> bool {
+    response.headers().contains_key(STATUS_HEADER)
+}
+
+fn add_warning_headers(leader: &Leader, caller: &Caller, response: &mut Response) {
+    for warning in leader.read(|state| warnings_for(state, caller)) {
+        if let Ok(value) = HeaderValue::try_from(warning) {
+            response.headers_mut().append(WARNING_HEADER, value);
+        }
+    }
+}
+
+/// Logs a user's call. Only the leader knows the `caller`.
+///
+/// Neither the request nor the text of a refusal is logged, because either may hold a secret.
+fn log_call(method: &Method, request_id: &HeaderValue, caller: Option<&Caller>, code: Code, duration: Duration) {
+    // Reads are routine, and the calls of somebody without a token must not be able to fill the disk.
+    let is_for_debugging = method.only_reads() || (code != Code::Ok && caller.is_none());
+    let request_id = &*String::from_utf8_lossy(&request_id.as_bytes()[..request_id.len().min(MAX_REQUEST_ID_BYTES)]);
+    let method = method.name();
+    let code = code_name(code);
+    let user = caller.map(|caller| caller.user.as_str());
+    let tenant = caller.map(|caller| caller.tenant.as_str());
+    let ms = duration.as_millis() as u64;
+    if is_for_debugging {
+        tracing::debug!(request_id, method, code, user, tenant, ms, "call");
+    } else {
+        tracing::info!(request_id, method, code, user, tenant, ms, "call");
     }
 }

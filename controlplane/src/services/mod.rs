@@ -1,50 +1,25 @@
-//! The gRPC handlers. They check input and record intent; the gate has checked the caller's role already.
+//! The gRPC handlers. The folders follow those of the `state` crate, and each resource has one file in its folder.
+//!
+//! A handler checks its input, commits what the user wants, and replies. It does no slow work, because the reconcilers
+//! and the hosts carry the intent out. By the time a handler runs, the caller has been authenticated, and the caller's
+//! role has been checked against the method's `access`.
+//!
+//! `access/ssh_key.rs` is the smallest example. To add a resource, write its file with [`request::Call`], name the file
+//! in its folder's `mod.rs`, and add its service to [`routes`].
+//!
+//! A `Rejection` from the state or the planner, and an `Invalid` from a check of input, become a gRPC status through
+//! `?`. `common/src/grpc.rs` is the only place that converts them.
 
-mod billing;
-mod call;
-mod circuit;
-mod cloud;
-mod cluster;
-mod cluster_view;
-mod controller;
-mod earnings;
-mod event;
-mod filesystem;
-pub mod gate;
-mod gpu;
-mod host;
-mod image;
-mod job;
-mod join_token;
-pub mod lease;
-mod link;
-mod link_input;
-mod node;
-mod node_pool;
-mod offer;
-mod offer_view;
-mod peer;
-mod pool;
-mod quota;
-mod share;
-mod ssh_key;
-mod statement;
+mod access;
+mod audit;
+pub mod cloud;
+mod compute;
+mod fleet;
+mod internal;
+mod kubernetes;
+mod market;
+pub mod request;
 mod storage;
-mod tenant;
-mod token;
-mod upload;
-mod user;
-mod visibility;
-mod vm;
-mod vm_create;
-mod vm_driver;
-mod vm_image;
-mod vm_node;
-mod vm_sizes;
-mod vm_spec;
-mod vm_view;
-mod volume;
-mod webhook;
 
 use std::sync::Arc;
 
@@ -79,9 +54,10 @@ use tonic::service::Routes;
 
 use crate::leader::Core;
 
-/// Well above a full message with the largest command at its end.
+/// This is well above the size of a full Raft message that ends with the largest command.
 const MAX_RAFT_MESSAGE_BYTES: usize = 16 << 20;
 
+/// Implements every service. Most handlers need no field of it, because they find the leader in their request.
 #[derive(Clone)]
 struct Api {
     core: Arc<Core>,
@@ -96,34 +72,44 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
     };
     // Every call is refused while there is no leader, so a health check that gets through is rightly SERVING.
     let (_, health) = tonic_health::server::health_reporter();
-    Ok(Routes::new(health)
+    let routes = Routes::new(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .add_service(CloudServiceServer::new(api.clone()))
-        .add_service(ControllerServiceServer::new(api.clone()))
-        .add_service(JoinTokenServiceServer::new(api.clone()))
-        .add_service(NodeServiceServer::new(api.clone()))
-        .add_service(PeerServiceServer::new(api.clone()).max_decoding_message_size(MAX_RAFT_MESSAGE_BYTES))
-        .add_service(GpuServiceServer::new(api.clone()))
-        .add_service(HostServiceServer::new(api.clone()))
+        // access
+        .add_service(QuotaServiceServer::new(api.clone()))
         .add_service(SshKeyServiceServer::new(api.clone()))
         .add_service(TenantServiceServer::new(api.clone()))
-        .add_service(UserServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
+        .add_service(UserServiceServer::new(api.clone()))
+        // audit
         .add_service(EventServiceServer::new(api.clone()))
-        .add_service(VmServiceServer::new(api.clone()))
+        .add_service(WebhookServiceServer::new(api.clone()))
+        // cloud
+        .add_service(CloudServiceServer::new(api.clone()))
+        // compute
         .add_service(ImageServiceServer::new(api.clone()))
         .add_service(JobServiceServer::new(api.clone()))
+        .add_service(VmServiceServer::new(api.clone()))
+        // fleet
+        .add_service(CircuitServiceServer::new(api.clone()))
+        .add_service(ControllerServiceServer::new(api.clone()))
+        .add_service(GpuServiceServer::new(api.clone()))
+        .add_service(HostServiceServer::new(api.clone()))
+        .add_service(JoinTokenServiceServer::new(api.clone()))
+        // kubernetes
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(NodePoolServiceServer::new(api.clone()))
-        .add_service(VolumeServiceServer::new(api.clone()))
-        .add_service(ShareServiceServer::new(api.clone()))
-        .add_service(FilesystemServiceServer::new(api.clone()))
-        .add_service(QuotaServiceServer::new(api.clone()))
-        .add_service(CircuitServiceServer::new(api.clone()))
-        .add_service(PoolServiceServer::new(api.clone()))
-        .add_service(OfferServiceServer::new(api.clone()))
+        // market
         .add_service(BillingServiceServer::new(api.clone()))
-        .add_service(WebhookServiceServer::new(api.clone()))
-        .add_service(LinkServiceServer::new(api)))
+        .add_service(OfferServiceServer::new(api.clone()))
+        .add_service(PoolServiceServer::new(api.clone()))
+        // storage
+        .add_service(FilesystemServiceServer::new(api.clone()))
+        .add_service(ShareServiceServer::new(api.clone()))
+        .add_service(VolumeServiceServer::new(api.clone()))
+        // internal
+        .add_service(LinkServiceServer::new(api.clone()))
+        .add_service(NodeServiceServer::new(api.clone()))
+        .add_service(PeerServiceServer::new(api).max_decoding_message_size(MAX_RAFT_MESSAGE_BYTES));
+    Ok(routes)
 }

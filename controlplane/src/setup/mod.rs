@@ -1,5 +1,5 @@
 //! How a machine becomes a controller, and what a controller keeps on its disk.
 
-pub mod genesis;
-pub mod home;
+pub mod bootstrap;
+pub mod files;
 mod restore_report;

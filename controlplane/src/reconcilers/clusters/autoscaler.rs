@@ -6,17 +6,17 @@ use gpucloud_planner::kubernetes::node_shape::predict_shapes;
 
 use super::nodes::JoinedNodes;
 use super::{ClusterReconciler, commit_in_order, paths};
-use crate::kubernetes::client::{Failure, Kube, Outcome};
+use crate::kubernetes::client::{KubeClient, KubeError, KubeResult};
 use crate::leader::Leader;
 
 impl ClusterReconciler {
     pub(super) async fn autoscale(
         &mut self,
         leader: &Leader,
-        kube: &mut Kube,
+        kube: &mut KubeClient,
         snapshot: &ClusterSnapshot,
         joined: &JoinedNodes,
-    ) -> Outcome {
+    ) -> KubeResult {
         if !has_autoscaled_pool(snapshot) {
             self.autoscaler = Autoscaler::default();
             return Ok(());
@@ -33,10 +33,10 @@ impl ClusterReconciler {
         let mut autoscaler = std::mem::take(&mut self.autoscaler);
         let uptime_ms = leader.uptime_ms();
         let planning = tokio::task::spawn_blocking(move || (autoscaler.plan(input, uptime_ms), autoscaler));
-        let (plan, autoscaler) = planning.await.map_err(Failure::silence)?;
+        let (plan, autoscaler) = planning.await.map_err(KubeError::no_answer)?;
         self.autoscaler = autoscaler;
 
-        self.observed.pools.extend(plan.pool_problems);
+        self.observed.pool_problems.extend(plan.pool_problems);
         commit_in_order(leader, plan.actions).await;
         Ok(())
     }

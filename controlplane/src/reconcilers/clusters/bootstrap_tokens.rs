@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::kubernetes::client::{Kube, Outcome};
+use crate::kubernetes::client::{KubeClient, KubeResult};
 
 const SECRETS_PATH: &str = "/api/v1/namespaces/kube-system/secrets";
 
@@ -40,16 +40,16 @@ fn secret_object(token: &BootstrapToken) -> Value {
 }
 
 /// Creates the token, or extends it if it exists.
-pub async fn put_token(kube: &mut Kube, token: &BootstrapToken<'_>) -> Outcome {
+pub async fn put_token(kube: &mut KubeClient, token: &BootstrapToken<'_>) -> KubeResult {
     kube.apply(&secret_path(token.id), secret_object(token)).await
 }
 
-pub async fn delete_token(kube: &mut Kube, token_id: &str) -> Outcome {
+pub async fn delete_token(kube: &mut KubeClient, token_id: &str) -> KubeResult {
     kube.delete(&secret_path(token_id)).await
 }
 
 /// Fails if the cloud's credential may not create tokens. The check is a dry run, and leaves nothing in the cluster.
-pub async fn check_may_put_tokens(kube: &mut Kube) -> Outcome {
+pub async fn check_may_put_tokens(kube: &mut KubeClient) -> KubeResult {
     let token = BootstrapToken { id: "dryrun", secret: "0000000000000000", vm_name: "", expire_time_ms: 0 };
     kube.apply(&format!("{}?dryRun=All", secret_path(token.id)), secret_object(&token)).await
 }

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::paths;
-use crate::kubernetes::client::{Kube, Outcome, if_found};
+use crate::kubernetes::client::{KubeClient, KubeResult, none_if_not_found};
 
 /// This annotation marks a Node that the cloud has cordoned, so that the cloud never lifts a cordon of the tenant's.
 const CORDONED_ANNOTATION: &str = "gpucloud/cordoned";
@@ -18,7 +18,7 @@ pub enum DrainProgress {
 }
 
 /// Takes the drain of `node` one step further.
-pub async fn drain_node(kube: &mut Kube, node: &Node, time: DrainTime) -> Outcome<DrainProgress> {
+pub async fn drain_node(kube: &mut KubeClient, node: &Node, time: DrainTime) -> KubeResult<DrainProgress> {
     let node_name = &node.metadata.name;
     if !node.spec.unschedulable {
         let cordon =
@@ -46,7 +46,7 @@ pub async fn drain_node(kube: &mut Kube, node: &Node, time: DrainTime) -> Outcom
 }
 
 /// Lifts the cordon of an earlier drain. A VM can start again before its old Node has been deleted.
-pub async fn uncordon_if_drained_before(kube: &mut Kube, node: &Node) -> Outcome {
+pub async fn uncordon_if_drained_before(kube: &mut KubeClient, node: &Node) -> KubeResult {
     if node.metadata.annotations.contains_key(CORDONED_ANNOTATION) {
         let uncordon =
             json!({"metadata": {"annotations": {CORDONED_ANNOTATION: null}}, "spec": {"unschedulable": null}});
@@ -62,7 +62,7 @@ enum Removal {
 }
 
 /// Asks for the pod's eviction. If the cluster refuses that and time is running out, the pod is deleted instead.
-async fn remove_pod(kube: &mut Kube, pod: &Pod, time: &DrainTime) -> Outcome<Removal> {
+async fn remove_pod(kube: &mut KubeClient, pod: &Pod, time: &DrainTime) -> KubeResult<Removal> {
     if pod.metadata.deletion_timestamp.is_some() {
         return Ok(Removal::Ending);
     }
@@ -73,7 +73,7 @@ async fn remove_pod(kube: &mut Kube, pod: &Pod, time: &DrainTime) -> Outcome<Rem
         "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
         "deleteOptions": {"gracePeriodSeconds": grace_s, "preconditions": {"uid": pod.metadata.uid}},
     });
-    match if_found::<IgnoredAny>(kube.post(&format!("{}/eviction", pod.api_path()), eviction).await) {
+    match none_if_not_found::<IgnoredAny>(kube.post(&format!("{}/eviction", pod.api_path()), eviction).await) {
         Ok(_) => Ok(Removal::Ending),
         Err(no_answer) if no_answer.code.is_none() => Err(no_answer),
         Err(_) if time.must_delete(pod) => {
@@ -86,7 +86,7 @@ async fn remove_pod(kube: &mut Kube, pod: &Pod, time: &DrainTime) -> Outcome<Rem
 
 /// An evicted pod ends a moment before its kubelet removes its object, and a StatefulSet creates the next pod only
 /// after that. The node must therefore stay up until those objects are gone.
-async fn has_pods_in_deletion(kube: &mut Kube, node_name: &str) -> Outcome<bool> {
+async fn has_pods_in_deletion(kube: &mut KubeClient, node_name: &str) -> KubeResult<bool> {
     let pods: Vec<PartialObjectMetadata> = kube.list(&paths::all_pods_on(node_name)).await?;
     Ok(pods.iter().any(|pod| pod.metadata.deletion_grace_period_seconds > 0))
 }

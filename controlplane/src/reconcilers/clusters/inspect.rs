@@ -5,13 +5,13 @@ use gpucloud_state::Cluster;
 use serde::de::IgnoredAny;
 
 use super::bootstrap_tokens::check_may_put_tokens;
-use crate::kubernetes::client::{Kube, Outcome};
-use crate::leader::sight::Sight;
+use crate::kubernetes::client::{KubeClient, KubeResult};
+use crate::leader::observed_clusters::ObservedCluster;
 
 /// A DaemonSet that mounts this directory of its node installs a pod network.
 const CNI_CONFIG_DIRECTORY: &str = "/etc/cni";
 
-pub async fn inspect_cluster(kube: &mut Kube, cluster: &Cluster, observed: &mut Sight) -> Outcome {
+pub async fn inspect_cluster(kube: &mut KubeClient, cluster: &Cluster, observed: &mut ObservedCluster) -> KubeResult {
     let version: Version = kube.get("/version").await?;
     observed.version = sanitize(version.git_version.trim_start_matches('v'));
     // A node joins with kubeadm, which reads these two ConfigMaps.
@@ -33,7 +33,7 @@ pub async fn inspect_cluster(kube: &mut Kube, cluster: &Cluster, observed: &mut 
     Ok(())
 }
 
-async fn require_object(kube: &mut Kube, path: &str) -> Outcome {
+async fn require_object(kube: &mut KubeClient, path: &str) -> KubeResult {
     kube.get::<IgnoredAny>(path).await?;
     Ok(())
 }

@@ -36,10 +36,10 @@ use tokio::time::{Instant, sleep};
 
 use self::nodes::NodeReconciler;
 use super::supervisor::supervised;
-use crate::kubernetes::client::{Failure, Kube};
-use crate::kubernetes::{members, route};
+use crate::kubernetes::client::{KubeClient, KubeError};
+use crate::kubernetes::{dial, users};
 use crate::leader::Leader;
-use crate::leader::sight::Sight;
+use crate::leader::observed_clusters::ObservedCluster;
 
 /// A round tries to reach the API server through at most this many hosts.
 const MAX_HOSTS_PER_ROUND: usize = 3;
@@ -51,7 +51,7 @@ pub async fn run(leader: &Arc<Leader>) {
     let mut new_clusters = leader.replica.subscribe(Topic::Clusters);
     let mut ids_with_task = HashSet::new();
     let mut tasks = JoinSet::new();
-    leader.until_open().await;
+    leader.wait_until_accepting_users().await;
     loop {
         let ids: Vec<_> =
             leader.read(|state| state.kubernetes.clusters.all().map(|cluster| cluster.id.clone()).collect());
@@ -81,10 +81,10 @@ async fn reconcile_until_gone(leader: &Leader, id: &ClusterId) {
     while let Some(snapshot) = leader.read(|state| ClusterSnapshot::read(state, id)) {
         let start = Instant::now();
         reconciler.run_round(leader, &snapshot).await;
-        leader.sights.publish(id, Some(reconciler.observed.clone()));
+        leader.observed_clusters.publish(id, Some(reconciler.observed.clone()));
         sleep(health::pause_after_round(&snapshot, reconciler.failures_in_a_row, start.elapsed())).await;
     }
-    leader.sights.publish(id, None);
+    leader.observed_clusters.publish(id, None);
 }
 
 /// Commits the actions one after another. A failure is ignored, because the next round plans that action again.
@@ -96,7 +96,7 @@ async fn commit_in_order(leader: &Leader, actions: impl IntoIterator<Item = Acti
 
 /// Creates a VM of the cluster, which waits in the queue if there is no room. The error is for the user.
 async fn create_vm(leader: &Leader, cluster: &Cluster, template: Vm) -> Result<(), String> {
-    let request = creation_request(cluster, template, VmId::from_entropy(leader.ambient.entropy()))?;
+    let request = creation_request(cluster, template, VmId::from_entropy(leader.entropy()))?;
     match leader.placer.place(None, request).await {
         Ok(_) => Ok(()),
         Err(refusal) => Err(refusal.message().to_owned()),
@@ -104,14 +104,14 @@ async fn create_vm(leader: &Leader, cluster: &Cluster, template: Vm) -> Result<(
 }
 
 struct Connection {
-    kube: Kube,
+    kube: KubeClient,
     opened_at: Instant,
 }
 
 /// What one leader remembers of one cluster. The next leader can do without it.
 #[derive(Default)]
 struct ClusterReconciler {
-    observed: Sight,
+    observed: ObservedCluster,
     connection: Option<Connection>,
     failures_in_a_row: u32,
     /// This number chooses the host that dials the API server. It moves on whenever a host does not get through.
@@ -125,9 +125,9 @@ struct ClusterReconciler {
 
 impl ClusterReconciler {
     async fn run_round(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) {
-        if !self.observed.is_of(&snapshot.cluster, &snapshot.dial) {
+        if !self.observed.is_current(&snapshot.cluster, &snapshot.dial) {
             self.reset_connection();
-            self.observed = Sight::new(&snapshot.cluster, &snapshot.dial);
+            self.observed = ObservedCluster::new(&snapshot.cluster, &snapshot.dial);
         }
         if let Some(template) = snapshot.missing_control_plane() {
             self.create_control_plane(leader, &snapshot.cluster, template).await;
@@ -166,7 +166,7 @@ impl ClusterReconciler {
     }
 
     /// Does the part of a round that needs the API server. The connection is kept only if every call succeeds.
-    async fn sync_with_api_server(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) -> Result<(), Failure> {
+    async fn sync_with_api_server(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) -> Result<(), KubeError> {
         let cluster = &snapshot.cluster;
         let mut connection = match self.connection.take() {
             Some(open) if open.opened_at.elapsed() < CONNECTION_LIFETIME => open,
@@ -179,9 +179,9 @@ impl ClusterReconciler {
         let kube = &mut connection.kube;
         let joined = self.nodes.reconcile(leader, kube, snapshot, &mut self.observed).await?;
         if !cluster.is_attached() {
-            members::dismiss_former(leader, kube, cluster).await?;
+            users::delete_stale_accounts(leader, kube, cluster).await?;
         }
-        self.observed.pools.clear();
+        self.observed.pool_problems.clear();
         self.autoscale(leader, kube, snapshot, &joined).await?;
         self.set_health(ClusterState::Ready, String::new());
         // The autoscaler may have changed the pools' sizes.
@@ -194,27 +194,27 @@ impl ClusterReconciler {
 
     /// Tries a few hosts in turn, and stays with the host that gets through. If none does, it returns the first
     /// failure.
-    async fn connect(&mut self, leader: &Leader, cluster: &Cluster) -> Result<Kube, Failure> {
-        let first_failure = match Kube::connect(leader, cluster, self.route_attempt).await {
+    async fn connect(&mut self, leader: &Leader, cluster: &Cluster) -> Result<KubeClient, KubeError> {
+        let first_failure = match KubeClient::connect(leader, cluster, self.route_attempt).await {
             Ok(kube) => return Ok(kube),
             Err(failure) => failure,
         };
-        for _ in 1..route::ways(leader, cluster).min(MAX_HOSTS_PER_ROUND) {
+        for _ in 1..dial::count_routes(leader, cluster).min(MAX_HOSTS_PER_ROUND) {
             self.route_attempt += 1;
-            if let Ok(kube) = Kube::connect(leader, cluster, self.route_attempt).await {
+            if let Ok(kube) = KubeClient::connect(leader, cluster, self.route_attempt).await {
                 return Ok(kube);
             }
         }
         Err(first_failure)
     }
 
-    fn record_failure(&mut self, leader: &Leader, snapshot: &ClusterSnapshot, failure: &Failure) {
+    fn record_failure(&mut self, leader: &Leader, snapshot: &ClusterSnapshot, failure: &KubeError) {
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         if failure.code.is_none() {
             self.route_attempt += 1;
         }
         let call = FailedCall { http_status: failure.code.map(|code| code.as_u16()), message: &failure.message };
-        let new_health = health::health_after_failure(snapshot, self.observed.state, call, leader.ambient.now_ms());
+        let new_health = health::health_after_failure(snapshot, self.observed.state, call, leader.now_ms());
         self.backoff_until =
             Some(Instant::now() + health::backoff_after_failure(new_health.state, self.failures_in_a_row));
         self.set_health(new_health.state, new_health.reason);

@@ -37,7 +37,7 @@ impl ClusterReconciler {
     pub(super) async fn add_missing_nodes(&mut self, leader: &Leader, snapshot: &ClusterSnapshot) {
         for pool in &snapshot.node_pools {
             if let Err(problem) = self.fill_pool(leader, snapshot, pool).await {
-                self.observed.pools.insert(pool.id.clone(), problem);
+                self.observed.pool_problems.insert(pool.id.clone(), problem);
             }
         }
     }
@@ -49,7 +49,7 @@ impl ClusterReconciler {
         for _ in 0..missing {
             let settings =
                 JoinSettings { kubernetes_version: &observed.version, has_network_add_on: observed.has_network_add_on };
-            let entropy = leader.ambient.entropy();
+            let entropy = leader.entropy();
             let vm = leader.read(|state| next_pool_vm(state, &snapshot.cluster, pool, settings, entropy))?;
             create_vm(leader, &snapshot.cluster, vm).await?;
         }

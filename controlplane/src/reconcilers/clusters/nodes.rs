@@ -25,10 +25,10 @@ use super::bootstrap_tokens::{BootstrapToken, delete_token, put_token};
 use super::drain::{DrainProgress, drain_node, uncordon_if_drained_before};
 use super::{commit_in_order, paths};
 use crate::kubernetes::authority::bootstrap_token;
-use crate::kubernetes::client::{Kube, Outcome, if_found};
-use crate::kubernetes::route::source_address;
+use crate::kubernetes::client::{KubeClient, KubeResult, none_if_not_found};
+use crate::kubernetes::dial::source_address;
 use crate::leader::Leader;
-use crate::leader::sight::Sight;
+use crate::leader::observed_clusters::ObservedCluster;
 
 const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
 /// A token is extended at this age, for as long as its VM has not joined.
@@ -55,11 +55,11 @@ impl NodeReconciler {
     pub async fn reconcile(
         &mut self,
         leader: &Leader,
-        kube: &mut Kube,
+        kube: &mut KubeClient,
         snapshot: &ClusterSnapshot,
-        observed: &mut Sight,
-    ) -> Outcome<JoinedNodes> {
-        let now_ms = leader.ambient.now_ms();
+        observed: &mut ObservedCluster,
+    ) -> KubeResult<JoinedNodes> {
+        let now_ms = leader.now_ms();
         let workers: Vec<_> = snapshot.workers.iter().filter(|vm| should_have_node(snapshot, vm, now_ms)).collect();
         let joined = list_nodes_and_delete_stale(leader, kube, &snapshot.cluster, &workers).await?;
         let has_joined =
@@ -71,7 +71,7 @@ impl NodeReconciler {
         let mut statuses = NodeStatuses::new();
         for vm in workers.iter().filter(|vm| needs_drain(vm)) {
             let progress = match joined.get(&vm.id) {
-                Some(node) => drain_node(kube, node, DrainTime::of(vm, leader.ambient.now_ms())).await?,
+                Some(node) => drain_node(kube, node, DrainTime::of(vm, leader.now_ms())).await?,
                 None => DrainProgress::Done,
             };
             match progress {
@@ -103,11 +103,11 @@ impl NodeReconciler {
     async fn help_to_join(
         &self,
         leader: &Leader,
-        kube: &mut Kube,
+        kube: &mut KubeClient,
         vm: &Vm,
         cluster_version: &str,
         needed_tokens: &mut TokenTimes,
-    ) -> Outcome<NodeStatus> {
+    ) -> KubeResult<NodeStatus> {
         let joining = |reason: &str| Ok(NodeStatus::new(Step::Joining, reason));
         let (token_id, secret) = bootstrap_token(leader, &vm.id, vm.latest_run.number);
         if let Some(&written_at) = self.tokens.get(&token_id)
@@ -121,7 +121,7 @@ impl NodeReconciler {
         }
 
         let node_path = paths::node(&vm.name);
-        if let Some(node) = if_found::<Node>(kube.get(&node_path).await)? {
+        if let Some(node) = none_if_not_found::<Node>(kube.get(&node_path).await)? {
             if node.spec.provider_id != provider_id(&vm.id) {
                 return joining("the cluster has another node of this name; delete that, or this VM");
             }
@@ -138,7 +138,7 @@ impl NodeReconciler {
             ));
         }
 
-        let expire_time_ms = leader.ambient.now_ms() + TOKEN_LIFETIME.as_millis() as i64;
+        let expire_time_ms = leader.now_ms() + TOKEN_LIFETIME.as_millis() as i64;
         put_token(kube, &BootstrapToken { id: &token_id, secret: &secret, vm_name: &vm.name, expire_time_ms }).await?;
         needed_tokens.insert(token_id, Instant::now());
         joining("")
@@ -148,10 +148,10 @@ impl NodeReconciler {
 /// Returns the Nodes of `workers`, and deletes the other Nodes that the cloud has added to the cluster.
 async fn list_nodes_and_delete_stale(
     leader: &Leader,
-    kube: &mut Kube,
+    kube: &mut KubeClient,
     cluster: &Cluster,
     workers: &[&Vm],
-) -> Outcome<JoinedNodes> {
+) -> KubeResult<JoinedNodes> {
     let nodes: Vec<Node> = kube.list(&format!("/api/v1/nodes?labelSelector={CLUSTER_LABEL}%3D{}", cluster.id)).await?;
     let provider_id_prefix = provider_id("");
     let mut joined = JoinedNodes::new();
@@ -176,11 +176,11 @@ fn is_running_now(leader: &Leader, vm_id: &str) -> bool {
 /// Does what a Node still needs from the cloud after it has registered, and returns its status.
 async fn finish_joining(
     leader: &Leader,
-    kube: &mut Kube,
+    kube: &mut KubeClient,
     cluster: &Cluster,
     vm: &Vm,
     node: &Node,
-) -> Outcome<NodeStatus> {
+) -> KubeResult<NodeStatus> {
     uncordon_if_drained_before(kube, node).await?;
     let has_published_port = vm.node.as_ref().is_some_and(|node| node.published_port.is_some());
     let needs_address = has_published_port && node.spec.taints.iter().any(|taint| taint.key == UNINITIALISED_TAINT);
@@ -195,11 +195,11 @@ async fn finish_joining(
 /// host.
 async fn set_node_address(
     leader: &Leader,
-    kube: &mut Kube,
+    kube: &mut KubeClient,
     cluster: &Cluster,
     vm: &Vm,
     host_id: &HostId,
-) -> Outcome<NodeStatus> {
+) -> KubeResult<NodeStatus> {
     let answer = timeout(HOST_ANSWER_TIMEOUT, source_address(leader, cluster, host_id.clone())).await;
     let Ok(Some(address)) = answer else {
         return Ok(NodeStatus::new(Step::NotReady, "its host does not give its address"));

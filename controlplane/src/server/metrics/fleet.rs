@@ -1,90 +1,117 @@
-//! What the leader knows of hosts, GPUs, VMs and tenants. Hosts send their readings on their links.
+//! The metrics that only the leader reports: hosts, GPUs, VMs, tenants and circuits.
+//!
+//! They come from the state, and from the readings that hosts send on their links.
 
-use gpucloud_api::v1::GpuHealth;
+use gpucloud_api::link::HostGpu;
 use gpucloud_common::money::UNIT;
-use gpucloud_state::store::vm::Claim;
-use gpucloud_state::store::{Host, Tenant};
-use gpucloud_state::{Object, State, WHOLE_TENANT};
+use gpucloud_state::{Claim, Host, Object, State, Tenant, WHOLE_TENANT};
 
-use super::Sheet;
-use crate::hosts::traces::Trace;
+use super::Scrape;
 use crate::leader::Leader;
 
-const MIB: f64 = (1 << 20) as f64;
+const BYTES_PER_MIB: f64 = (1 << 20) as f64;
 
-pub fn describe(leader: &Leader, sheet: &mut Sheet) {
+pub fn add_fleet_metrics(scrape: &mut Scrape, leader: &Leader) {
     let members = leader.replica.members();
-    sheet.add(("controllers", "In the cloud"), &[], members.len() as f64);
-    sheet.add(("controllers_answering", "Of those"), &[], members.iter().filter(|it| it.answers).count() as f64);
+    let answering = members.iter().filter(|member| member.answers).count();
+    scrape.add("controllers", "Number of controllers in the cloud", &[], members.len() as f64);
+    scrape.add("controllers_answering", "Number of controllers that answer the leader", &[], answering as f64);
     leader.read(|state| {
-        state.fleet.hosts.all().for_each(|it| host(leader, state, it, sheet));
-        state.access.tenants.all().for_each(|it| tenant(leader, state, it, sheet));
+        for host in state.fleet.hosts.all() {
+            add_host_metrics(scrape, leader, state, host);
+        }
+        for tenant in state.access.tenants.all() {
+            add_tenant_metrics(scrape, leader, state, tenant);
+        }
         for (name, limit_watts) in &state.cloud.circuits {
-            let watts = state.hosts_on(name).map(|host| f64::from(state.held_watts(host)));
-            sheet.add(
-                ("circuit_power_watts", "The most that its hosts could draw now"),
-                &[("circuit", name)],
-                watts.sum::<f64>(),
-            );
-            sheet.add(("circuit_power_limit_watts", "Its budget"), &[("circuit", name)], *limit_watts);
+            let labels = &[("circuit", name.as_str())];
+            let watts: f64 = state.fleet.hosts_on_circuit(name).map(|host| f64::from(state.held_watts(host))).sum();
+            scrape.add("circuit_power_watts", "The most power that the circuit's hosts could draw now", labels, watts);
+            scrape.add("circuit_power_limit_watts", "The circuit's power budget", labels, *limit_watts);
         }
     });
 }
 
-fn host(leader: &Leader, state: &State, host: &Host, sheet: &mut Sheet) {
+fn add_host_metrics(scrape: &mut Scrape, leader: &Leader, state: &State, host: &Host) {
     let labels = &[("host", host.name())];
-    sheet.add(("host_up", "0 once it is unreachable"), labels, !host.unreachable);
-    sheet.add(("host_cordoned", "1 while it takes no VMs"), labels, host.cordoned);
-    let watts = state.held_watts(host);
-    sheet.add(("host_power_watts", "The most that it could draw now"), labels, watts);
-    if let Some(limit) = host.power().limit_watts.filter(|watts| *watts > 0) {
-        sheet.add(("host_power_limit_watts", "Its budget"), labels, limit);
+    scrape.add("host_up", "1 if the host is reachable", labels, !host.unreachable);
+    scrape.add("host_cordoned", "1 if the host is cordoned and takes no new VMs", labels, host.cordoned);
+    scrape.add("host_power_watts", "The most power that the host could draw now", labels, state.held_watts(host));
+    if let Some(limit_watts) = host.power().limit_watts
+        && limit_watts > 0
+    {
+        scrape.add("host_power_limit_watts", "The host's power budget", labels, limit_watts);
     }
-    if let Some(vitals) = leader.links.vitals(&host.id()) {
-        sheet.add(("host_load", "Over a minute"), labels, vitals.load);
-        sheet.add(("host_available_memory_bytes", "By its kernel"), labels, vitals.available_memory_bytes as f64);
-        sheet.add(("host_available_disk_bytes", "In its data directory"), labels, vitals.available_disk_bytes as f64);
+    if let Some(vitals) = leader.links.vitals(&host.id) {
+        let memory = vitals.available_memory_bytes as f64;
+        let disk = vitals.available_disk_bytes as f64;
+        scrape.add("host_load", "The host's load average over one minute", labels, vitals.load);
+        scrape.add("host_available_memory_bytes", "Memory that the host's kernel reports as available", labels, memory);
+        scrape.add("host_available_disk_bytes", "Free space in the host's data directory", labels, disk);
     }
-    for gpu in &host.inventory().gpus {
-        let [kind, condition] =
-            [gpu.kind().as_str_name(), state.gpu_state(host, gpu).as_str_name()].map(str::to_lowercase);
-        sheet.add(
-            ("gpus", "How many"),
-            &[("pool", &host.pool), ("model", &gpu.model), ("kind", &kind), ("state", &condition)],
-            1,
+    for gpu in &host.inventory.gpus {
+        let kind = gpu.kind().as_str_name().to_lowercase();
+        let gpu_state = state.gpu_state(host, gpu).as_str_name().to_lowercase();
+        let labels =
+            &[("pool", host.pool_name.as_str()), ("model", &gpu.model), ("kind", &kind), ("state", &gpu_state)];
+        scrape.add("gpus", "Number of GPUs", labels, 1);
+        add_gpu_readings(scrape, leader, state, host, gpu);
+    }
+}
+
+fn add_gpu_readings(scrape: &mut Scrape, leader: &Leader, state: &State, host: &Host, gpu: &HostGpu) {
+    let Some(health) = leader.links.gpu_health(&host.id, &gpu.id) else { return };
+    let labels = &[("host", host.name()), ("gpu", &gpu.address)];
+    if let Some(percent) = health.utilization_percent {
+        let ratio = f64::from(percent) / 100.0;
+        scrape.add(
+            "gpu_utilization_ratio",
+            "The GPU's utilization from 0 to 1, as its guest reports it",
+            labels,
+            ratio,
         );
-        let Some(GpuHealth { utilization_percent, temperature_c, power_watts, link_width, corrected_errors, .. }) =
-            leader.links.health(&host.id(), &gpu.id)
-        else {
-            continue;
-        };
-        let holder = state.user_of(host, gpu, Claim::Held);
-        let idle_s = holder.and_then(|vm| leader.traces.read(vm.id(), &gpu.address, Trace::idle_s)).flatten();
-        for (metric, reading) in [
-            (("gpu_utilization_ratio", "By its guest"), utilization_percent.map(|it| f64::from(it) / 100.0)),
-            (("gpu_temperature_celsius", "By its guest"), temperature_c.map(f64::from)),
-            (("gpu_power_watts", "By its guest"), power_watts.map(f64::from)),
-            (("gpu_idle_seconds", "For which its guest has not used it"), idle_s.map(f64::from)),
-            (("gpu_link_width", "In PCIe lanes"), link_width.map(f64::from)),
-            (("gpu_corrected_errors", "PCIe's, since its host booted"), corrected_errors.map(f64::from)),
-        ] {
-            reading.into_iter().for_each(|value| sheet.add(metric, &[labels[0], ("gpu", &gpu.address)], value));
+    }
+    let holder = state.compute.vms.claimant_of(host, gpu, Claim::Held);
+    let idle_s = holder.and_then(|vm| leader.gpu_use.idle_s(&vm.id, &gpu.address));
+    let readings = [
+        ("gpu_temperature_celsius", "The GPU's temperature, as its guest reports it", health.temperature_c),
+        ("gpu_power_watts", "The GPU's power draw, as its guest reports it", health.power_watts),
+        ("gpu_idle_seconds", "Time for which the GPU's guest has left it idle", idle_s),
+        ("gpu_link_width", "Number of PCIe lanes that the GPU's link uses", health.link_width),
+        ("gpu_corrected_errors", "Corrected PCIe errors of the GPU since its host booted", health.corrected_errors),
+    ];
+    for (name, help, reading) in readings {
+        if let Some(value) = reading {
+            scrape.add(name, help, labels, value);
         }
     }
 }
 
-fn tenant(leader: &Leader, state: &State, tenant: &Tenant, sheet: &mut Sheet) {
-    let (labels, usage) = (&[("tenant", tenant.name())], state.usages.of(&tenant.id, WHOLE_TENANT));
+fn add_tenant_metrics(scrape: &mut Scrape, leader: &Leader, state: &State, tenant: &Tenant) {
     for vm in state.compute.vms.in_scope(&tenant.id, "") {
-        sheet.add(("vms", "How many"), &[labels[0], ("state", &vm.state().as_str_name().to_lowercase())], 1);
+        let vm_state = vm.state.as_str_name().to_lowercase();
+        scrape.add("vms", "Number of VMs", &[("tenant", tenant.name()), ("state", &vm_state)], 1);
     }
-    sheet.add(("tenant_gpus", "That its VMs hold"), labels, usage.held_gpus as f64);
-    sheet.add(("tenant_disk_bytes", "Of its disks, volumes and shares"), labels, usage.disk_mib as f64 * MIB);
-    let funds = state.funds(&tenant.id, leader.ambient.now_ms());
-    sheet.add(("tenant_credit", "In the cloud's currency"), labels, funds.balance_micros as f64 / UNIT as f64);
+
+    let labels = &[("tenant", tenant.name())];
+    let usage = state.usages.of(&tenant.id, WHOLE_TENANT);
+    let disk_bytes = usage.disk_mib as f64 * BYTES_PER_MIB;
+    scrape.add("tenant_gpus", "Number of GPUs that the tenant's VMs hold", labels, usage.held_gpus as f64);
+    scrape.add("tenant_disk_bytes", "Total size of the tenant's root disks, volumes and shares", labels, disk_bytes);
+
+    let funds = state.funds(&tenant.id, leader.now_ms());
+    let credit = funds.balance_micros as f64 / UNIT as f64;
+    scrape.add("tenant_credit", "The tenant's credit, in the cloud's currency", labels, credit);
     if let Some((seconds, _)) = funds.runway() {
-        sheet.add(("tenant_runway_seconds", "Until its credit or its budget ends"), labels, seconds as f64);
+        scrape.add(
+            "tenant_runway_seconds",
+            "Time until the tenant's credit or budget runs out",
+            labels,
+            seconds as f64,
+        );
     }
-    let failing = state.audit.webhooks.in_scope(&tenant.id, "").filter(|webhook| !webhook.error.is_empty());
-    sheet.add(("tenant_failing_webhooks", "Whose last message has not arrived"), labels, failing.count() as f64);
+
+    let webhooks = state.audit.webhooks.in_scope(&tenant.id, "");
+    let failing = webhooks.filter(|webhook| webhook.error.is_some()).count() as f64;
+    scrape.add("tenant_failing_webhooks", "Number of the tenant's webhooks whose last message failed", labels, failing);
 }

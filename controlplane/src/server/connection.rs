@@ -1,0 +1,132 @@
+//! Serves HTTP on one connection, and sends each request to gRPC, the JSON gateway, the metrics or the console.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use gpucloud_client::Channel;
+use gpucloud_console::Transport;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, Request};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio_rustls::server::TlsStream;
+use tonic::body::Body;
+
+use super::routing::Router;
+use super::unauthenticated::{BYTES_PER_REQUEST, BYTES_PER_SESSION, ConnectionMeter, MeteredSocket};
+use super::{gateway, metrics};
+use crate::leader::Core;
+use crate::leader::caller::has_valid_token;
+use crate::secrets::origin::Origin;
+
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_CALLS_PER_CONNECTION: u32 = 1024;
+
+pub async fn serve_tls(stream: TlsStream<MeteredSocket>, origin: Origin, router: Arc<Router>) {
+    let (socket, session) = stream.get_ref();
+    let meter = socket.meter.clone();
+    let is_http2 = session.alpn_protocol() == Some(b"h2");
+    if is_known_machine(&router.core, &origin) {
+        meter.stop_counting();
+    }
+    meter.charge(BYTES_PER_SESSION);
+    let max_calls = match origin {
+        // Another controller has no limit, because it forwards the links of any number of hosts.
+        Origin::Controller { .. } => None,
+        _ => Some(MAX_CALLS_PER_CONNECTION),
+    };
+
+    let service = service_fn(|request: Request<Incoming>| {
+        let request = request.map(Body::new);
+        stop_counting_if_signed_in(&router.core, &meter, request.headers());
+        meter.charge(BYTES_PER_REQUEST);
+        let path = request.uri().path();
+        let response = if is_http2 && is_grpc(request.headers()) {
+            router.clone().handle(origin.clone(), request).boxed()
+        } else if path == "/metrics" {
+            let router = router.clone();
+            async move { metrics::serve(&router, request.headers()) }.boxed()
+        } else if path.starts_with("/gpucloud.") || path == "/openapi.json" {
+            gateway::handle(router.channel(Origin::Anonymous), request).boxed()
+        } else {
+            gpucloud_console::handle(console_channel(&router, &meter), Transport::Tls, request)
+        };
+        response.map(Ok::<_, Infallible>)
+    });
+    if is_http2 {
+        meter.unless_evicted(http2_server(max_calls).serve_connection(TokioIo::new(stream), service)).await;
+    } else {
+        meter.unless_evicted(http1_server().serve_connection(TokioIo::new(stream), service)).await;
+    }
+}
+
+/// Without TLS only the console is served, and it answers only on loopback.
+pub async fn serve_plain(socket: MeteredSocket, router: Arc<Router>) {
+    let meter = socket.meter.clone();
+    meter.charge(BYTES_PER_SESSION);
+    let is_local = is_loopback(socket.tcp.peer_addr()) && is_loopback(socket.tcp.local_addr());
+    let transport = if is_local { Transport::Loopback } else { Transport::Plain };
+    let service = service_fn(|request: Request<Incoming>| {
+        meter.charge(BYTES_PER_REQUEST);
+        let response = gpucloud_console::handle(console_channel(&router, &meter), transport, request.map(Body::new));
+        response.map(Ok::<_, Infallible>)
+    });
+    meter.unless_evicted(http1_server().serve_connection(TokioIo::new(socket), service)).await;
+}
+
+/// With a timer, hyper ends a connection that sends no request for 30 s.
+fn http1_server() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new());
+    builder
+}
+
+fn http2_server(max_calls: Option<u32>) -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    builder.max_concurrent_streams(max_calls).auto_date_header(false);
+    builder
+}
+
+/// Makes the channel through which the console calls the API.
+///
+/// A console user's token shows only in those calls, so this is where the connection is found to be signed in.
+fn console_channel(router: &Arc<Router>, meter: &Arc<ConnectionMeter>) -> Channel {
+    let api = router.channel(Origin::Anonymous);
+    let core = router.core.clone();
+    let meter = meter.clone();
+    Channel::new(router.core.peers.own_address(), move |request| {
+        stop_counting_if_signed_in(&core, &meter, request.headers());
+        api.send(request)
+    })
+}
+
+/// A connection is authenticated once any of its requests has had a valid token.
+fn stop_counting_if_signed_in(core: &Core, meter: &ConnectionMeter, headers: &HeaderMap) {
+    if meter.is_counting() && core.read(|state| has_valid_token(state, headers, core.now_ms())) {
+        meter.stop_counting();
+    }
+}
+
+fn is_known_machine(core: &Core, origin: &Origin) -> bool {
+    core.read(|state| match origin {
+        Origin::Host { key } => state.fleet.knows_host_key(key),
+        Origin::Controller { key, .. } => !state.cloud.removed_controller_keys.contains(key),
+        Origin::Anonymous | Origin::OwnMachine => false,
+    })
+}
+
+fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|content_type| content_type.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn is_loopback(address: io::Result<SocketAddr>) -> bool {
+    address.is_ok_and(|address| address.ip().to_canonical().is_loopback())
+}

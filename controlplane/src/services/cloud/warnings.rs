@@ -1,0 +1,48 @@
+//! Warnings that a user must see without asking for them.
+//!
+//! They are part of the cloud's status. The router also puts them into a header of every reply to the command line.
+
+use gpucloud_api::timestamp;
+use gpucloud_api::v1::Deletion;
+use gpucloud_state::State;
+
+use crate::leader::caller::Caller;
+
+const RESTORE_UNCONFIRMED: &str = "the cloud has been restored; once its users and its books are right again, run \
+                                   `gcloudctl confirm-restore`. Until then no VM stops for lack of funds, and no \
+                                   running VM gets a new SSH key";
+pub const ROTATION_PENDING: &str = "the cloud's keys are yet to be rotated; that waits until no controller is leaving, \
+                                    and until the operator's hosts that are up run this release";
+
+pub fn warnings_for(state: &State, caller: &Caller) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if caller.is_operator() && state.is_restore_unconfirmed() {
+        warnings.push(RESTORE_UNCONFIRMED.to_owned());
+    }
+    if caller.is_operator() && state.cloud.due_rotation.is_some() {
+        warnings.push(ROTATION_PENDING.to_owned());
+    }
+    if let [first, rest @ ..] = pending_deletions(state, caller).as_slice() {
+        let Deletion { kind, name, reason, .. } = first;
+        let others = if rest.is_empty() { String::new() } else { format!(", and so will {} more", rest.len()) };
+        warnings.push(format!(
+            "the {kind} {name} will be deleted with its files because {reason}{others}; `gcloudctl status` says when"
+        ));
+    }
+    warnings
+}
+
+/// Lists the data that a timer is going to delete. Members see their own data, and admins see all of the tenant's.
+pub fn pending_deletions(state: &State, caller: &Caller) -> Vec<Deletion> {
+    let deletions = state.due_deletions(&caller.tenant).into_iter();
+    deletions
+        .filter(|deletion| caller.may_change(&deletion.owned))
+        .map(|deletion| Deletion {
+            kind: deletion.owned.kind.to_owned(),
+            id: deletion.owned.id.to_owned(),
+            name: deletion.owned.name.to_owned(),
+            delete_time: Some(timestamp(deletion.time_ms)),
+            reason: deletion.cause.to_owned(),
+        })
+        .collect()
+}

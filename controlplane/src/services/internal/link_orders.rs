@@ -1,0 +1,152 @@
+//! The outgoing half of a host's link: what the host should be running, and requests to attach a byte stream.
+//!
+//! The host gets all of its orders when it links, and after that only the orders that have changed.
+
+use std::collections::HashMap;
+
+use gpucloud_api::link::controller_message::Body;
+use gpucloud_api::link::*;
+use gpucloud_common::ids::{HostId, VmId};
+use gpucloud_planner::images::image_stock_for;
+use gpucloud_state::{Host, State, Topic};
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::host_input::belongs_to_provider;
+use crate::kubernetes::authority::bootstrap_token;
+use crate::leader::Leader;
+use crate::services::request::authorization::host_locked_out;
+use crate::services::request::internal_error;
+
+/// The messages are boxed, because a channel allocates 32 slots at a time, and every host has a channel.
+pub type Outbox = mpsc::Sender<Box<Result<ControllerMessage, Status>>>;
+
+/// Runs until the host has gone, has linked anew, or has been removed.
+pub async fn send_orders(
+    leader: &Leader,
+    host_id: &HostId,
+    mut stream_requests: mpsc::Receiver<Box<Open>>,
+    outbox: &Outbox,
+) -> Result<(), Status> {
+    let mut order_changes = leader.replica.subscribe(Topic::Orders(host_id.clone()));
+    let mut cloud_changes = leader.replica.subscribe(Topic::CloudInfo);
+    let mut key_changes = leader.cloud_keys.subscribe();
+    let mut sent = SentOrders::default();
+    let mut is_first_round = true;
+    let mut has_cloud_changed = true;
+    let mut stream_request: Option<Box<Open>> = None;
+    loop {
+        if has_cloud_changed {
+            let info = leader.read(|state| cloud_info(state, host_id, key_changes.borrow_and_update().authority.pin()));
+            send(outbox, Body::Surroundings(info)).await?;
+        }
+        let changes = leader.read(|state| state.fleet.hosts.get(host_id).map(|host| sent.take_changes(state, host)));
+        let mut changes = changes.ok_or_else(host_locked_out)?;
+        for order in &mut changes.orders {
+            add_secrets(leader, order)?;
+        }
+        let no_changes = Desired { epoch: changes.epoch, counter: changes.counter, ..Desired::default() };
+        if is_first_round || changes != no_changes {
+            send(outbox, Body::Desired(changes)).await?;
+        }
+        // Orders go before a request for a stream, so that an SSH key that has just been added works for that stream.
+        if let Some(open) = stream_request.take() {
+            send(outbox, Body::Open(*open)).await?;
+        }
+
+        is_first_round = false;
+        has_cloud_changed = false;
+        tokio::select! {
+            () = order_changes.changed() => {}
+            () = cloud_changes.changed() => has_cloud_changed = true,
+            Ok(()) = key_changes.changed() => has_cloud_changed = true,
+            open = stream_requests.recv() => {
+                stream_request = Some(open.ok_or_else(|| Status::unavailable("this link has been replaced"))?);
+            }
+        }
+    }
+}
+
+async fn send(outbox: &Outbox, body: Body) -> Result<(), Status> {
+    let message = Box::new(Ok(ControllerMessage { body: Some(body) }));
+    outbox.send(message).await.map_err(|_| Status::cancelled("the host has gone"))
+}
+
+/// What every host is told about the cloud. A provider's host learns nothing about the operator's file systems.
+fn cloud_info(state: &State, host_id: &HostId, ca_pin: Vec<u8>) -> Surroundings {
+    let controllers = state.fleet.controllers.all().map(|controller| controller.address().to_owned()).collect();
+    let filesystems = if belongs_to_provider(state, host_id) {
+        Vec::new()
+    } else {
+        state.storage.filesystems.all().cloned().collect()
+    };
+    Surroundings { controllers, filesystems, ca_pin }
+}
+
+/// The state holds an order's secrets sealed, or not at all. The host needs them in the clear.
+fn add_secrets(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
+    if let Some(node) = order.cluster.as_mut().and_then(|cluster| cluster.node.as_mut()) {
+        let (id, secret) = bootstrap_token(leader, &VmId::from(&order.id), order.run);
+        node.token = format!("{id}.{secret}");
+    }
+    let job_env = order.job.as_mut().map(|job| &mut job.env);
+    let cluster_ca_key = order.cluster.as_mut().map(|cluster| &mut cluster.ca_key);
+    for secret in [Some(&mut order.user_data), job_env, cluster_ca_key].into_iter().flatten() {
+        if !secret.is_empty() {
+            *secret = leader.keys().secrets.open(secret).map_err(internal_error)?;
+        }
+    }
+    Ok(())
+}
+
+/// What this link has told the host so far.
+#[derive(Default)]
+struct SentOrders {
+    vms: HashMap<String, VmOrder>,
+    gpus: Vec<GpuOrder>,
+    networks: Vec<Network>,
+    storage: Vec<StorageOrder>,
+    image_stock: Option<Stock>,
+    /// Whether the host is to send heartbeats. Rent is charged only for the time in which the host is heard.
+    wants_pulse: bool,
+}
+
+impl SentOrders {
+    fn current(state: &State, host: &Host) -> Self {
+        // A task of the kind KEEP only reserves the space of a disk that is moving away, and needs no work.
+        let tasks = state.storage.tasks.on_host(&host.id).filter(|task| task.kind() != storage_order::Kind::Keep);
+        let has_one_tenant = state.access.tenants.all().nth(1).is_none();
+        Self {
+            vms: state.orders_for(host).map(|order| (order.id.clone(), order)).collect(),
+            gpus: host.gpu_orders.clone(),
+            networks: state.networks_for(host).collect(),
+            storage: tasks.map(|task| task.order.clone()).collect(),
+            image_stock: Some(Stock { has_one_tenant, ..image_stock_for(state, host) }),
+            wants_pulse: state.market.meters.rented_on(&host.id).next().is_some(),
+        }
+    }
+
+    /// Returns the orders that differ from what has been sent, and from now on counts them as sent.
+    fn take_changes(&mut self, state: &State, host: &Host) -> Desired {
+        let old = std::mem::replace(self, Self::current(state, host));
+        // A network that the host is to leave is sent empty.
+        let left_networks =
+            old.networks.iter().filter(|left| self.networks.iter().all(|kept| kept.tenant_id != left.tenant_id));
+        let mut networks = not_in(&self.networks, &old.networks);
+        networks.extend(left_networks.map(|left| Network { tenant_id: left.tenant_id.clone(), ..Network::default() }));
+        Desired {
+            epoch: state.cloud.epoch,
+            counter: state.cloud.revision,
+            orders: self.vms.values().filter(|order| old.vms.get(&order.id) != Some(order)).cloned().collect(),
+            gpu_orders: not_in(&self.gpus, &old.gpus),
+            networks,
+            storage_orders: not_in(&self.storage, &old.storage),
+            stock: if self.image_stock == old.image_stock { None } else { self.image_stock.clone() },
+            wants_pulse: if self.wants_pulse == old.wants_pulse { None } else { Some(self.wants_pulse) },
+        }
+    }
+}
+
+fn not_in<T: Clone + PartialEq>(current: &[T], old: &[T]) -> Vec<T> {
+    current.iter().filter(|item| !old.contains(item)).cloned().collect()
+}

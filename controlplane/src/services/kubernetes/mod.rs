@@ -1,0 +1,8 @@
+//! Handlers for tenants' Kubernetes clusters and their node pools.
+//!
+//! The handlers only record what a tenant wants. `reconcilers/clusters` then makes the VMs and joins them.
+
+mod cluster;
+mod node;
+mod node_pool;
+mod views;
