@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use gpucloud_common::{files, paths};
-use gpucloud_controlplane::Home;
+use gpucloud_controlplane::ControllerFiles;
 
 /// A start waits this long for the lock, because a killed daemon takes a moment to die and a restart may follow at
 /// once.
@@ -51,8 +51,12 @@ impl DataDir {
     }
 
     /// Returns the paths of the controller's files.
-    pub fn home(&self) -> Home {
-        Home { directory: self.0.join("controller"), admin_config: self.admin_config(), ca_file: self.0.join("ca.pem") }
+    pub fn controller_files(&self) -> ControllerFiles {
+        ControllerFiles {
+            directory: self.0.join("controller"),
+            admin_config: self.admin_config(),
+            ca_file: self.0.join("ca.pem"),
+        }
     }
 
     /// Returns the place of the credentials with which this machine's hosts have joined the cloud.

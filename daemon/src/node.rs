@@ -12,7 +12,7 @@ use gpucloud_api::link::ConfigureRequest;
 use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_client::call;
 use gpucloud_client::token::Token;
-use gpucloud_controlplane::{Config, Controller, End, Home};
+use gpucloud_controlplane::{Config, Controller, ControllerFiles, StopReason};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::address;
@@ -120,17 +120,17 @@ async fn serve_controller(
     dir: &DataDir,
     on_ready: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    let home = dir.home();
+    let controller_files = dir.controller_files();
     let address = config.address.clone();
-    found_or_join_cloud(&home, &config, name, token, rejoins).await?;
+    found_or_join_cloud(&controller_files, &config, name, token, rejoins).await?;
     let own_endpoint = address::reachable(listener.local_addr()?).to_string();
-    let controller = home.start(config).await?;
+    let controller = controller_files.start(config).await?;
     controller.listen(listener, public)?;
     notify_started();
 
     let has_hosts = hosts.is_some();
     let run_hosts = async {
-        send_cloud_settings(&home, &controller, &cloud_settings, &address).await?;
+        send_cloud_settings(&controller_files, &controller, &cloud_settings, &address).await?;
         let links = match hosts {
             Some(mut hosts) => {
                 hosts.join_through_own_controller(&controller).await?;
@@ -138,7 +138,7 @@ async fn serve_controller(
             }
             None => None,
         };
-        controller.open();
+        controller.accept_users();
         let admin_config = dir.admin_config();
         if admin_config.exists() {
             tracing::info!("ready on {address}; to use it: export GCLOUDCTL_CONFIG={}", admin_config.display());
@@ -151,38 +151,38 @@ async fn serve_controller(
         }
         Ok(())
     };
-    tokio::try_join!(run_controller(&home, &controller, has_hosts), run_hosts)?;
+    tokio::try_join!(run_controller(&controller_files, &controller, has_hosts), run_hosts)?;
     bail!("this machine has nothing left to run: neither its controller nor its host is in the cloud any more")
 }
 
 /// Gives the controller a store, unless it has one and has not been told to replace it.
 async fn found_or_join_cloud(
-    home: &Home,
+    controller_files: &ControllerFiles,
     config: &Config,
     name: &str,
     token: Option<&Token>,
     rejoins: bool,
 ) -> Result<()> {
-    if home.is_occupied() && !rejoins {
+    if controller_files.has_controller() && !rejoins {
         return Ok(());
     }
     match token {
-        Some(token) => home.join(config, name, token).await?,
-        None if rejoins => home.rejoin(config).await?,
-        None => home.found(config, name).await?,
+        Some(token) => controller_files.join_cloud(config, name, token).await?,
+        None if rejoins => controller_files.rejoin_cloud(config).await?,
+        None => controller_files.create_cloud(config, name).await?,
     }
     Ok(())
 }
 
 /// Runs the controller until it ends. Being locked out of the cloud is not a failure while hosts run beside it.
-async fn run_controller(home: &Home, controller: &Controller, has_hosts: bool) -> Result<()> {
-    match home.run(controller).await {
-        End::LockedOut(cause) if has_hosts => {
+async fn run_controller(controller_files: &ControllerFiles, controller: &Controller, has_hosts: bool) -> Result<()> {
+    match controller_files.run(controller).await {
+        StopReason::LockedOut(cause) if has_hosts => {
             tracing::warn!("{cause}");
             Ok(())
         }
-        End::LockedOut(cause) | End::Incompatible(cause) => bail!(cause),
-        End::Failed(cause) => {
+        StopReason::LockedOut(cause) | StopReason::Incompatible(cause) => bail!(cause),
+        StopReason::Failed(cause) => {
             tracing::error!("{cause}");
             tokio::time::sleep(FAILURE_LINGER).await;
             bail!("{cause}. Nothing that it acknowledged is lost; fix the cause, and then start gpucloudd again")
@@ -192,7 +192,7 @@ async fn run_controller(home: &Home, controller: &Controller, has_hosts: bool) -
 
 /// Waits for a leader, and gives it this machine's settings for the whole cloud.
 async fn send_cloud_settings(
-    home: &Home,
+    controller_files: &ControllerFiles,
     controller: &Controller,
     settings: &ConfigureRequest,
     address: &str,
@@ -206,6 +206,6 @@ async fn send_cloud_settings(
             tracing::warn!("waiting for a quorum; the other controllers must be up, and reach this one at {address}");
         }
     }
-    home.commit_new_token(controller).await.ok();
+    controller_files.commit_new_token(controller).await.ok();
     Ok(())
 }

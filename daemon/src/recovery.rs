@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gpucloud_client::DEFAULT_PORT;
 use gpucloud_common::{backup, ids, invalid};
 use gpucloud_controlplane::Config;
-use gpucloud_controlplane::genesis::Past;
+use gpucloud_controlplane::bootstrap::StateAge;
 
 use crate::data_dir::DataDir;
 
@@ -42,7 +42,7 @@ pub struct Restore {
 
 pub async fn restore(args: Restore) -> Result<()> {
     let dir = DataDir::at(args.data_dir)?;
-    let home = dir.home();
+    let controller_files = dir.controller_files();
     let shown = dir.path().display();
     if let Some(name) = &args.name {
         ids::check_name("controller", name)?;
@@ -50,26 +50,30 @@ pub async fn restore(args: Restore) -> Result<()> {
     let name = args.name.unwrap_or_default();
     // This address is a placeholder, which the controller replaces with its real address at its first start.
     let config = Config::new(format!("127.0.0.1:{DEFAULT_PORT}"));
-    let past = Past::Outdated { keeps_tokens: args.keep_tokens };
+    let age = StateAge::Outdated { keeps_tokens: args.keep_tokens };
     let report = match args.file {
         Some(path) => {
-            ensure!(args.force || !home.is_occupied(), invalid!("{shown} has a controller; add --force to replace it"));
+            ensure!(
+                args.force || !controller_files.has_controller(),
+                invalid!("{shown} has a controller; add --force to replace it")
+            );
             let unusable = |cause: &dyn std::fmt::Display| invalid!("cannot restore {}: {cause}", path.display());
             let file = BufReader::new(File::open(&path).map_err(|error| unusable(&error))?);
             let pieces = backup::read(file, || backup::passphrase(args.passphrase_file.as_deref(), false));
             let pieces = pieces.map_err(|cause| unusable(&cause))?;
             let _lock = dir.lock().await?;
-            home.restore(&config, &name, pieces, past)
+            controller_files
+                .restore_backup(&config, &name, pieces, age)
                 .await
                 .with_context(|| format!("cannot restore {}", path.display()))?
         }
         None => {
             ensure!(
-                home.is_occupied(),
+                controller_files.has_controller(),
                 invalid!("{shown} has no controller; give --data-dir the data directory of the surviving controller")
             );
             let _lock = dir.lock().await?;
-            home.restore_own_store(&config, &name, past).await?
+            controller_files.restore_own_store(&config, &name, age).await?
         }
     };
     print_next_steps(&dir, report, args.keep_tokens);
@@ -109,17 +113,17 @@ pub struct AdminToken {
 
 pub async fn print_admin_token(args: AdminToken) -> Result<()> {
     let dir = DataDir::at(args.data_dir)?;
-    let home = dir.home();
+    let controller_files = dir.controller_files();
     ensure!(
-        home.is_occupied(),
+        controller_files.has_controller(),
         invalid!(
             "{} has no controller; run this on a controller's machine, with that controller's --data-dir",
             dir.path().display()
         )
     );
-    let token = home.request_operator_token(args.revoke_others)?;
+    let token = controller_files.request_operator_token(args.revoke_others)?;
     let deadline = Instant::now() + TOKEN_TIMEOUT;
-    while home.has_new_token() {
+    while controller_files.has_new_token() {
         if dir.try_lock()?.is_ok() {
             eprintln!("The controller is not running. The token works once it has started.");
             break;

@@ -63,7 +63,7 @@ impl Setup {
             bail!(invalid!(
                 "this machine is in no cloud yet; give --join a token from `gcloudctl join-token create --role host`"
             ));
-        } else if role != Role::Host && machine.has_joined() && !dir.home().is_occupied() {
+        } else if role != Role::Host && machine.has_joined() && !dir.controller_files().has_controller() {
             bail!(invalid!(
                 "this data directory is that of a host; run `gpucloudd host`, or give --join a token from \
                  `gcloudctl join-token create --role controller`"
@@ -117,9 +117,9 @@ impl ControllerSetup {
         let cloud_settings = settings.cloud_settings()?;
         let rejoins = settings.rejoin;
         let public = settings.tls_paths()?.map(PublicCertificate::open).transpose()?;
-        let member = dir.home().identity().ok().map(|identity| identity.member);
+        let member = dir.controller_files().identity().ok().map(|identity| identity.member);
         ensure!(
-            !rejoins || token.is_some() || dir.home().is_occupied(),
+            !rejoins || token.is_some() || dir.controller_files().has_controller(),
             invalid!("--rejoin: there is no controller here; give --data-dir the controller's data directory")
         );
         if !rejoins

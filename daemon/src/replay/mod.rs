@@ -58,7 +58,14 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (names, jobs) =
         read_input(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;
-    let mut replay = Replay::new(hosts.iter().map(|host| ReplayHost { id: host.name.clone(), model: &host.model.name, rank: host.model.rank, gpus: host.gpus, vcpus: host.capacity.vcpus, memory_mib: host.capacity.memory_mib }));
+    let mut replay = Replay::new(hosts.iter().map(|host| ReplayHost {
+        id: host.name.clone(),
+        model: &host.model.name,
+        rank: host.model.rank,
+        gpus: host.gpus,
+        vcpus: host.capacity.vcpus,
+        memory_mib: host.capacity.memory_mib,
+    }));
     for job in &jobs {
         replay.decide(job);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use gpucloud_hostd::HostRow;
 use gpucloud_scheduler::RefusalReason;
-use gpucloud_scheduler::replay::{RequestOutcome, ReplayRequest};
+use gpucloud_scheduler::replay::{ReplayRequest, RequestOutcome};
 use serde::Serialize;
 
 /// What became of one request.

@@ -57,7 +57,7 @@ impl Checks {
     ) {
         let mut has_changed = false;
         for (machine, controller) in controllers {
-            controller.inspect(|state| {
+            controller.read_state(|state| {
                 let revision = state.cloud.revision;
                 if self.revisions.insert(*machine, revision) != Some(revision) {
                     (step, machine, revision).hash(&mut self.trace);
@@ -164,12 +164,15 @@ fn controllers_agree(world: &World) -> Result<(), String> {
     for machine in &world.controllers {
         let (_, controller) =
             running.iter().find(|(number, _)| number == machine).ok_or(format!("m{machine} is not running"))?;
-        require(controller.inspect(|state| state.cloud.revision) == cloud.revision, &format!("m{machine} is behind"))?;
+        require(
+            controller.read_state(|state| state.cloud.revision) == cloud.revision,
+            &format!("m{machine} is behind"),
+        )?;
     }
     let members = leader.members();
     let all_vote = members.len() == world.controllers.len() && members.iter().all(|member| member.voter);
     require(all_vote, &format!("{members:?}"))?;
-    let recorded = leader.inspect(|state| state.fleet.controllers.all().count());
+    let recorded = leader.read_state(|state| state.fleet.controllers.all().count());
     require(recorded == members.len(), "a controller is still on its way in or out")?;
     let spoken = world.controllers.iter().map(|machine| world.machines[*machine].newest_protocol).min();
     require(Some(cloud.protocol) == spoken, "the newest common version is not in force")

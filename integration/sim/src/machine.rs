@@ -14,7 +14,7 @@ use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, call};
 use gpucloud_common::node::{NodeKey, Protocols};
-use gpucloud_controlplane::{Ambient, Config, Controller, End, Identity, Store, genesis};
+use gpucloud_controlplane::{Config, Controller, Environment, Identity, StopReason, Store, bootstrap};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
 use gpucloud_raft::StateMachine;
 use gpucloud_state::proto::{Record, record};
@@ -32,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// The time of day, which can jump.
 pub struct Clock(pub AtomicI64);
 
-impl Ambient for Clock {
+impl Environment for Clock {
     fn now_ms(&self) -> i64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -120,14 +120,14 @@ impl Machine {
             protocols: Protocols { oldest: 1, newest: self.newest_protocol },
             // The limit is so small that most runs compact the log, and a controller that was away needs a snapshot.
             min_log_bytes: 2000,
-            ambient: self.clock.clone(),
+            environment: self.clock.clone(),
             network: self.net.port(self.number),
         }
     }
 
     /// Founds the cloud with this machine as its first controller, and returns the operator's token.
     pub fn found_cloud(&mut self) -> Token {
-        let genesis::Genesis { identity, mut state, token } = genesis::found(&self.config(), "").unwrap();
+        let bootstrap::NewCloud { identity, mut state, token } = bootstrap::create_cloud(&self.config(), "").unwrap();
         let mut cloud = state.cloud.clone();
         let settings = cloud.settings.as_mut().unwrap();
         settings.spot_notice_s = 2;
@@ -154,10 +154,15 @@ impl Machine {
                     files.lock().map(|files| (files.identity.clone(), files.has_lost_its_store)).unwrap();
                 let joined = match known {
                     Some(identity) if !is_lost => break identity,
-                    Some(old) => genesis::rejoin(&config, &old).await,
+                    Some(old) => bootstrap::rejoin_cloud(&config, &old).await,
                     None => {
-                        genesis::join(&config, "", key.clone(), &join_token(&operator, Role::Controller, "").await)
-                            .await
+                        bootstrap::join_cloud(
+                            &config,
+                            "",
+                            key.clone(),
+                            &join_token(&operator, Role::Controller, "").await,
+                        )
+                        .await
                     }
                 };
                 match joined {
@@ -168,12 +173,12 @@ impl Machine {
             let store = open_store(files.lock().unwrap().disk.clone());
             // A disk that fails this early stops the start, and the machine is restarted.
             let Ok(controller) = Controller::start(config, identity, store).await else { return };
-            controller.open();
+            controller.accept_users();
             net.0.lock().unwrap().listeners.insert(number, (Handle::current(), controller.clone()));
             match controller.run().await {
-                End::LockedOut(_) => files.lock().unwrap().is_locked_out = true,
-                End::Failed(cause) => assert!(cause.contains("simulated disk"), "{cause}"),
-                End::Incompatible(cause) => panic!("{cause}"),
+                StopReason::LockedOut(_) => files.lock().unwrap().is_locked_out = true,
+                StopReason::Failed(cause) => assert!(cause.contains("simulated disk"), "{cause}"),
+                StopReason::Incompatible(cause) => panic!("{cause}"),
             }
         });
     }

@@ -19,7 +19,7 @@ const ALLOWED: [(&str, &str); 16] = [
     ("terraform", "api client common"),
     ("images", "api common"),
     ("hostd", "agent api client common images"),
-    ("state", "api common"),
+    ("state", "api common scheduler"),
     ("planner", "api common images scheduler state"),
     ("controlplane", "api client common console images planner raft state"),
     ("daemon", "api client common controlplane hostd images scheduler"),

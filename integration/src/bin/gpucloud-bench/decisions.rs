@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_scheduler::Request;
-use gpucloud_scheduler::replay::{ReplayRequest, Replay, ReplayHost};
+use gpucloud_scheduler::replay::{Replay, ReplayHost, ReplayRequest};
 
 use crate::trace::{self, FILL_LISTS, TraceHost, TraceRequest};
 use crate::{percentile, report_target, timed};
@@ -39,7 +39,8 @@ pub fn run() -> bool {
 
 /// Returns the mean time of a decision, with the hosts and both lists taken `copies` times over. Requests come a second
 /// apart, and the spot requests come first.
-fn measure_mean_decision<'a>(hosts: &'a [TraceHost],
+fn measure_mean_decision<'a>(
+    hosts: &'a [TraceHost],
     spot: &[TraceRequest],
     requests: &[TraceRequest],
     copies: usize,
@@ -47,7 +48,7 @@ fn measure_mean_decision<'a>(hosts: &'a [TraceHost],
     let catalogue = Catalogue::builtin();
     let models = BTreeSet::from_iter(hosts.iter().map(|host| host.model.clone()));
     let host = |number: usize, host: &'a TraceHost| {
-let TraceHost { model, size: [gpus, vcpus, memory_mib], .. } = host;
+        let TraceHost { model, size: [gpus, vcpus, memory_mib], .. } = host;
         let rank = catalogue.stand_in(model).map_or(0, |known| known.rank);
         ReplayHost { id: number.to_string(), model, rank, gpus: *gpus, vcpus: *vcpus, memory_mib: *memory_mib }
     };
@@ -63,7 +64,10 @@ let TraceHost { model, size: [gpus, vcpus, memory_mib], .. } = host;
         let gpus = *gpus;
         let vcpus = Some(*vcpus);
         let memory_mib = Some(*memory_mib);
-        ReplayRequest { request: Request { gpus, models, vcpus, memory_mib, spot, now_s, ..Request::default() }, run_s: None }
+        ReplayRequest {
+            request: Request { gpus, models, vcpus, memory_mib, spot, now_s, ..Request::default() },
+            run_s: None,
+        }
     };
     let jobs: Vec<_> = (0..).zip(all).map(job).collect();
     let (earlier, measured) = jobs.split_at(spot.len() * copies);

@@ -6,7 +6,7 @@ use std::path::Path;
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_client::token::Token;
 use gpucloud_common::node::{NodeKey, PROTOCOLS, Protocols};
-use gpucloud_controlplane::{Config, Home, genesis};
+use gpucloud_controlplane::{Config, ControllerFiles, bootstrap};
 use gpucloud_integration::{Machines, run};
 use prost::Message;
 use redb::TableDefinition;
@@ -17,8 +17,8 @@ fn later_release(address: &str) -> Config {
     Config { protocols: Protocols { oldest: 7, newest: 8 }, ..Config::new(address.to_owned()) }
 }
 
-fn home_in(directory: &Path) -> Home {
-    Home {
+fn files_in(directory: &Path) -> ControllerFiles {
+    ControllerFiles {
         directory: directory.join("controller"),
         admin_config: directory.join("admin.toml"),
         ca_file: directory.join("ca.pem"),
@@ -26,11 +26,11 @@ fn home_in(directory: &Path) -> Home {
 }
 
 /// Runs a controller in this process.
-async fn serve(home: &Home, config: Config) {
+async fn serve(controller_files: &ControllerFiles, config: Config) {
     let listener = tokio::net::TcpListener::bind(&config.address).await.unwrap();
-    let controller = home.start(config).await.unwrap();
+    let controller = controller_files.start(config).await.unwrap();
     controller.listen(listener, None).unwrap();
-    controller.open();
+    controller.accept_users();
 }
 
 #[test]
@@ -50,8 +50,12 @@ fn controllers_restart_one_at_a_time_and_a_release_from_too_far_ahead_is_refused
 
     let token = Token::parse_for_joining(&cloud.join_token("controller"), Role::Controller).unwrap();
     let config = later_release("127.0.0.9:7443");
-    let joined =
-        tokio::runtime::Runtime::new().unwrap().block_on(genesis::join(&config, "", NodeKey::generate(), &token));
+    let joined = tokio::runtime::Runtime::new().unwrap().block_on(bootstrap::join_cloud(
+        &config,
+        "",
+        NodeKey::generate(),
+        &token,
+    ));
     let refusal = joined.err().unwrap().to_string();
     assert!(refusal.contains("versions 7 to 8, and the cloud runs 2; upgrade every controller first"), "{refusal}");
     assert_eq!(names(&cloud.json("controller list")), Machines::CONTROLLERS);
@@ -62,10 +66,10 @@ fn a_newer_cloud_and_a_newer_data_directory_are_refused() {
     let mut cloud = Machines::on_loopback();
     let config = later_release(&cloud.endpoint("new"));
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let home = home_in(&cloud.path("new"));
-    runtime.block_on(home.found(&config, "")).unwrap();
+    let controller_files = files_in(&cloud.path("new"));
+    runtime.block_on(controller_files.create_cloud(&config, "")).unwrap();
     cloud.sh("cp -a new copy");
-    runtime.block_on(serve(&home, config));
+    runtime.block_on(serve(&controller_files, config));
     let too_old = "speaks protocol versions 1 to 2, and the cloud runs 8; upgrade gpucloudd on this machine";
     cloud.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
     for (role, flags) in [("host", "--simulate hosts.csv"), ("controller", "")] {
@@ -92,9 +96,9 @@ fn a_host_of_the_release_before_works_while_the_cloud_runs_a_newer_version() {
     let protocols = Protocols { oldest: PROTOCOLS.newest, newest: PROTOCOLS.newest + 1 };
     let config = Config { protocols, ..Config::new(cloud.endpoint("new")) };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let home = home_in(&cloud.path("new"));
-    runtime.block_on(home.found(&config, "")).unwrap();
-    runtime.block_on(serve(&home, config));
+    let controller_files = files_in(&cloud.path("new"));
+    runtime.block_on(controller_files.create_cloud(&config, "")).unwrap();
+    runtime.block_on(serve(&controller_files, config));
     cloud.write("hosts.csv", "name,gpu_model,gpus,vcpus,memory_mib\nh,t4,1,4,4096");
     cloud.start("old", &format!("host --simulate hosts.csv --join {}", cloud.join_token("host")));
     assert_eq!(cloud.json("status")["protocol"], protocols.newest);
