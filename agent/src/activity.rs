@@ -8,7 +8,7 @@ use std::fs;
 use std::process::Command;
 use std::time::SystemTime;
 
-use gpucloud_agent::Pulse;
+use gpucloud_agent::ActivitySample;
 
 use crate::workload::Counters;
 
@@ -46,7 +46,7 @@ fn bytes_by_client(listing: &str) -> BTreeMap<String, u64> {
 impl Activity {
     /// Takes a sample, and reports what has happened since the previous sample. Returns `None` if the guest cannot
     /// tell.
-    pub fn sample(&mut self) -> Option<Pulse> {
+    pub fn sample(&mut self) -> Option<ActivitySample> {
         let output = Command::new("ss").args(["-Htni", "state", "established", "sport", "=", ":22"]).output().ok()?;
         if !output.status.success() {
             return None;
@@ -62,6 +62,6 @@ impl Activity {
         let counters = Counters::read().ok()?;
         let has_workload = self.counters.as_ref().is_none_or(|earlier| counters.show_work_since(earlier));
         *self = Self { count: self.count + 1, bytes, last_input, counters: Some(counters) };
-        Some(Pulse { count: self.count, has_ssh_activity, has_workload })
+        Some(ActivitySample { count: self.count, has_ssh_activity, has_workload })
     }
 }

@@ -42,15 +42,15 @@ pub struct Job {
 
 pub const WORKDIR_OFFSET: u64 = 16 << 20;
 
-/// The host's request for the next [`Piece`] of the log. The first request starts the job.
+/// The host's request for the next [`LogChunk`] of the log. The first request starts the job.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Pull {
+pub struct LogRequest {
     pub log_from: u64,
 }
 
-/// The agent's answer to a [`Pull`]: the part of the log that starts at the byte `log_from`.
+/// The agent's answer to a [`LogRequest`]: the part of the log that starts at the byte `log_from`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Piece {
+pub struct LogChunk {
     pub log_from: u64,
     pub text: String,
     /// Only the last piece has an exit code.

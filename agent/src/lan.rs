@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use gpucloud_agent::{AGENT_FILE, Boot, RUN_DIR};
+use gpucloud_agent::{AGENT_FILE, BootConfig, RUN_DIR};
 
 use crate::network::ip;
 
@@ -24,7 +24,7 @@ pub fn address() -> Option<Ipv4Addr> {
 }
 
 /// Keeps a DHCP lease, and calls `on_change` with each new address.
-pub fn join(boot: &Boot, on_change: impl Fn(Ipv4Addr)) -> io::Result<()> {
+pub fn join(boot: &BootConfig, on_change: impl Fn(Ipv4Addr)) -> io::Result<()> {
     // An earlier agent of this boot may have started udhcpc already.
     let pid_file = Path::new(RUN_DIR).join("udhcpc.pid");
     let mut client = None;

@@ -40,7 +40,7 @@ pub const VSOCK_PORT: u32 = 700;
 
 /// The settings that stay the same for one run of a VM. They are in the handover, as [`BOOT_FILE`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Boot {
+pub struct BootConfig {
     pub vm_id: String,
     pub name: String,
     pub instance_type: String,
@@ -95,16 +95,16 @@ pub enum Driver {
 
 /// The result of a scrub VM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Scrub {
+pub enum ScrubResult {
     /// One result for each GPU, in the order of the guest's PCI addresses.
-    Finished(Vec<CardScrub>),
+    Finished(Vec<CardScrubResult>),
     /// No card could be scrubbed, for this reason.
     Impossible(String),
 }
 
 /// The result of a scrub VM for one GPU.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CardScrub {
+pub enum CardScrubResult {
     Covered {
         /// How much memory was marked, checked, zeroed and checked again.
         mib: u32,
@@ -145,7 +145,7 @@ pub struct Volume {
 
 /// The result of acting on the [`Volume`] that has the same `id`, `serial` and `detach`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct VolumeOutcome {
     pub id: String,
     pub serial: u64,
     pub detach: bool,
@@ -163,7 +163,7 @@ pub struct Settings {
     /// Each warning is shown once, on every terminal.
     pub warnings: Vec<String>,
     pub volumes: Vec<Volume>,
-    /// Whether the agent must send a [`Pulse`] with each round of GPU readings.
+    /// Whether the agent must send an [`ActivitySample`] with each round of GPU readings.
     pub wants_pulse: bool,
     /// The VM is about to be killed, so the guest must write out its volumes and shares. No other field then counts.
     pub flush: bool,
@@ -199,17 +199,17 @@ pub struct Status {
     /// kernel. A scrub VM is ready as soon as its driver is.
     pub ready: bool,
     /// The readings are in the order of the guest's PCI addresses.
-    pub gpus: Vec<Reading>,
+    pub gpus: Vec<GpuReading>,
     pub lan_address: Option<Ipv4Addr>,
-    pub volumes: Vec<Outcome>,
+    pub volumes: Vec<VolumeOutcome>,
     pub share_error: String,
     /// A pulse comes with `gpus`, if the host wants one and the guest can measure it.
-    pub pulse: Option<Pulse>,
+    pub pulse: Option<ActivitySample>,
     /// Why the GPUs do not work. The agent reports this only once everything else is ready.
     pub driver_error: String,
     pub user_data_error: String,
     pub cluster_error: String,
-    pub scrub: Option<Scrub>,
+    pub scrub: Option<ScrubResult>,
     /// The guest has done what [`Settings::flush`] asks.
     pub is_flushed: bool,
 }
@@ -219,7 +219,7 @@ pub struct Status {
 /// The host judges this itself, so that readings stay out of the Raft log and a timeout holds while the controllers are
 /// away.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct ActivitySample {
     /// The count differs from the previous pulse's, so the host can tell a new pulse from a repeated one.
     pub count: u64,
     /// Whether somebody has used SSH or a terminal since the previous pulse.
@@ -232,7 +232,7 @@ pub struct Pulse {
 /// What the guest's driver reports about one GPU.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reading {
+pub struct GpuReading {
     pub temperature_c: Option<u32>,
     pub power_watts: Option<u32>,
     pub utilization_percent: Option<u32>,

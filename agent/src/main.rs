@@ -31,7 +31,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs, io};
 
-use gpucloud_agent::{BOOT_FILE, Boot, RUN_DIR};
+use gpucloud_agent::{BOOT_FILE, BootConfig, RUN_DIR};
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
@@ -60,7 +60,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn read_boot() -> io::Result<Boot> {
+fn read_boot() -> io::Result<BootConfig> {
     Ok(serde_json::from_slice(&fs::read(Path::new(RUN_DIR).join(BOOT_FILE))?)?)
 }
 

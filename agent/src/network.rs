@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
 use std::thread;
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 
 const METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 /// The address of metadata.google.internal. If that name had the usual address, Google's library for Go would believe
@@ -16,8 +16,8 @@ pub const GOOGLE_METADATA_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 250);
 ///
 /// The socket lives in a namespace of its own, behind a veth pair. On the loopback interface it would keep the
 /// tenant's web server from binding port 80.
-pub fn configure(boot: &Boot) -> io::Result<TcpListener> {
-    let Boot { address, prefix_length, gateway, mtu, .. } = boot;
+pub fn configure(boot: &BootConfig) -> io::Result<TcpListener> {
+    let BootConfig { address, prefix_length, gateway, mtu, .. } = boot;
     // Each start of the agent needs a new name: the previous namespace takes a moment to go.
     let link = format!("metadata{}", std::process::id());
     let listener = thread::scope(|scope| {

@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 
 use crate::network::GOOGLE_METADATA_ADDRESS;
 use crate::{user_data, warn_if_failed};
@@ -13,7 +13,7 @@ const OUR_LINE: &str = " # gpucloud";
 const MACHINE_ID_OWNER: &str = "/etc/gpucloud/vm-id";
 
 /// A guest with a full disk must still boot, so no failed write is fatal.
-pub fn run(boot: Boot) -> io::Result<()> {
+pub fn run(boot: BootConfig) -> io::Result<()> {
     warn_if_failed("set the host name", update_file("/etc/hostname", |_| format!("{}\n", boot.name)));
     warn_if_failed("update /etc/hosts", update_file("/etc/hosts", |old| format_hosts(old, &boot)));
     let resolver = format!("nameserver {}\n", boot.resolver);
@@ -46,10 +46,10 @@ fn update_file(path: &str, change: impl FnOnce(&str) -> String) -> io::Result<()
     if new == old { Ok(()) } else { fs::write(path, new) }
 }
 
-fn format_hosts(old: &str, boot: &Boot) -> String {
+fn format_hosts(old: &str, boot: &BootConfig) -> String {
     let tenant_lines: String =
         old.lines().filter(|line| !line.ends_with(OUR_LINE)).flat_map(|line| [line, "\n"]).collect();
-    let Boot { address, name, .. } = boot;
+    let BootConfig { address, name, .. } = boot;
     format!(
         "{tenant_lines}{address} {name}{OUR_LINE}\n{GOOGLE_METADATA_ADDRESS} metadata.google.internal metadata{OUR_LINE}\n"
     )

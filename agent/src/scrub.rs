@@ -5,7 +5,7 @@
 use std::time::Duration;
 use std::{io, thread};
 
-use gpucloud_agent::{CardScrub, Driver, Gpus, Scrub};
+use gpucloud_agent::{CardScrubResult, Driver, Gpus, ScrubResult};
 
 use crate::nvidia_smi::{Smi, query, smi};
 use crate::tools::{run_tool, to_error_line};
@@ -23,14 +23,14 @@ struct EccModes {
 }
 
 /// Calls `report_ready` once the driver is up, and before the scrub begins.
-pub fn run(gpus: &Gpus, report_ready: impl FnOnce()) -> Scrub {
+pub fn run(gpus: &Gpus, report_ready: impl FnOnce()) -> ScrubResult {
     match scrub_cards(gpus, report_ready) {
-        Ok(results) => Scrub::Finished(results),
-        Err(error) => Scrub::Impossible(to_error_line(&error.to_string())),
+        Ok(results) => ScrubResult::Finished(results),
+        Err(error) => ScrubResult::Impossible(to_error_line(&error.to_string())),
     }
 }
 
-fn scrub_cards(gpus: &Gpus, report_ready: impl FnOnce()) -> io::Result<Vec<CardScrub>> {
+fn scrub_cards(gpus: &Gpus, report_ready: impl FnOnce()) -> io::Result<Vec<CardScrubResult>> {
     let driver = gpus.driver.ok_or_else(|| io::Error::other("the scrub VM's image has no GPU driver"))?;
     if driver == Driver::Nvidia && run_tool("modprobe", &["nvidia"]).is_ok() {
         // Without persistence mode, the driver would take seconds to start the cards again for each program below.
@@ -49,11 +49,11 @@ fn scrub_cards(gpus: &Gpus, report_ready: impl FnOnce()) -> io::Result<Vec<CardS
     report_ready();
     let mut results = scrub_program::scrub(driver, &addresses)?;
     for (index, result) in results.iter_mut().enumerate() {
-        let CardScrub::Covered { ecc, .. } = result else { continue };
+        let CardScrubResult::Covered { ecc, .. } = result else { continue };
         *ecc = ecc_modes[index].current;
         let wanted = gpus.cards.get(index).and_then(|card| card.ecc);
         if let Err(error) = restore_ecc(&addresses[index], ecc_modes[index], wanted, &smi) {
-            *result = CardScrub::Impossible(to_error_line(&format!("cannot restore its ECC mode: {error}")));
+            *result = CardScrubResult::Impossible(to_error_line(&format!("cannot restore its ECC mode: {error}")));
         }
     }
     Ok(results)

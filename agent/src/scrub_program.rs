@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use gpucloud_agent::{CardScrub, Driver, RUN_DIR, SCRUB_FILE};
+use gpucloud_agent::{CardScrubResult, Driver, RUN_DIR, SCRUB_FILE};
 
 use crate::pci;
 use crate::tools::{output_within, to_error_line};
@@ -28,7 +28,7 @@ pub fn check(driver: Driver, addresses: &[String], mig_instance: Option<&str>) -
 }
 
 /// Scrubs all cards at once, and returns a result for each address. The results do not have the ECC mode yet.
-pub fn scrub(driver: Driver, addresses: &[String]) -> io::Result<Vec<CardScrub>> {
+pub fn scrub(driver: Driver, addresses: &[String]) -> io::Result<Vec<CardScrubResult>> {
     let report = run(driver, "scrub", addresses.len(), None).map_err(io::Error::other)?;
     Ok(addresses.iter().map(|address| read_scrub(&report, address)).collect())
 }
@@ -95,25 +95,25 @@ fn read_check(report: &str, address: &str) -> Result<(), String> {
     }
 }
 
-fn read_scrub(report: &str, address: &str) -> CardScrub {
+fn read_scrub(report: &str, address: &str) -> CardScrubResult {
     let lines = lines_about(report, address);
     if lines.is_empty() {
-        return CardScrub::Impossible("the driver does not show this GPU".to_owned());
+        return CardScrubResult::Impossible("the driver does not show this GPU".to_owned());
     }
     if let Some((_, cause)) = lines.iter().find(|(word, _)| *word == "faulty") {
-        return CardScrub::Faulty(to_error_line(cause));
+        return CardScrubResult::Faulty(to_error_line(cause));
     }
     let mut mib = 0;
     let mut total_mib = 0;
     for (word, rest) in lines {
         let sizes: Result<Vec<u32>, _> = rest.split(' ').map(str::parse).collect();
         let ("covered", Ok([part_mib, part_total_mib])) = (word, sizes.as_deref()) else {
-            return CardScrub::Impossible(to_error_line(rest));
+            return CardScrubResult::Impossible(to_error_line(rest));
         };
         mib += part_mib;
         total_mib += part_total_mib;
     }
-    CardScrub::Covered { mib, total_mib, ecc: None }
+    CardScrubResult::Covered { mib, total_mib, ecc: None }
 }
 
 #[cfg(test)]
@@ -129,11 +129,11 @@ mod tests {
 0000:0a:00.1 covered 11 12
 ";
         let result = |address| read_scrub(report, address);
-        assert_eq!(result("0000:01:00.0"), CardScrub::Covered { mib: 81000, total_mib: 81559, ecc: None });
-        assert_eq!(result("0000:02:00.0"), CardScrub::Faulty("bad cells".into()));
-        assert_eq!(result("0000:03:00.0"), CardScrub::Impossible("no context".into()));
-        assert_eq!(result("0000:04:00.0"), CardScrub::Impossible("the driver does not show this GPU".into()));
-        assert_eq!(result("0000:0a:00.0"), CardScrub::Covered { mib: 21, total_mib: 24, ecc: None });
+        assert_eq!(result("0000:01:00.0"), CardScrubResult::Covered { mib: 81000, total_mib: 81559, ecc: None });
+        assert_eq!(result("0000:02:00.0"), CardScrubResult::Faulty("bad cells".into()));
+        assert_eq!(result("0000:03:00.0"), CardScrubResult::Impossible("no context".into()));
+        assert_eq!(result("0000:04:00.0"), CardScrubResult::Impossible("the driver does not show this GPU".into()));
+        assert_eq!(result("0000:0a:00.0"), CardScrubResult::Covered { mib: 21, total_mib: 24, ecc: None });
     }
 
     #[test]

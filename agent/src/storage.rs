@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use gpucloud_agent::{Mount, Outcome, USER_ID, Volume};
+use gpucloud_agent::{Mount, USER_ID, Volume, VolumeOutcome};
 
 use crate::tools::{run_tool, sync, to_error_line};
 use crate::warn_if_failed;
@@ -42,8 +42,8 @@ fn mount_share(Mount { tag, path, read_only, .. }: &Mount) -> io::Result<()> {
 }
 
 /// Mounts and releases volumes as the host asks. A volume is acted on again only when the request for it changes.
-pub fn reconcile_volumes(requests: &Receiver<Vec<Volume>>, report: impl Fn(Vec<Outcome>)) {
-    let mut done: Vec<(Volume, Outcome)> = Vec::new();
+pub fn reconcile_volumes(requests: &Receiver<Vec<Volume>>, report: impl Fn(Vec<VolumeOutcome>)) {
+    let mut done: Vec<(Volume, VolumeOutcome)> = Vec::new();
     while let Ok(first) = requests.recv() {
         // Each request lists all volumes, so only the latest request matters.
         let wanted = requests.try_iter().last().unwrap_or(first);
@@ -59,14 +59,14 @@ pub fn reconcile_volumes(requests: &Receiver<Vec<Volume>>, report: impl Fn(Vec<O
     }
 }
 
-fn apply_volume(volume: &Volume) -> Outcome {
+fn apply_volume(volume: &Volume) -> VolumeOutcome {
     let result = if volume.detach { release_volume(volume) } else { mount_volume(volume) };
     let verb = if volume.detach { "detach" } else { "mount" };
     let error = match result {
         Ok(()) => String::new(),
         Err(error) => to_error_line(&format!("the guest cannot {verb} {}: {error}", volume.id)),
     };
-    Outcome { id: volume.id.clone(), serial: volume.serial, detach: volume.detach, error }
+    VolumeOutcome { id: volume.id.clone(), serial: volume.serial, detach: volume.detach, error }
 }
 
 /// Writes out all cached data, and leaves each volume's file system clean. The VM is killed next.

@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use gpucloud_agent::Reading;
+use gpucloud_agent::GpuReading;
 
 use crate::pci::{DEVICES, gpu_addresses, slot};
 
@@ -32,7 +32,7 @@ impl Telemetry {
         Ok(Some(Self { gpus, kernel_log, xids: BTreeMap::new() }))
     }
 
-    pub fn read(&mut self) -> Vec<Reading> {
+    pub fn read(&mut self) -> Vec<GpuReading> {
         self.read_kernel_log();
         let query = "--query-gpu=pci.bus_id,temperature.gpu,power.draw,utilization.gpu";
         let output = Command::new("nvidia-smi").args([query, "--format=csv,noheader,nounits"]).output();
@@ -41,7 +41,7 @@ impl Telemetry {
         let reading = |address: &String| {
             let slot = slot(address).unwrap_or_default();
             let measured = nvidia.get(&slot).cloned().unwrap_or_else(|| read_hwmon(&Path::new(DEVICES).join(address)));
-            Reading { xids: self.xids.get(&slot).cloned().unwrap_or_default(), ..measured }
+            GpuReading { xids: self.xids.get(&slot).cloned().unwrap_or_default(), ..measured }
         };
         self.gpus.iter().map(reading).collect()
     }
@@ -67,13 +67,13 @@ impl Telemetry {
 }
 
 /// Parses a row of nvidia-smi's table. A value that a card lacks reads `[N/A]`.
-fn parse_row(row: &str) -> Option<(String, Reading)> {
+fn parse_row(row: &str) -> Option<(String, GpuReading)> {
     let mut cells = row.split(',');
     let slot = slot(cells.next()?)?;
     let mut number = || cells.next()?.trim().parse::<f64>().ok().map(|value| value.round() as u32);
     Some((
         slot,
-        Reading { temperature_c: number(), power_watts: number(), utilization_percent: number(), xids: Vec::new() },
+        GpuReading { temperature_c: number(), power_watts: number(), utilization_percent: number(), xids: Vec::new() },
     ))
 }
 
@@ -83,12 +83,12 @@ fn parse_xid(message: &str) -> Option<(String, u32)> {
 }
 
 /// Reads amdgpu's sensors, which count in thousandths of a degree and in millionths of a watt.
-fn read_hwmon(device: &Path) -> Reading {
+fn read_hwmon(device: &Path) -> GpuReading {
     let number =
         |path: &Path, unit: u64| Some((fs::read_to_string(path).ok()?.trim().parse::<u64>().ok()? / unit) as u32);
     let hwmon = fs::read_dir(device.join("hwmon")).into_iter().flatten().flatten().next().map(|entry| entry.path());
     let first_of = |names: [&str; 2], unit| names.iter().find_map(|name| number(&hwmon.as_ref()?.join(name), unit));
-    Reading {
+    GpuReading {
         temperature_c: first_of(["temp1_input", "temp2_input"], 1000),
         power_watts: first_of(["power1_average", "power1_input"], 1_000_000),
         utilization_percent: number(&device.join("gpu_busy_percent"), 1),

@@ -84,5 +84,5 @@ fn method_row(method: &MethodDescriptor) -> String {
 
 /// Formats a row of the table in `src/json.rs`.
 fn json_row(method: &MethodDescriptor) -> String {
-    format!("({:?}, Form::of::<v1::{}, v1::{}>())", path_of(method), method.input().name(), method.output().name())
+    format!("({:?}, Converter::of::<v1::{}, v1::{}>())", path_of(method), method.input().name(), method.output().name())
 }

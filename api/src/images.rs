@@ -58,7 +58,7 @@ impl BuiltImage {
 }
 
 /// Converts bytes to MiB, rounding up.
-pub fn whole_mib(bytes: u64) -> u32 {
+pub fn bytes_to_mib(bytes: u64) -> u32 {
     bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX)
 }
 
@@ -73,14 +73,14 @@ impl GpuModel {
 
 impl Manifest {
     /// Returns whether the image's driver is known to work with the model.
-    pub fn serves(&self, model: &GpuModel) -> bool {
+    pub fn supports_model(&self, model: &GpuModel) -> bool {
         self.generations.iter().any(|generation| generation.eq_ignore_ascii_case(model.driver_generation()))
     }
 
     /// Returns whether a VM may combine this image with the model. An image without a driver leaves the driver to its
     /// user.
-    pub fn admits(&self, model: &GpuModel) -> bool {
-        self.driver() == Driver::NoDriver || model.driver_generation().is_empty() || self.serves(model)
+    pub fn allows_model(&self, model: &GpuModel) -> bool {
+        self.driver() == Driver::NoDriver || model.driver_generation().is_empty() || self.supports_model(model)
     }
 
     pub fn has_kubernetes(&self) -> bool {
@@ -130,11 +130,11 @@ impl Image {
     }
 
     pub fn min_disk_mib(&self) -> u32 {
-        self.qcow2_mib.max(self.root.as_ref().map_or(0, |root| whole_mib(root.bytes)))
+        self.qcow2_mib.max(self.root.as_ref().map_or(0, |root| bytes_to_mib(root.bytes)))
     }
 
     pub fn size_mib(&self) -> u32 {
-        whole_mib(self.parts().map(|part| part.bytes).sum())
+        bytes_to_mib(self.parts().map(|part| part.bytes).sum())
     }
 }
 
@@ -153,7 +153,7 @@ impl UploadHeader {
             return Err(invalid!("this kind of upload has {} files, not {}", limits.len(), self.lengths.len()));
         }
         for ((what, limit), length) in limits.iter().zip(&self.lengths) {
-            match whole_mib(*length) {
+            match bytes_to_mib(*length) {
                 0 => return Err(invalid!("{what} is empty")),
                 mib if mib > *limit => {
                     return Err(invalid!("{what} is larger than the limit of {}", format_mib(*limit)));

@@ -13,17 +13,17 @@ use crate::v1;
 pub const OPENAPI: &str = include_str!(concat!(env!("OUT_DIR"), "/openapi.json"));
 
 /// The converters of each method, by its path. A constant is compiled only into the programs that use it.
-pub const FORMS: &[(&str, Form)] = &include!(concat!(env!("OUT_DIR"), "/json.rs"));
+pub const CONVERTERS: &[(&str, Converter)] = &include!(concat!(env!("OUT_DIR"), "/json.rs"));
 
 /// The converters for one method's messages.
-pub struct Form {
+pub struct Converter {
     /// Converts a request from JSON to protobuf.
     pub request: fn(&[u8]) -> Result<Vec<u8>, Invalid>,
     /// Converts a reply from protobuf to JSON.
     pub reply: fn(&[u8]) -> Result<String, Status>,
 }
 
-impl Form {
+impl Converter {
     const fn of<Q: Message + DeserializeOwned, R: Message + Default + Serialize>() -> Self {
         Self { request: request_from_json::<Q>, reply: reply_to_json::<R> }
     }

@@ -38,7 +38,7 @@ fn domain_of(pair: &str) -> Option<&str> {
 }
 
 /// Checks a label that a node is to register with, and returns it trimmed.
-pub fn label(given: &str) -> Result<String, Invalid> {
+pub fn parse_label(given: &str) -> Result<String, Invalid> {
     let label = given.trim();
     let domain = match domain_of(label) {
         Some(domain) if label.contains('=') => domain,
@@ -56,7 +56,7 @@ pub fn label(given: &str) -> Result<String, Invalid> {
 }
 
 /// Checks a taint, and returns it trimmed.
-pub fn taint(given: &str) -> Result<String, Invalid> {
+pub fn parse_taint(given: &str) -> Result<String, Invalid> {
     match given.trim().rsplit_once(':') {
         Some((pair, effect)) if domain_of(pair).is_some() && EFFECTS.contains(&effect) => Ok(given.trim().to_owned()),
         _ => Err(invalid!(
@@ -74,7 +74,7 @@ fn is_same_taint(left: &str, right: &str) -> bool {
 }
 
 /// Checks a node's settings, and returns them in their normal form.
-pub fn checked_settings(given: &NodeSettings) -> Result<NodeSettings, Invalid> {
+pub fn normalize_settings(given: &NodeSettings) -> Result<NodeSettings, Invalid> {
     if given.gpu_replicas > MAX_REPLICAS {
         return Err(invalid!("--gpu-replicas can be at most {MAX_REPLICAS}"));
     }
@@ -86,13 +86,13 @@ pub fn checked_settings(given: &NodeSettings) -> Result<NodeSettings, Invalid> {
     if given.labels.len().max(given.taints.len()) > MAX_LABELS {
         return Err(invalid!("a node can be given at most {MAX_LABELS} labels and {MAX_LABELS} taints"));
     }
-    let taints: Vec<_> = given.taints.iter().map(|text| taint(text)).collect::<Result<_, _>>()?;
+    let taints: Vec<_> = given.taints.iter().map(|text| parse_taint(text)).collect::<Result<_, _>>()?;
     for (index, taint) in taints.iter().enumerate() {
         if taints[..index].iter().any(|earlier| is_same_taint(earlier, taint)) {
             return Err(invalid!("the taint {taint} is given twice"));
         }
     }
-    let labels = given.labels.iter().map(|text| label(text)).collect::<Result<_, _>>()?;
+    let labels = given.labels.iter().map(|text| parse_label(text)).collect::<Result<_, _>>()?;
     Ok(NodeSettings { labels, taints, gpu_replicas: given.gpu_replicas.max(1), ..*given })
 }
 

@@ -30,7 +30,7 @@ const fn standard(path: &'static str, streams_requests: bool, streams_replies: b
 
 impl Method {
     /// Finds a method by its gRPC path.
-    pub fn at(path: &str) -> Option<&'static Self> {
+    pub fn find(path: &str) -> Option<&'static Self> {
         let ours = METHODS.binary_search_by_key(&path, |method| method.path).ok().map(|index| &METHODS[index]);
         ours.or_else(|| STANDARD_METHODS.iter().find(|method| method.path == path))
     }
@@ -39,7 +39,7 @@ impl Method {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
-    pub fn only_reads(&self) -> bool {
+    pub fn is_read_only(&self) -> bool {
         ["Get", "List", "Watch", "Read", "Preview", "Check", "Server"].iter().any(|verb| self.name().starts_with(verb))
     }
 
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn every_method_declares_who_may_call_it() {
-        assert_eq!(Method::at("/gpucloud.v1.VmService/CreateVm").unwrap().access, Access::Member);
+        assert_eq!(Method::find("/gpucloud.v1.VmService/CreateVm").unwrap().access, Access::Member);
         let undeclared: Vec<_> = METHODS.iter().filter(|method| method.access == Access::Unspecified).collect();
         assert!(undeclared.is_empty(), "add `option (access)` to {undeclared:#?}");
     }

@@ -18,7 +18,7 @@ const KERNEL_DIRS: [&str; 4] = ["dev", "proc", "run", "sys"];
 const SYSTEM_DIRS: [&str; 10] = ["", "bin", "boot", "etc", "lib", "lib64", "mnt", "sbin", "usr", "var"];
 
 /// Normalises a path to a relative one: without `.`, repeated slashes, or slashes at its ends.
-pub fn path_below(text: &str) -> Result<String, Invalid> {
+pub fn relative_path(text: &str) -> Result<String, Invalid> {
     let parts: Vec<_> = text.trim().split('/').filter(|part| !["", "."].contains(part)).collect();
     if text.len() > MAX_PATH_BYTES || text.contains(char::is_control) || parts.contains(&"..") {
         return Err(invalid!(
@@ -30,7 +30,7 @@ pub fn path_below(text: &str) -> Result<String, Invalid> {
 }
 
 pub fn absolute_path(text: &str) -> Result<String, Invalid> {
-    match path_below(text)? {
+    match relative_path(text)? {
         below if text.trim().starts_with('/') && !below.is_empty() => Ok(format!("/{below}")),
         _ => Err(invalid!("{} must be an absolute path below /, such as /data", quoted(text))),
     }
@@ -47,7 +47,7 @@ pub fn mount_path(given: &str, name: &str) -> Result<String, Invalid> {
 
 /// Checks that no mount is below another. Nested mounts would depend on their order, and the inner mount would keep the
 /// outer from being detached.
-pub fn check_apart<'a>(paths: impl Iterator<Item = &'a str>) -> Result<(), Invalid> {
+pub fn check_no_overlap<'a>(paths: impl Iterator<Item = &'a str>) -> Result<(), Invalid> {
     let mut seen: Vec<&std::path::Path> = Vec::new();
     for path in paths.filter(|path| !path.is_empty()).map(std::path::Path::new) {
         if let Some(other) = seen.iter().find(|other| other.starts_with(path) || path.starts_with(other)) {
@@ -100,7 +100,7 @@ mod tests {
         for path in ["/", "data", "/etc/", "/proc/x", "/data/../etc", "/a\nb"] {
             assert!(mount_path(path, "n").is_err(), "{path}");
         }
-        assert!(check_apart(["/data", "", "", "/data2"].into_iter()).is_ok());
-        assert!(check_apart(["/data/x", "/data"].into_iter()).is_err());
+        assert!(check_no_overlap(["/data", "", "", "/data2"].into_iter()).is_ok());
+        assert!(check_no_overlap(["/data/x", "/data"].into_iter()).is_err());
     }
 }

@@ -56,7 +56,7 @@ impl fmt::Display for Range {
 pub const MAX_RANGES: usize = 32;
 
 /// Checks the ranges, and returns them sorted and in their normal form.
-pub fn normal_ranges(texts: &[String]) -> Result<Vec<String>, Invalid> {
+pub fn normalize_ranges(texts: &[String]) -> Result<Vec<String>, Invalid> {
     if texts.len() > MAX_RANGES {
         return Err(invalid!("give at most {MAX_RANGES} address ranges"));
     }
@@ -78,7 +78,7 @@ pub fn check_interface_name(name: &str) -> Result<(), Invalid> {
 pub const OVERLAY_PORT: u32 = 7444;
 /// The host ports that tenants may publish on. They are below the ports that Linux gives to outgoing connections, and
 /// below Kubernetes's node ports.
-pub const TENANTS_PORTS: RangeInclusive<u32> = 20_000..=29_999;
+pub const TENANT_PORTS: RangeInclusive<u32> = 20_000..=29_999;
 
 impl Port {
     pub fn protocol_name(&self) -> &'static str {
@@ -86,12 +86,12 @@ impl Port {
     }
 
     /// Checks the port, and returns it in its normal form.
-    pub fn normal(&self) -> Result<Self, Invalid> {
+    pub fn normalize(&self) -> Result<Self, Invalid> {
         if !(1..=65_535).contains(&self.port) || self.host_port > 65_535 {
             return Err(invalid!("a port is a number from 1 to 65535"));
         }
         let protocol = Protocol::try_from(self.protocol).map_err(|_| invalid!("the protocol must be TCP or UDP"))?;
-        Ok(Self { protocol: protocol.max(Protocol::Tcp).into(), sources: normal_ranges(&self.sources)?, ..*self })
+        Ok(Self { protocol: protocol.max(Protocol::Tcp).into(), sources: normalize_ranges(&self.sources)?, ..*self })
     }
 }
 
@@ -109,7 +109,7 @@ impl FromStr for Port {
         let number = |text: &str| text.trim().parse().map_err(|_| malformed());
         let protocol = Protocol::from_str_name(&protocol.trim().to_uppercase()).ok_or_else(malformed)?.into();
         let sources = sources.into_iter().flat_map(|sources| sources.split(',')).map(String::from).collect();
-        Self { port: number(port)?, host_port: number(host_port)?, protocol, sources }.normal()
+        Self { port: number(port)?, host_port: number(host_port)?, protocol, sources }.normalize()
     }
 }
 
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn ranges_are_spelled_one_way_and_never_guessed() {
         let texts = [" 10.0.0.0/8", "192.0.2.7", "0.0.0.0/0", "192.0.2.7/32"].map(String::from);
-        assert_eq!(normal_ranges(&texts).unwrap(), ["0.0.0.0/0", "10.0.0.0/8", "192.0.2.7/32"]);
+        assert_eq!(normalize_ranges(&texts).unwrap(), ["0.0.0.0/0", "10.0.0.0/8", "192.0.2.7/32"]);
         for text in ["", "10.0.0.0/33", "10.0.0/8", "::1", "10.0.0.0/8 accept", "lan", "192.168.1.5/24"] {
             assert!(text.parse::<Range>().is_err(), "{text}");
         }

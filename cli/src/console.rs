@@ -40,7 +40,7 @@ pub async fn run(Args { print_url }: Args, session: &Session) -> Result {
         return Ok(());
     }
     let default_browser = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
-    let browser = gpucloud_client::variable("BROWSER").unwrap_or(default_browser.to_owned());
+    let browser = gpucloud_client::read_env_var("BROWSER").unwrap_or(default_browser.to_owned());
     if Command::new(&browser).arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).spawn().is_err() {
         eprintln!(
             "Cannot run {browser}, so open the link in a browser yourself. The link works once, within five minutes."

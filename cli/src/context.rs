@@ -6,7 +6,7 @@ use clap::Subcommand;
 use gpucloud_api::v1::cloud_service_client::CloudServiceClient;
 use gpucloud_api::v1::{CloudStatus, GetStatusRequest};
 use gpucloud_client::token::Token;
-use gpucloud_client::{Client, Config, Context, TOKEN_VARIABLE, call, variable};
+use gpucloud_client::{Client, Config, Context, TOKEN_VARIABLE, call, read_env_var};
 use gpucloud_common::text::{self, quoted};
 use gpucloud_common::{files, ids};
 use serde::Serialize;
@@ -61,7 +61,7 @@ fn save_config(config: &Config, path: &Path) -> Result {
     }
     // The file may be a symbolic link, such as into a repository of dotfiles, and must stay a link.
     config.save(&path.canonicalize().unwrap_or(path.to_owned()))?;
-    if variable(TOKEN_VARIABLE).is_some() {
+    if read_env_var(TOKEN_VARIABLE).is_some() {
         eprintln!("warning: {TOKEN_VARIABLE} is set, and overrides every context; unset it to use the current context");
     }
     Ok(())
@@ -103,10 +103,10 @@ pub async fn login(LoginArgs { secret, name }: LoginArgs, flags: &ConnectionFlag
     }
     let secret = if secret == "-" { text::read_file(Path::new("/dev/stdin"))? } else { secret };
     let token: Token = secret.parse()?;
-    let context = flags.choices().applied_to(Context { token: token.reveal(), ..Context::default() });
+    let context = flags.choices().apply_to(Context { token: token.reveal(), ..Context::default() });
     let status = call!(Client::new(&context)?, CloudServiceClient.get_status, GetStatusRequest {}).await?;
 
-    let path = flags.choices().own_config()?;
+    let path = flags.choices().user_config_path()?;
     let mut config = load_config(&path)?;
     let name = name.unwrap_or_else(|| default_context_name(&config, &token, &status));
     config.contexts.insert(name.clone(), context.clone());
@@ -117,7 +117,7 @@ pub async fn login(LoginArgs { secret, name }: LoginArgs, flags: &ConnectionFlag
 }
 
 pub fn run(command: Command, flags: &ConnectionFlags, output: Output) -> Result {
-    let path = flags.choices().own_config()?;
+    let path = flags.choices().user_config_path()?;
     let mut config = load_config(&path)?;
     let find = |name: &str| {
         config.contexts.get(name).cloned().ok_or_else(|| {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use gpucloud_client::classify;
+use gpucloud_client::classify_status;
 use gpucloud_common::Invalid;
 use gpucloud_common::text::printable;
 use tonic::{Code, Status};
@@ -63,7 +63,7 @@ impl Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let status = classify(status);
+        let status = classify_status(status);
         let exit = match status.code() {
             Code::InvalidArgument | Code::AlreadyExists | Code::OutOfRange => Exit::Usage,
             Code::NotFound => Exit::NotFound,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use gpucloud_client::token::Token;
-use gpucloud_client::{CaMemory, Choices, Client, Context};
+use gpucloud_client::{CaCache, Client, ClientOptions, Context};
 use gpucloud_common::{files, paths};
 
 use crate::error::Result;
@@ -36,7 +36,7 @@ pub struct Session {
     /// The file that the token came from, if any.
     pub config_file: Option<PathBuf>,
     endpoint_cache: Option<EndpointCache>,
-    _ca: Option<CaMemory>,
+    _ca: Option<CaCache>,
 }
 
 /// The file that remembers a cloud's controllers between commands. A token holds only the addresses of the day on which
@@ -68,9 +68,9 @@ impl EndpointCache {
 }
 
 impl ConnectionFlags {
-    pub fn choices(&self) -> Choices {
+    pub fn choices(&self) -> ClientOptions {
         let Self { config, token, endpoint, tenant } = self.clone();
-        Choices { config, token, endpoint, tenant }
+        ClientOptions { config, token, endpoint, tenant }
     }
 }
 
@@ -81,11 +81,11 @@ impl Session {
         let token: Token = context.token.parse()?;
         let endpoint_cache = if context.endpoint.is_none() { EndpointCache::load(&token) } else { None };
         let cached = endpoint_cache.as_ref().map_or("", |cache| &cache.content);
-        client.dialer.learn(cached.lines());
+        client.dialer.update_endpoints(cached.lines());
         for endpoint in cached.lines().rev() {
             client.dialer.prefer(endpoint);
         }
-        let ca = CaMemory::recall(&token, &client.dialer.credentials.trust);
+        let ca = CaCache::load(&token, &client.dialer.credentials.trust);
         Ok(Self { client, _ca: ca, output, context, config_file, endpoint_cache })
     }
 

@@ -34,7 +34,7 @@ impl Channel {
     }
 
     /// Returns whether both channels are clones of the same connection.
-    pub fn is(&self, other: &Self) -> bool {
+    pub fn is_same_connection(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.endpoint, &other.endpoint)
     }
 

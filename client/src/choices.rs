@@ -15,7 +15,7 @@ const CONFIG_VARIABLE: &str = "GCLOUDCTL_CONFIG";
 const USER_CONFIG: &str = "config.toml";
 
 /// What the user has given explicitly, as gcloudctl's flags or as the Terraform provider's arguments.
-pub struct Choices {
+pub struct ClientOptions {
     pub config: Option<PathBuf>,
     pub token: Option<String>,
     pub endpoint: Option<String>,
@@ -23,17 +23,17 @@ pub struct Choices {
 }
 
 /// Reads an environment variable and trims it. An empty variable counts as unset.
-pub fn variable(name: &str) -> Option<String> {
+pub fn read_env_var(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-impl Choices {
+impl ClientOptions {
     fn explicit_config(&self) -> Option<PathBuf> {
-        self.config.clone().or_else(|| variable(CONFIG_VARIABLE).map(Into::into))
+        self.config.clone().or_else(|| read_env_var(CONFIG_VARIABLE).map(Into::into))
     }
 
     /// Returns the path of the file that `gcloudctl login` writes.
-    pub fn own_config(&self) -> Result<PathBuf, Invalid> {
+    pub fn user_config_path(&self) -> Result<PathBuf, Invalid> {
         match self.explicit_config() {
             Some(path) => Ok(path),
             None => Ok(paths::client_dir()?.join(USER_CONFIG)),
@@ -41,23 +41,23 @@ impl Choices {
     }
 
     /// Returns `context` with the endpoint and the tenant that the user has chosen.
-    pub fn applied_to(&self, context: Context) -> Context {
-        let endpoint = self.endpoint.clone().or_else(|| variable(ENDPOINT_VARIABLE)).or(context.endpoint);
+    pub fn apply_to(&self, context: Context) -> Context {
+        let endpoint = self.endpoint.clone().or_else(|| read_env_var(ENDPOINT_VARIABLE)).or(context.endpoint);
         Context { endpoint, tenant: self.tenant.clone().or(context.tenant), token: context.token }
     }
 
     /// Returns the context to use, and the file that its token came from, if any.
     pub fn context(&self) -> Result<(Context, Option<PathBuf>), Status> {
         // An explicit config file takes precedence over a token in the environment.
-        let from_environment = if self.config.is_none() { variable(TOKEN_VARIABLE) } else { None };
+        let from_environment = if self.config.is_none() { read_env_var(TOKEN_VARIABLE) } else { None };
         if let Some(token) = self.token.clone().or(from_environment) {
-            return Ok((self.applied_to(Context { token, ..Context::default() }), None));
+            return Ok((self.apply_to(Context { token, ..Context::default() }), None));
         }
         let path = match self.explicit_config() {
             Some(path) => path,
             None => find_default_config()?,
         };
-        Ok((self.applied_to(Config::load_context(&path)?), Some(std::path::absolute(path)?)))
+        Ok((self.apply_to(Config::load_context(&path)?), Some(std::path::absolute(path)?)))
     }
 }
 

@@ -30,7 +30,7 @@ impl Dialer {
     }
 
     /// Updates the list from the current addresses of all of the cloud's controllers.
-    pub fn learn<'a>(&self, current: impl Iterator<Item = &'a str> + Clone) {
+    pub fn update_endpoints<'a>(&self, current: impl Iterator<Item = &'a str> + Clone) {
         let mut endpoints = self.endpoints.lock().unwrap();
         endpoints.retain(|known| self.configured.contains(known) || current.clone().any(|address| address == known));
         for address in current {

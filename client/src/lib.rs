@@ -28,13 +28,13 @@ use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status};
 
 pub use crate::channel::{Channel, Network, Purpose, Reply};
-pub use crate::choices::{Choices, ENDPOINT_VARIABLE, TOKEN_VARIABLE, variable};
+pub use crate::choices::{ClientOptions, ENDPOINT_VARIABLE, TOKEN_VARIABLE, read_env_var};
 pub use crate::config::{Config, Context};
 pub use crate::dialer::Dialer;
 pub use crate::endpoint::{DEFAULT_PORT, is_loopback, parse_endpoint, parse_endpoint_or};
 pub use crate::tls::{CONTROLLER_NAME, Certificate, Credentials, Tls, crypto_provider};
 use crate::token::Token;
-pub use crate::trust::{CaMemory, Trust};
+pub use crate::trust::{CaCache, Trust};
 pub use gpucloud_common::node::host_of;
 
 /// A call is retried for this long. That outlasts a restart or an election, and still reports a cloud that is down
@@ -91,11 +91,11 @@ macro_rules! list {
 impl Client {
     /// Makes a client on the real network. It connects on first use.
     pub fn new(context: &Context) -> Result<Self, Status> {
-        Self::on(Arc::new(Tls), context)
+        Self::with_network(Arc::new(Tls), context)
     }
 
     /// Makes a client on the given network.
-    pub fn on(network: Arc<dyn Network>, context: &Context) -> Result<Self, Status> {
+    pub fn with_network(network: Arc<dyn Network>, context: &Context) -> Result<Self, Status> {
         let token: Token = context.token.parse().map_err(|Invalid(cause)| Status::unauthenticated(cause))?;
         let endpoints = match &context.endpoint {
             Some(list) => list.split(',').map(parse_endpoint).collect::<Result<_, _>>()?,
@@ -118,7 +118,7 @@ impl Client {
     }
 
     /// Retries each call for this long. A call then also waits when its tenant's rate limit refuses it.
-    pub fn with_patience(self, retry_window: Duration) -> Self {
+    pub fn with_retry_window(self, retry_window: Duration) -> Self {
         Self { retry_window: Some(retry_window), ..self }
     }
 
@@ -133,13 +133,13 @@ impl Client {
     }
 
     /// Makes a client for use inside a controller, where `channel` leads to the controller's own router.
-    pub fn over(channel: Channel, token: &str) -> Result<Self, Status> {
+    pub fn with_channel(channel: Channel, token: &str) -> Result<Self, Status> {
         let endpoint = Some(channel.endpoint().to_owned());
-        Self::on(Arc::new(channel), &Context { token: token.to_owned(), endpoint, tenant: None })
+        Self::with_network(Arc::new(channel), &Context { token: token.to_owned(), endpoint, tenant: None })
     }
 
     /// Makes a client for a controller or a host, which has a certificate instead of an API token.
-    pub fn for_node(dialer: Dialer, protocols: gpucloud_common::node::Protocols) -> Self {
+    pub fn for_machine(dialer: Dialer, protocols: gpucloud_common::node::Protocols) -> Self {
         let mut client = Self::anonymous(dialer);
         let protocols = protocols.to_string().parse().expect("the protocol versions are ASCII");
         client.headers.insert(gpucloud_common::node::PROTOCOL_HEADER, protocols);
@@ -186,7 +186,7 @@ impl Client {
             let (failure, used) = match self.channel().await {
                 Ok(channel) => match send(channel.clone(), request).await {
                     Ok(response) => return Ok(self.read_response(response)),
-                    Err(failure) => (classify(failure), Some(channel)),
+                    Err(failure) => (classify_status(failure), Some(channel)),
                 },
                 Err(failure) => (failure, None),
             };
@@ -201,7 +201,7 @@ impl Client {
                 return Err(failure);
             }
             if let Some(used) = used {
-                self.channel.lock().await.take_if(|cached| cached.is(&used));
+                self.channel.lock().await.take_if(|cached| cached.is_same_connection(&used));
                 self.dialer.avoid(used.endpoint());
                 // However long one controller took to fail, the others get their turn.
                 if !tried.iter().any(|endpoint| endpoint == used.endpoint()) {
@@ -234,7 +234,7 @@ impl Client {
         if self.learns_endpoints
             && let Some(list) = controllers
         {
-            self.dialer.learn(list.split(','));
+            self.dialer.update_endpoints(list.split(','));
         }
         if let Some(on_warning) = self.on_warning.lock().unwrap().take() {
             response.metadata().get_all(WARNING_HEADER).iter().flat_map(|value| value.to_str()).for_each(on_warning);
@@ -252,6 +252,6 @@ fn read_retry_after(failure: &Status) -> Option<Duration> {
 /// Turns the status of a broken connection into `Unavailable`.
 ///
 /// tonic gives such a failure one of several codes, but only a local failure has a source.
-pub fn classify(status: Status) -> Status {
+pub fn classify_status(status: Status) -> Status {
     status.source().map(tls::connection_lost).unwrap_or(status)
 }

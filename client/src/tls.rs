@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, RwLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use gpucloud_common::node::NodeKey;
+use gpucloud_common::node::MachineKey;
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -42,7 +42,7 @@ pub struct Certificate(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Certificate {
     /// The chain is DER, and begins with the key's own certificate.
-    pub fn set(&self, chain: Vec<Vec<u8>>, key: &NodeKey) -> Result<(), rustls::Error> {
+    pub fn set(&self, chain: Vec<Vec<u8>>, key: &MachineKey) -> Result<(), rustls::Error> {
         let chain = chain.into_iter().map(Into::into).collect();
         let key = PrivateKeyDer::Pkcs8(key.pkcs8().to_vec().into());
         *self.0.write().unwrap() = Some(CertifiedKey::from_der(chain, key, &crypto_provider())?.into());

@@ -46,16 +46,16 @@ impl Trust {
 }
 
 /// Saves the newest CA that a token's cloud has shown, so that later commands no longer trust the CA in the token.
-pub struct CaMemory {
+pub struct CaCache {
     path: PathBuf,
     trust: Arc<Trust>,
     recalled_pin: Vec<u8>,
 }
 
-impl CaMemory {
+impl CaCache {
     /// Makes `trust` use the saved CA, if there is one. A newer CA that `trust` learns is saved when the result is
     /// dropped.
-    pub fn recall(token: &Token, trust: &Arc<Trust>) -> Option<Self> {
+    pub fn load(token: &Token, trust: &Arc<Trust>) -> Option<Self> {
         let digest = sha256(&[&token.ca_pin[..], &token.secret].concat());
         let path = paths::client_cache().ok()?.join(format!("ca-{}", hex::encode(&digest[..16])));
         if let Ok(pin) = fs::read(&path) {
@@ -65,7 +65,7 @@ impl CaMemory {
     }
 }
 
-impl Drop for CaMemory {
+impl Drop for CaCache {
     fn drop(&mut self) {
         if self.trust.ca_pin() != self.recalled_pin {
             // Without the file, the next command follows the old CA's signature again.

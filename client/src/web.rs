@@ -12,13 +12,13 @@ use tonic::body::Body;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Reads a whole body. Returns `None` if it is larger than `max_bytes`, breaks off or takes too long.
-pub async fn whole_body(body: Body, max_bytes: usize) -> Option<Bytes> {
+pub async fn read_body(body: Body, max_bytes: usize) -> Option<Bytes> {
     let collected = tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, max_bytes).collect()).await.ok()?;
     Some(collected.ok()?.to_bytes())
 }
 
 /// Returns the HTTP status for a gRPC code, and the code's name in the JSON API.
-pub fn translate(code: Code) -> (StatusCode, &'static str) {
+pub fn http_status_of(code: Code) -> (StatusCode, &'static str) {
     match code {
         Code::Ok => (StatusCode::OK, "OK"),
         Code::InvalidArgument => (StatusCode::BAD_REQUEST, "INVALID_ARGUMENT"),

@@ -56,12 +56,12 @@ impl FromStr for Protocols {
 
 /// A machine's key pair. The private key is made on that machine and never leaves it.
 #[derive(Clone)]
-pub struct NodeKey {
+pub struct MachineKey {
     pkcs8: Vec<u8>,
     public: Vec<u8>,
 }
 
-impl NodeKey {
+impl MachineKey {
     pub fn generate() -> Self {
         let pkcs8 = EcdsaKeyPair::generate_pkcs8(&ALGORITHM, &SystemRandom::new()).expect("there is a random source");
         Self::from_pkcs8(pkcs8.as_ref()).expect("it has just been made")

@@ -24,7 +24,7 @@ pub struct PageContext<'a> {
 
 impl<'a> PageContext<'a> {
     pub async fn authenticate(channel: Channel, request: &'a Request) -> Result<Self> {
-        let client = Client::over(channel, &request.session().ok_or_else(|| Status::unauthenticated(""))?)?;
+        let client = Client::with_channel(channel, &request.session().ok_or_else(|| Status::unauthenticated(""))?)?;
         let client = client.in_tenant(request.query.non_empty("tenant"))?;
         let status = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
         Ok(Self {

@@ -84,6 +84,6 @@ async fn serve(context: &PageContext<'_>) -> Result<Response> {
 }
 
 fn error_response(context: Option<&PageContext>, failure: &Status) -> Response {
-    let (http_status, _) = gpucloud_client::web::translate(failure.code());
+    let (http_status, _) = gpucloud_client::web::http_status_of(failure.code());
     Response::html(layout::error_page(context, failure)).with_status(http_status)
 }

@@ -44,7 +44,7 @@ pub fn form(request: &Request, problem: &str) -> Response {
 
 async fn start_session(channel: Channel, request: &Request, token: &str, back: &str) -> Response {
     let create_session = async {
-        let client = Client::over(channel, token)?;
+        let client = Client::with_channel(channel, token)?;
         call!(client, TokenServiceClient.create_session, CreateSessionRequest { as_link: false }).await
     };
     match create_session.await {

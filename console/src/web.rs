@@ -1,7 +1,7 @@
 //! HTTP requests and responses: forms, the session's cookie, the checks against other sites, and the security headers.
 
 use gpucloud_client::is_loopback;
-use gpucloud_client::web::whole_body;
+use gpucloud_client::web::read_body;
 use gpucloud_common::hash::sha256;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
@@ -83,7 +83,7 @@ impl Request {
         if ![Method::GET, Method::HEAD, Method::POST].contains(&head.method) {
             return Err(Status::invalid_argument("the console takes only GET and POST"));
         }
-        let form = whole_body(body, MAX_FORM_BYTES)
+        let form = read_body(body, MAX_FORM_BYTES)
             .await
             .ok_or_else(|| Status::invalid_argument(format!("a form can have at most {} KiB", MAX_FORM_BYTES >> 10)))?;
         let request = Self {

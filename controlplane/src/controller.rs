@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use gpucloud_client::{Channel, Client, Credentials, Dialer};
-use gpucloud_raft::{Member, Replica, Standing, Store};
+use gpucloud_raft::{Member, RaftStore, Replica, ReplicaRole};
 use gpucloud_state::{State, protocols_of};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -30,7 +30,7 @@ pub struct Controller {
 impl Controller {
     /// Starts the replica and the reconcilers. The cloud's only controller keeps users waiting until
     /// [`accept_users`](Self::accept_users).
-    pub async fn start(config: Config, identity: Identity, store: Store) -> Result<Self> {
+    pub async fn start(config: Config, identity: Identity, store: RaftStore) -> Result<Self> {
         let keys = identity.cloud_keys()?;
         let peers = Arc::new(Peers::new(&config, &identity, Credentials::new(&keys.authority.pin())));
         let replica =
@@ -93,7 +93,7 @@ impl Controller {
         let peers = &self.core.peers;
         let network = Arc::new(self.router.channel(Origin::OwnMachine));
         let dialer = Dialer::new(network, peers.credentials.clone(), vec![peers.own_address().to_owned()]);
-        Client::for_node(dialer, protocols_of(&peers.own_greeting))
+        Client::for_machine(dialer, protocols_of(&peers.own_greeting))
     }
 
     /// See [`Token::cloud_pin`](gpucloud_client::token::Token::cloud_pin).
@@ -101,8 +101,8 @@ impl Controller {
         self.core.keys().member.cloud_pin()
     }
 
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.core.replica.standing()
+    pub fn role(&self) -> watch::Receiver<ReplicaRole> {
+        self.core.replica.role()
     }
 
     pub fn members(&self) -> Vec<Member> {

@@ -36,7 +36,7 @@ mod services;
 mod setup;
 mod webhook;
 
-pub use gpucloud_raft::{Standing, Store};
+pub use gpucloud_raft::{RaftStore, ReplicaRole};
 
 pub use crate::config::{Config, Environment, StopReason, SystemEnvironment};
 pub use crate::controller::Controller;

@@ -12,7 +12,7 @@ use gpucloud_api::link::peer_service_client::PeerServiceClient;
 use gpucloud_api::v1::Chunk;
 use gpucloud_client::{Channel, Credentials, Network, Purpose};
 use gpucloud_common::node::PROTOCOL_HEADER;
-use gpucloud_raft::{Line, Transport};
+use gpucloud_raft::{Connection, Transport};
 use gpucloud_state::{State, protocols_of};
 use prost::bytes::Bytes;
 use tokio::sync::{mpsc, watch};
@@ -170,12 +170,12 @@ fn uncache_on_failure(channel: Channel, address: &str, cache: Weak<CachedChannel
 }
 
 impl Transport for Peers {
-    fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>> {
+    fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Connection>>> {
         Box::pin(async move {
             let (requests, outgoing) = mpsc::channel(1);
             let mut client = self.client(to, ConnectionKind::Raft).await.map_err(io::Error::other)?;
             let replies = client.raft(ReceiverStream::new(outgoing)).await.map_err(io::Error::other)?.into_inner();
-            Ok(Box::new(RaftStream { requests, replies }) as Box<dyn Line>)
+            Ok(Box::new(RaftStream { requests, replies }) as Box<dyn Connection>)
         })
     }
 }
@@ -186,7 +186,7 @@ struct RaftStream {
     replies: Streaming<Chunk>,
 }
 
-impl Line for RaftStream {
+impl Connection for RaftStream {
     fn exchange(&mut self, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>> {
         Box::pin(async move {
             self.requests.send(Chunk { data: request.into() }).await.map_err(io::Error::other)?;

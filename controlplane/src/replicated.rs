@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use gpucloud_raft::{Journal, Row, StateMachine};
+use gpucloud_raft::{HistoryBuffer, Row, StateMachine};
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{Command, Outcome, Record};
 use gpucloud_state::{State, Topic};
@@ -11,7 +11,7 @@ use gpucloud_state::{State, Topic};
 pub struct ReplicatedState {
     state: State,
     /// The audit events and ledger entries that Raft has yet to write to its history.
-    journal: Journal,
+    journal: HistoryBuffer,
 }
 
 impl ReplicatedState {
@@ -54,7 +54,7 @@ impl StateMachine for ReplicatedState {
         self.state.take_changes()
     }
 
-    fn journal(&self) -> Option<&Journal> {
+    fn journal(&self) -> Option<&HistoryBuffer> {
         Some(&self.journal)
     }
 

@@ -5,7 +5,9 @@ use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::link::overlay;
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_common::{ids, invalid};
-use gpucloud_hostd::{Accel, GpuWish, Gpus, Hygiene, LocalConfig, NetConfig, NetMode, Platform, Rules, VmmKind};
+use gpucloud_hostd::{
+    Accel, CleaningPolicy, GpuSettings, LocalConfig, NetConfig, NetMode, Platform, SelectedGpus, VmRules, VmmKind,
+};
 
 use crate::data_dir::DataDir;
 use crate::settings::{AccelChoice, CleanChoice, NetChoice, OverlayChoice, Settings, VmmChoice, value_of};
@@ -25,7 +27,7 @@ pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) ->
     }
     let name = value_of(&settings.name).map_or_else(machine_name, str::to_owned);
     ids::check_name("host", &name)?;
-    let rules = Rules {
+    let rules = VmRules {
         boot_timeout: settings.boot_timeout()?,
         max_gpu_temperature_c: settings.max_gpu_temp()?,
         shares: settings.shares()?,
@@ -52,7 +54,10 @@ pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) ->
         Some(NetChoice::Routed) => Some(NetMode::Routed),
         Some(NetChoice::User) => Some(NetMode::User),
     };
-    let gpus = Gpus::select(&dir.host(), GpuWish { real, emulated, nvlinks, leeway: settings.leeway(), catalogue })?;
+    let gpus = SelectedGpus::select(
+        &dir.host(),
+        GpuSettings { real, emulated, nvlinks, leeway: settings.leeway(), catalogue },
+    )?;
     let overlay = match settings.overlay {
         None | Some(OverlayChoice::Auto) => None,
         Some(OverlayChoice::Wireguard) => Some(overlay::Kind::Wireguard),
@@ -63,7 +68,7 @@ pub fn build_config(settings: &Settings, catalogue: Catalogue, dir: &DataDir) ->
     Ok(LocalConfig {
         net: NetConfig::probe(&platform, overlay, settings.host_address()?, settings.no_egress != Some(true))?,
         platform,
-        hygiene: Hygiene { scrub: settings.no_scrub != Some(true), required },
+        hygiene: CleaningPolicy { scrub: settings.no_scrub != Some(true), required },
         images: crate::image::open_cache(settings.image_cache())?,
         name,
         gpus,

@@ -72,7 +72,7 @@ pub fn run(Args { command, image_cache }: Args, interactive: bool) -> Result<()>
             };
             print_image(&image);
         }
-        Command::List => cache.usable().iter().for_each(print_image),
+        Command::List => cache.list_usable().iter().for_each(print_image),
         Command::Delete { name } => ensure!(
             cache.remove(&name)?,
             invalid!("this machine has not built an image {}; `gpucloudd image list` shows its images", quoted(&name))

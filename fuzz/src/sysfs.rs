@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use gpucloud_common::ids::check_name;
-use gpucloud_hostd::{Leeway, diagnose};
+use gpucloud_hostd::{AcceptedRisks, diagnose};
 use tempfile::TempDir;
 
 use crate::typed::CATALOGUE;
@@ -67,7 +67,7 @@ pub fn diagnose_tree(input: &[u8]) -> bool {
         contents[usize::from(*which) % files.len()] = content;
     }
     files.iter().zip(contents).for_each(|((path, _), content)| fs::write(path, content).unwrap());
-    let diagnosis = diagnose(Some(root.path()), &CATALOGUE, Leeway::default()).unwrap();
+    let diagnosis = diagnose(Some(root.path()), &CATALOGUE, AcceptedRisks::default()).unwrap();
     // A controller would refuse the whole host otherwise.
     diagnosis.gpus.iter().for_each(|gpu| check_name("GPU model", &gpu.model).unwrap());
     diagnosis.gpus.iter().any(|gpu| gpu.usable)

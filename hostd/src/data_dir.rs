@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use gpucloud_api::images::whole_mib;
+use gpucloud_api::images::bytes_to_mib;
 use gpucloud_common::files;
 use gpucloud_common::hash::is_sha256_hex;
 use gpucloud_common::ids::{VmId, is_store_id};
@@ -189,7 +189,7 @@ impl VmDir {
             }
             return Ok(());
         }
-        let base_mib = image.qcow2_mib.max(whole_mib(self.file(&base).metadata()?.len()));
+        let base_mib = image.qcow2_mib.max(bytes_to_mib(self.file(&base).metadata()?.len()));
         ensure!(size_mib >= base_mib, "the image needs a disk of {}; raise --disk", format_mib(base_mib));
         // The disk gets its name only when it is complete, because half a disk would fail every later start. The
         // temporary name differs for each daemon, since the qemu-img of a killed daemon may still be writing to its

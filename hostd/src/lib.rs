@@ -44,17 +44,17 @@ mod vmm;
 mod watch_ext;
 
 pub use doctor::{Diagnosis, Verdict, diagnose, write_bundle};
-pub use gpu::cards::{GpuWish, Gpus, Hygiene};
-pub use gpu::survey::{Finding, Leeway};
+pub use gpu::cards::{CleaningPolicy, GpuSettings, SelectedGpus};
+pub use gpu::survey::{AcceptedRisks, Finding};
 pub use helpers::run_if_helper;
 pub use link::{Backend, serve};
 pub use local::{LocalConfig, LocalHost};
 pub use membership::{Candidate, Membership};
 pub use net::{NetConfig, NetMode};
-pub use platform::{Platform, Rules, is_shutting_down};
+pub use platform::{Platform, VmRules, is_shutting_down};
 pub use share::virtiofsd::find_virtiofsd;
-pub use simulated::{HostRow, Row, Sheet, SimulatedHost, parse_fleet, read_hosts};
-pub use vmm::{Accel, Share, VmmKind};
+pub use simulated::{CsvTable, HostRow, Row, SimulatedHost, parse_fleet, read_hosts};
+pub use vmm::{Accel, HostShare, VmmKind};
 
 /// The functions that parse tenants' bytes. They are public so that the fuzzer can call them.
 pub mod parsers {

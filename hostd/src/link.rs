@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use gpucloud_api::link::*;
-use gpucloud_client::{Purpose, classify};
+use gpucloud_client::{Purpose, classify_status};
 use gpucloud_common::ids::{HostId, JobId, SnapshotId, VmId, is_store_id};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
@@ -71,7 +71,7 @@ pub async fn serve(
     let mut last_cause = String::new();
     loop {
         let Err(error) = Box::pin(link.session()).await;
-        let cause = match error.downcast::<Status>().map(classify) {
+        let cause = match error.downcast::<Status>().map(classify_status) {
             Ok(status) if matches!(status.code(), Code::PermissionDenied | Code::InvalidArgument) => {
                 return anyhow::anyhow!("the cloud turns {} away: {}", link.backend.inventory().name, status.message());
             }

@@ -18,7 +18,7 @@ use gpucloud_images::Cache;
 use tokio::sync::watch;
 
 use crate::data_dir::DataDir;
-use crate::gpu::cards::{Cards, Hygiene};
+use crate::gpu::cards::{Cards, CleaningPolicy};
 use crate::gpu::survey::CardType;
 use crate::images::{ImageStore, intake};
 use crate::membership::ControllerClient;
@@ -29,16 +29,16 @@ use crate::share::monitor::FilesystemMonitor;
 use crate::stores::{self, StorageWorkers};
 use crate::streams::Duplex;
 use crate::vm::{HostServices, RecordOrDamage, ScrubVms, VmHandle, VmTask, load_record};
-use crate::{Backend, Gpus, NetConfig, Platform, Rules, capacity, host_memory, sysfs};
+use crate::{Backend, NetConfig, Platform, SelectedGpus, VmRules, capacity, host_memory, sysfs};
 
 const IMAGE_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct LocalConfig {
     pub name: String,
-    pub gpus: Gpus,
-    pub hygiene: Hygiene,
+    pub gpus: SelectedGpus,
+    pub hygiene: CleaningPolicy,
     pub platform: Platform,
-    pub rules: Rules,
+    pub rules: VmRules,
     pub net: NetConfig,
     pub images: Cache,
 }
@@ -73,10 +73,10 @@ impl LocalHost {
         // These settings hardly matter: nothing is launched, and each record says how its own run was set up.
         let idle = LocalConfig {
             name: String::new(),
-            gpus: Gpus::load_for_shutdown(directory)?,
-            hygiene: Hygiene { scrub: true, required: Cleaned::Reset },
+            gpus: SelectedGpus::load_for_shutdown(directory)?,
+            hygiene: CleaningPolicy { scrub: true, required: Cleaned::Reset },
             platform: Platform::idle(),
-            rules: Rules { boot_timeout: Duration::from_secs(3600), ..Rules::default() },
+            rules: VmRules { boot_timeout: Duration::from_secs(3600), ..VmRules::default() },
             net: NetConfig::default(),
             images: Cache::at(directory)?,
         };

@@ -16,7 +16,7 @@ use gpucloud_client::{Channel, Client, Credentials, Dialer, Network, Purpose, ca
 use gpucloud_common::hash::sha256;
 use gpucloud_common::ids::HostId;
 use gpucloud_common::invalid;
-use gpucloud_common::node::{HOST_HEADER, NodeKey, PROTOCOL_HEADER, PROTOCOLS, Protocols};
+use gpucloud_common::node::{HOST_HEADER, MachineKey, PROTOCOL_HEADER, PROTOCOLS, Protocols};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -29,7 +29,7 @@ pub struct Candidate {
     /// Where the membership is stored. A simulation stores nothing.
     path: Option<PathBuf>,
     file: MembershipFile,
-    key: NodeKey,
+    key: MachineKey,
     network: Arc<dyn Network>,
     pub protocols: Protocols,
 }
@@ -38,7 +38,7 @@ impl Candidate {
     /// Loads the machine's membership, or makes a new key if there is none. Nothing is written yet.
     pub fn load(path: Option<&Path>, network: Arc<dyn Network>) -> Result<Self> {
         let mut file = path.map(MembershipFile::load).transpose()?.unwrap_or_default();
-        let key = if file.key.is_empty() { NodeKey::generate() } else { NodeKey::from_pkcs8(&file.key)? };
+        let key = if file.key.is_empty() { MachineKey::generate() } else { MachineKey::from_pkcs8(&file.key)? };
         file.key = key.pkcs8().to_vec();
         Ok(Self { path: path.map(Path::to_owned), file, key, network, protocols: PROTOCOLS })
     }
@@ -64,7 +64,8 @@ impl Candidate {
         }
         let dialer = Dialer::new(self.network.clone(), Credentials::new(&token.ca_pin), token.endpoints.clone());
         let request = JoinHostsRequest { secret: token.secret.clone(), ..request };
-        let joined = self.join_through(&Client::for_node(dialer, self.protocols), token.cloud_pin(), request).await?;
+        let joined =
+            self.join_through(&Client::for_machine(dialer, self.protocols), token.cloud_pin(), request).await?;
         joined.map_err(|refusal| anyhow!("cannot join the cloud: {}", refusal.message()))?;
         let given = &mut self.file.given_endpoints;
         given.retain(|known| !token.endpoints.contains(known));
@@ -103,7 +104,7 @@ impl Candidate {
         let MembershipFile { ca_pin, present_ca_pin, .. } = &self.file;
         let credentials = Credentials::new(if present_ca_pin.is_empty() { ca_pin } else { present_ca_pin });
         let dialer = Dialer::new(self.network.clone(), credentials, given);
-        dialer.learn(self.file.learned_endpoints.iter().map(String::as_str));
+        dialer.update_endpoints(self.file.learned_endpoints.iter().map(String::as_str));
         Arc::new(Membership { dialer, protocols: self.protocols, identity: self.into(), renew_at: Default::default() })
     }
 }
@@ -128,7 +129,7 @@ impl Membership {
     }
 
     pub(crate) fn remember_controllers(&self, controllers: Vec<String>) {
-        self.dialer.learn(controllers.iter().map(String::as_str));
+        self.dialer.update_endpoints(controllers.iter().map(String::as_str));
         if let Err(error) = self.update_file(|file| file.learned_endpoints = controllers) {
             tracing::warn!("cannot save the controllers' addresses in the data directory: {error:#}");
         }
@@ -171,7 +172,7 @@ impl Membership {
             let anonymous = Credentials::with_trust(self.dialer.credentials.trust.clone());
             (Dialer::new(network.clone(), anonymous, self.dialer.endpoints()), key.clone())
         };
-        let client = Client::for_node(dialer, self.protocols);
+        let client = Client::for_machine(dialer, self.protocols);
         let public_key = key.public().to_vec();
         let issued = call!(client, NodeServiceClient.certify, CertifyRequest { public_key }).await?;
         certificate.set(vec![issued.certificate], &key).map_err(|error| Status::internal(error.to_string()))?;

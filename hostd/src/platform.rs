@@ -10,16 +10,16 @@ use gpucloud_api::v1::manifest::Firmware;
 use crate::gpu::cards::VmCard;
 use crate::gpu::survey::CardType;
 use crate::records::PinnedImage;
-use crate::vmm::{Accel, SelectedVmm, Share, UEFI_FIRMWARE, VmmKind, cgroup, jail};
-use crate::{Gpus, NetMode, host_memory};
+use crate::vmm::{Accel, HostShare, SelectedVmm, UEFI_FIRMWARE, VmmKind, cgroup, jail};
+use crate::{NetMode, SelectedGpus, host_memory};
 
 /// The operator's rules for each VM.
 #[derive(Default)]
-pub struct Rules {
+pub struct VmRules {
     pub boot_timeout: Duration,
     pub max_gpu_temperature_c: Option<u32>,
     /// The host's directories that every guest may read.
-    pub shares: Vec<Share>,
+    pub shares: Vec<HostShare>,
     /// Guests may run VMs of their own.
     pub allows_nesting: bool,
 }
@@ -44,8 +44,8 @@ impl Platform {
         vmm: Option<VmmKind>,
         accel: Option<Accel>,
         net: Option<NetMode>,
-        gpus: &Gpus,
-        rules: &Rules,
+        gpus: &SelectedGpus,
+        rules: &VmRules,
     ) -> Result<Self> {
         let accel = Accel::resolve(accel)?;
         let net = NetMode::resolve(net)?;

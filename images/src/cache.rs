@@ -50,7 +50,7 @@ impl Cache {
 
     /// Lists the complete images, sorted by name. A built-in image is left out if its recipe has changed since its
     /// build.
-    pub fn usable(&self) -> Vec<Image> {
+    pub fn list_usable(&self) -> Vec<Image> {
         static BUILT_IN: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
             let recipes = Recipe::built_in_names().filter_map(|name| Recipe::built_in(&name).ok());
             recipes.map(|recipe| (recipe.name.clone(), recipe.digest())).collect()

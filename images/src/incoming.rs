@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use ring::digest::{Context, SHA256};
 
 /// A blob that has arrived in part. Its data is in `DIGEST.part` until [`Incoming::finish`].
-pub struct Incoming {
+pub struct PartialBlob {
     file: File,
     target: PathBuf,
     hashed: Context,
@@ -39,7 +39,7 @@ pub(crate) fn seal(file: &File, from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
-impl Incoming {
+impl PartialBlob {
     /// Starts a blob, or continues from what an earlier attempt left. The file name of `target` is the expected digest.
     pub fn resume(target: &Path) -> io::Result<Self> {
         let partial = target.with_extension("part");

@@ -8,6 +8,6 @@ mod tools;
 
 pub use builder::Prompting;
 pub use cache::Cache;
-pub use incoming::{Incoming, digest_of};
+pub use incoming::{PartialBlob, digest_of};
 pub use recipe::{Recipe, built_in_manifests};
 pub use tools::{find_program, require_program};

@@ -64,7 +64,7 @@ pub fn has_mig(model: &GpuModel) -> bool {
 
 /// Whether the VM's image and its MIG profiles work on GPUs of `model`.
 pub fn vm_supports_model(vm: &Vm, model: &GpuModel) -> bool {
-    vm.manifest().is_none_or(|manifest| manifest.admits(model)) && (vm.spec.mig.is_empty() || has_mig(model))
+    vm.manifest().is_none_or(|manifest| manifest.allows_model(model)) && (vm.spec.mig.is_empty() || has_mig(model))
 }
 
 /// Returns the manifest of an image that the cloud has, or that it can build.
@@ -127,7 +127,7 @@ fn driver_images_for_model<'a>(state: &'a State, model: &GpuModel, image_use: Im
     );
 
     let is_usable = |manifest: &Manifest| {
-        manifest.serves(model)
+        manifest.supports_model(model)
             && !is_forbidden(state, manifest)
             && (image_use == ImageUse::Vm || manifest.has_kubernetes())
     };
@@ -155,7 +155,7 @@ fn is_on_nvswitch_board(host: &Host, model: &GpuModel) -> bool {
     let mut words = model.name.split('-').chain(model.tags.iter().map(String::as_str));
     let is_sxm = words.any(|word| word.starts_with("sxm"));
     let cards = host.inventory.gpus.iter().filter(|gpu| gpu.model == model.name).count();
-    is_sxm && cards > MAX_CARDS_WITHOUT_NVSWITCH && built_in_manifests()[VM_IMAGES.upstream].serves(model)
+    is_sxm && cards > MAX_CARDS_WITHOUT_NVSWITCH && built_in_manifests()[VM_IMAGES.upstream].supports_model(model)
 }
 
 /// Tells a host which image files to keep or discard, which images to fetch ahead of need, and which it may build.
@@ -264,7 +264,7 @@ mod tests {
         let mut state = State::default();
         assert_eq!(default_image_on(&state, &host), None);
         let of_unknown_generation = GpuModel { name: "vgpu-new".into(), ..GpuModel::default() };
-        assert!(!built_in_manifests()["nvidia-upstream"].admits(&of_unknown_generation));
+        assert!(!built_in_manifests()["nvidia-upstream"].allows_model(&of_unknown_generation));
 
         add_image(&mut state, "grid", false);
         let manifest = Manifest { generations: vec!["vGPU".into()], ..built_in_manifests()["nvidia"].clone() };

@@ -13,7 +13,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use redb::ReadableTable;
 
-use crate::Store;
+use crate::RaftStore;
 use crate::store::HISTORY;
 
 /// Rows are written and sent in pages of this size, so that a log entry never waits long behind them.
@@ -29,9 +29,9 @@ pub struct Row {
 
 /// A buffer in which a state machine puts its new rows, for the replica to collect.
 #[derive(Default)]
-pub struct Journal(Mutex<Vec<Row>>);
+pub struct HistoryBuffer(Mutex<Vec<Row>>);
 
-impl Journal {
+impl HistoryBuffer {
     pub fn add(&self, rows: impl IntoIterator<Item = Row>) {
         self.0.lock().unwrap().extend(rows);
     }
@@ -44,7 +44,7 @@ impl Journal {
 /// Reads the rows on disk and those in memory as one ordered table.
 #[derive(Clone)]
 pub struct History {
-    store: Store,
+    store: RaftStore,
     unflushed: Arc<Mutex<BTreeMap<Vec<u8>, Bytes>>>,
 }
 
@@ -55,7 +55,7 @@ fn take_from_end<T>(items: impl DoubleEndedIterator<Item = T>, backwards: bool, 
 }
 
 impl History {
-    pub(crate) fn new(store: Store) -> Self {
+    pub(crate) fn new(store: RaftStore) -> Self {
         Self { store, unflushed: Arc::default() }
     }
 

@@ -11,8 +11,8 @@ mod members;
 mod proposals;
 mod recovery;
 mod replica;
+mod role;
 mod snapshot;
-mod standing;
 mod store;
 mod transport;
 mod watch;
@@ -22,15 +22,15 @@ use std::fmt::{self, Display};
 use std::hash::Hash;
 use std::io;
 
-pub use history::{History, Journal, Row};
+pub use history::{History, HistoryBuffer, Row};
 pub use members::Member;
 use prost::Message;
 use prost::bytes::Bytes;
 pub use replica::Replica;
+pub use role::{ReplicaRole, Term};
 pub use snapshot::{Chunks, export, import};
-pub use standing::{Standing, Term};
-pub use store::Store;
-pub use transport::{Inbound, Line, Transport};
+pub use store::RaftStore;
+pub use transport::{Connection, RequestHandler, Transport};
 pub use watch::Subscription;
 
 /// The state that is replicated, and the commands that change it.
@@ -60,7 +60,7 @@ pub trait StateMachine: Default + Send + Sync + 'static {
     fn take_changes(&mut self) -> impl IntoIterator<Item = Self::Topic>;
 
     /// Returns the buffer in which commands put rows of history, if they make any.
-    fn journal(&self) -> Option<&Journal> {
+    fn journal(&self) -> Option<&HistoryBuffer> {
         None
     }
 

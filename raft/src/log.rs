@@ -14,7 +14,7 @@ use openraft::{EntryPayload, LogState, OptionalSend, RaftLogReader};
 use prost::Message;
 use redb::{ReadTransaction, ReadableTable};
 
-use crate::store::{LOG, Store, StoreError, get_meta, put_meta};
+use crate::store::{LOG, RaftStore, StoreError, get_meta, put_meta};
 use crate::{Types, codec, decode};
 
 pub(crate) const VOTE: &str = "vote";
@@ -26,7 +26,7 @@ const MESSAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Log {
-    store: Store,
+    store: RaftStore,
     tail: Arc<Mutex<Tail>>,
     /// The last entry known to be committed. It is stored inside the next entry, so that it costs no page of its own.
     ///
@@ -69,7 +69,7 @@ impl Tail {
 }
 
 impl Log {
-    pub fn new(store: Store) -> io::Result<Self> {
+    pub fn new(store: RaftStore) -> io::Result<Self> {
         let committed = store.read(read_last_entry)?.and_then(|entry| entry.committed).map(Into::into);
         Ok(Self { store, tail: Arc::default(), committed })
     }

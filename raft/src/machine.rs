@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 
 use crate::snapshot::{self, Chunks, Snapshot, SnapshotStore};
 use crate::watch::Watchers;
-use crate::{Batch, History, Journal, StateMachine, Store, Types, decode};
+use crate::{Batch, History, HistoryBuffer, RaftStore, StateMachine, Types, decode};
 
 pub(crate) struct Machine<S: StateMachine> {
     pub state: Arc<RwLock<S>>,
@@ -27,7 +27,7 @@ pub(crate) struct Machine<S: StateMachine> {
 }
 
 impl<S: StateMachine> Machine<S> {
-    pub fn load(store: Store, min_log_bytes: usize) -> io::Result<Self> {
+    pub fn load(store: RaftStore, min_log_bytes: usize) -> io::Result<Self> {
         let mut machine = Self {
             state: Arc::default(),
             watchers: Arc::default(),
@@ -70,7 +70,7 @@ impl<S: StateMachine> Machine<S> {
             }
         }
         let changes: Vec<_> = state.take_changes().into_iter().collect();
-        let rows = Journal::take(state.journal());
+        let rows = HistoryBuffer::take(state.journal());
         // The rows count too, because they stay in memory until the next snapshot and a small command can make many.
         let bytes = commands.bytes().max(rows.iter().map(|row| row.key.len() + row.value.len()).sum());
         self.history.add(rows);

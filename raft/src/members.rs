@@ -6,7 +6,7 @@ use std::time::Duration;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers, Instant as _};
 
-use crate::{Error, Replica, Standing, StateMachine, to_error};
+use crate::{Error, Replica, ReplicaRole, StateMachine, to_error};
 
 /// A member counts as answering if the leader has heard from it within this time.
 const ANSWER_WINDOW: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ pub struct Member {
     /// member.
     pub voter: bool,
     /// Whether the member answers heartbeats. Only the leader knows this.
-    pub answers: bool,
+    pub is_reachable: bool,
     /// Whether the member answers and has nearly all of the log. Only the leader knows this.
     pub is_current: bool,
 }
@@ -34,12 +34,12 @@ impl<S: StateMachine> Replica<S> {
         let member = |id: u64| {
             let heard = metrics.heartbeat.as_ref().and_then(|by_member| *by_member.get(&id)?);
             let matched = metrics.replication.as_ref().and_then(|by_member| *by_member.get(&id)?);
-            let answers = id == self.id() || heard.is_some_and(|time| time.elapsed() < ANSWER_WINDOW);
+            let is_reachable = id == self.id() || heard.is_some_and(|time| time.elapsed() < ANSWER_WINDOW);
             Member {
                 id,
                 voter: configs().all(|voters| voters.contains(&id)),
-                answers,
-                is_current: answers && matched.map(|id| id.index + MAX_LAG) >= metrics.last_log_index,
+                is_reachable,
+                is_current: is_reachable && matched.map(|id| id.index + MAX_LAG) >= metrics.last_log_index,
             }
         };
         metrics.membership_config.nodes().map(|(id, _)| member(*id)).collect()
@@ -72,10 +72,10 @@ impl<S: StateMachine> Replica<S> {
     }
 
     /// Transfers the leadership, and returns once another member leads.
-    pub async fn hand_over(&self, to: u64) -> Result<(), Error> {
+    pub async fn transfer_leadership(&self, to: u64) -> Result<(), Error> {
         self.raft.trigger().transfer_leader(to).await.map_err(to_error)?;
-        let mut standing = self.standing();
-        let follows = async { standing.wait_for(|now| matches!(now, Standing::Following(_))).await.is_ok() };
+        let mut role = self.role();
+        let follows = async { role.wait_for(|now| matches!(now, ReplicaRole::Following(_))).await.is_ok() };
         let took_over = tokio::time::timeout(TRANSFER_TIMEOUT, follows).await == Ok(true);
         if took_over { Ok(()) } else { Err(to_error("no other controller took over")) }
     }

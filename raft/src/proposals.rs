@@ -8,7 +8,7 @@ use prost::bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Batch, Error, Raft, Standing, StateMachine, Term, Types, to_error};
+use crate::{Batch, Error, Raft, ReplicaRole, StateMachine, Term, Types, to_error};
 
 /// An entry ends with the command that crosses this size.
 const ENTRY_BYTES: usize = 240 << 10;
@@ -30,7 +30,7 @@ pub(crate) fn not_leader() -> Error {
 /// Commits the queued proposals, one entry at a time, until the queue is closed.
 pub(crate) async fn commit_all<S: StateMachine>(
     raft: Raft<S>,
-    mut standing: watch::Receiver<Standing>,
+    mut role: watch::Receiver<ReplicaRole>,
     mut queue: mpsc::UnboundedReceiver<Proposal>,
 ) {
     while let Some(first) = queue.recv().await {
@@ -56,7 +56,7 @@ pub(crate) async fn commit_all<S: StateMachine>(
         }
         let committed = tokio::select! {
             biased;
-            _ = standing.wait_for(|standing| *standing != Standing::Leading(term)) => Err(not_leader()),
+            _ = role.wait_for(|role| *role != ReplicaRole::Leading(term)) => Err(not_leader()),
             committed = commit(&raft, term, Batch(commands)) => committed,
         };
         for (position, outcome) in waiting.into_iter().enumerate() {

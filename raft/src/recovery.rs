@@ -12,13 +12,13 @@ use crate::log::{Log, PURGED, VOTE};
 use crate::machine::Machine;
 use crate::snapshot::{self, Snapshot, SnapshotStore};
 use crate::store::put_meta;
-use crate::{History, Journal, StateMachine, Store, Types, codec};
+use crate::{History, HistoryBuffer, RaftStore, StateMachine, Types, codec};
 
-impl Store {
+impl RaftStore {
     /// Fills an empty store with `state` and its journal, and makes `id` the only member.
-    pub async fn seed<S: StateMachine>(&self, id: u64, state: &S) -> io::Result<()> {
+    pub async fn initialize<S: StateMachine>(&self, id: u64, state: &S) -> io::Result<()> {
         self.prepare::<S>().await?;
-        History::new(self.clone()).write(Journal::take(state.journal())).await?;
+        History::new(self.clone()).write(HistoryBuffer::take(state.journal())).await?;
         let leader_id = LeaderIdOf::<Types> { term: 1, node_id: id };
         let last = LogIdOf::<Types>::new(leader_id, 1);
         let membership = Membership::new_with_defaults(vec![BTreeSet::from([id])], []);
@@ -36,7 +36,7 @@ impl Store {
     /// Returns the state after the whole log, with all of its history in its journal.
     ///
     /// Entries that are not known to be committed are applied too, because they may have been committed.
-    pub async fn salvage<S: StateMachine>(&self) -> io::Result<S> {
+    pub async fn recover_state<S: StateMachine>(&self) -> io::Result<S> {
         self.prepare::<S>().await?;
         let mut machine = Machine::<S>::load(self.clone(), usize::MAX)?;
         let next = machine.applied.last_log_id.map_or(0, |id| id.index + 1);

@@ -10,19 +10,19 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use crate::log::Log;
 use crate::machine::Machine;
 use crate::proposals::{self, Proposal, not_leader};
-use crate::standing::{self, LeaderContact};
+use crate::role::{self, LeaderContact};
 use crate::transport::Network;
 use crate::watch::{Subscription, Watchers};
-use crate::{Error, History, Raft, Standing, StateMachine, Store, Term, Transport, decode, to_error};
+use crate::{Error, History, Raft, RaftStore, ReplicaRole, StateMachine, Term, Transport, decode, to_error};
 
 pub struct Replica<S: StateMachine> {
     pub history: History,
     pub(crate) raft: Raft<S>,
     pub(crate) contact: Arc<LeaderContact>,
-    store: Store,
+    store: RaftStore,
     state: Arc<RwLock<S>>,
     watchers: Arc<Watchers<S::Topic>>,
-    standing: watch::Receiver<Standing>,
+    role: watch::Receiver<ReplicaRole>,
     proposals: mpsc::UnboundedSender<Proposal>,
 }
 
@@ -77,7 +77,7 @@ impl<S: StateMachine> Replica<S> {
     /// The log is compacted when it has grown by `min_log_bytes` and by twice the state's size.
     pub async fn start(
         id: u64,
-        store: Store,
+        store: RaftStore,
         transport: Arc<dyn Transport>,
         min_log_bytes: usize,
     ) -> Result<Self, Error> {
@@ -93,20 +93,20 @@ impl<S: StateMachine> Replica<S> {
         let raft = Raft::new(id, config.into(), network, log, machine).await.map_err(to_error)?;
 
         let contact = Arc::<LeaderContact>::default();
-        let (standing_sender, standing) = watch::channel(Standing::Adrift);
+        let (standing_sender, role) = watch::channel(ReplicaRole::OutOfContact);
         let (proposals, queue) = mpsc::unbounded_channel();
-        tokio::spawn(standing::track(raft.clone(), contact.clone(), standing_sender));
-        tokio::spawn(proposals::commit_all(raft.clone(), standing.clone(), queue));
+        tokio::spawn(role::track(raft.clone(), contact.clone(), standing_sender));
+        tokio::spawn(proposals::commit_all(raft.clone(), role.clone(), queue));
         tokio::spawn(compact_when_due(raft.clone(), compaction_due));
-        Ok(Self { history, raft, contact, store, state, watchers, standing, proposals })
+        Ok(Self { history, raft, contact, store, state, watchers, role, proposals })
     }
 
     pub fn id(&self) -> u64 {
         *self.raft.node_id()
     }
 
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.standing.clone()
+    pub fn role(&self) -> watch::Receiver<ReplicaRole> {
+        self.role.clone()
     }
 
     /// Queues a command at once. The future is ready when the command is durable and applied.
@@ -125,7 +125,7 @@ impl<S: StateMachine> Replica<S> {
     }
 
     /// Proves that no other replica has led since `term` began, so that whatever was read here since then was current.
-    pub async fn confirm(&self, Term(term): Term) -> Result<(), Error> {
+    pub async fn confirm_leadership(&self, Term(term): Term) -> Result<(), Error> {
         self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| to_error("it has lost its quorum"))?;
         let current_term = self.raft.server_metrics().borrow_watched().vote.leader_id.term;
         if current_term == term { Ok(()) } else { Err(not_leader()) }

@@ -11,7 +11,7 @@ use prost::bytes::Bytes;
 use redb::ReadableTable;
 use tokio::sync::Mutex;
 
-use crate::store::{SNAPSHOT, Store, get_meta, put_meta};
+use crate::store::{RaftStore, SNAPSHOT, get_meta, put_meta};
 use crate::{StateMachine, Types, codec};
 
 const META_KEY: &str = "snapshot";
@@ -64,12 +64,12 @@ struct RowRange {
 /// Reads and replaces the one stored snapshot.
 #[derive(Clone)]
 pub(crate) struct SnapshotStore {
-    store: Store,
+    store: RaftStore,
     writing: Arc<Mutex<()>>,
 }
 
 impl SnapshotStore {
-    pub fn new(store: Store) -> Self {
+    pub fn new(store: RaftStore) -> Self {
         Self { store, writing: Arc::default() }
     }
 

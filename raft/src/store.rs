@@ -31,7 +31,7 @@ type Change = Box<dyn FnOnce(&WriteTransaction) -> Result<(), StoreError> + Send
 type OnDone = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 #[derive(Clone)]
-pub struct Store {
+pub struct RaftStore {
     jobs: mpsc::UnboundedSender<(Change, OnDone)>,
     disk: Arc<Disk>,
     /// This field must come after `jobs`, because the writer thread ends only once `jobs` has been dropped.
@@ -54,7 +54,7 @@ impl Drop for JoinOnDrop {
     }
 }
 
-impl Store {
+impl RaftStore {
     /// Creates a store. A file that exists at `path` is emptied.
     pub fn create(path: &Path) -> io::Result<Self> {
         std::fs::File::create(path)?;
@@ -89,7 +89,7 @@ impl Store {
     }
 
     /// Makes a store that uses no thread, for the simulation. Each commit begins after `latency`.
-    pub fn on_this_runtime(database: Database, latency: impl Fn() -> Duration + Send + 'static) -> Self {
+    pub fn without_thread(database: Database, latency: impl Fn() -> Duration + Send + 'static) -> Self {
         let (jobs, mut queue) = mpsc::unbounded_channel();
         let disk = Arc::new(Disk { database, failure: OnceLock::new() });
         let writer_disk = disk.clone();

@@ -50,7 +50,7 @@ impl<const FORMAT: u32> StateMachine for Numbers<FORMAT> {
 struct NoPeers;
 
 impl Transport for NoPeers {
-    fn open(&self, _: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>> {
+    fn open(&self, _: u64) -> BoxFuture<'_, io::Result<Box<dyn Connection>>> {
         Box::pin(async { Err(io::Error::other("there are no peers")) })
     }
 }
@@ -63,11 +63,11 @@ fn run_replica<S: StateMachine, T>(
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let path = directory.join("raft.redb");
         if !path.exists() {
-            Store::create(&path).unwrap().seed(1, &S::default()).await.unwrap();
+            RaftStore::create(&path).unwrap().initialize(1, &S::default()).await.unwrap();
         }
-        let replica = Replica::start(1, Store::open(&path).unwrap(), Arc::new(NoPeers), 1000).await?;
-        let standing = *replica.standing().wait_for(|standing| *standing != Standing::Adrift).await.unwrap();
-        let Standing::Leading(term) = standing else { panic!("{standing:?}") };
+        let replica = Replica::start(1, RaftStore::open(&path).unwrap(), Arc::new(NoPeers), 1000).await?;
+        let role = *replica.role().wait_for(|role| *role != ReplicaRole::OutOfContact).await.unwrap();
+        let ReplicaRole::Leading(term) = role else { panic!("{role:?}") };
         Ok(test(replica, term).await)
     })
 }
@@ -78,7 +78,7 @@ async fn passes_openrafts_storage_suite() {
     impl StoreBuilder<Types, Log, Machine<Numbers>, TempDir> for Builder {
         async fn build(&self) -> Result<(TempDir, Log, Machine<Numbers>), StorageError<Types>> {
             let directory = TempDir::new().unwrap();
-            let store = Store::create(&directory.path().join("raft.redb")).unwrap();
+            let store = RaftStore::create(&directory.path().join("raft.redb")).unwrap();
             store.prepare::<Numbers>().await.unwrap();
             Ok((directory, Log::new(store.clone()).unwrap(), Machine::load(store, usize::MAX).unwrap()))
         }
@@ -97,7 +97,7 @@ fn the_log_compacts_and_a_restart_replays_it_onto_the_snapshot() {
         replica.raft.wait(None).metrics(is_compacted, "").await.unwrap();
     };
     run_replica(directory.path(), first_run).unwrap();
-    let salvage = async { Store::open(&directory.path().join("raft.redb"))?.salvage::<Numbers>().await };
+    let salvage = async { RaftStore::open(&directory.path().join("raft.redb"))?.recover_state::<Numbers>().await };
     let salvaged = tokio::runtime::Runtime::new().unwrap().block_on(salvage).unwrap().all;
     let numbers =
         run_replica(directory.path(), async |replica: Replica<Numbers>, _| replica.read(|state| state.all.clone()));

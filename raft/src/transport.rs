@@ -30,11 +30,11 @@ const COMMIT_LINGER: Duration = Duration::from_millis(20);
 
 /// Opens connections to other replicas, by their ids.
 pub trait Transport: Send + Sync + 'static {
-    fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Line>>>;
+    fn open(&self, to: u64) -> BoxFuture<'_, io::Result<Box<dyn Connection>>>;
 }
 
-/// A connection to one [`Inbound`] of another replica. It is dropped after a failure, or in the middle of an exchange.
-pub trait Line: Send + Sync {
+/// A connection to one [`RequestHandler`] of another replica. It is dropped after a failure, or in the middle of an exchange.
+pub trait Connection: Send + Sync {
     fn exchange(&mut self, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>>;
 }
 
@@ -56,7 +56,7 @@ pub(crate) struct Outbound {
     transport: Arc<dyn Transport>,
     history: History,
     to: u64,
-    line: Option<Box<dyn Line>>,
+    line: Option<Box<dyn Connection>>,
 }
 
 impl Outbound {
@@ -198,12 +198,12 @@ impl RaftNetworkV2<Types> for Outbound {
 
 /// The receiving end of one [`Line`].
 #[derive(Default)]
-pub struct Inbound {
+pub struct RequestHandler {
     /// The chunks of a snapshot that have arrived so far. They are dropped with the connection.
     chunks: Chunks,
 }
 
-impl Inbound {
+impl RequestHandler {
     pub async fn answer<S: StateMachine>(&mut self, replica: &Replica<S>, request: Bytes) -> Result<Bytes, Error> {
         let request = Request::decode(request).map_err(to_error)?;
         if request.to != replica.id() {

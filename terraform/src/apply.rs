@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-use crate::journal::{Entry, Journal};
+use crate::journal::{Entry, HistoryBuffer};
 use crate::object;
 use crate::operation::{DEFAULT_TIMEOUT_S, Operation, Result, ignore_not_found};
 use crate::resources::{ResourceType, Update};
@@ -114,7 +114,7 @@ impl ResourceRunner<'_> {
         let ResourceType { schema, api } = self.resource;
         let journal = &self.session.journal;
         let request = wanted.clone().with(object! { "tenant": operation.tenant.as_str(), "timeouts": Value::Null });
-        let key = Journal::key(schema.name, &Value::Map(request).to_msgpack());
+        let key = HistoryBuffer::key(schema.name, &Value::Map(request).to_msgpack());
         // Only the reply to the create request holds a secret, so such a request is repeated even if its id is known.
         let has_secret = schema.attributes.iter().any(|attribute| attribute.is_output() && attribute.is_sensitive);
         loop {

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use gpucloud_common::hash::sha256;
 use gpucloud_common::{files, ids};
 
-pub struct Journal {
+pub struct HistoryBuffer {
     directory: PathBuf,
     /// The entries whose resource ids Terraform has been given. They stay locked until Terraform ends.
     answered: RefCell<Vec<Entry>>,
@@ -57,7 +57,7 @@ impl Entry {
     }
 }
 
-impl Journal {
+impl HistoryBuffer {
     /// Opens the journal of the current workspace. Each cloud and user has its own, because request ids belong to a
     /// user.
     pub fn open(cloud_id: &str, user: &str) -> Self {

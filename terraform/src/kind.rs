@@ -94,7 +94,7 @@ impl Resolver {
         match self.catalogue.selector(text) {
             Some(model) => Ok(model),
             None if !self.is_complete => Ok(text.to_owned()),
-            None => Err(self.catalogue.unknown(text)),
+            None => Err(self.catalogue.unknown_model_error(text)),
         }
     }
 }

@@ -17,10 +17,10 @@ use gpucloud_api::v1::user_service_client::UserServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::volume_service_client::VolumeServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_client::{Choices, Client, call, list};
+use gpucloud_client::{Client, ClientOptions, call, list};
 use tonic::Status;
 
-use crate::journal::Journal;
+use crate::journal::HistoryBuffer;
 use crate::kind::{Kind, NAME, Resolver, TEXT, is_id};
 use crate::operation::{Result, ignore_not_found};
 use crate::schema::{Schema, optional};
@@ -37,7 +37,7 @@ pub struct Session {
     pub tenant: String,
     pub is_operator: bool,
     pub resolver: RefCell<Resolver>,
-    pub journal: Journal,
+    pub journal: HistoryBuffer,
 }
 
 pub fn schema() -> Schema {
@@ -70,16 +70,16 @@ pub fn schema() -> Schema {
 impl Session {
     pub async fn open(config: &Object) -> Result<Self> {
         let given = |name| Some(config.text(name)).filter(|text| !text.is_empty());
-        let choices = Choices {
+        let choices = ClientOptions {
             config: given("config").map(Into::into),
             token: given("token"),
             endpoint: given("endpoint"),
             tenant: given("tenant"),
         };
         let (context, _) = choices.context()?;
-        let client = Client::new(&context)?.with_patience(CONNECT_TIMEOUT);
+        let client = Client::new(&context)?.with_retry_window(CONNECT_TIMEOUT);
         let status = call!(client, CloudServiceClient.get_status, GetStatusRequest {}).await?;
-        let client = client.with_patience(RETRY_TIMEOUT);
+        let client = client.with_retry_window(RETRY_TIMEOUT);
         let models = list!(client, GpuServiceClient.list_gpu_models, ListGpuModelsRequest, models).await?;
         let resolver =
             Resolver { catalogue: Catalogue::with_models(&models), is_complete: true, names: Default::default() };
@@ -87,7 +87,7 @@ impl Session {
             client,
             is_operator: status.role() == user::Role::Operator,
             resolver: resolver.into(),
-            journal: Journal::open(&status.cloud_id, &status.user),
+            journal: HistoryBuffer::open(&status.cloud_id, &status.user),
             tenant: status.tenant,
         })
     }

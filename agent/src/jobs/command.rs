@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use gpucloud_agent::job::{Job, WORKDIR};
-use gpucloud_agent::{Boot, USER};
+use gpucloud_agent::{BootConfig, USER};
 
 use super::stop::CONTAINER_SLICE;
 use crate::cdi;
@@ -44,7 +44,7 @@ fn environment(job: &Job) -> Vec<String> {
     [&for_torchrun[..], &prefixed, &others, &job.env].concat()
 }
 
-pub fn build(job: &Job, boot: &Boot) -> io::Result<Command> {
+pub fn build(job: &Job, boot: &BootConfig) -> io::Result<Command> {
     let mut command = if job.container.is_empty() { build_direct(job) } else { build_in_container(job, boot)? };
     command.current_dir(WORKDIR);
     Ok(command)
@@ -57,7 +57,7 @@ fn build_direct(job: &Job) -> Command {
     command
 }
 
-fn build_in_container(job: &Job, boot: &Boot) -> io::Result<Command> {
+fn build_in_container(job: &Job, boot: &BootConfig) -> io::Result<Command> {
     let memory = fs::read_to_string("/proc/meminfo")?;
     let memory_kib = memory.split_whitespace().nth(1).unwrap_or_default();
     let mut docker = as_user("docker");

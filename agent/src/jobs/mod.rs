@@ -14,7 +14,7 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use gpucloud_agent::job::{self, Job, MAX_PIECE_BYTES, Piece, Pull, log_line};
+use gpucloud_agent::job::{self, Job, LogChunk, LogRequest, MAX_PIECE_BYTES, log_line};
 use gpucloud_agent::{AGENT_FILE, RUN_DIR};
 pub use runner::run;
 pub use stop::stop;
@@ -123,7 +123,7 @@ fn start_runner(job: &Job, setup_error: &str) -> io::Result<()> {
 }
 
 /// Answers each of the host's pulls, as soon as there is new output or an exit code.
-pub fn serve_log(job: &Job, mut pull: Pull, pulls: &Receiver<Pull>, send: impl Fn(&Piece)) {
+pub fn serve_log(job: &Job, mut pull: LogRequest, pulls: &Receiver<LogRequest>, send: impl Fn(&LogChunk)) {
     loop {
         // These two are read before the log, so that no output can follow the piece that carries the exit code.
         let exit_code = fs::read_to_string(exit_file()).ok().and_then(|code| code.parse().ok());
@@ -141,7 +141,7 @@ pub fn serve_log(job: &Job, mut pull: Pull, pulls: &Receiver<Pull>, send: impl F
         // A power cut can leave zeros in the log. Each becomes a newline, so that the offsets stay the same.
         let text = bytes[..length].iter().map(|byte| if byte.is_ascii_graphic() { char::from(*byte) } else { '\n' });
         let exit_code = if length == 0 { exit_code } else { None };
-        send(&Piece { log_from: pull.log_from, text: text.collect(), exit_code });
+        send(&LogChunk { log_from: pull.log_from, text: text.collect(), exit_code });
         free_pulled_log(job, pull.log_from);
         let Ok(next) = pulls.recv() else { return };
         pull = next;

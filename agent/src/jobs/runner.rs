@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 use gpucloud_agent::job::{Job, WORKDIR, WORKDIR_OFFSET, log_line};
 
 use super::{EXIT_NOT_RUN, command, exit_file, job_file, log_message, open_log};
@@ -31,7 +31,7 @@ extern "C" fn note_termination(_: libc::c_int) {
 /// Runs the job and records its exit code.
 ///
 /// After SIGTERM no exit code is recorded, because many commands save a checkpoint then and exit with 0.
-pub fn run(boot: &Boot) -> io::Result<()> {
+pub fn run(boot: &BootConfig) -> io::Result<()> {
     // SAFETY: the handler only stores to an atomic.
     unsafe { libc::signal(libc::SIGTERM, note_termination as *const () as libc::sighandler_t) };
     let job = super::read().ok_or_else(|| io::Error::other("this VM has no job"))?;
@@ -72,7 +72,7 @@ fn unpack_workdir(job: &Job) -> io::Result<()> {
 }
 
 /// Runs the command, copies its output to the log, and returns its exit code.
-fn execute(job: &Job, boot: &Boot, mut log: &File) -> io::Result<i32> {
+fn execute(job: &Job, boot: &BootConfig, mut log: &File) -> io::Result<i32> {
     if IS_TERMINATED.load(Ordering::SeqCst) {
         return Err(io::ErrorKind::Interrupted.into());
     }

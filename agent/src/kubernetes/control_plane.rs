@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 use gpucloud_agent::cluster::Membership;
 
 use super::api::Api;
@@ -24,7 +24,7 @@ const RENEWAL_AGE: Duration = Duration::from_secs(30 * 86_400);
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 pub fn run(
-    boot: &Boot,
+    boot: &BootConfig,
     Membership { server, ca, .. }: &Membership,
     ca_key: &str,
     tunnel_name: &str,

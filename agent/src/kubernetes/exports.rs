@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use std::{fs, io};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 use serde_json::Value;
 
 use super::api::{Api, text};
@@ -28,7 +28,7 @@ fn format_exports(settings: &Value, nodes: &[Ipv4Addr], network: String) -> Stri
 /// Exports the claims to the current clients, and starts the NFS server if it is not running.
 ///
 /// The server must not start earlier, because it would fail the mounts of a node that it does not know.
-pub fn refresh(boot: &Boot, api: &Api) -> io::Result<()> {
+pub fn refresh(boot: &BootConfig, api: &Api) -> io::Result<()> {
     static WRITING: Mutex<()> = Mutex::new(());
     let _writing = WRITING.lock().unwrap();
     let settings = api.get(SETTINGS)?;
@@ -40,11 +40,11 @@ pub fn refresh(boot: &Boot, api: &Api) -> io::Result<()> {
 }
 
 /// The watch shows the ConfigMap again now and then, which also makes up for a node's deletion that was missed.
-pub fn watch_settings(boot: &Boot, api: &Api) -> ! {
+pub fn watch_settings(boot: &BootConfig, api: &Api) -> ! {
     api.watch(SETTINGS, |_, _| refresh(boot, api))
 }
 
-pub fn watch_nodes(boot: &Boot, api: &Api) -> ! {
+pub fn watch_nodes(boot: &BootConfig, api: &Api) -> ! {
     let mut exported = HashMap::new();
     api.watch("/api/v1/nodes?", |node, is_gone| {
         let uid = text(&node["metadata"]["uid"]).to_owned();

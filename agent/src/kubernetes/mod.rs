@@ -19,7 +19,7 @@ use std::thread;
 use std::time::Duration;
 
 use gpucloud_agent::cluster::{FILE, Membership, Role};
-use gpucloud_agent::{Boot, RUN_DIR};
+use gpucloud_agent::{BootConfig, RUN_DIR};
 
 use crate::tools::to_error_line;
 
@@ -34,7 +34,7 @@ pub fn read() -> Option<Membership> {
     serde_json::from_slice(&fs::read(Path::new(RUN_DIR).join(FILE)).ok()?).ok()
 }
 
-pub fn run(boot: &Boot, membership: &Membership, report_error: ReportError) {
+pub fn run(boot: &BootConfig, membership: &Membership, report_error: ReportError) {
     match &membership.role {
         Role::ControlPlane { ca_key, tunnel_name } => {
             control_plane::run(boot, membership, ca_key, tunnel_name, report_error)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 use gpucloud_agent::cluster::{Membership, Node, PodNetwork};
 use serde_json::json;
 
@@ -27,7 +27,7 @@ const JOIN_CONFIG: &str = "/run/gpucloud/join.json";
 const SANDBOX_IMAGE: &str = "localhost/sandbox:1";
 const LEASE_POLLS: u32 = 60;
 
-pub fn run(boot: &Boot, membership: &Membership, node: &Node, report_error: ReportError) {
+pub fn run(boot: &BootConfig, membership: &Membership, node: &Node, report_error: ReportError) {
     if File::create_new("/run/gpucloud/node.begun").is_ok() {
         pod_network::clear_pod_range();
     }
@@ -79,7 +79,7 @@ fn await_lease() -> io::Result<Ipv4Addr> {
 
 /// Overrides the cluster's own kubelet settings, which were written for its first machines and need not hold in this
 /// VM.
-fn configure_kubelet(boot: &Boot, node: &Node) -> io::Result<()> {
+fn configure_kubelet(boot: &BootConfig, node: &Node) -> io::Result<()> {
     let mut settings = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -103,7 +103,7 @@ fn configure_kubelet(boot: &Boot, node: &Node) -> io::Result<()> {
     fs::write("/run/gpucloud/kubelet.env", format!("KUBELET_GPUCLOUD_ARGS={}\n", flags.join(" ")))
 }
 
-fn join(boot: &Boot, Membership { server, ca, .. }: &Membership, node: &Node) -> io::Result<()> {
+fn join(boot: &BootConfig, Membership { server, ca, .. }: &Membership, node: &Node) -> io::Result<()> {
     let cluster =
         json!({"server": format!("https://{server}"), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
     let bootstrap_kubeconfig = json!({
@@ -143,7 +143,7 @@ fn join(boot: &Boot, Membership { server, ca, .. }: &Membership, node: &Node) ->
 }
 
 /// Starts kube-proxy with the kubelet's credentials, which the control plane allows to read Services.
-fn start_kube_proxy(boot: &Boot) -> io::Result<()> {
+fn start_kube_proxy(boot: &BootConfig) -> io::Result<()> {
     let command = format!(
         "--collect --unit kube-proxy --property Restart=always --property RestartSec=2 kube-proxy --proxy-mode=nftables \
          --kubeconfig={KUBECONFIG} --cluster-cidr={PODS} --hostname-override={}",

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::{fs, io};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 use serde_json::{Value, json};
 
 use super::api::{Api, text};
@@ -25,7 +25,7 @@ const TUNNEL_HEADER_BYTES: u32 = 20;
 /// This name sorts last, so the file of any add-on that is installed later takes precedence.
 const CNI_CONFIG: &str = "/etc/cni/net.d/99-gpucloud.conflist";
 
-pub fn open_tunnel(boot: &Boot) -> io::Result<()> {
+pub fn open_tunnel(boot: &BootConfig) -> io::Result<()> {
     run_tool("modprobe", &["ipip"])?;
     ip(&format!("link set tunl0 mtu {} up", boot.mtu - TUNNEL_HEADER_BYTES))
 }
@@ -46,7 +46,7 @@ pub fn address_of(node: &Value) -> Option<Ipv4Addr> {
 }
 
 /// Maintains a route to the pods of each other node. On a node, it also configures the range of that node's own pods.
-pub fn maintain_routes(boot: &Boot, api: &Api) -> ! {
+pub fn maintain_routes(boot: &BootConfig, api: &Api) -> ! {
     let mut known = HashMap::new();
     api.watch("/api/v1/nodes?", |node, is_gone| {
         let Some(((first, length), address)) = range_of(node).zip(address_of(node)) else { return Ok(()) };
@@ -72,7 +72,7 @@ pub fn maintain_routes(boot: &Boot, api: &Api) -> ! {
 }
 
 /// Maintains a pod network on this node alone. Its pods reach each other directly, and everything else through NAT.
-pub fn maintain_local_network(boot: &Boot, api: &Api) -> ! {
+pub fn maintain_local_network(boot: &BootConfig, api: &Api) -> ! {
     let mut configured = String::new();
     api.watch(&format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}&", boot.name), |node, _| {
         let range = range_of(node).map_or(SPARE_RANGE.to_owned(), |(first, length)| format!("{first}/{length}"));
@@ -84,7 +84,7 @@ pub fn maintain_local_network(boot: &Boot, api: &Api) -> ! {
     })
 }
 
-fn configure_pod_range(boot: &Boot, range: &str) -> io::Result<()> {
+fn configure_pod_range(boot: &BootConfig, range: &str) -> io::Result<()> {
     // The NFS server trusts a low source port to come from a node's kernel, so NAT must never give a pod such a port.
     let rules = format!(
         "table ip gpucloud-pods; delete table ip gpucloud-pods; table ip gpucloud-pods {{ chain postrouting {{

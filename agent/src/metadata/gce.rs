@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Metadata;
 use super::http::{Request, Response};
-use crate::{Boot, Notice};
+use crate::{BootConfig, Notice};
 
 /// A long poll checks this often whether its client is still there.
 const ABANDON_CHECK: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ pub fn answer(metadata: &Metadata, request: &Request, path: &str) -> Response {
     Response::text(&current).header("ETag", etag(&current))
 }
 
-fn value(boot: &Boot, notice: Option<Notice>, path: &str) -> Option<String> {
+fn value(boot: &BootConfig, notice: Option<Notice>, path: &str) -> Option<String> {
     let flag = |set| if set { "TRUE" } else { "FALSE" };
     let text = match path {
         "instance/preempted" => flag(notice.is_some()),

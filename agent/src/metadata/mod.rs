@@ -12,16 +12,16 @@ use std::time::Duration;
 
 use http::{Request, Response};
 
-use crate::{Boot, Notice};
+use crate::{BootConfig, Notice};
 
 pub struct Metadata {
-    boot: Boot,
+    boot: BootConfig,
     notice: Mutex<Option<Notice>>,
     notice_given: Condvar,
 }
 
 impl Metadata {
-    pub fn new(boot: Boot) -> Self {
+    pub fn new(boot: BootConfig) -> Self {
         Self { boot, notice: Mutex::default(), notice_given: Condvar::new() }
     }
 

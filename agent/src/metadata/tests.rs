@@ -10,7 +10,7 @@ const GOOGLE: &str = "Metadata-Flavor: Google\r\n";
 
 fn start_server() -> (Arc<Metadata>, SocketAddr) {
     let loopback = Ipv4Addr::LOCALHOST;
-    let metadata = Arc::new(Metadata::new(Boot {
+    let metadata = Arc::new(Metadata::new(BootConfig {
         vm_id: "vm_1".into(),
         name: "box".into(),
         instance_type: "t4x1".into(),

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::sync::{Arc, mpsc};
 
-use gpucloud_agent::job::Pull;
+use gpucloud_agent::job::LogRequest;
 use gpucloud_agent::metadata::Metadata;
-use gpucloud_agent::{Boot, Settings, Volume};
+use gpucloud_agent::{BootConfig, Settings, Volume};
 
 use super::readiness::await_logins;
 use super::reporter::Reporter;
@@ -14,10 +14,10 @@ use crate::{keys, notice, storage, warn_if_failed};
 
 /// The state that lasts from one connection of the host to the next.
 pub struct HostHandler {
-    boot: Boot,
+    boot: BootConfig,
     metadata: Arc<Metadata>,
     reporter: Arc<Reporter>,
-    pull_sender: mpsc::Sender<Pull>,
+    pull_sender: mpsc::Sender<LogRequest>,
     volume_sender: mpsc::Sender<Vec<Volume>>,
     shown_warnings: Vec<String>,
     /// The volumes of the latest settings. A request to flush does not list them.
@@ -26,10 +26,10 @@ pub struct HostHandler {
 
 impl HostHandler {
     pub fn new(
-        boot: Boot,
+        boot: BootConfig,
         metadata: Arc<Metadata>,
         reporter: Arc<Reporter>,
-        pull_sender: mpsc::Sender<Pull>,
+        pull_sender: mpsc::Sender<LogRequest>,
         volume_sender: mpsc::Sender<Vec<Volume>>,
     ) -> Self {
         Self { boot, metadata, reporter, pull_sender, volume_sender, shown_warnings: Vec::new(), volumes: Vec::new() }
@@ -40,7 +40,7 @@ impl HostHandler {
         self.reporter.connect(host.try_clone()?);
         for line in BufReader::new(host).split(b'\n').map_while(Result::ok) {
             // A pull is tried first, because any JSON object would parse as settings.
-            if let Ok(pull) = serde_json::from_slice::<Pull>(&line) {
+            if let Ok(pull) = serde_json::from_slice::<LogRequest>(&line) {
                 self.pull_sender.send(pull).ok();
             } else if let Ok(settings) = serde_json::from_slice::<Settings>(&line) {
                 if settings.flush {
@@ -80,7 +80,7 @@ impl HostHandler {
     }
 }
 
-fn install_keys(boot: &Boot, keys: &[String]) -> io::Result<()> {
+fn install_keys(boot: &BootConfig, keys: &[String]) -> io::Result<()> {
     if !boot.imported {
         return keys::install(keys);
     }

@@ -11,9 +11,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
-use gpucloud_agent::job::Pull;
+use gpucloud_agent::job::LogRequest;
 use gpucloud_agent::metadata::Metadata;
-use gpucloud_agent::{Boot, Status};
+use gpucloud_agent::{BootConfig, Status};
 use host_handler::HostHandler;
 use readiness::{await_driver, await_logins};
 use reporter::Reporter;
@@ -27,7 +27,7 @@ use crate::{jobs, kubernetes, lan, network, scrub, share_cache, storage, user_da
 const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
 const READING_INTERVAL: Duration = Duration::from_secs(10);
 
-pub fn run(boot: Boot) -> io::Result<()> {
+pub fn run(boot: BootConfig) -> io::Result<()> {
     let mounting = spawn_storage_setup(&boot);
     let metadata = Arc::new(Metadata::new(boot.clone()));
     let serving = network::configure(&boot).map(|listener| metadata.clone().spawn(listener));
@@ -72,7 +72,7 @@ pub fn run(boot: Boot) -> io::Result<()> {
 }
 
 /// Grows the root file system and mounts the shares in the background. The thread returns the first mount error.
-fn spawn_storage_setup(boot: &Boot) -> thread::JoinHandle<String> {
+fn spawn_storage_setup(boot: &BootConfig) -> thread::JoinHandle<String> {
     let shares = boot.shares.clone();
     if let Some(limit) = shares.iter().map(|share| share.max_open_files).filter(|limit| *limit > 0).min() {
         thread::spawn(move || warn_if_failed("bound the cache of the shares", share_cache::keep_below(limit)));
@@ -87,7 +87,7 @@ fn spawn_storage_setup(boot: &Boot) -> thread::JoinHandle<String> {
 }
 
 /// Waits until the guest is ready, says so, and then runs its workload and reports on its GPUs.
-fn run_tenant_vm(boot: &Boot, reporter: &Reporter, share_error: String, pulls: mpsc::Receiver<Pull>) {
+fn run_tenant_vm(boot: &BootConfig, reporter: &Reporter, share_error: String, pulls: mpsc::Receiver<LogRequest>) {
     await_logins(boot);
     await_driver(boot, reporter);
     reporter.report(|status| {
@@ -101,14 +101,14 @@ fn run_tenant_vm(boot: &Boot, reporter: &Reporter, share_error: String, pulls: m
 }
 
 /// A scrub VM does nothing else, and does not wait for the rest of its boot.
-fn run_scrub(boot: &Boot, reporter: &Reporter) {
+fn run_scrub(boot: &BootConfig, reporter: &Reporter) {
     let report_ready = || reporter.report(|status| status.ready = true);
     let result = scrub::run(&boot.gpus, report_ready);
     reporter.report(|status| status.scrub = Some(result));
 }
 
 /// Runs what the VM has been given to do: its user data, and then its role in a cluster or its job.
-fn run_workload(boot: &Boot, reporter: &Reporter, pulls: mpsc::Receiver<Pull>) {
+fn run_workload(boot: &BootConfig, reporter: &Reporter, pulls: mpsc::Receiver<LogRequest>) {
     let job = jobs::read();
     if user_data::is_given() || job.is_some() {
         await_boot();

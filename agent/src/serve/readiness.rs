@@ -5,7 +5,7 @@ use std::sync::Once;
 use std::time::Duration;
 use std::{fs, thread};
 
-use gpucloud_agent::Boot;
+use gpucloud_agent::BootConfig;
 
 use super::reporter::Reporter;
 use crate::tools::{SYSTEMD_SOCKET, to_error_line};
@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(50);
 
 /// Waits until users can log in. Only the first call waits, because an owner who stops sshd later must still get a
 /// notice.
-pub fn await_logins(boot: &Boot) {
+pub fn await_logins(boot: &BootConfig) {
     static WAITED: Once = Once::new();
     WAITED.call_once(|| {
         while !accepts_logins(boot) {
@@ -30,7 +30,7 @@ pub fn await_logins(boot: &Boot) {
     });
 }
 
-fn accepts_logins(boot: &Boot) -> bool {
+fn accepts_logins(boot: &BootConfig) -> bool {
     let exists = |path: &str| Path::new(path).exists();
     let is_prepared = if boot.imported {
         keys::login_user().is_some()
@@ -41,7 +41,7 @@ fn accepts_logins(boot: &Boot) -> bool {
 }
 
 /// Waits until the GPUs work. It never gives up, so that a VM becomes ready once its owner has repaired the driver.
-pub fn await_driver(boot: &Boot, reporter: &Reporter) {
+pub fn await_driver(boot: &BootConfig, reporter: &Reporter) {
     for attempt in 1.. {
         let Err(error) = gpus::bring_up(&boot.gpus) else { break };
         if attempt >= QUIET_DRIVER_ATTEMPTS {

@@ -140,7 +140,7 @@ impl Catalogue {
     }
 
     /// Adds a model. If its name is taken, only its aliases are added, to the model of that name.
-    pub fn learn(&mut self, model: &GpuModel) {
+    pub fn add_model(&mut self, model: &GpuModel) {
         match self.models.iter_mut().find(|known| known.name == model.name) {
             Some(known) => model.aliases().for_each(|alias| known.add_alias(alias)),
             None => self.models.push(model.clone()),
@@ -223,7 +223,7 @@ impl Catalogue {
     /// Returns the model for an emulated or simulated GPU.
     ///
     /// If `text` matches several models, the result has only what they all have: the least memory, and no tags.
-    pub fn stand_in(&self, text: &str) -> Option<GpuModel> {
+    pub fn emulated_model(&self, text: &str) -> Option<GpuModel> {
         let selector = self.selector(text)?;
         if let Some(exact) = self.models.iter().find(|model| model.name == selector) {
             return Some(exact.clone());
@@ -237,7 +237,7 @@ impl Catalogue {
     }
 
     /// Returns the error for a name that matches no model, with the nearest names as suggestions.
-    pub fn unknown(&self, text: &str) -> Invalid {
+    pub fn unknown_model_error(&self, text: &str) -> Invalid {
         let typed = words(&bounded(text, MAX_REQUEST_BYTES).to_ascii_lowercase()).join("-");
         let names: BTreeSet<_> = self.models.iter().flat_map(|model| [model.family(), model.name.as_str()]).collect();
         let mut names: Vec<_> = names.into_iter().collect();
@@ -309,7 +309,7 @@ mod tests {
         let one_board = entry("name = 'mine'\npci_ids = ['1002:744c/1043:0001']\naliases = ['Our Card']").unwrap();
         assert_eq!(model_of(&one_board, "1043:0001"), "mine");
         assert_eq!(model_of(&one_board, "1043:0002"), "rx7900xt");
-        assert_eq!(one_board.stand_in("our card").unwrap().name, "mine");
+        assert_eq!(one_board.emulated_model("our card").unwrap().name, "mine");
     }
 
     #[test]
@@ -334,7 +334,7 @@ mod tests {
             ("AMD Instinct MI250X / MI250", "mi250x"),
             ("rtx4000adageneration", "rtx4000ada"),
         ] {
-            assert_eq!(catalogue.stand_in(printed).map(|found| found.name).as_deref(), Some(model), "{printed}");
+            assert_eq!(catalogue.emulated_model(printed).map(|found| found.name).as_deref(), Some(model), "{printed}");
         }
         for other_card in
             ["NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090 48GB", "RTX 4090 Ti", "NVIDIA GPU", "a100/h100"]

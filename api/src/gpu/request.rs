@@ -34,7 +34,8 @@ pub fn parse_request(
     for alternative in text.split('|') {
         // The selector is `None` for "any".
         let resolve = |name: &str| if name == "any" { Some(None) } else { catalogue.selector(name).map(Some) };
-        let (selector, count) = split_count(alternative, resolve).map_err(|name| catalogue.unknown(&name))?;
+        let (selector, count) =
+            split_count(alternative, resolve).map_err(|name| catalogue.unknown_model_error(&name))?;
         models.push(selector);
         counts.extend(count);
     }
@@ -54,7 +55,9 @@ pub fn parse_request(
 
 /// Parses one model and its count, as `--emulate-gpus` takes them.
 pub fn parse_counted(catalogue: &Catalogue, text: &str) -> Result<(GpuModel, u32), Invalid> {
-    match split_count(text, |name| catalogue.stand_in(name)).map_err(|name| catalogue.unknown(&name))? {
+    match split_count(text, |name| catalogue.emulated_model(name))
+        .map_err(|name| catalogue.unknown_model_error(&name))?
+    {
         (_, Some(0)) => Err(invalid!("{} asks for no GPU; give a count of 1 or more", quoted(text))),
         (model, count) => Ok((model, count.unwrap_or(1))),
     }

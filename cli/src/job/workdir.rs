@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
-use gpucloud_api::images::{MAX_WORKDIR_MIB, whole_mib};
+use gpucloud_api::images::{MAX_WORKDIR_MIB, bytes_to_mib};
 use gpucloud_common::text::printable;
 use gpucloud_common::units::format_mib;
 use gpucloud_common::{Invalid, invalid};
@@ -52,7 +52,7 @@ fn select_files(root: &Path) -> std::result::Result<Selection, Invalid> {
         }
         let metadata = entry.metadata().map_err(|error| invalid!("cannot read --workdir: {error}"))?;
         bytes += HEADER_BYTES + if metadata.is_file() { metadata.len() } else { 0 };
-        if whole_mib(bytes) > MAX_WORKDIR_MIB {
+        if bytes_to_mib(bytes) > MAX_WORKDIR_MIB {
             return Err(invalid!(
                 "--workdir has more than {}, counting up to {}; list large data in \
                  .gitignore, and mount it with --share",
@@ -103,7 +103,7 @@ pub fn pack(directory: &Path) -> Result<File> {
         append_entry(&mut archive, &root.join(name), name)
             .map_err(|error| invalid!("cannot pack {}: {error}", name.display()))?;
     }
-    eprintln!("Uploading {} files and directories, {}.", included.len(), format_mib(whole_mib(bytes)));
+    eprintln!("Uploading {} files and directories, {}.", included.len(), format_mib(bytes_to_mib(bytes)));
     if !ignored.is_empty() {
         let unlisted = ignored.len().saturating_sub(MAX_LISTED_PATHS);
         let mut names: Vec<_> = ignored.into_iter().take(MAX_LISTED_PATHS).collect();

@@ -13,9 +13,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpucloud_common::node::NodeKey;
+use gpucloud_common::node::MachineKey;
 use gpucloud_planner::host_contacts::HostContacts;
-use gpucloud_raft::{Replica, Standing, Term};
+use gpucloud_raft::{Replica, ReplicaRole, Term};
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{Clock, Command, RequestKey};
 use gpucloud_state::{Object, State};
@@ -44,7 +44,7 @@ pub struct Core {
     /// Each restore of the cloud begins a new epoch, which locks out the controllers of earlier epochs.
     pub epoch: u64,
     /// This controller's own private key.
-    pub node_key: NodeKey,
+    pub node_key: MachineKey,
     /// The cloud's keys, which follow each rotation in the state.
     pub cloud_keys: watch::Sender<Arc<CloudKeys>>,
     pub peers: Arc<Peers>,
@@ -85,9 +85,9 @@ impl Core {
 
     /// Waits until this controller has known no leader for longer than a handover takes. Returns the error for callers.
     pub async fn wait_for_quorum_loss(&self) -> Status {
-        let mut standing = self.replica.standing();
-        while standing.wait_for(|standing| *standing == Standing::Adrift).await.is_ok() {
-            let finds_leader = async { standing.wait_for(|standing| *standing != Standing::Adrift).await.is_ok() };
+        let mut role = self.replica.role();
+        while role.wait_for(|role| *role == ReplicaRole::OutOfContact).await.is_ok() {
+            let finds_leader = async { role.wait_for(|role| *role != ReplicaRole::OutOfContact).await.is_ok() };
             if timeout(HANDOVER_TIME, finds_leader).await != Ok(true) {
                 break;
             }
@@ -192,12 +192,12 @@ impl Leader {
 
     /// Asks a quorum whether this controller still leads. Success proves that all earlier reads saw the current state.
     pub async fn confirm_leadership(&self) -> Result<(), Status> {
-        self.replica.confirm(self.term).await.map_err(|cause| self.unavailable(cause))
+        self.replica.confirm_leadership(self.term).await.map_err(|cause| self.unavailable(cause))
     }
 
     /// Waits until this term is over. Returns the error for the calls that were in progress.
     pub async fn wait_for_leadership_loss(&self) -> Status {
-        self.replica.standing().wait_for(|standing| *standing != Standing::Leading(self.term)).await.ok();
+        self.replica.role().wait_for(|role| *role != ReplicaRole::Leading(self.term)).await.ok();
         self.unavailable("it is no longer the leader; try again")
     }
 

@@ -34,7 +34,7 @@ fn read_raft_group(leader: &Leader) -> RaftGroup {
     let members = replica.members().into_iter().map(|member| RaftMember {
         id: member.id,
         is_voter: member.voter,
-        answers: member.answers,
+        answers: member.is_reachable,
         is_caught_up: member.is_current,
     });
     RaftGroup {
@@ -55,7 +55,7 @@ async fn take_step(leader: &Leader, step: MembershipStep) -> Result<(), Status> 
         }
         MembershipStep::SetVoters(voters) => replica.set_voters(voters).await,
         MembershipStep::RemoveLearner(id) => replica.remove_learner(id).await,
-        MembershipStep::HandOverTo(id) => replica.hand_over(id).await,
+        MembershipStep::HandOverTo(id) => replica.transfer_leadership(id).await,
         MembershipStep::Forget { name, action } => {
             tracing::info!("the controller {name} is removed");
             return leader.commit(None, *action).await.map(drop);

@@ -22,7 +22,7 @@ mod webhooks;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use gpucloud_raft::{Standing, Term};
+use gpucloud_raft::{ReplicaRole, Term};
 use gpucloud_state::proto::command::Action;
 use tokio::sync::watch;
 
@@ -33,7 +33,7 @@ use crate::leader::{Core, Leader, Leadership};
 /// Follows this controller's role in Raft. It publishes the role in `leadership`, and runs the reconcilers while it is
 /// the leader.
 pub async fn run(core: Arc<Core>, leadership: watch::Sender<Leadership>) {
-    let mut roles = core.replica.standing();
+    let mut roles = core.replica.role();
     loop {
         let role = *roles.borrow_and_update();
         // A change of role drops the other future, and with it all reconcilers of that term.
@@ -50,14 +50,14 @@ pub async fn run(core: Arc<Core>, leadership: watch::Sender<Leadership>) {
 }
 
 /// This future never ends by itself.
-async fn act_in_role(core: &Arc<Core>, role: Standing, leadership: &watch::Sender<Leadership>) {
+async fn act_in_role(core: &Arc<Core>, role: ReplicaRole, leadership: &watch::Sender<Leadership>) {
     match role {
-        Standing::Leading(term) => return lead(core.clone(), term, leadership).await,
-        Standing::Following(leader) => {
+        ReplicaRole::Leading(term) => return lead(core.clone(), term, leadership).await,
+        ReplicaRole::Following(leader) => {
             tracing::info!("following the controller numbered {leader}");
             leadership.send_replace(Leadership::Following(leader));
         }
-        Standing::Adrift => {
+        ReplicaRole::OutOfContact => {
             leadership.send_replace(Leadership::NoLeader);
         }
     }

@@ -10,7 +10,7 @@ pub mod origin;
 pub mod token_secrets;
 
 use anyhow::Result;
-use gpucloud_common::node::NodeKey;
+use gpucloud_common::node::MachineKey;
 use gpucloud_state::proto::Member;
 
 use self::cloud_keys::CloudKeys;
@@ -22,7 +22,7 @@ pub struct Identity {
     /// The controller's number and epoch, the cloud's CA certificates, and the other controllers' addresses.
     pub member: Member,
     /// The controller's own private key.
-    pub key: NodeKey,
+    pub key: MachineKey,
     /// The keys that open the secrets in the replicated state.
     pub secrets: KeyRing,
 }

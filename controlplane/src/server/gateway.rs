@@ -4,11 +4,11 @@
 //! either direction, has one JSON message on each line.
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use gpucloud_api::json::{FORMS, Form, OPENAPI};
+use gpucloud_api::json::{CONVERTERS, Converter, OPENAPI};
 use gpucloud_api::methods::Method;
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_AFTER_HEADER, RETRY_HEADER, TENANT_HEADER};
-use gpucloud_client::web::{translate, whole_body};
-use gpucloud_client::{Channel, classify};
+use gpucloud_client::web::{http_status_of, read_body};
+use gpucloud_client::{Channel, classify_status};
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, StatusCode};
@@ -31,8 +31,8 @@ type Response = http::Response<Body>;
 
 pub async fn handle(channel: Channel, request: Request) -> Response {
     let path = request.uri().path();
-    let form = FORMS.iter().find(|(form_path, _)| *form_path == path).map(|(_, form)| form);
-    let response = match (form.zip(Method::at(path)), request.method().as_str()) {
+    let form = CONVERTERS.iter().find(|(form_path, _)| *form_path == path).map(|(_, form)| form);
+    let response = match (form.zip(Method::find(path)), request.method().as_str()) {
         (Some((form, method)), "POST") => {
             return call_grpc(channel, method, form, request).await.unwrap_or_else(error_response);
         }
@@ -43,7 +43,7 @@ pub async fn handle(channel: Channel, request: Request) -> Response {
         }
     };
     // HTTP/2 resets a stream whose request is left unread, and curl may then report the reset in place of the answer.
-    whole_body(request.into_body(), MAX_JSON_BYTES).await;
+    read_body(request.into_body(), MAX_JSON_BYTES).await;
     response
 }
 
@@ -51,7 +51,7 @@ pub async fn handle(channel: Channel, request: Request) -> Response {
 async fn call_grpc(
     channel: Channel,
     method: &'static Method,
-    form: &'static Form,
+    form: &'static Converter,
     request: Request,
 ) -> Result<Response, Status> {
     let (head, body) = request.into_parts();
@@ -60,7 +60,7 @@ async fn call_grpc(
     let messages = if method.streams_requests {
         parse_request_lines(body, form, bad_line_sender)
     } else {
-        let json = whole_body(body, MAX_JSON_BYTES).await.ok_or_else(too_large)?;
+        let json = read_body(body, MAX_JSON_BYTES).await.ok_or_else(too_large)?;
         stream::iter([(form.request)(&json)?]).boxed()
     };
     let headers =
@@ -86,7 +86,7 @@ async fn call_grpc(
 
 fn replies_as_json(
     replies: Streaming<Bytes>,
-    form: &'static Form,
+    form: &'static Converter,
     bad_line: BadRequestLine,
 ) -> BoxStream<'static, Result<String, Status>> {
     let json_replies = stream::try_unfold((replies, bad_line), move |(mut replies, mut bad_line)| async move {
@@ -105,7 +105,7 @@ impl BadRequestLine {
     async fn interrupt<T>(&mut self, step: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
         tokio::select! {
             Some(error) = self.0.recv() => Err(error),
-            outcome = step => outcome.map_err(classify),
+            outcome = step => outcome.map_err(classify_status),
         }
     }
 }
@@ -114,7 +114,11 @@ impl BadRequestLine {
 ///
 /// After a bad line the stream stays open until the call has gone. Otherwise the handler would take the lines so far
 /// for the whole request.
-fn parse_request_lines(body: Body, form: &'static Form, errors: mpsc::Sender<Status>) -> BoxStream<'static, Vec<u8>> {
+fn parse_request_lines(
+    body: Body,
+    form: &'static Converter,
+    errors: mpsc::Sender<Status>,
+) -> BoxStream<'static, Vec<u8>> {
     let lines = LineReader { chunks: body.into_data_stream().fuse().boxed(), unread: Bytes::new() };
     let messages = stream::unfold((lines, errors), move |(mut lines, errors)| async move {
         let line = lines.next_line().await.transpose()?;
@@ -195,7 +199,7 @@ fn json_lines_response(replies: BoxStream<'static, Result<String, Status>>) -> R
 
 /// The name of a gRPC status code, such as `NOT_FOUND`.
 pub fn code_name(code: Code) -> &'static str {
-    let (_, name) = translate(code);
+    let (_, name) = http_status_of(code);
     name
 }
 
@@ -204,7 +208,7 @@ fn error_json(failure: &Status) -> Value {
 }
 
 pub fn error_response(failure: Status) -> Response {
-    let (http_status, _) = translate(failure.code());
+    let (http_status, _) = http_status_of(failure.code());
     let mut response = json_response(format!("{}\n", error_json(&failure)).into());
     *response.status_mut() = http_status;
     response.headers_mut().extend(pick_headers(failure.metadata().as_ref(), &[RETRY_AFTER_HEADER, REQUEST_ID_HEADER]));

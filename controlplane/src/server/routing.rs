@@ -11,8 +11,8 @@ use futures_util::StreamExt;
 use gpucloud_api::link::peer_service_server::SERVICE_NAME as PEER_SERVICE;
 use gpucloud_api::methods::Method;
 use gpucloud_api::{CONTROLLERS_HEADER, REQUEST_ID_HEADER, RETRY_HEADER, WARNING_HEADER};
-use gpucloud_client::web::whole_body;
-use gpucloud_client::{Channel, classify};
+use gpucloud_client::web::read_body;
+use gpucloud_client::{Channel, classify_status};
 use http::request::Parts;
 use http::{HeaderValue, Uri};
 use http_body_util::{BodyStream, Full, StreamBody};
@@ -79,7 +79,7 @@ impl Router {
     /// Answers one call. A user's call is also counted and logged.
     pub async fn handle(self: Arc<Self>, origin: Origin, mut request: Request) -> Response {
         let start = Instant::now();
-        let method = Method::at(request.uri().path());
+        let method = Method::find(request.uri().path());
         if !is_peer_call(request.uri()) {
             self.ensure_request_id(&mut request);
         }
@@ -151,7 +151,7 @@ impl Router {
         body: Body,
     ) -> Result<Response, Status> {
         let max_bytes = if method.is_for_users() { MAX_USER_REQUEST_BYTES } else { MAX_MACHINE_REQUEST_BYTES };
-        let message = whole_body(body, max_bytes).await.ok_or_else(|| {
+        let message = read_body(body, max_bytes).await.ok_or_else(|| {
             Status::invalid_argument(format!("a request must arrive whole, and have at most {} KiB", max_bytes >> 10))
         })?;
         let mut leadership = self.leadership.clone();
@@ -282,7 +282,7 @@ impl Router {
         // A stream that breaks between this controller and the leader ends as UNAVAILABLE, which any client knows to
         // retry.
         let end_cleanly = |frame: Result<_, Status>| {
-            frame.or_else(|failure| status_trailers(&Status::unavailable(classify(failure).message())))
+            frame.or_else(|failure| status_trailers(&Status::unavailable(classify_status(failure).message())))
         };
         Ok(response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(end_cleanly)))))
     }
@@ -302,7 +302,7 @@ fn is_peer_call(uri: &Uri) -> bool {
 }
 
 fn find_method(head: &Parts) -> Result<&'static Method, Status> {
-    Method::at(head.uri.path()).ok_or_else(|| {
+    Method::find(head.uri.path()).ok_or_else(|| {
         Status::unimplemented("this cloud's release has no such method; use a client of the same release as the cloud")
     })
 }
@@ -325,7 +325,7 @@ fn add_warning_headers(leader: &Leader, caller: &Caller, response: &mut Response
 /// Neither the request nor the text of a refusal is logged, because either may hold a secret.
 fn log_call(method: &Method, request_id: &HeaderValue, caller: Option<&Caller>, code: Code, duration: Duration) {
     // Reads are routine, and the calls of somebody without a token must not be able to fill the disk.
-    let is_for_debugging = method.only_reads() || (code != Code::Ok && caller.is_none());
+    let is_for_debugging = method.is_read_only() || (code != Code::Ok && caller.is_none());
     let request_id = &*String::from_utf8_lossy(&request_id.as_bytes()[..request_id.len().min(MAX_REQUEST_ID_BYTES)]);
     let method = method.name();
     let code = code_name(code);

@@ -10,7 +10,7 @@ use gpucloud_client::token::Token;
 use gpucloud_client::{Client, Credentials, Dialer, call};
 use gpucloud_common::hash::sha256;
 use gpucloud_common::ids::{self, CloudId, TenantId, UserId};
-use gpucloud_common::node::{NodeKey, host_of};
+use gpucloud_common::node::{MachineKey, host_of};
 use gpucloud_raft::StateMachine;
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{Cloud, Command, CreateCloud, Member, Restore, Settings};
@@ -81,7 +81,7 @@ pub fn restore_cloud(
 ) -> Result<NewCloud> {
     ensure!(state.is_created(), "it holds no cloud");
     config.protocols.check("this machine", state.cloud.protocol)?;
-    let key = NodeKey::generate();
+    let key = MachineKey::generate();
     let token_secret = ids::random::<32>().to_vec();
     let controller = Controller {
         name: controller_name.to_owned(),
@@ -109,7 +109,7 @@ fn apply(config: &Config, state: &mut ReplicatedState, action: Action) -> Result
 }
 
 /// Joins a cloud with a join token. The new controller then starts with an empty store, and catches up from the leader.
-pub async fn join_cloud(config: &Config, controller_name: &str, key: NodeKey, token: &Token) -> Result<Identity> {
+pub async fn join_cloud(config: &Config, controller_name: &str, key: MachineKey, token: &Token) -> Result<Identity> {
     let dialer = Dialer::new(config.network.clone(), Credentials::new(&token.ca_pin), token.endpoints.clone());
     request_join(config, dialer, controller_name, key, &token.secret).await
 }
@@ -133,14 +133,14 @@ pub async fn rejoin_cloud(config: &Config, old: &Identity) -> Result<Identity> {
     request_join(config, dialer, "", old.key.clone(), &[]).await
 }
 
-async fn request_join(config: &Config, dialer: Dialer, name: &str, key: NodeKey, secret: &[u8]) -> Result<Identity> {
+async fn request_join(config: &Config, dialer: Dialer, name: &str, key: MachineKey, secret: &[u8]) -> Result<Identity> {
     let request = JoinControllerRequest {
         secret: secret.to_vec(),
         public_key: key.public().to_vec(),
         name: name.to_owned(),
         greeting: Some(config.greeting(0)),
     };
-    let client = Client::for_node(dialer, config.protocols);
+    let client = Client::for_machine(dialer, config.protocols);
     let response = call!(client, NodeServiceClient.join_controller, request)
         .await
         .map_err(|refusal| anyhow!("cannot join the cloud: {}", refusal.message()))?;

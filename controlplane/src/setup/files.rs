@@ -14,9 +14,9 @@ use gpucloud_api::link::node_service_client::NodeServiceClient;
 use gpucloud_client::token::Token;
 use gpucloud_client::{Config as ClientConfig, Context as ClientContext, call};
 use gpucloud_common::hash::sha256;
-use gpucloud_common::node::NodeKey;
+use gpucloud_common::node::MachineKey;
 use gpucloud_common::{files, ids, invalid};
-use gpucloud_raft::Store;
+use gpucloud_raft::RaftStore;
 use gpucloud_state::proto::{Member, Record};
 use prost::Message;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -90,7 +90,7 @@ impl ControllerFiles {
     /// Makes this controller the cloud's only controller, with all that its own store holds. Returns a report as
     /// [`restore_backup`](Self::restore_backup) does. With an empty `name` the controller keeps its name.
     pub async fn restore_own_store(&self, config: &Config, name: &str, age: StateAge) -> Result<String> {
-        let state: ReplicatedState = self.open_store()?.salvage().await.with_context(|| self.store_error())?;
+        let state: ReplicatedState = self.open_store()?.recover_state().await.with_context(|| self.store_error())?;
         let mut name = name.to_owned();
         if name.is_empty()
             && let Ok(identity) = self.identity()
@@ -107,8 +107,8 @@ impl ControllerFiles {
     /// that the first try has spent.
     pub async fn join_cloud(&self, config: &Config, name: &str, token: &Token) -> Result<()> {
         let key_file = self.create_staging_directory()?.join(JOIN_KEY_FILE);
-        let saved_key = fs::read(&key_file).ok().and_then(|bytes| NodeKey::from_pkcs8(&bytes).ok());
-        let key = saved_key.unwrap_or_else(NodeKey::generate);
+        let saved_key = fs::read(&key_file).ok().and_then(|bytes| MachineKey::from_pkcs8(&bytes).ok());
+        let key = saved_key.unwrap_or_else(MachineKey::generate);
         files::write_private(&key_file, key.pkcs8())?;
         let identity = bootstrap::join_cloud(config, name, key, token).await?;
         self.install(&identity, None).await
@@ -134,10 +134,10 @@ impl ControllerFiles {
     /// Writes a whole controller into the staging directory, and swaps it in. Without `state` its store is empty.
     async fn install(&self, identity: &Identity, state: Option<&ReplicatedState>) -> Result<()> {
         let staging = self.create_staging_directory()?;
-        let store = Store::create(&staging.join(STORE_FILE))
+        let store = RaftStore::create(&staging.join(STORE_FILE))
             .with_context(|| format!("cannot write to {}", staging.display()))?;
         if let Some(state) = state {
-            store.seed(identity.member.id, state).await?;
+            store.initialize(identity.member.id, state).await?;
         }
         drop(store);
         files::write_private(&staging.join(SECRETS_FILE), identity.secrets.to_bytes())?;
@@ -171,7 +171,7 @@ impl ControllerFiles {
         let member_file = self.directory.join(MEMBER_FILE);
         if !member_file.exists() {
             // A store of an unreleased format has no member file. Reading the store fails with that more useful cause.
-            self.open_store()?.salvage::<ReplicatedState>().await.with_context(|| self.store_error())?;
+            self.open_store()?.recover_state::<ReplicatedState>().await.with_context(|| self.store_error())?;
             bail!("{} is missing. {LOST_STORE_ADVICE}", member_file.display());
         }
         let identity = self.identity()?;
@@ -214,8 +214,8 @@ impl ControllerFiles {
         KeyRing::from_bytes(&bytes).with_context(context)
     }
 
-    fn open_store(&self) -> Result<Store> {
-        Store::open(&self.directory.join(STORE_FILE)).map_err(|error| match error.kind() {
+    fn open_store(&self) -> Result<RaftStore> {
+        RaftStore::open(&self.directory.join(STORE_FILE)).map_err(|error| match error.kind() {
             ErrorKind::InvalidData | ErrorKind::NotFound => {
                 anyhow!("{}: {error}. {LOST_STORE_ADVICE}", self.store_error())
             }
@@ -325,10 +325,10 @@ impl ControllerFiles {
     }
 }
 
-fn read_member(path: &Path) -> Result<(Member, NodeKey)> {
+fn read_member(path: &Path) -> Result<(Member, MachineKey)> {
     let member = Member::decode(fs::read(path)?.as_slice())?;
     ensure!(member.format <= MEMBER_FORMAT, "it has format {}; run the newer release that wrote it", member.format);
-    let key = NodeKey::from_pkcs8(&member.key)?;
+    let key = MachineKey::from_pkcs8(&member.key)?;
     Ok((member, key))
 }
 

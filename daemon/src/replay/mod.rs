@@ -54,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
             let name = text::quoted(&host.model.name);
             eprintln!("note: the catalogue lacks the GPU model {name}, so it is a model of its own");
         }
-        catalogue.learn(&host.model);
+        catalogue.add_model(&host.model);
     }
     let (names, jobs) =
         read_input(&args.requests, |text| workload::read(text, &catalogue, &hosts, args.spot_min_runtime.as_secs()))?;

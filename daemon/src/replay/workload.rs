@@ -6,7 +6,7 @@ use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::Invalid;
 use gpucloud_common::text::quoted;
-use gpucloud_hostd::{HostRow, Row, Sheet};
+use gpucloud_hostd::{CsvTable, HostRow, Row};
 use gpucloud_scheduler::Request;
 use gpucloud_scheduler::replay::ReplayRequest;
 
@@ -44,7 +44,7 @@ pub fn read(
 ) -> Result<(Vec<String>, Vec<ReplayRequest>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
-    let sheet = Sheet::parse(text, &COLUMNS, MAX_REQUESTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, MAX_REQUESTS)?;
     let mut accepted_by_cell = HashMap::new();
     let mut now_s = 0;
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));
@@ -70,7 +70,7 @@ pub fn read(
                 .clone(),
             vcpus: Some(row.number("vcpus", 0..=65_536)?),
             memory_mib: Some(row.number("memory_mib", 0..=1 << 26)?),
-            spot: row.truth("spot")?,
+            spot: row.boolean("spot")?,
             now_s,
             spot_min_runtime_s,
             ..Request::default()

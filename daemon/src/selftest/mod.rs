@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_common::files;
-use gpucloud_hostd::{GpuWish, Gpus, diagnose, find_virtiofsd};
+use gpucloud_hostd::{GpuSettings, SelectedGpus, diagnose, find_virtiofsd};
 use gpucloud_images::require_program;
 use serde::Serialize;
 
@@ -119,9 +119,9 @@ pub async fn run(args: Args) -> Result<()> {
     let directory = tempfile::Builder::new().prefix("gpucloud-selftest-").tempdir_in(&args.work_dir);
     let directory = directory.context("cannot use --work-dir")?;
     // This refuses unusable cards as the daemon would, but before anything has started.
-    Gpus::select(
+    SelectedGpus::select(
         directory.path(),
-        GpuWish { real: real.clone(), leeway, catalogue: catalogue.clone(), ..GpuWish::default() },
+        GpuSettings { real: real.clone(), leeway, catalogue: catalogue.clone(), ..GpuSettings::default() },
     )?;
     let share = directory.path().join(SHARE_NAME);
     files::create_private_dir(&share)?;

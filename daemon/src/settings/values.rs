@@ -13,7 +13,7 @@ use gpucloud_common::money::parse_percent;
 use gpucloud_common::text::quoted;
 use gpucloud_common::units::{format_duration, parse_duration};
 use gpucloud_common::{Invalid, ids, invalid};
-use gpucloud_hostd::{Leeway, Share};
+use gpucloud_hostd::{AcceptedRisks, HostShare};
 
 use super::{NONE, Settings};
 
@@ -32,8 +32,8 @@ impl Settings {
         Ok(Catalogue::with_models(&self.models()?))
     }
 
-    pub fn leeway(&self) -> Leeway {
-        Leeway {
+    pub fn leeway(&self) -> AcceptedRisks {
+        AcceptedRisks {
             take_boot_display: self.take_boot_display == Some(true),
             allow_acs_override: self.allow_acs_override == Some(true),
         }
@@ -48,8 +48,8 @@ impl Settings {
     }
 
     /// Returns the host shares, with absolute paths.
-    pub fn shares(&self) -> Result<Vec<Share>, Invalid> {
-        let mut shares: Vec<Share> = Vec::new();
+    pub fn shares(&self) -> Result<Vec<HostShare>, Invalid> {
+        let mut shares: Vec<HostShare> = Vec::new();
         for text in self.host_share.iter().flatten().filter(|text| !text.trim().eq_ignore_ascii_case(NONE)) {
             let (name, directory) =
                 text.split_once('=').ok_or_else(|| invalid!("--host-share: write {} as NAME=DIR", quoted(text)))?;
@@ -66,7 +66,7 @@ impl Settings {
             let found = Path::new(directory.trim()).canonicalize().ok().filter(|path| path.is_dir());
             let directory =
                 found.ok_or_else(|| invalid!("--host-share: there is no directory {}", quoted(directory)))?;
-            shares.push(Share { name, directory });
+            shares.push(HostShare { name, directory });
         }
         Ok(shares)
     }

@@ -15,7 +15,7 @@ use gpucloud_api::v1::host;
 use serde::Serialize;
 
 use self::target::Target;
-use crate::gpu::survey::{Card, Finding, Leeway, Survey, finding};
+use crate::gpu::survey::{AcceptedRisks, Card, Finding, Survey, finding};
 use crate::sysfs;
 
 #[derive(Serialize)]
@@ -45,7 +45,7 @@ pub struct Verdict {
 }
 
 /// Checks `copy`, which is a copy of /sys or a bundle. Without `copy`, checks this machine.
-pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Diagnosis> {
+pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: AcceptedRisks) -> Result<Diagnosis> {
     let target = Target::open(copy, catalogue, leeway)?;
     let mut survey = Survey::run(&target.machine, &target.catalogue, target.leeway, &[], |_| {})?;
     if let Some(setup) = &target.setup {
@@ -78,7 +78,7 @@ pub fn diagnose(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> R
 }
 
 /// Writes a bundle to `file`, from which [`diagnose`] gives the verdicts that it gives with these arguments.
-pub fn write_bundle(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway, file: &Path) -> Result<()> {
+pub fn write_bundle(copy: Option<&Path>, catalogue: &Catalogue, leeway: AcceptedRisks, file: &Path) -> Result<()> {
     let target = Target::open(copy, catalogue, leeway)?;
     bundle::write(&target, file).with_context(|| format!("cannot write the bundle {}", file.display()))
 }

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::bundle::{self, Manifest};
 use super::setup::HostSetup;
-use crate::gpu::survey::{Leeway, SurveyedMachine};
+use crate::gpu::survey::{AcceptedRisks, SurveyedMachine};
 use crate::sysfs;
 
 pub struct Target {
@@ -17,14 +17,14 @@ pub struct Target {
     /// The machine's tools and limits. A bare copy of /sys does not tell them.
     pub setup: Option<HostSetup>,
     pub catalogue: Catalogue,
-    pub leeway: Leeway,
+    pub leeway: AcceptedRisks,
     /// Holds a bundle's files for as long as they are needed.
     _unpacked: Option<TempDir>,
 }
 
 impl Target {
     /// `copy` is a copy of /sys or a bundle. Without it, the target is this machine.
-    pub fn open(copy: Option<&Path>, catalogue: &Catalogue, leeway: Leeway) -> Result<Self> {
+    pub fn open(copy: Option<&Path>, catalogue: &Catalogue, leeway: AcceptedRisks) -> Result<Self> {
         let catalogue = catalogue.clone();
         let Some(copy) = copy else {
             let setup = Some(HostSetup::gather());
@@ -50,7 +50,7 @@ impl Target {
             machine: SurveyedMachine { sysfs: root.to_owned(), facts: manifest.host, titles: manifest.titles },
             setup: manifest.setup,
             catalogue: if has_own_models { catalogue } else { Catalogue::with_models(&manifest.gpu_models) },
-            leeway: Leeway {
+            leeway: AcceptedRisks {
                 take_boot_display: leeway.take_boot_display || manifest.take_boot_display,
                 allow_acs_override: leeway.allow_acs_override || manifest.allow_acs_override,
             },

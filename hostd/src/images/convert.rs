@@ -10,7 +10,7 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
-use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
+use gpucloud_api::images::{MAX_IMAGE_MIB, bytes_to_mib};
 use gpucloud_common::invalid;
 use gpucloud_common::text::printable;
 use gpucloud_common::units::{format_duration, format_mib};
@@ -86,7 +86,7 @@ impl Converter<'_> {
             _ if matches!(status.code(), Some(0 | ONLY_LEAKS)) => Ok(()),
             Some(max_file_bytes) if is_too_large => Err(invalid!(
                 "the disk holds more than {}, which is all that an image may take here",
-                format_mib(whole_mib(max_file_bytes))
+                format_mib(bytes_to_mib(max_file_bytes))
             ))?,
             _ => Err(invalid!("the disk is damaged or cut short: {}", messages.lines().next().unwrap_or_default()))?,
         }

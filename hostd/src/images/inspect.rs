@@ -2,7 +2,7 @@
 //!
 //! The bytes are a tenant's, and are checked here before any other program reads them.
 
-use gpucloud_api::images::whole_mib;
+use gpucloud_api::images::bytes_to_mib;
 use gpucloud_api::v1::manifest::Firmware;
 use gpucloud_common::units::{GIB, format_mib};
 use gpucloud_common::{Invalid, invalid};
@@ -45,7 +45,7 @@ pub fn qcow2_mib(head: &[u8]) -> Result<Option<u32>, Invalid> {
     let number =
         |at: usize, bytes: usize| header[at..at + bytes].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
     let version = number(4, 4);
-    let mib = whole_mib(number(24, 8));
+    let mib = bytes_to_mib(number(24, 8));
     let fault = if !(2..=3).contains(&version) {
         format!("is of version {version}; {CONVERT}")
     } else if number(8, 8) != 0 {
@@ -69,7 +69,7 @@ pub fn firmware(sector: &[u8], disk_mib: u32) -> Result<Firmware, Invalid> {
     // Skip GPT's protective entry, which may claim the largest possible size.
     let partitions = || [454, 470, 486, 502].into_iter().filter(|at| number(at + 4) != u64::from(u32::MAX));
     match sector.get(510..512) {
-        Some([0x55, 0xaa]) if partitions().any(|at| whole_mib((number(at) + number(at + 4)) * 512) > disk_mib) => {
+        Some([0x55, 0xaa]) if partitions().any(|at| bytes_to_mib((number(at) + number(at + 4)) * 512) > disk_mib) => {
             Err(invalid!("the disk is cut short: a partition ends beyond it; download it again"))
         }
         Some([0x55, 0xaa]) if sector[..440].iter().any(|byte| *byte != 0) => Ok(Firmware::Bios),

@@ -21,7 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpucloud_api::link::{Blob, BlobRange, Image, Stock};
 use gpucloud_client::Purpose;
 use gpucloud_common::hash::is_sha256_hex;
-use gpucloud_images::{Cache, Incoming};
+use gpucloud_images::{Cache, PartialBlob};
 use tokio::io::AsyncSeekExt;
 use tokio::sync::{RwLock, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -95,7 +95,7 @@ impl ImageStore {
         let blob = |digest: &str| {
             Some(Blob { bytes: self.cache.blob(digest).metadata().ok()?.len(), digest: digest.to_owned() })
         };
-        let described = self.cache.usable().into_iter().map(|image| Image {
+        let described = self.cache.list_usable().into_iter().map(|image| Image {
             root: blob(&image.root),
             kernel: blob(&image.kernel),
             initramfs: blob(&image.initramfs),
@@ -162,7 +162,7 @@ impl ImageStore {
         let mut wrong_copies = 0;
         while !target.exists() {
             let path = target.clone();
-            let mut incoming = blocking(move || Ok(Incoming::resume(&path)?)).await?;
+            let mut incoming = blocking(move || Ok(PartialBlob::resume(&path)?)).await?;
             while incoming.length() < blob.bytes {
                 let before = incoming.length();
                 let failure;
@@ -199,7 +199,7 @@ impl ImageStore {
     /// Makes one attempt to receive the rest of a part. Also returns why the attempt broke off, if it did.
     ///
     /// Only a failure on this host is an error.
-    async fn receive(&self, blob: &Blob, mut incoming: Incoming) -> Result<(Incoming, Option<String>)> {
+    async fn receive(&self, blob: &Blob, mut incoming: PartialBlob) -> Result<(PartialBlob, Option<String>)> {
         let controller = self.controller()?;
         let range = BlobRange { digest: blob.digest.clone(), offset: incoming.length() };
         let mut pieces = match async { controller.dial(Purpose::Bulk).await?.0.fetch_blob(range).await }.await {

@@ -26,8 +26,9 @@ impl ImageStore {
     /// Finds a public image that is on this host and has the model's driver.
     pub fn find_scrub_image(&self, model: &GpuModel) -> Option<Image> {
         let stock = self.saved_image_plan();
-        let is_usable =
-            |image: &Image| image.tenant_id.is_empty() && image.manifest().serves(model) && self.has_all_parts(image);
+        let is_usable = |image: &Image| {
+            image.tenant_id.is_empty() && image.manifest().supports_model(model) && self.has_all_parts(image)
+        };
         // An image that was built here counts too, because the cloud does not adopt what a provider's host has built.
         let built_here =
             || self.inventory().0.into_iter().filter(|image| stock.buildable.contains(&image.name)).find(is_usable);
@@ -37,10 +38,11 @@ impl ImageStore {
     /// Starts to build an image with the model's driver, unless one is on its way. Returns what a card waits for.
     pub fn request_scrub_image(self: &Arc<Self>, model: &GpuModel) -> String {
         let Some(stock) = self.plan.borrow().clone() else { return "its host's link to a controller".to_owned() };
-        if let Some(image) = stock.ahead.iter().find(|image| image.manifest().serves(model)) {
+        if let Some(image) = stock.ahead.iter().find(|image| image.manifest().supports_model(model)) {
             return format!("the image {}, which its host is fetching", image.name);
         }
-        let serves = |name: &&String| built_in_manifests().get(*name).is_some_and(|manifest| manifest.serves(model));
+        let serves =
+            |name: &&String| built_in_manifests().get(*name).is_some_and(|manifest| manifest.supports_model(model));
         let Some(name) = stock.buildable.iter().find(serves) else {
             return format!("a public image with a driver for the {}", model.name);
         };

@@ -19,7 +19,7 @@ use crate::data_dir::VMM_LOG;
 use crate::share::ShareCommand;
 use crate::share::virtiofsd::{self, SOURCE};
 use crate::vmm::sandbox::{self, Sandbox};
-use crate::vmm::{Share, VmConfig};
+use crate::vmm::{HostShare, VmConfig};
 
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 
@@ -28,7 +28,7 @@ pub fn serve(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
     let host_servers = config.shares.iter().map(|share| read_only_server(&share.directory));
     let tenant_servers = config.tenant_shares.iter().map(|share| Ok(ShareCommand::Serve.command_with(&share.order)));
     for (index, server) in host_servers.chain(tenant_servers).enumerate() {
-        let socket = sandbox.home.join(Share::socket(index));
+        let socket = sandbox.home.join(HostShare::socket(index));
         let listener = OwnedFd::from(UnixListener::bind(&socket)?);
         chown(socket, config.user, config.user)?;
         let mut command = tokio::process::Command::from(server?);

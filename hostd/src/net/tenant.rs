@@ -66,7 +66,7 @@ impl TenantNetwork {
         let mut ports = Vec::new();
         for guest in self.guests.values() {
             for port in ordered(guest).into_iter().flat_map(|ordered| &ordered.ports) {
-                ports.push((guest.address, port.normal()?));
+                ports.push((guest.address, port.normalize()?));
             }
         }
         let allowed = network.allowed_ranges.iter().map(|range| range.parse()).collect::<Result<_, _>>()?;

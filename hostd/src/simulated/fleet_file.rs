@@ -11,7 +11,7 @@ use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, ids, invalid};
 
 use super::SimulatedHost;
-use super::sheet::{Row, Sheet};
+use super::sheet::{CsvTable, Row};
 use crate::capacity::BASE_SIZES;
 use crate::gpu::{MAX_GPUS_PER_HOST, make_fake_gpus};
 
@@ -32,7 +32,7 @@ pub fn read_hosts<T>(
     catalogue: &Catalogue,
     convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, Invalid> {
-    let sheet = Sheet::parse(text, &COLUMNS, MAX_HOSTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, MAX_HOSTS)?;
     let mut names = BTreeSet::new();
     if sheet.rows().len() == 0 {
         return Err(invalid!("it has no hosts"));
@@ -51,7 +51,7 @@ pub fn read_hosts<T>(
             _ if gpus > 0 && model.is_empty() => return Err(row.error("gpu_model", "the host has GPUs, but no model")),
             _ => {}
         }
-        let model = catalogue.stand_in(model).unwrap_or_else(|| unlisted_model(model));
+        let model = catalogue.emulated_model(model).unwrap_or_else(|| unlisted_model(model));
         convert(HostRow { name: name.to_owned(), model, gpus, capacity: Sizes { vcpus, memory_mib, disk_mib: 0 } }, row)
     };
     sheet.rows().map(read).collect()

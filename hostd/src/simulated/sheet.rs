@@ -10,7 +10,7 @@ use gpucloud_common::{Invalid, invalid};
 const MAX_LINE_BYTES: usize = 64 << 10;
 const MAX_TITLE_ROWS: usize = 1000;
 
-pub struct Sheet<'a> {
+pub struct CsvTable<'a> {
     text: &'a str,
     /// The columns' names, without case, spaces and punctuation.
     header: Vec<String>,
@@ -19,7 +19,7 @@ pub struct Sheet<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
-    sheet: &'a Sheet<'a>,
+    sheet: &'a CsvTable<'a>,
     record: &'a StringRecord,
 }
 
@@ -34,7 +34,7 @@ fn holds_data(row: &StringRecord) -> bool {
     filled > 0 && !first.starts_with("# ") && !(filled == 1 && first.starts_with('#'))
 }
 
-impl<'a> Sheet<'a> {
+impl<'a> CsvTable<'a> {
     /// The header is the first row that has all of the `required` columns.
     pub fn parse(text: &'a str, required: &[&str], max_rows: usize) -> Result<Self, Invalid> {
         if let Some(line) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
@@ -115,7 +115,7 @@ impl<'a> Row<'a> {
     }
 
     /// Parses a boolean, in any of the spellings that spreadsheets use. An empty cell is false.
-    pub fn truth(self, column: &str) -> Result<bool, Invalid> {
+    pub fn boolean(self, column: &str) -> Result<bool, Invalid> {
         match self.text(column).to_lowercase().as_str() {
             "true" | "yes" | "1" | "wahr" | "vrai" => Ok(true),
             "false" | "no" | "0" | "falsch" | "faux" | "" => Ok(false),

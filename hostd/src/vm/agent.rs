@@ -8,8 +8,8 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
 
-use gpucloud_agent::job::{Piece, Pull};
-use gpucloud_agent::{Outcome, Pulse, Reading, Scrub, Settings, Status};
+use gpucloud_agent::job::{LogChunk, LogRequest};
+use gpucloud_agent::{ActivitySample, GpuReading, ScrubResult, Settings, Status, VolumeOutcome};
 use gpucloud_common::hash::sha256;
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -26,7 +26,7 @@ const PACE: Duration = Duration::from_millis(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The guest's reading of each GPU, and its latest report of activity.
-pub type Readings = (Vec<Reading>, Option<Pulse>);
+pub type Readings = (Vec<GpuReading>, Option<ActivitySample>);
 
 /// What the agent has reported. Most fields change only when the agent has the latest settings.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -36,12 +36,12 @@ pub struct GuestStatus {
     pub ready: bool,
     pub ssh_keys: Option<Vec<String>>,
     pub lan_address: Option<Ipv4Addr>,
-    pub volumes: Vec<Outcome>,
+    pub volumes: Vec<VolumeOutcome>,
     pub share_error: String,
     pub driver_error: String,
     pub user_data_error: String,
     pub cluster_error: String,
-    pub scrub: Option<Scrub>,
+    pub scrub: Option<ScrubResult>,
     pub exit_code: Option<i32>,
     pub is_flushed: bool,
 }
@@ -125,7 +125,7 @@ pub async fn session(
         }
         let is_pulling = *may_pull.borrow_and_update() && guest_status.borrow().exit_code.is_none();
         if is_pulling && std::mem::take(&mut must_pull) {
-            send(&mut writer, &Pull { log_from: job_log::length(log) }).await?;
+            send(&mut writer, &LogRequest { log_from: job_log::length(log) }).await?;
         }
         let read = tokio::select! {
             changed = wanted.changed() => {
@@ -143,7 +143,7 @@ pub async fn session(
         reader.set_limit(MAX_LINE_BYTES);
         sleep(PACE).await;
         // Try a piece of the log first, since any JSON object would parse as a status.
-        if let Ok(Piece { log_from, text, exit_code }) = serde_json::from_slice(&line) {
+        if let Ok(LogChunk { log_from, text, exit_code }) = serde_json::from_slice(&line) {
             // A piece from any other offset answers a pull that was sent twice.
             if is_pulling && log_from == job_log::length(log) {
                 let log = log.to_owned();

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpucloud_agent::{Pulse, Reading};
+use gpucloud_agent::{ActivitySample, GpuReading};
 use gpucloud_common::units::format_duration;
 
 /// The time from a warning about heat to the stop.
@@ -58,7 +58,7 @@ impl Alarm {
 #[derive(Default)]
 pub struct Idleness {
     /// The last pulse, and when it came. A *pulse* is the agent's periodic report of SSH activity and other work.
-    last: Option<(Pulse, Instant)>,
+    last: Option<(ActivitySample, Instant)>,
     /// When the current unbroken series of idle pulses began.
     since: Option<Instant>,
 }
@@ -69,7 +69,7 @@ impl Idleness {
     }
 
     /// Takes in the guest's latest pulse and readings. `gpus` is the number of GPUs that the VM has.
-    pub fn observe(&mut self, pulse: Option<Pulse>, readings: &[Reading], gpus: usize, now: Instant) {
+    pub fn observe(&mut self, pulse: Option<ActivitySample>, readings: &[GpuReading], gpus: usize, now: Instant) {
         match (pulse, self.last) {
             (Some(pulse), last) if last.is_none_or(|(known, _)| known.count != pulse.count) => {
                 let is_unused = readings.len() >= gpus && readings.iter().all(|gpu| gpu.utilization_percent == Some(0));
@@ -126,10 +126,10 @@ mod tests {
             pulse = if letter == '-' {
                 pulse
             } else {
-                Some(Pulse { count, has_ssh_activity, has_workload: letter == 'w' })
+                Some(ActivitySample { count, has_ssh_activity, has_workload: letter == 'w' })
             };
             let utilization_percent = (letter != '?').then_some(u32::from(letter == 'g'));
-            idleness.observe(pulse, &[Reading { utilization_percent, ..Reading::default() }], 1, now);
+            idleness.observe(pulse, &[GpuReading { utilization_percent, ..GpuReading::default() }], 1, now);
             alarm = idleness.alarm(alarm.clone(), Some(Duration::from_secs(40)), now);
             format!("{alarm:?}").remove(0)
         };

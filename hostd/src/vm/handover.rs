@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use gpucloud_agent::cluster::{self, Membership, PodNetwork, Role};
 use gpucloud_agent::job::{self, Job, WORKDIR_OFFSET};
-use gpucloud_agent::{AGENT_FILE, BOOT_FILE, Boot, Card, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR};
+use gpucloud_agent::{
+    AGENT_FILE, BOOT_FILE, BootConfig, Card, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR,
+};
 use gpucloud_api::link::{ClusterOrder, JobOrder, VmOrder, node_order};
 use gpucloud_api::v1::manifest;
 use gpucloud_common::{files, guest, openssh};
@@ -21,7 +23,7 @@ use super::job_log::{self, JOB_LOG};
 use super::seed;
 use crate::data_dir::VmDir;
 use crate::records::PinnedImage;
-use crate::vmm::{HANDOVER_DISK, Share};
+use crate::vmm::{HANDOVER_DISK, HostShare};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const SCRUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/scrub"));
@@ -38,7 +40,7 @@ pub struct Handover {
     pub image: PinnedImage,
     /// The agent talks to the host over vsock, and not over virtio-serial.
     pub vsock: bool,
-    pub shares: Vec<Share>,
+    pub shares: Vec<HostShare>,
     /// The real GPUs, in the order in which the guest finds them.
     pub cards: Vec<Card>,
     /// The archive of a job's working directory.
@@ -94,7 +96,7 @@ impl Handover {
         Ok(contents)
     }
 
-    fn boot_settings(&self) -> Boot {
+    fn boot_settings(&self) -> BootConfig {
         let order = &self.order;
         let max_open_files = crate::share::max_open_files();
         let host_shares = self.shares.iter().map(|share| Mount {
@@ -114,7 +116,7 @@ impl Handover {
             manifest::Driver::Nvidia => Some(Driver::Nvidia),
             manifest::Driver::Amd => Some(Driver::Amd),
         };
-        Boot {
+        BootConfig {
             vm_id: order.id.clone(),
             name: order.name.clone(),
             instance_type: order.instance_type.clone(),

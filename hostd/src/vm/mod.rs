@@ -51,7 +51,7 @@ use crate::process::Process;
 use crate::records::{ActiveRun, VmRecord, boot_id};
 use crate::reports::Reports;
 use crate::vmm::{self, VmmKind, cgroup};
-use crate::{Platform, Rules, bounded_log};
+use crate::{Platform, VmRules, bounded_log};
 
 const SHUT_DOWN: &str = "its host was shut down";
 const DELETE_RETRY: Duration = Duration::from_secs(10);
@@ -71,7 +71,7 @@ pub struct HostServices {
     pub data_dir: DataDir,
     pub images: Arc<ImageStore>,
     pub platform: Platform,
-    pub rules: Rules,
+    pub rules: VmRules,
     pub networks: Networks,
     pub cards: Arc<Cards>,
     /// The active runs as they began. A new run looks here to see which user ids and hugepages are taken.

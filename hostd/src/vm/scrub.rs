@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpucloud_agent::{Scrub, Settings};
+use gpucloud_agent::{ScrubResult, Settings};
 use gpucloud_api::link::{Image, VmOrder};
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::files::{self, if_present};
@@ -85,14 +85,14 @@ impl ScrubVmRunner for ScrubVms {
         }
     }
 
-    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub {
+    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> ScrubResult {
         let _memory = self.memory.acquire_many(scrub_vm_memory_mib(requests.len()).min(self.memory_mib)).await;
         let id = format!("scrub_{}", requests[0].vm_card.id);
         let dir = self.data_dir.scrub_dir(&id);
         let mut process = None;
         let outcome = self.run(&id, &dir, image, requests, &mut process).await;
         let removed = remove(&id, &dir, process).await;
-        removed.and(outcome).unwrap_or_else(|error| Scrub::Impossible(format!("{error:#}")))
+        removed.and(outcome).unwrap_or_else(|error| ScrubResult::Impossible(format!("{error:#}")))
     }
 }
 
@@ -105,7 +105,7 @@ impl ScrubVms {
         image: &Image,
         requests: &[ScrubRequest],
         process: &mut Option<Process>,
-    ) -> Result<Scrub> {
+    ) -> Result<ScrubResult> {
         let config = self.prepare(id, dir, image, requests).await?;
         let process = process.insert(Process::spawn(dir, keeper_command(dir, &config)?)?);
         let addresses: Vec<_> = requests.iter().map(|request| request.vm_card.card.address.as_str()).collect();
@@ -129,7 +129,7 @@ impl ScrubVms {
             () = tokio::time::sleep(limit) => bail!("the scrub VM did not finish within {}", format_duration(limit)),
         };
         tracing::info!(gpus = addresses.join(","), "ending the scrub VM");
-        let Scrub::Finished(results) = outcome else { return Ok(outcome) };
+        let ScrubResult::Finished(results) = outcome else { return Ok(outcome) };
         ensure!(
             results.len() == requests.len(),
             "the scrub VM's driver found only {} of {} GPUs",
@@ -138,7 +138,7 @@ impl ScrubVms {
         );
         // The guest lists its results in the order of its PCI addresses, which may differ from that of the requests.
         let in_guest = |request: &ScrubRequest| layout.gpus().position(|slot| slot.gpu_id == request.vm_card.id);
-        Ok(Scrub::Finished(requests.iter().filter_map(in_guest).map(|index| results[index].clone()).collect()))
+        Ok(ScrubResult::Finished(requests.iter().filter_map(in_guest).map(|index| results[index].clone()).collect()))
     }
 
     /// Writes the scrub VM's disks, and returns its configuration.

@@ -193,7 +193,8 @@ fn shares_json(config: &VmConfig) -> Value {
     if !config.shares_memory() {
         return Value::Null;
     }
-    let share = |(index, tag)| json!({"tag": tag, "socket": Share::socket(index), "num_queues": 1, "queue_size": 1024});
+    let share =
+        |(index, tag)| json!({"tag": tag, "socket": HostShare::socket(index), "num_queues": 1, "queue_size": 1024});
     config.share_tags().enumerate().map(share).collect()
 }
 

@@ -62,12 +62,12 @@ pub struct DiskLimits {
 
 /// A directory of the host that a guest may read.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Share {
+pub struct HostShare {
     pub name: String,
     pub directory: PathBuf,
 }
 
-impl Share {
+impl HostShare {
     pub(crate) fn socket(index: usize) -> String {
         Sandbox::socket(&format!("share{index}.sock"))
     }
@@ -130,7 +130,7 @@ pub struct VmConfig {
     pub image: PinnedImage,
     pub nic: Nic,
     pub address: Ipv4Addr,
-    pub shares: Vec<Share>,
+    pub shares: Vec<HostShare>,
     pub tenant_shares: Vec<TenantShare>,
     /// The volumes that are attached before the guest boots.
     pub volumes: Vec<VolumeRequest>,

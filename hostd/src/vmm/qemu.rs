@@ -184,8 +184,8 @@ fn network_options(config: &VmConfig) -> Options {
 fn share_options(config: &VmConfig) -> Options {
     let mut options = Vec::new();
     for (index, tag) in config.share_tags().enumerate() {
-        let (slot, function) = Share::slot_and_function(index);
-        options.push(("-chardev", format!("socket,id=share{index},path={}", Share::socket(index))));
+        let (slot, function) = HostShare::slot_and_function(index);
+        options.push(("-chardev", format!("socket,id=share{index},path={}", HostShare::socket(index))));
         options.push((
             "-device",
             format!("vhost-user-fs-pci,chardev=share{index},tag={tag},addr={slot}.{function},multifunction=on"),

@@ -13,8 +13,8 @@ use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::join_token_service_client::JoinTokenServiceClient;
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, call};
-use gpucloud_common::node::{NodeKey, Protocols};
-use gpucloud_controlplane::{Config, Controller, Environment, Identity, StopReason, Store, bootstrap};
+use gpucloud_common::node::{MachineKey, Protocols};
+use gpucloud_controlplane::{Config, Controller, Environment, Identity, RaftStore, StopReason, bootstrap};
 use gpucloud_hostd::{Backend, Candidate, Membership, SimulatedHost, parse_fleet};
 use gpucloud_raft::StateMachine;
 use gpucloud_state::proto::{Record, record};
@@ -64,7 +64,7 @@ pub struct Machine {
     /// The time that the machine has missed while frozen.
     missed: Duration,
     volumes_at_start: BTreeMap<String, Vec<StoreHolding>>,
-    key: NodeKey,
+    key: MachineKey,
     net: Net,
 }
 
@@ -80,7 +80,7 @@ impl Machine {
             hosts: Vec::new(),
             missed: Duration::ZERO,
             volumes_at_start: BTreeMap::new(),
-            key: NodeKey::generate(),
+            key: MachineKey::generate(),
             net: net.clone(),
         }
     }
@@ -135,7 +135,7 @@ impl Machine {
         settings.platform_fee_bp = 1234;
         state.import(Record { object: Some(record::Object::Cloud(cloud)) });
         let disk = self.files.lock().unwrap().disk.clone();
-        self.power_on().block_on(async { open_store(disk).seed(identity.member.id, &state).await }).unwrap();
+        self.power_on().block_on(async { open_store(disk).initialize(identity.member.id, &state).await }).unwrap();
         self.files.lock().unwrap().identity = Some(identity);
         self.power_off();
         token
@@ -240,9 +240,9 @@ impl Machine {
 }
 
 /// Opens a controller's store on a simulated disk, with random delays.
-fn open_store(disk: Disk) -> Store {
+fn open_store(disk: Disk) -> RaftStore {
     let database = redb::Database::builder().create_with_backend(disk).unwrap();
-    Store::on_this_runtime(database, || {
+    RaftStore::without_thread(database, || {
         Duration::from_millis(random::below(if random::one_in(20) { 200 } else { 15 }) as u64)
     })
 }

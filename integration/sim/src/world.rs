@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, Context};
-use gpucloud_controlplane::{Controller, Standing};
+use gpucloud_controlplane::{Controller, ReplicaRole};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
@@ -95,7 +95,7 @@ impl World {
             tenant: tenant.map(String::from),
             endpoint: None,
         };
-        let client = Client::on(self.net.port(machine), &context).unwrap();
+        let client = Client::with_network(self.net.port(machine), &context).unwrap();
         client.dialer.prefer(&endpoint(first));
         client
     }
@@ -145,7 +145,7 @@ impl World {
     pub fn leader(&self) -> Option<(usize, Controller)> {
         self.running_controllers()
             .into_iter()
-            .find(|(_, controller)| matches!(*controller.standing().borrow(), Standing::Leading(_)))
+            .find(|(_, controller)| matches!(*controller.role().borrow(), ReplicaRole::Leading(_)))
     }
 
     pub fn step(&mut self) {

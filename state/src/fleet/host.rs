@@ -191,7 +191,7 @@ impl State {
 
     pub(crate) fn put_host(&mut self, host: Host) {
         for model in &host.inventory.models {
-            self.fleet.catalogue.learn(model);
+            self.fleet.catalogue.add_model(model);
         }
         for vm in self.compute.vms.on_host(&host.id) {
             self.changes.push(Topic::Vm(vm.id.clone()));
@@ -228,7 +228,7 @@ impl State {
     pub(crate) fn rebuild_catalogue(&mut self) {
         self.fleet.catalogue = Catalogue::with_models(&self.settings().models);
         for model in self.fleet.hosts.all().flat_map(|host| &host.inventory.models) {
-            self.fleet.catalogue.learn(model);
+            self.fleet.catalogue.add_model(model);
         }
     }
 }

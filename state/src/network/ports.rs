@@ -1,7 +1,7 @@
 //! Published ports. Each host port belongs to one VM in the whole cloud, running or not, so a VM keeps its ports on any
 //! host.
 
-use gpucloud_api::net::TENANTS_PORTS;
+use gpucloud_api::net::TENANT_PORTS;
 use gpucloud_api::v1::Port;
 use gpucloud_common::Rejection;
 
@@ -42,7 +42,7 @@ impl VmTable {
         let is_same = |old: &&Port| old.port == port.port && old.protocol == port.protocol;
         let previous = vm.spec.ports.iter().filter(is_same).map(|old| old.host_port);
         // A host port that the VM is giving up must not pass to another of its ports, because that would surprise clients.
-        let unused = TENANTS_PORTS.filter(|number| !self.by_host_port.contains_key(number));
+        let unused = TENANT_PORTS.filter(|number| !self.by_host_port.contains_key(number));
         let number = previous.chain(unused).find(|number| wanted.iter().all(|other| other.host_port != *number));
         number.ok_or_else(|| Rejection::exhausted("the cloud has no host port left; remove a port from another VM"))
     }

@@ -2,7 +2,7 @@
 
 use gpucloud_api::link::storage_order::Kind as TaskKind;
 use gpucloud_api::link::{ShareOrder, VolumeOrder};
-use gpucloud_api::mounts::{MAX_MOUNTS, check_apart};
+use gpucloud_api::mounts::{MAX_MOUNTS, check_no_overlap};
 use gpucloud_api::v1::ShareMount;
 use gpucloud_common::Rejection;
 use gpucloud_common::ids::HostId;
@@ -102,7 +102,7 @@ impl State {
         }
         let share_paths = vm.spec.shares.iter().map(|mount| mount.path.as_str());
         let volume_paths = vm.volumes.iter().map(|attachment| attachment.path.as_deref().unwrap_or_default());
-        Ok(check_apart(share_paths.chain(volume_paths))?)
+        Ok(check_no_overlap(share_paths.chain(volume_paths))?)
     }
 
     /// Returns a share that ties the VM to the share's host. Fails if no host could serve all of the VM's stores.

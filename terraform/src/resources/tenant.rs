@@ -1,6 +1,6 @@
 //! The resource `gpucloud_tenant`. A tenant is created with only its name, and then updated with its settings.
 
-use gpucloud_api::net::{check_interface_name, normal_ranges};
+use gpucloud_api::net::{check_interface_name, normalize_ranges};
 use gpucloud_api::v1::tenant_service_client::TenantServiceClient;
 use gpucloud_api::v1::*;
 use gpucloud_client::call;
@@ -28,7 +28,7 @@ pub fn resource_type() -> ResourceType {
             .default_value(1),
         optional(
             "allowed_ranges",
-            Kind::Texts(normal_ranges),
+            Kind::Texts(normalize_ranges),
             "The private address ranges that the tenant's VMs may reach.",
         ),
         optional("bridge", bridge, "A bridge on the hosts, on which the tenant's VMs get a second interface."),

@@ -1,7 +1,7 @@
 //! The attributes that describe a VM, which `gpucloud_vm` and `gpucloud_node_pool` share, and their mapping to the API.
 
 use gpucloud_api::gpu::MAX_GPUS_PER_VM;
-use gpucloud_api::kubernetes::{MAX_REPLICAS, checked_settings, label, taint};
+use gpucloud_api::kubernetes::{MAX_REPLICAS, normalize_settings, parse_label, parse_taint};
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListImagesRequest, NodeSettings};
 use gpucloud_client::list;
@@ -101,12 +101,12 @@ pub fn attributes() -> Vec<Attribute> {
     let node = [
         optional(
             "node_labels",
-            Kind::Labels(|texts| texts.iter().map(|text| label(text)).collect()),
+            Kind::Labels(|texts| texts.iter().map(|text| parse_label(text)).collect()),
             "The labels of the Kubernetes Node.",
         ),
         optional(
             "taints",
-            Kind::Texts(|texts| texts.iter().map(|text| taint(text)).collect()),
+            Kind::Texts(|texts| texts.iter().map(|text| parse_taint(text)).collect()),
             "The taints of the Kubernetes Node, each as `KEY[=VALUE]:EFFECT`.",
         ),
         optional("gpu_replicas", Kind::Int(1..=MAX_REPLICAS.into()), "How many pods can share each GPU.")
@@ -133,7 +133,7 @@ fn node_settings(wanted: &Object) -> NodeSettings {
 }
 
 pub fn validate(wanted: &Object) -> Result<(), AttributeError> {
-    checked_settings(&node_settings(wanted)).map(drop).map_err(|cause| ("cluster", cause))
+    normalize_settings(&node_settings(wanted)).map(drop).map_err(|cause| ("cluster", cause))
 }
 
 /// Checks that a newly named image exists. The check passes if the images cannot be listed, as when the tenant is

@@ -13,7 +13,7 @@ const BYTES_PER_MIB: f64 = (1 << 20) as f64;
 
 pub fn add_fleet_metrics(scrape: &mut Scrape, leader: &Leader) {
     let members = leader.replica.members();
-    let answering = members.iter().filter(|member| member.answers).count();
+    let answering = members.iter().filter(|member| member.is_reachable).count();
     scrape.add("controllers", "Number of controllers in the cloud", &[], members.len() as f64);
     scrape.add("controllers_answering", "Number of controllers that answer the leader", &[], answering as f64);
     leader.read(|state| {

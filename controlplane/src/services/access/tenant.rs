@@ -1,6 +1,6 @@
 //! `TenantService`: creating tenants, and their settings.
 
-use gpucloud_api::net::{check_interface_name, normal_ranges};
+use gpucloud_api::net::{check_interface_name, normalize_ranges};
 use gpucloud_api::v1::tenant_service_server::TenantService;
 use gpucloud_api::v1::*;
 use gpucloud_common::ids::{self, TenantId};
@@ -86,7 +86,7 @@ fn check_update(mut update: UpdateTenantRequest) -> Result<UpdateTenantRequest, 
         return Err(Status::invalid_argument(format!("--rate must be from 1 to {MAX_REQUESTS_PER_SECOND}")));
     }
     if let Some(ranges) = &mut update.allowed_ranges {
-        ranges.values = normal_ranges(&ranges.values)?;
+        ranges.values = normalize_ranges(&ranges.values)?;
     }
     if update.weight.is_some_and(|weight| !(1..=MAX_WEIGHT).contains(&weight)) {
         return Err(Status::invalid_argument(format!("--weight must be from 1 to {MAX_WEIGHT}")));

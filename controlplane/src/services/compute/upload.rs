@@ -4,7 +4,7 @@
 //! call can. The ticket is sealed with the cloud's key, so a tenant cannot name another tenant's bytes by their digest.
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use gpucloud_api::images::{MAX_IMAGE_MIB, whole_mib};
+use gpucloud_api::images::{MAX_IMAGE_MIB, bytes_to_mib};
 use gpucloud_api::link::open::Target;
 use gpucloud_api::link::{Image, Intake, Open};
 use gpucloud_api::v1::image::Source;
@@ -43,7 +43,7 @@ impl Call<()> {
     pub(super) async fn upload_to_host(self, mut messages: Streaming<UploadRequest>) -> Result<TicketStream, Status> {
         let mut first = messages.message().await?.unwrap_or_default();
         let mut header = first.header.take().unwrap_or_default();
-        let size_mib = whole_mib(header.check()?);
+        let size_mib = bytes_to_mib(header.check()?);
         let kind = header.kind();
         let given_manifest = header.manifest.take().unwrap_or_default();
         if given_manifest.encoded_len() > MAX_MANIFEST_KIB << 10 {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use gpucloud_api::gpu::parse_request;
 use gpucloud_api::mounts::mount_path;
-use gpucloud_api::net::{OVERLAY_PORT, TENANTS_PORTS};
+use gpucloud_api::net::{OVERLAY_PORT, TENANT_PORTS};
 use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::{CreateVmRequest, GpuRequest, IoLimits, Port, ShareMount, Timeouts, UpdateVmRequest};
 use gpucloud_common::labels::normal_labels;
@@ -150,7 +150,7 @@ impl<T> Call<T> {
         let mut ports = Vec::new();
         let mut seen = BTreeSet::new();
         for port in wanted {
-            let port = port.normal()?;
+            let port = port.normalize()?;
             // A host port of 0 leaves the choice to the cloud.
             if port.host_port != 0 {
                 if !seen.insert((port.host_port, port.protocol)) {
@@ -171,10 +171,10 @@ impl<T> Call<T> {
             ));
         }
         let is_kept = old.iter().any(|port| port.host_port == host_port);
-        if TENANTS_PORTS.contains(&host_port) || is_kept || self.caller.is_operator() {
+        if TENANT_PORTS.contains(&host_port) || is_kept || self.caller.is_operator() {
             return Ok(());
         }
-        let (first, last) = TENANTS_PORTS.into_inner();
+        let (first, last) = TENANT_PORTS.into_inner();
         Err(invalid!("only an operator can choose a host port that is not from {first} to {last}"))
     }
 }

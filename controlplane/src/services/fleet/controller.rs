@@ -89,7 +89,7 @@ impl ControllerService for Api {
         if first_leader_id == own_id
             && let Some(successor) = choose_successor(leader, wanted)?
         {
-            leader.replica.hand_over(successor).await.map_err(|cause| Status::aborted(cause.to_string()))?;
+            leader.replica.transfer_leadership(successor).await.map_err(|cause| Status::aborted(cause.to_string()))?;
             return Err(leader.wait_for_leadership_loss().await);
         }
         call.reply(|state| {
@@ -198,7 +198,7 @@ pub fn controller_views(leader: &Leader, state: &State, first: &str) -> Vec<Cont
             address: greeting.address,
             leader: controller.number == leader.replica.id(),
             voter: member.is_some_and(|member| member.voter),
-            reachable: member.is_some_and(|member| member.answers),
+            reachable: member.is_some_and(|member| member.is_reachable),
             version: greeting.release,
         }
     };

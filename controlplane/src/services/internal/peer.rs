@@ -6,7 +6,7 @@ use gpucloud_api::link::peer_service_server::PeerService;
 use gpucloud_api::v1::Chunk;
 use gpucloud_client::parse_endpoint;
 use gpucloud_common::text::printable;
-use gpucloud_raft::Inbound;
+use gpucloud_raft::RequestHandler;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::hosts::links::ChunkStream;
@@ -26,7 +26,7 @@ impl PeerService for Api {
         let Some(Origin::Controller { key, .. }) = request.extensions().get().cloned() else {
             return Err(needs_controller_certificate());
         };
-        let start = (self.core.clone(), key, request.into_inner(), Inbound::default());
+        let start = (self.core.clone(), key, request.into_inner(), RequestHandler::default());
         let replies = stream::try_unfold(start, |(core, key, mut requests, mut inbound)| async move {
             let Some(request) = requests.message().await? else { return Ok(None) };
             // The stream lasts long, and the peer may have been removed since the stream was authorized.

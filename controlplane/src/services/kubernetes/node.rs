@@ -1,6 +1,6 @@
 //! Checks what a user asks of a VM that is to join a cluster as a node.
 
-use gpucloud_api::kubernetes::checked_settings;
+use gpucloud_api::kubernetes::normalize_settings;
 use gpucloud_api::v1::{CreateVmRequest, NodeSettings};
 use gpucloud_planner::kubernetes::new_nodes::{check_image_versions, new_node_record};
 use gpucloud_state::{ClusterNode, State, Vm};
@@ -21,7 +21,7 @@ impl<T> Call<T> {
             return Ok(None);
         }
         let cluster = self.find_owned_cluster(state, &request.cluster)?;
-        let settings = checked_settings(&settings)?;
+        let settings = normalize_settings(&settings)?;
         cluster.check_not_deleting()?;
         let observed = self.leader.observed_clusters.current(state, cluster);
         observed.check_takes_nodes(cluster)?;

@@ -68,7 +68,7 @@ impl Call<CreateOfferRequest> {
         let mut offer = records::Offer {
             id: OfferId::from_entropy(self.leader.entropy()),
             pool_id: self.find_managed_pool(state, pool)?.id.clone(),
-            gpu: catalogue.selector(gpu).ok_or_else(|| catalogue.unknown(gpu))?,
+            gpu: catalogue.selector(gpu).ok_or_else(|| catalogue.unknown_model_error(gpu))?,
             time_zone: "UTC".to_owned(),
             ..records::Offer::default()
         };

@@ -10,7 +10,7 @@ use gpucloud_api::methods::Method;
 use gpucloud_api::v1::Access;
 use gpucloud_common::ids::HostId;
 use gpucloud_common::node::{HOST_HEADER, PROTOCOL_HEADER, Protocols};
-use gpucloud_raft::Standing;
+use gpucloud_raft::ReplicaRole;
 use gpucloud_state::{State, controller_id};
 use http::request::Parts;
 use tonic::Status;
@@ -114,14 +114,14 @@ pub fn check_controller(core: &Core, epoch: u64, key: &[u8]) -> Result<(), Statu
             "the cloud has been restored without this controller. {REJOIN_ADVICE}"
         )));
     }
-    let standing = *core.replica.standing().borrow();
+    let role = *core.replica.role().borrow();
     core.read(|state| {
         check_controller_not_removed(state, key)?;
         // A controller that has fallen behind must be able to catch up from a leader that has joined since.
-        let may_be_behind = match standing {
-            Standing::Leading(_) => false,
-            Standing::Following(leader) => state.fleet.controllers.get(&controller_id(leader)).is_none(),
-            Standing::Adrift => true,
+        let may_be_behind = match role {
+            ReplicaRole::Leading(_) => false,
+            ReplicaRole::Following(leader) => state.fleet.controllers.get(&controller_id(leader)).is_none(),
+            ReplicaRole::OutOfContact => true,
         };
         if epoch == core.epoch && (may_be_behind || state.fleet.controller_with_key(key).is_some()) {
             return Ok(());

@@ -5,7 +5,7 @@
 
 use gpucloud_api::link::Directory;
 use gpucloud_api::link::storage_order::Kind;
-use gpucloud_api::mounts::{absolute_path, path_below};
+use gpucloud_api::mounts::{absolute_path, relative_path};
 use gpucloud_api::timestamp;
 use gpucloud_api::v1::share::{State as ShareState, Writers};
 use gpucloud_api::v1::share_service_server::ShareService;
@@ -152,13 +152,13 @@ impl Call<GrantShareRequest> {
 /// Returns a directory's path relative to the file system's `root`. `given` may be relative already, or may be the
 /// absolute path that the hosts see.
 fn path_within_filesystem(root: &str, given: &str) -> Result<String, Invalid> {
-    let mut path = path_below(given)?;
+    let mut path = relative_path(given)?;
     if given.trim().starts_with('/') {
         let absolute = format!("/{path}/");
         let Some(relative) = absolute.strip_prefix(&format!("{root}/")) else {
             return Err(invalid!("that directory is not within {root}, where the filesystem is mounted"));
         };
-        path = path_below(relative)?;
+        path = relative_path(relative)?;
     }
     if path.split('/').next() == Some(MANAGED_SHARES) {
         return Err(invalid!("{MANAGED_SHARES} holds the shares that tenants create; grant another directory"));

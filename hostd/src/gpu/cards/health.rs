@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use gpucloud_agent::Reading;
+use gpucloud_agent::GpuReading;
 use gpucloud_api::v1::GpuHealth;
 
 use super::Cards;
@@ -180,7 +180,7 @@ impl Cards {
 
     /// Shows a guest's reading in the card's health. A guest is not trusted, so a reading is never a reason for
     /// quarantine.
-    pub fn set_guest_reading(&self, id: &str, reading: Reading) {
+    pub fn set_guest_reading(&self, id: &str, reading: GpuReading) {
         self.change_health(id, |health| {
             health.temperature_c = reading.temperature_c;
             health.power_watts = reading.power_watts;

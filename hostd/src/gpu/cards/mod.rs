@@ -33,14 +33,14 @@ use tokio::sync::{Mutex, watch};
 
 use self::entry::CardEntry;
 pub use self::scrub_vm::{ScrubRequest, ScrubVmRunner};
-pub use self::selection::{GpuWish, Gpus};
+pub use self::selection::{GpuSettings, SelectedGpus};
 use super::survey::{Card, CardType};
 use crate::records::GpuStateFile;
 use crate::records::card_record::{Backlog, Step};
 
 /// How thoroughly the host cleans a card between VMs.
 #[derive(Debug, Clone, Copy)]
-pub struct Hygiene {
+pub struct CleaningPolicy {
     pub scrub: bool,
     /// The level to which a card must have been cleaned before it goes to another tenant.
     pub required: Cleaned,
@@ -49,8 +49,8 @@ pub struct Hygiene {
 /// All cards of the host.
 pub struct Cards {
     directory: PathBuf,
-    wish: GpuWish,
-    hygiene: Hygiene,
+    wish: GpuSettings,
+    hygiene: CleaningPolicy,
     scrub_vms: Box<dyn ScrubVmRunner>,
     entries: watch::Sender<Vec<CardEntry>>,
     /// Held from reading the entries until their change is on disk.
@@ -80,8 +80,8 @@ impl Cards {
     /// Starts the work on the cards. `holders` are the VMs that still have a run to finish, and so keep their cards.
     pub async fn start(
         directory: &Path,
-        gpus: Gpus,
-        hygiene: Hygiene,
+        gpus: SelectedGpus,
+        hygiene: CleaningPolicy,
         scrub_vms: Box<dyn ScrubVmRunner>,
         holders: &[VmId],
     ) -> Result<Arc<Self>> {

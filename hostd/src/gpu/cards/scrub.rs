@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
-use gpucloud_agent::CardScrub;
+use gpucloud_agent::CardScrubResult;
 use gpucloud_api::v1::gpu::Cleaned;
 use gpucloud_common::units::format_mib;
 
@@ -50,7 +50,7 @@ pub enum ScrubStatus {
     HadScrubVm {
         why: String,
         image: String,
-        result: CardScrub,
+        result: CardScrubResult,
     },
 }
 
@@ -73,13 +73,13 @@ impl CardProgress {
 /// Returns the level that a card has reached, and why it reached no higher level.
 ///
 /// A card is taken to have at least the memory that the catalogue gives it, whatever its driver reports.
-fn level_after_scrub_vm(result: &CardScrub, catalogue_mib: u32, why: &str) -> Result<(Cleaned, String)> {
+fn level_after_scrub_vm(result: &CardScrubResult, catalogue_mib: u32, why: &str) -> Result<(Cleaned, String)> {
     let (mib, total_mib) = match *result {
-        CardScrub::Covered { mib, total_mib, .. } => (mib, total_mib.max(catalogue_mib)),
-        CardScrub::Impossible(ref cause) => {
+        CardScrubResult::Covered { mib, total_mib, .. } => (mib, total_mib.max(catalogue_mib)),
+        CardScrubResult::Impossible(ref cause) => {
             return Ok((Cleaned::Reset, format!("not scrubbed: {why}, and no scrub VM could do it: {cause}")));
         }
-        CardScrub::Faulty(ref cause) => bail!("its scrub VM found a fault: {cause}"),
+        CardScrubResult::Faulty(ref cause) => bail!("its scrub VM found a fault: {cause}"),
     };
     let coverage = format!("a scrub VM overwrote and read back {} of {}", format_mib(mib), format_mib(total_mib));
     Ok(if mib == 0 || u64::from(mib) * 100 < u64::from(total_mib) * MIN_SCRUB_VM_PERCENT {
@@ -220,7 +220,7 @@ impl Cards {
                     record.set_backlog(Backlog::ScrubFailed);
                     record.failed_image = image.clone();
                 }
-                ScrubStatus::HadScrubVm { result: CardScrub::Covered { total_mib, ecc, .. }, .. } => {
+                ScrubStatus::HadScrubVm { result: CardScrubResult::Covered { total_mib, ecc, .. }, .. } => {
                     record.ecc_in_driver = progress.wanted_ecc().or(*ecc);
                     entry.learn_memory_size(*total_mib);
                 }
@@ -240,10 +240,11 @@ mod tests {
     #[test]
     fn a_scrub_vm_earns_a_card_only_the_level_that_it_has_shown() {
         let level = |result| level_after_scrub_vm(&result, 500, "").ok().map(|(level, _)| level);
-        let levels = [1000, 850, 849].map(|mib| level(CardScrub::Covered { mib, total_mib: 1000, ecc: None }).unwrap());
+        let levels =
+            [1000, 850, 849].map(|mib| level(CardScrubResult::Covered { mib, total_mib: 1000, ecc: None }).unwrap());
         assert_eq!(levels, [Cleaned::Verified, Cleaned::Scrubbed, Cleaned::Reset]);
-        assert_eq!(level(CardScrub::Covered { mib: 100, total_mib: 100, ecc: None }), Some(Cleaned::Reset));
-        assert_eq!(level(CardScrub::Impossible(String::new())), Some(Cleaned::Reset));
-        assert_eq!(level(CardScrub::Faulty(String::new())), None);
+        assert_eq!(level(CardScrubResult::Covered { mib: 100, total_mib: 100, ecc: None }), Some(Cleaned::Reset));
+        assert_eq!(level(CardScrubResult::Impossible(String::new())), Some(Cleaned::Reset));
+        assert_eq!(level(CardScrubResult::Faulty(String::new())), None);
     }
 }

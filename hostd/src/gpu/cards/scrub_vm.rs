@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpucloud_agent::{CardScrub, Scrub};
+use gpucloud_agent::{CardScrubResult, ScrubResult};
 use gpucloud_api::link::Image;
 use gpucloud_api::v1::GpuModel;
 
@@ -24,7 +24,7 @@ pub trait ScrubVmRunner: Send + Sync {
     /// Starts to get an image for the model, if that is possible. Returns what the model's cards wait for meanwhile.
     fn request_image_for(&self, model: &GpuModel) -> String;
     /// Scrubs all the cards in one VM. The results are in the order of the requests.
-    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> Scrub;
+    async fn scrub(&self, image: &Image, requests: &[ScrubRequest]) -> ScrubResult;
 }
 
 pub fn root_digest(image: &Image) -> &str {
@@ -67,8 +67,8 @@ impl Cards {
         let outcome = self.scrub_vms.scrub(image, &requests).await;
         for (index, card) in cards.iter_mut().enumerate() {
             let result = match &outcome {
-                Scrub::Finished(results) => results[index].clone(),
-                Scrub::Impossible(cause) => CardScrub::Impossible(cause.clone()),
+                ScrubResult::Finished(results) => results[index].clone(),
+                ScrubResult::Impossible(cause) => CardScrubResult::Impossible(cause.clone()),
             };
             card.was_in_scrub_vm = true;
             if let ScrubStatus::NeedsScrubVm { why } | ScrubStatus::HadScrubVm { why, .. } = &card.status {
@@ -76,6 +76,6 @@ impl Cards {
                     ScrubStatus::HadScrubVm { why: why.clone(), image: root_digest(image).to_owned(), result };
             }
         }
-        matches!(outcome, Scrub::Finished(_))
+        matches!(outcome, ScrubResult::Finished(_))
     }
 }

@@ -13,7 +13,7 @@ use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, files, invalid};
 
 use super::entry::{CardEntry, match_cards};
-use crate::gpu::survey::{Card, Leeway, Survey, SurveyedMachine};
+use crate::gpu::survey::{AcceptedRisks, Card, Survey, SurveyedMachine};
 use crate::gpu::{MAX_GPUS_PER_HOST, make_fake_gpus};
 use crate::records::card_record::Step;
 use crate::records::{self, CardRecord, GpuStateFile};
@@ -23,20 +23,20 @@ const LOCKS: &str = "/run/gpucloud/cards";
 
 /// The operator's settings for GPUs.
 #[derive(Debug, Clone, Default)]
-pub struct GpuWish {
+pub struct GpuSettings {
     /// The value of `--gpus`: `all`, or addresses separated by commas. It is empty for no real GPUs.
     pub real: String,
     /// The value of `--emulate-gpus`, such as `a6000x4,t4x2`.
     pub emulated: String,
     /// The value of `--nvlink`, such as `A+B,C+D`.
     pub nvlinks: String,
-    pub leeway: Leeway,
+    pub leeway: AcceptedRisks,
     pub catalogue: Catalogue,
 }
 
 /// The cards of a host that is about to start. Nothing has been changed yet.
-pub struct Gpus {
-    pub(super) wish: GpuWish,
+pub struct SelectedGpus {
+    pub(super) wish: GpuSettings,
     pub(super) entries: Vec<CardEntry>,
     pub(super) locks: Vec<File>,
     /// The host is shutting down, so every card goes back to the host's drivers.
@@ -44,9 +44,9 @@ pub struct Gpus {
     pub(crate) findings: Vec<host::Finding>,
 }
 
-impl Gpus {
+impl SelectedGpus {
     /// Selects and locks the cards. `directory` is the host's data directory, which need not exist yet.
-    pub fn select(directory: &Path, wish: GpuWish) -> Result<Self> {
+    pub fn select(directory: &Path, wish: GpuSettings) -> Result<Self> {
         let state_file = GpuStateFile::load(directory)?;
         let survey = wish.survey(&state_file.cards)?;
         let mut entries = select_cards(state_file, &survey, &wish)?;
@@ -70,8 +70,8 @@ impl Gpus {
         let real = state_file.selection.clone();
         let nvlinks = state_file.nvlinks.clone();
         // The cards have been taken already, so no obstacle to taking them matters now.
-        let leeway = Leeway { take_boot_display: true, allow_acs_override: true };
-        let wish = GpuWish { real, nvlinks, leeway, ..GpuWish::default() };
+        let leeway = AcceptedRisks { take_boot_display: true, allow_acs_override: true };
+        let wish = GpuSettings { real, nvlinks, leeway, ..GpuSettings::default() };
         let survey = wish.survey(&state_file.cards)?;
         let mut entries = restore_entries(state_file, &survey);
         for entry in &mut entries {
@@ -116,7 +116,7 @@ fn full_address(typed: &str) -> String {
     if typed.matches(':').count() == 1 { format!("0000:{typed}") } else { typed }
 }
 
-impl GpuWish {
+impl GpuSettings {
     /// Surveys this machine. The survey is empty if the host has no real cards and never had any.
     pub(super) fn survey(&self, known: &[CardRecord]) -> Result<Survey> {
         let known: Vec<_> = known.iter().filter(|record| record.kind() == Kind::Real).cloned().collect();
@@ -128,7 +128,7 @@ impl GpuWish {
         // address.
         let mut catalogue = self.catalogue.clone();
         for model in known.iter().filter_map(|record| record.model.as_ref()) {
-            catalogue.learn(model);
+            catalogue.add_model(model);
         }
         let named: Vec<_> = named.collect();
         Survey::run(&SurveyedMachine::this(), &catalogue, self.leeway, &named, |cards| {
@@ -158,7 +158,7 @@ fn restore_entries(state_file: GpuStateFile, survey: &Survey) -> Vec<CardEntry> 
 }
 
 /// Returns the host's entries, in which `wanted` marks the cards that it offers.
-fn select_cards(state_file: GpuStateFile, survey: &Survey, wish: &GpuWish) -> Result<Vec<CardEntry>, Invalid> {
+fn select_cards(state_file: GpuStateFile, survey: &Survey, wish: &GpuSettings) -> Result<Vec<CardEntry>, Invalid> {
     let same_cards = state_file.selection == wish.real;
     let same_nvlinks = state_file.nvlinks == wish.nvlinks;
     let mut entries = restore_entries(state_file, survey);
@@ -198,7 +198,12 @@ fn select_cards(state_file: GpuStateFile, survey: &Survey, wish: &GpuWish) -> Re
 /// Marks the real cards that `--gpus` names. With `keep`, cards that are marked already stay so.
 ///
 /// A named card that cannot be passed through is an error. With `all` such a card is skipped, with a warning.
-fn select_real_cards(entries: &mut [CardEntry], survey: &Survey, wish: &GpuWish, keep: bool) -> Result<(), Invalid> {
+fn select_real_cards(
+    entries: &mut [CardEntry],
+    survey: &Survey,
+    wish: &GpuSettings,
+    keep: bool,
+) -> Result<(), Invalid> {
     let named: Vec<_> = match wish.real.as_str() {
         "" => Vec::new(),
         _ if wish.takes_all() => survey.cards.iter().collect(),
@@ -250,7 +255,7 @@ fn split_list(value: &str) -> Vec<&str> {
     if value.is_empty() { Vec::new() } else { value.split(',').collect() }
 }
 
-fn select_emulated_cards(entries: &mut Vec<CardEntry>, wish: &GpuWish) -> Result<(), Invalid> {
+fn select_emulated_cards(entries: &mut Vec<CardEntry>, wish: &GpuSettings) -> Result<(), Invalid> {
     let items = split_list(&wish.emulated);
     let counted: Vec<_> =
         items.into_iter().map(|item| parse_counted(&wish.catalogue, item)).collect::<Result<_, _>>()?;

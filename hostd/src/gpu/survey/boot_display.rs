@@ -1,9 +1,9 @@
 //! Checks for the card that shows the host's console. That card stays with the host unless the operator gives it up.
 
-use super::{Card, Leeway, finding};
+use super::{AcceptedRisks, Card, finding};
 use crate::sysfs::{Function, read_number};
 
-pub fn check(card: &mut Card, devices: &[Function], leeway: Leeway) {
+pub fn check(card: &mut Card, devices: &[Function], leeway: AcceptedRisks) {
     if read_number(&card.dir, "boot_vga") != Some(1) {
         return;
     }

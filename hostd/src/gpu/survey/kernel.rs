@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use super::facts::HostFacts;
-use super::{Card, CardType, Leeway, Survey, finding};
+use super::{AcceptedRisks, Card, CardType, Survey, finding};
 use crate::sysfs::{self, AMD, read_value};
 
 /// The AMD cards that need the vendor-reset module, by the start of their device id: Polaris, Vega 10 and 20, MI100,
@@ -32,7 +32,7 @@ pub fn check_vfio_modes(survey: &mut Survey, root: &Path) {
 }
 
 /// Runs the checks that need more than the sysfs tree at `root`.
-pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway: Leeway) {
+pub fn check_kernel(survey: &mut Survey, root: &Path, facts: &HostFacts, leeway: AcceptedRisks) {
     if facts.kernel_arguments.iter().any(|word| word.replace('-', "_").starts_with("pcie_acs_override=")) {
         let message =
             "pcie_acs_override splits IOMMU groups without isolating them, so one guest's card can reach another's";
@@ -94,7 +94,7 @@ mod tests {
         HostFacts { remaps_interrupts: true, has_vfio_pci: true, ..HostFacts::default() }
     }
 
-    fn problems(files: &[(&str, &str)], facts: &HostFacts, leeway: Leeway) -> String {
+    fn problems(files: &[(&str, &str)], facts: &HostFacts, leeway: AcceptedRisks) -> String {
         let root = tempfile::tempdir().unwrap();
         for (name, content) in [("class/iommu/dmar0", "")].iter().chain(files) {
             fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
@@ -109,14 +109,14 @@ mod tests {
 
     #[test]
     fn each_unsafe_kernel_setting_is_an_obstacle() {
-        let strict = |facts: &HostFacts| problems(&[], facts, Leeway::default());
+        let strict = |facts: &HostFacts| problems(&[], facts, AcceptedRisks::default());
         let acs = HostFacts { kernel_arguments: vec!["pcie_acs_override=downstream".into()], ..sound() };
         assert!(strict(&acs).contains("--allow-acs-override"));
-        assert_eq!(problems(&[], &acs, Leeway { allow_acs_override: true, ..Leeway::default() }), "");
+        assert_eq!(problems(&[], &acs, AcceptedRisks { allow_acs_override: true, ..AcceptedRisks::default() }), "");
         assert!(strict(&HostFacts { remaps_interrupts: false, ..sound() }).contains("interrupt remapping"));
         assert!(strict(&HostFacts { has_vfio_pci: false, ..sound() }).contains("vfio-pci"));
 
-        let with = |files: &[(&str, &str)]| problems(files, &sound(), Leeway::default());
+        let with = |files: &[(&str, &str)]| problems(files, &sound(), AcceptedRisks::default());
         let mi50 =
             |method| with(&[("card/id", "1002:66a1"), ("module/vendor_reset/x", ""), ("card/reset_method", method)]);
         assert_eq!(with(&[("card/id", "1002:73a3")]), "");

@@ -120,7 +120,7 @@ impl Card {
 
 /// The risks that the operator has accepted. Each turns a problem into a warning.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Leeway {
+pub struct AcceptedRisks {
     pub take_boot_display: bool,
     pub allow_acs_override: bool,
 }
@@ -141,7 +141,7 @@ impl Survey {
     pub fn run(
         machine: &SurveyedMachine,
         catalogue: &Catalogue,
-        leeway: Leeway,
+        leeway: AcceptedRisks,
         named: &[String],
         add_remembered: impl FnOnce(&mut [Card]),
     ) -> Result<Self> {

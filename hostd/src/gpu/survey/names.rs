@@ -125,7 +125,7 @@ mod tests {
             let mut catalogue = Catalogue::builtin();
             let titles = BTreeMap::from([("abcd:0001".to_owned(), title.to_owned())]);
             let model = model(&card("abcd:0001"), &catalogue, &titles);
-            catalogue.learn(&model);
+            catalogue.add_model(&model);
             let request = parse_request(&catalogue, typed, None, None).unwrap();
             let accepted: Vec<_> = catalogue.models().iter().filter(|model| request.accepts(model)).collect();
             assert_eq!(accepted, [&model], "{typed}");
@@ -148,7 +148,7 @@ mod tests {
             }
             let mut catalogue = built_in.clone();
             let model = model(&card(id), &catalogue, &titles);
-            catalogue.learn(&model);
+            catalogue.add_model(&model);
             let has_the_id = |other: &&GpuModel| other.pci_ids.iter().any(|listed| listed.starts_with(id));
             // A request reads "MI25x2" as two MI25s.
             let is_a_name = |product: &String| product.contains(char::is_numeric) && !product.ends_with("x2");

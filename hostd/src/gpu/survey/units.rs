@@ -4,14 +4,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{Card, CardType, Finding, Leeway, Survey, boot_display, finding, hive};
+use super::{AcceptedRisks, Card, CardType, Finding, Survey, boot_display, finding, hive};
 use crate::sysfs::{self, Function, NVIDIA, link_name, read_number};
 
 const AMD_PROCESSOR: &str = "1022:";
 const OTHER_SLOT: &str = "Move the card to a slot that is wired to the CPU, or turn on ACS in the firmware";
 
 /// Sets each card's unit, and adds the problems and warnings that follow from the PCI layout.
-pub fn group_and_check(survey: &mut Survey, devices: &[Function], root: &Path, leeway: Leeway) {
+pub fn group_and_check(survey: &mut Survey, devices: &[Function], root: &Path, leeway: AcceptedRisks) {
     let cards = &mut survey.cards;
     let nvswitches: Vec<_> =
         devices.iter().filter(|device| device.is_nvswitch()).map(|device| device.address.clone()).collect();
@@ -88,7 +88,7 @@ fn iommu_groups_of(card: &Card, devices: &[Function]) -> Vec<String> {
     }
 }
 
-fn check_card(card: &mut Card, is_sliced: bool, devices: &[Function], root: &Path, leeway: Leeway) {
+fn check_card(card: &mut Card, is_sliced: bool, devices: &[Function], root: &Path, leeway: AcceptedRisks) {
     let gpu = card.physical.clone();
     let own = functions_of(card, devices);
     if let Some(dead) = own.iter().copied().chain([&gpu]).find(|function| function.is_off_the_bus()) {

@@ -34,7 +34,7 @@ fn cards(rows: &[(&str, u32, &str)]) -> Vec<VmCard> {
         address: index.to_string(),
         functions: vec![index.to_string()],
         card_type: CardType::Whole,
-        model: Catalogue::builtin().stand_in(model).unwrap(),
+        model: Catalogue::builtin().emulated_model(model).unwrap(),
         numa_node: Some(*node),
         switch: Some(switch.to_string()).filter(|switch| !switch.is_empty()),
         bars_mib: 65_584,

@@ -127,8 +127,8 @@ fn volume_bridge_xml(layout: &Layout) -> String {
 fn shares_xml(config: &VmConfig, home: &impl std::fmt::Display) -> Result<String> {
     let mut xml = String::new();
     for (index, tag) in config.share_tags().enumerate() {
-        let (slot, function) = Share::slot_and_function(index);
-        let socket = Share::socket(index);
+        let (slot, function) = HostShare::slot_and_function(index);
+        let socket = HostShare::socket(index);
         let place = pci_address(0, slot, function);
         write!(
             xml,

@@ -49,7 +49,7 @@ fn measure_mean_decision<'a>(
     let models = BTreeSet::from_iter(hosts.iter().map(|host| host.model.clone()));
     let host = |number: usize, host: &'a TraceHost| {
         let TraceHost { model, size: [gpus, vcpus, memory_mib], .. } = host;
-        let rank = catalogue.stand_in(model).map_or(0, |known| known.rank);
+        let rank = catalogue.emulated_model(model).map_or(0, |known| known.rank);
         ReplayHost { id: number.to_string(), model, rank, gpus: *gpus, vcpus: *vcpus, memory_mib: *memory_mib }
     };
     let mut replay = Replay::new(repeated(hosts, copies).enumerate().map(|(number, row)| host(number, row)));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use gpucloud_common::Invalid;
-use gpucloud_hostd::{Row, Sheet};
+use gpucloud_hostd::{CsvTable, Row};
 
 pub const FILL_LISTS: [&str; 3] = ["fill-default", "fill-multigpu50", "fill-gpuspec33"];
 const VARIABLE: &str = "GPUCLOUD_BENCH_TRACES";
@@ -46,7 +46,7 @@ fn read<T>(name: &str, convert: impl Fn(Row, Amounts) -> Result<T, Invalid>) -> 
         Ok([number("gpus")?, number("vcpus")?, number("memory_mib")?])
     };
     let all = gpucloud_common::text::read_file(&path(name)).and_then(|text| {
-        Sheet::parse(&text, &["name", "gpus"], 1_000_000)?.rows().map(|row| convert(row, size(row)?)).collect()
+        CsvTable::parse(&text, &["name", "gpus"], 1_000_000)?.rows().map(|row| convert(row, size(row)?)).collect()
     });
     all.unwrap_or_else(|cause| panic!("{name}.csv: {cause}"))
 }
@@ -62,7 +62,7 @@ pub fn requests(name: &str) -> Vec<TraceRequest> {
             name: row.text("name").into(),
             models: row.text("models").split_terminator('|').map(String::from).collect(),
             size,
-            spot: row.truth("spot")?,
+            spot: row.boolean("spot")?,
             arrive_s: seconds("arrive_s")?.unwrap_or(0),
             run_s: seconds("run_s")?,
         })

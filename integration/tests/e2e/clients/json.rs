@@ -144,7 +144,7 @@ fn schemathesis_finds_no_server_error() {
     let endless = "^(WatchVm|ReadVmLog)$";
     fuzz(&format!("--include-operation-id-regex {endless}"));
     let report = fuzz(&format!("--exclude-operation-id-regex {endless}"));
-    let public = gpucloud_api::json::FORMS.len();
+    let public = gpucloud_api::json::CONVERTERS.len();
     assert!(report.contains(&format!("Tested: {}", public - 2)), "{report}");
     // schemathesis has got past the authorization and the lookups, and has not locked itself out. It has rotated the
     // keys more often than a client that was away can follow, so its secret needs the present CA's pin.

@@ -56,7 +56,7 @@ async fn unfinished_requests_cannot_fill_its_memory() {
     cloud.sh(&format!("prlimit --pid {} --data={}", cloud.daemon_pid(), 512 << 20));
     let token: Token = cloud.context().token.parse().unwrap();
     let stranger = || {
-        Client::for_node(
+        Client::for_machine(
             Dialer::new(Arc::new(Tls), Credentials::new(&token.ca_pin), token.endpoints.clone()),
             PROTOCOLS,
         )

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_client::token::Token;
-use gpucloud_common::node::{NodeKey, PROTOCOLS, Protocols};
+use gpucloud_common::node::{MachineKey, PROTOCOLS, Protocols};
 use gpucloud_controlplane::{Config, ControllerFiles, bootstrap};
 use gpucloud_integration::{Machines, run};
 use prost::Message;
@@ -53,7 +53,7 @@ fn controllers_restart_one_at_a_time_and_a_release_from_too_far_ahead_is_refused
     let joined = tokio::runtime::Runtime::new().unwrap().block_on(bootstrap::join_cloud(
         &config,
         "",
-        NodeKey::generate(),
+        MachineKey::generate(),
         &token,
     ));
     let refusal = joined.err().unwrap().to_string();

@@ -8,7 +8,7 @@ use gpucloud_api::methods::{METHODS, Method, STANDARD_METHODS};
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_client::token::Token;
 use gpucloud_client::{Client, Context, Credentials, Dialer, Tls, call};
-use gpucloud_common::node::{HOST_HEADER, NodeKey, PROTOCOLS};
+use gpucloud_common::node::{HOST_HEADER, MachineKey, PROTOCOLS};
 use gpucloud_integration::Cloud;
 use http_body_util::{BodyExt, Full};
 use prost::Message;
@@ -117,8 +117,8 @@ fn user_client(token: String, tenant: Option<&str>) -> Client {
 async fn machine_clients(cloud: &Cloud) -> [Client; 2] {
     let token = Token::parse_for_joining(&cloud.ctl("join-token create --role host").ok(), Role::Host).unwrap();
     let dialer = || Dialer::new(std::sync::Arc::new(Tls), Credentials::new(&token.ca_pin), token.endpoints.clone());
-    let key = NodeKey::generate();
-    let [stranger, host] = [(); 2].map(|()| Client::for_node(dialer(), PROTOCOLS));
+    let key = MachineKey::generate();
+    let [stranger, host] = [(); 2].map(|()| Client::for_machine(dialer(), PROTOCOLS));
     let hosts = vec![Applicant { id: HOST_ID.into(), name: "posing".into() }];
     let public_key = key.public().to_vec();
     let join =

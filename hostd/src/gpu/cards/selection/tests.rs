@@ -17,12 +17,12 @@ fn machine(cards: &[(u8, &str, &str)]) -> Survey {
     Survey { cards: cards.iter().map(card).collect(), ..Survey::default() }
 }
 
-fn wish(real: &str, nvlinks: &str) -> GpuWish {
-    GpuWish { real: real.into(), nvlinks: nvlinks.into(), ..GpuWish::default() }
+fn wish(real: &str, nvlinks: &str) -> GpuSettings {
+    GpuSettings { real: real.into(), nvlinks: nvlinks.into(), ..GpuSettings::default() }
 }
 
 /// Starts on `before`, quarantines the first card, and starts again on `after`.
-fn restart(wish: &GpuWish, before: &Survey, after: &Survey) -> Vec<CardEntry> {
+fn restart(wish: &GpuSettings, before: &Survey, after: &Survey) -> Vec<CardEntry> {
     let mut cards: Vec<_> =
         select_cards(GpuStateFile::default(), before, wish).unwrap().into_iter().map(|entry| entry.record).collect();
     cards[0].quarantine = "bad".into();
@@ -99,7 +99,7 @@ fn start_on_mi210s(known: &[CardEntry], cards: [(&str, &str); 3]) -> Vec<CardEnt
     let machine = SurveyedMachine { sysfs: sysfs.path().to_owned(), facts: None, titles: None };
     let known: Vec<_> = known.iter().map(|entry| entry.record.clone()).collect();
     let recall = |cards: &mut [Card]| hives::restore_hives(&known, cards);
-    let survey = Survey::run(&machine, &Catalogue::builtin(), Leeway::default(), &[], recall).unwrap();
+    let survey = Survey::run(&machine, &Catalogue::builtin(), AcceptedRisks::default(), &[], recall).unwrap();
     select_cards(GpuStateFile { cards: known, ..GpuStateFile::default() }, &survey, &wish("all", "")).unwrap()
 }
 

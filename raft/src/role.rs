@@ -21,13 +21,13 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Term(pub(crate) u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum ReplicaRole {
     /// The replica leads, and its state has all that earlier leaders committed.
     Leading(Term),
     /// The replica has recently heard from the leader with this id.
     Following(u64),
     /// The replica is in contact with neither a leader nor a quorum.
-    Adrift,
+    OutOfContact,
 }
 
 /// The time at which a leader was last heard from.
@@ -49,42 +49,42 @@ impl LeaderContact {
     }
 }
 
-/// Keeps `standing` up to date, until Raft has stopped.
+/// Keeps `role` up to date, until Raft has stopped.
 pub(crate) async fn track<S: StateMachine>(
     raft: Raft<S>,
     contact: Arc<LeaderContact>,
-    standing: watch::Sender<Standing>,
+    role: watch::Sender<ReplicaRole>,
 ) {
     let mut changes = raft.server_metrics();
     let mut contact_resumed = contact.0.subscribe();
-    let publish = |now| standing.send_if_modified(|old| std::mem::replace(old, now) != now);
+    let publish = |now| role.send_if_modified(|old| std::mem::replace(old, now) != now);
     loop {
         let metrics = changes.borrow_and_update().clone();
-        let leading = Standing::Leading(Term(metrics.vote.leader_id.term));
+        let leading = ReplicaRole::Leading(Term(metrics.vote.leader_id.term));
         let is_leader = metrics.state.is_leader() && metrics.current_leader == Some(metrics.id);
         let is_alone = is_leader && metrics.membership_config.nodes().count() == 1;
         // A lone leader has no heartbeat to send and no election to hold, and the tick is forty wake-ups a second.
         raft.runtime_config().tick(!is_alone);
-        let now = if is_leader && *standing.borrow() == leading {
+        let now = if is_leader && *role.borrow() == leading {
             // An established leader stays one for as long as a quorum answers it.
             let acked = raft.metrics().borrow_watched().last_quorum_acked;
             let is_only_voter = metrics.membership_config.voter_ids().all(|voter| voter == metrics.id);
             if is_only_voter || acked.is_none_or(|time| time.elapsed() < CONTACT_TIMEOUT) {
                 leading
             } else {
-                Standing::Adrift
+                ReplicaRole::OutOfContact
             }
         } else if is_leader {
             // A new leader must first reach a quorum, and apply all that earlier leaders committed.
-            publish(Standing::Adrift);
+            publish(ReplicaRole::OutOfContact);
             match timeout(CONTACT_TIMEOUT, raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
                 Ok(Ok(_)) if changes.borrow_watched().vote == metrics.vote => leading,
-                _ => Standing::Adrift,
+                _ => ReplicaRole::OutOfContact,
             }
         } else {
             match metrics.current_leader {
-                Some(leader) if leader != metrics.id && contact.is_fresh() => Standing::Following(leader),
-                _ => Standing::Adrift,
+                Some(leader) if leader != metrics.id && contact.is_fresh() => ReplicaRole::Following(leader),
+                _ => ReplicaRole::OutOfContact,
             }
         };
         publish(now);
@@ -94,5 +94,5 @@ pub(crate) async fn track<S: StateMachine>(
             () = sleep(CHECK_INTERVAL), if !is_alone || now != leading => {}
         }
     }
-    publish(Standing::Adrift);
+    publish(ReplicaRole::OutOfContact);
 }
