@@ -1,5 +1,7 @@
 //! The simulated connections between machines. Like TCP connections they deliver in order, stall while a cable is cut,
 //! and break after a while, at one end sooner than at the other.
+//!
+//! turmoil is not used, because this network must cut a single direction and freeze a machine.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
