@@ -238,6 +238,9 @@ impl Catalogue {
 
     /// Returns the error for a name that matches no model, with the nearest names as suggestions.
     pub fn unknown_model_error(&self, text: &str) -> Invalid {
+        if let Ok(count @ 1..=16) = text.trim().parse::<u32>() {
+            return invalid!("{UNKNOWN_MODEL} {}; for that many GPUs of any model, write any:{count}", quoted(text));
+        }
         let typed = words(&bounded(text, MAX_REQUEST_BYTES).to_ascii_lowercase()).join("-");
         let names: BTreeSet<_> = self.models.iter().flat_map(|model| [model.family(), model.name.as_str()]).collect();
         let mut names: Vec<_> = names.into_iter().collect();

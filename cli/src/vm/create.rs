@@ -21,7 +21,8 @@ pub async fn run(args: &CreateArgs, session @ Session { client, output, .. }: &S
     if args.dry_run {
         return print_preview(session, &call!(client, VmServiceClient.preview_vms, request).await?);
     }
-    // An imported image has no agent, so its VM gets only the SSH keys that exist at its first boot.
+    // An imported image has no agent, so its VM gets only the SSH keys that exist at its first boot. Only an
+    // imported image has firmware.
     if let Some(name) = request.vm.as_ref().map(|vm| &vm.image).filter(|name| !name.is_empty())
         && image::get(session, name).await.is_ok_and(|image| image.manifest.unwrap_or_default().has_firmware())
     {

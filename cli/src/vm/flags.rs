@@ -29,7 +29,7 @@ enum OnPreempt {
 /// The flags that `vm create` and `vm update` both take.
 #[derive(Args)]
 struct VmFlags {
-    /// The GPU model and count, such as a6000x4, 'a100|h100', any or none; `gcloudctl gpu models` lists the models
+    /// The GPU model and count, such as a6000x4, 'a100|h100', any:2 or none; `gcloudctl gpu models` lists the models
     #[arg(long, value_name = "SPEC")]
     gpu: Option<String>,
     /// The number of GPUs, if SPEC does not give it

@@ -9,6 +9,8 @@ use crate::{gpu, limits, market};
 
 impl Show for Vm {
     fn row(&self) -> Fields {
+        // A VM gets its sizes with its host.
+        let size = |text: String| if self.vcpus == 0 { String::new() } else { text };
         vec![
             ("Name", self.name.clone()),
             (
@@ -17,9 +19,9 @@ impl Show for Vm {
             ),
             ("GPUs", gpu::summarize(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
             ("Spot", output::yes_or_no(self.spot)),
-            ("vCPUs", self.vcpus.to_string()),
-            ("Memory", format_mib(self.memory_mib)),
-            ("Disk", format_mib(self.disk_mib)),
+            ("vCPUs", size(self.vcpus.to_string())),
+            ("Memory", size(format_mib(self.memory_mib))),
+            ("Disk", size(format_mib(self.disk_mib))),
             ("Host", self.host.clone()),
             ("Owner", self.owner.clone()),
             ("Age", output::format_age(self.create_time)),

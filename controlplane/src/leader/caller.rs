@@ -76,8 +76,12 @@ impl Caller {
             None => default_tenant(state, token, user).map_or("", TenantId::as_str),
         };
         // A tenant that the user is not in gets the same answer as a tenant that does not exist.
-        let no_such_tenant =
-            || Status::not_found(format!("you have no tenant {}; check --tenant", quoted(wanted_tenant)));
+        let no_such_tenant = || {
+            Status::not_found(format!(
+                "you have no tenant {}; check --tenant, or see `gcloudctl tenant list`",
+                quoted(wanted_tenant)
+            ))
+        };
         let tenant = state.access.tenants.find(CLOUD, wanted_tenant).map_err(|_| no_such_tenant())?;
         let role = role_of_token(token, user, &tenant.id).ok_or_else(no_such_tenant)?;
 

@@ -196,6 +196,8 @@ impl Backend for SimulatedHost {
         if open.disk.is_some() {
             bail!("this volume is simulated, so it has no data");
         }
-        bail!("this VM is simulated, so it has no SSH, console or log; `gpucloudd up --emulate-gpus` runs real guests")
+        bail!(
+            "this VM is simulated, so it has no SSH, console or log; `gpucloudd up --emulate-gpus t4` runs real guests"
+        )
     }
 }

@@ -278,6 +278,7 @@ impl VmTask {
             user = candidates.find(|candidate| runs.values().all(|run| run.user != Some(*candidate)));
         }
         let active = ActiveRun {
+            // This names the VM's network. A rented VM has a network apart from its tenant's.
             tenant_id: if order.network_id.is_empty() { &order.tenant_id } else { &order.network_id }.clone(),
             ip_address: order.ip_address,
             routed: platform.net == NetMode::Routed,

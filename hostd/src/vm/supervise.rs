@@ -1,7 +1,7 @@
 //! Supervises a run until its keeper exits: it reports readiness, passes the spot notice on, and enforces the
 //! deadlines.
 //!
-//! [`Vm::supervise`] runs one main loop, which handles orders and deadlines, beside several loops that wait on the
+//! [`VmTask::supervise`] runs one main loop, which handles orders and deadlines, beside several loops that wait on the
 //! guest. A guest that hangs therefore cannot delay a deadline.
 
 use std::time::Duration;

@@ -12,8 +12,6 @@ use gpucloud_state::{Host, HostRequirement, Object, Pool, State, Vm, image_name}
 use super::scheduler_request::data_host_id;
 use super::search::Search;
 
-const NEVER_FITS_ADVICE: &str = "Ask for less, or for other GPUs; `gcloudctl gpu list` shows what the cloud has";
-
 /// Why VMs get no place now.
 pub(super) struct Denial {
     pub cause: String,
@@ -57,8 +55,8 @@ impl Denial {
     /// Refuses a request that has asked to be queued, but would wait for ever.
     pub fn refuse_to_queue(self) -> Rejection {
         let mut message = format!("{}. It is not queued, since it would not fit in an empty cloud either", self.cause);
-        if self.no_room.is_some() {
-            message = format!("{message}. {NEVER_FITS_ADVICE}");
+        if let Some(no_room) = &self.no_room {
+            message = format!("{message}. {}", never_fits_advice(no_room));
         }
         Rejection::exhausted(message)
     }
@@ -117,9 +115,23 @@ fn advice_about_disk(vm: &Vm, host: &Host, no_room: &NoRoom, waiting: Waiting) -
     }
 }
 
+/// Returns advice for a request that no waiting would help.
+fn never_fits_advice(no_room: &NoRoom) -> &'static str {
+    match no_room.closest_reason {
+        None => "A host joins with a token from `gcloudctl join-token create --role host`",
+        Some(RefusalReason::Vcpus { .. } | RefusalReason::Memory { .. } | RefusalReason::Disk { .. }) => {
+            "Ask for less; `gcloudctl host get HOST` shows a host's sizes"
+        }
+        Some(RefusalReason::MissingCapability { .. }) => {
+            "Leave out what the hosts lack; `gcloudctl host get HOST` shows what a host has"
+        }
+        Some(_) => "Ask for less, or for other GPUs; `gcloudctl gpu list` shows what the cloud has",
+    }
+}
+
 fn general_advice(no_room: &NoRoom, waiting: Waiting) -> String {
     if waiting == Waiting::WouldNeverHelp {
-        return format!("It would not fit in an empty cloud either. {NEVER_FITS_ADVICE}");
+        return format!("It would not fit in an empty cloud either. {}", never_fits_advice(no_room));
     }
     let may_queue = waiting == Waiting::WouldHelp;
     if no_room.request.bid_to_evict.is_some() {
@@ -139,7 +151,7 @@ fn general_advice(no_room: &NoRoom, waiting: Waiting) -> String {
     advice.to_owned()
 }
 
-/// Puts the scheduler's refusal into words, such as "no capacity for t4x2: 3 hosts with too few of them free".
+/// Puts the scheduler's refusal into words, such as "no capacity for t4x2: 3 hosts with too few such GPUs free".
 pub(super) fn describe_refusal(state: &State, vm: &Vm, pool: &Pool, refusal: &Refusal) -> String {
     let gpu = vm.spec.gpu();
     let mut wanted = if gpu.count == 0 { "a CPU-only VM".to_owned() } else { gpu.to_string() };
@@ -167,8 +179,10 @@ pub(super) fn describe_refusal(state: &State, vm: &Vm, pool: &Pool, refusal: &Re
         );
     }
     let free_gpus: Vec<_> = free_gpus.iter().map(|(model, count)| format!("{model}x{count}")).collect();
-    let free_gpus = if free_gpus.is_empty() { "none".to_owned() } else { free_gpus.join(", ") };
-    format!("no capacity for {wanted}: {causes}. GPUs free on one host: {free_gpus}")
+    if free_gpus.is_empty() {
+        return format!("no capacity for {wanted}: {causes}. No GPU is free");
+    }
+    format!("no capacity for {wanted}: {causes}. The most GPUs free on one host: {}", free_gpus.join(", "))
 }
 
 /// Completes a phrase that begins "2 hosts". `requirements` must be those from which the request's capabilities were
@@ -182,7 +196,7 @@ fn describe_reason(reason: RefusalReason, vm: &Vm, requirements: &[HostRequireme
             format!("without such a GPU that the image {} serves", image_name(vm.image_key()))
         }
         RefusalReason::NoSuchModel => "without such a GPU".to_owned(),
-        RefusalReason::TooFewGpus => "with too few of them free".to_owned(),
+        RefusalReason::TooFewGpus => "with too few such GPUs free".to_owned(),
         RefusalReason::OtherTenant => {
             "with --net user, which serves another tenant alone (see `gcloudctl host update --only-tenant`)".to_owned()
         }

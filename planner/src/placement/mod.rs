@@ -148,7 +148,7 @@ fn admit(search: &Search, fleet: &mut FleetView, if_no_room: IfNoRoom) -> Result
 }
 
 fn queued_reason(waiting_for: &str) -> String {
-    format!("in the queue; when it came: {waiting_for}")
+    format!("it waits in the queue. When it was queued: {waiting_for}")
 }
 
 fn plan_new_vms(state: &State, fleet: &mut FleetView, vms: &[Vm]) -> Result<Vec<CreateVm>, Rejection> {

@@ -10,7 +10,7 @@ use gpucloud_common::Rejection;
 use gpucloud_common::ids::HostId;
 use gpucloud_scheduler::{self as scheduler, GroupMember, PinnedHost, Refusal, Request};
 use gpucloud_state::proto::Placement;
-use gpucloud_state::{State, Store, Vm};
+use gpucloud_state::{Host, State, Store, Vm};
 
 use super::denial::{Denial, NoRoom, describe_refusal};
 use super::fleet_view::FleetView;
@@ -101,6 +101,9 @@ impl<'a> Search<'a> {
             }
             match self.would_fit_if_empty(fleet, option) {
                 Ok(true) => return Ok(true),
+                Ok(false) if self.state.hosts_in(option.pool).any(|host| is_yet_to_report(host, fleet.now_ms)) => {
+                    return Ok(true);
+                }
                 Ok(false) => {}
                 Err(over_quota) => outcome = Err(over_quota),
             }
@@ -300,4 +303,10 @@ impl<'a> Search<'a> {
             Denial::from_cause(format!("no capacity for {gpu}: its pool has no such offer; see `gcloudctl offer list`"))
         })
     }
+}
+
+/// Whether the host has only just joined, so that nobody knows yet what it could run.
+fn is_yet_to_report(host: &Host, now_ms: i64) -> bool {
+    const PATIENCE_MS: i64 = 5 * 60_000;
+    host.inventory.capacity.is_none() && now_ms - host.join_time_ms < PATIENCE_MS
 }

@@ -3,7 +3,7 @@
 use gpucloud_api::v1::GpuRequest;
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{RemoveHost, StopVm};
-use gpucloud_state::{Vm, VmSpec};
+use gpucloud_state::{DEFAULT_POOL, Host, Vm, VmSpec};
 
 use super::placement::{UNLIMITED_TENANT, World, new_vm};
 use crate::placement::{PlacementRequest, check_new_vm_fits};
@@ -65,4 +65,14 @@ fn a_vm_whose_disk_is_lost_is_not_told_where_its_disk_is() {
     world.apply(Action::RemoveHost(RemoveHost { id: "c".into(), force: true }));
     let refusal = start(&mut world, "stopped", false).unwrap_err();
     assert!(refusal.contains("no longer in this cloud") && !refusal.contains("Its disk is on"), "{refusal}");
+}
+
+#[test]
+fn a_request_may_wait_for_a_host_that_has_only_just_joined() {
+    for (join_time_ms, can_wait) in [(0, true), (-3_600_000, false)] {
+        let mut world = World::new();
+        let host = Host { id: "new".into(), pool_name: DEFAULT_POOL.into(), join_time_ms, ..Host::default() };
+        world.state.import(host.into());
+        assert_eq!(create(&mut world, vm_with_gpus("new", "h100", 1, true)).is_ok(), can_wait);
+    }
 }

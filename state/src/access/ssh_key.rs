@@ -20,7 +20,8 @@ pub struct SshKey {
     pub public_key: String,
     pub fingerprint: String,
     pub create_time_ms: i64,
-    /// Only a key that a confined token added has a keyring. See [`keyring`].
+    /// A key has a keyring only if it was added with a confined token, which works in just one tenant. See
+    /// [`keyring`].
     pub keyring: Option<String>,
 }
 

@@ -76,9 +76,10 @@ impl Vm {
 }
 
 impl VmTable {
-    /// Returns how much of a stopped VM's disk needs no room and no quota when the VM starts on its own host.
+    /// Returns the part of a VM's disk that is already counted on its host, and so needs no new room or quota.
     ///
-    /// An ended job's files must be reachable on a full host too, so one such VM at a time starts without room.
+    /// An ended job's VM counts as wholly present, so that its files can be fetched from a full host. Only one such VM
+    /// on a host gets this at a time.
     pub fn present_disk_mib(&self, vm: &Vm) -> u32 {
         let is_read_from = |other: &Vm| other.is_job_over() && other.has_claim();
         let is_first =

@@ -49,11 +49,18 @@ fn exceeds(limit: u32, used: i64, more: u32) -> bool {
     more > 0 && used + i64::from(more) > limit.into()
 }
 
+/// A quota that a demand would exceed. Each amount is written as a message shows it.
+struct Excess {
+    quota: String,
+    used: String,
+    more: String,
+}
+
 /// Describes the first GPU limit that the demand would exceed.
-fn describe_gpu_excess(quota: &Amounts, usage: &Usage, demand: Demand) -> Option<String> {
+fn describe_gpu_excess(quota: &Amounts, usage: &Usage, demand: Demand) -> Option<Excess> {
     let check = |what: &str, limit: Option<u32>, used: i64, more: u32| {
         let limit = limit.filter(|limit| exceeds(*limit, used, more))?;
-        Some(format!("{limit} {what}: {used} in use, and this takes {more}"))
+        Some(Excess { quota: format!("{limit} {what}"), used: used.to_string(), more: more.to_string() })
     };
     if demand.spot {
         return check("spot GPUs", quota.spot_gpus, usage.spot_gpus, demand.gpus_of(ALL_MODELS));
@@ -65,11 +72,11 @@ fn describe_gpu_excess(quota: &Amounts, usage: &Usage, demand: Demand) -> Option
         .or_else(|| quota.models.iter().find_map(check_model))
 }
 
-fn describe_disk_excess(quota: &Amounts, usage: &Usage, demand: Demand) -> Option<String> {
+fn describe_disk_excess(quota: &Amounts, usage: &Usage, demand: Demand) -> Option<Excess> {
     let limit = format_mib(quota.disk_mib.filter(|limit| exceeds(*limit, usage.disk_mib, demand.disk_mib))?);
     let used = format_mib(usage.disk_mib.try_into().unwrap_or(u32::MAX));
     let more = format_mib(demand.disk_mib);
-    Some(format!("{limit} of disk: {used} in use, and this takes {more}"))
+    Some(Excess { quota: format!("{limit} of disk"), used, more })
 }
 
 fn changed_quota(old: Amounts, change: QuotaChange) -> Result<Amounts, Rejection> {
@@ -102,6 +109,7 @@ impl Access {
         owned: &Owned,
         demand: Demand,
         usage_of: impl Fn(&str) -> &'a Usage,
+        explain: impl Fn(&Excess) -> String,
     ) -> Result<(), Rejection> {
         for (user_id, quota) in self.quotas_for(owned) {
             let usage = usage_of(user_id);
@@ -110,7 +118,9 @@ impl Access {
             if let Some(excess) = excess {
                 let whose = if user_id == WHOLE_TENANT { "the tenant".to_owned() } else { self.owner_name(owned) };
                 return Err(Rejection::exhausted(format!(
-                    "over {whose}'s quota of {excess}. See `gcloudctl quota list`"
+                    "over {whose}'s quota of {}: {}. See `gcloudctl quota list`",
+                    excess.quota,
+                    explain(&excess)
                 )));
             }
         }
@@ -120,13 +130,15 @@ impl Access {
     /// Checks that the demand would be within the quotas if nothing else were in use.
     pub fn check_quota_when_idle(&self, owned: &Owned, demand: Demand) -> Result<(), Rejection> {
         let no_usage = Usage::default();
-        self.check_quotas(owned, demand, |_| &no_usage)
+        let explain = |excess: &Excess| format!("this alone takes {}, so waiting would not help", excess.more);
+        self.check_quotas(owned, demand, |_| &no_usage, explain)
     }
 }
 
 impl State {
     pub fn check_quota(&self, owned: &Owned, demand: Demand) -> Result<(), Rejection> {
-        self.access.check_quotas(owned, demand, |user_id| self.usages.of(owned.tenant_id, user_id))
+        let explain = |excess: &Excess| format!("{} in use, and this takes {}", excess.used, excess.more);
+        self.access.check_quotas(owned, demand, |user_id| self.usages.of(owned.tenant_id, user_id), explain)
     }
 
     pub fn check_disk_quota(&self, owned: &Owned, disk_mib: u32) -> Result<(), Rejection> {

@@ -55,7 +55,7 @@ fn several_vms_start_close_together_or_not_at_all_and_a_dry_run_changes_nothing(
     let preview = cloud.json("vm create firm --gpu t4x4 --count 2 --dry-run");
     assert_eq!((columns(&preview["vms"], &["host"]), &preview["evictions"]), ("c, b".to_owned(), &json!(3)));
     assert!(cloud.ctl("vm create --gpu t4x4 --dry-run").ok().contains("would evict: 0"));
-    cloud.ctl("vm create --gpu t4x8 --dry-run").fails(5, "3 hosts with too few of them free");
+    cloud.ctl("vm create --gpu t4x8 --dry-run").fails(5, "3 hosts with too few such GPUs free");
     assert_eq!(cloud.log_position(), position);
 
     // One VM of the group has a free host, and waits for the others all the same.

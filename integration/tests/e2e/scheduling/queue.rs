@@ -22,7 +22,7 @@ fn turns_go_by_use_and_priority_and_a_tenant_sees_only_its_own() {
     assert_eq!(list_queue(&cloud), "bob1, al1, ann1, ann2");
     let seen = cloud.ctl_as(&bob, "queue list").ok();
     assert!(
-        seen.contains("2 hosts with too few of them free")
+        seen.contains("2 hosts with too few such GPUs free")
             && !["acme", "ann", "hush"].iter().any(|name| seen.contains(name)),
         "{seen}"
     );
