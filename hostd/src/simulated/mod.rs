@@ -40,6 +40,11 @@ pub struct SimulatedHost {
 }
 
 impl SimulatedHost {
+    /// The volumes and shares that this host has.
+    pub fn stores(&self) -> Vec<StoreHolding> {
+        self.stores.lock().unwrap().values().cloned().collect()
+    }
+
     /// The host's id is derived from its name, so that it is the same host at the next start.
     fn new(inventory: Inventory) -> Self {
         let entropy = *sha256(inventory.name.as_bytes()).first_chunk().expect("a digest has 32 bytes");
@@ -188,7 +193,7 @@ impl Backend for SimulatedHost {
     }
 
     fn holdings(&self) -> Result<Option<Holdings>> {
-        let stores = self.stores.lock().unwrap().values().cloned().collect();
+        let stores = self.stores();
         Ok(self.vms.lock().unwrap().as_ref().map(|vms| Holdings { vms: vms.values().cloned().collect(), stores }))
     }
 

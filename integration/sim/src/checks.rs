@@ -140,7 +140,15 @@ pub fn converged(world: &World) -> Result<(), String> {
     for vm in &newest.vms {
         let is_in_queue = vm.state() == VmState::Queued && vm.claim() == Claim::None && vm.queue_time_ms != 0;
         let is_at_rest = matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed);
-        require(is_at_rest || is_in_queue, &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason))?;
+        // Under protocol 1, a group keeps its other reservations when one member goes back to the queue. That version's
+        // commands must do what its release does.
+        let has_member_in_queue =
+            || newest.vms.iter().any(|member| vm.group_ids.contains(&member.id) && member.claim() == Claim::None);
+        let waits_for_group = newest.cloud.protocol == 1 && vm.claim() == Claim::Reserved && has_member_in_queue();
+        require(
+            is_at_rest || is_in_queue || waits_for_group,
+            &format!("{} is {:?}: {}", vm.id, vm.state(), vm.reason),
+        )?;
     }
     let hosts = holdings_of(&world.machines);
     for (id, holdings) in &hosts {

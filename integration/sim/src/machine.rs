@@ -63,7 +63,7 @@ pub struct Machine {
     hosts: Vec<Arc<SimulatedHost>>,
     /// The time that the machine has missed while frozen.
     missed: Duration,
-    volumes_at_start: BTreeMap<String, Vec<StoreHolding>>,
+
     key: MachineKey,
     net: Net,
 }
@@ -79,7 +79,7 @@ impl Machine {
             membership: Arc::default(),
             hosts: Vec::new(),
             missed: Duration::ZERO,
-            volumes_at_start: BTreeMap::new(),
+
             key: MachineKey::generate(),
             net: net.clone(),
         }
@@ -187,7 +187,7 @@ impl Machine {
     pub fn holdings(&self) -> impl Iterator<Item = (String, Holdings)> {
         self.hosts.iter().map(|host| {
             // A host that has had no orders since its start reports nothing yet, but its disk still has the volumes.
-            let unreported = || Holdings { stores: self.volumes_at_start[host.id().as_str()].clone(), vms: Vec::new() };
+            let unreported = || Holdings { stores: host.stores(), vms: Vec::new() };
             (host.id().to_string(), host.holdings().unwrap().unwrap_or_else(unreported))
         })
     }
@@ -206,7 +206,6 @@ impl Machine {
                 ..StorageOrder::default()
             };
             host.ensure_storage(volumes.iter().map(make).collect(), false);
-            self.volumes_at_start.insert(host.id().to_string(), volumes);
         }
     }
 

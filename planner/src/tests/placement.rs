@@ -322,3 +322,18 @@ fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() 
     assert_eq!(world.state.compute.jobs.all().count(), 0);
     assert_eq!(world.state.compute.vms.all().count(), 0);
 }
+
+#[test]
+fn a_group_gives_up_all_of_its_reservations_when_it_loses_one() {
+    let mut world = World::new();
+    let vms = |is_job| NewVms { gpus: 4, count: 2, tenant: UNLIMITED_TENANT, spot: is_job, queue: is_job, is_job };
+    world.take_step(Step::Create(vms(false)));
+    world.take_step(Step::Stop(0));
+    world.take_step(Step::Stop(1));
+    world.take_step(Step::Create(vms(true)));
+    let nodes = world.job_nodes();
+    assert!(nodes.len() == 2 && nodes.iter().all(Vm::is_reserved), "{nodes:?}");
+
+    world.apply(Action::MarkHostUnreachable(nodes[0].host_id().unwrap().to_string()));
+    assert!(world.job_nodes().iter().all(Vm::is_in_queue), "{:?}", world.job_nodes());
+}

@@ -223,7 +223,12 @@ impl State {
         for (_, id) in by_age {
             let Some(vm) = self.compute.vms.get(&id) else { continue };
             let group: Vec<Vm> = [vm].into_iter().chain(self.compute.vms.others_in_group(vm)).cloned().collect();
-            if group.iter().enumerate().all(|(position, member)| self.can_start(member, &group[..position])) {
+            if self.runs_protocol(2) && group.iter().any(Vm::is_in_queue) {
+                // A member has lost its reservation. The rest would keep GPUs idle, and two such groups could block each other.
+                for member in group.into_iter().filter(Vm::is_reserved) {
+                    self.put_vm(member.into_queued(self.now_ms, "another VM of its group lost its place"));
+                }
+            } else if group.iter().enumerate().all(|(position, member)| self.can_start(member, &group[..position])) {
                 for member in group {
                     self.put_vm(member.into_started(self.now_ms));
                 }
