@@ -43,6 +43,11 @@ const CHANNEL_SOCKET: &str = "channel.sock";
 /// `pci=realloc` lets the guest move a large BAR that the firmware has misplaced.
 const KERNEL_COMMAND_LINE: &str =
     "console=ttyS0 loglevel=6 cryptomgr.notests net.ifnames=0 systemd.show_status=auto pci=realloc";
+/// This property gives QEMU's emulated CPU the CPUID leaves with the cache sizes and address widths.
+///
+/// QEMU 7.2 leaves them out once SVM is turned off. A guest with five-level paging then takes its kernel's own addresses
+/// for invalid, and cannot boot.
+const EMULATED_CPU_LEAVES: &str = "min-xlevel=0x80000008";
 /// The root bus's slot for the guest's second interface. It is above the cards' ports.
 const LAN_SLOT: u8 = 0x1d;
 /// The root bus's slot for the bridge that volumes are plugged into.

@@ -111,7 +111,7 @@ fn machine_options(config: &VmConfig) -> Options {
             ("kvm", format!("host,host-phys-bits=on,host-phys-bits-limit={limit}"))
         }
         // The default translation cache would grow to 1 GiB.
-        Accel::Tcg => ("tcg,tb-size=256", "max".to_owned()),
+        Accel::Tcg => ("tcg,tb-size=256", format!("max,{EMULATED_CPU_LEAVES}")),
     };
     if !config.allows_nesting {
         cpu += ",vmx=off,svm=off";

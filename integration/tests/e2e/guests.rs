@@ -25,6 +25,9 @@ fn one_command_gives_a_vm_to_work_in() {
         "box\n0\n12G"
     );
     assert_eq!(cloud.ssh("box", "ping -c1 localhost && exit 42").code, Some(42));
+    // The CPU cannot run VMs, and states its address widths. Without those, Linux assumes 36 bits.
+    let cpu = "grep -cw svm /proc/cpuinfo; grep -om1 '[0-9]* bits physical' /proc/cpuinfo";
+    assert_eq!(cloud.ssh("box", cpu).ok(), "0\n40 bits physical");
 
     check_early_services_belong_to_units(&cloud);
     check_file_copies(&cloud);

@@ -51,6 +51,14 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
     } else {
         "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>"
     };
+    let emulated_cpu = match config.accel {
+        Accel::Kvm => String::new(),
+        Accel::Tcg => format!(
+            "<qemu:commandline>
+              <qemu:arg value='-global'/><qemu:arg value='max-x86_64-cpu.{EMULATED_CPU_LEAVES}'/>
+            </qemu:commandline>"
+        ),
+    };
     let group = if group == 0 { user } else { group };
     let [root, kernel, initramfs] =
         [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part_path(digest)));
@@ -100,7 +108,7 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
             {devices}
           </devices>
           <seclabel type='static' model='dac' relabel='yes'><label>+{user}:+{group}</label></seclabel>
-          <qemu:override>{overrides}</qemu:override>
+          {emulated_cpu}<qemu:override>{overrides}</qemu:override>
         </domain>",
     ))
 }
