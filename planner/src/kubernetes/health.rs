@@ -12,9 +12,10 @@ use super::ClusterSnapshot;
 /// A control plane that has not answered this long after its VM got its place is no longer just starting.
 const MAX_START_TIME_MS: i64 = 20 * 60_000;
 const ROUND_INTERVAL: Duration = Duration::from_secs(2);
-/// The pause after a round is at least this many times as long as the round. A large cluster therefore takes at most a
-/// quarter of the time.
+/// The pause after a round is this many times as long as the round, so that a large cluster leaves time for others.
 const PAUSE_PER_ROUND_TIME: u32 = 3;
+/// A spot notice that begins during the pause is noticed only after it, and the node's drain must fit into the notice.
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 const HTTP_UNAUTHORIZED: u16 = 401;
@@ -83,5 +84,20 @@ pub fn pause_after_round(snapshot: &ClusterSnapshot, failures_in_a_row: u32, rou
     if failures_in_a_row > 0 || snapshot.workers.iter().any(Vm::is_leaving) {
         return ROUND_INTERVAL / 2;
     }
-    ROUND_INTERVAL.max(round_time * PAUSE_PER_ROUND_TIME)
+    pause_after_quiet_round(round_time)
+}
+
+fn pause_after_quiet_round(round_time: Duration) -> Duration {
+    (round_time * PAUSE_PER_ROUND_TIME).clamp(ROUND_INTERVAL, MAX_PAUSE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_api_server_does_not_delay_the_next_round_for_long() {
+        let pause_s = |round_s| pause_after_quiet_round(Duration::from_secs(round_s)).as_secs();
+        assert_eq!([0, 2, 60].map(pause_s), [2, 6, 10]);
+    }
 }

@@ -61,7 +61,8 @@ fn start_three_pods_on_two_nodes(cloud: &Sandbox) -> Vec<Value> {
     let object = |kind, name, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
     cloud.apply(json!([object("PersistentVolumeClaim", "data", claim), object("Service", "web", service), web]));
     let pods = await_pods(cloud, "web", 3);
-    assert_eq!(node_steps(cloud), "READY READY");
+    // The cloud polls the cluster, so it may see a node as ready only after that node's pods run.
+    wait_until(cloud, "the cloud sees both nodes", || node_steps(cloud) == "READY READY");
     wait_until(cloud, "each has a GPU and the claim", || {
         cloud.in_pod("deploy/web", "cat /data/*").stdout == "/dev/emulated-gpu0\n".repeat(3)
     });
