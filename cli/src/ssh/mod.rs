@@ -157,6 +157,8 @@ pub async fn wait_for_ssh(session: &Session, name: &str) -> Result<Vm> {
         }
         State::Queued | State::Starting => return WaitFlags::default().wait_for_vm(session, vm, Goal::Reachable).await,
         State::Running | State::Preempting => return Ok(vm),
+        // A VM fails when its host is removed, and cannot start again without that host's disk.
+        State::Failed if vm.host.is_empty() => format!("{name} is {state}: {}", vm.reason),
         State::Stopped | State::Failed => format!("{name} is {state}; start it with `gcloudctl vm start {name}`"),
         _ => format!("{name} is {state} and cannot be reached; `gcloudctl vm get {name}` says why"),
     };

@@ -98,7 +98,7 @@ fn start_error(vm: &Vm) -> crate::error::Error {
         message +=
             &format!("\nThe VM keeps its GPUs, and SSH works: `gcloudctl vm ssh {name} -- sudo dmesg` may say more.");
     }
-    if vm.state() == State::Failed {
+    if vm.state() == State::Failed && !vm.host.is_empty() {
         message += &format!(
             "\nIts GPUs are free again. Retry with `gcloudctl vm start {name}`, or \
              remove the VM with `gcloudctl vm delete {name}`."

@@ -212,7 +212,9 @@ impl<T> Call<T> {
             || Status::invalid_argument("the ticket is not this tenant's, or is over an hour old; upload again");
         let sealed = hex::decode(text).map_err(|_| refusal())?;
         // Only the newest key counts, because whoever has an earlier key could forge a ticket.
-        let bytes = self.leader.keys().secrets.newest().open(&sealed).map_err(|_| refusal())?;
+        let bytes = self.leader.keys().secrets.newest().open(&sealed).map_err(|_| {
+            Status::invalid_argument("the ticket was not issued under this cloud's current key; upload again")
+        })?;
         let ticket = UploadTicket::decode(bytes.as_slice()).map_err(|_| refusal())?;
         let has_expired = self.leader.now_ms() - ticket.time_ms >= TICKET_LIFETIME_MS;
         if has_expired || *self.tenant_id() != ticket.tenant_id {

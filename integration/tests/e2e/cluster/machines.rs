@@ -54,6 +54,7 @@ fn one_machine_grows_into_a_cluster_and_its_vms_notice_nothing() {
     cloud.ctl("host remove home --force -y").ok();
     cloud.await_failure("home", "has been removed from the cloud");
     assert_eq!(cloud.state("new"), "FAILED");
+    cloud.ssh("new", "true").fails(1, "was removed");
     cloud.start("home", &format!("host --join {}", cloud.join_token("host")));
     eventually("it runs again", || cloud.state("new") == "RUNNING");
     assert_eq!(cloud.ssh("new", BOOT_ID).ok(), new_boot);
