@@ -1,6 +1,7 @@
 //! Ids, and the names that people choose. An id contains an underscore and a name never does, so one field can
 //! take either.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Deref;
 
@@ -17,14 +18,38 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+/// Orders two ids as their texts are ordered. Most pairs differ in their first 16 bytes, and comparing those as one
+/// number is faster than a call of `memcmp`.
+#[inline]
+fn compare(left: &str, right: &str) -> Ordering {
+    match (left.as_bytes().first_chunk(), right.as_bytes().first_chunk()) {
+        (Some(left), Some(right)) if left != right => u128::from_be_bytes(*left).cmp(&u128::from_be_bytes(*right)),
+        _ => left.cmp(right),
+    }
+}
+
 /// Defines an id type. The text is held inline, so that a lookup neither allocates nor follows a pointer at each key.
 ///
 /// An id can be read as a `&str`. Its default is the empty id, which names nothing.
 macro_rules! id_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
         pub struct $name(SmolStr);
+
+        impl Ord for $name {
+            #[inline]
+            fn cmp(&self, other: &Self) -> Ordering {
+                compare(&self.0, &other.0)
+            }
+        }
+
+        impl PartialOrd for $name {
+            #[inline]
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -108,6 +133,11 @@ id_type!(
     StoreId
 );
 
+id_type!(
+    /// The id of something that can have a meter: a VM, a volume or a share.
+    MeteredId
+);
+
 id_types!(
     CloudId "cloud", ClusterId "cluster", NodePoolId "nodepool", ControllerId "controller", FilesystemId "fs", HostId "host", ImageId "image", JobId "job",
     JoinTokenId "join", OfferId "offer", PoolId "pool", RentalId "rental", ShareId "share", SnapshotId "snap", SshKeyId "key", TenantId "tenant", TokenId "token", UserId "user", VmId "vm",
@@ -162,6 +192,25 @@ mod tests {
             assert!(check_name("VM", name).is_err(), "{name}");
         }
         assert!(check_name("VM", "My Box_2").unwrap_err().0.contains("\"my-box-2\""));
+    }
+
+    #[test]
+    fn ids_are_ordered_as_their_texts_are() {
+        let texts = [
+            "",
+            "vm_",
+            "vm_0123456789ab",
+            "vm_0123456789abc",
+            "vm_0123456789abcdef",
+            "vm_0123456789abcdee",
+            "vm_1023456789abcde0",
+            "é",
+        ];
+        for left in texts {
+            for right in texts {
+                assert_eq!(VmId::from(left).cmp(&VmId::from(right)), left.cmp(right), "{left} and {right}");
+            }
+        }
     }
 
     #[test]

@@ -3,8 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_common::ids::{HostId, TenantId};
-use smol_str::SmolStr;
+use gpucloud_common::ids::{HostId, MeteredId, TenantId};
 
 use crate::Meter;
 use crate::proto::Grace;
@@ -12,7 +11,7 @@ use crate::table::remove_from_index;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MeterKey {
-    pub resource_id: SmolStr,
+    pub resource_id: MeteredId,
     pub is_for_disk: bool,
 }
 

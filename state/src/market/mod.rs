@@ -18,7 +18,7 @@ mod rental_proto;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpucloud_common::ids::{HostId, PoolId};
+use gpucloud_common::ids::{HostId, MeteredId, PoolId};
 use smol_str::SmolStr;
 
 use crate::market::meter_table::MeterTable;
@@ -35,5 +35,5 @@ pub struct Market {
     /// Each pool's name, paired with each host that is in it.
     pub(crate) pool_hosts: BTreeSet<(SmolStr, HostId)>,
     /// The VMs and stores whose meters the current command may have started, changed or stopped.
-    pub(crate) meters_to_update: BTreeSet<SmolStr>,
+    pub(crate) meters_to_update: BTreeSet<MeteredId>,
 }
