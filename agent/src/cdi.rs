@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::gpus::AMD_DEVICES;
 use crate::nccl::TOPOLOGY_FILE;
-use crate::nvidia_smi::{query, smi};
+use crate::nvidia_smi::minors_and_uuids;
 use crate::pci::{DEVICES, gpu_addresses};
 use crate::tools::{list_directory, replace_file, tool_output};
 
@@ -20,7 +20,7 @@ pub const EMULATED_KIND: &str = "gpucloud.internal/emulated";
 const DIRECTORY: &str = "/run/cdi";
 const TOOLKIT: &str = "/usr/bin/nvidia-ctk";
 /// The dynamic loaders of Debian and Red Hat search these directories by default.
-const LIBRARY_DIRS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
+pub const LIBRARY_DIRS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
 const NVIDIA_LIBRARIES: [&str; 4] = ["libcuda.", "libnvidia-", "libnvcuvid.", "libnvoptix."];
 
 struct Card {
@@ -117,20 +117,11 @@ fn device_nodes(paths: &[PathBuf]) -> Vec<Value> {
 }
 
 fn list_nvidia_cards() -> io::Result<Vec<Card>> {
-    // A card's minor number need not be its index, so the number is looked up in the driver's description of the card.
-    let descriptions: Vec<_> = list_directory("/proc/driver/nvidia/gpus")
-        .into_iter()
-        .filter_map(|directory| fs::read_to_string(directory.join("information")).ok())
-        .collect();
-    let mut cards = Vec::new();
-    for (index, uuid) in query(&smi, "uuid")?.into_iter().enumerate() {
-        let description = descriptions.iter().find(|text| text.contains(&uuid));
-        let minor = description
-            .and_then(|text| text.lines().find_map(|line| line.strip_prefix("Device Minor:")?.trim().parse().ok()));
-        let node = format!("/dev/nvidia{}", minor.unwrap_or(index));
-        cards.push(Card { names: vec![index.to_string(), uuid], nodes: vec![node.into()] });
-    }
-    Ok(cards)
+    let card = |(index, (minor, uuid)): (usize, (usize, String))| Card {
+        names: vec![index.to_string(), uuid],
+        nodes: vec![format!("/dev/nvidia{minor}").into()],
+    };
+    Ok(minors_and_uuids()?.into_iter().enumerate().map(card).collect())
 }
 
 /// Returns what a container needs whichever NVIDIA card it gets: the libraries, nvidia-smi and the shared device nodes.

@@ -8,16 +8,13 @@ use std::process::Command;
 
 use gpucloud_agent::{PORT_NAME, VSOCK_PORT};
 
+use crate::tools::check_syscall;
+
 pub enum Channel {
     /// A virtio-serial port, which stays open while the host connects and disconnects.
     Serial(File),
     /// A listening socket. The host connects anew each time.
     Vsock(File),
-}
-
-/// Turns the result of a system call into an error if it is negative.
-fn check_syscall(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 impl Channel {

@@ -19,6 +19,10 @@ fn lease_file() -> PathBuf {
     Path::new(RUN_DIR).join("lan-address")
 }
 
+pub fn pid_file() -> PathBuf {
+    Path::new(RUN_DIR).join("udhcpc.pid")
+}
+
 pub fn address() -> Option<Ipv4Addr> {
     fs::read_to_string(lease_file()).ok()?.parse().ok()
 }
@@ -26,7 +30,7 @@ pub fn address() -> Option<Ipv4Addr> {
 /// Keeps a DHCP lease, and calls `on_change` with each new address.
 pub fn join(boot: &BootConfig, on_change: impl Fn(Ipv4Addr)) -> io::Result<()> {
     // An earlier agent of this boot may have started udhcpc already.
-    let pid_file = Path::new(RUN_DIR).join("udhcpc.pid");
+    let pid_file = pid_file();
     let mut client = None;
     if !pid_file.exists() {
         ip(&format!("link set {INTERFACE} up"))?;

@@ -25,7 +25,7 @@ pub const BOOT_FILE: &str = "boot.json";
 /// The VM's SSH host key. The host makes it, so the key never depends on what the guest says, and is never on the
 /// guest's disk.
 pub const HOST_KEY_FILE: &str = "ssh_host_key";
-/// The program that checks and scrubs GPUs. Every guest that has real GPUs and a driver gets it.
+/// The program that checks and scrubs GPUs, and freezes CUDA processes. Every guest that has GPUs gets it.
 pub const SCRUB_FILE: &str = "scrub";
 /// In our own images, cloud-init finds the user data in this directory.
 pub const SEED_DIR: &str = "seed";
@@ -61,6 +61,9 @@ pub struct BootConfig {
     /// The host started this VM only to scrub its GPUs, and nobody logs in to it.
     #[serde(default)]
     pub is_scrub_vm: bool,
+    /// The host could suspend this VM, so the guest must find out whether it can be suspended too.
+    #[serde(default)]
+    pub may_suspend: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -167,6 +170,40 @@ pub struct Settings {
     pub wants_pulse: bool,
     /// The VM is about to be killed, so the guest must write out its volumes and shares. No other field then counts.
     pub flush: bool,
+    /// The number of an attempt to suspend the VM. The guest freezes for it, and thaws once this says anything else.
+    pub freeze: Option<i64>,
+    /// This is set from a resume until the guest is ready again.
+    pub resume: Option<Resume>,
+}
+
+/// What a guest needs after a resume, before its processes run again.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The number of the new run. The guest acts once for each number.
+    pub run: u64,
+    /// The time, in milliseconds since 1970.
+    pub unix_ms: i64,
+    /// Fresh bytes for the kernel's random generator.
+    pub seed: [u8; 32],
+}
+
+/// Whether the guest can be suspended.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SuspendStatus {
+    /// Why the guest could not freeze now. This is empty if it could.
+    pub obstacle: String,
+    /// How much GPU memory a freeze would copy, rounded up so that it seldom changes.
+    pub video_mib: u32,
+    pub answer: Option<FreezeAnswer>,
+}
+
+/// The answer to [`Settings::freeze`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FreezeAnswer {
+    pub attempt: i64,
+    /// Why the guest has not frozen. Without a refusal, nothing in the guest uses the cards any longer.
+    pub refusal: Option<String>,
 }
 
 /// A spot notice: the warning that a VM gets before it is evicted.
@@ -196,7 +233,7 @@ pub struct Status {
     /// The revision of the settings in force. 0 asks the host to send its settings.
     pub revision: u64,
     /// SSH listens, systemd takes commands, the metadata is served, the disk has its size, and each GPU has run a
-    /// kernel. A scrub VM is ready as soon as its driver is.
+    /// kernel. A scrub VM is ready as soon as its driver is. A guest that is frozen is not ready.
     pub ready: bool,
     /// The readings are in the order of the guest's PCI addresses.
     pub gpus: Vec<GpuReading>,
@@ -212,6 +249,8 @@ pub struct Status {
     pub scrub: Option<ScrubResult>,
     /// The guest has done what [`Settings::flush`] asks.
     pub is_flushed: bool,
+    /// This is set once the guest has been ready.
+    pub suspend: Option<SuspendStatus>,
 }
 
 /// A sample of the guest's activity, from which the host judges whether the VM is idle.

@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
@@ -10,7 +10,7 @@ use std::thread;
 use gpucloud_agent::{Notice, RUN_DIR};
 
 use crate::tools::{list_directory, sync};
-use crate::warn_if_failed;
+use crate::{hooks, warn_if_failed};
 
 const HOOK_DIR: &str = "/etc/gpucloud/preempt.d";
 
@@ -34,7 +34,7 @@ pub fn announce(notice: Notice, spot: bool) {
         notice.time()
     ));
     // The hooks run side by side, so that one slow hook cannot use up the others' time.
-    for hook in list_directory(HOOK_DIR).into_iter().filter(|path| is_hook(path)) {
+    for hook in hooks::list(HOOK_DIR) {
         thread::spawn(move || warn_if_failed(&format!("run {}", hook.display()), run_hook(&hook, notice)));
     }
     thread::spawn(sync);
@@ -49,11 +49,6 @@ pub fn write_to_terminals(text: &str) {
         let opened = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(terminal);
         warn_if_failed("write to a terminal", opened.and_then(|mut terminal| terminal.write_all(message.as_bytes())));
     }
-}
-
-fn is_hook(path: &Path) -> bool {
-    let is_backup = path.as_os_str().as_encoded_bytes().ends_with(b"~");
-    !is_backup && path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 fn run_hook(hook: &Path, notice: Notice) -> io::Result<()> {

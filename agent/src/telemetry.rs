@@ -15,8 +15,6 @@ use crate::pci::{DEVICES, gpu_addresses, slot};
 const MAX_XIDS: usize = 8;
 
 pub struct Telemetry {
-    /// The GPUs' PCI addresses, sorted. The host knows the GPUs in the same order.
-    gpus: Vec<String>,
     kernel_log: File,
     xids: BTreeMap<String, Vec<u32>>,
 }
@@ -29,9 +27,10 @@ impl Telemetry {
         if gpus.is_empty() {
             return Ok(None);
         }
-        Ok(Some(Self { gpus, kernel_log, xids: BTreeMap::new() }))
+        Ok(Some(Self { kernel_log, xids: BTreeMap::new() }))
     }
 
+    /// The readings are in the order of the PCI addresses, in which the host knows the GPUs too.
     pub fn read(&mut self) -> Vec<GpuReading> {
         self.read_kernel_log();
         let query = "--query-gpu=pci.bus_id,temperature.gpu,power.draw,utilization.gpu";
@@ -43,7 +42,8 @@ impl Telemetry {
             let measured = nvidia.get(&slot).cloned().unwrap_or_else(|| read_hwmon(&Path::new(DEVICES).join(address)));
             GpuReading { xids: self.xids.get(&slot).cloned().unwrap_or_default(), ..measured }
         };
-        self.gpus.iter().map(reading).collect()
+        // A resume can give the cards other addresses.
+        gpu_addresses().unwrap_or_default().iter().map(reading).collect()
     }
 
     /// Collects the Xids of new kernel messages. Each read of /dev/kmsg gives one message.

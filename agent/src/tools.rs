@@ -68,6 +68,11 @@ pub fn list_directory(directory: impl AsRef<Path>) -> Vec<PathBuf> {
     paths
 }
 
+/// Turns the result of a system call into an error if it is negative.
+pub fn check_syscall<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
 pub fn sync() {
     // SAFETY: the call has no arguments and cannot fail.
     unsafe { libc::sync() }

@@ -29,3 +29,11 @@ pub const FLUSH_TIME_MS: i64 = 30_000;
 pub fn shutdown_time(notice: Duration) -> Duration {
     (notice / 2).min(Duration::from_secs(30))
 }
+
+/// A host gives up an attempt to suspend a VM within this time, unless the VM has let go of its GPUs.
+pub const MAX_SUSPEND_WAIT_MS: i64 = 900_000;
+
+/// Returns the most disk space that a VM's saved memory can take, with the state of its devices and the file's framing.
+pub fn max_saved_mib(memory_mib: u32) -> u32 {
+    memory_mib.saturating_add(memory_mib / 128 + 64)
+}

@@ -143,6 +143,8 @@ async fn apply_change(client: &Client, action: &str, form: &Fields) -> Result<()
     match action {
         "start-vm" => send!(VmServiceClient.start_vm, StartVmRequest { vm: target, ..Default::default() }),
         "stop-vm" => send!(VmServiceClient.stop_vm, StopVmRequest { vm: target, force: false }),
+        "suspend-vm" => send!(VmServiceClient.suspend_vm, SuspendVmRequest { vm: target }),
+        "discard-vm-memory" => send!(VmServiceClient.stop_vm, StopVmRequest { vm: target, force: true }),
         "reboot-vm" => send!(VmServiceClient.reboot_vm, RebootVmRequest { vm: target }),
         "cancel-job" => send!(JobServiceClient.cancel_job, CancelJobRequest { job: target }),
         "delete-job" => send!(JobServiceClient.delete_job, DeleteJobRequest { job: target }),

@@ -89,7 +89,7 @@ pub fn badge(state: &str) -> Markup {
     let tone = match state {
         "RUNNING" | "READY" | "SUCCEEDED" | "FREE" | "ATTACHED" | "AVAILABLE" | "LEADER" | "OPEN" => "good",
         "FAILED" | "UNKNOWN" | "UNREACHABLE" | "QUARANTINED" | "UNAUTHORIZED" | "INCOMPATIBLE" | "PROBLEM" => "bad",
-        "STOPPED" | "CANCELLED" | "ASSIGNED" | "FOLLOWER" | "CLOSED" | "RECLAIMED" => "plain",
+        "STOPPED" | "SUSPENDED" | "CANCELLED" | "ASSIGNED" | "FOLLOWER" | "CLOSED" | "RECLAIMED" => "plain",
         _ => "busy",
     };
     html! { span class={ "badge " (tone) } { (state.to_lowercase().replace('_', " ")) } }

@@ -44,6 +44,10 @@ pub const POWERED_OFF_FILE: &str = "powered-off";
 pub const SSH_PORT: &str = "ssh.port";
 /// This directory has a hard link to the disk of each attached volume. It has the same name in the VMM's sandbox.
 pub const VOLUMES_DIR: &str = "volumes";
+/// A suspended VM's memory. The file gets this name only when it is complete, and is deleted before the guest runs.
+pub const SAVED_MEMORY_FILE: &str = "memory";
+/// The space that is set aside for a VM's memory, and then that memory while it is being written.
+pub const PARTIAL_MEMORY_FILE: &str = "memory.partial";
 /// The bit, among a qcow2 header's incompatible features, that says that the data is in another file.
 pub const EXTERNAL_DATA_FILE: u64 = 1 << 2;
 /// The space that is kept free for images, logs and the controller's store.
@@ -104,7 +108,9 @@ impl DataDir {
             |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
         let store_files =
             ["stores", "incoming"].into_iter().flat_map(|name| entries_of(self.root.join(name))).flat_map(entries_of);
-        let disks = self.vm_ids()?.into_iter().map(|id| self.vm_dir(&id).file(DISK)).chain(store_files);
+        let vm_files =
+            |id: VmId| [DISK, SAVED_MEMORY_FILE, PARTIAL_MEMORY_FILE].map(|name| self.vm_dir(&id).file(name));
+        let disks = self.vm_ids()?.into_iter().flat_map(vm_files).chain(store_files);
         let used_bytes = disks.filter_map(|disk| disk.metadata().ok()).map(|disk| disk.blocks() * 512);
         let bytes = stats.f_bavail * stats.f_frsize + used_bytes.sum::<u64>();
         // Round down to whole GiB, so that a restart seldom changes the inventory.

@@ -38,6 +38,16 @@ pub fn is_amd_cpu() -> bool {
     read_value(Path::new("/proc"), "cpuinfo").is_some_and(|cpuinfo| cpuinfo.contains("AuthenticAMD"))
 }
 
+/// Names the design of the CPU, such as `AuthenticAMD 25/1`. CPUs that differ only in their cores or speed share it.
+pub fn cpu_model() -> String {
+    let cpuinfo = read_value(Path::new("/proc"), "cpuinfo").unwrap_or_default();
+    let field = |wanted: &str| {
+        let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(name, _)| name.trim() == wanted).map_or("", |(_, value)| value.trim())
+    };
+    format!("{} {}/{}", field("vendor_id"), field("cpu family"), field("model"))
+}
+
 impl HostMemory<'_> {
     pub fn has_several_nodes(&self) -> bool {
         let is_node = |name: &&String| name.strip_prefix("node").is_some_and(|number| number.parse::<u32>().is_ok());

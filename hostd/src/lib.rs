@@ -7,6 +7,7 @@
 //! | `vm` | One task for each VM, which launches, supervises and releases it |
 //! | `keeper` | The process that looks after one running VM, and outlives the daemon |
 //! | `vmm` | QEMU, cloud-hypervisor and libvirt, and the sandbox around them |
+//! | `saved_memory` | The encrypted file that holds a suspended VM's memory |
 //! | `gpu` | Finding, cleaning and assigning cards |
 //! | `net` | Tenants' networks |
 //! | `stores` | Volumes, shares, snapshots, and moves between hosts |
@@ -34,6 +35,7 @@ mod process;
 mod qemu_version;
 mod records;
 mod reports;
+mod saved_memory;
 mod share;
 mod simulated;
 mod stores;

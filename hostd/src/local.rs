@@ -103,7 +103,10 @@ impl LocalHost {
         let findings = config.gpus.findings.clone();
         let cards = Cards::start(directory, config.gpus, config.hygiene, Box::new(scrub_vms), &card_holders).await?;
 
-        let inventory = fixed_inventory(config.name, findings, &platform, &cards, &data_dir)?;
+        let inventory = Inventory {
+            machine_kinds: platform.machine_kinds(&config.rules),
+            ..fixed_inventory(config.name, findings, &platform, &cards, &data_dir)?
+        };
         let services = Arc::new(HostServices {
             images,
             data_dir,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_api::v1::manifest::Firmware;
+use gpucloud_common::hash::sha256;
 
 use crate::gpu::cards::VmCard;
 use crate::gpu::survey::CardType;
@@ -36,6 +37,7 @@ pub struct Platform {
     pub(crate) has_jails: bool,
     /// Each VM gets a cgroup with memory and CPU limits.
     pub(crate) has_limits: bool,
+    pub(crate) has_emulated_gpus: bool,
 }
 
 impl Platform {
@@ -68,14 +70,36 @@ impl Platform {
             crate::find_virtiofsd().context("--host-share")?;
         }
         let qemu = SelectedVmm::resolve(Some(VmmKind::Qemu), accel, net, &cards).ok();
-        Ok(Self { vmm, qemu, accel, net, has_jails, has_limits: has_jails && cgroup::is_available() })
+        let has_emulated_gpus = cards.iter().any(|card| card.card_type == CardType::Emulated);
+        Ok(Self {
+            vmm,
+            qemu,
+            accel,
+            net,
+            has_jails,
+            has_emulated_gpus,
+            has_limits: has_jails && cgroup::is_available(),
+        })
     }
 
     /// The platform of a host that only shuts VMs down, and launches none.
     pub(crate) fn idle() -> Self {
-        let vmm =
-            SelectedVmm { kind: VmmKind::Qemu, program: PathBuf::new(), reason: String::new(), has_cliques: false };
-        Self { vmm, qemu: None, accel: Accel::Tcg, net: NetMode::User, has_jails: false, has_limits: false }
+        let vmm = SelectedVmm {
+            kind: VmmKind::Qemu,
+            program: PathBuf::new(),
+            reason: String::new(),
+            has_cliques: false,
+            saves_shares: false,
+        };
+        Self {
+            vmm,
+            qemu: None,
+            accel: Accel::Tcg,
+            net: NetMode::User,
+            has_jails: false,
+            has_limits: false,
+            has_emulated_gpus: false,
+        }
     }
 
     /// Chooses the VMM for one VM: the host's VMM if that can serve the VM, and otherwise QEMU.
@@ -102,6 +126,32 @@ impl Platform {
             }
         }
         kinds.into_iter()
+    }
+
+    /// Describes what a guest of this VMM sees of the host. A VM resumes only on a host where this text is the same.
+    pub(crate) fn machine_kind(&self, vmm: &SelectedVmm, rules: &VmRules) -> String {
+        let network = format!("{} network", self.net.name());
+        let mut parts =
+            vec![vmm.kind.name().to_owned(), self.accel.name().to_owned(), host_memory::cpu_model(), network];
+        if self.has_emulated_gpus {
+            parts.push("emulated GPUs".to_owned());
+        }
+        if rules.allows_nesting {
+            parts.push("nesting".to_owned());
+        }
+        if !rules.shares.is_empty() {
+            // The text has a limit on its length, and the names need not be public.
+            let names: Vec<_> = rules.shares.iter().map(|share| share.name.as_str()).collect();
+            parts.push(format!("host shares {}", hex::encode(&sha256(names.join("/").as_bytes())[..4])));
+        }
+        parts.join(", ")
+    }
+
+    pub(crate) fn machine_kinds(&self, rules: &VmRules) -> Vec<String> {
+        let mut kinds: Vec<_> =
+            [&self.vmm].into_iter().chain(&self.qemu).map(|vmm| self.machine_kind(vmm, rules)).collect();
+        kinds.dedup();
+        kinds
     }
 
     /// Describes how VMMs are confined, for the inventory.

@@ -21,6 +21,9 @@ impl QemuVersion {
     /// to start.
     pub const WITH_CLIQUES: Self = Self { major: 8, minor: 1 };
 
+    /// The first release that can save the state of a virtio-fs device.
+    pub const WITH_SAVED_SHARES: Self = Self { major: 8, minor: 2 };
+
     /// Runs `program --version`, which starts no machine and does not open /dev/kvm.
     pub fn of(program: &Path) -> Result<Self> {
         let printed = run_command(Command::new(program).arg("--version"), "")?;

@@ -15,7 +15,7 @@ use gpucloud_common::{files, openssh};
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde_json::Value;
 
-use crate::stand_in::Cards;
+use crate::stand_in::{Cards, driver};
 use crate::{Background, Run, Sandbox, built_image, eventually, image_cache, program, run};
 
 const SSH_PORT: u16 = 2223;
@@ -67,6 +67,7 @@ impl Default for BootOptions<'_> {
 
 fn add_programs_for(vmm: &str, payload: &Path) {
     add_programs(payload);
+    driver::write_archive(payload);
     if vmm == "cloud-hypervisor" {
         let path = env::var(CLOUD_HYPERVISOR_VARIABLE);
         let path = path.unwrap_or_else(|_| panic!("set {CLOUD_HYPERVISOR_VARIABLE} to that program's path"));

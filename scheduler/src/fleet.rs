@@ -92,6 +92,7 @@ impl Fleet {
             vcpus: placement.sizes.vcpus,
             memory_mib: placement.sizes.memory_mib,
             status,
+            can_suspend: request.can_suspend,
             bid_to_evict: request.bid_to_evict,
             accepted_models: if accepts_any_model { Vec::new() } else { request.models.clone() },
             has_explicit_sizes: request.vcpus.is_some(),

@@ -123,6 +123,8 @@ pub struct PlacedVm {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub status: VmStatus,
+    /// Whether an eviction suspends the VM, which then loses none of its run time.
+    pub can_suspend: bool,
     /// The lowest [`eviction_bid`](crate::Request::eviction_bid) that evicts this VM, which is always above 0. Only a
     /// rented spot VM has one, and no bid evicts any other VM.
     pub bid_to_evict: Option<u64>,

@@ -15,6 +15,8 @@ use crate::{Access, Host, PlacedVm, RefusalReason, Request, Unit};
 /// Stands for the start of the youngest spot VM on a host that may get room without evicting a VM of its own. Such a
 /// host sorts first, because its room may cost no work at all.
 pub(crate) const MAY_NEED_NO_EVICTION: u64 = u64::MAX;
+/// Stands for the start of a spot VM that can be suspended. Its eviction loses no more than that of a brand-new VM.
+const LOSES_NO_RUN_TIME: u64 = u64::MAX - 1;
 
 /// How many GPUs of one model a host has. The counts are the same for every tenant, so they are only upper bounds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -144,7 +146,8 @@ impl HostSummary {
             let Some(start_s) = vm.spot_start_s() else { continue };
             spot_gpus += vm.gpus.len();
             spot_start_sum_s += vm.gpus.len() as u64 * start_s;
-            youngest_spot_start_s = youngest_spot_start_s.max(Some(start_s));
+            let lost_since_s = if vm.can_suspend { LOSES_NO_RUN_TIME } else { start_s };
+            youngest_spot_start_s = youngest_spot_start_s.max(Some(lost_since_s));
         }
         // On a circuit, a VM of another host may free the power that is lacking.
         if host.power.circuit.is_some() || host.vms.iter().any(PlacedVm::is_leaving) {

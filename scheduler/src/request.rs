@@ -20,6 +20,8 @@ pub struct Request {
     /// The disk space that the VM's volumes and shares need on the host, besides the root disk.
     pub storage_mib: u32,
     pub spot: bool,
+    /// The VM's own [`PlacedVm::can_suspend`] once it is placed.
+    pub can_suspend: bool,
     /// With a bid, the request evicts only the spot VMs whose [`PlacedVm::bid_to_evict`] is at most that bid, so a bid
     /// of 0 evicts none. Without a bid, an on-demand request evicts any spot VM, and a spot request evicts none.
     pub eviction_bid: Option<u64>,

@@ -74,8 +74,12 @@ pub struct Device {
     handle: c_int,
 }
 
+pub fn open_libcuda() -> Result<Library, Failure> {
+    Library::open(c"libcuda.so.1").ok_or_else(|| Failure::Driver("cannot load libcuda.so.1".into()))
+}
+
 fn open_cuda() -> Result<(Library, Vendor), Failure> {
-    let library = Library::open(c"libcuda.so.1").ok_or_else(|| Failure::Driver("cannot load libcuda.so.1".into()))?;
+    let library = open_libcuda()?;
     // SAFETY: the types are those of cuda.h.
     let vendor = unsafe {
         Vendor::Cuda {

@@ -13,7 +13,16 @@
 //!
 //! A failure that concerns all cards goes to stderr. With MIG on, CUDA may show only one instance to a process, so
 //! the agent then runs `check` once for each card, and names an instance in `CUDA_VISIBLE_DEVICES`.
+//!
+//! Three more tasks are for suspending a VM, and report only through their exit status and stderr:
+//!
+//! | Task | Effect |
+//! |---|---|
+//! | `probe` | Marks memory on each card, prints its process id, and checks that memory once its input has ended. |
+//! | `freeze PID...` | Moves these processes' GPU memory into their own memory, and makes them release the cards. |
+//! | `thaw OLD=NEW... PID...` | Moves it back, from the card with each old UUID to the card with the new one. |
 
+mod checkpoint;
 mod driver;
 mod failure;
 mod hiprtc;
@@ -24,6 +33,7 @@ mod tasks;
 use std::process::ExitCode;
 use std::{env, thread};
 
+use checkpoint::{Checkpoints, parse_pair};
 use driver::{Api, Device, Driver};
 use failure::Failure;
 
@@ -104,13 +114,46 @@ fn exit_status(failure: &Failure) -> u8 {
     if matches!(failure, Failure::FabricNotReady(_)) { EXIT_FABRIC_NOT_READY } else { EXIT_FAILED }
 }
 
+/// Probes the first card, and within that card's pause the other cards. All cards are marked when the innermost pause comes.
+fn probe(driver: &Driver, devices: &[Device]) -> Result<(), Failure> {
+    let Some((device, others)) = devices.split_first() else {
+        println!("{}", std::process::id());
+        std::io::stdin().lines().for_each(drop);
+        return Ok(());
+    };
+    let mut rest = Ok(());
+    // The driver keeps the current card for each thread.
+    let pause = || {
+        rest = thread::scope(|scope| scope.spawn(|| probe(driver, others)).join().expect("the thread does not panic"))
+    };
+    tasks::probe(&driver.open(device)?, pause).and(rest)
+}
+
+/// Returns `None` unless the arguments name a task for suspending a VM.
+fn run_suspend_task(arguments: &[String]) -> Option<Result<(), Failure>> {
+    let [api, task, words @ ..] = arguments else { return None };
+    let (pairs, pids): (Vec<_>, Vec<_>) = words.iter().partition(|word| word.contains('='));
+    let pairs: Vec<_> = pairs.into_iter().map(|pair| parse_pair(pair)).collect::<Option<_>>()?;
+    let pids: Vec<_> = pids.into_iter().map(|pid| pid.parse().ok()).collect::<Option<_>>()?;
+    Some(match (api.as_str(), task.as_str()) {
+        ("cuda", "probe") => Driver::load(Api::Cuda).and_then(|driver| probe(&driver, &driver.devices()?)),
+        ("cuda", "freeze") => Checkpoints::load().and_then(|checkpoints| checkpoints.freeze(&pids)),
+        ("cuda", "thaw") => Checkpoints::load().and_then(|checkpoints| checkpoints.thaw(&pids, &pairs)),
+        _ => return None,
+    })
+}
+
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
-    let Some((api, task)) = parse_arguments(&arguments) else {
-        eprintln!("usage: scrub cuda|hip check|scrub|bench");
+    let outcome = if let Some((api, task)) = parse_arguments(&arguments) {
+        run(api, task)
+    } else if let Some(outcome) = run_suspend_task(&arguments) {
+        outcome.map(|()| 0)
+    } else {
+        eprintln!("usage: scrub cuda|hip check|scrub|bench, or scrub cuda probe|freeze|thaw [OLD=NEW]... [PID]...");
         return ExitCode::from(EXIT_USAGE);
     };
-    ExitCode::from(run(api, task).unwrap_or_else(|failure| {
+    ExitCode::from(outcome.unwrap_or_else(|failure| {
         eprintln!("{failure}");
         exit_status(&failure)
     }))

@@ -1,4 +1,4 @@
-//! The check, the scrub and the benchmark of one card.
+//! The check, the scrub, the probe and the benchmark of one card.
 
 use std::time::{Duration, Instant};
 
@@ -37,6 +37,22 @@ pub fn scrub(memory: &impl Memory) -> Result<Coverage, Failure> {
     let blocks = allocate_all(memory, total_bytes)?;
     mark_and_zero(memory, &blocks, counter)?;
     Ok(Coverage { scrubbed_bytes: blocks.iter().map(|block| block.bytes).sum(), total_bytes })
+}
+
+/// Marks a block, calls `pause`, and checks that the block still has its marks and that kernels still run.
+pub fn probe(memory: &impl Memory, pause: impl FnOnce()) -> Result<(), Failure> {
+    let counter = allocate_small_block(memory)?;
+    let block = allocate_small_block(memory)?;
+    memory.set_to_zero(counter)?;
+    memory.fill(block, Pattern::Mark)?;
+    memory.wait()?;
+    pause();
+    memory.compare(block, Pattern::Mark, counter)?;
+    memory.wait()?;
+    if memory.read_counter(counter)? != 0 {
+        return Err(Failure::Driver("the card's memory has changed while the process was frozen".into()));
+    }
+    try_kernels(memory, counter)
 }
 
 /// Times the scrub and its baseline. Neither time includes making the context or freeing the memory.

@@ -26,6 +26,7 @@ fn start_server() -> (Arc<Metadata>, SocketAddr) {
         imported: false,
         gpus: Default::default(),
         is_scrub_vm: false,
+        may_suspend: false,
     }));
     let listener = TcpListener::bind((loopback, 0)).unwrap();
     let address = listener.local_addr().unwrap();

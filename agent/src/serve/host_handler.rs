@@ -10,7 +10,8 @@ use gpucloud_agent::{BootConfig, Settings, Volume};
 
 use super::readiness::await_logins;
 use super::reporter::Reporter;
-use crate::{keys, notice, storage, warn_if_failed};
+use super::suspender::Wish;
+use crate::{keys, notice, storage, suspend, warn_if_failed};
 
 /// The state that lasts from one connection of the host to the next.
 pub struct HostHandler {
@@ -19,6 +20,9 @@ pub struct HostHandler {
     reporter: Arc<Reporter>,
     pull_sender: mpsc::Sender<LogRequest>,
     volume_sender: mpsc::Sender<Vec<Volume>>,
+    wish_sender: mpsc::Sender<Wish>,
+    /// The run in which the guest was last resumed.
+    resumed_run: Option<u64>,
     shown_warnings: Vec<String>,
     /// The volumes of the latest settings. A request to flush does not list them.
     volumes: Vec<Volume>,
@@ -31,8 +35,19 @@ impl HostHandler {
         reporter: Arc<Reporter>,
         pull_sender: mpsc::Sender<LogRequest>,
         volume_sender: mpsc::Sender<Vec<Volume>>,
+        wish_sender: mpsc::Sender<Wish>,
     ) -> Self {
-        Self { boot, metadata, reporter, pull_sender, volume_sender, shown_warnings: Vec::new(), volumes: Vec::new() }
+        Self {
+            boot,
+            metadata,
+            reporter,
+            pull_sender,
+            volume_sender,
+            wish_sender,
+            resumed_run: None,
+            shown_warnings: Vec::new(),
+            volumes: Vec::new(),
+        }
     }
 
     /// Greets the host with the current status, and returns when the host disconnects.
@@ -62,6 +77,12 @@ impl HostHandler {
     }
 
     fn apply_settings(&mut self, settings: Settings) {
+        if let Some(resume) = &settings.resume
+            && self.resumed_run.replace(resume.run) != Some(resume.run)
+        {
+            suspend::catch_up(resume);
+        }
+        self.wish_sender.send(Wish { freeze: settings.freeze, is_resuming: settings.resume.is_some() }).ok();
         warn_if_failed("install the SSH keys", install_keys(&self.boot, &settings.ssh_keys));
         if let Some(notice) = settings.notice {
             self.metadata.give_notice(notice);

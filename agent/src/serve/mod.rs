@@ -1,11 +1,13 @@
 //! `agent serve`: gets the guest ready, and then follows the host's settings for as long as the VM runs.
 //!
 //! The main thread handles the host's messages (`host_handler.rs`). Other threads wait for the boot (`readiness.rs`),
-//! run the VM's workload, mount volumes and read the GPUs. They all tell the host through one [`Reporter`].
+//! run the VM's workload, mount volumes, read the GPUs, and freeze the guest (`suspender.rs`). They all tell the host
+//! through one [`Reporter`].
 
 mod host_handler;
 mod readiness;
 mod reporter;
+mod suspender;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -17,12 +19,13 @@ use gpucloud_agent::{BootConfig, Status};
 use host_handler::HostHandler;
 use readiness::{await_driver, await_logins};
 use reporter::Reporter;
+use suspender::{Suspender, Wish};
 
 use crate::activity::Activity;
 use crate::channel::Channel;
 use crate::telemetry::Telemetry;
 use crate::tools::{await_boot, run_tool};
-use crate::{jobs, kubernetes, lan, network, scrub, share_cache, storage, user_data, warn_if_failed};
+use crate::{jobs, kubernetes, lan, network, scrub, share_cache, storage, suspend, user_data, warn_if_failed};
 
 const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
 const READING_INTERVAL: Duration = Duration::from_secs(10);
@@ -36,6 +39,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
     let channel = Channel::open(boot.vsock)?;
     let reporter = Arc::new(Reporter::default());
     let (pull_sender, pulls) = mpsc::channel();
+    let (wish_sender, wishes) = mpsc::channel();
     thread::spawn({
         let boot = boot.clone();
         let reporter = reporter.clone();
@@ -44,7 +48,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
                 run_scrub(&boot, &reporter);
             } else {
                 let share_error = mounting.join().expect("the thread does not panic");
-                run_tenant_vm(&boot, &reporter, share_error, pulls);
+                run_tenant_vm(&boot, &reporter, share_error, pulls, wishes);
             }
         }
     });
@@ -64,7 +68,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
         }
     });
 
-    let mut handler = HostHandler::new(boot, metadata, reporter, pull_sender, volume_sender);
+    let mut handler = HostHandler::new(boot, metadata, reporter, pull_sender, volume_sender, wish_sender);
     loop {
         handler.serve_connection(channel.accept()?)?;
         thread::sleep(HOST_AWAY_PAUSE);
@@ -87,15 +91,24 @@ fn spawn_storage_setup(boot: &BootConfig) -> thread::JoinHandle<String> {
 }
 
 /// Waits until the guest is ready, says so, and then runs its workload and reports on its GPUs.
-fn run_tenant_vm(boot: &BootConfig, reporter: &Reporter, share_error: String, pulls: mpsc::Receiver<LogRequest>) {
+fn run_tenant_vm(
+    boot: &BootConfig,
+    reporter: &Reporter,
+    share_error: String,
+    pulls: mpsc::Receiver<LogRequest>,
+    wishes: mpsc::Receiver<Wish>,
+) {
     await_logins(boot);
+    let suspender = Suspender::start(boot, reporter, wishes);
     await_driver(boot, reporter);
+    suspender.report_obstacle();
     reporter.report(|status| {
         status.ready = true;
         status.share_error = share_error;
     });
     thread::scope(|scope| {
         scope.spawn(|| warn_if_failed("watch the GPUs", report_readings(reporter)));
+        scope.spawn(|| suspender.run());
         run_workload(boot, reporter, pulls);
     });
 }
@@ -138,7 +151,11 @@ fn report_readings(reporter: &Reporter) -> io::Result<()> {
     let mut activity = Activity::default();
     loop {
         let wants_pulse = reporter.wants_pulse();
-        let gpus = telemetry.as_mut().map(Telemetry::read).unwrap_or_default();
+        let mut gpus = Vec::new();
+        if let Some(telemetry) = &mut telemetry {
+            let _access = suspend::wait_for_gpu_access();
+            gpus = telemetry.read();
+        }
         let pulse = if wants_pulse { activity.sample() } else { None };
         reporter.report(|status| {
             status.gpus = gpus;

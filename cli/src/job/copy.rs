@@ -29,7 +29,7 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::CopyArg
     if node.image_digest.is_empty() && matches!(node.state(), State::Queued | State::Stopped | State::Failed) {
         return Err(Exit::Failed.because(format!("the job {} has not run, so it has no files", job.name)));
     }
-    if !has_ended && matches!(node.state(), State::Queued | State::Stopping | State::Stopped) {
+    if !has_ended && matches!(node.state(), State::Queued | State::Stopping | State::Stopped | State::Suspended) {
         let cause = "the job is between two runs; copy when it runs again or has ended, or cancel it first";
         return Err(Exit::Failed.because(cause));
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use gpucloud_api::v1::job::State;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::upload_header::Kind;
+use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::{CreateJobRequest, CreateVmRequest, CreateVmsRequest, Job};
 use gpucloud_client::call;
@@ -20,8 +21,11 @@ use crate::session::Session;
 use crate::upload;
 use crate::vm::flags::NewVmFlags;
 
+const ON_PREEMPT_HELP: &str = "Suspend a preempted job and resume it later [default: run the command again]";
+
 #[derive(clap::Args)]
-#[command(mut_arg("on_preempt", |flag| flag.hide(true)))]
+#[command(mut_arg("on_idle", |flag| flag.hide(true)))]
+#[command(mut_arg("on_preempt", |flag| flag.hide_possible_values(true).value_name("suspend").help(ON_PREEMPT_HELP)))]
 pub struct Args {
     /// A name for the job, of lower-case letters, digits and hyphens [default: generated]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -63,8 +67,11 @@ fn resolve_env_flag(given: &String) -> Result<String> {
 pub async fn run(args: Args, session @ Session { client, output, .. }: &Session) -> Result {
     let vm = args.new_vm.to_request(&args.name)?;
     let count = args.count;
-    if vm.on_preempt != 0 {
-        return Err(invalid!("a preempted job always runs again; leave --on-preempt out").into());
+    if !matches!(vm.on_preempt(), OnPreempt::Unspecified | OnPreempt::Suspend) {
+        return Err(invalid!(
+            "a preempted job always runs again, or is suspended; leave --on-preempt out, or give `suspend`"
+        )
+        .into());
     }
     let env = args.env.iter().map(resolve_env_flag).collect::<Result<_>>()?;
     let mut workdir_ticket = String::new();

@@ -159,7 +159,10 @@ pub async fn wait_for_ssh(session: &Session, name: &str) -> Result<Vm> {
         State::Running | State::Preempting => return Ok(vm),
         // A VM fails when its host is removed, and cannot start again without that host's disk.
         State::Failed if vm.host.is_empty() => format!("{name} is {state}: {}", vm.reason),
-        State::Stopped | State::Failed => format!("{name} is {state}; start it with `gcloudctl vm start {name}`"),
+        _ if vm::sleeps_until_used(&vm) => return vm::wake(session, vm).await,
+        State::Stopped | State::Suspended | State::Failed => {
+            format!("{name} is {state}; start it with `gcloudctl vm start {name}`")
+        }
         _ => format!("{name} is {state} and cannot be reached; `gcloudctl vm get {name}` says why"),
     };
     Err(Exit::Failed.because(refusal))

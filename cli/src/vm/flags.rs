@@ -24,6 +24,16 @@ enum OnPreempt {
     Delete,
     /// Stop the VM, keep its disk, and start it again when there is room
     Requeue,
+    /// Suspend the VM with its processes and GPU memory, and resume it when there is room
+    Suspend,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum OnIdle {
+    /// Stop the VM and keep its disk
+    Stop,
+    /// Suspend the VM; `vm ssh`, `vm code` and `vm jupyter` resume it
+    Suspend,
 }
 
 /// The flags that `vm create` and `vm update` both take.
@@ -47,6 +57,9 @@ struct VmFlags {
     /// What happens to a spot VM when it is evicted [default: stop]
     #[arg(long)]
     on_preempt: Option<OnPreempt>,
+    /// What happens to the VM when its idle timeout runs out [default: stop]
+    #[arg(long)]
+    on_idle: Option<OnIdle>,
     /// The number of vCPUs [default: the GPUs' share of the host]
     #[arg(long, value_name = "N")]
     vcpus: Option<u32>,
@@ -96,6 +109,7 @@ impl VmFlags {
             Some(OnPreempt::Stop) => vm::OnPreempt::Stop,
             Some(OnPreempt::Requeue) => vm::OnPreempt::Requeue,
             Some(OnPreempt::Delete) => vm::OnPreempt::Delete,
+            Some(OnPreempt::Suspend) => vm::OnPreempt::Suspend,
         }
         .into()
     }
@@ -230,6 +244,7 @@ impl NewVmFlags {
             pool: self.pool.clone().unwrap_or_default(),
             max_price_micros: common.max_price.and_then(|MoneyLimit(price)| price),
             trusts_provider: self.trust_provider,
+            suspends_when_idle: common.on_idle == Some(OnIdle::Suspend),
             ..CreateVmRequest::default()
         })
     }
@@ -268,6 +283,7 @@ impl UpdateArgs {
             limits: common.limits.to_api(),
             max_price_micros: common.max_price.and_then(|MoneyLimit(price)| price),
             lift_max_price: matches!(common.max_price, Some(MoneyLimit(None))),
+            suspends_when_idle: common.on_idle.map(|choice| choice == OnIdle::Suspend),
         };
         if change == UpdateVmRequest::default() {
             return Err(Exit::Usage.because("nothing to change; give --gpu, --vcpus, --memory, --disk or another flag"));

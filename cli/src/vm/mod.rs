@@ -42,7 +42,7 @@ pub enum Command {
     },
     /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports, limits, timeouts and priority
     Update(flags::UpdateArgs),
-    /// Start a stopped VM with its files; it moves to another host if its own host is full
+    /// Start a stopped VM, or resume a suspended VM; it moves to another host if its own host is full
     Start {
         #[command(flatten)]
         target: VmArgs,
@@ -63,10 +63,12 @@ pub enum Command {
     Stop {
         #[command(flatten)]
         target: VmArgs,
-        /// Power the VM off without a clean shutdown
+        /// Power the VM off without a clean shutdown, and discard any saved memory
         #[arg(long)]
         force: bool,
     },
+    /// Save a VM with its processes and GPU memory, and free its GPUs; `vm start` resumes it
+    Suspend(VmArgs),
     /// Shut a VM down and boot it again, keeping its GPUs
     Reboot(VmArgs),
     /// Evict a spot VM now, with the full spot notice, to test how it copes
@@ -150,6 +152,10 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             let vm = call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force }).await?;
             output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Stopped).await?)
         }
+        Command::Suspend(VmArgs { vm, wait_flags }) => {
+            let vm = call!(client, VmServiceClient.suspend_vm, SuspendVmRequest { vm }).await?;
+            output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Suspended).await?)
+        }
         Command::Reboot(VmArgs { vm, wait_flags }) => {
             let vm = call!(client, VmServiceClient.reboot_vm, RebootVmRequest { vm }).await?;
             output.print_one(&wait_flags.wait_for_vm(session, vm, Goal::Started).await?)
@@ -178,8 +184,12 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
         Command::Console { vm } => streams::attach_console(session, &vm).await,
         Command::Logs { vm, follow } => streams::print_logs(session, vm, follow).await,
         Command::Proxy { vm } => {
-            ssh::register_own_key(session).await?;
-            streams::proxy_stdio(session, ssh::config::vm_name(&vm), Target::Ssh).await
+            let name = ssh::config::vm_name(&vm);
+            let ((), vm) = tokio::try_join!(ssh::register_own_key(session), get(session, name))?;
+            if sleeps_until_used(&vm) {
+                wake(session, vm).await?;
+            }
+            streams::proxy_stdio(session, name, Target::Ssh).await
         }
         Command::HostKey { vm } => ssh::print_host_key(session, ssh::config::vm_name(&vm)).await,
     }
@@ -187,6 +197,20 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
 
 pub async fn get(session: &Session, vm: &str) -> Result<Vm> {
     Ok(call!(session.client, VmServiceClient.get_vm, GetVmRequest { vm: vm.to_owned() }).await?)
+}
+
+/// Whether logging in to the VM resumes it.
+pub fn sleeps_until_used(vm: &Vm) -> bool {
+    vm.suspends_when_idle && matches!(vm.state(), vm::State::Suspending | vm::State::Suspended)
+}
+
+/// Resumes a VM that is suspended or is being suspended, and returns it once SSH works.
+pub async fn wake(session: &Session, vm: Vm) -> Result<Vm> {
+    let vm = WaitFlags::default().wait_for_vm(session, vm, Goal::Stopped).await?;
+    let request = StartVmRequest { vm: vm.id, ..StartVmRequest::default() };
+    let vm = call!(session.client, VmServiceClient.start_vm, request).await?;
+    create::print_price(session, &vm);
+    WaitFlags::default().wait_for_vm(session, vm, Goal::Reachable).await
 }
 
 pub async fn list_all(session: &Session) -> Result<Vec<Vm>> {

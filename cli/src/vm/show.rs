@@ -1,5 +1,6 @@
 //! The tables for VMs.
 
+use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::{Port, Vm};
 use gpucloud_common::money::decimal;
 use gpucloud_common::units::format_mib;
@@ -40,6 +41,10 @@ impl Show for Vm {
             ("Rental ends", output::format_time(self.terms.as_ref().and_then(|terms| terms.end_time))),
             ("Disk is deleted", output::format_time(self.delete_time)),
             ("On preempt", on_preempt),
+            ("On idle", if self.suspends_when_idle { "suspend".to_owned() } else { String::new() }),
+            ("Can suspend", describe_suspend_obstacle(self)),
+            ("Last suspend", self.suspend_error.clone()),
+            ("Saved memory", if self.saved_memory_mib > 0 { format_mib(self.saved_memory_mib) } else { String::new() }),
             ("Notice ends", output::format_time(self.preempt_time)),
             ("Image", self.image.clone()),
             ("Image digest", self.image_digest.clone()),
@@ -51,7 +56,10 @@ impl Show for Vm {
             ("Limits", limits::describe_limits(self.limits)),
             ("Labels", self.labels.join(", ")),
             ("Priority", if self.priority == 0 { String::new() } else { self.priority.to_string() }),
-            ("Is stopped after", limits::describe_timeouts(self.timeouts)),
+            (
+                if self.suspends_when_idle { "Timeouts" } else { "Is stopped after" },
+                limits::describe_timeouts(self.timeouts),
+            ),
             ("Ends", output::format_time(self.end_time)),
             ("Reason", self.reason.clone()),
             ("Last move", self.move_error.clone()),
@@ -67,6 +75,14 @@ impl Show for Vm {
             fields.push(("Share", format!("{}:{}{mode}", mount.share, mount.path)));
         }
         fields
+    }
+}
+
+fn describe_suspend_obstacle(vm: &Vm) -> String {
+    match vm.state() {
+        State::Running if vm.suspend_obstacle.is_empty() => "yes".to_owned(),
+        State::Running => format!("no: {}", vm.suspend_obstacle),
+        _ => String::new(),
     }
 }
 

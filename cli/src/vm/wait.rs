@@ -34,6 +34,8 @@ pub enum Goal {
     Reachable,
     /// The VM's current run has ended.
     Stopped,
+    /// The VM's memory has been saved. The wait fails if the attempt does.
+    Suspended,
     Moved,
     Deleted,
     /// The VM is in this state, in this run or a later one.
@@ -70,9 +72,15 @@ impl Goal {
             Self::Reachable if !vm.driver_error.is_empty() => Ok(true),
             Self::Started | Self::InState(State::Running) if !vm.driver_error.is_empty() => Err(start_error(vm)),
             Self::Started | Self::Reachable if !may_still_start => Err(start_error(vm)),
-            Self::Stopped => {
-                Ok(!matches!(state, State::Stopping | State::Preempting | State::Deleting | State::Unknown))
-            }
+            Self::Stopped => Ok(!matches!(
+                state,
+                State::Stopping | State::Suspending | State::Preempting | State::Deleting | State::Unknown
+            )),
+            Self::Suspended if vm.saved_memory_mib > 0 => Ok(true),
+            Self::Suspended if matches!(state, State::Suspending | State::Preempting | State::Unknown) => Ok(false),
+            Self::Suspended if state == State::Running => Err(Exit::Failed
+                .because(format!("the VM {} was not suspended, and runs on: {}", vm.name, vm.suspend_error))),
+            Self::Suspended => Err(Exit::Failed.because(format!("{}. It keeps its disk", describe(vm)))),
             Self::Moved if !vm.moving_to.is_empty() => Ok(false),
             Self::Moved if vm.move_error.is_empty() => Ok(true),
             Self::Moved => Err(Exit::Failed.because(format!("{}. No data was lost", vm.move_error))),
@@ -98,7 +106,12 @@ fn start_error(vm: &Vm) -> crate::error::Error {
         message +=
             &format!("\nThe VM keeps its GPUs, and SSH works: `gcloudctl vm ssh {name} -- sudo dmesg` may say more.");
     }
-    if vm.state() == State::Failed && !vm.host.is_empty() {
+    if vm.state() == State::Failed && vm.saved_memory_mib > 0 {
+        message += &format!(
+            "\nIts saved memory is kept. Retry with `gcloudctl vm start {name}`, or first discard that memory with \
+             `gcloudctl vm stop {name} --force` to boot from the disk."
+        );
+    } else if vm.state() == State::Failed && !vm.host.is_empty() {
         message += &format!(
             "\nIts GPUs are free again. Retry with `gcloudctl vm start {name}`, or \
              remove the VM with `gcloudctl vm delete {name}`."

@@ -21,7 +21,8 @@ pub async fn page(context: &PageContext<'_>) -> Result<Page> {
     let queued = tenant_vms.iter().filter(|vm| vm.state() == vm::State::Queued).count();
     let free_gpus_note = format!("of {}, on {}", status.gpus, widgets::plural(status.hosts, "host"));
     // The user's own VMs come first, and stopped VMs come after the others.
-    tenant_vms.sort_by_key(|vm| (vm.owner != status.user, vm.state() == vm::State::Stopped));
+    tenant_vms
+        .sort_by_key(|vm| (vm.owner != status.user, matches!(vm.state(), vm::State::Stopped | vm::State::Suspended)));
     let body = html! {
         @if status.hosts == 0 {
             div.empty {

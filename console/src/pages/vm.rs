@@ -75,8 +75,24 @@ fn vm_facts(context: &PageContext, vm: &Vm) -> Markup {
         html! { @if !vm.host.is_empty() { a href=(context.link(&format!("/hosts/{}", vm.host))) { (vm.host) } } };
     widgets::facts(
         [
-            "State", "GPUs", "Kind", "Size", "Image", "Host", "Pool", "Price", "Address", "Ports", "Storage",
-            "Cluster", "Job", "Owner", "Created", "Stops",
+            "State",
+            "GPUs",
+            "Kind",
+            "Size",
+            "Image",
+            "Host",
+            "Pool",
+            "Price",
+            "Address",
+            "Ports",
+            "Storage",
+            "Cluster",
+            "Job",
+            "Owner",
+            "Created",
+            "Stops",
+            "Can suspend",
+            "Saved memory",
         ],
         cells![
             vms::state_cell(vm),
@@ -95,6 +111,12 @@ fn vm_facts(context: &PageContext, vm: &Vm) -> Markup {
             vm.owner,
             widgets::relative_time(vm.create_time),
             widgets::relative_time(vm.end_time),
+            match vm.state() {
+                State::Running if vm.suspend_obstacle.is_empty() => "yes".to_owned(),
+                State::Running => format!("no: {}", vm.suspend_obstacle),
+                _ => String::new(),
+            },
+            if vm.saved_memory_mib > 0 { format_mib(vm.saved_memory_mib) } else { String::new() },
         ],
     )
 }
@@ -107,6 +129,9 @@ pub async fn page(context: &PageContext<'_>, name: &str) -> Result<Page> {
         div {
             @if let Some(time) = vm.preempt_time {
                 p.warning { "Save your work: this VM will be shut down within " (widgets::countdown(time)) "." }
+            }
+            @if !vm.suspend_error.is_empty() {
+                p.warning { (widgets::sentence(&format!("it was not suspended: {}", vm.suspend_error))) }
             }
             @for warning in &vm.warnings { p.warning { (widgets::sentence(warning)) } }
         }
@@ -126,6 +151,14 @@ pub async fn page(context: &PageContext<'_>, name: &str) -> Result<Page> {
         a.button href=(context.link(&format!("/vms/{}/log", vm.name))) { "Console log" }
         (vms::power_button(context, &vm))
         @if context.may_change(&vm.owner) {
+            @if vm.state() == State::Running && vm.suspend_obstacle.is_empty() && vm.job.is_empty() {
+                @let question = format!("Suspend {}? It gives up its GPUs, and goes on when you resume it.", vm.name);
+                (context.confirm_button("suspend-vm", &vm.id, "Suspend", &question))
+            }
+            @if vm.saved_memory_mib > 0 && matches!(vm.state(), State::Suspended | State::Failed) {
+                @let question = format!("Discard the saved memory of {}? It then boots from its disk.", vm.name);
+                (context.confirm_button("discard-vm-memory", &vm.id, "Discard memory", &question))
+            }
             @if vm.state() == State::Running {
                 (context.confirm_button("reboot-vm", &vm.id, "Reboot", &format!("Reboot {}?", vm.name)))
             }

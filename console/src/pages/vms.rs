@@ -51,6 +51,7 @@ pub fn state_cell(vm: &Vm) -> Markup {
 pub fn power_button(context: &PageContext, vm: &Vm) -> Markup {
     match vm.state() {
         _ if !context.may_change(&vm.owner) => html! {},
+        State::Suspended => context.button("start-vm", &vm.id, "Resume"),
         State::Stopped | State::Failed => context.button("start-vm", &vm.id, "Start"),
         State::Queued | State::Starting | State::Running => context.confirm_button(
             "stop-vm",

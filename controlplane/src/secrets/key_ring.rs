@@ -99,6 +99,11 @@ impl KeyRing {
         self.key_that_sealed(sealed).open(sealed)
     }
 
+    /// Derives a secret from each key, the oldest first, for data that is encrypted outside the state.
+    pub fn derive_from_each(&self, label: &str) -> Vec<Vec<u8>> {
+        self.0.iter().map(|key| key.derive(label)).collect()
+    }
+
     /// Finds the key that has sealed an object's secret. What is derived from this key stays the same across rotations.
     pub fn key_that_sealed(&self, sealed: &[u8]) -> SecretsKey {
         let earlier_keys = &self.0[..self.0.len() - 1];

@@ -11,11 +11,15 @@
 //! | `agent.sock` | Relayed to the guest's agent |
 //! | `console.sock` | Relayed to the guest's serial console |
 //! | `bays.sock` | Attaches, resizes and detaches volumes |
+//! | `suspend.sock` | Unplugs the cards, and saves the VM's memory |
 //! | SIGTERM | Kills the VMM |
+//! | SIGURG | Kills the VMM if it is still loading saved memory, which is then kept. It does nothing at other times |
 //! | SIGWINCH | Presses the power button. This signal is harmless if it arrives before its handler is set |
 
 mod relay;
+pub mod requests;
 mod shares;
+pub mod suspend;
 pub mod volumes;
 
 use std::fs;
@@ -26,10 +30,12 @@ use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
+use self::suspend::SavedVm;
+use self::volumes::VolumeSlots;
 use crate::data_dir::{AGENT_SOCKET, POWERED_OFF_FILE, VM_CONFIG_FILE};
 use crate::net::{Nic, dns};
 use crate::vmm::sandbox::Sandbox;
-use crate::vmm::{self, VmConfig, Vmm, cgroup, resets};
+use crate::vmm::{self, Start, VmConfig, Vmm, cgroup, resets};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const VMM_CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,51 +49,65 @@ pub fn main() -> Result<()> {
     if config.has_limits {
         cgroup::enter(&config).context("cannot set the VM's cgroup limits")?;
     }
+    let saved = SavedVm::open()?;
     let sandbox = Sandbox::build(&config).context("cannot build the VMM's sandbox")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run_vmm(&config, &sandbox));
+    let outcome = runtime.block_on(run_vmm(&config, &sandbox, saved));
     runtime.shutdown_background();
     outcome.and(vmm::clean_up(config.kind, &config.id))
 }
 
-/// Starts the VMM, and serves the daemon until the VMM exits or SIGTERM arrives.
-async fn run_vmm(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
+/// Starts the VMM, and serves the daemon until the VMM exits, the VM has been saved, or SIGTERM arrives.
+async fn run_vmm(config: &VmConfig, sandbox: &Sandbox, saved: Option<SavedVm>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut button = signal(SignalKind::window_change())?;
+    let mut cancel_load = signal(SignalKind::from_raw(libc::SIGURG))?;
     let console = relay::Console::open()?;
-    let agent_listener = relay::listen(Path::new(AGENT_SOCKET))?;
+    let suspend_listener = relay::listen(Path::new(suspend::SOCKET))?;
     let volume_listener = relay::listen(Path::new(volumes::SOCKET))?;
     if let Nic::Taps { names, .. } = &config.nic {
         dns::serve(names).context("cannot start the guests' name server")?;
     }
     shares::serve(config, sandbox)?;
     let resets_disabled = resets::suspend_function_resets(&config.layout);
-    let vmm: Box<dyn Vmm> = vmm::launch(config, sandbox).await?;
+    let start = match &saved {
+        Some(saved) => Start::Resume { machine_type: saved.header.machine_type.as_deref() },
+        None => Start::Boot,
+    };
+    let vmm: Box<dyn Vmm> = vmm::launch(config, sandbox, start).await?;
     // The guest boots only once its serial port is connected, so that the console log misses nothing.
     let boot_and_relay_console = async {
         let serial = sandbox.wait_for_socket(vmm::SERIAL_SOCKET).await;
         let boot = async {
+            suspend::discard(Path::new("."))?;
             let booted = vmm.boot().await;
             drop(resets_disabled);
             booted
         };
         tokio::try_join!(boot, console.relay(sandbox, serial)).map(drop)
     };
+    // This returns what a save needs, if the daemon asks for one.
     let run = async {
-        vmm.create().await?;
-        let mut slots = volumes::VolumeSlots::default();
-        for volume in &config.volumes {
-            slots.apply(&*vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
-        }
-        tokio::select! {
-            failed = boot_and_relay_console => failed,
-            () = relay::relay_agent(&agent_listener, &*vmm) => Ok(()),
-            () = slots.serve(&volume_listener, &*vmm) => Ok(()),
-            () = serve_power_button(&mut button, &*vmm) => Ok(()),
-        }
+        let mut slots = match saved {
+            Some(saved) => tokio::select! {
+                slots = saved.load(&*vmm) => slots?,
+                _ = cancel_load.recv() => return Ok(None),
+            },
+            None => create_vm(config, &*vmm).await?,
+        };
+        // The daemon tells a resumed guest the time when it connects, so it must not connect before the memory is loaded.
+        let agent_listener = relay::listen(Path::new(AGENT_SOCKET))?;
+        let key = tokio::select! {
+            failed = boot_and_relay_console => return failed.map(|()| None),
+            () = relay::relay_agent(&agent_listener, &*vmm) => return Ok(None),
+            () = slots.serve(&volume_listener, &*vmm) => return Ok(None),
+            () = serve_power_button(&mut button, &*vmm) => return Ok(None),
+            key = suspend::serve(&suspend_listener, config, &*vmm) => key,
+        };
+        anyhow::Ok(Some((slots, key)))
     };
     tokio::pin!(run);
-    let stopped = tokio::select! {
+    let ending = tokio::select! {
         ended = vmm.wait_for_exit() => {
             if ended.is_ok() {
                 fs::write(POWERED_OFF_FILE, "").ok();
@@ -95,12 +115,30 @@ async fn run_vmm(config: &VmConfig, sandbox: &Sandbox) -> Result<()> {
             timeout(CONSOLE_DRAIN_TIMEOUT, futures_util::future::select(&mut run, Box::pin(console.drained()))).await.ok();
             return ended;
         }
-        failed = &mut run => failed,
-        _ = terminate.recv() => Ok(()),
+        ending = &mut run => ending,
+        _ = terminate.recv() => Ok(None),
+    };
+    let outcome = match ending {
+        Ok(Some((slots, key))) => tokio::select! {
+            saved = suspend::save(config, &*vmm, slots, &key) => saved,
+            () = suspend::confirm_save(&suspend_listener) => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        },
+        other => other.map(drop),
     };
     vmm.kill();
     vmm.wait_for_exit().await.ok();
-    stopped
+    outcome
+}
+
+/// Makes a VM that is to boot from its disk, with its volumes, and leaves it paused.
+async fn create_vm(config: &VmConfig, vmm: &dyn Vmm) -> Result<VolumeSlots> {
+    vmm.create().await?;
+    let mut slots = VolumeSlots::default();
+    for volume in &config.volumes {
+        slots.apply(vmm, volume).await.with_context(|| format!("cannot attach the volume {}", volume.id))?;
+    }
+    Ok(slots)
 }
 
 /// Presses the power button at each SIGWINCH, and checks on the guest in between. Never returns.

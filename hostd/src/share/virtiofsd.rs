@@ -20,6 +20,12 @@ pub fn find_virtiofsd() -> Result<PathBuf> {
     found.context("virtiofsd is missing; install it: sudo apt-get install virtiofsd")
 }
 
+/// Whether virtiofsd can save its open files with a VM, which it can from version 1.11.
+pub fn can_be_saved() -> bool {
+    let help = find_virtiofsd().and_then(|program| Ok(Command::new(program).arg("--help").output()?));
+    help.is_ok_and(|help| String::from_utf8_lossy(&help.stdout).contains("--migration-on-error"))
+}
+
 /// Returns a command that serves [`SOURCE`] on the socket that is its stdin. virtiofsd sandboxes itself.
 pub fn command() -> Result<Command> {
     let program = find_virtiofsd()?;
@@ -27,6 +33,10 @@ pub fn command() -> Result<Command> {
     // QEMU's virtiofsd would otherwise fill the VMM's log. The standalone virtiofsd refuses this option.
     if program == Path::new(KNOWN_PATHS[1]) {
         command.args(["-o", "log_level=warn"]);
+    }
+    // A file that was deleted while its VM was suspended must not keep the whole VM from resuming.
+    if can_be_saved() {
+        command.arg("--migration-on-error=guest-error");
     }
     command.args(["--fd=0", "-o", &format!("source={}", SOURCE.to_string_lossy())]);
     Ok(command)

@@ -27,6 +27,9 @@ use crate::Backend;
 use crate::reports::Reports;
 use crate::streams::Duplex;
 
+/// A simulated VM can resume on any simulated host.
+const MACHINE_KIND: &str = "simulated";
+
 pub struct SimulatedHost {
     id: HostId,
     inventory: watch::Sender<Inventory>,
@@ -50,7 +53,11 @@ impl SimulatedHost {
         let entropy = *sha256(inventory.name.as_bytes()).first_chunk().expect("a digest has 32 bytes");
         Self {
             id: HostId::from_entropy(entropy),
-            inventory: watch::Sender::new(Inventory { serves_shares: true, ..inventory }),
+            inventory: watch::Sender::new(Inventory {
+                serves_shares: true,
+                machine_kinds: vec![MACHINE_KIND.to_owned()],
+                ..inventory
+            }),
             reports: Reports::default(),
             notices: Mutex::default(),
             vms: Mutex::default(),
@@ -83,9 +90,28 @@ impl SimulatedHost {
             run: order.run,
             phase: phase.into(),
             volumes,
+            suspend: (phase == Phase::Running).then(SuspendReport::default),
+            saved: if phase == Phase::Stopped { self.saved_memory(order) } else { None },
             written_disk_mib,
             ..VmReport::default()
         });
+    }
+
+    /// Returns the saved memory that an order leaves a stopped VM with.
+    fn saved_memory(&self, order: &VmOrder) -> Option<SavedMemory> {
+        if order.goal() == Goal::Kill {
+            return None;
+        }
+        if order.suspend_attempt == 0 {
+            return order.saved.clone();
+        }
+        let inventory = self.inventory.borrow();
+        let gpu = inventory.gpus.iter().find(|gpu| order.gpu_addresses.contains(&gpu.address));
+        Some(SavedMemory {
+            size_mib: order.sizes.unwrap_or_default().memory_mib,
+            machine_kind: MACHINE_KIND.to_owned(),
+            gpu_model: gpu.map(|gpu| gpu.model.clone()).unwrap_or_default(),
+        })
     }
 
     fn execute_order(&self, order: &StorageOrder) -> Result<()> {
@@ -154,6 +180,7 @@ impl Backend for SimulatedHost {
             }
         };
         let phase = match order.goal() {
+            Goal::Run | Goal::Preempt if order.suspend_attempt != 0 => Phase::Stopped,
             Goal::Preempt if notices.get(&order.id).is_some_and(|(run, _)| *run == order.run) => return,
             Goal::Preempt => {
                 end_notice(&mut notices);

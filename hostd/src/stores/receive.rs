@@ -20,14 +20,14 @@ use tokio::time::{sleep, timeout};
 
 use super::{STEP_FILE, discard, has_applied_step, sparse};
 use crate::command::blocking;
-use crate::data_dir::DISK;
+use crate::data_dir::{DISK, SAVED_MEMORY_FILE};
 use crate::images::{MAX_WRONG_COPIES, RETRY_PAUSE, STALL_TIMEOUT};
 use crate::records::{RECORD_FILE, VmRecord};
 use crate::vm::job_log::{self, JOB_LOG};
 use crate::{Backend, LocalHost};
 
 /// The files that move with a VM. A VM that has never booted lacks some of them.
-pub(super) const VM_FILES: [&str; 4] = [RECORD_FILE, HOST_KEY_FILE, JOB_LOG, DISK];
+pub(super) const VM_FILES: [&str; 5] = [RECORD_FILE, HOST_KEY_FILE, JOB_LOG, DISK, SAVED_MEMORY_FILE];
 
 struct IncomingMove<'a> {
     host: &'a LocalHost,
@@ -98,9 +98,13 @@ impl IncomingMove<'_> {
         for part in parts {
             self.fetch_image_part(part).await?;
         }
-        self.files_total = 1;
+        self.files_total = 1 + u64::from(record.saved.is_some());
         let has_disk = self.fetch(DISK).await?;
         ensure!(has_disk || !self.directory.join(HOST_KEY_FILE).exists(), "its host does not have its disk");
+        if record.saved.is_some() {
+            self.files_done += 1;
+            self.fetch(SAVED_MEMORY_FILE).await?;
+        }
         Ok(())
     }
 

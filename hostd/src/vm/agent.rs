@@ -9,8 +9,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpucloud_agent::job::{LogChunk, LogRequest};
-use gpucloud_agent::{ActivitySample, GpuReading, ScrubResult, Settings, Status, VolumeOutcome};
+use gpucloud_agent::{ActivitySample, GpuReading, ScrubResult, Settings, Status, SuspendStatus, VolumeOutcome};
 use gpucloud_common::hash::sha256;
+use ring::rand::SystemRandom;
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
@@ -44,6 +45,7 @@ pub struct GuestStatus {
     pub scrub: Option<ScrubResult>,
     pub exit_code: Option<i32>,
     pub is_flushed: bool,
+    pub suspend: Option<SuspendStatus>,
 }
 
 impl GuestStatus {
@@ -66,6 +68,7 @@ impl GuestStatus {
             scrub: status.scrub.clone(),
             exit_code: self.exit_code,
             is_flushed: status.is_flushed,
+            suspend: status.suspend.clone(),
         }
     }
 }
@@ -75,6 +78,15 @@ pub fn with_revision(settings: Settings) -> Settings {
     let digest = sha256(format!("{settings:?}").as_bytes());
     let revision = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) | 1;
     Settings { revision, ..settings }
+}
+
+/// Fills in what a resumed guest needs at the moment of sending. These values do not count towards the revision.
+fn with_time_and_seed(mut settings: Settings) -> Settings {
+    if let Some(resume) = &mut settings.resume {
+        resume.unix_ms = jiff::Timestamp::now().as_millisecond();
+        resume.seed = ring::rand::generate(&SystemRandom::new()).expect("Linux gives random bytes").expose();
+    }
+    settings
 }
 
 /// Keeps the guest's settings equal to `wanted`, and pulls its job's log while `may_pull` is true. Never returns.
@@ -121,7 +133,7 @@ pub async fn session(
         };
         if must_send && let Some(settings) = &settings {
             must_send = false;
-            send(&mut writer, settings).await?;
+            send(&mut writer, &with_time_and_seed(settings.clone())).await?;
         }
         let is_pulling = *may_pull.borrow_and_update() && guest_status.borrow().exit_code.is_none();
         if is_pulling && std::mem::take(&mut must_pull) {

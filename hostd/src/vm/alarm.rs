@@ -46,6 +46,10 @@ impl Alarm {
         }
     }
 
+    pub fn stop_reason(&self) -> Option<&str> {
+        if let Self::Stop { reason } = self { Some(reason) } else { None }
+    }
+
     pub fn warning(&self) -> &str {
         match self {
             Self::Fine => "",
@@ -83,7 +87,7 @@ impl Idleness {
     }
 
     /// Returns the next state of the idle alarm.
-    pub fn alarm(&self, before: Alarm, timeout: Option<Duration>, now: Instant) -> Alarm {
+    pub fn alarm(&self, before: Alarm, timeout: Option<Duration>, suspends: bool, now: Instant) -> Alarm {
         let Some(((since, timeout), (_, last_pulse_at))) = self.since.zip(timeout).zip(self.last) else {
             return if matches!(before, Alarm::Stop { .. }) { before } else { Alarm::Fine };
         };
@@ -93,8 +97,9 @@ impl Idleness {
             Alarm::Stop { .. } => before,
             _ if now - since < timeout - grace => Alarm::Fine,
             Alarm::Fine => {
+                let verb = if suspends { "suspended" } else { "stopped" };
                 let warning = format!(
-                    "no GPU use or SSH activity, and no other work; with its idle timeout of {limit} the VM is stopped in {}",
+                    "no GPU use or SSH activity, and no other work; with its idle timeout of {limit} the VM is {verb} in {}",
                     format_duration(grace)
                 );
                 Alarm::Warned { since: now, warning }
@@ -130,7 +135,7 @@ mod tests {
             };
             let utilization_percent = (letter != '?').then_some(u32::from(letter == 'g'));
             idleness.observe(pulse, &[GpuReading { utilization_percent, ..GpuReading::default() }], 1, now);
-            alarm = idleness.alarm(alarm.clone(), Some(Duration::from_secs(40)), now);
+            alarm = idleness.alarm(alarm.clone(), Some(Duration::from_secs(40)), false, now);
             format!("{alarm:?}").remove(0)
         };
         (0..).zip(story.chars()).map(step).collect()

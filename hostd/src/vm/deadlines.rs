@@ -37,9 +37,9 @@ impl RunClock {
         }
     }
 
-    /// Keeps this clock for the rest of the run, once the run has a deadline.
+    /// Keeps this clock for the rest of the run, once the run or an attempt to suspend it has a deadline.
     pub fn pin(self, active: &mut ActiveRun) {
-        if active.kill_at_ms != 0 {
+        if active.kill_at_ms != 0 || active.suspension.is_some() {
             active.boot_time_ms = self.boot_time_ms;
         }
     }

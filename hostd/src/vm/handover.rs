@@ -46,6 +46,8 @@ pub struct Handover {
     /// The archive of a job's working directory.
     pub workdir: Option<PathBuf>,
     pub is_scrub_vm: bool,
+    /// Only the guest itself could keep this run from being suspended.
+    pub may_suspend: bool,
 }
 
 impl Handover {
@@ -81,8 +83,9 @@ impl Handover {
             (BOOT_FILE.into(), 0o644, serde_json::to_vec(&self.boot_settings())?.into()),
             (HOST_KEY_FILE.into(), 0o600, host_key.as_bytes().to_vec().into()),
         ];
-        // Ordinary VMs get the scrub program too, because the agent uses it to check that each card can run a kernel.
-        if !self.cards.is_empty() && self.image.driver() != manifest::Driver::NoDriver {
+        // Ordinary VMs get the scrub program too. The agent uses it to check that each card can run a kernel, and to
+        // freeze processes, which also works with a driver that the owner has installed.
+        if !self.cards.is_empty() || !self.order.gpu_addresses.is_empty() {
             contents.push((SCRUB_FILE.into(), 0o755, SCRUB.into()));
         }
         if let Some(job) = &self.order.job {
@@ -131,6 +134,7 @@ impl Handover {
             shares: host_shares.chain(tenant_shares).collect(),
             imported: self.image.is_imported(),
             is_scrub_vm: self.is_scrub_vm,
+            may_suspend: self.may_suspend,
             gpus: Gpus { driver, count: self.cards.len(), mig: order.mig.clone(), cards: self.cards.clone() },
         }
     }

@@ -9,22 +9,23 @@ use anyhow::{Context, Result};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::Phase;
 use gpucloud_api::link::{Image, VmOrder};
+use gpucloud_api::v1::vm::OnPreempt;
 use gpucloud_common::files;
 use gpucloud_common::hash::sha256;
 use tokio::sync::watch;
 
 use super::handover::Handover;
-use super::{VmTask, volumes};
+use super::{VmTask, saved, volumes};
 use crate::command::blocking;
 use crate::data_dir::{CONSOLE_LOG, POWERED_OFF_FILE, SSH_PORT, VM_CONFIG_FILE, VMM_LOG, VmDir};
 use crate::gpu::cards::VmCard;
 use crate::host_memory::HostMemory;
 use crate::net::{KeeperNamespaces, NetMode, namespace};
 use crate::process::Process;
-use crate::records::{ActiveRun, PinnedImage, boot_id};
+use crate::records::{ActiveRun, Machine, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::{DiskLimits, SelectedVmm, TenantShare, VmConfig, VmmKind, VolumeRequest, jail};
-use crate::{helpers, share, sysfs};
+use crate::{helpers, keeper, share, sysfs};
 
 /// Derives a user id for a VMM from the VM's id, so that other daemons on this machine are unlikely to choose the same
 /// user. Each `step` gives the next candidate.
@@ -50,6 +51,7 @@ fn without_secrets(order: &VmOrder) -> VmOrder {
         user_data: Default::default(),
         job: None,
         cluster: None,
+        memory_keys: Vec::new(),
         ..order.clone()
     }
 }
@@ -59,7 +61,11 @@ impl VmTask {
     ///
     /// Whatever the result, the caller must release the resources that the record lists.
     pub(super) async fn launch(&mut self, order: &VmOrder) -> Result<Option<Process>> {
-        self.prepare_directory()?;
+        self.prepare_directory(order)?;
+        let resumed = self.machine_to_resume(order).await?;
+        // A guest that has never had a LAN gets none until it next boots.
+        let lacks_lan = resumed.as_ref().is_some_and(|machine| !machine.has_lan);
+        let order = &VmOrder { bridge: if lacks_lan { String::new() } else { order.bridge.clone() }, ..order.clone() };
         self.record.order = Some(without_secrets(order));
         let host = self.host.clone();
         let images_in_use = host.images.in_use.read().await;
@@ -75,9 +81,22 @@ impl VmTask {
         }
         let Some(cards) = self.wait_for_cards(order).await? else { return Ok(None) };
         let vmm = host.platform.vmm_for(&image, &cards, sizes.memory_mib)?;
-        let (active, mut layout) = self.reserve_user_and_memory(order, &cards, vmm.kind);
-        if !vmm.has_cliques {
+        let (mut active, mut layout) = self.reserve_user_and_memory(order, &cards, vmm.kind, resumed.as_ref());
+        // libvirt cannot give a clique to a card that it plugs in.
+        if !vmm.has_cliques || (resumed.is_some() && vmm.kind == VmmKind::Libvirt) {
             layout.drop_cliques();
+        }
+        let machine = self.describe_machine(order, vmm, &cards, &layout);
+        if let Some(saved_machine) = &resumed {
+            saved::check_same_machine(saved_machine, &machine)?;
+            active.resumed_mib = self.saved_memory().map_or(1, |memory| memory.size_mib);
+        }
+        active.machine = Some(machine);
+        active.suspend_obstacle = self.fixed_suspend_obstacle(order, vmm, &cards).unwrap_or_default().to_owned();
+        if order.on_preempt() == OnPreempt::Suspend {
+            let dir = self.dir.clone();
+            // A disk that is too full for the sample must not keep the VM from starting.
+            active.save_mib_per_s = blocking(move || Ok(saved::measure_save_mib_per_s(dir.path())?)).await.unwrap_or(1);
         }
         let handover = Handover {
             order: order.clone(),
@@ -87,6 +106,7 @@ impl VmTask {
             cards: layout.cards_for_guest(),
             workdir,
             is_scrub_vm: false,
+            may_suspend: active.suspend_obstacle.is_empty() && order.cluster.is_none(),
         };
         let dir = self.dir.clone();
         blocking(move || handover.write(&dir)).await?;
@@ -102,9 +122,11 @@ impl VmTask {
     }
 
     /// Creates the VM's directory, and removes what the previous run left in it.
-    fn prepare_directory(&self) -> Result<()> {
+    fn prepare_directory(&self, order: &VmOrder) -> Result<()> {
         files::create_private_dir(self.dir.path())?;
-        for stale in [CONSOLE_LOG, VMM_LOG, SSH_PORT, POWERED_OFF_FILE] {
+        // A resumed guest goes on with its console.
+        let console_log = if order.saved.is_none() { Some(CONSOLE_LOG) } else { None };
+        for stale in [VMM_LOG, SSH_PORT, POWERED_OFF_FILE].into_iter().chain(console_log) {
             files::if_present(fs::remove_file(self.dir.file(stale)))?;
         }
         Ok(())
@@ -167,6 +189,10 @@ impl VmTask {
             volumes: volume_requests,
         };
         let mut keeper = keeper_command(&self.dir, &config)?;
+        if order.saved.is_some() {
+            let keys: Vec<_> = order.memory_keys.iter().map(hex::encode).collect();
+            keeper.env(keeper::suspend::KEYS_VARIABLE, keys.join(","));
+        }
         if let Some(KeeperNamespaces { tenant, fabric }) = namespaces {
             // The keeper holds the fabric's namespace as its stdin, which keeps that namespace alive without the
             // daemon.
@@ -174,7 +200,7 @@ impl VmTask {
             namespace::run_in(&mut keeper, tenant);
         }
         let process = Process::spawn(&self.dir, keeper).context("cannot start the VM's keeper")?;
-        tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "booting");
+        tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "{}", if order.saved.is_some() { "resuming" } else { "booting" });
         Ok(process)
     }
 
@@ -265,12 +291,21 @@ impl VmTask {
     }
 
     /// Chooses the VMM's user and the guest's memory, and registers them so that no other run takes the same.
-    fn reserve_user_and_memory(&self, order: &VmOrder, cards: &[VmCard], vmm: VmmKind) -> (ActiveRun, Layout) {
+    fn reserve_user_and_memory(
+        &self,
+        order: &VmOrder,
+        cards: &[VmCard],
+        vmm: VmmKind,
+        resumed: Option<&Machine>,
+    ) -> (ActiveRun, Layout) {
         let mut runs = self.host.runs.lock().unwrap();
         let sizes = order.sizes.unwrap_or_default();
         let promised = runs.values().flat_map(|run| run.hugepages.clone()).collect();
-        let layout =
-            Layout::plan(cards, sizes.vcpus, sizes.memory_mib, &HostMemory { root: Path::new(sysfs::ROOT), promised });
+        let memory = HostMemory { root: Path::new(sysfs::ROOT), promised };
+        let mut layout = Layout::plan(cards, sizes.vcpus, sizes.memory_mib, &memory);
+        if let Some(machine) = resumed {
+            layout.reshape(&machine.nodes, cards, &memory);
+        }
         let platform = &self.host.platform;
         let mut user = None;
         if platform.has_jails {

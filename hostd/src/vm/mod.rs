@@ -8,8 +8,9 @@
 //!   └─ order: DELETE ─► gone
 //! ```
 //!
-//! A *run* lasts from one boot until the VMM exits. The VM's record lists a run's resources before the run takes them.
-//! After the daemon crashes, the task therefore resumes at supervise if the keeper still lives, and at release if not.
+//! A *run* lasts from one boot or resume until the VMM exits. The VM's record lists a run's resources before the run takes
+//! them. After the daemon crashes, the task therefore goes on at supervise if the keeper still lives, and at release if
+//! not.
 
 pub mod agent;
 mod alarm;
@@ -20,9 +21,11 @@ mod handover;
 pub mod job_log;
 mod launch;
 mod monitor;
+mod saved;
 mod scrub;
 mod seed;
 mod supervise;
+mod suspend;
 mod volumes;
 
 use std::collections::HashMap;
@@ -48,6 +51,7 @@ use crate::images::ImageStore;
 use crate::images::intake::ImageIntake;
 use crate::net::Networks;
 use crate::process::Process;
+use crate::records::suspension::Step;
 use crate::records::{ActiveRun, VmRecord, boot_id};
 use crate::reports::Reports;
 use crate::vmm::{self, VmmKind, cgroup};
@@ -197,14 +201,21 @@ impl VmTask {
                     continue;
                 }
                 Some(order) => {
+                    if order.goal() == Goal::Kill && order.run >= self.record.run {
+                        self.warn_if_failed("discard the VM's saved memory", self.discard_saved_memory().await);
+                    }
                     let outcome = self.record.ending.clone().filter(|outcome| outcome.run == order.run);
                     let outcome = outcome.unwrap_or_else(|| self.report(order.run, Phase::Stopped, ""));
-                    self.host.reports.send_vm(VmReport { written_disk_mib: self.dir.written_mib().ok(), ..outcome });
+                    self.host.reports.send_vm(VmReport {
+                        written_disk_mib: self.dir.written_mib().ok(),
+                        saved: self.saved_memory(),
+                        ..outcome
+                    });
                 }
                 // The VM may be an orphan, which never gets an order.
                 None => {
                     if let Some(outcome) = self.record.ending.clone() {
-                        self.host.reports.send_vm(outcome);
+                        self.host.reports.send_vm(VmReport { saved: self.saved_memory(), ..outcome });
                     }
                 }
             }
@@ -252,6 +263,9 @@ impl VmTask {
         let run = self.record.run;
         let (run, outcome) = match self.adopted.take() {
             Some(process) => (run, self.supervise(process).await),
+            None if active.suspend_step().holds_guest() => {
+                (run, RunOutcome::stopped(&supervise::explain_unsaved(&self.dir)))
+            }
             None if active.kill_at_ms != 0 => (run, RunOutcome::stopped(&active.stop_reason)),
             None if active.boot_id != boot_id() => (run, RunOutcome::interrupted("its host restarted or lost power")),
             None if self.dir.file(POWERED_OFF_FILE).exists() => (run, RunOutcome::stopped("the guest powered off")),
@@ -266,13 +280,18 @@ impl VmTask {
 
     /// Gives back all resources of the run. Only after this does the controller hear that the run has ended.
     async fn release(&mut self, run: u64, outcome: RunOutcome) {
-        let interrupted = outcome.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted);
+        let was_saved = self.was_saved();
+        let outcome = if was_saved { RunOutcome::stopped("") } else { outcome };
+        let interrupted =
+            outcome.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted && !was_saved);
+        self.remove_partial_memory();
         let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
         let active = self.record.active.take();
         if let Some(active) = &active {
             self.report_exit(run);
             self.clean_up_vmm(VmmKind::from_name(&active.vmm)).await;
-            for id in &active.gpu_ids {
+            // The cards of a VM that was being saved may belong to another VM by now.
+            for id in active.gpu_ids.iter().filter(|_| active.suspend_step() != Step::Saving) {
                 self.host.cards.set_guest_reading(id, Default::default());
             }
             tracing::info!(vm = %self.id, "exited");
@@ -292,11 +311,17 @@ impl VmTask {
             tracing::warn!(vm = %self.id, "failed: {}", outcome.reason);
             report.console_tail = bounded_log::tail(&self.dir.file(CONSOLE_LOG));
         } else {
-            tracing::info!(vm = %self.id, "stopped");
+            tracing::info!(vm = %self.id, "{}", if was_saved { "suspended" } else { "stopped" });
         }
         self.record.run = run;
         self.record.ending = Some(report);
         self.save().await;
+    }
+
+    /// Whether the active run has ended with its memory saved.
+    fn was_saved(&self) -> bool {
+        let is_saving = self.record.active.as_ref().is_some_and(|active| active.suspend_step() == Step::Saving);
+        is_saving && self.saved_memory().is_some()
     }
 
     /// Removes the VM's cgroup and libvirt domain. A keeper that was killed has left them behind.

@@ -12,6 +12,7 @@ use super::agent::Readings;
 use super::alarm::{Alarm, Idleness};
 use super::deadlines::RunClock;
 use crate::process::Process;
+use crate::records::suspension::Step;
 use crate::watch_ext::send_if_changed;
 
 /// The power button is pressed repeatedly, because a guest that is still booting does not notice it.
@@ -27,12 +28,14 @@ pub struct Alarms {
 }
 
 impl Alarms {
-    /// Returns why the VM must be stopped, if it must.
-    pub fn stop_reason(&self) -> Option<&str> {
-        match (&self.heat, &self.idle) {
-            (Alarm::Stop { reason }, _) | (_, Alarm::Stop { reason }) => Some(reason),
-            _ => None,
-        }
+    /// Returns why the VM must be stopped for its heat, if it must.
+    pub fn heat_stop_reason(&self) -> Option<&str> {
+        self.heat.stop_reason()
+    }
+
+    /// Returns why the VM must be stopped or suspended for being idle, if it must.
+    pub fn idle_stop_reason(&self) -> Option<&str> {
+        self.idle.stop_reason()
     }
 
     /// Returns each alarm's warning, which is empty if the alarm is not raised.
@@ -63,6 +66,8 @@ pub struct ReadingsMonitor<'a> {
     pub readings: watch::Receiver<Readings>,
     pub orders: watch::Receiver<Option<VmOrder>>,
     pub user_activity: watch::Receiver<()>,
+    /// The present attempt to suspend the VM, and its step.
+    pub suspend_steps: watch::Receiver<(i64, Step)>,
 }
 
 impl ReadingsMonitor<'_> {
@@ -71,6 +76,10 @@ impl ReadingsMonitor<'_> {
         let mut idleness = Idleness::default();
         loop {
             sleep(READING_INTERVAL).await;
+            // The cards may belong to another tenant by now.
+            if self.suspend_steps.borrow().1.holds_guest() {
+                continue;
+            }
             let (readings, pulse) = self.readings.borrow().clone();
             let now = Instant::now();
             let mut hottest_c = None;
@@ -85,10 +94,14 @@ impl ReadingsMonitor<'_> {
             let before = alarms.borrow().clone();
             let next = Alarms {
                 heat: before.heat.after_heat(hottest_c, self.host.rules.max_gpu_temperature_c, now),
-                idle: idleness.alarm(before.idle, self.idle_timeout(), now),
+                idle: idleness.alarm(before.idle, self.idle_timeout(), self.suspends_when_idle(), now),
             };
             send_if_changed(alarms, next);
         }
+    }
+
+    fn suspends_when_idle(&self) -> bool {
+        self.orders.borrow().as_ref().is_some_and(|order| order.suspends_when_idle)
     }
 
     fn idle_timeout(&self) -> Option<Duration> {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use gpucloud_agent::{Notice, Settings};
+use gpucloud_agent::{Notice, Resume, Settings};
 use gpucloud_api::link::vm_order::Goal;
 use gpucloud_api::link::vm_report::{Phase, Vmm};
 use gpucloud_api::link::{VmOrder, VmReport};
@@ -20,12 +20,14 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::agent::{self, GuestStatus};
 use super::deadlines::{RunClock, flush_window_ms, set_deadlines};
 use super::monitor::{Alarms, ReadingsMonitor, press_power_button};
+use super::suspend::{self, Facts, StepOutcome};
 use super::volumes::{self, VolumeReconciler, VolumeStatus};
 use super::{RunOutcome, SHUT_DOWN, VmTask, boot_deadline, handle};
 use crate::bounded_log;
-use crate::data_dir::VMM_LOG;
+use crate::data_dir::{VMM_LOG, VmDir};
 use crate::process::{Exit, Process};
-use crate::records::ActiveRun;
+use crate::records::suspension::Step;
+use crate::records::{ActiveRun, Suspension};
 use crate::watch_ext::send_if_changed;
 
 /// Each change in a guest's status goes into the controllers' log. After this many changes since the VM's last order,
@@ -34,6 +36,12 @@ const MAX_UNTHROTTLED_UPDATES: u32 = 32;
 const THROTTLED_UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a killed VMM may take to exit. Closing a card resets it, which may take 65 s for each card.
 pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A boot's deadline allows for loading saved memory at this rate.
+const SLOWEST_LOAD_MIB_PER_S: u32 = 50;
+
+/// The request to cancel a load is repeated, because a keeper that is just starting does not notice it.
+const CANCEL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The channels between the main loop and the loops that wait on the guest.
 #[derive(Default)]
@@ -45,6 +53,9 @@ struct Channels {
     may_pull_job_log: watch::Sender<bool>,
     alarms: watch::Sender<Alarms>,
     volumes: watch::Sender<VolumeStatus>,
+    /// The start and the step of the present attempt to suspend the VM.
+    suspend_steps: watch::Sender<(i64, Step)>,
+    step_outcomes: watch::Sender<Option<StepOutcome>>,
 }
 
 /// What the main loop reads at the start of each pass.
@@ -53,6 +64,7 @@ struct Observed {
     guest: GuestStatus,
     volumes: VolumeStatus,
     alarms: Alarms,
+    step_outcome: Option<StepOutcome>,
 }
 
 impl VmTask {
@@ -70,6 +82,7 @@ impl VmTask {
             readings: readings.subscribe(),
             orders: self.orders.clone(),
             user_activity: self.user_activity.subscribe(),
+            suspend_steps: channels.suspend_steps.subscribe(),
         };
         let volume_reconciler = VolumeReconciler {
             data_dir: &host.data_dir,
@@ -78,6 +91,9 @@ impl VmTask {
             orders: self.orders.clone(),
             guest_status: guest_status.subscribe(),
         };
+        let vm_id = self.id.clone();
+        let suspend_worker =
+            suspend::Worker { vm_id: &vm_id, dir: &dir, cards: &host.cards, orders: self.orders.clone() };
         let settings = channels.settings.subscribe();
         let may_pull = channels.may_pull_job_log.subscribe();
         let press_at = channels.press_at.subscribe();
@@ -86,7 +102,8 @@ impl VmTask {
                 agent::keep_in_sync(&dir, settings, may_pull, &guest_status, &readings),
                 press_power_button(&keeper, press_at),
                 monitor.run(&channels.alarms),
-                volume_reconciler.run(&channels.volumes)
+                volume_reconciler.run(&channels.volumes),
+                suspend_worker.run(channels.suspend_steps.subscribe(), &channels.step_outcomes)
             )
         };
         self.live.send_replace(self.record.active.clone());
@@ -107,6 +124,7 @@ impl VmTask {
         let mut guest_status = self.guest_status.subscribe();
         let mut alarms = channels.alarms.subscribe();
         let mut volumes = channels.volumes.subscribe();
+        let mut step_outcomes = channels.step_outcomes.subscribe();
         let mut cards = self.host.cards.changes();
         let mut active = self.record.active.clone().unwrap_or_default();
         let mut ssh_banner = Box::pin(handle::wait_for_ssh_banner(self.host.clone(), self.dir.clone(), active.clone()));
@@ -118,6 +136,7 @@ impl VmTask {
                 guest: guest_status.borrow_and_update().clone(),
                 volumes: volumes.borrow_and_update().clone(),
                 alarms: alarms.borrow_and_update().clone(),
+                step_outcome: step_outcomes.borrow_and_update().clone(),
             };
             self.apply_guest_status(&mut active, &observed);
             // A guest whose GPU driver failed stays up, so that its owner can log in and see what is wrong.
@@ -127,6 +146,7 @@ impl VmTask {
             let clock = self.update_deadlines(&mut active, &observed, has_storage);
             let ssh_keys = update_ssh_keys(&mut active, observed.order.as_ref());
             if self.record.active.as_ref() != Some(&active) {
+                self.note_suspend_step(&active);
                 self.record.active = Some(active.clone());
                 self.save().await;
                 self.live.send_replace(Some(active.clone()));
@@ -134,12 +154,21 @@ impl VmTask {
             if let Some(order) = &observed.order {
                 channels.settings.send_replace(self.guest_settings(&active, order, &observed, ssh_keys));
             }
-            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms));
+            let attempt = active.suspension.clone().unwrap_or_default();
+            let is_held = attempt.step().holds_guest();
+            send_if_changed(&channels.suspend_steps, (attempt.start_ms, attempt.step()));
+            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms).filter(|_| !is_held));
             self.report_progress(&active, &observed);
 
+            // A guest that has not run yet is better left in its saved memory than woken to be shut down.
+            let must_cancel_load = active.kill_at_ms != 0 && !is_held && self.saved_memory().is_some();
+            if must_cancel_load {
+                keeper.signal(Signal::URG);
+            }
+
             let boot_time = self.allowed_boot_time(&active, observed.order.as_ref());
-            let may_lack_agent = is_imported && !has_booted && !observed.guest.has_connected;
-            let must_flush = has_storage && observed.guest.has_connected;
+            let may_lack_agent = is_imported && active.resumed_mib == 0 && !has_booted && !observed.guest.has_connected;
+            let must_flush = has_storage && observed.guest.has_connected && !is_held;
             let (flush_at_ms, flush_by_ms) = flush_window_ms(&active);
             let end_at_ms = if must_flush { flush_at_ms } else { active.kill_at_ms };
             let forced_outcome = tokio::select! {
@@ -157,7 +186,13 @@ impl VmTask {
                     continue;
                 }
                 Ok(()) = alarms.changed() => continue,
+                Ok(()) = step_outcomes.changed() => {
+                    guest_updates = 0;
+                    continue;
+                }
+                () = RunClock::until(clock.uptime_at(attempt.deadline_ms())) => continue,
                 Ok(()) = cards.changed() => continue,
+                () = sleep(CANCEL_INTERVAL), if must_cancel_load => continue,
                 () = wait_for_guest_update(&mut guest_status, &mut volumes, &mut guest_updates) => continue,
                 () = RunClock::until(clock.uptime_at(end_at_ms)) => explain_kill(&active),
                 () = sleep_until(started + boot_time), if !has_booted && !may_lack_agent => {
@@ -188,19 +223,66 @@ impl VmTask {
         active.exit_code = active.exit_code.or(guest.exit_code);
     }
 
-    /// Sets the deadlines that the order and the alarms call for. Returns the clock by which the deadlines count.
+    /// Sets the deadlines that the order and the alarms call for, and advances any attempt to suspend the VM. Returns the
+    /// clock by which the deadlines count.
     fn update_deadlines(&self, active: &mut ActiveRun, observed: &Observed, has_storage: bool) -> RunClock {
         let clock = RunClock::of(active);
         if let Some(order) = &observed.order {
             set_deadlines(active, self.record.run, order, has_storage, clock.now_ms());
         }
-        if let Some(reason) = observed.alarms.stop_reason() {
-            let stop = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
-            set_deadlines(active, self.record.run, &stop, has_storage, clock.now_ms());
-            active.stop_reason = reason.to_owned();
+        let stop = |active: &mut ActiveRun, reason: String| {
+            let order = VmOrder { goal: Goal::Stop.into(), ..VmOrder::default() };
+            set_deadlines(active, self.record.run, &order, has_storage, clock.now_ms());
+            active.stop_reason = reason;
+        };
+        if let Some(reason) = observed.alarms.heat_stop_reason() {
+            stop(active, reason.to_owned());
+        }
+        let idle_reason = observed.alarms.idle_stop_reason();
+        let facts = Facts {
+            run: self.record.run,
+            order: observed.order.as_ref(),
+            guest: observed.guest.suspend.as_ref(),
+            worker: observed.step_outcome.as_ref(),
+            is_idle: idle_reason.is_some(),
+            now_ms: clock.now_ms(),
+        };
+        Suspension::advance(active, &facts);
+        let attempt = active.suspension.clone().unwrap_or_default();
+        match (attempt.step(), idle_reason) {
+            (Step::Failed, _) => {
+                stop(active, format!("it could not be suspended, and was shut down: {}", attempt.error))
+            }
+            (Step::Refused, Some(reason)) if attempt.is_for_idleness => {
+                stop(active, format!("{reason}, and could not be suspended: {}", attempt.error))
+            }
+            (Step::None | Step::Refused, Some(reason)) => stop(active, reason.to_owned()),
+            _ => {}
         }
         clock.pin(active);
         clock
+    }
+
+    /// Does what a new step of a suspension calls for, before that step is saved in the record.
+    fn note_suspend_step(&mut self, active: &ActiveRun) {
+        let step = active.suspend_step();
+        if self.record.active.as_ref().is_some_and(|recorded| recorded.suspend_step() == step) {
+            return;
+        }
+        tracing::info!(vm = %self.id, "suspension: {}", step.as_str_name().to_lowercase());
+        match step {
+            Step::Refused | Step::Failed => self.remove_partial_memory(),
+            Step::Saving => {
+                self.record.saved.clone_from(&active.machine);
+                if let Some(order) = &mut self.record.order {
+                    order.gpu_addresses.clear();
+                }
+                for id in &active.gpu_ids {
+                    self.host.cards.set_guest_reading(id, Default::default());
+                }
+            }
+            _ => {}
+        }
     }
 
     /// Returns `None` for an order without sizes. Such an order is only a goal, and says nothing about SSH keys.
@@ -213,7 +295,7 @@ impl VmTask {
     ) -> Option<Settings> {
         order.sizes?;
         let mut notice = None;
-        if active.notice_deadline_ms != 0 {
+        if active.notice_deadline_ms != 0 && !active.suspend_step().is_under_way() {
             let deletes = order.on_preempt() == OnPreempt::Delete;
             notice = Some(Notice { deadline_unix_s: active.notice_deadline_ms / 1000, deletes });
         }
@@ -226,6 +308,9 @@ impl VmTask {
             warnings,
             volumes: observed.volumes.for_guest.clone(),
             wants_pulse: order.idle_timeout_s > 0,
+            freeze: active.suspension.as_ref().and_then(Suspension::frozen_attempt),
+            resume: (active.resumed_mib > 0 && !active.ready)
+                .then(|| Resume { run: self.record.run, ..Resume::default() }),
             ..Settings::default()
         }))
     }
@@ -237,10 +322,12 @@ impl VmTask {
         warnings.extend(volumes.outcomes.iter().map(|outcome| outcome.error.as_str()));
         warnings.retain(|text| !text.is_empty());
         let report = if active.ready {
-            self.report(self.record.run, Phase::Running, "")
+            let suspend = suspend::report(active, guest.suspend.as_ref(), observed.step_outcome.as_ref());
+            VmReport { suspend, ..self.report(self.record.run, Phase::Running, "") }
         } else {
+            let doing = if active.resumed_mib > 0 { "resuming" } else { "booting" };
             let driver_error = guest.driver_error.clone();
-            VmReport { driver_error, ..self.report(self.record.run, Phase::Starting, "booting") }
+            VmReport { driver_error, ..self.report(self.record.run, Phase::Starting, doing) }
         };
         self.host.reports.send_vm(VmReport {
             warning: warnings.join("; "),
@@ -248,7 +335,8 @@ impl VmTask {
             volumes: volumes.outcomes.clone(),
             unmanaged: active.unmanaged,
             exit_code: active.exit_code,
-            vmm: Vmm::Started.into(),
+            // The bill for the GPUs ends when they are taken away.
+            vmm: if active.suspend_step() == Step::Saving { Vmm::Exited } else { Vmm::Started }.into(),
             ..report
         });
     }
@@ -256,7 +344,8 @@ impl VmTask {
     fn allowed_boot_time(&self, active: &ActiveRun, order: Option<&VmOrder>) -> Duration {
         let memory_mib = order.and_then(|order| order.sizes).map_or(0, |sizes| sizes.memory_mib);
         let real_gpus = if active.bars_mib > 0 { active.gpu_ids.len() } else { 0 };
-        boot_deadline(self.host.rules.boot_timeout, memory_mib, real_gpus, active.bars_mib)
+        let load_time = Duration::from_secs((active.resumed_mib / SLOWEST_LOAD_MIB_PER_S).into());
+        boot_deadline(self.host.rules.boot_timeout, memory_mib, real_gpus, active.bars_mib) + load_time
     }
 
     /// Asks the guest to flush its volumes and shares, and waits until the machine's uptime is `flush_by` at most.
@@ -295,7 +384,9 @@ impl VmTask {
         let vmm_log = bounded_log::tail(&self.dir.file(VMM_LOG));
         let with_log = |what: &str| if vmm_log.is_empty() { what.to_owned() } else { format!("{what}: {vmm_log}") };
         match exit {
+            _ if active.suspend_step().holds_guest() => RunOutcome::stopped(&explain_unsaved(&self.dir)),
             _ if active.kill_at_ms != 0 => RunOutcome::stopped(&active.stop_reason),
+            _ if self.saved_memory().is_some() => RunOutcome::failed(with_log("its saved memory could not be loaded")),
             Exit::Crashed => RunOutcome::failed(with_log("its VMM failed or was killed")),
             _ if !active.ready => RunOutcome::failed(with_log("the guest went off before it was ready")),
             Exit::Clean => RunOutcome::stopped("the guest powered off"),
@@ -304,9 +395,18 @@ impl VmTask {
     }
 }
 
+/// Explains a keeper that has exited in the middle of a suspension.
+pub(super) fn explain_unsaved(dir: &VmDir) -> String {
+    let vmm_log = bounded_log::tail(&dir.file(VMM_LOG));
+    let cause = if vmm_log.is_empty() { "its VMM or its host went down" } else { &vmm_log };
+    format!("its memory could not be saved: {cause}")
+}
+
 /// Explains why the host kills a VMM whose deadline has come.
 fn explain_kill(active: &ActiveRun) -> RunOutcome {
-    if !active.stop_reason.is_empty() {
+    if active.suspend_step().holds_guest() {
+        RunOutcome::stopped("its memory had not been saved by the deadline")
+    } else if !active.stop_reason.is_empty() {
         RunOutcome::stopped(&active.stop_reason)
     } else if active.press_power_at_ms < active.kill_at_ms {
         RunOutcome::stopped("the guest had not shut down by the deadline and was killed")

@@ -16,7 +16,8 @@ use tokio::sync::watch;
 
 use super::agent::GuestStatus;
 use crate::data_dir::{DataDir, VOLUMES_DIR, VmDir};
-use crate::keeper::volumes::send_request;
+use crate::keeper::requests;
+use crate::keeper::volumes::SOCKET;
 use crate::vmm::VolumeRequest;
 use crate::watch_ext::send_if_changed;
 
@@ -128,7 +129,7 @@ impl VolumeReconciler<'_> {
                 return Ok(Some(format!("{error:#}")));
             }
             let request = VolumeRequest { id, size_mib: Some(volume.size_mib) };
-            let keeper_error = send_request(self.dir, &request).await?.err();
+            let keeper_error = requests::send(self.dir, SOCKET, &request).await?.err();
             return Ok(keeper_error.or(guest_error));
         }
         if link_file.exists() {
@@ -138,7 +139,9 @@ impl VolumeReconciler<'_> {
             }
             // The guest may act on an unplug request at any later time, so the host retries and never reports a
             // failure.
-            send_request(self.dir, &VolumeRequest { id, size_mib: None }).await?.map_err(anyhow::Error::msg)?;
+            requests::send(self.dir, SOCKET, &VolumeRequest { id, size_mib: None })
+                .await?
+                .map_err(anyhow::Error::msg)?;
             fs::remove_file(link_file)?;
         }
         Ok(Some(String::new()))

@@ -134,6 +134,8 @@ pub struct SelectedVmm {
     pub reason: String,
     /// The VMM can tell a guest's driver which cards may copy directly to each other.
     pub has_cliques: bool,
+    /// The VMM can save a VM that has shares, if virtiofsd can too.
+    pub saves_shares: bool,
 }
 
 impl SelectedVmm {
@@ -167,16 +169,28 @@ impl SelectedVmm {
             VmmKind::Qemu => {
                 let program = require_program("qemu-system-x86_64", "qemu-system-x86")?.canonicalize()?;
                 let version = QemuVersion::of(&program)?;
-                Self { kind, program, reason: version.to_string(), has_cliques: version >= QemuVersion::WITH_CLIQUES }
+                Self {
+                    kind,
+                    program,
+                    reason: version.to_string(),
+                    has_cliques: version >= QemuVersion::WITH_CLIQUES,
+                    saves_shares: version >= QemuVersion::WITH_SAVED_SHARES,
+                }
             }
             VmmKind::CloudHypervisor => {
                 let (program, reason) = cloud_hypervisor::find()?;
-                Self { kind, program, reason, has_cliques: true }
+                Self { kind, program, reason, has_cliques: true, saves_shares: false }
             }
             #[cfg(feature = "libvirt")]
             VmmKind::Libvirt => {
                 let (reason, qemu) = super::libvirt::versions()?;
-                Self { kind, program: PathBuf::new(), reason, has_cliques: qemu >= QemuVersion::WITH_CLIQUES }
+                Self {
+                    kind,
+                    program: PathBuf::new(),
+                    reason,
+                    has_cliques: qemu >= QemuVersion::WITH_CLIQUES,
+                    saves_shares: qemu >= QemuVersion::WITH_SAVED_SHARES,
+                }
             }
             #[cfg(not(feature = "libvirt"))]
             VmmKind::Libvirt => bail!(NO_LIBVIRT),

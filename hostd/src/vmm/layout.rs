@@ -14,7 +14,7 @@ use crate::capacity::round_down_to_pages;
 use crate::gpu::cards::VmCard;
 use crate::gpu::survey::CardType;
 use crate::host_memory::{HostMemory, PAGE_SIZES_MIB, cpu_address_bits};
-use crate::records::HugePages;
+use crate::records::{HugePages, machine};
 use crate::sysfs::{AMD, link_name, read_value};
 
 const MIN_NODE_MIB: u32 = 256;
@@ -111,6 +111,44 @@ impl Layout {
         let mut layout = Self { nodes, hugepage_mib: None, max_address_bits };
         layout.place_memory(host);
         layout
+    }
+
+    /// Describes the nodes as the guest finds them.
+    pub fn shape(&self) -> Vec<machine::Node> {
+        let shape_of = |node: &Node| machine::Node {
+            vcpus: node.vcpus.len() as u32,
+            memory_mib: node.memory_mib,
+            card_windows_mib: node.slots.iter().map(|slot| slot.bars_mib.next_power_of_two()).collect(),
+        };
+        self.nodes.iter().map(shape_of).collect()
+    }
+
+    /// Divides the VM into the nodes that it had when it was suspended, wherever on this host its new cards are.
+    ///
+    /// Each card keeps only its first PCI function, because libvirt cannot plug in a device that has several.
+    pub fn reshape(&mut self, shape: &[machine::Node], cards: &[VmCard], host: &HostMemory) {
+        let mut slots: Vec<_> = std::mem::take(&mut self.nodes).into_iter().flat_map(|node| node.slots).collect();
+        let node_of = |slot: &Slot| cards.iter().find(|vm_card| vm_card.id == slot.gpu_id)?.card.numa_node;
+        for wanted in shape {
+            let mut own: Vec<_> = slots.drain(..wanted.card_windows_mib.len().min(slots.len())).collect();
+            own.iter_mut().for_each(|slot| slot.functions.truncate(1));
+            // A node is bound to the host's node only if all of its cards are there, and no other node is bound to it.
+            let suits = |id: &u32| {
+                own.iter().all(|slot| node_of(slot) == Some(*id))
+                    && self.nodes.iter().all(|node| node.host_node != Some(*id))
+            };
+            let host_node = own.first().and_then(node_of).filter(|id| host.has_several_nodes() && suits(id));
+            let host_cpus = host_node.map(|id| host.cpus(id)).filter(|cpus| cpus.len() as u32 >= wanted.vcpus);
+            let first_vcpu = self.nodes.last().map_or(0, |node| node.vcpus.end);
+            self.nodes.push(Node {
+                vcpus: first_vcpu..first_vcpu + wanted.vcpus,
+                host_cpus: host_cpus.unwrap_or_default(),
+                memory_mib: wanted.memory_mib,
+                host_node,
+                slots: own,
+            });
+        }
+        self.place_memory(host);
     }
 
     /// Chooses the best memory that the host can still give: hugepages on the cards' nodes, then hugepages on any node,

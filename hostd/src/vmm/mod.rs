@@ -11,6 +11,7 @@ pub mod layout;
 #[cfg(feature = "libvirt")]
 mod libvirt;
 mod qemu;
+mod qemu_suspend;
 mod qmp;
 pub mod resets;
 pub mod sandbox;
@@ -30,6 +31,7 @@ use self::sandbox::Sandbox;
 use crate::data_dir::VOLUMES_DIR;
 use crate::net::{Nic, Tap};
 use crate::records::PinnedImage;
+use crate::saved_memory::{Reader, Writer};
 
 /// The handover disk, in the VM's directory.
 pub const HANDOVER_DISK: &str = "handover.img";
@@ -52,7 +54,11 @@ const EMULATED_CPU_LEAVES: &str = "min-xlevel=0x80000008";
 const LAN_SLOT: u8 = 0x1d;
 /// The root bus's slot for the bridge that volumes are plugged into.
 const VOLUME_BRIDGE_SLOT: u8 = 0x1e;
-const UNPLUG_POLL: Duration = Duration::from_millis(100);
+/// The socket on which a VMM listens for the saved memory that it is to load.
+const INCOMING_SOCKET: &str = "incoming.sock";
+/// The root bus's slot for the bridge that emulated GPUs are plugged into.
+const EMULATED_BRIDGE_SLOT: u8 = 0x1c;
+pub const UNPLUG_POLL: Duration = Duration::from_millis(100);
 /// The name of the throttling group, in which all of a VM's disks share one limit.
 const DISK_GROUP: &str = "disks";
 /// The memory that the VMM itself needs, including a software emulator's translation cache.
@@ -107,7 +113,7 @@ pub struct Volume {
 
 impl Volume {
     /// Returns the path of the volume's disk, from the VMM's working directory.
-    fn path(&self) -> String {
+    pub fn path(&self) -> String {
         format!("{VOLUMES_DIR}/{}", self.id)
     }
 }
@@ -168,10 +174,36 @@ impl VmConfig {
     }
 }
 
+/// How a VMM gets its guest.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Boot,
+    /// The VMM starts without cards, and waits for [`Vmm::load`].
+    Resume {
+        /// What [`Vmm::machine_type`] said when the VM was saved.
+        machine_type: Option<&'a str>,
+    },
+}
+
+impl<'a> Start<'a> {
+    /// Returns QEMU's machine type. An upgrade of QEMU changes what `q35` stands for, and a saved VM needs the old type.
+    fn machine_type(self) -> &'a str {
+        match self {
+            Self::Resume { machine_type: Some(name) } => name,
+            _ => "q35",
+        }
+    }
+
+    fn is_boot(self) -> bool {
+        matches!(self, Self::Boot)
+    }
+}
+
 #[tonic::async_trait(?Send)]
 pub trait Vmm {
     /// Makes the VM, with its serial socket, without running it.
     async fn create(&self) -> Result<()>;
+    /// Lets a VM run that has been created or loaded.
     async fn boot(&self) -> Result<()>;
     async fn connect_agent(&self) -> io::Result<UnixStream>;
     async fn press_power_button(&self) -> Result<()>;
@@ -183,12 +215,26 @@ pub trait Vmm {
     /// The keeper calls this every few seconds. It keeps the guest paused while the host's disk is full, and resumes
     /// the guest afterwards.
     async fn check_guest(&self) -> Result<()>;
+    /// Fails if [`save`](Self::save) could not work. It leaves the guest alone.
+    async fn check_can_save(&self) -> Result<()>;
+    /// Asks the guest to give up all cards, and returns once emulated cards have gone. Real cards may still be open.
+    async fn unplug_cards(&self) -> Result<()>;
+    /// Plugs the cards into a VM that has been loaded.
+    async fn plug_cards(&self) -> Result<()>;
+    /// Returns the exact version of the virtual hardware, if the VMM must be told that version before a load.
+    async fn machine_type(&self) -> Result<Option<String>>;
+    /// Pauses the guest for good, flushes its disks, and appends its memory and its devices' state to the file.
+    async fn save(&self, file: Writer) -> Result<Writer>;
+    /// Does what [`create`](Self::create) does, but from what [`save`](Self::save) has written.
+    async fn load(&self, volumes: &[Volume], file: Reader) -> Result<()>;
+    /// Returns the id of the VMM's process, once there is such a process.
+    fn pid(&self) -> Option<i32>;
     fn kill(&self);
     /// Returns once the VMM has gone. Fails unless it ended cleanly.
     async fn wait_for_exit(&self) -> Result<()>;
 }
 
-pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Box<dyn Vmm + 'a>> {
+pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox, start: Start<'_>) -> Result<Box<dyn Vmm + 'a>> {
     // libvirt creates its own taps.
     if config.kind != VmmKind::Libvirt {
         for tap in config.taps() {
@@ -196,10 +242,10 @@ pub async fn launch<'a>(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Bo
         }
     }
     Ok(match config.kind {
-        VmmKind::Qemu => Box::new(qemu::Qemu::spawn(config, sandbox)?),
+        VmmKind::Qemu => Box::new(qemu::Qemu::spawn(config, sandbox, start)?),
         VmmKind::CloudHypervisor => Box::new(cloud_hypervisor::CloudHypervisor::spawn(config, sandbox)?),
         #[cfg(feature = "libvirt")]
-        VmmKind::Libvirt => Box::new(libvirt::Libvirt::new(config, sandbox)),
+        VmmKind::Libvirt => Box::new(libvirt::Libvirt::new(config, sandbox, start)?),
         #[cfg(not(feature = "libvirt"))]
         VmmKind::Libvirt => anyhow::bail!(choice::NO_LIBVIRT),
     })

@@ -10,16 +10,20 @@ use gpucloud_api::v1::manifest::Firmware;
 use gpucloud_common::guest::{GATEWAY, NETWORK, PREFIX_LENGTH, RESOLVER};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::jail::Child;
 use super::layout::{Port, Slot};
+use super::qemu_suspend::{self, Monitor, card_id};
 use super::*;
 use crate::data_dir::{CONSOLE_LOG, DISK, SSH_PORT, image_part_path};
 use crate::{bounded_log, sysfs};
 
 /// Command-line options, each with its value.
 type Options = Vec<(&'static str, String)>;
+
+/// The id of the bridge that emulated GPUs are plugged into. The root bus itself allows no unplugging.
+const EMULATED_BUS: &str = "emulated";
 
 pub struct Qemu<'a> {
     config: &'a VmConfig,
@@ -30,16 +34,17 @@ pub struct Qemu<'a> {
 }
 
 impl<'a> Qemu<'a> {
-    pub fn spawn(config: &'a VmConfig, sandbox: &'a Sandbox) -> Result<Self> {
+    pub fn spawn(config: &'a VmConfig, sandbox: &'a Sandbox, start: Start) -> Result<Self> {
         let options = [
-            machine_options(config),
+            machine_options(config, start),
             channel_options(),
             disk_options(config),
             network_options(config),
             share_options(config),
             boot_options(&config.image),
             memory_options(config),
-            card_options(config),
+            card_options(config, start),
+            if start.is_boot() { Vec::new() } else { vec![("-incoming", "defer".to_owned())] },
         ]
         .concat();
         let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
@@ -103,7 +108,7 @@ impl<'a> Qemu<'a> {
 
 // No option holds a user's free text or an operator's path, so no value needs QEMU's escaping.
 
-fn machine_options(config: &VmConfig) -> Options {
+fn machine_options(config: &VmConfig, start: Start) -> Options {
     let (accel, mut cpu) = match config.accel {
         // The host's address width leaves room for large BARs. A limit of 0 means no limit.
         Accel::Kvm => {
@@ -120,7 +125,7 @@ fn machine_options(config: &VmConfig) -> Options {
     let sockets = if config.layout.nodes.len() > 1 { config.vcpus } else { 1 };
     vec![
         ("-name", format!("{},debug-threads=on", config.id)),
-        ("-machine", "q35,smm=off,sata=off,smbus=off,vmport=off".into()),
+        ("-machine", format!("{},smm=off,sata=off,smbus=off,vmport=off", start.machine_type())),
         ("-accel", accel.into()),
         ("-cpu", cpu),
         ("-smp", format!("{},sockets={sockets}", config.vcpus)),
@@ -229,10 +234,35 @@ fn memory_options(config: &VmConfig) -> Options {
     options
 }
 
-fn card_options(config: &VmConfig) -> Options {
+/// The cards' bridges and, unless the VM resumes, the cards. A VM that resumes gets its cards after its memory.
+fn card_options(config: &VmConfig, start: Start) -> Options {
+    let mut options = card_bridge_options(config);
+    if start.is_boot() {
+        options.extend(card_devices(&config.layout).iter().map(|device| ("-device", device_option(device))));
+    }
+    options
+}
+
+fn device_option(device: &Value) -> String {
+    let property = |(name, value): (&String, &Value)| match value {
+        Value::String(text) => format!("{name}={text}"),
+        other => format!("{name}={other}"),
+    };
+    device.as_object().into_iter().flatten().map(property).collect::<Vec<_>>().join(",")
+}
+
+fn bus_id(number: usize) -> String {
+    if number == 0 { "pcie.0".to_owned() } else { format!("bridge{number}") }
+}
+
+fn card_bridge_options(config: &VmConfig) -> Options {
     let layout = &config.layout;
+    if layout.slots().next().is_none() {
+        return Vec::new();
+    }
     if !layout.has_real_cards() {
-        return layout.slots().map(|_| ("-device", "bochs-display,romfile=".to_owned())).collect();
+        let bridge = format!("pci-bridge,id={EMULATED_BUS},chassis_nr=2,shpc=off,addr={EMULATED_BRIDGE_SLOT:x}");
+        return vec![("-device", bridge)];
     }
     let mut options = vec![
         ("-global", format!("q35-pcihost.pci-hole64-size={}M", layout.mmio_window_mib())),
@@ -243,9 +273,10 @@ fn card_options(config: &VmConfig) -> Options {
     if config.image.firmware() == Firmware::Uefi {
         options.push(("-fw_cfg", format!("name=opt/ovmf/X-PciMmio64Mb,string={}", layout.mmio_window_mib())));
     }
-    let bus = |number| if number == 0 { "pcie.0".to_owned() } else { format!("bridge{number}") };
+
     for (number, bridge) in (1..).zip(layout.pcie_tree()) {
-        let place = format!("id={},bus={},addr={:x}.{}", bus(number), bus(bridge.parent), bridge.slot, bridge.function);
+        let place =
+            format!("id={},bus={},addr={:x}.{}", bus_id(number), bus_id(bridge.parent), bridge.slot, bridge.function);
         match bridge.port {
             Port::Expander { node, bus_number } => {
                 options.push(("-device", format!("pxb-pcie,numa_node={node},bus_nr={bus_number},{place}")));
@@ -253,34 +284,71 @@ fn card_options(config: &VmConfig) -> Options {
             Port::Root(slot) => {
                 let window = slot.window_mib().map(|mib| format!(",pref64-reserve={mib}M")).unwrap_or_default();
                 options.push(("-device", format!("pcie-root-port,chassis={number},multifunction=on,{place}{window}")));
-                options.extend(vfio_options(slot, &bus(number)));
             }
         }
     }
     options
 }
 
-/// Passes each PCI function of the slot through, on `bus`.
-fn vfio_options(slot: &Slot, bus: &str) -> Options {
-    let multifunction = if slot.functions.len() > 1 { "on" } else { "off" };
-    let mut options = Vec::new();
+/// Describes each PCI function of each card, as arguments of `device_add`.
+fn card_devices(layout: &Layout) -> Vec<Value> {
+    if !layout.has_real_cards() {
+        // `bochs-display` is the same chip, but QEMU would go on saving that device's memory after an unplug.
+        let emulated = |slot| {
+            let addr = format!("{slot:x}");
+            json!({"driver": "secondary-vga", "id": card_id(slot, 0), "bus": EMULATED_BUS, "addr": addr, "romfile": ""})
+        };
+        return (0..layout.slots().count()).map(emulated).collect();
+    }
+    let mut devices = Vec::new();
+    for (bus, bridge) in (1..).zip(layout.pcie_tree()) {
+        if let Port::Root(slot) = bridge.port {
+            devices.extend(vfio_devices(slot, bus));
+        }
+    }
+    devices
+}
+
+/// Passes each PCI function of the slot through, on the bus with this number.
+fn vfio_devices(slot: &Slot, bus: usize) -> Vec<Value> {
+    let mut devices = Vec::new();
     for (number, path) in slot.functions.iter().enumerate() {
-        let place = format!("bus={bus},addr=0.{number},multifunction={multifunction}");
-        let mut device = format!("vfio-pci,sysfsdev={},{place},rombar=0", path.display());
+        let mut device = json!({
+            "driver": "vfio-pci", "id": card_id(bus, number), "sysfsdev": path, "rombar": 0,
+            "bus": bus_id(bus), "addr": format!("0.{number}"), "multifunction": slot.functions.len() > 1,
+        });
         if number == 0
             && let Some(clique) = slot.clique
         {
-            device += &format!(",x-nv-gpudirect-clique={clique}");
+            device["x-nv-gpudirect-clique"] = clique.into();
         }
-        options.push(("-device", device));
+        devices.push(device);
     }
-    options
+    devices
+}
+
+impl Monitor for Qemu<'_> {
+    async fn execute(&self, command: &str, arguments: Value) -> Result<Value> {
+        qmp::execute(self.sandbox, command, arguments).await
+    }
+
+    fn sandbox(&self) -> &Sandbox {
+        self.sandbox
+    }
+
+    fn home(&self) -> &Path {
+        Path::new(".")
+    }
+
+    fn user(&self) -> Option<u32> {
+        self.config.user
+    }
 }
 
 #[tonic::async_trait(?Send)]
 impl Vmm for Qemu<'_> {
     async fn create(&self) -> Result<()> {
-        qmp::execute(self.sandbox, "query-status", json!({})).await?;
+        self.execute("query-status", json!({})).await?;
         if matches!(self.config.nic, Nic::User { .. }) {
             self.save_ssh_port().await?;
         }
@@ -288,7 +356,7 @@ impl Vmm for Qemu<'_> {
     }
 
     async fn boot(&self) -> Result<()> {
-        qmp::execute(self.sandbox, "cont", json!({})).await.map(drop)
+        self.execute("cont", json!({})).await.map(drop)
     }
 
     async fn connect_agent(&self) -> io::Result<UnixStream> {
@@ -296,23 +364,19 @@ impl Vmm for Qemu<'_> {
     }
 
     async fn press_power_button(&self) -> Result<()> {
-        qmp::execute(self.sandbox, "system_powerdown", json!({})).await.map(drop)
+        self.execute("system_powerdown", json!({})).await.map(drop)
     }
 
     async fn plug(&self, volume @ Volume { id, slot }: &Volume) -> Result<()> {
         let file = json!({"driver": "file", "filename": volume.path(), "discard": "unmap"});
-        qmp::execute(
-            self.sandbox,
-            "blockdev-add",
-            json!({"driver": "raw", "node-name": id, "discard": "unmap", "file": file}),
-        )
-        .await?;
+        self.execute("blockdev-add", json!({"driver": "raw", "node-name": id, "discard": "unmap", "file": file}))
+            .await?;
         let device = json!({
             "driver": "virtio-blk-pci", "id": id, "drive": id, "serial": id, "werror": "enospc",
             "bus": VOLUMES_DIR, "addr": format!("{slot:x}"),
         });
-        if let Err(error) = qmp::execute(self.sandbox, "device_add", device).await {
-            return qmp::execute(self.sandbox, "blockdev-del", json!({"node-name": id})).await.and(Err(error));
+        if let Err(error) = self.execute("device_add", device).await {
+            return self.execute("blockdev-del", json!({"node-name": id})).await.and(Err(error));
         }
         if self.config.disk_limits != DiskLimits::default() {
             let DiskLimits { bytes_per_s, operations_per_s } = self.config.disk_limits;
@@ -320,7 +384,7 @@ impl Vmm for Qemu<'_> {
                 "id": format!("{id}/virtio-backend"), "group": DISK_GROUP,
                 "bps": bytes_per_s, "bps_rd": 0, "bps_wr": 0, "iops": operations_per_s, "iops_rd": 0, "iops_wr": 0,
             });
-            if let Err(error) = qmp::execute(self.sandbox, "block_set_io_throttle", limits).await {
+            if let Err(error) = self.execute("block_set_io_throttle", limits).await {
                 return self.unplug(volume).await.and(Err(error));
             }
         }
@@ -330,11 +394,11 @@ impl Vmm for Qemu<'_> {
     async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
         // This call fails if an earlier request is pending or done. The block node can be deleted only once the device
         // has gone, so its absence shows that the unplug is over.
-        qmp::execute(self.sandbox, "device_del", json!({"id": id})).await.ok();
-        let is_this_volume = |node: &serde_json::Value| node["node-name"] == **id;
+        self.execute("device_del", json!({"id": id})).await.ok();
+        let is_this_volume = |node: &Value| node["node-name"] == **id;
         loop {
-            qmp::execute(self.sandbox, "blockdev-del", json!({"node-name": id})).await.ok();
-            let nodes = qmp::execute(self.sandbox, "query-named-block-nodes", json!({"flat": true})).await?;
+            self.execute("blockdev-del", json!({"node-name": id})).await.ok();
+            let nodes = self.execute("query-named-block-nodes", json!({"flat": true})).await?;
             if !nodes.as_array().context("QEMU lists no disks")?.iter().any(is_this_volume) {
                 return Ok(());
             }
@@ -343,19 +407,56 @@ impl Vmm for Qemu<'_> {
     }
 
     async fn resize(&self, volume: &Volume, bytes: u64) -> Result<()> {
-        qmp::execute(self.sandbox, "block_resize", json!({"node-name": volume.id, "size": bytes})).await.map(drop)
+        self.execute("block_resize", json!({"node-name": volume.id, "size": bytes})).await.map(drop)
     }
 
     async fn check_guest(&self) -> Result<()> {
         if self.config.accel == Accel::Tcg && self.has_hit_emulation_panic()? {
-            qmp::execute(self.sandbox, "system_reset", json!({})).await?;
+            self.execute("system_reset", json!({})).await?;
         }
         // QEMU pauses the guest when the host's disk is full. Resuming it retries the write.
-        if qmp::execute(self.sandbox, "query-status", json!({})).await?["status"] == "io-error" {
-            self.boot().await
-        } else {
-            Ok(())
+        if self.execute("query-status", json!({})).await?["status"] == "io-error" { self.boot().await } else { Ok(()) }
+    }
+
+    async fn check_can_save(&self) -> Result<()> {
+        qemu_suspend::check_can_save(self).await
+    }
+
+    async fn machine_type(&self) -> Result<Option<String>> {
+        qemu_suspend::machine_type(self).await
+    }
+
+    async fn save(&self, file: Writer) -> Result<Writer> {
+        qemu_suspend::save(self, file).await
+    }
+
+    async fn load(&self, volumes: &[Volume], file: Reader) -> Result<()> {
+        self.create().await?;
+        for volume in volumes {
+            self.plug(volume).await?;
         }
+        qemu_suspend::load(self, file).await
+    }
+
+    async fn unplug_cards(&self) -> Result<()> {
+        qemu_suspend::unplug_cards(self).await?;
+        // QEMU frees an emulated GPU's memory a moment later. A save that still had it could not be loaded.
+        let list_memory = || self.execute("human-monitor-command", json!({"command-line": "info ramblock"}));
+        while list_memory().await?.as_str().context("QEMU lists no memory")?.contains("vga.vram") {
+            tokio::time::sleep(UNPLUG_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn plug_cards(&self) -> Result<()> {
+        for device in card_devices(&self.config.layout) {
+            self.execute("device_add", device).await?;
+        }
+        Ok(())
+    }
+
+    fn pid(&self) -> Option<i32> {
+        Some(self.child.pid.as_raw_nonzero().get())
     }
 
     fn kill(&self) {

@@ -1,4 +1,4 @@
-//! A client for QEMU's machine protocol, QMP. It is written here because the back end needs only about ten commands.
+//! A client for QEMU's machine protocol, QMP. It is written here because the back end needs only a few commands.
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
@@ -20,12 +20,17 @@ pub async fn execute(sandbox: &Sandbox, command: &str, arguments: Value) -> Resu
         let mut lines = BufReader::new(stream.take(MAX_REPLY_BYTES)).lines();
         // Skip the greeting, the reply to `qmp_capabilities`, and any events.
         while let Some(line) = lines.next_line().await? {
-            let mut reply: Value = serde_json::from_str(&line)?;
+            let reply: Value = serde_json::from_str(&line)?;
             if reply["id"] == command {
-                return reply.get_mut("return").map(Value::take).with_context(|| reply["error"]["desc"].to_string());
+                return result_of(reply);
             }
         }
         bail!("QEMU closed the connection")
     };
     exchange.await.with_context(|| format!("QEMU did not carry out {command}"))
+}
+
+/// Returns what a reply says that the command has returned, or the reply's error.
+pub fn result_of(mut reply: Value) -> Result<Value> {
+    reply.get_mut("return").map(Value::take).with_context(|| reply["error"]["desc"].to_string())
 }

@@ -18,13 +18,16 @@ use gpucloud_common::files::{self, if_present};
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use tokio::net::UnixStream;
+use tokio::net::{UnixListener, UnixStream};
 
 use super::{HANDOVER_DISK, VmConfig, VmmKind};
 use crate::data_dir::{DISK, VOLUMES_DIR, image_part_path};
 
 pub const HOME: &str = "vms/vm";
 const SOCKETS: &str = "run";
+/// The keeper's socket for the memory that a VMM saves. It is in the VMM's working directory, where the VMM cannot
+/// replace it.
+pub const OUTGOING_SOCKET: &str = "outgoing.sock";
 /// libvirt starts its VMMs itself, so their sandboxes must be visible outside the keeper's mount namespace.
 const LIBVIRT_SANDBOXES: &str = "/run/gpucloud/stages";
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -103,6 +106,15 @@ impl Sandbox {
         UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
     }
 
+    /// Listens on [`OUTGOING_SOCKET`], which only the VMM's user may connect to.
+    pub fn listen_for_memory(&self, user: Option<u32>) -> io::Result<UnixListener> {
+        let path = self.home.join(OUTGOING_SOCKET);
+        if_present(fs::remove_file(&path))?;
+        let listener = UnixListener::bind(&path)?;
+        chown(path, user, user)?;
+        Ok(listener)
+    }
+
     pub async fn wait_for_socket(&self, name: &str) -> UnixStream {
         loop {
             match self.connect(name).await {
@@ -111,6 +123,13 @@ impl Sandbox {
             }
         }
     }
+}
+
+/// Turns a stream into one that a thread of its own can read and write.
+pub fn into_blocking(stream: UnixStream) -> io::Result<std::os::unix::net::UnixStream> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    Ok(stream)
 }
 
 /// Creates the VM's directory of volumes. The VMM may open the files in it, but cannot add any.

@@ -4,7 +4,7 @@ driver_version=580.95.05
 libraries=/usr/lib/x86_64-linux-gnu
 
 compile() {
-    DRIVER_VERSION=$driver_version rustc --edition 2024 -O -Cpanic=abort -Cstrip=symbols "$@"
+    rustc --edition 2024 -O -Cpanic=abort -Cstrip=symbols "$@"
 }
 
 cd /usr/src/stand-in
@@ -16,11 +16,6 @@ compile gpu_poke.rs -o /usr/bin/gpu-poke
 apt-get purge --yes --auto-remove rustc
 ldconfig
 
-cat >/etc/modprobe.d/stand-in.conf <<END
-install nvidia /usr/bin/stand-in-module nvidia
-install nvidia-uvm /bin/true
-install amdgpu /usr/bin/stand-in-module amdgpu
-END
 ln -s true /usr/bin/nvidia-modprobe
 chmod 755 /usr/bin/stand-in-module /usr/bin/nv-fabricmanager
 

@@ -90,6 +90,7 @@ impl Checks {
         assert!(!is_too_soon, "a protocol version is in force before all controllers speak it");
 
         check_gpus(&snapshot);
+        check_saved_memory(&snapshot);
         check_acknowledged(&snapshot, history);
         jobs::check(&snapshot);
         volumes::check(&snapshot);
@@ -110,6 +111,18 @@ fn check_gpus(snapshot: &Snapshot) {
     let is_leaving = |vm: &Vm| matches!(vm.state(), VmState::Stopping | VmState::Preempting | VmState::Deleting);
     let staying = snapshot.vms.iter().filter(|vm| vm.claim() != Claim::None && !is_leaving(vm));
     assert_distinct(staying.flat_map(gpus), "a GPU is promised twice");
+}
+
+fn check_saved_memory(snapshot: &Snapshot) {
+    for vm in &snapshot.vms {
+        match vm.state() {
+            VmState::Suspended => {
+                assert!(vm.saved.is_some() && vm.claim() == Claim::None && !vm.host_id.is_empty(), "{vm:?}")
+            }
+            VmState::Running | VmState::Stopped => assert!(vm.saved.is_none(), "saved memory is out of date: {vm:?}"),
+            _ => {}
+        }
+    }
 }
 
 /// What the cloud has acknowledged must be in every later state, and what it has refused in none.
@@ -139,7 +152,8 @@ pub fn converged(world: &World) -> Result<(), String> {
     let newest = &world.checks.newest;
     for vm in &newest.vms {
         let is_in_queue = vm.state() == VmState::Queued && vm.claim() == Claim::None && vm.queue_time_ms != 0;
-        let is_at_rest = matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Failed);
+        let is_at_rest =
+            matches!(vm.state(), VmState::Running | VmState::Stopped | VmState::Suspended | VmState::Failed);
         // Under protocol 1, a group keeps its other reservations when one member goes back to the queue. That version's
         // commands must do what its release does.
         let has_member_in_queue =

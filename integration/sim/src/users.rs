@@ -46,7 +46,7 @@ pub fn pause(up_to_ms: usize) -> tokio::time::Sleep {
     sleep(Duration::from_millis(random::below(up_to_ms) as u64))
 }
 
-/// Creates, deletes, stops and starts VMs at random. Each call uses a random client, and so a random controller.
+/// Creates, deletes, stops, suspends and starts VMs at random. Each call goes to a random controller.
 pub async fn manage_vms(clients: Vec<Client>, history: Arc<Mutex<History>>) {
     while !history.lock().unwrap().is_closing {
         let client = random::pick(&clients).unwrap();
@@ -59,7 +59,7 @@ pub async fn manage_vms(clients: Vec<Client>, history: Arc<Mutex<History>>) {
                 .map(|(id, _)| id.clone())
                 .collect()
         };
-        match (random::below(8), random::pick(&alive).cloned()) {
+        match (random::below(9), random::pick(&alive).cloned()) {
             (0 | 1, Some(vm)) => delete(client, &history, vm).await,
             (2, Some(vm)) => {
                 call!(client, VmServiceClient.stop_vm, StopVmRequest { vm, force: false }).await.ok();
@@ -72,6 +72,11 @@ pub async fn manage_vms(clients: Vec<Client>, history: Arc<Mutex<History>>) {
                 )
                 .await,
             ),
+            (4, Some(vm)) => {
+                if call!(client, VmServiceClient.suspend_vm, SuspendVmRequest { vm }).await.is_ok() {
+                    random::count_event("suspensions");
+                }
+            }
             _ => create(client, &history).await,
         }
         pause(300).await;
@@ -88,7 +93,8 @@ async fn create(client: &Client, history: &Mutex<History>) {
     let gpu = format!("t4x{}", 1 + random::below(3));
     let spot = random::one_in(2);
     let queue = random::one_in(4);
-    let on_preempt = if spot && random::one_in(2) { vm::OnPreempt::Requeue } else { vm::OnPreempt::Stop }.into();
+    let choices = [vm::OnPreempt::Stop, vm::OnPreempt::Requeue, vm::OnPreempt::Suspend];
+    let on_preempt = choices[if spot { random::below(3) } else { 0 }].into();
     let request = CreateVmRequest { gpu, spot, on_preempt, queue, disk_mib: Some(tag), ..Default::default() };
     let outcome = call!(client, VmServiceClient.create_vm, request).await;
     let mut history = history.lock().unwrap();
@@ -96,6 +102,12 @@ async fn create(client: &Client, history: &Mutex<History>) {
         Ok(vm) => {
             random::count_event("acknowledged");
             history.vms.insert(vm.id, Acknowledged::default());
+        }
+        // Suspending takes protocol version 2.
+        Err(refusal)
+            if refusal.code() == Code::FailedPrecondition && on_preempt == i32::from(vm::OnPreempt::Suspend) =>
+        {
+            history.refused.push(tag)
         }
         Err(refusal) if refusal.code() == Code::ResourceExhausted => history.refused.push(tag),
         Err(failure) => assert!(matches!(failure.code(), Code::Unavailable | Code::Aborted), "{failure}"),

@@ -2,6 +2,7 @@
 //! this process emulates for the rig's QEMU. A test can therefore count a card's resets and look into its memory.
 
 mod config_space;
+pub mod driver;
 mod firmware;
 mod gpu;
 mod memory;

@@ -78,6 +78,13 @@ fn a_link_works_once_and_a_session_ends_with_its_token() {
         assert_response(&unnamed(nonce), 303, &["location: /vms/"]);
         assert_eq!(cloud.json("vm list --tenant acme").as_array().unwrap().len(), vms, "a form acts once");
     }
+    for (action, state, can_be_resumed) in [("suspend-vm", "SUSPENDED", true), ("discard-vm-memory", "STOPPED", false)]
+    {
+        let form = curl(&cloud, &[&format!("{HOME}/do/{action}?{key}"), "-d", &csrf, "-d", "target=a&back=/vms/a"]);
+        assert_response(&form, 303, &["location: /vms/a"]);
+        cloud.ctl(&format!("vm wait a --tenant acme --state {}", state.to_lowercase())).ok();
+        assert_eq!(curl(&cloud, &[&format!("{HOME}/vms/a?{key}")]).contains("Resume"), can_be_resumed);
+    }
     let stop =
         curl(&cloud, &[&format!("{HOME}/do/stop-vm?{key}"), "-d", &csrf, "-d", "target=a&back=//elsewhere.example"]);
     assert_response(&stop, 303, &["location: /\r"]);

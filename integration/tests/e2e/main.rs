@@ -24,5 +24,6 @@ mod real_servers;
 mod rentals;
 mod scheduling;
 mod simulated;
+mod suspend;
 mod tenants;
 mod with_kubernetes;

@@ -142,6 +142,7 @@ fn placed_vm(state: &State, pool_models: &ModelsByName, vm: &Vm) -> PlacedVm {
         vcpus: vm.sizes().vcpus,
         memory_mib: vm.sizes().memory_mib,
         status,
+        can_suspend: state.is_suspended_on_eviction(vm),
         bid_to_evict: state.bid_to_displace(vm).map(i64::unsigned_abs),
         accepted_models: accepted_models_unless_all(pool_models, vm.spec.gpu()),
         has_explicit_sizes: vm.spec.vcpus.is_some(),

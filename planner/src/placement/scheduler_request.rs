@@ -31,8 +31,13 @@ pub(super) fn request_for_any_host(
     let spec = &vm.spec;
     let is_job = vm.job.is_some();
 
-    let is_usable =
-        |model: &&GpuModel| vm_supports_model(vm, model) && option.offer.is_none_or(|offer| model.matches(&offer.gpu));
+    // A VM resumes only on the GPU model and with the sizes that it was suspended with.
+    let saved = vm.saved.as_deref();
+    let is_usable = |model: &&GpuModel| {
+        vm_supports_model(vm, model)
+            && saved.is_none_or(|saved| saved.gpu_model == model.name)
+            && option.offer.is_none_or(|offer| model.matches(&offer.gpu))
+    };
     let pool_models = &fleet.pool_mut(&option.pool.id).models;
     let models = accepted_models(pool_models, spec.gpu()).filter(is_usable).map(|model| model.name.clone()).collect();
 
@@ -54,13 +59,15 @@ pub(super) fn request_for_any_host(
         gpus: spec.gpu().count,
         models,
         prefers_cheapest_model: spec.gpu().min_vram_mib > 0,
-        vcpus: spec.vcpus,
-        memory_mib: spec.memory_mib,
+        vcpus: if saved.is_some() { Some(vm.sizes().vcpus) } else { spec.vcpus },
+        memory_mib: if saved.is_some() { Some(vm.sizes().memory_mib) } else { spec.memory_mib },
         disk_mib: if vm.has_disk() { Some(vm.sizes().disk_mib) } else { spec.disk_mib },
         max_default_disk_mib,
         min_default_disk_mib: if is_job { MIN_DEFAULT_JOB_DISK_MIB } else { 0 },
-        storage_mib: state.storage.mib_to_bring(vm, None),
+        storage_mib: state.storage.mib_to_bring(vm, None).saturating_add(vm.saved_memory_mib()),
         spot: spec.spot,
+        // Only a running VM knows whether it can be suspended.
+        can_suspend: false,
         eviction_bid: None,
         reclaims_rented_gpus: option.reclaims_rented_gpus,
         bid_to_evict,

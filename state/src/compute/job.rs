@@ -114,7 +114,8 @@ fn failure_of(node: &Vm, will_retry: bool, node_count: usize) -> Option<String> 
         return None;
     }
     let location = if node_count > 1 { format!(" on {}", node.name) } else { String::new() };
-    let is_down = node.has_expired() || matches!(node.state, VmState::Stopping | VmState::Stopped | VmState::Failed);
+    let is_down = node.has_expired()
+        || matches!(node.state, VmState::Stopping | VmState::Stopped | VmState::Suspended | VmState::Failed);
     match (node.exit_code(), node.driver_error()) {
         (Some(0), _) => None,
         (Some(code), _) => Some(format!("the command exited with {code}{location}")),
@@ -246,9 +247,14 @@ impl State {
 
     fn requeue_job(&mut self, job: &mut Job, nodes: Vec<Vm>) {
         job.is_retrying = false;
-        job.order.run += 1;
+        let will_resume = nodes.iter().all(|node| node.saved.is_some());
+        if !will_resume {
+            job.order.run += 1;
+        }
+        let reason =
+            if will_resume { "it is suspended, and waits in the queue" } else { "it waits in the queue, to run again" };
         for node in nodes {
-            let mut node = node.into_queued(self.now_ms, "it waits in the queue, to run again");
+            let mut node = node.into_queued(self.now_ms, reason);
             node.queue.group_ids = job.vm_ids.iter().filter(|id| **id != node.id).cloned().collect();
             if let Some(job_node) = &mut node.job {
                 job_node.exit_code = None;
@@ -269,7 +275,8 @@ impl State {
         job.order.workdir = None;
         job.order.env.clear();
         for mut node in nodes {
-            if node.state == VmState::Queued {
+            node.discard_saved_memory();
+            if matches!(node.state, VmState::Queued | VmState::Suspended) {
                 node = node.into_released(VmState::Stopped, JOB_ENDED);
             }
             node.spec = spec_after_job(node.spec);

@@ -16,13 +16,22 @@ impl State {
         match vm.state {
             VmState::Deleting => return Err(vm.wrong_state("stopped", "it will be gone shortly")),
             VmState::Stopped => {}
+            VmState::Suspending | VmState::Suspended | VmState::Failed if !stop.force => {
+                vm.check_no_saved_memory("stopped")?;
+                self.put_vm(vm.into_released(VmState::Stopped, REASON));
+            }
             _ if vm.is_draining_for_deletion() && stop.force => self.put_vm(vm.with_state(VmState::Deleting, "")),
             // The spot notice is already running, and a stop must not extend it.
             VmState::Preempting if !stop.force => {
                 vm.update_run(|run| run.stays_down = true);
                 self.put_vm(vm);
             }
-            VmState::Queued | VmState::Failed => self.put_vm(vm.into_released(VmState::Stopped, REASON)),
+            VmState::Queued | VmState::Suspended | VmState::Failed => {
+                if stop.force {
+                    vm.discard_saved_memory();
+                }
+                self.put_vm(vm.into_released(VmState::Stopped, REASON));
+            }
             _ => {
                 vm.latest_run.force_stop |= stop.force;
                 self.put_vm(vm.with_state(VmState::Stopping, REASON));
@@ -36,6 +45,10 @@ impl State {
         if !matches!(vm.state, VmState::Starting | VmState::Running) {
             return Err(vm.wrong_state("rebooted", &format!("use `gcloudctl vm start {}`", vm.name)));
         }
+        if vm.driver_error().is_none() {
+            vm.check_no_saved_memory("rebooted")?;
+        }
+        vm.saved = None;
         vm.latest_run.number += 1;
         vm.update_run(|run| run.driver_error = None);
         self.put_vm(vm.with_state(VmState::Starting, "rebooting"));
@@ -51,7 +64,7 @@ impl State {
             )));
         }
         match vm.state {
-            VmState::Starting | VmState::Running => self.evict_vm(id, "preempted on request"),
+            VmState::Starting | VmState::Running | VmState::Suspending => self.evict_vm(id, "preempted on request"),
             VmState::Preempting => {}
             _ => return Err(vm.wrong_state("preempted", "only a running VM can")),
         }
@@ -60,10 +73,13 @@ impl State {
 
     /// Gives a running VM the spot notice. A VM that has only a reservation loses it at once.
     pub(crate) fn evict_vm(&mut self, id: &str, reason: &str) {
-        let Some(vm) = self.compute.vms.get(&id.into()).cloned() else { return };
+        let Some(mut vm) = self.compute.vms.get(&id.into()).cloned() else { return };
         match vm.claim() {
             None => {}
-            Some(Claim::Held) => self.give_notice(vm, self.settings().spot_notice_s, reason),
+            Some(Claim::Held) => {
+                self.suspend_for_eviction(&mut vm);
+                self.give_notice(vm, self.settings().spot_notice_s, reason);
+            }
             Some(Claim::Reserved) => {
                 self.record_event(AuditEvent::on(&vm.owned(), "notice").with_detail(reason));
                 if vm.queue.since_ms.is_some() || vm.is_requeued_on_preemption() {
@@ -105,7 +121,10 @@ impl State {
     pub(crate) fn update_vm(&mut self, update: UpdateVm) -> Applied {
         let mut vm = self.compute.vms.require(&update.id)?.clone();
         let mut spec = update.spec.unwrap_or_default();
-        let is_at_rest = matches!(vm.state, VmState::Stopped | VmState::Failed)
+        if changes_hardware(&vm.spec, &spec) {
+            vm.check_no_saved_memory("given other GPUs, sizes or shares")?;
+        }
+        let is_at_rest = matches!(vm.state, VmState::Stopped | VmState::Suspended | VmState::Failed)
             || (vm.is_in_queue() && vm.queue.group_ids.is_empty());
         if !is_at_rest && (needs_restart(&vm.spec, &spec) || vm.is_for_files()) {
             return Err(vm.wrong_state("updated", &format!("stop it first with `gcloudctl vm stop {}`", vm.name)));
@@ -169,6 +188,12 @@ impl State {
 
 /// Only the ports, limits, priority and timeouts can change while a VM runs.
 fn needs_restart(old: &VmSpec, new: &VmSpec) -> bool {
-    let VmSpec { ports, limits, priority, timeouts, .. } = old.clone();
-    *old != VmSpec { ports, limits, priority, timeouts, ..new.clone() }
+    let VmSpec { ports, limits, priority, timeouts, suspends_when_idle, .. } = old.clone();
+    *old != VmSpec { ports, limits, priority, timeouts, suspends_when_idle, ..new.clone() }
+}
+
+/// Whether the guest would find other devices or sizes.
+fn changes_hardware(old: &VmSpec, new: &VmSpec) -> bool {
+    let VmSpec { gpu, vcpus, memory_mib, disk_mib, shares, mig, .. } = new.clone();
+    *old != VmSpec { gpu, vcpus, memory_mib, disk_mib, shares, mig, ..old.clone() }
 }

@@ -10,6 +10,7 @@ mod job_proto;
 pub(crate) mod lifecycle;
 pub(crate) mod orders;
 pub(crate) mod reports;
+pub(crate) mod suspend;
 pub(crate) mod timeouts;
 pub(crate) mod vm;
 mod vm_proto;

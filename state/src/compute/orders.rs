@@ -13,7 +13,7 @@ use crate::{Host, State, Topic, Vm, image_name};
 impl Vm {
     fn goal(&self) -> Goal {
         match self.state {
-            VmState::Starting | VmState::Running => Goal::Run,
+            VmState::Starting | VmState::Running | VmState::Suspending => Goal::Run,
             VmState::Preempting if self.node.as_ref().is_some_and(|node| node.is_drained) => Goal::Stop,
             VmState::Preempting => Goal::Preempt,
             VmState::Deleting => Goal::Delete,
@@ -26,8 +26,8 @@ impl Vm {
     fn effective_on_preempt(&self) -> OnPreempt {
         if self.is_deleted_on_preemption() {
             OnPreempt::Delete
-        } else if self.spec.on_preempt() == OnPreempt::Requeue {
-            OnPreempt::Requeue
+        } else if matches!(self.spec.on_preempt(), OnPreempt::Requeue | OnPreempt::Suspend) {
+            self.spec.on_preempt()
         } else {
             OnPreempt::Stop
         }
@@ -63,8 +63,13 @@ impl State {
     }
 
     fn vm_order(&self, host: &Host, vm: &Vm) -> VmOrder {
-        let bare =
-            VmOrder { id: vm.id.to_string(), run: vm.latest_run.number, goal: vm.goal().into(), ..VmOrder::default() };
+        let bare = VmOrder {
+            id: vm.id.to_string(),
+            run: vm.latest_run.number,
+            goal: vm.goal().into(),
+            saved: vm.saved.as_deref().cloned(),
+            ..VmOrder::default()
+        };
         if !vm.holds_placement() {
             return bare;
         }
@@ -87,6 +92,8 @@ impl State {
             spot: vm.spec.spot,
             on_preempt: vm.effective_on_preempt().into(),
             idle_timeout_s: self.access.timeouts_of(vm).idle_timeout_s(),
+            suspend_attempt: vm.ordered_suspend_attempt(),
+            suspends_when_idle: vm.spec.suspends_when_idle && self.suspend_obstacle(vm).is_none(),
             cause: cause.to_owned(),
             network_id: self.separate_network_of(vm).map(network_id).unwrap_or_default(),
             notice_s: vm.latest_run.notice_s,

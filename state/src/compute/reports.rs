@@ -6,10 +6,13 @@ use gpucloud_api::link::vm_report::Vmm;
 use gpucloud_api::v1::vm::State as VmState;
 use gpucloud_common::ids::VmId;
 
+use crate::compute::suspend::suspension_event;
 use crate::convert::non_empty;
 use crate::proto::{AuditEvent, ReportVms};
 use crate::rules::capacity::placement_matches_spec;
 use crate::{Applied, Host, State, Store, Topic, Vm};
+
+const MEMORY_IS_GONE: &str = "its host no longer has its saved memory";
 
 /// What a report changes.
 enum Effect {
@@ -43,8 +46,12 @@ impl State {
         let Some(old) = self.compute.vms.get(&vm.id) else { return };
         let was_leaving = old.is_leaving();
         let volume_outcomes: Vec<_> = old.awaited_outcomes(&report.volumes).cloned().collect();
+        let event = suspension_event(old, &vm, report);
         if is_hosts_fault(old, report) {
             self.fleet.count_fault(host_id);
+        }
+        if let Some(event) = event {
+            self.record_event(event);
         }
         if vm.state == VmState::Failed {
             self.record_event(AuditEvent::on(&vm.owned(), "fail").with_detail(&vm.reason));
@@ -89,7 +96,18 @@ impl State {
                     run.unmanaged = report.unmanaged;
                     run.driver_error = None;
                 });
-                vm.with_state(VmState::Running, "")
+                vm.saved = None;
+                self.with_reported_suspension(vm.with_state(VmState::Running, ""), report)
+            }
+            (VmState::Suspending | VmState::Preempting, Phase::Running) => self.with_reported_suspension(vm, report),
+            (VmState::Suspending, Phase::Stopped | Phase::Failed) => after_suspension(vm, report),
+            (VmState::Starting, Phase::Failed) if old.saved.is_some() && vm.job.is_some() => {
+                after_failed_resume_of_job(vm, &report.reason)
+            }
+            (VmState::Stopped | VmState::Suspended | VmState::Queued, Phase::Stopped | Phase::Failed)
+                if vm.saved != old.saved =>
+            {
+                after_change_of_saved_memory(vm)
             }
             (VmState::Starting | VmState::Running, Phase::Stopped) if report.interrupted => {
                 after_interruption(host, vm, &report.reason, self.now_ms)
@@ -104,10 +122,17 @@ impl State {
             (VmState::Preempting | VmState::Stopping, Phase::Stopped | Phase::Failed) => {
                 after_ordered_stop(vm, &report.reason, self.now_ms)
             }
-            _ if vm.volumes != old.volumes || vm.job != old.job || vm.vmm() != old.vmm() => vm,
+            _ if vm.volumes != old.volumes || vm.job != old.job || vm.vmm() != old.vmm() || vm.saved != old.saved => vm,
             _ => return None,
         };
         if new == *old { None } else { Some(Effect::UpdateVm(Box::new(new))) }
+    }
+
+    fn with_reported_suspension(&self, vm: Vm, report: &VmReport) -> Vm {
+        match &report.suspend {
+            Some(suspend) if self.runs_protocol(2) => vm.with_suspend_report(suspend),
+            _ => vm,
+        }
     }
 
     /// Returns the VM with those parts of the report that do not depend on the reported phase.
@@ -126,6 +151,11 @@ impl State {
             if self.runs_protocol(2) {
                 job_node.written_disk_mib = report.written_disk_mib.or(job_node.written_disk_mib);
             }
+        }
+        // A reservation was made for the memory that the VM had then, so it can lose that memory but cannot gain any.
+        let may_have_saved = self.runs_protocol(2) && (old.saved.is_some() || !old.is_reserved());
+        if may_have_saved && matches!(report.phase(), Phase::Stopped | Phase::Failed) {
+            vm.saved = old.saved_memory_in(report);
         }
         if old.holds_placement() && !old.gpus().is_empty() {
             let vmm = match (report.vmm(), report.phase()) {
@@ -148,6 +178,35 @@ fn is_hosts_fault(vm: &Vm, report: &VmReport) -> bool {
     has_failed && vm.live_rental().is_some() && !vm.is_leaving()
 }
 
+/// Returns what becomes of a SUSPENDING VM once its VMM has exited.
+fn after_suspension(vm: Vm, report: &VmReport) -> Vm {
+    if vm.saved.is_some() {
+        let reason = vm.reason.clone();
+        return vm.into_released(VmState::Suspended, &reason);
+    }
+    let state = if report.phase() == Phase::Failed { VmState::Failed } else { VmState::Stopped };
+    vm.into_released(state, &report.reason)
+}
+
+/// Nobody is there to decide for a job, so a job that cannot be resumed runs again from its disk.
+fn after_failed_resume_of_job(mut vm: Vm, cause: &str) -> Vm {
+    vm.discard_saved_memory();
+    if let Some(job_node) = &mut vm.job {
+        job_node.was_interrupted = true;
+    }
+    vm.into_released(VmState::Stopped, cause)
+}
+
+/// Follows a host that has saved memory which the cloud did not know of, as after a restore, or that lacks it.
+fn after_change_of_saved_memory(vm: Vm) -> Vm {
+    match (&vm.saved, vm.state) {
+        (Some(_), VmState::Queued) => vm,
+        (Some(_), _) => vm.into_released(VmState::Suspended, "its host has its saved memory"),
+        (None, _) if vm.job.is_some() => after_failed_resume_of_job(vm, MEMORY_IS_GONE),
+        (None, _) => vm.into_released(VmState::Stopped, MEMORY_IS_GONE),
+    }
+}
+
 /// Returns what becomes of a PREEMPTING or STOPPING VM once its VMM has exited.
 fn after_ordered_stop(vm: Vm, reported_reason: &str, now_ms: i64) -> Vm {
     let reason = vm.reason.clone();
@@ -155,7 +214,8 @@ fn after_ordered_stop(vm: Vm, reported_reason: &str, now_ms: i64) -> Vm {
     if was_preempted && vm.is_deleted_on_preemption() {
         vm.into_released(VmState::Deleting, &reason)
     } else if was_preempted && vm.is_requeued_on_preemption() {
-        vm.into_queued(now_ms, &format!("{reason}; it waits in the queue"))
+        let manner = if vm.saved.is_some() { "is suspended, and waits" } else { "waits" };
+        vm.into_queued(now_ms, &format!("{reason}; it {manner} in the queue"))
     } else if reported_reason.is_empty() {
         vm.into_released(VmState::Stopped, &reason)
     } else {

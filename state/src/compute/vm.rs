@@ -6,6 +6,7 @@
 //!                    │          ▼        ├─ stop ────► STOPPING ───► STOPPED
 //!                    ├──────► FAILED     ├─ eviction ► PREEMPTING ─► STOPPED, QUEUED or DELETING
 //!                    └──────► STOPPED ◄──┴─ the guest powers off
+//! RUNNING ◄─refused─► SUSPENDING ─► SUSPENDED, which is STOPPED with saved memory
 //! its host goes down: an on-demand VM ─► STARTING, and a spot VM ends as after an eviction
 //! delete, from any state ─► DELETING ─► gone; a running node of a cluster goes by way of PREEMPTING
 //! ```
@@ -15,13 +16,14 @@
 
 use std::sync::LazyLock;
 
+use gpucloud_api::link::SavedMemory;
 use gpucloud_api::link::vm_report::Vmm;
 use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{GpuRequest, Sizes};
 use gpucloud_common::Rejection;
 use gpucloud_common::ids::{HostId, JobId, TenantId, UserId, VmId};
 
-use crate::proto::{ImageChoice, NormalSpec, PriceLimit};
+use crate::proto::{ImageChoice, NormalSpec, PriceLimit, Suspension};
 use crate::table::impl_object;
 use crate::{Attachment, ClusterNode, Owned, Owner, Rental, VmSpec};
 
@@ -57,6 +59,8 @@ pub struct Vm {
     pub rental: Option<Box<Rental>>,
     /// The owner's consent to prices above those of `rental`. It lasts until the VM is next placed.
     pub accepted_prices: Option<PriceLimit>,
+    /// The memory from which the VM's next run resumes. It is on the host of the root disk.
+    pub saved: Option<Box<SavedMemory>>,
 }
 
 /// Where a VM is and how large it is. A stopped VM keeps its host, because its root disk is there.
@@ -104,6 +108,8 @@ pub struct ActiveRun {
     pub lan_address: Option<String>,
     /// While the VM runs only so that its files can be fetched, this holds the spec and sizes to go back to.
     pub normal_spec: Option<Box<NormalSpec>>,
+    /// This is absent until the host has said whether the VM can be suspended.
+    pub suspension: Option<Box<Suspension>>,
 }
 
 /// What is known of a VM's current or most recent run. Unlike [`ActiveRun`], this stays when the VM stops.
@@ -171,6 +177,7 @@ impl ActiveRun {
             unmanaged: false,
             lan_address: None,
             normal_spec: None,
+            suspension: None,
         }
     }
 }
@@ -267,7 +274,7 @@ impl Vm {
     }
 
     pub fn is_leaving(&self) -> bool {
-        matches!(self.state, VmState::Preempting | VmState::Stopping | VmState::Deleting)
+        matches!(self.state, VmState::Preempting | VmState::Stopping | VmState::Deleting) || self.has_released_gpus()
     }
 
     /// Whether the VM is QUEUED and has no reservation.
@@ -293,7 +300,10 @@ impl Vm {
 
     pub(crate) fn is_requeued_on_preemption(&self) -> bool {
         let must_stay_down = self.active_run.as_ref().is_some_and(|run| run.has_expired || run.stays_down);
-        self.spec.spot && self.spec.on_preempt() == OnPreempt::Requeue && !must_stay_down
+        // A job puts its nodes in the queue itself.
+        let wants_queue =
+            matches!(self.spec.on_preempt(), OnPreempt::Requeue | OnPreempt::Suspend) && self.job.is_none();
+        self.spec.spot && wants_queue && !must_stay_down
     }
 
     /// Whether a request to start the VM must place it. Starting a VM that is already starting is not an error.
@@ -302,7 +312,8 @@ impl Vm {
             return Err(self.wrong_state("started", "its disk is no longer in this cloud, so delete it"));
         }
         match self.state {
-            VmState::Stopped | VmState::Failed => Ok(true),
+            VmState::Stopped | VmState::Suspended | VmState::Failed => Ok(true),
+            VmState::Suspending => Err(self.wrong_state("started", "wait until it is suspended")),
             VmState::Queued | VmState::Starting | VmState::Running => Ok(self.is_unplaced()),
             _ => Err(self.wrong_state("started", "wait until it has stopped")),
         }
@@ -359,7 +370,8 @@ impl Vm {
         self.with_state(VmState::Starting, "")
     }
 
-    /// Ends the active run. The VM keeps its host only if it has a root disk there.
+    /// Ends the active run. The VM keeps its host only if it has a root disk there. A stopped VM with saved memory is
+    /// SUSPENDED.
     pub(crate) fn into_released(mut self, state: VmState, reason: &str) -> Self {
         if let Some(normal_spec) = self.active_run.take().and_then(|run| run.normal_spec) {
             self.restore_normal_spec(*normal_spec);
@@ -370,7 +382,9 @@ impl Vm {
         self.finish_volume_changes();
         if !self.has_disk() {
             self.placement.host_id = None;
+            self.saved = None;
         }
-        self.with_state(state, reason)
+        let is_suspended = state == VmState::Stopped && self.saved.is_some();
+        self.with_state(if is_suspended { VmState::Suspended } else { state }, reason)
     }
 }

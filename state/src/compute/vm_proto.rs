@@ -27,6 +27,7 @@ impl From<proto::Vm> for Vm {
             unmanaged: message.unmanaged,
             lan_address: non_empty(message.lan_address),
             normal_spec: message.normal_spec,
+            suspension: message.suspension,
         });
         let job = non_empty(message.job_id).map(|job_id| JobNode {
             job_id,
@@ -71,6 +72,7 @@ impl From<proto::Vm> for Vm {
             node: message.node.map(|node| Box::new((*node).into())),
             rental: message.rental.map(|rental| Box::new((*rental).into())),
             accepted_prices: message.accepted_prices,
+            saved: message.saved,
         }
     }
 }
@@ -113,6 +115,7 @@ impl From<Vm> for proto::Vm {
             unmanaged: run.unmanaged,
             lan_address: or_empty(run.lan_address),
             normal_spec: run.normal_spec,
+            suspension: run.suspension,
             run: vm.latest_run.number,
             claim_time_ms: vm.latest_run.claim_time_ms,
             preempt_time_ms: vm.latest_run.preempt_time_ms.unwrap_or(0),
@@ -135,6 +138,7 @@ impl From<Vm> for proto::Vm {
             node: vm.node.map(|node| Box::new((*node).into())),
             rental: vm.rental.map(|rental| Box::new((*rental).into())),
             accepted_prices: vm.accepted_prices,
+            saved: vm.saved,
         }
     }
 }

@@ -155,6 +155,10 @@ impl State {
     /// A provider earns by its host's word, so that word starts a rental only right after a restore. At other times, and
     /// where there are no terms to rent on, the VM is stopped.
     fn put_adopted_vm(&mut self, mut vm: Vm, may_start_rental: bool) {
+        if !vm.holds_placement() && self.runs_protocol(2) {
+            // A forced stop from before the backup must not discard memory that was saved after it.
+            vm.latest_run.force_stop = false;
+        }
         let runs_unpaid = vm.holds_placement() && !vm.gpus().is_empty() && vm.live_rental().is_none();
         let Some(host) = self.host_of(&vm) else { return self.put_vm(vm) };
         let pool = self.market.pool_of(host);

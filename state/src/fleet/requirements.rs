@@ -56,6 +56,7 @@ impl State {
         features.extend(host.labels.iter().cloned());
         features.extend(host.inventory.bridges.iter().map(|name| format!("bridge {name}")));
         features.extend(host.inventory.firmware().map(|firmware| firmware.as_str_name().to_owned()));
+        features.extend(host.inventory.machine_kinds.iter().map(|kind| format!("resumes {kind}")));
         let mounted = self.storage.filesystems.all().filter(|filesystem| host.has_mounted(filesystem));
         features.extend(mounted.map(|filesystem| filesystem.id.clone()));
         if host.is_routed() || host.is_simulated() {
@@ -68,6 +69,18 @@ impl State {
     }
 
     pub fn requirements_of(&self, vm: &Vm) -> Vec<HostRequirement> {
+        let mut needs = self.enforced_requirements_of(vm);
+        if let Some(kind) = vm.saved.as_ref().map(|saved| &saved.machine_kind) {
+            needs.push(need(format!("resumes {kind}"), format!("unlike the host that saved its memory ({kind})")));
+        }
+        needs
+    }
+
+    /// Returns the requirements that a command is rejected for.
+    ///
+    /// The kind of machine for saved memory is left to the scheduler and to the host. A controller that has stored a host's
+    /// inventory before its own upgrade lacks that host's kinds, and would reject what the other controllers accept.
+    fn enforced_requirements_of(&self, vm: &Vm) -> Vec<HostRequirement> {
         let mut needs: Vec<_> =
             vm.spec.labels.iter().map(|label| need(label, format!("without the label {label}"))).collect();
         if !vm.spec.ports.is_empty() || self.access.limits_of(vm).net_mbit_per_s.is_some() {
@@ -82,6 +95,7 @@ impl State {
             let name = manifest.firmware().as_str_name();
             needs.push(need(name, format!("that cannot boot through {name}, which takes QEMU, and for UEFI ovmf")));
         }
+
         if let Some(bridge) = self.access.bridge_of(vm) {
             needs.push(need(format!("bridge {bridge}"), format!("without its tenant's bridge {bridge}")));
         }
@@ -103,6 +117,6 @@ impl State {
         if self.only_tenant_of(host).is_some_and(|tenant_id| vm.tenant_id != tenant_id) {
             return Some(need(ROUTED, "that serves another tenant alone"));
         }
-        self.requirements_of(vm).into_iter().find(|need| !self.features_of(host).contains(&need.key))
+        self.enforced_requirements_of(vm).into_iter().find(|need| !self.features_of(host).contains(&need.key))
     }
 }

@@ -8,7 +8,7 @@ use gpucloud_api::link::vm_report::Vmm;
 use gpucloud_api::v1::Charge;
 use gpucloud_api::v1::gpu::State as GpuState;
 use gpucloud_api::v1::vm::State as VmState;
-use gpucloud_common::guest::{FLUSH_TIME_MS, STOP_GRACE_MS};
+use gpucloud_common::guest::{FLUSH_TIME_MS, MAX_SUSPEND_WAIT_MS, STOP_GRACE_MS};
 use gpucloud_common::ids::RentalId;
 
 use crate::market::meter_table::MeterKey;
@@ -152,6 +152,7 @@ impl State {
             }
             VmState::Stopping if !vm.latest_run.force_stop => earlier(meter.until_ms, STOP_GRACE_MS),
             VmState::Stopping | VmState::Deleting => earlier(meter.until_ms, 0),
+            VmState::Suspending => earlier(meter.until_ms, MAX_SUSPEND_WAIT_MS),
             VmState::Preempting => earlier(meter.until_ms, i64::from(vm.latest_run.notice_s) * 1000),
             _ => None,
         };

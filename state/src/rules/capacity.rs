@@ -10,7 +10,7 @@
 
 use std::collections::BTreeSet;
 
-use gpucloud_api::v1::vm::State as VmState;
+use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_common::Rejection;
 use gpucloud_common::ids::VmId;
 
@@ -84,7 +84,7 @@ impl VmTable {
         let is_read_from = |other: &Vm| other.is_job_over() && other.has_claim();
         let is_first =
             vm.is_job_over() && vm.has_disk() && vm.host_id().is_none_or(|id| !self.on_host(id).any(is_read_from));
-        if is_first { vm.sizes().disk_mib } else { vm.counted_disk_mib() }
+        if is_first { vm.sizes().disk_mib } else { vm.counted_root_disk_mib() }
     }
 }
 
@@ -115,10 +115,15 @@ impl State {
         let present_mib =
             if old.is_on(&host.id) && old.has_disk() { self.compute.vms.present_disk_mib(&old) } else { 0 };
         let may_bring_data = self.check_may_bring_data(&old, host);
+        let saved_mib_to_bring = if old.is_on(&host.id) { 0 } else { old.saved_memory_mib() };
+        let suits_saved_memory = old.saved.as_ref().is_none_or(|saved| {
+            placement.sizes == old.placement.sizes
+                && host.model_name(&placement.gpus).unwrap_or_default() == saved.gpu_model
+        });
         let vm = old.into_reserved(host, placement, self.now_ms);
 
         let earlier_here = || earlier.iter().filter(|member| member.is_on(&host.id));
-        let mut needed_mib = vm.sizes().disk_mib.saturating_sub(present_mib);
+        let mut needed_mib = vm.sizes().disk_mib.saturating_sub(present_mib).saturating_add(saved_mib_to_bring);
         needed_mib = needed_mib.saturating_add(self.storage.mib_to_bring(&vm, Some(&host.id)));
         for member in earlier_here() {
             if self.compute.vms.get(&member.id).is_none_or(|stored| !stored.is_on(&host.id)) {
@@ -128,6 +133,7 @@ impl State {
         if host.unreachable
             || host.cordoned
             || vm.sizes().disk_mib < least_disk_mib
+            || !suits_saved_memory
             || !placement_matches_spec(host, &vm)
             || !host.may_assign_gpus_of(&vm)
             || self.unmet_requirement(host, &vm).is_some()
@@ -173,11 +179,20 @@ impl State {
             self.note_funds_available(&first.tenant_id);
         }
 
-        for (victim_id, reason) in evictions {
+        // A victim is suspended only if its memory fits beside the new disks, so such victims come after those disks.
+        let asks_for_suspension =
+            |victim: &Vm| victim.holds_placement() && victim.spec.on_preempt() == OnPreempt::Suspend;
+        let (to_suspend, to_stop): (Vec<_>, Vec<_>) = evictions
+            .into_iter()
+            .partition(|(id, _)| self.compute.vms.get(&id.as_str().into()).is_some_and(asks_for_suspension));
+        for (victim_id, reason) in to_stop {
             self.evict_vm(&victim_id, reason);
         }
         for vm in placed {
             self.put_reserved_vm(vm);
+        }
+        for (victim_id, reason) in to_suspend {
+            self.evict_vm(&victim_id, reason);
         }
         Ok(())
     }

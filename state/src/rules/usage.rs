@@ -50,9 +50,13 @@ pub(crate) fn usage_keys(owner_id: Option<&str>) -> impl Iterator<Item = &str> {
 }
 
 impl Vm {
-    /// Returns what the root disk counts for against its host and its quotas. An ended job's disk cannot grow while its VM
-    /// is off, so only the written part counts then.
+    /// Returns what the root disk and any saved memory count for against the VM's host and its quotas.
     pub fn counted_disk_mib(&self) -> u32 {
+        self.counted_root_disk_mib().saturating_add(self.saved_memory_mib())
+    }
+
+    /// An ended job's disk cannot grow while its VM is off, so only the written part counts then.
+    pub(crate) fn counted_root_disk_mib(&self) -> u32 {
         if self.host_id().is_none() {
             return 0;
         }

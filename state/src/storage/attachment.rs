@@ -76,6 +76,7 @@ impl State {
             Some(_) => return Err(Rejection::wrong_state(format!("{} has it already; detach it first", vm.name))),
             None => {}
         }
+        vm.check_no_saved_memory("given a volume")?;
         let phase = if vm.holds_placement() { AttachmentPhase::Attaching } else { AttachmentPhase::Attached };
         vm.volumes.push(Attachment { volume_id: volume.id.clone(), path, phase, serial: self.cloud.revision });
         self.check_mounts(&vm)?;
@@ -103,6 +104,7 @@ impl State {
         let volume = self.storage.stores.require(id)?.clone();
         self.check_no_cluster_needs(&volume)?;
         let Some(mut vm) = self.compute.vms.using(id).next().cloned() else { return Ok(id.to_owned()) };
+        vm.check_no_saved_memory("parted from its volume")?;
         if volume.lost_host_id.is_none() {
             self.put_store(Store { error: None, ..volume });
         }

@@ -45,7 +45,8 @@ impl VmTable {
 
 impl State {
     pub(crate) fn disk_footprint_mib(&self, id: &str) -> u32 {
-        let of_vm = || self.compute.vms.get(&id.into()).map(|vm| vm.sizes().disk_mib);
+        let of_vm =
+            || self.compute.vms.get(&id.into()).map(|vm| vm.sizes().disk_mib.saturating_add(vm.saved_memory_mib()));
         self.storage.stores.get(id).map(Store::footprint_mib).or_else(of_vm).unwrap_or(0)
     }
 
@@ -129,7 +130,7 @@ impl State {
         let Some(vm) = self.compute.vms.get(&id.into()) else { return self.storage.stores.require(id)?.check_made() };
         match vm.state {
             _ if !vm.has_disk() => Err(vm.wrong_state("moved", "it has no disk on any host")),
-            VmState::Stopped | VmState::Failed => Ok(()),
+            VmState::Stopped | VmState::Suspended | VmState::Failed => Ok(()),
             _ => Err(vm.wrong_state("moved", &format!("stop it first with `gcloudctl vm stop {}`", vm.name))),
         }
     }

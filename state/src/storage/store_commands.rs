@@ -121,7 +121,10 @@ impl State {
             return Ok(id);
         }
         match store.kind() {
-            StoreKind::Volume => self.check_no_task(&store)?,
+            StoreKind::Volume => {
+                self.check_no_task(&store)?;
+                self.compute.vms.using(&id).try_for_each(|vm| vm.check_no_saved_memory("given a larger volume"))?;
+            }
             StoreKind::Share => self.check_idle(&store)?,
         }
         self.check_room(self.fleet.require_host(store.host_id.as_ref())?, growth)?;
@@ -135,6 +138,12 @@ impl State {
         let kind = change.kind();
         volume.check_made()?;
         if kind == TaskKind::DropSnapshot { self.check_no_task(&volume) } else { self.check_idle(&volume) }?;
+        if kind == TaskKind::Restore {
+            self.compute
+                .vms
+                .using(&volume.id)
+                .try_for_each(|vm| vm.check_no_saved_memory("given an earlier volume"))?;
+        }
         // A restore writes a whole copy before it lets go of the old disk.
         let (taken_mib, scratch_mib) = match kind {
             TaskKind::Snapshot if volume.find_snapshot(&change.name).is_ok() => {

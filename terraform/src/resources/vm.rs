@@ -33,13 +33,14 @@ pub fn resource_type() -> ResourceType {
     attributes.extend([
         optional(
             "on_preempt",
-            Kind::Choice(&["stop", "delete", "requeue"]),
+            Kind::Choice(&["stop", "delete", "requeue", "suspend"]),
             "What happens to the VM when it is evicted. Only `delete` loses its disk.",
         )
         .default_value("stop")
         .needs("spot")
         .requires_restart(),
-        optional(
+        optional("on_idle", Kind::Choice(&["stop", "suspend"]), "What happens to the VM when its idle timeout runs out.").default_value("stop"),
+optional(
             "ssh_keys",
             Kind::Texts(normalize_ssh_keys),
             "Public keys that can log in to this VM, besides its owner's `gpucloud_ssh_key`s.",
@@ -58,7 +59,8 @@ pub fn resource_type() -> ResourceType {
             "If true, each apply starts the VM, and if false, each apply stops it. If unset, the VM starts once, \
              and an apply leaves it stopped after an eviction or a timeout.",
         ),
-        run_output("state", TEXT, "The VM's state, such as `RUNNING` or `STOPPED`."),
+        optional("on_stop", Kind::Choice(&["shutdown", "suspend"]), "What `running = false` does. A VM that is suspended goes on where it was when it next runs. Defaults to `shutdown`.").unreadable(),
+run_output("state", TEXT, "The VM's state, such as `RUNNING` or `STOPPED`."),
         run_output("host", TEXT, "The name of the VM's host."),
         run_output("host_address", TEXT, "The address at which the VM's published ports are reached."),
         run_output("hourly_price", PRICE, "What the VM costs each hour now, if it is rented."),
@@ -85,6 +87,7 @@ fn request(wanted: &Object) -> Result<CreateVmRequest> {
         on_preempt: OnPreempt::from_str_name(&api_enum_name(wanted, "on_preempt")).unwrap_or_default().into(),
         ssh_keys: wanted["ssh_keys"].texts(),
         queue: wanted.flag("queue"),
+        suspends_when_idle: wanted["on_idle"].text() == "suspend",
         ..vm_spec::request(wanted)?
     })
 }
@@ -113,7 +116,18 @@ fn update_request(update: &Update<'_>) -> Result<UpdateVmRequest> {
         mig: has("mig").then_some(Strings { values: new.mig }),
         max_price_micros: new.max_price_micros,
         lift_max_price: new.max_price_micros.is_none(),
+        suspends_when_idle: has("on_idle").then_some(new.suspends_when_idle),
     })
+}
+
+/// Does what `running = false` asks for.
+async fn turn_off(operation: &Operation<'_>, wanted: &Object) -> Result {
+    let id = wanted["id"].text();
+    if wanted["on_stop"].text() == "suspend" {
+        vm_power::suspend(operation, id).await
+    } else {
+        vm_power::stop(operation, id).await
+    }
 }
 
 #[tonic::async_trait(?Send)]
@@ -137,7 +151,7 @@ impl ResourceApi for VmApi {
 
     async fn finish_create(&self, operation: &Operation<'_>, wanted: &Object) -> Result {
         match wanted["running"] {
-            Value::Bool(false) => vm_power::stop(operation, wanted["id"].text()).await,
+            Value::Bool(false) => turn_off(operation, wanted).await,
             _ => vm_power::wait_until_up(operation, wanted["id"].text()).await,
         }
     }
@@ -158,6 +172,7 @@ impl ResourceApi for VmApi {
         let vm_only = object! {
             "running": running,
             "on_preempt": spec.on_preempt().as_str_name().to_lowercase(),
+            "on_idle": if spec.suspends_when_idle { "suspend" } else { "stop" },
             "ssh_keys": spec.ssh_keys.clone(),
             "state": vm.state().as_str_name(),
             "host_ports": Object::from_iter(vm.ports.iter().map(|port| (port_key(port), port.host_port.into()))),
@@ -194,7 +209,7 @@ impl ResourceApi for VmApi {
         let must_restart = was_up && must_stop;
         let must_start = !was_up && update.new.flag("running") && outcome.is_ok();
         let power_outcome = if update.new["running"] == Value::Bool(false) && outcome.is_ok() {
-            vm_power::stop(operation, id).await
+            turn_off(operation, update.new).await
         } else if must_restart || must_start {
             vm_power::start(operation, id, update.new.flag("queue")).await
         } else {

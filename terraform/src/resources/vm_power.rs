@@ -1,9 +1,9 @@
-//! Starts and stops a VM, and waits until it has started, stopped or been deleted.
+//! Starts, stops and suspends a VM, and waits until that has happened or the VM has been deleted.
 
 use gpucloud_api::v1::cluster_node::Step;
 use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
-use gpucloud_api::v1::{GetVmRequest, StartVmRequest, StopVmRequest, Vm};
+use gpucloud_api::v1::{GetVmRequest, StartVmRequest, StopVmRequest, SuspendVmRequest, Vm};
 use gpucloud_client::call;
 use gpucloud_common::text::describe;
 use tonic::Status;
@@ -65,7 +65,8 @@ async fn wait_while_stopping(operation: &Operation<'_>, id: &str) -> Result {
     operation
         .wait(async || {
             let vm = get(operation, id).await?;
-            let is_changing = matches!(vm.state(), State::Stopping | State::Preempting | State::Unknown);
+            let is_changing =
+                matches!(vm.state(), State::Stopping | State::Suspending | State::Preempting | State::Unknown);
             Ok(if is_changing { Some(describe_progress(&vm)) } else { None })
         })
         .await
@@ -82,7 +83,31 @@ pub async fn start(operation: &Operation<'_>, id: &str, queue: bool) -> Result {
     wait_until_up(operation, id).await
 }
 
+/// Fails if the VM runs on, or ends up without its memory. A VM that is not up is only kept from starting.
+pub async fn suspend(operation: &Operation<'_>, id: &str) -> Result {
+    if get(operation, id).await?.state() == State::Starting {
+        wait_until_up(operation, id).await?;
+    }
+    if get(operation, id).await?.state() != State::Running {
+        return stop(operation, id).await;
+    }
+    call!(operation.client, VmServiceClient.suspend_vm, SuspendVmRequest { vm: id.to_owned() }).await?;
+    wait_while_stopping(operation, id).await?;
+    let vm = get(operation, id).await?;
+    if vm.saved_memory_mib == 0 {
+        let cause = if vm.suspend_error.is_empty() { &vm.reason } else { &vm.suspend_error };
+        return Err(Status::aborted(format!("{} was not suspended: {cause}", vm.name)));
+    }
+    Ok(())
+}
+
+/// A VM that has been suspended is off already, and keeps its saved memory.
 pub async fn stop(operation: &Operation<'_>, id: &str) -> Result {
+    let vm = get(operation, id).await?;
+    if vm.state() == State::Suspending || (vm.saved_memory_mib > 0 && !is_up(&vm)) {
+        return wait_while_stopping(operation, id).await;
+    }
+
     call!(operation.client, VmServiceClient.stop_vm, StopVmRequest { vm: id.to_owned(), force: false }).await?;
     wait_while_stopping(operation, id).await
 }

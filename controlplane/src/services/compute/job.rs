@@ -108,11 +108,18 @@ impl Call<CreateJobRequest> {
         let vm_request = request.vm.clone().unwrap_or_default();
         let name = name_or_generated("job", &vm_request.name, "job", entropy)?;
 
+        let suspends = vm_request.on_preempt() == OnPreempt::Suspend;
+        if suspends && request.count > 1 {
+            return Err(Status::invalid_argument("only a job with one node can be suspended; leave --on-preempt out"));
+        }
+        if vm_request.suspends_when_idle {
+            return Err(Status::invalid_argument("an idle job is never suspended; leave --on-idle out"));
+        }
         // A job always waits in the queue, and the job itself decides what happens after a preemption.
         let vm_request = CreateVmRequest {
             name: name.clone(),
             queue: true,
-            on_preempt: OnPreempt::Unspecified.into(),
+            on_preempt: if suspends { OnPreempt::Suspend } else { OnPreempt::Unspecified }.into(),
             ..vm_request
         };
         let mut template = self.new_vm(&vm_request)?;

@@ -18,6 +18,7 @@ use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::vm_image;
+use super::vm_spec::check_suspension;
 use super::vm_view::{queue_entry_view, spec_as_request, vm_view};
 use crate::hosts::gpu_use::{GpuUseTrace, SAMPLE_INTERVAL_S};
 use crate::hosts::links::{ChunkStream, require_host};
@@ -108,6 +109,7 @@ impl VmService for Api {
         call.change_vm(&call.message.vm, |state, vm| {
             let updated = records::Vm { spec: call.updated_spec(state, &vm.spec, &call.message)?, ..vm.clone() };
             vm_image::check_image_suits(state, &updated)?;
+            check_suspension(state, &updated.spec, vm.node.is_some())?;
             Ok(Action::UpdateVm(proto::UpdateVm {
                 id: vm.id.to_string(),
                 old_spec: Some(vm.spec.clone()),
@@ -137,6 +139,15 @@ impl VmService for Api {
         let force = call.message.force;
         call.change_vm(&call.message.vm, |_, vm| Ok(Action::StopVm(proto::StopVm { id: vm.id.to_string(), force })))
             .await
+    }
+
+    async fn suspend_vm(&self, request: Request<SuspendVmRequest>) -> Reply<Vm> {
+        let call = Call::new(request)?;
+        call.change_vm(&call.message.vm, |state, vm| {
+            state.check_protocol(2, "suspending a VM")?;
+            Ok(Action::SuspendVm(vm.id.to_string()))
+        })
+        .await
     }
 
     async fn reboot_vm(&self, request: Request<RebootVmRequest>) -> Reply<Vm> {

@@ -55,8 +55,10 @@ impl<T> Call<T> {
             pool_id: self.resolve_pool(state, request)?,
             max_price_micros: check_max_price(request.max_price_micros)?,
             trusts_provider: request.trusts_provider,
+            suspends_when_idle: request.suspends_when_idle,
         };
         check_sizes(&spec)?;
+        check_suspension(state, &spec, non_blank(&request.cluster).is_some())?;
         Ok(spec)
     }
 
@@ -94,6 +96,7 @@ impl<T> Call<T> {
         if request.max_price_micros.is_some() || request.lift_max_price {
             spec.max_price_micros = check_max_price(request.max_price_micros)?;
         }
+        spec.suspends_when_idle = request.suspends_when_idle.unwrap_or(old.suspends_when_idle);
         check_sizes(&spec)?;
         Ok(spec)
     }
@@ -216,13 +219,30 @@ fn parse_ssh_keys(texts: &[String]) -> Result<Vec<String>, Invalid> {
 fn parse_on_preempt(number: i32, is_spot: bool) -> Result<Option<OnPreempt>, Invalid> {
     match OnPreempt::try_from(number) {
         Ok(OnPreempt::Unspecified) => Ok(None),
-        Ok(choice @ (OnPreempt::Delete | OnPreempt::Requeue)) if !is_spot => Err(invalid!(
+        Ok(choice @ (OnPreempt::Delete | OnPreempt::Requeue | OnPreempt::Suspend)) if !is_spot => Err(invalid!(
             "--on-preempt {} needs --spot: only spot VMs are preempted",
             choice.as_str_name().to_lowercase()
         )),
         Ok(choice) => Ok(Some(choice)),
-        Err(_) => Err(invalid!("on_preempt must be STOP, DELETE or REQUEUE")),
+        Err(_) => Err(invalid!("on_preempt must be STOP, DELETE, REQUEUE or SUSPEND")),
     }
+}
+
+/// Refuses a spec that asks for suspension where that can never work.
+pub(super) fn check_suspension(state: &State, spec: &VmSpec, is_in_cluster: bool) -> Result<(), Status> {
+    if spec.on_preempt() != OnPreempt::Suspend && !spec.suspends_when_idle {
+        return Ok(());
+    }
+    state.check_protocol(2, "suspending a VM")?;
+    if is_in_cluster {
+        return Err(invalid!("a node of a cluster cannot be suspended, because the cluster would replace it").into());
+    }
+    if !spec.mig.is_empty() {
+        return Err(
+            invalid!("a VM with --mig cannot be suspended, because the driver cannot freeze a MIG instance").into()
+        );
+    }
+    Ok(())
 }
 
 fn check_max_price(micros: Option<i64>) -> Result<Option<i64>, Invalid> {

@@ -49,6 +49,9 @@ pub fn vm_view(state: &State, vm: &records::Vm) -> Vm {
         image_digest: vm.image_digest.clone().unwrap_or_default(),
         spot: spec.spot,
         on_preempt: spec.on_preempt,
+        suspends_when_idle: spec.suspends_when_idle,
+        suspend_error: vm.suspension().map(|suspension| suspension.error.clone()).unwrap_or_default(),
+        saved_memory_mib: vm.saved.as_ref().map_or(0, |saved| saved.size_mib),
         labels: spec.labels.clone(),
         priority: spec.priority,
         limits: Some(state.access.limits_of(vm)),
@@ -63,7 +66,7 @@ pub fn vm_view(state: &State, vm: &records::Vm) -> Vm {
         pool: pool.map(|pool| pool.name.clone()).unwrap_or_default(),
         max_price_micros: spec.max_price_micros,
         trusts_provider: spec.trusts_provider,
-        terms: current_terms(state, vm, sizes.disk_mib),
+        terms: current_terms(state, vm, sizes.disk_mib.saturating_add(vm.saved_memory_mib())),
 
         ip_address: Ipv4Addr::from_bits(vm.ip_address).to_string(),
         lan_address: vm.active_run.as_ref().and_then(|run| run.lan_address.clone()).unwrap_or_default(),
@@ -84,6 +87,7 @@ pub fn vm_view(state: &State, vm: &records::Vm) -> Vm {
     }
     match shown_state {
         VmState::Starting => view.driver_error = vm.driver_error().unwrap_or_default().to_owned(),
+        VmState::Running => view.suspend_obstacle = state.suspend_obstacle(vm).unwrap_or_default(),
         VmState::Preempting => view.preempt_time = Some(timestamp(vm.latest_run.preempt_time_ms.unwrap_or(0))),
         VmState::Failed => view.console_tail = vm.latest_run.console_tail.clone().unwrap_or_default(),
         _ => {}
@@ -181,6 +185,7 @@ pub fn spec_as_request(state: &State, spec: &VmSpec, node: Option<&ClusterNode>)
         pool: state.market.find_pool(&spec.pool_id).map_or(&spec.pool_id, |pool| &pool.name).clone(),
         max_price_micros: spec.max_price_micros,
         trusts_provider: spec.trusts_provider,
+        suspends_when_idle: spec.suspends_when_idle,
         ..CreateVmRequest::default()
     }
 }

@@ -1,6 +1,7 @@
 //! The warnings that the API shows with a VM. Each is shown under the VM's name, so "it" means that VM.
 
 use gpucloud_api::v1::manifest::Driver;
+use gpucloud_api::v1::vm::{OnPreempt, State as VmState};
 use gpucloud_api::v1::{Manifest, Sizes, gpu};
 use gpucloud_common::units::format_mib;
 use gpucloud_planner::images::manifest_of;
@@ -26,6 +27,12 @@ pub fn vm_warnings(state: &State, vm: &Vm, host: Option<&Host>) -> Vec<String> {
     if let Some(host) = running_on {
         let troubles = host.inventory.troubles.iter().filter(|trouble| trouble.tenant_id == state.network_id_of(vm));
         warnings.extend(troubles.map(|trouble| trouble.text.clone()));
+    }
+    if vm.spec.on_preempt() == OnPreempt::Suspend
+        && vm.state == VmState::Running
+        && let Some(obstacle) = state.obstacle_within_notice(vm)
+    {
+        warnings.push(format!("a preemption would now stop it instead of suspending it: {obstacle}"));
     }
     if vm.is_unmanaged() {
         warnings.push("it is unmanaged: no agent has started in its image".to_owned());

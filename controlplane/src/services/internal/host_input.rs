@@ -134,6 +134,14 @@ pub fn sanitize_vm_report(mut report: VmReport) -> Result<VmReport, Status> {
     bound_reason(&mut report.reason);
     bound_reason(&mut report.driver_error);
     bound_reason(&mut report.warning);
+    if let Some(suspend) = &mut report.suspend {
+        bound_error(&mut suspend.obstacle);
+        bound_reason(&mut suspend.error);
+    }
+    if let Some(saved) = &mut report.saved {
+        bound_reason(&mut saved.machine_kind);
+        bound_reason(&mut saved.gpu_model);
+    }
     report.console_tail = bounded(&report.console_tail, MAX_CONSOLE_TAIL_CHARS);
     let host_key = parse_public_keys(&report.ssh_host_key).ok().and_then(|mut keys| keys.pop());
     report.ssh_host_key = host_key.map(|key| key.line).unwrap_or_default();

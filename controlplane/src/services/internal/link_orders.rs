@@ -89,6 +89,9 @@ fn add_secrets(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
         let (id, secret) = bootstrap_token(leader, &VmId::from(&order.id), order.run);
         node.token = format!("{id}.{secret}");
     }
+    if order.suspend_attempt != 0 || order.suspends_when_idle || (order.saved.is_some() && order.sizes.is_some()) {
+        order.memory_keys = leader.keys().secrets.derive_from_each(&format!("saved memory of {}", order.id));
+    }
     let job_env = order.job.as_mut().map(|job| &mut job.env);
     let cluster_ca_key = order.cluster.as_mut().map(|cluster| &mut cluster.ca_key);
     for secret in [Some(&mut order.user_data), job_env, cluster_ca_key].into_iter().flatten() {

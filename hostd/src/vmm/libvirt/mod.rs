@@ -10,6 +10,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use gpucloud_common::hash::sha256;
 use rustix::process::{Pid, Signal};
+use serde_json::{Value, json};
 use tokio::sync::watch;
 use virt::connect::Connect;
 use virt::domain::Domain;
@@ -19,6 +20,7 @@ use virt::sys::{
     VIR_DOMAIN_START_PAUSED,
 };
 
+use super::qemu_suspend::{self, Monitor};
 use super::*;
 use crate::command::blocking;
 use crate::data_dir::VMM_LOG;
@@ -94,14 +96,17 @@ fn open_state_directory() -> io::Result<()> {
 pub struct Libvirt<'a> {
     config: &'a VmConfig,
     sandbox: &'a Sandbox,
+    /// The domain's description.
+    xml: String,
     /// The QEMU process, once libvirt has started it.
     qemu: watch::Sender<Option<std::rc::Rc<Process>>>,
     is_killed: watch::Sender<bool>,
 }
 
 impl<'a> Libvirt<'a> {
-    pub fn new(config: &'a VmConfig, sandbox: &'a Sandbox) -> Self {
-        Self { config, sandbox, qemu: watch::Sender::new(None), is_killed: watch::Sender::new(false) }
+    pub fn new(config: &'a VmConfig, sandbox: &'a Sandbox, start: Start) -> Result<Self> {
+        let xml = xml::domain(config, &sandbox.home, start)?;
+        Ok(Self { config, sandbox, xml, qemu: watch::Sender::new(None), is_killed: watch::Sender::new(false) })
     }
 
     async fn call_domain<T: Send + 'static>(
@@ -130,11 +135,34 @@ impl<'a> Libvirt<'a> {
     }
 }
 
+impl Monitor for Libvirt<'_> {
+    async fn execute(&self, command: &str, arguments: Value) -> Result<Value> {
+        let request = json!({"execute": command, "arguments": arguments}).to_string();
+        let exchange = async {
+            let reply = self.call_domain(move |domain| domain.qemu_monitor_command(&request, 0)).await?;
+            qmp::result_of(serde_json::from_str(&reply.context("the VM's QEMU has exited")?)?)
+        };
+        exchange.await.with_context(|| format!("QEMU did not carry out {command}"))
+    }
+
+    fn sandbox(&self) -> &Sandbox {
+        self.sandbox
+    }
+
+    fn home(&self) -> &Path {
+        &self.sandbox.home
+    }
+
+    fn user(&self) -> Option<u32> {
+        self.config.user
+    }
+}
+
 #[tonic::async_trait(?Send)]
 impl Vmm for Libvirt<'_> {
     async fn create(&self) -> Result<()> {
         let config = self.config;
-        let domain = xml::domain(self.config, &self.sandbox.home)?;
+        let domain = self.xml.clone();
         open_state_directory().context(STATE_DIR)?;
         let create = move |libvirt: &Connect| Domain::create_xml(libvirt, &domain, VIR_DOMAIN_START_PAUSED).map(drop);
         blocking(move || Ok(with_connection(create)??)).await.context("libvirt cannot start the VM")?;
@@ -189,6 +217,46 @@ impl Vmm for Libvirt<'_> {
             if is_paused_by_full_disk { domain.resume().map(drop) } else { Ok(()) }
         };
         self.call_domain(resume).await.map(drop)
+    }
+
+    async fn check_can_save(&self) -> Result<()> {
+        qemu_suspend::check_can_save(self).await
+    }
+
+    async fn machine_type(&self) -> Result<Option<String>> {
+        qemu_suspend::machine_type(self).await
+    }
+
+    async fn save(&self, file: Writer) -> Result<Writer> {
+        qemu_suspend::save(self, file).await
+    }
+
+    async fn load(&self, volumes: &[Volume], file: Reader) -> Result<()> {
+        self.create().await?;
+        for volume in volumes {
+            self.plug(volume).await?;
+        }
+        qemu_suspend::load(self, file).await
+    }
+
+    async fn unplug_cards(&self) -> Result<()> {
+        qemu_suspend::unplug_cards(self).await?;
+        // libvirt would refuse the cards to another domain until it has noticed too.
+        while self.call_domain(|domain| domain.get_xml_desc(0)).await?.is_some_and(|now| now.contains("<hostdev")) {
+            tokio::time::sleep(UNPLUG_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn plug_cards(&self) -> Result<()> {
+        for card in xml::cards(&self.config.layout) {
+            self.call_domain(move |domain| domain.attach_device(&card)).await?;
+        }
+        Ok(())
+    }
+
+    fn pid(&self) -> Option<i32> {
+        self.qemu.borrow().as_ref().map(|qemu| qemu.pid())
     }
 
     /// Kills QEMU with a signal, which works even while libvirt is down. A domain that is still being created is

@@ -13,6 +13,7 @@ use crate::data_dir::{DISK, image_part_path};
 use crate::net::Tap;
 use crate::vmm::cgroup::CPU_PERIOD_US;
 use crate::vmm::layout::{Layout, Port, Slot};
+use crate::vmm::qemu_suspend::card_id;
 use crate::vmm::sandbox::Sandbox;
 use crate::vmm::*;
 
@@ -30,7 +31,7 @@ fn comma_list(numbers: impl IntoIterator<Item = u32>) -> String {
     numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
 }
 
-pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
+pub fn domain(config: &VmConfig, home: &Path, start: Start) -> Result<String> {
     let VmConfig { id, vcpus, layout, image, .. } = config;
     let name = super::domain_name(id);
     let uuid = super::domain_uuid(id);
@@ -51,14 +52,8 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
     } else {
         "<feature policy='disable' name='vmx'/><feature policy='disable' name='svm'/>"
     };
-    let emulated_cpu = match config.accel {
-        Accel::Kvm => String::new(),
-        Accel::Tcg => format!(
-            "<qemu:commandline>
-              <qemu:arg value='-global'/><qemu:arg value='max-x86_64-cpu.{EMULATED_CPU_LEAVES}'/>
-            </qemu:commandline>"
-        ),
-    };
+    let arguments = qemu_arguments_xml(config, start);
+    let machine = start.machine_type();
     let group = if group == 0 { user } else { group };
     let [root, kernel, initramfs] =
         [&image.root, &image.kernel, &image.initramfs].map(|digest| format!("{home}/{}", image_part_path(digest)));
@@ -70,7 +65,10 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
     let [ports, disk, handover] = [1, 2, 3].map(|slot| pci_address(0, slot, 0));
     let tuning = tuning_xml(config)?;
     let cells = numa_cells_xml(layout)?;
-    let (mut devices, mut overrides) = cards_xml(layout)?;
+    let (mut devices, mut overrides) = card_bridges_xml(layout)?;
+    if start.is_boot() {
+        devices.extend(cards(layout));
+    }
     devices += &interfaces_xml(config)?;
     devices += &volume_bridge_xml(layout);
     devices += &shares_xml(config, &home)?;
@@ -83,7 +81,7 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
           <name>{name}</name><uuid>{uuid}</uuid>
           <memory unit='MiB'>{memory_mib}</memory><vcpu>{vcpus}</vcpu>{tuning}
           <os>
-            <type arch='x86_64' machine='q35'>hvm</type>
+            <type arch='x86_64' machine='{machine}'>hvm</type>
             <kernel>{kernel}</kernel><initrd>{initramfs}</initrd><cmdline>{KERNEL_COMMAND_LINE}</cmdline>
           </os>
           <features><acpi/><apic/><vmport state='off'/><smm state='off'/></features>
@@ -108,9 +106,21 @@ pub fn domain(config: &VmConfig, home: &Path) -> Result<String> {
             {devices}
           </devices>
           <seclabel type='static' model='dac' relabel='yes'><label>+{user}:+{group}</label></seclabel>
-          {emulated_cpu}<qemu:override>{overrides}</qemu:override>
+          <qemu:commandline>{arguments}</qemu:commandline><qemu:override>{overrides}</qemu:override>
         </domain>",
     ))
+}
+
+/// Returns those of QEMU's arguments that libvirt has no element for.
+fn qemu_arguments_xml(config: &VmConfig, start: Start) -> String {
+    let mut arguments = Vec::new();
+    if config.accel == Accel::Tcg {
+        arguments.extend(["-global".to_owned(), format!("max-x86_64-cpu.{EMULATED_CPU_LEAVES}")]);
+    }
+    if !start.is_boot() {
+        arguments.extend(["-incoming", "defer"].map(String::from));
+    }
+    arguments.iter().map(|argument| format!("<qemu:arg value='{argument}'/>")).collect()
 }
 
 fn interfaces_xml(config: &VmConfig) -> Result<String> {
@@ -238,8 +248,8 @@ fn qemu_property(alias: &str, name: &str, kind: &str, value: impl std::fmt::Disp
     )
 }
 
-/// Returns the cards' devices, and the overrides for those properties that libvirt has no element for.
-fn cards_xml(layout: &Layout) -> Result<(String, String)> {
+/// Returns the cards' bridges, and the overrides for those properties that libvirt has no element for.
+fn card_bridges_xml(layout: &Layout) -> Result<(String, String)> {
     let mut devices = String::new();
     let mut overrides = String::new();
     for (number, bridge) in (1..).zip(layout.pcie_tree()) {
@@ -256,11 +266,10 @@ fn cards_xml(layout: &Layout) -> Result<(String, String)> {
                 write!(
                     devices,
                     "<controller type='pci' index='{number}' model='pcie-root-port'>\
-                     <alias name='{alias}'/>{place}</controller>{}",
-                    host_devices_xml(slot, number)
+                     <alias name='{alias}'/>{place}</controller>"
                 )?;
                 let window = |mib: u64| qemu_property(&alias, "pref64-reserve", "unsigned", mib << 20);
-                let clique = |id| qemu_property(&format!("ua-card{number}-0"), "x-nv-gpudirect-clique", "unsigned", id);
+                let clique = |id| qemu_property(&card_id(number, 0), "x-nv-gpudirect-clique", "unsigned", id);
                 overrides.extend(slot.window_mib().map(window).into_iter().chain(slot.clique.map(clique)));
             }
         }
@@ -268,7 +277,18 @@ fn cards_xml(layout: &Layout) -> Result<(String, String)> {
     Ok((devices, overrides))
 }
 
-fn host_devices_xml(slot: &Slot, bus: usize) -> String {
+/// Describes each PCI function of each card.
+pub fn cards(layout: &Layout) -> Vec<String> {
+    let mut devices = Vec::new();
+    for (bus, bridge) in (1..).zip(layout.pcie_tree()) {
+        if let Port::Root(slot) = bridge.port {
+            devices.extend(host_devices_xml(slot, bus));
+        }
+    }
+    devices
+}
+
+fn host_devices_xml(slot: &Slot, bus: usize) -> Vec<String> {
     let host_device = |(number, function): (usize, &PathBuf)| {
         let host = function.file_name().unwrap_or_default().to_string_lossy();
         let source = match host.split([':', '.']).collect::<Vec<_>>()[..] {
@@ -282,7 +302,7 @@ fn host_devices_xml(slot: &Slot, bus: usize) -> String {
         if slot.functions.len() == 1 {
             place = place.replace(MULTIFUNCTION, "");
         }
-        format!("<hostdev mode='subsystem' {source}<alias name='ua-card{bus}-{number}'/>{place}</hostdev>")
+        format!("<hostdev mode='subsystem' {source}<alias name='{}'/>{place}</hostdev>", card_id(bus, number))
     };
     slot.functions.iter().enumerate().map(host_device).collect()
 }

@@ -239,3 +239,20 @@ fn check_deleted_resources_return(cloud: &Cloud, terraform: &Terraform) {
     assert_eq!(terraform.plan(), Vec::from_iter(before.keys().map(|address| format!("create {address}"))).join(", "));
     terraform.apply();
 }
+
+#[test]
+fn a_vm_that_is_turned_off_can_be_suspended() {
+    let cloud = Cloud::simulated(HOSTS, "");
+    let terraform = Terraform::init(&cloud, "tofu", &cloud.context().token);
+    let apply = |running: bool, on_idle: &str| {
+        let choices = format!("on_preempt = \"suspend\"\n on_stop = \"suspend\"\n on_idle = \"{on_idle}\"");
+        let attributes = format!("name = \"box\"\n spot = true\n memory = \"2G\"\n running = {running}\n {choices}");
+        terraform.write("main.tf", &format!("resource \"gpucloud_vm\" \"box\" {{\n {attributes}\n}}\n"));
+        terraform.apply();
+        let vm = cloud.json("vm get box");
+        json!([terraform.state("vm.box")["state"], vm["saved_memory_mib"], vm["on_preempt"], vm["suspends_when_idle"]])
+    };
+    assert_eq!(apply(false, "stop"), json!(["SUSPENDED", 2048, "SUSPEND", false]));
+    assert_eq!(apply(false, "suspend"), json!(["SUSPENDED", 2048, "SUSPEND", true]));
+    assert_eq!(apply(true, "suspend"), json!(["RUNNING", 0, "SUSPEND", true]));
+}

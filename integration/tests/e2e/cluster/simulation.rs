@@ -13,7 +13,7 @@ fn simulate(arguments: &[&str]) -> String {
 fn the_invariants_hold_for_three_hundred_seeds() {
     let summary = simulate(&["0..300"]);
     let faults = "partitions one_way_partitions delays crashes blackouts freezes clock_jumps failed_disks lost_stores";
-    let operations = "acknowledged reads step_downs removals upgrades";
+    let operations = "acknowledged reads suspensions step_downs removals upgrades";
     let storage = "volumes volume_moves vm_moves moves_cancelled";
     let workloads = "jobs jobs_cancelled rentals payments bills_checked clusters cluster_nodes clusters_deleted";
     for happened in [faults, operations, storage, workloads].into_iter().flat_map(str::split_whitespace) {

@@ -9,6 +9,8 @@ mod metadata;
 mod networks;
 mod packages;
 mod storage;
+mod suspend;
+mod suspend_faults;
 mod topology;
 
 /// Runs a test once for each VMM.

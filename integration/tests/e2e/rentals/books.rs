@@ -143,3 +143,21 @@ fn a_cloud_without_prices_has_usage_all_the_same() {
     assert_eq!(cloud.json("usage --month 2020-01").to_string(), "[]");
     cloud.ctl("usage --from 03/04/2027").fails(2, "not a date");
 }
+
+#[test]
+fn a_suspended_vm_pays_for_its_disk_and_its_saved_memory_alone() {
+    let market = Market::simulated("");
+    // At this price a GiB costs 1 for each hour.
+    market.offer("--price 2.5 --disk-price 730");
+    market.ctl("credit add 1000 --tenant ann").ok();
+    let hourly = |command: &str| number(&market.get("ann", command)["terms"]["hourly_micros"]) as f64 / 1e6;
+    assert_eq!(hourly("vm create vm --pool night --gpu a6000 --memory 4G --disk 10G"), 12.5);
+    assert_eq!(hourly("vm suspend vm"), 14.0);
+    let spent = || number(&market.get("ann", "credit get")["spent_micros"]);
+    let first = spent();
+    eventually("the disk is charged", || spent() > first);
+    // Charges grow by whole seconds, and with the GPU or without the memory a second would cost another amount.
+    let seconds = (spent() - first) as f64 / (14e6 / 3600.0);
+    assert!((seconds - seconds.round()).abs() < 0.001, "{seconds}");
+    assert_eq!(hourly("vm start vm"), 12.5);
+}

@@ -34,7 +34,7 @@ const TABLE: [(&str, &str); 7] = [
     ),
     (
         "member",
-        "AddSshKey CreateVm UpdateVm StartVm StopVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
+        "AddSshKey CreateVm UpdateVm StartVm StopVm SuspendVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
          DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
          CreateShare UpdateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
          CreateJob CancelJob DeleteJob CreateCluster AttachCluster DeleteCluster CreateNodePool UpdateNodePool DeleteNodePool",

@@ -8,7 +8,7 @@ use crate::memory::Memory;
 
 pub type Outcome = Result<(), c_int>;
 
-const INVALID_VALUE: c_int = 1;
+pub const INVALID_VALUE: c_int = 1;
 const OUT_OF_MEMORY: c_int = 2;
 const INVALID_IMAGE: c_int = 200;
 const INVALID_HANDLE: c_int = 400;
@@ -106,9 +106,18 @@ pub fn set_bytes(pointer: u64, value: u8, count: usize) -> Outcome {
 }
 
 pub unsafe fn read(into: *mut u8, pointer: u64, bytes: usize) -> Outcome {
-    let (memory, offset) = locate(pointer, bytes)?;
+    let (mut memory, offset) = locate(pointer, bytes)?;
     // SAFETY: the caller gives a buffer of that length.
     memory.read(offset, unsafe { std::slice::from_raw_parts_mut(into, bytes) });
+    Ok(())
+}
+
+/// Only a plain card takes bytes from the process.
+pub unsafe fn write(pointer: u64, from: *const u8, bytes: usize) -> Outcome {
+    let (mut memory, offset) = locate(pointer, bytes)?;
+    let range = memory.plain_bytes(offset, bytes as u64).ok_or(devices::NOT_SUPPORTED)?;
+    // SAFETY: the caller gives a buffer of that length.
+    range.copy_from_slice(unsafe { std::slice::from_raw_parts(from, bytes) });
     Ok(())
 }
 

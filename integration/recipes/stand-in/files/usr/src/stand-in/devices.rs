@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use crate::card::{self, MIG, NVIDIA, Registers};
 use crate::memory::Memory;
-use crate::requirements;
+use crate::{checkpoint, requirements};
 
 const AMD: &str = "0x1002";
 const NEEDS_FABRIC: usize = 0x08;
@@ -23,7 +23,7 @@ const NOT_INITIALIZED: c_int = 3;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
 const INVALID_CONTEXT: c_int = 201;
-const NOT_SUPPORTED: c_int = 801;
+pub const NOT_SUPPORTED: c_int = 801;
 const SYSTEM_NOT_READY: c_int = 802;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +45,13 @@ thread_local! {
 }
 
 pub fn start(api: Api) -> Result<(), c_int> {
-    STARTED.get_or_init(|| (api, find_devices(api)));
+    STARTED.get_or_init(|| {
+        let devices = find_devices(api);
+        if api == Api::Cuda && devices.is_ok() {
+            checkpoint::start_thread();
+        }
+        (api, devices)
+    });
     all().map(drop)
 }
 
@@ -86,16 +92,19 @@ fn find_devices(api: Api) -> Result<Vec<Device>, c_int> {
     if addresses.is_empty() || !Path::new(&format!("/run/stand-in/{module}-loaded")).exists() {
         return Err(NO_DEVICE);
     }
-    requirements::check_guest_memory(addresses.len()).map_err(|reason| refuse(OUT_OF_MEMORY, &reason))?;
+    if !card::is_plain(&addresses[0]) {
+        requirements::check_guest_memory(addresses.len()).map_err(|reason| refuse(OUT_OF_MEMORY, &reason))?;
+    }
     if !env::var("CUDA_DEVICE_ORDER").is_ok_and(|order| order == "PCI_BUS_ID") {
         addresses.reverse();
     }
     let mut whole_cards = Vec::new();
     let mut mig_cards = Vec::new();
     for address in addresses {
-        let registers = open_card(api, &address)?;
-        let list = if api == Api::Cuda && registers.read(MIG) != 0 { &mut mig_cards } else { &mut whole_cards };
-        list.push(Device { address, memory: Mutex::new(Memory::new(registers)) });
+        let has_mig = check_card(api, &address)?;
+        let memory = Memory::open(&address).map_err(|error| refuse(NOT_INITIALIZED, &format!("{address}: {error}")))?;
+        let list = if has_mig { &mut mig_cards } else { &mut whole_cards };
+        list.push(Device { address, memory: Mutex::new(memory) });
     }
     if mig_cards.is_empty() {
         return Ok(whole_cards);
@@ -105,10 +114,14 @@ fn find_devices(api: Api) -> Result<Vec<Device>, c_int> {
     Ok(vec![device])
 }
 
-fn open_card(api: Api, address: &str) -> Result<Registers, c_int> {
+/// Checks that the driver can use the card, and returns whether the card has MIG on.
+fn check_card(api: Api, address: &str) -> Result<bool, c_int> {
     requirements::check_bars(address).map_err(|reason| refuse(NOT_INITIALIZED, &reason))?;
     if api == Api::Hip {
         requirements::check_atomics(address).map_err(|reason| refuse(NO_DEVICE, &reason))?;
+    }
+    if card::is_plain(address) {
+        return Ok(false);
     }
     let registers =
         Registers::open(address).map_err(|error| refuse(NOT_INITIALIZED, &format!("{address}: {error}")))?;
@@ -118,7 +131,7 @@ fn open_card(api: Api, address: &str) -> Result<Registers, c_int> {
     if registers.read(NEEDS_FABRIC) != 0 && !is_fabric_ready() {
         return Err(SYSTEM_NOT_READY);
     }
-    Ok(registers)
+    Ok(api == Api::Cuda && registers.read(MIG) != 0)
 }
 
 fn is_fabric_ready() -> bool {

@@ -4,6 +4,8 @@
 //! with a value, or compare a range with one. This library cannot run a kernel, so it acts out the scrub program's
 //! two kernels with those commands.
 //!
+//! It also drives QEMU's plain display chip, whose memory it reads and writes directly. Tests of suspending use that.
+//!
 //! It is as awkward as the real libraries. It lists cards in another order than the PCI bus does, and keeps the
 //! current card for each thread. It answers 802 until Fabric Manager runs. It does not start in a VM that a real
 //! driver could not work in, as `requirements.rs` describes.
@@ -12,6 +14,7 @@
 
 mod calls;
 mod card;
+mod checkpoint;
 mod devices;
 mod memory;
 mod requirements;
@@ -69,6 +72,26 @@ export!(cuMemsetD32_v2, hipMemsetD32 = (pointer: u64, value: u32, count: usize) 
 export!(cuMemcpyDtoH_v2, hipMemcpyDtoH = (into: *mut u8, pointer: u64, bytes: usize) {
     // SAFETY: the caller gives a buffer of that length.
     unsafe { calls::read(into, pointer, bytes) }
+});
+
+export!(cuMemcpyHtoD_v2 = (pointer: u64, from: *const u8, bytes: usize) {
+    // SAFETY: the caller gives a buffer of that length.
+    unsafe { calls::write(pointer, from, bytes) }
+});
+
+export!(cuCheckpointProcessGetState = (pid: c_int, state: &mut c_int) {
+    checkpoint::send(pid, "state").map(|answer| *state = answer)
+});
+export!(cuCheckpointProcessLock = (pid: c_int, arguments: &[u64; 8]) { checkpoint::call(pid, "lock", arguments, 1) });
+export!(cuCheckpointProcessCheckpoint = (pid: c_int, arguments: &[u64; 8]) {
+    checkpoint::call(pid, "checkpoint", arguments, 0)
+});
+export!(cuCheckpointProcessRestore = (pid: c_int, arguments: &[u64; 8]) {
+    // SAFETY: the caller gives the pairs that the arguments point to.
+    unsafe { checkpoint::call_restore(pid, arguments) }
+});
+export!(cuCheckpointProcessUnlock = (pid: c_int, arguments: &[u64; 8]) {
+    checkpoint::call(pid, "unlock", arguments, 0)
 });
 
 export!(cuModuleLoadData, hipModuleLoadData = (module: &mut *const Module, image: *const c_char) {

@@ -7,9 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use card::{MEMORY_MIB, MIG, NVIDIA, Registers};
+use card::{MEMORY_MIB, MIG, NVIDIA, PLAIN_MEMORY_MIB, Registers};
 
 const LOG: &str = "/run/nvidia-smi.log";
+/// The recipe gives the image's manifest the same version.
+const DRIVER_VERSION: &str = "580.95.05";
 const ECC_CURRENT: usize = 0x0c;
 const ECC_PENDING: usize = 0x10;
 const NO_ECC: u32 = 2;
@@ -52,6 +54,11 @@ fn run(arguments: &[&str]) -> io::Result<()> {
     Ok(())
 }
 
+/// Reads a file with which a test changes an answer.
+fn setting(name: &str) -> Option<String> {
+    Some(fs::read_to_string(format!("/etc/stand-in-{name}")).ok()?.trim().to_owned())
+}
+
 fn query(index: usize, address: &str, field: &str) -> String {
     let read = |register| Registers::open(address).ok().map(|registers| registers.read(register));
     let mode = |register| match read(register) {
@@ -61,10 +68,10 @@ fn query(index: usize, address: &str, field: &str) -> String {
     };
     match field {
         "index" => index.to_string(),
-        "uuid" => format!("GPU-{address}"),
+        "uuid" => card::uuid(address).unwrap_or(UNKNOWN.to_owned()),
         "pci.bus_id" => format!("0000{}", address.to_uppercase()),
-        // The recipe gives the version. It is missing only where this file is compiled to be linted.
-        "driver_version" => option_env!("DRIVER_VERSION").unwrap_or(UNKNOWN).to_owned(),
+        "driver_version" => setting("driver-version").unwrap_or(DRIVER_VERSION.to_owned()),
+        "memory.used" => format!("{} MiB", setting("used-mib").unwrap_or(PLAIN_MEMORY_MIB.to_string())),
         "memory.total" => read(MEMORY_MIB).map_or(UNKNOWN.to_owned(), |mib| format!("{mib} MiB")),
         "mig.mode.current" => mode(MIG),
         "ecc.mode.current" => mode(ECC_CURRENT),
@@ -74,7 +81,7 @@ fn query(index: usize, address: &str, field: &str) -> String {
 }
 
 fn list(index: usize, address: &str) {
-    println!("GPU {index}: Stand-in (UUID: GPU-{address})");
+    println!("GPU {index}: Stand-in (UUID: {})", query(index, address, "uuid"));
     let profiles = fs::read_to_string(card::instances_file(address)).unwrap_or_default();
     for (instance, profile) in profiles.lines().enumerate() {
         println!("  MIG {profile} Device {instance}: (UUID: {})", card::instance_uuid(address, instance));

@@ -1,5 +1,7 @@
 //! The cloud-hypervisor back end, which drives cloud-hypervisor through the HTTP API on its Unix socket.
 
+mod migration;
+
 use std::cell::Cell;
 use std::fs::File;
 use std::process::Command;
@@ -21,7 +23,9 @@ use tokio::time::timeout;
 
 use super::jail::Child;
 use super::layout::Node;
+use super::sandbox::{OUTGOING_SOCKET, into_blocking};
 use super::*;
+use crate::command::blocking;
 use crate::data_dir::{DISK, image_part_path};
 
 /// Older versions have CVE-2026-45782. They also ignore fields that they do not know, such as those that make an
@@ -85,6 +89,17 @@ impl<'a> CloudHypervisor<'a> {
         }
         // Where the file system cannot allocate ahead, the check above is all there is.
         Ok(fallocate(disk, FallocateFlags::KEEP_SIZE, file.len(), wanted) != Err(Errno::NOSPC))
+    }
+
+    fn require_reserve(&self) -> Result<()> {
+        ensure!(self.top_up_reserve()?, "its host's disk is full; an operator must free some space there");
+        Ok(())
+    }
+
+    /// Asks the guest to give up a device, and does not wait for that.
+    async fn request_removal(&self, id: &Value) {
+        // This call fails if an earlier request has already removed the device.
+        self.put("vm.remove-device", &json!({"id": id}).to_string()).await.ok();
     }
 
     async fn put(&self, action: &str, body: &str) -> Result<()> {
@@ -199,17 +214,18 @@ fn shares_json(config: &VmConfig) -> Value {
 }
 
 /// cloud-hypervisor has no PCI bridges, so the cards of each NUMA node get a PCI segment of their own.
-fn devices_json(layout: &Layout) -> Value {
+fn devices_json(layout: &Layout) -> Vec<Value> {
     let mut devices = Vec::new();
     for (segment, node) in layout.nodes.iter().enumerate() {
         for slot in &node.slots {
             for (number, path) in slot.functions.iter().enumerate() {
                 let clique = if number == 0 { slot.clique } else { None };
-                devices.push(json!({"path": path, "pci_segment": segment, "x_nv_gpudirect_clique": clique}));
+                let id = format!("card{}", devices.len());
+                devices.push(json!({"id": id, "path": path, "pci_segment": segment, "x_nv_gpudirect_clique": clique}));
             }
         }
     }
-    Value::Array(devices)
+    devices
 }
 
 /// Each node's PCI segment takes a share of the address space in proportion to its devices.
@@ -234,12 +250,12 @@ fn add_numa_nodes(request: &mut Value, config: &VmConfig) {
 #[tonic::async_trait(?Send)]
 impl Vmm for CloudHypervisor<'_> {
     async fn create(&self) -> Result<()> {
-        ensure!(self.top_up_reserve()?, "its host's disk is full; an operator must free some space there");
+        self.require_reserve()?;
         self.put("vm.create", &create_request(self.config).to_string()).await
     }
 
     async fn boot(&self) -> Result<()> {
-        self.put("vm.boot", "").await
+        self.put(if self.is_paused.take() { "vm.resume" } else { "vm.boot" }, "").await
     }
 
     async fn connect_agent(&self) -> io::Result<UnixStream> {
@@ -265,8 +281,7 @@ impl Vmm for CloudHypervisor<'_> {
     }
 
     async fn unplug(&self, Volume { id, .. }: &Volume) -> Result<()> {
-        // This call fails if an earlier request has already removed the device.
-        self.put("vm.remove-device", &json!({"id": id}).to_string()).await.ok();
+        self.request_removal(&json!(id)).await;
         loop {
             let info: Value = serde_json::from_slice(&self.request(Method::GET, "vm.info", "").await?)?;
             if info["device_tree"].get(id).is_none() {
@@ -287,6 +302,67 @@ impl Vmm for CloudHypervisor<'_> {
             self.is_paused.set(is_full);
         }
         Ok(())
+    }
+
+    async fn check_can_save(&self) -> Result<()> {
+        self.require_reserve()
+    }
+
+    /// This must not poll `vm.info`. Its reply refers to each card, so the API's thread could be the one that closes a
+    /// card, which that thread's seccomp filter punishes by killing the VMM.
+    async fn unplug_cards(&self) -> Result<()> {
+        for device in devices_json(&self.config.layout) {
+            self.request_removal(&device["id"]).await;
+        }
+        Ok(())
+    }
+
+    async fn plug_cards(&self) -> Result<()> {
+        for device in devices_json(&self.config.layout) {
+            self.put("vm.add-device", &device.to_string()).await?;
+        }
+        Ok(())
+    }
+
+    async fn machine_type(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn save(&self, file: Writer) -> Result<Writer> {
+        let listener = self.sandbox.listen_for_memory(self.config.user)?;
+        if !self.is_paused.replace(true) {
+            self.put("vm.pause", "").await?;
+        }
+        let request = json!({"destination_url": format!("unix:{OUTGOING_SOCKET}")}).to_string();
+        let copy = async {
+            let stream = into_blocking(listener.accept().await?.0)?;
+            blocking(move || migration::receive(stream, file)).await
+        };
+        let (file, ()) = tokio::try_join!(copy, self.put("vm.send-migration", &request))?;
+        // cloud-hypervisor closes the disks as it exits, and only then is all of a qcow2's metadata sure to be written.
+        self.wait_for_exit().await?;
+        Ok(file)
+    }
+
+    /// The volumes are part of the saved configuration.
+    async fn load(&self, _: &[Volume], file: Reader) -> Result<()> {
+        self.require_reserve()?;
+        let config = create_request(self.config);
+        let request = json!({"receiver_url": format!("unix:{}", Sandbox::socket(INCOMING_SOCKET))}).to_string();
+        let copy = async {
+            let stream = into_blocking(self.sandbox.wait_for_socket(INCOMING_SOCKET).await)?;
+            // The stream stays open here too. If the file is damaged, cloud-hypervisor then cannot fail first and hide that
+            // cause.
+            let sink = stream.try_clone()?;
+            blocking(move || migration::send(sink, file, &config)).await
+        };
+        tokio::try_join!(copy, self.put("vm.receive-migration", &request))?;
+        self.is_paused.set(true);
+        Ok(())
+    }
+
+    fn pid(&self) -> Option<i32> {
+        Some(self.child.pid.as_raw_nonzero().get())
     }
 
     fn kill(&self) {
