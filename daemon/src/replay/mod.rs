@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_common::{Invalid, invalid, text};
 use gpucloud_hostd::read_hosts;
-use gpucloud_scheduler::replay::{Replay, ReplayHost};
+use gpucloud_scheduler::replay::{Replay, ReplayHost, SuspendCosts};
 use report::Report;
 
 use crate::output::Format;
@@ -30,9 +30,23 @@ pub struct Args {
     /// No spot VM is evicted before it has run this long
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = gpucloud_common::units::parse_duration)]
     spot_min_runtime: std::time::Duration,
+    /// Suspend evicted spot VMs and resume them later, as `--on-preempt suspend` does
+    #[arg(long)]
+    suspend: bool,
+    /// A VM whose memory cannot be saved within this notice loses its work
+    #[arg(long, value_name = "DURATION", default_value = "2m", requires = "suspend", value_parser = gpucloud_common::units::parse_duration)]
+    spot_notice: std::time::Duration,
+    /// How much memory a host saves or loads in a second
+    #[arg(long, value_name = "SIZE", default_value = "1G", requires = "suspend", value_parser = parse_disk_speed)]
+    disk_speed: u32,
     /// The format of the report
     #[arg(short = 'o', long = "output", default_value = "table")]
     format: Format,
+}
+
+fn parse_disk_speed(text: &str) -> Result<u32, Invalid> {
+    let mib = gpucloud_common::units::parse_mib(text)?;
+    if mib == 0 { Err(invalid!("it must be at least 1M")) } else { Ok(mib) }
 }
 
 /// Reads and parses an input file. An error begins with the file's path.
@@ -66,11 +80,15 @@ pub fn run(args: Args) -> Result<()> {
         vcpus: host.capacity.vcpus,
         memory_mib: host.capacity.memory_mib,
     }));
+    let costs =
+        args.suspend.then_some(SuspendCosts { notice_s: args.spot_notice.as_secs(), disk_mib_per_s: args.disk_speed });
+    replay.suspend_costs = costs;
     for job in &jobs {
         replay.decide(job);
     }
+    replay.finish();
 
-    let report = Report::new(&hosts, names, &jobs, replay.outcomes);
+    let report = Report::new(&hosts, names, &jobs, replay.outcomes, costs);
     if let Some(path) = &args.plot {
         std::fs::write(path, plot::svg(&report)).with_context(|| format!("cannot write {}", path.display()))?;
     }

@@ -52,6 +52,29 @@ fn a_replay_follows_its_rules_however_a_spreadsheet_saved_it() {
 }
 
 #[test]
+fn a_suspended_vm_waits_for_room_and_loses_only_the_stated_costs() {
+    let sandbox = Sandbox::enter();
+    let report = plan(&sandbox, REQUESTS, "--suspend -o json").json();
+    // The suspension costs 30 s, and 1 s for loading 1 GiB. The VM waits as long as `firm` runs.
+    let suspensions = &report["suspensions"];
+    assert_eq!(
+        json!([
+            suspensions["count"],
+            suspensions["waited_gpu_hours"],
+            report["lost_gpu_hours"],
+            report["finished_spot_gpu_hours"]
+        ]),
+        json!([1, 1.0, 31.0 / 3600.0, 20.0])
+    );
+    assert!(
+        plan(&sandbox, REQUESTS, "--suspend").ok().contains("30 s for each suspension, memory copied at 1G a second")
+    );
+    let too_slow = plan(&sandbox, REQUESTS, "--suspend --disk-speed 5M -o json").json();
+    assert_eq!(json!([too_slow["suspensions"]["count"], too_slow["lost_gpu_hours"]]), json!([0, 1.0]));
+    plan(&sandbox, REQUESTS, "--disk-speed 2G").fails(2, "--suspend");
+}
+
+#[test]
 fn cards_are_found_by_the_names_that_vendors_tools_print() {
     let sandbox = Sandbox::enter();
     let hosts = "name,gpu_model,gpus,vcpus,memory_mib
