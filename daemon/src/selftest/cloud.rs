@@ -33,8 +33,19 @@ impl Cloud {
     }
 
     pub fn spawn(&mut self) -> Result<()> {
+        self.spawn_with(&[])
+    }
+
+    /// Restarts the daemon with a further flag, which it then remembers. Its VMs keep running.
+    pub async fn restart_with(&mut self, flag: &str) -> Result<()> {
+        self.kill("").await?;
+        self.spawn_with(&[flag])?;
+        self.await_message("ready").await
+    }
+
+    fn spawn_with(&mut self, flags: &[&str]) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["up", "--log", "info", "--log-format", "text", "--data-dir", "data"]);
+        command.args(["up", "--log", "info", "--log-format", "text", "--data-dir", "data"]).args(flags);
         command.current_dir(&self.directory).env_remove("GPUCLOUD_JOIN_TOKEN");
         // A restart uses the settings that the data directory remembers, including the port.
         if !self.data_dir().exists() {

@@ -8,7 +8,7 @@ use gpucloud_common::guest::DEFAULT_IMAGE;
 
 use super::cloud::Cloud;
 use super::guest::{Guest, Kind};
-use super::{Outcome, Report};
+use super::{Outcome, Report, suspend};
 
 /// The agent's own program checks the cards, and measures how fast they scrub themselves.
 const PROGRAM: &str = "/run/gpucloud/scrub $(test -e /dev/kfd && echo hip || echo cuda)";
@@ -24,14 +24,8 @@ const STEPS: [(&str, &str); 7] = [
     ("running", "the next guest boots"),
 ];
 
-/// Checks the driver on every unit, and then times the handover of the first unit.
-///
-/// Returns the spot VM, without a driver, that the first unit has been handed to.
-pub async fn check_drivers_and_time_handover(
-    cloud: &mut Cloud,
-    units: &[Vec<Gpu>],
-    report: &mut Report,
-) -> Result<Guest> {
+/// Checks the driver on every unit, and suspends and resumes the first unit's VM. Returns that VM.
+pub async fn check_drivers(cloud: &Cloud, units: &[Vec<Gpu>], report: &mut Report) -> Result<Guest> {
     let mut guests = Vec::new();
     for (index, unit) in units.iter().enumerate() {
         guests.push(Guest::create(cloud, &format!("driver-{index}"), unit, Kind::WithDriver).await?);
@@ -39,15 +33,21 @@ pub async fn check_drivers_and_time_handover(
     for guest in &mut guests {
         check_driver(guest, report).await;
     }
+    suspend::check(&mut guests[0], report).await;
     for guest in guests.iter_mut().skip(1) {
         stop_unless_ended(guest).await?;
     }
 
-    let is_handover = guests[0].vm.state() == vm::State::Running;
+    Ok(guests.swap_remove(0))
+}
+
+/// Hands a unit from the VM with its driver to a spot VM without a driver, and returns that spot VM.
+pub async fn time_handover(cloud: &mut Cloud, mut last: Guest, unit: &[Gpu], report: &mut Report) -> Result<Guest> {
+    let is_handover = last.vm.state() == vm::State::Running;
     cloud.take_messages();
     let started = Instant::now();
-    stop_unless_ended(&mut guests[0]).await?;
-    let mut next = Guest::create(cloud, "first-0", &units[0], Kind::PlainSpot).await?;
+    stop_unless_ended(&mut last).await?;
+    let mut next = Guest::create(cloud, "first-0", unit, Kind::PlainSpot).await?;
     next.wait_for_state(vm::State::Running).await?;
     next.run_script("true").await?;
     let cards = next.addresses();

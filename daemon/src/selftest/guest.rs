@@ -94,6 +94,9 @@ impl Guest {
             match self.vm.state() {
                 state if state == goal => return Ok(()),
                 vm::State::Failed | vm::State::Stopped => bail!("the VM {name} has ended: {reason}\n{console_tail}"),
+                vm::State::Running if goal == vm::State::Suspended => {
+                    bail!("the VM {name} runs on: {}", self.vm.suspend_error)
+                }
                 vm::State::Starting if !driver_error.is_empty() => bail!("the driver in {name} fails: {driver_error}"),
                 _ if reason.starts_with("building") => tracing::info!("{reason}"),
                 _ => {}
@@ -104,6 +107,26 @@ impl Guest {
     pub async fn stop(&mut self, force: bool) -> Result<()> {
         call!(self.client, VmServiceClient.stop_vm, StopVmRequest { vm: self.vm.id.clone(), force }).await?;
         self.wait_for_state(vm::State::Stopped).await
+    }
+
+    /// Returns why the VM cannot be suspended now. The text is empty if it can.
+    pub async fn suspend_obstacle(&self) -> Result<String> {
+        Ok(call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?.suspend_obstacle)
+    }
+
+    pub async fn suspend(&mut self) -> Result<()> {
+        call!(self.client, VmServiceClient.suspend_vm, SuspendVmRequest { vm: self.vm.id.clone() }).await?;
+        self.wait_for_state(vm::State::Suspended).await
+    }
+
+    pub async fn start(&mut self) -> Result<()> {
+        call!(
+            self.client,
+            VmServiceClient.start_vm,
+            StartVmRequest { vm: self.vm.id.clone(), ..StartVmRequest::default() }
+        )
+        .await?;
+        self.wait_for_state(vm::State::Running).await
     }
 
     async fn connect(&self, target: Target) -> Result<(mpsc::Sender<ConnectVmRequest>, Streaming<Chunk>)> {

@@ -8,12 +8,13 @@ mod cloud;
 mod driver;
 mod guest;
 mod script;
+mod suspend;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use gpucloud_common::files;
-use gpucloud_hostd::{GpuSettings, SelectedGpus, diagnose, find_virtiofsd};
+use gpucloud_hostd::{GpuSettings, SelectedGpus, diagnose};
 use gpucloud_images::require_program;
 use serde::Serialize;
 
@@ -165,13 +166,12 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// Returns the temporary cloud's settings. From the host's settings it takes only those that concern the hardware.
 fn settings_for_test_cloud(host: Settings, gpus: String) -> Result<Settings> {
-    let has_virtiofsd = find_virtiofsd().is_ok();
     Ok(Settings {
         listen: Some("127.0.0.1:0".into()),
         gpus: Some(gpus),
         no_egress: Some(true),
         spot_notice: Some("4s".into()),
-        host_share: if has_virtiofsd { Some(vec![format!("{SHARE_NAME}={SHARE_NAME}")]) } else { None },
+
         image_cache: host.image_cache.map(std::path::absolute).transpose()?,
         vmm: host.vmm,
         accel: host.accel,

@@ -13,6 +13,7 @@ use gpucloud_api::v1::host_service_client::HostServiceClient;
 use gpucloud_api::v1::{Gpu, ListGpusRequest, ListHostsRequest, gpu, vm};
 use gpucloud_client::list;
 use gpucloud_common::ids;
+use gpucloud_hostd::find_virtiofsd;
 
 use super::cloud::Cloud;
 use super::guest::{Guest, Kind};
@@ -37,7 +38,13 @@ pub async fn run(cloud: &mut Cloud, settings: &Settings, report: &mut Report) ->
 
     // The cards need not be scrubbed yet, because the image for a scrub VM may not have been built.
     let units = wait_for_clean_units(cloud, false, report).await?;
-    let mut first = vec![driver::check_drivers_and_time_handover(cloud, &units, report).await?];
+    let with_driver = driver::check_drivers(cloud, &units, report).await?;
+    // The share comes only now, because a VM that has a share cannot be suspended on every host.
+    let has_share = find_virtiofsd().is_ok();
+    if has_share {
+        cloud.restart_with(&format!("--host-share={SHARE_NAME}={SHARE_NAME}")).await?;
+    }
+    let mut first = vec![driver::time_handover(cloud, with_driver, &units[0], report).await?];
     for (index, unit) in units.iter().enumerate().skip(1) {
         first.push(Guest::create(cloud, &format!("first-{index}"), unit, Kind::Plain).await?);
     }
@@ -46,9 +53,10 @@ pub async fn run(cloud: &mut Cloud, settings: &Settings, report: &mut Report) ->
     }
     let all_written = check_isolation(&first, report).await?;
     report.record_result("console", first[0].check_console().await.map(|()| "a shell answers".to_owned()));
-    match settings.host_share {
-        Some(_) => report.record_result("host share", check_share(&first[0]).await),
-        None => report.record("host share", Outcome::Skipped, "virtiofsd is not installed"),
+    if has_share {
+        report.record_result("host share", check_share(&first[0]).await);
+    } else {
+        report.record("host share", Outcome::Skipped, "virtiofsd is not installed");
     }
 
     cloud.take_messages();

@@ -207,7 +207,11 @@ fn the_selftest_runs_a_kernel_through_the_driver_and_times_a_handover() {
 
     let report = server.sh("gpucloudd selftest --config cloud.toml --work-dir . -o json").json();
     assert_eq!(report["passed"], true, "{report:#}");
-    for (name, detail) in [("driver", "a kernel ran on each, with the image stand-in"), ("handover", ", scrub VM ")] {
+    for (name, detail) in [
+        ("driver", "a kernel ran on each, with the image stand-in"),
+        ("handover", ", scrub VM "),
+        ("suspend", "a CUDA process kept its GPU memory"),
+    ] {
         let check = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
         assert_eq!(check["outcome"], "passed", "{report:#}");
         assert!(check["detail"].as_str().unwrap().contains(detail), "{report:#}");
