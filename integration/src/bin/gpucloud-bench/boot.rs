@@ -78,8 +78,8 @@ fn boot_stock(sandbox: &Sandbox) -> Duration {
         "-nodefaults -display none -machine q35,smm=off,sata=off,smbus=off,vmport=off -accel tcg,tb-size=256 -cpu max \
          -smp 2 -m 1024 -serial file:stock.log -kernel kernel -initrd initramfs -drive file=stock.qcow2,if=virtio \
          -netdev user,id=net,ipv6=off,restrict=on,hostfwd=tcp:127.0.0.1:{SSH_PORT}-:22 \
-         -device virtio-net-pci,netdev=net,romfile= {}",
-        "-device bochs-display,romfile= ".repeat(4)
+         -device virtio-net-pci,netdev=net,romfile= -device pci-bridge,id=gpus,chassis_nr=1,shpc=off {}",
+        "-device secondary-vga,bus=gpus,romfile= ".repeat(4)
     );
     let kernel = format!(
         "root=/dev/vda rw console=ttyS0 quiet systemd.show_status=1 systemd.set_credential_binary=ssh.authorized_keys.root:{key}"

@@ -16,6 +16,7 @@ mod placement;
 mod queue;
 mod reference;
 mod scale;
+mod suspend;
 mod trace;
 mod writes;
 
@@ -30,7 +31,7 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 14] = [
+    let benchmarks: [(&str, Benchmark); 15] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
         ("boot", boot::run),
         ("driver-boot", boot::with_driver),
         ("handover", handover::run),
+        ("suspend", suspend::run),
         ("node-join", node_join::run),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();

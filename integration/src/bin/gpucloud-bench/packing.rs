@@ -8,9 +8,9 @@ use crate::reference::{self, BEST_FIT, Outcome, POLICIES};
 use crate::report_target;
 use crate::trace::{self, FILL_LISTS};
 
-fn run_plan(hosts: &str, requests: &str) -> Outcome {
+pub fn run_plan(hosts: &str, requests: &str, flags: &[&str]) -> Outcome {
     let mut command = Command::new(program("gpucloudd"));
-    command.args(["plan", "-o", "json", "--hosts"]).arg(trace::path(hosts));
+    command.arg("plan").args(flags).args(["-o", "json", "--hosts"]).arg(trace::path(hosts));
     let report = run_program(command.arg("--requests").arg(trace::path(requests))).json();
     Outcome {
         on_demand_gpus: report["on_demand"]["gpus_admitted"].as_u64().unwrap(),
@@ -36,7 +36,7 @@ fn measure_packing(list: &str) -> bool {
     let requests = trace::requests(list);
     let percent = |outcome: Outcome| trace::percent_of(&hosts, outcome.on_demand_gpus);
     let peers = POLICIES.map(|(name, policy)| (name, percent(reference::replay(&hosts, &requests, policy))));
-    let ours = percent(run_plan("hosts", list));
+    let ours = percent(run_plan("hosts", list, &[]));
     let best = peers.iter().map(|(_, percent)| *percent).fold(0.0, f64::max);
     let peers = peers.map(|(name, percent)| format!("{name} {percent:.2}%")).join(", ");
     println!("GPUs allocated after {list}: gpucloud {ours:.2}%, {peers}");
@@ -45,7 +45,7 @@ fn measure_packing(list: &str) -> bool {
 
 fn measure_preemption() -> bool {
     let theirs = reference::replay(&trace::hosts("hosts-small"), &trace::requests("timed"), BEST_FIT);
-    let ours = run_plan("hosts-small", "timed");
+    let ours = run_plan("hosts-small", "timed", &[]);
     println!("The timed list: on-demand GPUs admitted, evictions, and spot GPU-hours lost and finished");
     for (name, Outcome { on_demand_gpus, evictions, lost_gpu_hours, finished_spot_gpu_hours }) in
         [("gpucloud", &ours), ("reference", &theirs)]
