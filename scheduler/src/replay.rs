@@ -65,7 +65,8 @@ impl SuspendCosts {
         request.spot && Self::FIXED_S + self.copy_s(request) <= self.notice_s
     }
 
-    /// Returns the time for which a suspension and its resume keep GPUs from working. The GPUs are free during the save.
+    /// Returns the time for which a suspension and its resume keep GPUs from working. The GPUs are free during the
+    /// save.
     fn overhead_s(self, request: &Request, has_moved: bool) -> u64 {
         2 * Self::FIXED_S + self.copy_s(request) * if has_moved { 2 } else { 1 }
     }

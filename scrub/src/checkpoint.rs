@@ -1,7 +1,7 @@
 //! Freezes CUDA processes into their own memory, and restores them, through the driver's checkpoint calls.
 //!
-//! A process goes from running to locked to checkpointed, and back the same way. Both tasks first ask for each process's
-//! state, so they can be repeated after a failure.
+//! A process goes from running to locked to checkpointed, and back the same way. Both tasks first ask for each
+//! process's state, so they can be repeated after a failure.
 
 use std::ffi::{c_int, c_uint};
 

@@ -114,7 +114,8 @@ fn exit_status(failure: &Failure) -> u8 {
     if matches!(failure, Failure::FabricNotReady(_)) { EXIT_FABRIC_NOT_READY } else { EXIT_FAILED }
 }
 
-/// Probes the first card, and within that card's pause the other cards. All cards are marked when the innermost pause comes.
+/// Probes the first card, and within that card's pause the other cards. All cards are marked when the innermost pause
+/// comes.
 fn probe(driver: &Driver, devices: &[Device]) -> Result<(), Failure> {
     let Some((device, others)) = devices.split_first() else {
         println!("{}", std::process::id());

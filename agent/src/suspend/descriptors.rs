@@ -1,4 +1,5 @@
-//! Makes another process let go of files that it never uses. The driver cannot be unloaded while any file of it is open.
+//! Makes another process let go of files that it never uses. The driver cannot be unloaded while any file of it is
+//! open.
 //!
 //! Linux has no call for this, so the agent stops the process as a debugger would, and has it make the calls itself.
 //! Each descriptor is replaced and not closed, so that its number is not given to another file.
@@ -68,7 +69,8 @@ fn find_syscall_instruction(pid: i32) -> io::Result<u64> {
 impl Stopped {
     fn attach(pid: i32) -> io::Result<Self> {
         let syscall_address = find_syscall_instruction(pid)?;
-        // SAFETY: zeros are valid registers, and each pointer is to a value of the request's type that outlives the call.
+        // SAFETY: zeros are valid registers, and each pointer is to a value of the request's type that outlives the
+        // call.
         unsafe {
             trace(libc::PTRACE_SEIZE, pid, 0, 0)?;
             trace(libc::PTRACE_INTERRUPT, pid, 0, 0)?;

@@ -14,8 +14,8 @@ const PF_FORKNOEXEC: u32 = 0x40;
 pub enum Kind {
     /// The process has started CUDA, so the driver can freeze it.
     Cuda,
-    /// The process has only inherited the files from a CUDA process, as PyTorch's data loaders do. CUDA does not work in
-    /// such a process, so it never uses them.
+    /// The process has only inherited the files from a CUDA process, as PyTorch's data loaders do. CUDA does not work
+    /// in such a process, so it never uses them.
     Forked,
     /// NVIDIA's daemon, which the agent can stop and start.
     PersistenceDaemon,

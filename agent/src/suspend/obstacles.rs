@@ -1,4 +1,5 @@
-//! Says beforehand why a freeze would not work. What this misses, the driver refuses during the freeze, which is undone.
+//! Says beforehand why a freeze would not work. What this misses, the driver refuses during the freeze, which is
+//! undone.
 
 use std::path::Path;
 use std::{fs, io};

@@ -95,7 +95,8 @@ async fn run_vmm(config: &VmConfig, sandbox: &Sandbox, saved: Option<SavedVm>) -
             },
             None => create_vm(config, &*vmm).await?,
         };
-        // The daemon tells a resumed guest the time when it connects, so it must not connect before the memory is loaded.
+        // The daemon tells a resumed guest the time when it connects, so it must not connect before the memory is
+        // loaded.
         let agent_listener = relay::listen(Path::new(AGENT_SOCKET))?;
         let key = tokio::select! {
             failed = boot_and_relay_console => return failed.map(|()| None),

@@ -29,7 +29,8 @@ use crate::vmm::{UNPLUG_POLL, VmConfig, Vmm};
 pub const SOCKET: &str = "suspend.sock";
 /// A keeper that is to resume a VM finds the VM's keys here, in hex with commas between them. They are never on disk.
 pub const KEYS_VARIABLE: &str = "GPUCLOUD_MEMORY_KEYS";
-/// cloud-hypervisor exits at the end of a save, so an exit counts as a failure only if the save does not end soon after.
+/// cloud-hypervisor exits at the end of a save, so an exit counts as a failure only if the save does not end soon
+/// after.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]

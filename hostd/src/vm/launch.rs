@@ -200,7 +200,8 @@ impl VmTask {
             namespace::run_in(&mut keeper, tenant);
         }
         let process = Process::spawn(&self.dir, keeper).context("cannot start the VM's keeper")?;
-        tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "{}", if order.saved.is_some() { "resuming" } else { "booting" });
+        let doing = if order.saved.is_some() { "resuming" } else { "booting" };
+        tracing::info!(vm = %self.id, name = order.name, pid = process.pid(), "{doing}");
         Ok(process)
     }
 

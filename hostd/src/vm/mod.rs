@@ -8,9 +8,9 @@
 //!   └─ order: DELETE ─► gone
 //! ```
 //!
-//! A *run* lasts from one boot or resume until the VMM exits. The VM's record lists a run's resources before the run takes
-//! them. After the daemon crashes, the task therefore goes on at supervise if the keeper still lives, and at release if
-//! not.
+//! A *run* lasts from one boot or resume until the VMM exits. The VM's record lists a run's resources before the run
+//! takes them. After the daemon crashes, the task therefore goes on at supervise if the keeper still lives, and at
+//! release if not.
 
 pub mod agent;
 mod alarm;

@@ -223,8 +223,8 @@ impl VmTask {
         active.exit_code = active.exit_code.or(guest.exit_code);
     }
 
-    /// Sets the deadlines that the order and the alarms call for, and advances any attempt to suspend the VM. Returns the
-    /// clock by which the deadlines count.
+    /// Sets the deadlines that the order and the alarms call for, and advances any attempt to suspend the VM. Returns
+    /// the clock by which the deadlines count.
     fn update_deadlines(&self, active: &mut ActiveRun, observed: &Observed, has_storage: bool) -> RunClock {
         let clock = RunClock::of(active);
         if let Some(order) = &observed.order {

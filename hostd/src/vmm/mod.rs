@@ -186,7 +186,8 @@ pub enum Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    /// Returns QEMU's machine type. An upgrade of QEMU changes what `q35` stands for, and a saved VM needs the old type.
+    /// Returns QEMU's machine type. An upgrade of QEMU changes what `q35` stands for, and a saved VM needs the old
+    /// type.
     fn machine_type(self) -> &'a str {
         match self {
             Self::Resume { machine_type: Some(name) } => name,

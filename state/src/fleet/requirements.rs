@@ -78,8 +78,9 @@ impl State {
 
     /// Returns the requirements that a command is rejected for.
     ///
-    /// The kind of machine for saved memory is left to the scheduler and to the host. A controller that has stored a host's
-    /// inventory before its own upgrade lacks that host's kinds, and would reject what the other controllers accept.
+    /// The kind of machine for saved memory is left to the scheduler and to the host. A controller that has stored a
+    /// host's inventory before its own upgrade lacks that host's kinds, and would reject what the other controllers
+    /// accept.
     fn enforced_requirements_of(&self, vm: &Vm) -> Vec<HostRequirement> {
         let mut needs: Vec<_> =
             vm.spec.labels.iter().map(|label| need(label, format!("without the label {label}"))).collect();

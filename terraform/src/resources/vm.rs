@@ -39,8 +39,13 @@ pub fn resource_type() -> ResourceType {
         .default_value("stop")
         .needs("spot")
         .requires_restart(),
-        optional("on_idle", Kind::Choice(&["stop", "suspend"]), "What happens to the VM when its idle timeout runs out.").default_value("stop"),
-optional(
+        optional(
+            "on_idle",
+            Kind::Choice(&["stop", "suspend"]),
+            "What happens to the VM when its idle timeout runs out.",
+        )
+        .default_value("stop"),
+        optional(
             "ssh_keys",
             Kind::Texts(normalize_ssh_keys),
             "Public keys that can log in to this VM, besides its owner's `gpucloud_ssh_key`s.",
@@ -59,8 +64,14 @@ optional(
             "If true, each apply starts the VM, and if false, each apply stops it. If unset, the VM starts once, \
              and an apply leaves it stopped after an eviction or a timeout.",
         ),
-        optional("on_stop", Kind::Choice(&["shutdown", "suspend"]), "What `running = false` does. A VM that is suspended goes on where it was when it next runs. Defaults to `shutdown`.").unreadable(),
-run_output("state", TEXT, "The VM's state, such as `RUNNING` or `STOPPED`."),
+        optional(
+            "on_stop",
+            Kind::Choice(&["shutdown", "suspend"]),
+            "What `running = false` does. A VM that is suspended goes on where it was when it next runs. \
+             Defaults to `shutdown`.",
+        )
+        .unreadable(),
+        run_output("state", TEXT, "The VM's state, such as `RUNNING` or `STOPPED`."),
         run_output("host", TEXT, "The name of the VM's host."),
         run_output("host_address", TEXT, "The address at which the VM's published ports are reached."),
         run_output("hourly_price", PRICE, "What the VM costs each hour now, if it is rented."),

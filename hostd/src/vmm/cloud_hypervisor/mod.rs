@@ -351,8 +351,8 @@ impl Vmm for CloudHypervisor<'_> {
         let request = json!({"receiver_url": format!("unix:{}", Sandbox::socket(INCOMING_SOCKET))}).to_string();
         let copy = async {
             let stream = into_blocking(self.sandbox.wait_for_socket(INCOMING_SOCKET).await)?;
-            // The stream stays open here too. If the file is damaged, cloud-hypervisor then cannot fail first and hide that
-            // cause.
+            // The stream stays open here too. If the file is damaged, cloud-hypervisor then cannot fail first and hide
+            // that cause.
             let sink = stream.try_clone()?;
             blocking(move || migration::send(sink, file, &config)).await
         };
