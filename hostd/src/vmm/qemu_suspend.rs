@@ -88,9 +88,12 @@ pub async fn load(qemu: &impl Monitor, mut file: Reader) -> Result<()> {
     let socket = qemu.home().join(Sandbox::socket(INCOMING_SOCKET));
     qemu.execute("migrate-incoming", json!({"uri": format!("unix:{}", socket.display())})).await?;
     let stream = into_blocking(qemu.sandbox().wait_for_socket(INCOMING_SOCKET).await)?;
-    // This function keeps the stream open too. If the file is damaged, QEMU then cannot fail first and hide that cause.
     let sink = stream.try_clone()?;
-    blocking(move || Ok(file.copy_to(sink, u64::MAX)?)).await?;
+    if let Err(error) = blocking(move || Ok(file.copy_to(sink, u64::MAX)?)).await {
+        // The stream stays open until the keeper exits. QEMU would otherwise complain of its end, and hide the cause.
+        std::mem::forget(stream);
+        return Err(error);
+    }
     wait_for_migration(qemu).await
 }
 

@@ -221,3 +221,19 @@ fn on_real_vfio_a_share_survives_a_daemons_crash_and_no_crash_leaves_a_card_dirt
     assert!(reason.as_str().unwrap().starts_with("its memory could not be saved"), "{reason}");
     assert_card_is_clean();
 }
+
+#[test]
+fn a_job_whose_saved_memory_is_damaged_runs_again_from_its_disk() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4x1 --no-egress");
+    let flags = format!("-d --name train --gpu t4 --vcpus 1 {SMALL} --spot --on-preempt suspend");
+    let script = "[ -e begun ] && exit; touch begun; echo begun; sleep 1000";
+    gpucloud_integration::run(cloud.gcloudctl(&format!("job run {flags} -- sh -c")).arg(script)).ok();
+    eventually("it has begun", || cloud.ctl("job logs train").stdout.contains("begun"));
+    cloud.ctl(&format!("vm create firm --gpu t4 --vcpus 1 {SMALL} --no-wait")).ok();
+    eventually("it is suspended", || cloud.vm("train")["saved_memory_mib"] != 0);
+    cloud.sh("truncate -s 20M data/host/vms/*/memory");
+    cloud.ctl("vm delete firm -y").ok();
+    crate::jobs::await_job(&cloud, "train", "SUCCEEDED");
+    assert_eq!(cloud.json("job get train")["run"], 2);
+    assert!(cloud.ctl("events").ok().contains("vm.memory-lost"));
+}
