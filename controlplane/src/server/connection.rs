@@ -13,8 +13,9 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, Request};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
-use hyper::service::service_fn;
+use hyper::service::{HttpService, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 
@@ -28,6 +29,9 @@ use crate::secrets::origin::Origin;
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_CALLS_PER_CONNECTION: u32 = 1024;
+/// These two limit how much of a refused request is read and discarded.
+const MAX_DISCARDED_BYTES: u64 = 64 << 20;
+const MAX_DISCARD_TIME: Duration = Duration::from_secs(10);
 
 pub async fn serve_tls(stream: TlsStream<MeteredSocket>, origin: Origin, router: Arc<Router>) {
     let (socket, session) = stream.get_ref();
@@ -63,7 +67,7 @@ pub async fn serve_tls(stream: TlsStream<MeteredSocket>, origin: Origin, router:
     if is_http2 {
         meter.unless_evicted(http2_server(max_calls).serve_connection(TokioIo::new(stream), service)).await;
     } else {
-        meter.unless_evicted(http1_server().serve_connection(TokioIo::new(stream), service)).await;
+        meter.unless_evicted(serve_http1(stream, service)).await;
     }
 }
 
@@ -78,14 +82,20 @@ pub async fn serve_plain(socket: MeteredSocket, router: Arc<Router>) {
         let response = gpucloud_console::handle(console_channel(&router, &meter), transport, request.map(Body::new));
         response.map(Ok::<_, Infallible>)
     });
-    meter.unless_evicted(http1_server().serve_connection(TokioIo::new(socket), service)).await;
+    meter.unless_evicted(serve_http1(socket, service)).await;
 }
 
-/// With a timer, hyper ends a connection that sends no request for 30 s.
-fn http1_server() -> http1::Builder {
-    let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new());
-    builder
+async fn serve_http1(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    service: impl HttpService<Incoming, ResBody = Body, Error = Infallible>,
+) {
+    // With a timer, hyper ends a connection that sends no request for 30 s.
+    http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(&mut stream), service).await.ok();
+    // A request can be refused before all of it has arrived. Closing the socket then would reset the connection, and
+    // the client would report a broken pipe in place of the refusal.
+    stream.shutdown().await.ok();
+    let mut unread = stream.take(MAX_DISCARDED_BYTES);
+    tokio::time::timeout(MAX_DISCARD_TIME, tokio::io::copy(&mut unread, &mut tokio::io::sink())).await.ok();
 }
 
 fn http2_server(max_calls: Option<u32>) -> http2::Builder<TokioExecutor> {

@@ -69,6 +69,15 @@ fn it_has_the_authorization_the_errors_and_the_paging_of_grpc() {
         );
     }
 
+    // Python sends the whole request before it reads, and this request is larger than any socket's buffers.
+    let send_all = format!(
+        "import http.client, ssl
+api = http.client.HTTPSConnection('127.0.0.1', 7443, context=ssl.create_default_context(cafile='ca.pem'))
+api.request('POST', '/gpucloud.v1.VmService/CreateVm', b' ' * (32 << 20), {{'authorization': 'Bearer {ann}'}})
+print(api.getresponse().read())"
+    );
+    assert!(run(cloud.command(program("python3")).args(["-c", &send_all])).ok().contains("at most 1 MiB"));
+
     // A watch streams the VM's changes, and ends when the VM is gone.
     let watch = format!(
         "curl -sSN --cacert ca.pem --oauth2-bearer {ann} -d '{{\"vm\": \"a\"}}' {URL}/gpucloud.v1.VmService/WatchVm"
