@@ -5,6 +5,7 @@
 mod billing;
 mod placement;
 mod refusals;
+mod suspension;
 
 use gpucloud_api::link::{HostGpu, Inventory};
 use gpucloud_api::v1::{GpuModel, Sizes};
@@ -16,6 +17,7 @@ use gpucloud_state::proto::{Cloud, Command, CreateCloud, HistoryRow};
 use gpucloud_state::{DEFAULT_POOL, Host, State, Tenant, User, proto};
 
 const GPU_WATTS: u32 = 100;
+const MACHINE_KIND: &str = "qemu";
 /// This operator owns every VM of the tests.
 const USER: &str = "u";
 
@@ -69,6 +71,7 @@ fn inventory_with_four_gpus(host_name: &str, model: &str) -> Inventory {
         models: vec![GpuModel { name: model.into(), tdp_watts: GPU_WATTS, ..GpuModel::default() }],
         capacity: Some(Sizes { vcpus: 6, memory_mib: 1 << 20, disk_mib: 1 << 20 }),
         images: vec!["base".into()],
+        machine_kinds: vec![MACHINE_KIND.into()],
         ..Inventory::default()
     }
 }

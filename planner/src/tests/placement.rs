@@ -150,13 +150,11 @@ impl World {
     }
 
     fn report_vm(&mut self, vm: &Vm, phase: Phase, exit_code: Option<i32>) {
-        let report = VmReport {
-            id: vm.id.to_string(),
-            run: vm.latest_run.number,
-            phase: phase.into(),
-            exit_code,
-            ..VmReport::default()
-        };
+        self.send_report(vm, VmReport { phase: phase.into(), exit_code, ..VmReport::default() });
+    }
+
+    pub fn send_report(&mut self, vm: &Vm, report: VmReport) {
+        let report = VmReport { id: vm.id.to_string(), run: vm.latest_run.number, ..report };
         let reports =
             ReportVms { host_id: vm.host_id().unwrap().to_string(), reports: vec![report], heard: Vec::new() };
         self.try_apply(Action::ReportVms(reports)).ok();
@@ -198,6 +196,10 @@ impl World {
             }
             Step::Report => self.report_departures_and_arrivals(),
         }
+        self.pass_over_queue();
+    }
+
+    pub fn pass_over_queue(&mut self) {
         self.refresh_fleet();
         for action in self.queue.plan_pass(&self.state, &mut self.fleet) {
             self.try_apply(action).ok();

@@ -13,6 +13,7 @@ use crate::rules::capacity::placement_matches_spec;
 use crate::{Applied, Host, State, Store, Topic, Vm};
 
 const MEMORY_IS_GONE: &str = "its host no longer has its saved memory";
+const MAX_FAILED_RESUMES: u32 = 3;
 
 /// What a report changes.
 enum Effect {
@@ -97,6 +98,9 @@ impl State {
                     run.driver_error = None;
                 });
                 vm.saved = None;
+                if let Some(job_node) = &mut vm.job {
+                    job_node.failed_resumes = 0;
+                }
                 self.with_reported_suspension(vm.with_state(VmState::Running, ""), report)
             }
             (VmState::Suspending | VmState::Preempting, Phase::Running) => self.with_reported_suspension(vm, report),
@@ -188,11 +192,15 @@ fn after_suspension(vm: Vm, report: &VmReport) -> Vm {
     vm.into_released(state, &report.reason)
 }
 
-/// Nobody is there to decide for a job, so a job that cannot be resumed runs again from its disk.
+/// Nobody is there to decide for a job. It keeps its memory for further tries, since the cause may be one card that has
+/// just failed, and in the end it runs again from its disk.
 fn after_failed_resume_of_job(mut vm: Vm, cause: &str) -> Vm {
-    vm.discard_saved_memory();
     if let Some(job_node) = &mut vm.job {
         job_node.was_interrupted = true;
+        job_node.failed_resumes += 1;
+        if job_node.failed_resumes >= MAX_FAILED_RESUMES {
+            vm.discard_saved_memory();
+        }
     }
     vm.into_released(VmState::Stopped, cause)
 }

@@ -148,6 +148,8 @@ pub struct JobNode {
     pub exit_code: Option<i32>,
     /// Whether the node was preempted, or its host went down, in the job's current run.
     pub was_interrupted: bool,
+    /// How often in a row the node has failed to resume from its saved memory.
+    pub failed_resumes: u32,
     /// The space that the root disk really took when the VM last stopped. The VM reserves no more once the job is over.
     pub written_disk_mib: Option<u32>,
     pub is_job_over: bool,
@@ -273,8 +275,10 @@ impl Vm {
         self.job.as_ref().is_some_and(|node| node.is_job_over)
     }
 
+    /// Whether the VM must be gone by a deadline, so that another VM may wait for its place. A SUSPENDING VM has no
+    /// deadline: its memory is saved however long that takes.
     pub fn is_leaving(&self) -> bool {
-        matches!(self.state, VmState::Preempting | VmState::Stopping | VmState::Deleting) || self.has_released_gpus()
+        matches!(self.state, VmState::Preempting | VmState::Stopping | VmState::Deleting)
     }
 
     /// Whether the VM is QUEUED and has no reservation.

@@ -34,6 +34,7 @@ impl From<proto::Vm> for Vm {
             needs_docker: message.needs_docker,
             exit_code: message.exit_code,
             was_interrupted: message.was_interrupted,
+            failed_resumes: message.failed_resumes,
             written_disk_mib: message.written_disk_mib,
             is_job_over: message.is_job_over,
         });
@@ -133,6 +134,7 @@ impl From<Vm> for proto::Vm {
             needs_docker: job.needs_docker,
             exit_code: job.exit_code,
             was_interrupted: job.was_interrupted,
+            failed_resumes: job.failed_resumes,
             written_disk_mib: job.written_disk_mib,
             is_job_over: job.is_job_over,
             node: vm.node.map(|node| Box::new((*node).into())),

@@ -143,7 +143,10 @@ impl State {
                 }
                 return;
             }
-            Some(_) => self.take_vm(&vm.id, !vm.has_claim()),
+            Some(old) => {
+                let frees_room = !vm.has_claim() || (vm.has_released_gpus() && !old.has_released_gpus());
+                self.take_vm(&vm.id, frees_room);
+            }
             None => {}
         }
         self.count_vm_usage(&vm, 1);

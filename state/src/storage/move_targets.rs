@@ -1,18 +1,27 @@
 //! Chooses where an idle disk should move, and what a drain should move next. This is policy: no command depends on it.
 
+use gpucloud_api::link::SavedMemory;
 use gpucloud_api::link::storage_order::Kind as TaskKind;
 use gpucloud_common::Rejection;
 
 use crate::{Host, Object, State, StorageTask, Vm};
 
+impl Host {
+    fn could_resume(&self, saved: &SavedMemory) -> bool {
+        let has_model = self.inventory.gpus.iter().any(|gpu| gpu.model == saved.gpu_model);
+        self.inventory.machine_kinds.contains(&saved.machine_kind) && (has_model || saved.gpu_model.is_empty())
+    }
+}
+
 impl State {
     /// Rates how well the VM could start on that host. The first entry matters most.
-    fn suitability(&self, host: &Host, vm: &Vm) -> [bool; 4] {
+    fn suitability(&self, host: &Host, vm: &Vm) -> [bool; 5] {
         let request = vm.spec.gpu();
         let fitting =
             host.inventory.gpus.iter().filter(|gpu| host.model_of(gpu).is_some_and(|model| request.accepts(model)));
         let mut shares = vm.spec.shares.iter().filter_map(|mount| self.storage.stores.get(&mount.share));
         [
+            vm.saved.as_ref().is_none_or(|saved| host.could_resume(saved)),
             shares.all(|share| share.is_usable_on(&host.id)),
             self.unmet_requirement(host, vm).is_none(),
             fitting.count() >= request.count as usize,

@@ -27,15 +27,19 @@ fn saved_memory_counts_as_disk_and_ties_a_vm_to_its_hardware() {
         cloud.ctl(change).fails(1, "its saved memory would be lost");
     }
 
+    // Only the other host with a T4 could resume it.
+    let home = cloud.json("vm move box")["host"].take();
+    assert!(home != first_host && home != "b", "{home}");
+
     // The VM waits for a T4 although it would boot on an L4, and then moves to the host that has one.
     for name in ["one", "two"] {
         cloud.ctl(&format!("vm create {name} --gpu t4")).ok();
     }
     cloud.ctl("vm start box").fails(5, "no capacity");
-    let elsewhere = if cloud.vm("one")["host"] == first_host { "two" } else { "one" };
+    let elsewhere = if cloud.vm("one")["host"] == home { "two" } else { "one" };
     cloud.ctl(&format!("vm delete {elsewhere} -y")).ok();
     let vm = cloud.json("vm start box");
-    assert!(vm["host"] != first_host && vm["gpus"][0]["model"] == "t4" && vm["saved_memory_mib"] == 0, "{vm}");
+    assert!(vm["host"] != home && vm["gpus"][0]["model"] == "t4" && vm["saved_memory_mib"] == 0, "{vm}");
     let events = cloud.ctl("events").ok();
     assert!(events.contains("vm.suspended") && events.contains("vm.resumed"), "{events}");
 }
