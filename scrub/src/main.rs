@@ -137,7 +137,10 @@ fn run_suspend_task(arguments: &[String]) -> Option<Result<(), Failure>> {
     let pairs: Vec<_> = pairs.into_iter().map(|pair| parse_pair(pair)).collect::<Option<_>>()?;
     let pids: Vec<_> = pids.into_iter().map(|pid| pid.parse().ok()).collect::<Option<_>>()?;
     Some(match (api.as_str(), task.as_str()) {
-        ("cuda", "probe") => Driver::load(Api::Cuda).and_then(|driver| probe(&driver, &driver.devices()?)),
+        ("cuda", "probe") => Driver::load(Api::Cuda).and_then(|driver| match &driver.devices()?[..] {
+            [] => Err(Failure::Driver("CUDA sees no GPU".into())),
+            devices => probe(&driver, devices),
+        }),
         ("cuda", "freeze") => Checkpoints::load().and_then(|checkpoints| checkpoints.freeze(&pids)),
         ("cuda", "thaw") => Checkpoints::load().and_then(|checkpoints| checkpoints.thaw(&pids, &pairs)),
         _ => return None,

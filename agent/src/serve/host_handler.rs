@@ -10,7 +10,7 @@ use gpucloud_agent::{BootConfig, Settings, Volume};
 
 use super::readiness::await_logins;
 use super::reporter::Reporter;
-use super::suspender::Wish;
+use super::suspender::FreezeOrder;
 use crate::{keys, notice, storage, suspend, warn_if_failed};
 
 /// The state that lasts from one connection of the host to the next.
@@ -20,7 +20,7 @@ pub struct HostHandler {
     reporter: Arc<Reporter>,
     pull_sender: mpsc::Sender<LogRequest>,
     volume_sender: mpsc::Sender<Vec<Volume>>,
-    wish_sender: mpsc::Sender<Wish>,
+    freeze_order_sender: mpsc::Sender<FreezeOrder>,
     /// The run in which the guest was last resumed.
     resumed_run: Option<u64>,
     shown_warnings: Vec<String>,
@@ -35,7 +35,7 @@ impl HostHandler {
         reporter: Arc<Reporter>,
         pull_sender: mpsc::Sender<LogRequest>,
         volume_sender: mpsc::Sender<Vec<Volume>>,
-        wish_sender: mpsc::Sender<Wish>,
+        freeze_order_sender: mpsc::Sender<FreezeOrder>,
     ) -> Self {
         Self {
             boot,
@@ -43,7 +43,7 @@ impl HostHandler {
             reporter,
             pull_sender,
             volume_sender,
-            wish_sender,
+            freeze_order_sender,
             resumed_run: None,
             shown_warnings: Vec::new(),
             volumes: Vec::new(),
@@ -82,7 +82,9 @@ impl HostHandler {
         {
             suspend::catch_up(resume);
         }
-        self.wish_sender.send(Wish { freeze: settings.freeze, is_resuming: settings.resume.is_some() }).ok();
+        self.freeze_order_sender
+            .send(FreezeOrder { freeze: settings.freeze, is_resuming: settings.resume.is_some() })
+            .ok();
         warn_if_failed("install the SSH keys", install_keys(&self.boot, &settings.ssh_keys));
         if let Some(notice) = settings.notice {
             self.metadata.give_notice(notice);

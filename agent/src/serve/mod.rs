@@ -19,7 +19,7 @@ use gpucloud_agent::{BootConfig, Status};
 use host_handler::HostHandler;
 use readiness::{await_driver, await_logins};
 use reporter::Reporter;
-use suspender::{Suspender, Wish};
+use suspender::{FreezeOrder, Suspender};
 
 use crate::activity::Activity;
 use crate::channel::Channel;
@@ -39,7 +39,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
     let channel = Channel::open(boot.vsock)?;
     let reporter = Arc::new(Reporter::default());
     let (pull_sender, pulls) = mpsc::channel();
-    let (wish_sender, wishes) = mpsc::channel();
+    let (freeze_order_sender, freeze_orders) = mpsc::channel();
     thread::spawn({
         let boot = boot.clone();
         let reporter = reporter.clone();
@@ -48,7 +48,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
                 run_scrub(&boot, &reporter);
             } else {
                 let share_error = mounting.join().expect("the thread does not panic");
-                run_tenant_vm(&boot, &reporter, share_error, pulls, wishes);
+                run_tenant_vm(&boot, &reporter, share_error, pulls, freeze_orders);
             }
         }
     });
@@ -68,7 +68,7 @@ pub fn run(boot: BootConfig) -> io::Result<()> {
         }
     });
 
-    let mut handler = HostHandler::new(boot, metadata, reporter, pull_sender, volume_sender, wish_sender);
+    let mut handler = HostHandler::new(boot, metadata, reporter, pull_sender, volume_sender, freeze_order_sender);
     loop {
         handler.serve_connection(channel.accept()?)?;
         thread::sleep(HOST_AWAY_PAUSE);
@@ -96,10 +96,10 @@ fn run_tenant_vm(
     reporter: &Reporter,
     share_error: String,
     pulls: mpsc::Receiver<LogRequest>,
-    wishes: mpsc::Receiver<Wish>,
+    freeze_orders: mpsc::Receiver<FreezeOrder>,
 ) {
     await_logins(boot);
-    let suspender = Suspender::start(boot, reporter, wishes);
+    let suspender = Suspender::start(boot, reporter, freeze_orders);
     await_driver(boot, reporter);
     suspender.report_obstacle();
     reporter.report(|status| {
@@ -128,7 +128,11 @@ fn run_workload(boot: &BootConfig, reporter: &Reporter, pulls: mpsc::Receiver<Lo
     }
     if user_data::is_given() {
         let error = user_data::apply();
+        user_data::wait_while_rebooting();
         reporter.report(|status| status.user_data_error = error);
+    } else if boot.imported && job.is_some() {
+        // An imported image has run cloud-init as a part of its boot.
+        user_data::wait_while_rebooting();
     }
     if let Some(membership) = kubernetes::read() {
         let report_error = |error| reporter.report(|status| status.cluster_error = error);

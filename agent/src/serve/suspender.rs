@@ -1,4 +1,4 @@
-//! The thread that freezes and thaws the guest as the host wishes, and in between says whether it could.
+//! The thread that freezes and thaws the guest as the host orders, and in between says whether it could.
 
 use std::process::{Command, Stdio};
 use std::sync::mpsc::Receiver;
@@ -22,7 +22,7 @@ const THAW_PAUSE: Duration = Duration::from_secs(3);
 
 /// The part of the host's settings that concerns this thread.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct FreezeOrder {
     pub freeze: Option<i64>,
     pub is_resuming: bool,
 }
@@ -30,15 +30,15 @@ pub struct Wish {
 pub struct Suspender<'a> {
     boot: &'a BootConfig,
     reporter: &'a Reporter,
-    wishes: Receiver<Wish>,
-    wish: Option<Wish>,
+    freeze_orders: Receiver<FreezeOrder>,
+    order: Option<FreezeOrder>,
     proof: Option<Proof>,
 }
 
 impl<'a> Suspender<'a> {
     /// Finishes any freeze that an earlier agent left, and then tests the driver if that has yet to be done.
-    pub fn start(boot: &'a BootConfig, reporter: &'a Reporter, wishes: Receiver<Wish>) -> Self {
-        let mut suspender = Self { boot, reporter, wishes, wish: None, proof: None };
+    pub fn start(boot: &'a BootConfig, reporter: &'a Reporter, freeze_orders: Receiver<FreezeOrder>) -> Self {
+        let mut suspender = Self { boot, reporter, freeze_orders, order: None, proof: None };
         if let Some(frozen) = Frozen::load() {
             suspender.stay_frozen(&frozen);
             suspender.thaw(frozen);
@@ -53,21 +53,21 @@ impl<'a> Suspender<'a> {
     pub fn run(mut self) {
         let mut answered = None;
         loop {
-            match self.wish.and_then(|wish| wish.freeze) {
+            match self.order.and_then(|order| order.freeze) {
                 Some(attempt) if answered != Some(attempt) => {
                     answered = Some(attempt);
                     self.follow_attempt(attempt);
                 }
-                _ if self.receive_wish(INSPECT_INTERVAL) => {}
+                _ if self.receive_order(INSPECT_INTERVAL) => {}
                 _ => self.report_obstacle(),
             }
         }
     }
 
-    /// Waits for the host's next wish, and returns whether one has come.
-    fn receive_wish(&mut self, timeout: Duration) -> bool {
-        let Ok(first) = self.wishes.recv_timeout(timeout) else { return false };
-        self.wish = Some(self.wishes.try_iter().last().unwrap_or(first));
+    /// Waits for the host's next order, and returns whether one has come.
+    fn receive_order(&mut self, timeout: Duration) -> bool {
+        let Ok(first) = self.freeze_orders.recv_timeout(timeout) else { return false };
+        self.order = Some(self.freeze_orders.try_iter().last().unwrap_or(first));
         true
     }
 
@@ -86,10 +86,10 @@ impl<'a> Suspender<'a> {
 
     /// Returns once the guest runs again, whether or not it has been suspended meanwhile.
     fn follow_attempt(&mut self, attempt: i64) {
-        // The hooks come first, since they may end whatever stands in the way.
+        // The hooks come before the last look for obstacles, since they may start or end processes.
         let mut prepared = run_hooks(SUSPEND_HOOKS);
-        self.receive_wish(Duration::ZERO);
-        if self.wish.is_some_and(|wish| wish.freeze != Some(attempt)) {
+        self.receive_order(Duration::ZERO);
+        if self.order.is_some_and(|order| order.freeze != Some(attempt)) {
             prepared = Err(io::Error::other("the host has given up waiting for the hooks"));
         }
         let access = suspend::wait_for_gpu_access();
@@ -108,22 +108,22 @@ impl<'a> Suspender<'a> {
         self.reporter.report(|status| status.ready = true);
     }
 
-    /// Tells the host that the guest is frozen, and waits until the host no longer wishes that. The VM is saved and
+    /// Tells the host that the guest is frozen, and waits until the host no longer orders that. The VM is saved and
     /// loaded in the middle of this wait.
     fn stay_frozen(&mut self, frozen: &Frozen) {
-        while frozen.is_complete() && self.wish.is_none_or(|wish| wish.freeze == Some(frozen.attempt)) {
+        while frozen.is_complete() && self.order.is_none_or(|order| order.freeze == Some(frozen.attempt)) {
             self.reporter.report(|status| {
                 status.ready = false;
                 status.suspend.get_or_insert_default().answer =
                     Some(FreezeAnswer { attempt: frozen.attempt, refusal: None });
             });
-            self.receive_wish(FROZEN_INTERVAL);
+            self.receive_order(FROZEN_INTERVAL);
         }
     }
 
     /// It never gives up, so that the VM becomes ready once its owner has mended the cause or ended the process.
     fn thaw(&self, mut frozen: Frozen) {
-        let expects_cards = self.wish.is_some_and(|wish| wish.is_resuming);
+        let expects_cards = self.order.is_some_and(|order| order.is_resuming);
         while let Err(error) = frozen.thaw(expects_cards) {
             let error = to_error_line(&format!("its frozen processes cannot get their GPUs back: {error}"));
             self.report(|status| status.obstacle.clone_from(&error));

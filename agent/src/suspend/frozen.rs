@@ -165,6 +165,11 @@ impl Frozen {
         Ok(())
     }
 
+    /// Lets the processes go on that do not use the cards, although the driver may be missing.
+    pub fn let_others_run(&self) {
+        cgroups::thaw(&self.cgroups);
+    }
+
     /// Keeps a later agent from undoing this freeze.
     pub fn forget(&self) {
         // The file is missing if the freeze was refused before its first step.

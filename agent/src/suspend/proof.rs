@@ -7,6 +7,9 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use gpucloud_agent::{Driver, Gpus, RUN_DIR, SCRUB_FILE};
 use serde::{Deserialize, Serialize};
@@ -22,8 +25,13 @@ const DIRECTORY: &str = "/var/lib/gpucloud";
 const FILE: &str = "/var/lib/gpucloud/suspend-proof.json";
 /// From this branch on, the driver can restore a process onto another card.
 const MIN_DRIVER_BRANCH: u32 = 580;
-/// The probe gets this long for all of its steps, so that a driver that hangs cannot keep the guest from being ready.
-const MAX_PROBE_TIME: &str = "120s";
+/// The test gets this long, so that a driver that hangs cannot keep the guest from being ready.
+const BASE_TEST_TIME: Duration = Duration::from_secs(100);
+const TEST_TIME_PER_CARD: Duration = Duration::from_secs(15);
+/// The test pauses services that are just starting, and systemd gives a service up after 90 s.
+const MAX_PAUSE_OF_BOOT: Duration = Duration::from_secs(30);
+/// The test may crash the guest, but the guest may also have been killed just then. It therefore gets one more try.
+const MAX_UNFINISHED_TESTS: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Proof {
@@ -33,6 +41,8 @@ pub struct Proof {
     pub failure: Option<String>,
     /// How much unified memory a process has that uses every card and no managed memory.
     pub unified_bytes: u64,
+    /// How many tests in a row have begun and never ended.
+    unfinished_tests: u32,
 }
 
 fn subject() -> io::Result<String> {
@@ -59,31 +69,34 @@ impl Proof {
         gpus::load_driver(Driver::Nvidia, cards, cards).ok()?;
         let subject = subject().ok()?;
         let kept = fs::read(FILE).ok().and_then(|json| serde_json::from_slice::<Self>(&json).ok());
-        if let Some(proof) = kept.filter(|proof| proof.subject == subject) {
-            return Some(proof);
+        let kept = kept.filter(|proof| proof.subject == subject);
+        let unfinished_tests = kept.as_ref().map_or(0, |proof| proof.unfinished_tests);
+        if kept.is_some() && !(1..MAX_UNFINISHED_TESTS).contains(&unfinished_tests) {
+            return kept;
         }
         let branch = subject.split('.').next()?.parse::<u32>().ok()?;
         if branch < MIN_DRIVER_BRANCH {
             let failure =
                 format!("its NVIDIA driver is of the branch {branch}, and freezing takes {MIN_DRIVER_BRANCH} or later");
-            return Some(Self { subject, failure: Some(failure), unified_bytes: 0 });
+            return Some(Self { subject, failure: Some(failure), unified_bytes: 0, unfinished_tests: 0 });
         }
         if holders::list().iter().any(|holder| holder.kind != Kind::PersistenceDaemon) {
             return None;
         }
-        Some(Self::make(subject))
+        Some(Self::make(subject, cards, unfinished_tests))
     }
 
-    fn make(subject: String) -> Self {
+    fn make(subject: String, cards: usize, unfinished_tests: u32) -> Self {
         let describe = |cause: &str| {
             Some(format!(
                 "its driver has failed the test of a freeze (delete {FILE} and reboot to test again): {cause}"
             ))
         };
-        // If the test crashes the guest, the next boot must not repeat it.
-        let mut proof = Self { subject, failure: describe("the guest went down during that test"), unified_bytes: 0 };
+        let failure = describe("the guest went down during that test");
+        let mut proof = Self { subject, failure, unified_bytes: 0, unfinished_tests: unfinished_tests + 1 };
         warn_if_failed("note that the driver is being tested", proof.save());
-        let outcome = run_probe();
+        let outcome = run_probe_within(BASE_TEST_TIME + TEST_TIME_PER_CARD * cards as u32);
+        proof.unfinished_tests = 0;
         proof.unified_bytes = *outcome.as_ref().unwrap_or(&0);
         proof.failure = outcome.err().and_then(|error| describe(&error.to_string()));
         warn_if_failed("note the result of the driver's test", proof.save());
@@ -101,10 +114,32 @@ impl Proof {
     }
 }
 
+/// Any step may hang in the driver, where not even SIGKILL ends it. The test is then left behind in its thread.
+fn run_probe_within(limit: Duration) -> io::Result<u64> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(run_probe(limit)));
+    let deadline = Instant::now() + limit;
+    loop {
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        if let Ok(outcome) = receiver.recv_timeout(time_left.min(MAX_PAUSE_OF_BOOT)) {
+            return outcome;
+        }
+        let frozen = Frozen::load().unwrap_or_default();
+        frozen.let_others_run();
+        if time_left <= MAX_PAUSE_OF_BOOT {
+            frozen.forget();
+            return Err(io::Error::other(format!("it did not finish within {} s", limit.as_secs())));
+        }
+    }
+}
+
 /// Takes the probe through a freeze and a thaw. Returns how much unified memory it had.
-fn run_probe() -> io::Result<u64> {
+fn run_probe(limit: Duration) -> io::Result<u64> {
     let mut command = Command::new("timeout");
-    command.args(["--signal=KILL", MAX_PROBE_TIME]).arg(Path::new(RUN_DIR).join(SCRUB_FILE)).args(["cuda", "probe"]);
+    command
+        .args(["--signal=KILL", &limit.as_secs().to_string()])
+        .arg(Path::new(RUN_DIR).join(SCRUB_FILE))
+        .args(["cuda", "probe"]);
     command.env("CUDA_CACHE_DISABLE", "1").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut probe = command.spawn()?;
     // The probe prints its id once it has marked memory on each card, and checks that memory when its input ends.

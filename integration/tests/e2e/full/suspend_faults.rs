@@ -131,6 +131,10 @@ fn a_full_disk_or_a_guest_that_does_not_answer_costs_nobody_more_than_the_notice
     preempt("did not freeze its processes in time");
     assert_eq!(cloud.ssh("box", "cat /checkpoint; sudo rm /etc/gpucloud/suspend.d/hang; sync").ok(), "saved");
 
+    cloud.await_obstacle("box", "");
+    cloud.ssh("box", "sudo systemctl stop gpucloud-agent").ok();
+    preempt("did not freeze its processes in time");
+
     // This guest freezes, but never hears the request to give up its card.
     cloud.ssh("box", "echo disable | sudo tee /sys/firmware/acpi/interrupts/gpe01").ok();
     preempt("did not give up its GPUs");
@@ -180,6 +184,26 @@ fn each_obstacle_in_the_guest_is_known_beforehand() {
         cloud.ssh("box", &format!("{make}; sudo systemctl restart gpucloud-agent")).ok();
         cloud.await_obstacle("box", cause);
     }
+}
+
+#[test]
+fn a_driver_that_hangs_in_its_test_does_not_keep_the_guest_from_coming_up() {
+    let cloud = start_box(Sandbox::enter(), "", "");
+    cloud.install_driver("box");
+    let proof = "/var/lib/gpucloud/suspend-proof.json";
+    let hang = format!("echo remove nvidia sleep 1000 | sudo tee /etc/modprobe.d/a.conf; sudo rm {proof}; sync");
+    cloud.ssh("box", &hang).ok();
+    cloud.ctl("vm reboot box").ok();
+    cloud.await_obstacle("box", "did not finish within");
+    assert_eq!(cloud.ssh("box", "systemctl --failed --no-legend").ok(), "");
+
+    // A guest that was killed during the test is tested again.
+    let interrupt = format!(
+        "sudo rm /etc/modprobe.d/a.conf; sudo sed -i s/unfinished_tests.:0/unfinished_tests\\\":1/ {proof}; sync"
+    );
+    cloud.ssh("box", &interrupt).ok();
+    cloud.ctl("vm reboot box").ok();
+    cloud.await_obstacle("box", "");
 }
 
 /// The rig's QEMU and virtiofsd are also new enough to save a share.
