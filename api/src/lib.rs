@@ -15,6 +15,7 @@ pub mod kubernetes;
 pub mod methods;
 pub mod mounts;
 pub mod net;
+mod suspend;
 mod webhook;
 
 #[allow(clippy::all, reason = "generated")]

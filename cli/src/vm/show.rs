@@ -1,6 +1,5 @@
 //! The tables for VMs.
 
-use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::{Port, Vm};
 use gpucloud_common::money::decimal;
 use gpucloud_common::units::format_mib;
@@ -42,7 +41,7 @@ impl Show for Vm {
             ("Disk is deleted", output::format_time(self.delete_time)),
             ("On preempt", on_preempt),
             ("On idle", if self.suspends_when_idle { "suspend".to_owned() } else { String::new() }),
-            ("Can suspend", describe_suspend_obstacle(self)),
+            ("Can suspend", self.describe_can_suspend()),
             ("Last suspend", self.suspend_error.clone()),
             ("Saved memory", if self.saved_memory_mib > 0 { format_mib(self.saved_memory_mib) } else { String::new() }),
             ("Notice ends", output::format_time(self.preempt_time)),
@@ -75,14 +74,6 @@ impl Show for Vm {
             fields.push(("Share", format!("{}:{}{mode}", mount.share, mount.path)));
         }
         fields
-    }
-}
-
-fn describe_suspend_obstacle(vm: &Vm) -> String {
-    match vm.state() {
-        State::Running if vm.suspend_obstacle.is_empty() => "yes".to_owned(),
-        State::Running => format!("no: {}", vm.suspend_obstacle),
-        _ => String::new(),
     }
 }
 

@@ -111,11 +111,7 @@ fn vm_facts(context: &PageContext, vm: &Vm) -> Markup {
             vm.owner,
             widgets::relative_time(vm.create_time),
             widgets::relative_time(vm.end_time),
-            match vm.state() {
-                State::Running if vm.suspend_obstacle.is_empty() => "yes".to_owned(),
-                State::Running => format!("no: {}", vm.suspend_obstacle),
-                _ => String::new(),
-            },
+            vm.describe_can_suspend(),
             if vm.saved_memory_mib > 0 { format_mib(vm.saved_memory_mib) } else { String::new() },
         ],
     )

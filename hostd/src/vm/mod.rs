@@ -263,8 +263,8 @@ impl VmTask {
         let run = self.record.run;
         let (run, outcome) = match self.adopted.take() {
             Some(process) => (run, self.supervise(process).await),
-            None if active.suspend_step().holds_guest() => {
-                (run, RunOutcome::stopped(&supervise::explain_unsaved(&self.dir)))
+            None if active.suspend_step().is_past_undoing() => {
+                (run, RunOutcome::stopped(&suspend::explain_unsaved(&self.dir)))
             }
             None if active.kill_at_ms != 0 => (run, RunOutcome::stopped(&active.stop_reason)),
             None if active.boot_id != boot_id() => (run, RunOutcome::interrupted("its host restarted or lost power")),

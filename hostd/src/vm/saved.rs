@@ -15,6 +15,7 @@ use super::VmTask;
 use crate::command::blocking;
 use crate::data_dir::{PARTIAL_MEMORY_FILE, SAVED_MEMORY_FILE};
 use crate::gpu::cards::VmCard;
+use crate::gpu::survey::Card;
 use crate::keeper;
 use crate::records::Machine;
 use crate::saved_memory::Writer;
@@ -80,21 +81,26 @@ impl VmTask {
         vmm: &SelectedVmm,
         cards: &[VmCard],
     ) -> Option<&'static str> {
-        let cards = || cards.iter().map(|vm_card| &vm_card.card);
+        let cards: Vec<_> = cards.iter().map(|vm_card| &vm_card.card).collect();
         let has_shares = !order.shares.is_empty() || !self.host.rules.shares.is_empty();
-        Some(if cards().any(|card| card.physical.id.starts_with(AMD)) {
-            "AMD's driver cannot freeze a process"
-        } else if !order.mig.is_empty() || cards().any(|card| card.is_slice()) {
-            "NVIDIA's driver cannot freeze a process on a MIG instance or a vGPU"
-        } else if cards().any(|card| !card.nvswitches.is_empty()) {
-            "its GPUs are joined by NVSwitches, which cannot be taken from a running guest"
-        } else if cards().zip(cards().skip(1)).any(|(card, next)| card.model.name != next.model.name) {
-            "its GPUs are of several models"
-        } else if has_shares && !(vmm.saves_shares && virtiofsd::can_be_saved()) {
-            "it has a share, and saving a share takes QEMU 8.2 and virtiofsd 1.11 on its host"
-        } else {
-            return None;
-        })
+        if has_shares && !(vmm.saves_shares && virtiofsd::can_be_saved()) {
+            return Some("it has a share, and saving a share takes QEMU 8.2 and virtiofsd 1.11 on its host");
+        }
+        obstacle_in_cards(&cards, !order.mig.is_empty())
+    }
+}
+
+fn obstacle_in_cards(cards: &[&Card], has_mig: bool) -> Option<&'static str> {
+    if cards.iter().any(|card| card.physical.id.starts_with(AMD)) {
+        Some("AMD's driver cannot freeze a process")
+    } else if has_mig || cards.iter().any(|card| card.is_slice()) {
+        Some("NVIDIA's driver cannot freeze a process on a MIG instance or a vGPU")
+    } else if cards.iter().any(|card| !card.nvswitches.is_empty()) {
+        Some("its GPUs are joined by NVSwitches, which cannot be taken from a running guest")
+    } else if cards.iter().any(|card| card.model.name != cards[0].model.name) {
+        Some("its GPUs are of several models")
+    } else {
+        None
     }
 }
 
@@ -120,4 +126,33 @@ pub(super) fn measure_save_mib_per_s(directory: &Path) -> io::Result<u32> {
     file.append(io::repeat(1).take(bytes))?;
     file.finish()?;
     Ok(((f64::from(SAMPLE_MIB) / start.elapsed().as_secs_f64()) as u32).clamp(1, MAX_SAVE_MIB_PER_S))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::survey::CardType;
+
+    fn card(pci_id: &str, model: &str) -> Card {
+        let mut card = Card { card_type: CardType::Whole, ..Card::default() };
+        card.physical.id = pci_id.to_owned();
+        card.model.name = model.to_owned();
+        card
+    }
+
+    #[test]
+    fn only_whole_nvidia_cards_of_one_model_can_be_taken_from_a_guest() {
+        let h100 = card("10de:2330", "h100");
+        assert_eq!(obstacle_in_cards(&[], false), None);
+        assert_eq!(obstacle_in_cards(&[&h100, &h100], false), None);
+        assert!(obstacle_in_cards(&[&h100], true).unwrap().contains("MIG"));
+        for (other, cause) in [
+            (card("1002:74a1", "mi300x"), "AMD"),
+            (Card { card_type: CardType::Mediated, ..h100.clone() }, "vGPU"),
+            (Card { nvswitches: vec!["0000:05:00.0".into()], ..h100.clone() }, "NVSwitches"),
+            (card("10de:2230", "a6000"), "several models"),
+        ] {
+            assert!(obstacle_in_cards(&[&h100, &other], false).unwrap().contains(cause), "{cause}");
+        }
+    }
 }

@@ -20,11 +20,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::agent::{self, GuestStatus};
 use super::deadlines::{RunClock, flush_window_ms, set_deadlines};
 use super::monitor::{Alarms, ReadingsMonitor, press_power_button};
-use super::suspend::{self, Facts, StepOutcome};
+use super::suspend::{self, Facts, StepOutcome, explain_unsaved};
 use super::volumes::{self, VolumeReconciler, VolumeStatus};
 use super::{RunOutcome, SHUT_DOWN, VmTask, boot_deadline, handle};
 use crate::bounded_log;
-use crate::data_dir::{VMM_LOG, VmDir};
+use crate::data_dir::VMM_LOG;
 use crate::process::{Exit, Process};
 use crate::records::suspension::Step;
 use crate::records::{ActiveRun, Suspension};
@@ -155,20 +155,20 @@ impl VmTask {
                 channels.settings.send_replace(self.guest_settings(&active, order, &observed, ssh_keys));
             }
             let attempt = active.suspension.clone().unwrap_or_default();
-            let is_held = attempt.step().holds_guest();
+            let is_past_undoing = attempt.step().is_past_undoing();
             send_if_changed(&channels.suspend_steps, (attempt.start_ms, attempt.step()));
-            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms).filter(|_| !is_held));
+            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms).filter(|_| !is_past_undoing));
             self.report_progress(&active, &observed);
 
             // A guest that has not run yet is better left in its saved memory than woken to be shut down.
-            let must_cancel_load = active.kill_at_ms != 0 && !is_held && self.saved_memory().is_some();
+            let must_cancel_load = active.kill_at_ms != 0 && !is_past_undoing && self.saved_memory().is_some();
             if must_cancel_load {
                 keeper.signal(Signal::URG);
             }
 
             let boot_time = self.allowed_boot_time(&active, observed.order.as_ref());
             let may_lack_agent = is_imported && active.resumed_mib == 0 && !has_booted && !observed.guest.has_connected;
-            let must_flush = has_storage && observed.guest.has_connected && !is_held;
+            let must_flush = has_storage && observed.guest.has_connected && !is_past_undoing;
             let (flush_at_ms, flush_by_ms) = flush_window_ms(&active);
             let end_at_ms = if must_flush { flush_at_ms } else { active.kill_at_ms };
             let forced_outcome = tokio::select! {
@@ -261,28 +261,6 @@ impl VmTask {
         }
         clock.pin(active);
         clock
-    }
-
-    /// Does what a new step of a suspension calls for, before that step is saved in the record.
-    fn note_suspend_step(&mut self, active: &ActiveRun) {
-        let step = active.suspend_step();
-        if self.record.active.as_ref().is_some_and(|recorded| recorded.suspend_step() == step) {
-            return;
-        }
-        tracing::info!(vm = %self.id, "suspension: {}", step.as_str_name().to_lowercase());
-        match step {
-            Step::Refused | Step::Failed => self.remove_partial_memory(),
-            Step::Saving => {
-                self.record.saved.clone_from(&active.machine);
-                if let Some(order) = &mut self.record.order {
-                    order.gpu_addresses.clear();
-                }
-                for id in &active.gpu_ids {
-                    self.host.cards.set_guest_reading(id, Default::default());
-                }
-            }
-            _ => {}
-        }
     }
 
     /// Returns `None` for an order without sizes. Such an order is only a goal, and says nothing about SSH keys.
@@ -384,7 +362,7 @@ impl VmTask {
         let vmm_log = bounded_log::tail(&self.dir.file(VMM_LOG));
         let with_log = |what: &str| if vmm_log.is_empty() { what.to_owned() } else { format!("{what}: {vmm_log}") };
         match exit {
-            _ if active.suspend_step().holds_guest() => RunOutcome::stopped(&explain_unsaved(&self.dir)),
+            _ if active.suspend_step().is_past_undoing() => RunOutcome::stopped(&explain_unsaved(&self.dir)),
             _ if active.kill_at_ms != 0 => RunOutcome::stopped(&active.stop_reason),
             _ if self.saved_memory().is_some() => RunOutcome::failed(with_log("its saved memory could not be loaded")),
             Exit::Crashed => RunOutcome::failed(with_log("its VMM failed or was killed")),
@@ -395,16 +373,9 @@ impl VmTask {
     }
 }
 
-/// Explains a keeper that has exited in the middle of a suspension.
-pub(super) fn explain_unsaved(dir: &VmDir) -> String {
-    let vmm_log = bounded_log::tail(&dir.file(VMM_LOG));
-    let cause = if vmm_log.is_empty() { "its VMM or its host went down" } else { &vmm_log };
-    format!("its memory could not be saved: {cause}")
-}
-
 /// Explains why the host kills a VMM whose deadline has come.
 fn explain_kill(active: &ActiveRun) -> RunOutcome {
-    if active.suspend_step().holds_guest() {
+    if active.suspend_step().is_past_undoing() {
         RunOutcome::stopped("its memory had not been saved by the deadline")
     } else if !active.stop_reason.is_empty() {
         RunOutcome::stopped(&active.stop_reason)

@@ -21,7 +21,9 @@ use gpucloud_common::guest::MAX_SUSPEND_WAIT_MS;
 use gpucloud_common::ids::VmId;
 use tokio::sync::watch;
 
-use crate::data_dir::VmDir;
+use super::VmTask;
+use crate::bounded_log;
+use crate::data_dir::{VMM_LOG, VmDir};
 use crate::gpu::cards::Cards;
 use crate::keeper::requests;
 use crate::keeper::suspend::{Request, SOCKET};
@@ -83,7 +85,7 @@ impl Step {
     }
 
     /// Whether the guest is losing its cards or its memory is being saved, so that it can neither shut down nor flush.
-    pub(super) fn holds_guest(self) -> bool {
+    pub(super) fn is_past_undoing(self) -> bool {
         matches!(self, Self::Unplugging | Self::Saving)
     }
 }
@@ -179,8 +181,39 @@ impl Suspension {
 
     /// Returns the attempt for which the guest is to be frozen, if there is one.
     pub(super) fn frozen_attempt(&self) -> Option<i64> {
-        (self.step() == Step::Freezing || self.step().holds_guest()).then_some(self.start_ms)
+        (self.step() == Step::Freezing || self.step().is_past_undoing()).then_some(self.start_ms)
     }
+}
+
+impl VmTask {
+    /// Does what a new step of a suspension calls for, before that step is saved in the record.
+    pub(super) fn note_suspend_step(&mut self, active: &ActiveRun) {
+        let step = active.suspend_step();
+        if self.record.active.as_ref().is_some_and(|recorded| recorded.suspend_step() == step) {
+            return;
+        }
+        tracing::info!(vm = %self.id, "suspension: {}", step.as_str_name().to_lowercase());
+        match step {
+            Step::Refused | Step::Failed => self.remove_partial_memory(),
+            Step::Saving => {
+                self.record.saved.clone_from(&active.machine);
+                if let Some(order) = &mut self.record.order {
+                    order.gpu_addresses.clear();
+                }
+                for id in &active.gpu_ids {
+                    self.host.cards.set_guest_reading(id, Default::default());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Explains a keeper that has exited in the middle of a suspension.
+pub(super) fn explain_unsaved(dir: &VmDir) -> String {
+    let vmm_log = bounded_log::tail(&dir.file(VMM_LOG));
+    let cause = if vmm_log.is_empty() { "its VMM or its host went down" } else { &vmm_log };
+    format!("its memory could not be saved: {cause}")
 }
 
 /// Returns `None` while a guest that could be suspended has not been heard. The controller then keeps what it knows.

@@ -231,6 +231,17 @@ impl Layout {
         (for_cards + SPARE_MMIO_WINDOW_MIB).next_multiple_of(1024)
     }
 
+    /// Lists the real cards, each with the number of the bus behind its root port.
+    pub fn slots_by_bus(&self) -> Vec<(usize, &Slot)> {
+        let mut slots = Vec::new();
+        for (bus, bridge) in (1..).zip(self.pcie_tree()) {
+            if let Port::Root(slot) = bridge.port {
+                slots.push((bus, slot));
+            }
+        }
+        slots
+    }
+
     /// Lists the guest's bridges. A guest without real cards has none.
     pub fn pcie_tree(&self) -> Vec<Bridge<'_>> {
         let mut bridges: Vec<Bridge> = Vec::new();

@@ -300,13 +300,7 @@ fn card_devices(layout: &Layout) -> Vec<Value> {
         };
         return (0..layout.slots().count()).map(emulated).collect();
     }
-    let mut devices = Vec::new();
-    for (bus, bridge) in (1..).zip(layout.pcie_tree()) {
-        if let Port::Root(slot) = bridge.port {
-            devices.extend(vfio_devices(slot, bus));
-        }
-    }
-    devices
+    layout.slots_by_bus().into_iter().flat_map(|(bus, slot)| vfio_devices(slot, bus)).collect()
 }
 
 /// Passes each PCI function of the slot through, on the bus with this number.
@@ -431,11 +425,7 @@ impl Vmm for Qemu<'_> {
     }
 
     async fn load(&self, volumes: &[Volume], file: Reader) -> Result<()> {
-        self.create().await?;
-        for volume in volumes {
-            self.plug(volume).await?;
-        }
-        qemu_suspend::load(self, file).await
+        qemu_suspend::load(self, volumes, file).await
     }
 
     async fn unplug_cards(&self) -> Result<()> {

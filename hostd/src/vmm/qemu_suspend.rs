@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::sandbox::{OUTGOING_SOCKET, Sandbox, into_blocking};
-use super::{INCOMING_SOCKET, UNPLUG_POLL};
+use super::{INCOMING_SOCKET, UNPLUG_POLL, Vmm, Volume};
 use crate::command::blocking;
 use crate::saved_memory::{Reader, Writer};
 
@@ -84,16 +84,14 @@ pub async fn save(qemu: &impl Monitor, mut file: Writer) -> Result<Writer> {
     tokio::try_join!(copy, wait_for_migration(qemu)).map(|(file, ())| file)
 }
 
-pub async fn load(qemu: &impl Monitor, mut file: Reader) -> Result<()> {
+pub async fn load(qemu: &(impl Monitor + Vmm), volumes: &[Volume], mut file: Reader) -> Result<()> {
+    qemu.create().await?;
+    for volume in volumes {
+        qemu.plug(volume).await?;
+    }
     let socket = qemu.home().join(Sandbox::socket(INCOMING_SOCKET));
     qemu.execute("migrate-incoming", json!({"uri": format!("unix:{}", socket.display())})).await?;
-    let stream = into_blocking(qemu.sandbox().wait_for_socket(INCOMING_SOCKET).await)?;
-    let sink = stream.try_clone()?;
-    if let Err(error) = blocking(move || Ok(file.copy_to(sink, u64::MAX)?)).await {
-        // The stream stays open until the keeper exits. QEMU would otherwise complain of its end, and hide the cause.
-        std::mem::forget(stream);
-        return Err(error);
-    }
+    qemu.sandbox().send_saved_memory(move |stream| Ok(file.copy_to(stream, u64::MAX).map(drop)?)).await?;
     wait_for_migration(qemu).await
 }
 

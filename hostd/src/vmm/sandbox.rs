@@ -20,7 +20,8 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{HANDOVER_DISK, VmConfig, VmmKind};
+use super::{HANDOVER_DISK, INCOMING_SOCKET, VmConfig, VmmKind};
+use crate::command::blocking;
 use crate::data_dir::{DISK, VOLUMES_DIR, image_part_path};
 
 pub const HOME: &str = "vms/vm";
@@ -113,6 +114,22 @@ impl Sandbox {
         let listener = UnixListener::bind(&path)?;
         chown(path, user, user)?;
         Ok(listener)
+    }
+
+    /// Connects to the VMM's socket for saved memory, and runs `send` on a thread of its own.
+    pub async fn send_saved_memory(
+        &self,
+        send: impl FnOnce(std::os::unix::net::UnixStream) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let stream = into_blocking(self.wait_for_socket(INCOMING_SOCKET).await)?;
+        let sink = stream.try_clone()?;
+        let sent = blocking(move || send(sink)).await;
+        if sent.is_err() {
+            // The stream stays open until the keeper exits. The VMM would otherwise complain of its end, and hide the
+            // cause.
+            std::mem::forget(stream);
+        }
+        sent
     }
 
     pub async fn wait_for_socket(&self, name: &str) -> UnixStream {

@@ -349,13 +349,7 @@ impl Vmm for CloudHypervisor<'_> {
         self.require_reserve()?;
         let config = create_request(self.config);
         let request = json!({"receiver_url": format!("unix:{}", Sandbox::socket(INCOMING_SOCKET))}).to_string();
-        let copy = async {
-            let stream = into_blocking(self.sandbox.wait_for_socket(INCOMING_SOCKET).await)?;
-            // The stream stays open here too. If the file is damaged, cloud-hypervisor then cannot fail first and hide
-            // that cause.
-            let sink = stream.try_clone()?;
-            blocking(move || migration::send(sink, file, &config)).await
-        };
+        let copy = self.sandbox.send_saved_memory(move |stream| migration::send(stream, file, &config));
         tokio::try_join!(copy, self.put("vm.receive-migration", &request))?;
         self.is_paused.set(true);
         Ok(())

@@ -232,11 +232,7 @@ impl Vmm for Libvirt<'_> {
     }
 
     async fn load(&self, volumes: &[Volume], file: Reader) -> Result<()> {
-        self.create().await?;
-        for volume in volumes {
-            self.plug(volume).await?;
-        }
-        qemu_suspend::load(self, file).await
+        qemu_suspend::load(self, volumes, file).await
     }
 
     async fn unplug_cards(&self) -> Result<()> {

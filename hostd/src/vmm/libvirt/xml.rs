@@ -279,13 +279,7 @@ fn card_bridges_xml(layout: &Layout) -> Result<(String, String)> {
 
 /// Describes each PCI function of each card.
 pub fn cards(layout: &Layout) -> Vec<String> {
-    let mut devices = Vec::new();
-    for (bus, bridge) in (1..).zip(layout.pcie_tree()) {
-        if let Port::Root(slot) = bridge.port {
-            devices.extend(host_devices_xml(slot, bus));
-        }
-    }
-    devices
+    layout.slots_by_bus().into_iter().flat_map(|(bus, slot)| host_devices_xml(slot, bus)).collect()
 }
 
 fn host_devices_xml(slot: &Slot, bus: usize) -> Vec<String> {

@@ -77,6 +77,14 @@ fn an_imported_image_comes_up_with_its_key_and_the_agent() {
     assert_eq!(cloud.json("vm reboot box")["unmanaged"], false);
     assert_eq!(cloud.ssh("box", "systemctl is-active gpucloud-agent").ok(), "active");
 
+    cloud.ssh("box", "echo in memory >/dev/shm/note").ok();
+    cloud.ctl("vm suspend box").ok();
+    cloud.ctl("vm start box").ok();
+    assert_eq!(
+        cloud.ssh("box", "cat /dev/shm/note; grep -l 0x1111 /sys/bus/pci/devices/*/device | wc -l").ok(),
+        "in memory\n1"
+    );
+
     // An image that is made from this VM lacks its credentials.
     cloud.ssh("box", "echo $(echo hush)-hush >.netrc").ok();
     cloud.ctl("vm stop box").ok();

@@ -1,6 +1,6 @@
 //! Preempts a process that keeps a running checksum on its card, while another tenant uses that card in between.
 
-use gpucloud_integration::{Cloud, Machines, Rig, Sandbox, built_image, eventually};
+use gpucloud_integration::{Background, Cloud, Machines, Rig, Sandbox, built_image, eventually};
 use serde_json::{Value, json};
 
 use super::{SMALL, for_each_vmm};
@@ -127,6 +127,37 @@ fn a_job_goes_on_in_its_first_run_and_an_idle_vm_sleeps_until_it_is_used() {
     cloud.ssh("notebook", "echo in memory >/dev/shm/note").ok();
     assert_eq!(cloud.json("vm wait notebook --state suspended")["reason"], "suspended because it was idle");
     assert_eq!(cloud.ssh("notebook", "cat /dev/shm/note").ok(), "in memory");
+
+    // The editor is a stand-in. The image has no Jupyter, which shows only once the VM is awake.
+    cloud.sh("mkdir bin; ln -s /bin/true bin/code");
+    let check_wakes = |log_in: &dyn Fn()| {
+        cloud.ctl("vm suspend notebook").ok();
+        log_in();
+        assert_eq!(cloud.state("notebook"), "RUNNING");
+    };
+    check_wakes(&|| drop(cloud.ctl("vm code notebook").ok()));
+    cloud.sh("cp .config/gcloudctl/ssh_config included");
+    check_wakes(&|| drop(cloud.sh("ssh -F included notebook.gpucloud test -s /dev/shm/note")));
+    check_wakes(&|| assert!(cloud.ctl("vm jupyter notebook").stderr.to_lowercase().contains("jupyter")));
+}
+
+#[test]
+fn a_vm_on_a_bridge_keeps_its_lan_address() {
+    let sandbox = Sandbox::enter();
+    sandbox.sh("ip link add br0 up type bridge; ip address add 10.9.0.1/24 dev br0");
+    sandbox.write("udhcpd.conf", "interface br0\nstart 10.9.0.77\nend 10.9.0.77\nlease_file leases\n");
+    let _dhcp = Background(sandbox.command("busybox").args(["udhcpd", "-f", "udhcpd.conf"]).spawn().unwrap());
+    let cloud = Cloud::emulated(sandbox, "--emulate-gpus t4x1 --net routed");
+    cloud.ctl("tenant update default --bridge br0").ok();
+    cloud.ctl(&format!("vm create box --gpu t4 --vcpus 1 {SMALL}")).ok();
+    let await_lan = || {
+        eventually("it has its address", || cloud.vm("box").to_string().contains("10.9.0.77"));
+        cloud.sh("busybox ping -c1 -w30 10.9.0.77");
+    };
+    await_lan();
+    cloud.ctl("vm suspend box").ok();
+    cloud.ctl("vm start box").ok();
+    await_lan();
 }
 
 #[test]
