@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
         return Err(invalid!("--plot would overwrite {}; name another file", plot.display()).into());
     }
     let mut catalogue = Catalogue::builtin();
-    let hosts = read_input(&args.hosts, |text| read_hosts(text, &catalogue, |host, _| Ok(host)))?;
+    let hosts = read_input(&args.hosts, |text| read_hosts(text, &catalogue, &[], |host, _| Ok(host)))?;
     for host in hosts.iter().filter(|host| host.gpus > 0) {
         if catalogue.selector(&host.model.name).is_none() {
             let name = text::quoted(&host.model.name);

@@ -6,11 +6,17 @@ use gpucloud_api::gpu::Catalogue;
 use gpucloud_api::v1::GpuModel;
 use gpucloud_common::Invalid;
 use gpucloud_common::text::quoted;
-use gpucloud_hostd::{CsvTable, HostRow, Row};
+use gpucloud_hostd::{CsvTable, HostRow, OptionalColumn, Row};
 use gpucloud_scheduler::Request;
 use gpucloud_scheduler::replay::ReplayRequest;
 
 const COLUMNS: [&str; 4] = ["name", "gpus", "vcpus", "memory_mib"];
+const OPTIONAL_COLUMNS: [OptionalColumn; 4] = [
+    OptionalColumn { name: "models", keyword: "model" },
+    OptionalColumn { name: "spot", keyword: "spot" },
+    OptionalColumn { name: "arrive_s", keyword: "arriv" },
+    OptionalColumn { name: "run_s", keyword: "run" },
+];
 const MAX_REQUESTS: usize = 500_000;
 /// This is about 300 years, so that times since 1970 work too.
 const MAX_SECONDS: u64 = 10_000_000_000;
@@ -44,7 +50,7 @@ pub fn read(
 ) -> Result<(Vec<String>, Vec<ReplayRequest>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
-    let sheet = CsvTable::parse(text, &COLUMNS, MAX_REQUESTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, &OPTIONAL_COLUMNS, MAX_REQUESTS)?;
     let mut accepted_by_cell = HashMap::new();
     let mut now_s = 0;
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));

@@ -11,11 +11,16 @@ use gpucloud_common::text::quoted;
 use gpucloud_common::{Invalid, ids, invalid};
 
 use super::SimulatedHost;
-use super::sheet::{CsvTable, Row};
+use super::sheet::{CsvTable, OptionalColumn, Row};
 use crate::capacity::BASE_SIZES;
 use crate::gpu::{MAX_GPUS_PER_HOST, make_fake_gpus};
 
 const COLUMNS: [&str; 5] = ["name", "gpu_model", "gpus", "vcpus", "memory_mib"];
+const TOPOLOGY_COLUMNS: [OptionalColumn; 3] = [
+    OptionalColumn { name: "gpus_per_nvlink", keyword: "pernvlink" },
+    OptionalColumn { name: "gpus_per_switch", keyword: "perswitch" },
+    OptionalColumn { name: "gpus_per_numa_node", keyword: "pernuma" },
+];
 const MAX_HOSTS: usize = 20_000;
 
 pub struct HostRow {
@@ -30,9 +35,10 @@ pub struct HostRow {
 pub fn read_hosts<T>(
     text: &str,
     catalogue: &Catalogue,
+    optional: &[OptionalColumn],
     convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, Invalid> {
-    let sheet = CsvTable::parse(text, &COLUMNS, MAX_HOSTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, optional, MAX_HOSTS)?;
     let mut names = BTreeSet::new();
     if sheet.rows().len() == 0 {
         return Err(invalid!("it has no hosts"));
@@ -66,7 +72,7 @@ fn unlisted_model(typed: &str) -> GpuModel {
 }
 
 pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHost>, Invalid> {
-    read_hosts(text, catalogue, |host, row| build_inventory(host, row).map(SimulatedHost::new))
+    read_hosts(text, catalogue, &TOPOLOGY_COLUMNS, |host, row| build_inventory(host, row).map(SimulatedHost::new))
 }
 
 fn build_inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
@@ -135,6 +141,32 @@ mod tests {
         assert!(with("hôte,t4,2,8,4096").starts_with("line 2, column 1: \"hôte\" is not a valid host name"));
         assert!(with("h,t4,2,8").starts_with("line 2, column 5: memory_mib is \"\""));
         assert!(with("h,t4,2,8,4096\nh,t4,2,8,4096").starts_with("line 3, column 1: an earlier row"));
-        assert!(parse("name,gpus\nh,1").unwrap_err().contains("no header row"));
+        assert!(with("h,t4,2,8,524,288").starts_with("line 2 has more cells than the header row"));
+    }
+
+    #[test]
+    fn a_bad_header_is_named_with_its_column() {
+        for (text, cause) in [
+            ("h,t4,2,8,4096", "no header row"),
+            ("Fleet\nname;gpu_model;gpus;vcpus\nh;t4;2;8", "lacks the column memory_mib"),
+            ("name,gpu_model,gpus,vcpus,memory_mib,GPUs\nh,t4,2,8,4096,4", "the column \"GPUs\" twice"),
+            ("name,gpu_model,gpus,vcpus,memory_mib,gpus_per_numa\nh,t4,2,8,4096,1", "rename it to gpus_per_numa_node"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn digits_may_be_grouped_where_that_cannot_be_a_fraction() {
+        let memory_mib = |delimiter: &str, cell: &str| {
+            let text = format!("name|gpu_model|gpus|vcpus|memory_mib\nh|t4|2|8|\"{cell}\"").replace('|', delimiter);
+            parse(&text).ok().map(|hosts| hosts[0].capacity.unwrap().memory_mib)
+        };
+        for (delimiter, cell) in [(",", "524,288"), (",", "524,288.00"), (";", "524 288"), (";", "524'288,00")] {
+            assert_eq!(memory_mib(delimiter, cell), Some(524_288), "{cell}");
+        }
+        for (delimiter, cell) in [(";", "524,288"), (",", "524.288"), (",", "5242,88"), (",", ",600")] {
+            assert_eq!(memory_mib(delimiter, cell), None, "{cell}");
+        }
     }
 }

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 pub use self::fleet_file::{HostRow, parse_fleet, read_hosts};
-pub use self::sheet::{CsvTable, Row};
+pub use self::sheet::{CsvTable, OptionalColumn, Row};
 use crate::Backend;
 use crate::reports::Reports;
 use crate::streams::Duplex;

@@ -48,6 +48,11 @@ fn a_replay_follows_its_rules_however_a_spreadsheet_saved_it() {
         .fails(2, "line 5, column 7: it arrives at 90, before the row above");
     plan(&sandbox, REQUESTS.replace("firm,", "Total,"), "")
         .fails(2, "line 4, column 1: this looks like a row of totals");
+    plan(&sandbox, REQUESTS.replace("models", "gpu_model"), "")
+        .fails(2, "the column \"gpu_model\" is unknown; rename it to models");
+    plan(&sandbox, REQUESTS.replace("vcpus", "cores"), "").fails(2, "lacks the column vcpus");
+    let with_owner = plan(&sandbox, "name,gpus,vcpus,memory_mib,Owner\na,1,1,\"1,024\",ann", "");
+    assert!(with_owner.succeeded() && with_owner.stderr.contains("not used: \"Owner\""), "{with_owner:?}");
     plan(&sandbox, REQUESTS, "--plot ./hosts.csv").fails(2, "would overwrite");
 }
 
