@@ -29,19 +29,26 @@ pub fn parse_public_keys(content: &str) -> Result<Vec<PublicKey>, Invalid> {
     }
     let lines = content.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
     let keys: Vec<_> = lines
-        .map(|(line, number)| {
-            parse_line(line).ok_or_else(|| {
-                invalid!(
-                    "line {number} is not an SSH public key: expected \"ssh-ed25519 AAAA...\" on one line \
-                     (RSA, ECDSA and security keys work too)"
-                )
-            })
-        })
+        .map(|(line, number)| parse_line(line).ok_or_else(|| invalid!("line {number} {}", explain_bad_line(line))))
         .collect::<Result<_, _>>()?;
     if keys.is_empty() {
         return Err(invalid!("there is no SSH public key in it; give a file such as ~/.ssh/id_ed25519.pub"));
     }
     Ok(keys)
+}
+
+fn explain_bad_line(line: &str) -> &'static str {
+    let words: Vec<_> = line.split_whitespace().collect();
+    if words.iter().any(|word| word.ends_with("-cert-v01@openssh.com")) {
+        "is an SSH certificate; give its public key, usually the same path without -cert"
+    } else if words.first() == Some(&"ssh-dss") {
+        "is a DSA key, which OpenSSH no longer accepts; make a new key with `ssh-keygen -t ed25519`"
+    } else if words.windows(2).skip(1).any(|pair| parse_line(&pair.join(" ")).is_some()) {
+        "has options or host names before its key, which cannot be honoured; remove them if the key may log in \
+         without restrictions"
+    } else {
+        "is not an SSH public key: expected \"ssh-ed25519 AAAA...\" on one line (RSA, ECDSA and security keys work too)"
+    }
 }
 
 fn parse_line(line: &str) -> Option<PublicKey> {
@@ -91,7 +98,9 @@ mod tests {
         let private = generate_private_key();
         assert!(parse_public_keys(&private).unwrap_err().0.contains("private key"));
         let with_option = format!("command=\"id\" {}", public_half(&private).unwrap().line);
-        assert!(parse_public_keys(&with_option).unwrap_err().0.contains("line 1"));
+        assert!(parse_public_keys(&with_option).unwrap_err().0.contains("line 1 has options"));
+        assert!(parse_public_keys("ssh-ed25519-cert-v01@openssh.com AAAA").unwrap_err().0.contains("certificate"));
+        assert!(parse_public_keys("\nssh-dss AAAA").unwrap_err().0.contains("line 2 is a DSA key"));
         assert!(parse_public_keys("\n").is_err());
     }
 }

@@ -17,6 +17,8 @@ pub const STORE_MIB: RangeInclusive<u32> = 16..=15 * GIB * GIB;
 const CLOUD_CONFIG: &str = "#cloud-config";
 const MAX_MIG_SLICES: u32 = 7;
 /// The first characters of each kind of user data that cloud-init knows.
+/// Every gzip file begins like this in base64.
+const GZIP_IN_BASE64: &str = "H4sI";
 const USER_DATA_STARTS: [&str; 7] =
     ["#!", CLOUD_CONFIG, "#cloud-boothook", "#include", "## template: jinja", "content-type:", "mime-version:"];
 
@@ -52,6 +54,11 @@ pub fn user_data(given: &str) -> Result<String, Invalid> {
         Ok(content)
     } else if preamble.any(|line| line == CLOUD_CONFIG) {
         Ok(format!("{CLOUD_CONFIG}\n{content}"))
+    } else if content.starts_with(GZIP_IN_BASE64) {
+        Err(invalid!(
+            "this user data is compressed and in base64; give it as text. For Terraform's cloudinit_config, set gzip \
+             and base64_encode to false"
+        ))
     } else {
         Err(invalid!("user data must begin with #cloud-config, or with a script's #! line, such as #!/bin/sh"))
     }

@@ -12,6 +12,10 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads a file that a person may have edited. See [`decode`].
 pub fn read_file(path: &Path) -> Result<String, Invalid> {
+    Ok(decode(&read_bytes(path)?))
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>, Invalid> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -19,12 +23,17 @@ pub fn read_file(path: &Path) -> Result<String, Invalid> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(invalid!("{} is larger than the limit of 16 MiB; is it the right file?", path.display()));
     }
-    Ok(decode(&bytes))
+    Ok(bytes)
 }
 
 /// Like [`read_file`], but reads stdin if the path is `-`.
 pub fn read_file_or_stdin(path: &Path) -> Result<String, Invalid> {
-    read_file(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })
+    Ok(decode(&read_bytes_or_stdin(path)?))
+}
+
+/// Like [`read_file_or_stdin`], for a file that may not be text.
+pub fn read_bytes_or_stdin(path: &Path) -> Result<Vec<u8>, Invalid> {
+    read_bytes(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {

@@ -66,10 +66,22 @@ pub fn format_mib(mib: u32) -> String {
     }
 }
 
-/// Parses `90s`, `2h`, `1h30m` or `7d`.
+/// Rewrites Slurm's `DAYS-HOURS[:MINUTES[:SECONDS]]` with units.
+fn from_slurm_time(text: &str) -> Option<String> {
+    let (days, clock) = text.split_once('-')?;
+    let numbers: Vec<_> = [days].into_iter().chain(clock.split(':')).collect();
+    let is_number = |number: &&str| !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit());
+    if numbers.len() > 4 || !numbers.iter().all(is_number) {
+        return None;
+    }
+    Some(numbers.iter().zip(['d', 'h', 'm', 's']).map(|(number, unit)| format!("{number}{unit}")).collect())
+}
+
+/// Parses `90s`, `2h`, `1h30m` or `7d`, and Slurm's `12:00:00` or `1-00:00:00`.
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     const TEN_YEARS: Duration = Duration::from_secs(3650 * 86_400);
-    let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
+    let with_units = from_slurm_time(text.trim()).unwrap_or_else(|| text.trim().to_ascii_lowercase());
+    let span = with_units.parse::<jiff::Span>().ok();
     span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|duration| Duration::try_from(duration).ok())
         .filter(|duration| *duration <= TEN_YEARS)
@@ -106,7 +118,13 @@ mod tests {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)));
             assert_eq!(format_duration(Duration::from_secs(seconds)), text);
         }
-        for text in ["", "90", "-5s", "soon", "99999999d"] {
+        for (slurm, seconds) in
+            [("1-00:00:00", 86_400), ("2-12", 216_000), ("0-1:30", 5400), ("48:00:00", 172_800), ("1:00:05", 3605)]
+        {
+            assert_eq!(parse_duration(slurm), Ok(Duration::from_secs(seconds)), "{slurm}");
+        }
+        // Slurm reads `10:00` as ten minutes, and most people as ten hours.
+        for text in ["10:00", "1-", "1-2:3:4:5", "", "90", "-5s", "soon", "99999999d"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }

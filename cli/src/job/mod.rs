@@ -2,6 +2,7 @@
 
 mod copy;
 mod follow;
+mod git;
 mod show;
 mod start;
 mod workdir;

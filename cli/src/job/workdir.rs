@@ -10,8 +10,8 @@ use gpucloud_api::images::{MAX_WORKDIR_MIB, bytes_to_mib};
 use gpucloud_common::text::printable;
 use gpucloud_common::units::format_mib;
 use gpucloud_common::{Invalid, invalid};
-use ignore::WalkBuilder;
 
+use super::git;
 use crate::error::Result;
 
 /// At most this many ignored paths are listed.
@@ -19,6 +19,7 @@ const MAX_LISTED_PATHS: usize = 20;
 /// Each entry adds about this much to the archive.
 const HEADER_BYTES: u64 = 1024;
 
+#[derive(Default)]
 struct Selection {
     /// The relative paths to pack. A directory sorts before its contents.
     included: BTreeSet<PathBuf>,
@@ -27,54 +28,69 @@ struct Selection {
     bytes: u64,
 }
 
+/// A directory that has yet to be read.
+struct Pending {
+    path: PathBuf,
+    /// Whether git's answer about a directory further up holds for this directory too.
+    is_answered: bool,
+}
+
+/// Returns the ignored paths under a directory, or `None` if git need not be asked at this directory.
+fn ask_git(directory: &Pending, is_root: bool) -> std::result::Result<Option<Vec<PathBuf>>, Invalid> {
+    let path = &directory.path;
+    // The rules of a .gitignore in UTF-16 would silently match nothing.
+    let rules = path.join(".gitignore");
+    let mut start = [0; 2];
+    let has_rules = rules.is_file() && File::open(&rules).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    if [[0xff, 0xfe], [0xfe, 0xff]].contains(&start) {
+        return Err(invalid!("{} is in UTF-16, which git does not read; save it as UTF-8", rules.display()));
+    }
+    if git::is_repository(path) || (is_root && git::is_inside_repository(path)) {
+        git::ignored_in_repository(path).map(Some)
+    } else if has_rules && !directory.is_answered {
+        git::ignored_outside_repository(path).map(Some)
+    } else {
+        Ok(None)
+    }
+}
+
 fn select_files(root: &Path) -> std::result::Result<Selection, Invalid> {
-    // Outside a repository, a .gitignore in a parent directory belongs to some other project.
-    let is_in_repository = root.ancestors().any(|directory| directory.join(".git").exists());
-    let mut walk = WalkBuilder::new(root);
-    walk.standard_filters(false)
-        .git_ignore(true)
-        .git_exclude(true)
-        .parents(is_in_repository)
-        .require_git(is_in_repository);
-    let mut included = BTreeSet::new();
-    let mut directories = Vec::new();
-    let mut bytes = 0;
-    let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
-    for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
-        let entry = entry.map_err(|error| invalid!("cannot read --workdir: {error}"))?;
-        if let Some(error) = entry.error() {
-            return Err(invalid!("cannot use a .gitignore: {error}"));
-        }
-        // The rules of a .gitignore in UTF-16 would silently match nothing.
-        let rules = entry.path().join(".gitignore");
-        if fs::read(&rules).is_ok_and(|bytes| bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff")) {
-            return Err(invalid!("{} is in UTF-16, which git does not read either; save it as UTF-8", rules.display()));
-        }
-        let metadata = entry.metadata().map_err(|error| invalid!("cannot read --workdir: {error}"))?;
-        bytes += HEADER_BYTES + if metadata.is_file() { metadata.len() } else { 0 };
-        if bytes_to_mib(bytes) > MAX_WORKDIR_MIB {
-            return Err(invalid!(
-                "--workdir has more than {}, counting up to {}; list large data in \
-                 .gitignore, and mount it with --share",
-                format_mib(MAX_WORKDIR_MIB),
-                entry.path().display()
-            ));
-        }
-        if metadata.is_dir() {
-            directories.push(entry.path().to_owned());
-        }
-        included.insert(relative(entry.path()));
-    }
-    let mut ignored = Vec::new();
-    for entry in directories.iter().flat_map(fs::read_dir).flatten().flatten() {
-        let path = entry.path();
-        if entry.file_name() != ".git" && !included.contains(&relative(&path)) {
-            ignored.push(format!("{}{}", relative(&path).display(), if path.is_dir() { "/" } else { "" }));
+    let mut selection = Selection::default();
+    let mut ignored_paths = BTreeSet::new();
+    let mut pending = vec![Pending { path: root.to_owned(), is_answered: false }];
+    while let Some(directory) = pending.pop() {
+        let answer = ask_git(&directory, directory.path == root)?;
+        let is_answered = directory.is_answered || answer.is_some();
+        ignored_paths.extend(answer.into_iter().flatten());
+        let unreadable = |error| invalid!("--workdir: cannot read {}: {error}", directory.path.display());
+        for entry in fs::read_dir(&directory.path).map_err(unreadable)? {
+            let path = entry.map_err(unreadable)?.path();
+            if path.ends_with(".git") {
+                continue;
+            }
+            let relative = path.strip_prefix(root).expect("the walk stays under its root").to_owned();
+            if ignored_paths.contains(&path) {
+                selection.ignored.push(format!("{}{}", relative.display(), if path.is_dir() { "/" } else { "" }));
+                continue;
+            }
+            let metadata = path.symlink_metadata().map_err(unreadable)?;
+            selection.bytes += HEADER_BYTES + if metadata.is_file() { metadata.len() } else { 0 };
+            if bytes_to_mib(selection.bytes) > MAX_WORKDIR_MIB {
+                return Err(invalid!(
+                    "--workdir has more than {}, counting up to {}; list large data in .gitignore, and mount it with \
+                     --share",
+                    format_mib(MAX_WORKDIR_MIB),
+                    path.display()
+                ));
+            }
+            selection.included.insert(relative);
+            if metadata.is_dir() {
+                pending.push(Pending { path, is_answered });
+            }
         }
     }
-    ignored.sort_by_key(|name| (name.trim_end_matches('/').matches('/').count(), name.clone()));
-    included.remove(Path::new(""));
-    Ok(Selection { included, ignored, bytes })
+    selection.ignored.sort_by_key(|name| (name.trim_end_matches('/').matches('/').count(), name.clone()));
+    Ok(selection)
 }
 
 fn append_entry(archive: &mut tar::Builder<File>, path: &Path, name: &Path) -> io::Result<()> {
@@ -135,9 +151,26 @@ mod tests {
         }
         let ignored = |name: &str| select_files(&home.path().join(name)).map(|selection| selection.ignored.join(" "));
         assert_eq!(ignored("project").unwrap(), "data/ sub/b.log");
-        write("project/.git/HEAD", b"");
+        let git = |directory: &str, arguments: &str| {
+            let mut git = std::process::Command::new("git");
+            assert!(
+                git.current_dir(home.path().join(directory)).args(arguments.split(' ')).status().unwrap().success()
+            );
+        };
+        git("project", "init -q");
         assert_eq!([ignored("project").unwrap(), ignored("project/sub").unwrap()], ["data/ sub/b.log", "b.log"]);
         assert_eq!(select_files(&home.path().join("project")).unwrap().included.len(), 5);
+        assert_eq!(ignored("project/data").unwrap(), "", "a directory that is named is uploaded");
+
+        // A tracked file is not ignored, a directory stays for its ignored files, and an inner repository has its own
+        // rules.
+        for name in ["data/tracked", "logs/a.log", "inner/a.log", "inner/a.o"] {
+            write(&format!("project/{name}"), b"");
+        }
+        git("project", "add -f data/tracked");
+        git("project/inner", "init -q");
+        write("project/inner/.git/info/exclude", b"*.o");
+        assert_eq!(ignored("project").unwrap(), "data/x inner/a.o logs/a.log sub/b.log");
 
         write("project/.gitignore", b"\xff\xfed\0a\0t\0a\0");
         assert!(ignored("project").unwrap_err().0.contains("UTF-8"));

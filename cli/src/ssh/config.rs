@@ -1,6 +1,5 @@
 //! `gcloudctl ssh-config`, which writes an ssh config for the user's VMs and includes it from ~/.ssh/config.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -13,6 +12,7 @@ use gpucloud_common::guest::SSH_USER;
 use gpucloud_common::hash::sha256;
 use gpucloud_common::{files, paths, text};
 
+use super::user_config::UserConfig;
 use super::{common_options, program_path, quote_command, quote_path};
 use crate::error::{Exit, Result};
 use crate::session::Session;
@@ -40,6 +40,10 @@ fn user_config_file() -> Result<PathBuf> {
     Ok(paths::home()?.join(".ssh/config"))
 }
 
+fn user_config() -> Result<UserConfig> {
+    Ok(UserConfig { file: user_config_file()?, generated_file: generated_file()? })
+}
+
 /// Returns the generated config and, unless `only_print` is set, installs it.
 pub(super) async fn write_config(session: &Session, only_print: bool) -> Result<String> {
     let content = render(session).await?;
@@ -49,7 +53,9 @@ pub(super) async fn write_config(session: &Session, only_print: bool) -> Result<
     }
     if !only_print {
         files::write_private(&generated_file()?, &content)?;
-        add_include_line(&user_config_file()?, &generated_file()?)?;
+        if !user_config()?.includes_generated_file() {
+            add_include_line(&user_config_file()?, &generated_file()?)?;
+        }
         eprintln!(
             "Included in {}. `ssh NAME` and `ssh NAME{SUFFIX}` now reach your VMs.",
             user_config_file()?.display()
@@ -105,7 +111,7 @@ fn command_prefix(session: &Session) -> Result<String> {
 
 async fn render(session: &Session) -> Result<String> {
     let gcloudctl = command_prefix(session)?;
-    let taken = read_user_host_names()?;
+
     let connection_options = [
         ("User", SSH_USER.to_owned()),
         ("ProxyCommand", format!("{gcloudctl} proxy %n")),
@@ -116,49 +122,16 @@ async fn render(session: &Session) -> Result<String> {
     let user = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.user;
     // A teammate could name a VM after one of this user's machines, so only VMs that the user named get a bare name.
     let own_vms = vms.iter().filter(|vm| vm.owner == user && !vm.was_given && !vm.simulated);
+    // A VM must not take over a name that already means another machine.
+    let names = user_config()?.unused_names(own_vms.map(|vm| vm.name.as_str()));
     // Editors list the names that they find on Host lines.
-    let names = own_vms.filter(|vm| !taken.contains(&vm.name)).map(|vm| format!("{} ", vm.name));
+    let names = names.iter().map(|name| format!("{name} "));
     let options: String = connection_options
         .into_iter()
         .chain(common_options()?)
         .map(|(key, value)| format!("  {key} {value}\n"))
         .collect();
     Ok(format!("# Written by `gcloudctl ssh-config`.\nHost {}*{SUFFIX}\n{options}", names.collect::<String>()))
-}
-
-/// Returns the host names in the user's ssh config and its includes. A VM must not take over a name that already means
-/// another machine.
-fn read_user_host_names() -> Result<Vec<String>> {
-    let ssh_dir = user_config_file()?.with_file_name("");
-    let mut hosts = vec!["localhost".to_owned()];
-    let mut unread = vec![user_config_file()?];
-    let mut seen = BTreeSet::new();
-    while let Some(path) = unread.pop() {
-        let Ok(path) = path.canonicalize() else { continue };
-        if !path.is_file() || !seen.insert(path.clone()) {
-            continue;
-        }
-        for line in text::decode(&fs::read(path)?).lines().filter(|line| !line.contains(SUFFIX)) {
-            let (keyword, values) = line.trim().split_once([' ', '\t', '=']).unwrap_or_default();
-            let values = values.split([' ', '\t', '=', '"']).filter(|value| !value.is_empty());
-            match keyword.to_lowercase().as_str() {
-                "host" => hosts.extend(values.map(str::to_lowercase)),
-                "include" => unread.extend(values.flat_map(|pattern| expand_include(&ssh_dir, pattern))),
-                _ => {}
-            }
-        }
-    }
-    Ok(hosts)
-}
-
-/// Returns the files that an Include line names. A pattern with a wildcard is taken to mean its whole directory.
-fn expand_include(ssh_dir: &Path, pattern: &str) -> Vec<PathBuf> {
-    let in_home = pattern.strip_prefix("~/").and_then(|rest| Some(paths::home().ok()?.join(rest)));
-    let path = in_home.unwrap_or_else(|| ssh_dir.join(pattern));
-    if !pattern.contains(['*', '?', '[']) {
-        return vec![path];
-    }
-    fs::read_dir(path.with_file_name("")).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
 /// Puts the Include line at the top of the user's config, because below a Host line it would apply to that host alone.

@@ -3,6 +3,7 @@
 
 pub mod config;
 pub mod editors;
+mod user_config;
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};

@@ -1,10 +1,12 @@
 //! The flags that describe a VM, and the API requests made from them. `vm`, `job run` and `node-pool create` share
 //! them.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
+use flate2::read::MultiGzDecoder;
 use gpucloud_api::v1::{CreateVmRequest, NodeSettings, Ports, ShareMounts, Strings, UpdateVmRequest, VolumeMount, vm};
 use gpucloud_common::spec::MAX_USER_DATA_BYTES;
 use gpucloud_common::units::parse_mib;
@@ -201,7 +203,18 @@ impl CreateArgs {
 }
 
 fn read_user_data(file: &Path) -> Result<String> {
-    let content = text::read_file_or_stdin(file)?;
+    const GZIP_START: [u8; 2] = [0x1f, 0x8b];
+    let mut bytes = text::read_bytes_or_stdin(file)?;
+    if bytes.starts_with(&GZIP_START) {
+        let mut unpacked = Vec::new();
+        // This leaves room for UTF-16, and still shows a file that is too large.
+        MultiGzDecoder::new(&bytes[..])
+            .take(8 * MAX_USER_DATA_BYTES as u64)
+            .read_to_end(&mut unpacked)
+            .map_err(|error| invalid!("cannot unpack {}: {error}", file.display()))?;
+        bytes = unpacked;
+    }
+    let content = text::decode(&bytes);
     if content.trim().is_empty() {
         return Err(invalid!("{} is empty", file.display()).into());
     }

@@ -24,8 +24,8 @@ pub fn await_job(cloud: &Sandbox, name: &str, state: &str) {
 #[test]
 fn a_preempted_job_finishes_on_its_second_run() {
     let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus a6000x2 --no-egress --spot-notice 10m");
-    cloud.sh("mkdir -p bin 'my project/.git' 'my project/data' 'my project/venv'; cd 'my project'
-        printf 'venv/\\r\\n*.tmp\\r\\n' >.gitignore; echo kept >data/keep; touch data/a.tmp venv/big .git/HEAD");
+    cloud.sh("mkdir -p bin  'my project/data' 'my project/venv'; cd 'my project'
+        printf 'venv/\\r\\n*.tmp\\r\\n' >.gitignore; echo kept >data/keep; touch data/a.tmp venv/big; git init -q");
     cloud.write("my project/train.sh", TRAIN);
     cloud.sh("chmod +x 'my project/train.sh'");
     let mut command = cloud.gcloudctl("job run --name train --gpu a6000x2 --spot --image base --disk 2G");

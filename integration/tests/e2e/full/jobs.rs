@@ -69,3 +69,20 @@ fn a_pipeline_in_a_container_saves_its_checkpoint() {
     });
     assert_eq!(cloud.ctl("job logs train").ok(), "training\nsaving\nsaved\ncheckpoint\nnext step");
 }
+
+#[test]
+fn a_job_starts_once_after_its_user_data_has_rebooted_the_vm() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4 --no-egress");
+    let count_boots = "cat /proc/sys/kernel/random/boot_id >>/var/tmp/boots";
+    let needs_reboot = "cloud-init-per once offline sh -c 'rm -f /etc/apt/sources.list /etc/apt/sources.list.d/*; touch /run/reboot-required'";
+    for reboot in [
+        json!({"bootcmd": [count_boots], "power_state": {"mode": "reboot"}}),
+        json!({"bootcmd": [count_boots], "power_state": {"mode": "reboot", "delay": 1}}),
+        json!({"bootcmd": [count_boots, needs_reboot], "package_upgrade": true, "package_reboot_if_required": true}),
+    ] {
+        cloud.write("config", format!("#cloud-config\n{reboot}\n"));
+        cloud.sh("gzip -f config");
+        let mut job = cloud.gcloudctl(&format!("job run --vcpus 1 {SMALL} --user-data config.gz -- sh -c"));
+        assert_eq!(run(job.arg("wc -l </var/tmp/boots; sleep 10")).ok(), "2", "{reboot}");
+    }
+}
