@@ -88,7 +88,7 @@ fn check_plain_ssh_and_rsync(cloud: &Cloud) {
     assert_eq!(cloud.sh("ssh -F included -o BatchMode=yes box hostname 2>&1"), "box");
     cloud.sh("rsync -e 'ssh -F included' box.gpucloud:work/data synced && cmp back synced");
     cloud.sh("mkdir .ssh/more; echo 'Host other bo*' >.ssh/more/work");
-    cloud.sh("printf 'Host *\\nInclude /proc/self/cwd/.ssh/more/*\\n' >>.ssh/config");
+    cloud.sh("printf 'Host *\\nInclude more/*\\n' >>.ssh/config");
     let teammate = cloud.add_user("bo", "default", "member");
     cloud.ctl_as(&teammate, "vm create nas --gpu a6000x8 --spot --queue --no-wait").ok();
     assert!(cloud.ctl("ssh-config").ok().contains("Host *.gpucloud"), "a VM has taken over another machine's name");
