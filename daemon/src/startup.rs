@@ -11,7 +11,7 @@ use gpucloud_client::Tls;
 use gpucloud_client::token::Token;
 use gpucloud_common::{files, ids, invalid, text};
 use gpucloud_controlplane::{Config, PublicCertificate};
-use gpucloud_hostd::{Candidate, LocalConfig, SimulatedHost, parse_fleet};
+use gpucloud_hostd::{Candidate, LocalConfig, SimulatedHost, check_host_columns, parse_fleet};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
@@ -147,7 +147,12 @@ impl HostsSetup {
         let fleet_text = settings.simulate().map(text::read_file).transpose()?;
         let simulated = match settings.simulate().zip(fleet_text.as_ref()) {
             Some((path, text)) => {
-                parse_fleet(text, &catalogue).map_err(|cause| invalid!("{}: {cause}", path.display()))?
+                let in_file = |cause| invalid!("{}: {cause}", path.display());
+                // A fleet that the data directory already has must always start again.
+                if text::read_file(&dir.simulated_hosts()).ok().as_ref() != Some(text) {
+                    check_host_columns(text, true).map_err(in_file)?;
+                }
+                parse_fleet(text, &catalogue).map_err(in_file)?
             }
             None => Vec::new(),
         };

@@ -55,7 +55,9 @@ pub use membership::{Candidate, Membership};
 pub use net::{NetConfig, NetMode};
 pub use platform::{Platform, VmRules, is_shutting_down};
 pub use share::virtiofsd::find_virtiofsd;
-pub use simulated::{CsvTable, HostRow, OptionalColumn, Row, SimulatedHost, parse_fleet, read_hosts};
+pub use simulated::{
+    CsvTable, HostRow, OptionalColumn, Row, SimulatedHost, check_host_columns, parse_fleet, read_hosts,
+};
 pub use vmm::{Accel, HostShare, VmmKind};
 
 /// The functions that parse tenants' bytes. They are public so that the fuzzer can call them.

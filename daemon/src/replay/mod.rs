@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpucloud_api::gpu::Catalogue;
 use gpucloud_common::{Invalid, invalid, text};
-use gpucloud_hostd::read_hosts;
+use gpucloud_hostd::{check_host_columns, read_hosts};
 use gpucloud_scheduler::replay::{Replay, ReplayHost, SuspendCosts};
 use report::Report;
 
@@ -62,7 +62,10 @@ pub fn run(args: Args) -> Result<()> {
         return Err(invalid!("--plot would overwrite {}; name another file", plot.display()).into());
     }
     let mut catalogue = Catalogue::builtin();
-    let hosts = read_input(&args.hosts, |text| read_hosts(text, &catalogue, &[], |host, _| Ok(host)))?;
+    let hosts = read_input(&args.hosts, |text| {
+        check_host_columns(text, false)?;
+        read_hosts(text, &catalogue, |host, _| Ok(host))
+    })?;
     for host in hosts.iter().filter(|host| host.gpus > 0) {
         if catalogue.selector(&host.model.name).is_none() {
             let name = text::quoted(&host.model.name);

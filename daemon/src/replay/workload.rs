@@ -50,7 +50,8 @@ pub fn read(
 ) -> Result<(Vec<String>, Vec<ReplayRequest>), Invalid> {
     let models =
         hosts.iter().filter(|host| host.gpus > 0).map(|host| (host.model.name.as_str(), &host.model)).collect();
-    let sheet = CsvTable::parse(text, &COLUMNS, &OPTIONAL_COLUMNS, MAX_REQUESTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, MAX_REQUESTS)?;
+    sheet.check_columns(&COLUMNS, &OPTIONAL_COLUMNS)?;
     let mut accepted_by_cell = HashMap::new();
     let mut now_s = 0;
     let seconds = |row: Row, column| row.optional(column, |row, column| row.number(column, 0..=MAX_SECONDS));

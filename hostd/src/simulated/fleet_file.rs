@@ -31,14 +31,19 @@ pub struct HostRow {
     pub capacity: Sizes,
 }
 
+/// Makes sure that no cell of the file is dropped in silence. `reads_topology` says whether those columns are used.
+pub fn check_host_columns(text: &str, reads_topology: bool) -> Result<(), Invalid> {
+    let optional: &[_] = if reads_topology { &TOPOLOGY_COLUMNS } else { &[] };
+    CsvTable::parse(text, &COLUMNS, MAX_HOSTS)?.check_columns(&COLUMNS, optional)
+}
+
 /// Checks each row, and passes it to `convert`, which may also refuse the row.
 pub fn read_hosts<T>(
     text: &str,
     catalogue: &Catalogue,
-    optional: &[OptionalColumn],
     convert: impl Fn(HostRow, Row) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, Invalid> {
-    let sheet = CsvTable::parse(text, &COLUMNS, optional, MAX_HOSTS)?;
+    let sheet = CsvTable::parse(text, &COLUMNS, MAX_HOSTS)?;
     let mut names = BTreeSet::new();
     if sheet.rows().len() == 0 {
         return Err(invalid!("it has no hosts"));
@@ -72,7 +77,7 @@ fn unlisted_model(typed: &str) -> GpuModel {
 }
 
 pub fn parse_fleet(text: &str, catalogue: &Catalogue) -> Result<Vec<SimulatedHost>, Invalid> {
-    read_hosts(text, catalogue, &TOPOLOGY_COLUMNS, |host, row| build_inventory(host, row).map(SimulatedHost::new))
+    read_hosts(text, catalogue, |host, row| build_inventory(host, row).map(SimulatedHost::new))
 }
 
 fn build_inventory(HostRow { name, model, gpus: count, capacity }: HostRow, row: Row) -> Result<Inventory, Invalid> {
@@ -119,6 +124,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Vec<Inventory>, String> {
+        check_host_columns(text, true).map_err(|invalid| invalid.0)?;
         let hosts = parse_fleet(text, &Catalogue::builtin()).map_err(|invalid| invalid.0)?;
         Ok(hosts.into_iter().map(|host| host.inventory.borrow().clone()).collect())
     }

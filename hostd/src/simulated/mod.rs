@@ -21,7 +21,7 @@ use gpucloud_common::ids::{HostId, is_store_id};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-pub use self::fleet_file::{HostRow, parse_fleet, read_hosts};
+pub use self::fleet_file::{HostRow, check_host_columns, parse_fleet, read_hosts};
 pub use self::sheet::{CsvTable, OptionalColumn, Row};
 use crate::Backend;
 use crate::reports::Reports;

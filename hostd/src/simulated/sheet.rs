@@ -14,6 +14,8 @@ const MAX_TITLE_ROWS: usize = 1000;
 pub struct CsvTable<'a> {
     text: &'a str,
     delimiter: u8,
+    /// The header row as it was written.
+    titles: StringRecord,
     /// The columns' names, without case, spaces and punctuation.
     header: Vec<String>,
     rows: Vec<StringRecord>,
@@ -73,13 +75,8 @@ fn find_header(text: &str, required: &[&str]) -> Result<(u8, usize), Invalid> {
 }
 
 impl<'a> CsvTable<'a> {
-    /// Each column that is neither `required` nor `optional` is refused or, if it seems harmless, is named on stderr.
-    pub fn parse(
-        text: &'a str,
-        required: &[&str],
-        optional: &[OptionalColumn],
-        max_rows: usize,
-    ) -> Result<Self, Invalid> {
+    /// The header is the first row that has all of the `required` columns.
+    pub fn parse(text: &'a str, required: &[&str], max_rows: usize) -> Result<Self, Invalid> {
         if let Some(line) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
             return Err(invalid!("line {} is longer than {} KiB", line + 1, MAX_LINE_BYTES >> 10));
         }
@@ -87,16 +84,22 @@ impl<'a> CsvTable<'a> {
         let mut rows = records(text, delimiter).skip(header_index);
         let titles = rows.next().expect("the header has been found");
         let header = titles.iter().map(normalize_header).collect();
-        let sheet = Self { text, delimiter, header, rows: rows.filter(holds_data).take(max_rows + 1).collect() };
+        let sheet =
+            Self { text, delimiter, titles, header, rows: rows.filter(holds_data).take(max_rows + 1).collect() };
         if sheet.rows.len() > max_rows {
             return Err(invalid!("it can have at most {max_rows} rows"));
         }
-        sheet.check_row_lengths()?;
-        let unused = sheet.find_unused_columns(&titles, required, optional)?;
+        Ok(sheet)
+    }
+
+    /// Refuses cells that no column of these would read or, if they seem harmless, names their columns on stderr.
+    pub fn check_columns(&self, required: &[&str], optional: &[OptionalColumn]) -> Result<(), Invalid> {
+        self.check_row_lengths()?;
+        let unused = self.find_unused_columns(required, optional)?;
         if !unused.is_empty() {
             eprintln!("note: these columns are not used: {}", bounded(&unused.join(", "), 500));
         }
-        Ok(sheet)
+        Ok(())
     }
 
     /// A separator in an unquoted cell, as in `524,288`, moves the rest of its row into the wrong columns.
@@ -111,12 +114,7 @@ impl<'a> CsvTable<'a> {
     }
 
     /// Fails if leaving a column out would probably give a wrong result.
-    fn find_unused_columns(
-        &self,
-        titles: &StringRecord,
-        required: &[&str],
-        optional: &[OptionalColumn],
-    ) -> Result<Vec<String>, Invalid> {
+    fn find_unused_columns(&self, required: &[&str], optional: &[OptionalColumn]) -> Result<Vec<String>, Invalid> {
         let known = required.iter().copied().chain(optional.iter().map(|column| column.name));
         let known: Vec<_> = known.map(normalize_header).collect();
         let mut absent: Vec<_> = optional.iter().collect();
@@ -125,7 +123,7 @@ impl<'a> CsvTable<'a> {
             self.rows.iter().flat_map(|row| (0..row.len()).filter(|index| !row[*index].is_empty())).collect();
         let mut unused = Vec::new();
         for (index, name) in self.header.iter().enumerate().filter(|(index, _)| filled.contains(index)) {
-            let title = quoted(&titles[index]);
+            let title = quoted(&self.titles[index]);
             if known.contains(name) {
                 if self.header[..index].contains(name) {
                     return Err(invalid!("it has the column {title} twice; delete one of them"));

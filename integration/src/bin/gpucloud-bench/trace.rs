@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use gpucloud_common::Invalid;
-use gpucloud_hostd::{CsvTable, OptionalColumn, Row};
+use gpucloud_hostd::{CsvTable, Row};
 
 pub const FILL_LISTS: [&str; 3] = ["fill-default", "fill-multigpu50", "fill-gpuspec33"];
 const VARIABLE: &str = "GPUCLOUD_BENCH_TRACES";
@@ -46,12 +46,7 @@ fn read<T>(name: &str, convert: impl Fn(Row, Amounts) -> Result<T, Invalid>) -> 
         Ok([number("gpus")?, number("vcpus")?, number("memory_mib")?])
     };
     let all = gpucloud_common::text::read_file(&path(name)).and_then(|text| {
-        let optional = ["gpu_model", "models", "spot", "arrive_s", "run_s"];
-        let optional = optional.map(|name| OptionalColumn { name, keyword: name });
-        CsvTable::parse(&text, &["name", "gpus", "vcpus", "memory_mib"], &optional, 1_000_000)?
-            .rows()
-            .map(|row| convert(row, size(row)?))
-            .collect()
+        CsvTable::parse(&text, &["name", "gpus"], 1_000_000)?.rows().map(|row| convert(row, size(row)?)).collect()
     });
     all.unwrap_or_else(|cause| panic!("{name}.csv: {cause}"))
 }

@@ -105,3 +105,15 @@ fn cards_are_found_by_the_names_that_vendors_tools_print() {
         "family a, form a, printed b, short c, unlisted d, absent null"
     );
 }
+
+#[test]
+fn a_cell_without_a_column_is_refused_except_in_a_fleet_that_is_already_stored() {
+    let mut cloud = gpucloud_integration::Cloud::simulated("a,t4,1,16,65536", "");
+    cloud.kill();
+    cloud.sh("sed 's/65536/65536,spare/' hosts.csv >odd.csv");
+    run(&mut cloud.program_command("gpucloudd", "up --data-dir data --simulate odd.csv"))
+        .fails(2, "odd.csv: line 2 has more cells than the header row");
+    cloud.sh("cp odd.csv data/simulated-hosts.csv");
+    cloud.start("");
+    cloud.ctl("vm create --gpu t4").ok();
+}
