@@ -4,11 +4,11 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 ISOLATED := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/isolate
 EVERYTHING := --locked --workspace --all-features
 RELEASE := --release $(EVERYTHING) --exclude gpucloud-sim --exclude gpucloud-fuzz
-SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh agent/src/kubernetes/*.sh \
+SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh agent/src/*/*.sh \
 	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
 	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh packaging/debian/*.prerm
 # What only `make test-full` runs: the module `full`, and tests that each boot several VMs or wait out timeouts.
-SLOW := full:: real_servers:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm a_share_can_have_more_files
+SLOW := full:: real_servers:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm a_share_can_have_more_files a_sweep_passes_its_results
 SLOW_KUBERNETES := $(addprefix with_kubernetes::,bridged:: faults:: gpu_image:: guide:: managed:: terraform::)
 
 .PHONY: ci lint-clients deb soak fuzz golden demo demo-down test e2e test-clients test-kubernetes test-cloud-hypervisor test-full sim lint bench test-tools
@@ -80,7 +80,7 @@ test-kubernetes: test-tools
 
 test-full: ci
 	@scripts/install-packages deb
-	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/cloud-tools integration/recipes/stand-in integration/recipes/server; do \
+	for recipe in containers nvidia nvidia-legacy rocm rocm-kubernetes integration/recipes/cloud integration/recipes/cloud-tools integration/recipes/parallel integration/recipes/stand-in integration/recipes/server; do \
 		"$(TARGET)/debug/gpucloudd" image build $$recipe || exit; done
 	scripts/test-upstream-recipe "$(TARGET)/debug/gpucloudd"
 	$(ISOLATED) cargo test $(EVERYTHING) --test e2e -- $(SLOW)

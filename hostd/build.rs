@@ -43,7 +43,7 @@ fn build_scrub(out: &Path) -> Result<(), Box<dyn Error>> {
 
 /// Builds the static agent. Stable cargo has no artifact dependencies, so this function runs a second cargo.
 fn build_agent(out: &Path) -> Result<(), Box<dyn Error>> {
-    for input in ["agent", "Cargo.toml", "Cargo.lock"] {
+    for input in ["agent", "common/src/masking.rs", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed=../{input}");
     }
     // Clippy and each set of features get an OUT_DIR of their own. They share this directory, and so one build.

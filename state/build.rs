@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".gpucloud.state.Vm.normal_spec")
         .boxed(".gpucloud.state.Vm.saved")
         .boxed(".gpucloud.state.Vm.suspension")
+        .boxed(".gpucloud.state.Job.template")
         .extern_path(".gpucloud.v1", "::gpucloud_api::v1")
         .extern_path(".gpucloud.host.v1", "::gpucloud_api::link")
         .compile_fds(descriptors)?;

@@ -38,9 +38,44 @@ pub struct Job {
     pub first_address: Ipv4Addr,
     /// The length of the host's copy of the log when the VM started.
     pub log_length: u64,
+    /// The number of this VM's GPUs.
+    pub gpus: u32,
+    pub memory_mib: u32,
+    /// Whether a tar archive of earlier jobs' results is on the handover disk too, from [`INPUTS_OFFSET`].
+    pub has_inputs: bool,
+    /// A private SSH key that all nodes share. If there is one, the command runs on the first node only.
+    pub launcher_key: String,
+    /// The nodes' host names in the order of their ranks, if there is a `launcher_key` or a `script`.
+    pub node_names: Vec<String>,
+    pub array: Option<ArrayTask>,
+    pub script: Option<BatchScript>,
+}
+
+/// A task's place in its array.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ArrayTask {
+    pub id: String,
+    pub name: String,
+    pub index: u32,
+    pub count: u32,
+    pub first_index: u32,
+    pub last_index: u32,
+}
+
+/// A Slurm batch script, which takes the place of the command's first word. `gpucloud.v1.BatchScript` explains the
+/// fields.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BatchScript {
+    pub text: String,
+    pub tasks: u32,
+    pub cpus_per_task: u32,
+    pub output_file: String,
+    pub error_file: String,
 }
 
 pub const WORKDIR_OFFSET: u64 = 16 << 20;
+/// This is beyond the end of the largest working directory. The disk is sparse in between.
+pub const INPUTS_OFFSET: u64 = 4 << 30;
 
 /// The host's request for the next [`LogChunk`] of the log. The first request starts the job.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -55,6 +90,8 @@ pub struct LogChunk {
     pub text: String,
     /// Only the last piece has an exit code.
     pub exit_code: Option<i32>,
+    /// The most memory that the command used, if it has failed after the guest ran out of memory.
+    pub out_of_memory_peak_mib: Option<u32>,
 }
 
 /// Encodes output as one line of the log.

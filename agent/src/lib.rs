@@ -14,6 +14,7 @@
 pub mod cluster;
 pub mod job;
 pub mod metadata;
+pub mod variables;
 
 use std::net::Ipv4Addr;
 
@@ -170,6 +171,8 @@ pub struct Settings {
     pub wants_pulse: bool,
     /// The VM is about to be killed, so the guest must write out its volumes and shares. No other field then counts.
     pub flush: bool,
+    /// The host has the exit code of the VM's job, and is shutting the VM down.
+    pub is_job_over: bool,
     /// The number of an attempt to suspend the VM. The guest freezes for it, and thaws once this says anything else.
     pub freeze: Option<i64>,
     /// This is set from a resume until the guest is ready again.

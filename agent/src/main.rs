@@ -3,6 +3,7 @@
 mod activity;
 mod cdi;
 mod channel;
+mod environment;
 mod fabric_manager;
 mod gpus;
 mod head_start;
@@ -11,6 +12,8 @@ mod jobs;
 mod keys;
 mod kubernetes;
 mod lan;
+#[path = "../../common/src/masking.rs"]
+mod masking;
 mod mig;
 mod nccl;
 mod network;

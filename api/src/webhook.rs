@@ -8,7 +8,15 @@ use gpucloud_common::{Invalid, invalid};
 use crate::v1::webhook::Topic;
 
 impl Topic {
-    pub const ALL: [Self; 5] = [Self::Preemption, Self::Quarantine, Self::HostLost, Self::LowCredit, Self::Deletion];
+    pub const ALL: [Self; 7] = [
+        Self::Preemption,
+        Self::Quarantine,
+        Self::HostLost,
+        Self::LowCredit,
+        Self::Deletion,
+        Self::JobEnded,
+        Self::JobFailed,
+    ];
 
     pub fn name(self) -> String {
         self.as_str_name().to_lowercase().replace('_', "-")

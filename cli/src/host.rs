@@ -85,7 +85,8 @@ pub enum Command {
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::List => {
-            let hosts = list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?;
+            let mut hosts = list!(client, HostServiceClient.list_hosts, ListHostsRequest, hosts).await?;
+            hosts.sort_by_cached_key(|host| gpucloud_common::text::natural_sort_key(&host.name));
             output.print_list(
                 &hosts,
                 "There is no host. An operator adds one with a token from: gcloudctl join-token create --role host",

@@ -101,10 +101,13 @@ pub enum Command {
 
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
-        Command::List => output.print_list(
-            &list!(client, ImageServiceClient.list_images, ListImagesRequest, images).await?,
-            "There is no image.",
-        ),
+        Command::List => {
+            session
+                .print_tenants_list("There is no image.", async |client| {
+                    list!(client, ImageServiceClient.list_images, ListImagesRequest, images).await
+                })
+                .await
+        }
         Command::Get { image, packages: false } => output.print_one(&get(session, &image).await?),
         Command::Get { image, packages: true } => {
             let packages = get(session, &image).await?.manifest.unwrap_or_default().packages;

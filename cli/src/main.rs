@@ -9,6 +9,7 @@ mod cluster;
 mod console;
 mod context;
 mod controller;
+mod env_file;
 mod error;
 mod events;
 mod flags;
@@ -18,11 +19,14 @@ mod image;
 mod job;
 mod join_token;
 mod limits;
+mod lists;
 mod market;
 mod output;
 mod power;
 mod queue;
 mod quota;
+mod reservation;
+mod secret;
 mod session;
 mod ssh;
 mod ssh_key;
@@ -37,7 +41,7 @@ mod wait;
 mod warning;
 mod webhook;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use error::Result;
 use output::Output;
 use session::Session;
@@ -74,6 +78,12 @@ enum Command {
     /// Show the VMs that are waiting for free capacity
     #[command(subcommand)]
     Queue(queue::Command),
+    /// Guarantee GPUs to a user or the tenant for a period
+    #[command(subcommand)]
+    Reservation(reservation::Command),
+    /// Keep tokens and passwords that VMs and jobs get as environment variables
+    #[command(subcommand)]
+    Secret(secret::Command),
     /// Show and limit the GPUs and disk space of a tenant or a user
     #[command(subcommand)]
     Quota(quota::Command),
@@ -142,7 +152,7 @@ enum Command {
     Context(context::Command),
     /// Open the web console, signed in as you
     Console(console::Args),
-    /// Notify your own server of preemptions, quarantines, lost hosts, low credit and scheduled deletions
+    /// Notify your own server of preemptions, quarantines, lost hosts, low credit, deletions and ended jobs
     #[command(subcommand)]
     Webhook(webhook::Command),
     /// Show the audit trail of who did what, oldest first
@@ -163,6 +173,10 @@ enum Command {
     ManPages { directory: std::path::PathBuf },
 }
 
+fn command_line() -> clap::Command {
+    lists::add_all_tenants_flag(Cli::command())
+}
+
 async fn run(Cli { command, output, connection }: Cli) -> Result {
     let session = || Session::open(&connection, output);
     match command {
@@ -175,6 +189,8 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Share(command) => storage::share::run(command, &session()?).await,
         Command::Filesystem(command) => storage::filesystem::run(command, &session()?).await,
         Command::Queue(command) => queue::run(command, &session()?).await,
+        Command::Reservation(command) => reservation::run(command, &session()?).await,
+        Command::Secret(command) => secret::run(command, &session()?).await,
         Command::Quota(command) => quota::run(command, &session()?).await,
         Command::Circuit(command) => power::run(command, &session()?).await,
         Command::Pool(command) => market::pool::run(command, &session()?).await,
@@ -205,16 +221,19 @@ async fn run(Cli { command, output, connection }: Cli) -> Result {
         Command::Ca => status::print_ca(&session()?).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "gcloudctl", &mut script);
+            clap_complete::generate(shell, &mut command_line(), "gcloudctl", &mut script);
             output::write(&script)
         }
-        Command::ManPages { directory } => Ok(clap_mangen::generate_to(Cli::command(), directory)?),
+        Command::ManPages { directory } => Ok(clap_mangen::generate_to(command_line(), directory)?),
     }
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let code = run(Cli::parse()).await.map_or_else(error::Error::report, |()| 0);
+    let matches = command_line().get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    cli.connection.all_tenants = lists::has_all_tenants_flag(&matches);
+    let code = run(cli).await.map_or_else(error::Error::report, |()| 0);
     // Returning from `main` would wait for any thread that is still reading stdin.
     std::process::exit(code);
 }

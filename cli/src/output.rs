@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use comfy_table::{Table, presets};
 use gpucloud_api::Timestamp;
+use gpucloud_api::v1::StartEstimate;
 use gpucloud_common::text::printable;
 use gpucloud_common::units::{format_duration, format_mib};
 use serde::Serialize;
@@ -143,4 +144,15 @@ pub fn format_time(time: Option<Timestamp>) -> String {
     time.and_then(|time| jiff::Timestamp::from_second(time.seconds).ok())
         .map(|time| time.to_string())
         .unwrap_or_default()
+}
+
+pub fn format_estimate(estimate: &Option<StartEstimate>) -> String {
+    match estimate {
+        None => String::new(),
+        Some(StartEstimate { time: None, why_none }) => format!("no estimate: {why_none}"),
+        Some(StartEstimate { time: Some(time), .. }) => {
+            let wait_s = (time.seconds - jiff::Timestamp::now().as_second()).try_into().unwrap_or(0);
+            format!("{} (in {})", format_time(Some(*time)), format_duration(Duration::from_secs(wait_s)))
+        }
+    }
 }

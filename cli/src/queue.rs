@@ -26,6 +26,12 @@ pub async fn run(Command::List: Command, Session { client, output, .. }: &Sessio
 impl Show for QueueEntry {
     fn row(&self) -> Fields {
         let more = if self.vms.len() > 1 { format!(" and {} more", self.vms.len() - 1) } else { String::new() };
+        let waits_for = match &self.start_estimate {
+            Some(estimate) if estimate.time.is_none() => {
+                format!("{}. No estimate: {}", self.waiting_for, estimate.why_none)
+            }
+            _ => self.waiting_for.clone(),
+        };
         let gpu_request = self.gpu_request.clone().unwrap_or_default();
         vec![
             ("Position", self.position.to_string()),
@@ -35,7 +41,8 @@ impl Show for QueueEntry {
             ("GPUs", format!("{gpu_request}{}", if self.spot { ", spot" } else { "" })),
             ("Priority", self.priority.to_string()),
             ("Waited", output::format_age(self.queue_time)),
-            ("Waits for", self.waiting_for.clone()),
+            ("Starts by", output::format_time(self.start_estimate.as_ref().and_then(|estimate| estimate.time))),
+            ("Waits for", waits_for),
         ]
     }
 }

@@ -59,9 +59,13 @@ pub enum Command {
     List,
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     let Command::Set { user, gpus, model, spot_gpus, disk } = command else {
-        return output.print_list(&list!(client, QuotaServiceClient.list_quotas, ListQuotasRequest, quotas).await?, "");
+        return session
+            .print_tenants_list("", async |client| {
+                list!(client, QuotaServiceClient.list_quotas, ListQuotasRequest, quotas).await
+            })
+            .await;
     };
     if model.is_empty() && gpus.or(spot_gpus).or(disk).is_none() {
         return Err(Exit::Usage.because("nothing to set; give --gpus, --model, --spot-gpus or --disk"));

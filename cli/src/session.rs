@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use gpucloud_client::token::Token;
-use gpucloud_client::{CaCache, Client, ClientOptions, Context};
+use gpucloud_client::{CaCache, Client, ClientOptions, Context, RETRY_WINDOW};
 use gpucloud_common::{files, paths};
 
 use crate::error::Result;
@@ -26,11 +26,15 @@ pub struct ConnectionFlags {
     /// The tenant to act in, if you have several
     #[arg(long, global = true, value_name = "NAME")]
     tenant: Option<String>,
+    /// Only `list` commands have this flag. See [`crate::lists`].
+    #[arg(skip)]
+    pub all_tenants: bool,
 }
 
 pub struct Session {
     pub client: Client,
     pub output: Output,
+    pub all_tenants: bool,
     /// The token, endpoint and tenant, with the flags and environment variables applied.
     pub context: Context,
     /// The file that the token came from, if any.
@@ -69,15 +73,22 @@ impl EndpointCache {
 
 impl ConnectionFlags {
     pub fn choices(&self) -> ClientOptions {
-        let Self { config, token, endpoint, tenant } = self.clone();
+        let Self { config, token, endpoint, tenant, .. } = self.clone();
         ClientOptions { config, token, endpoint, tenant }
     }
 }
 
 impl Session {
     pub fn open(flags: &ConnectionFlags, output: Output) -> Result<Self> {
-        let (context, config_file) = flags.choices().context()?;
-        let client = Client::new(&context)?.with_warnings(crate::warning::print_unless_repeated);
+        let (mut context, config_file) = flags.choices().context()?;
+        let all_tenants = flags.all_tenants;
+        if all_tenants {
+            // An operator who names no tenant gets the whole queue, and all tokens.
+            context.tenant = None;
+        }
+        // With a window of its own, a call also waits for the tenant's rate limit, which a command for many jobs reaches.
+        let client =
+            Client::new(&context)?.with_retry_window(RETRY_WINDOW).with_warnings(crate::warning::print_unless_repeated);
         let token: Token = context.token.parse()?;
         let endpoint_cache = if context.endpoint.is_none() { EndpointCache::load(&token) } else { None };
         let cached = endpoint_cache.as_ref().map_or("", |cache| &cache.content);
@@ -86,7 +97,7 @@ impl Session {
             client.dialer.prefer(endpoint);
         }
         let ca = CaCache::load(&token, &client.dialer.credentials.trust);
-        Ok(Self { client, _ca: ca, output, context, config_file, endpoint_cache })
+        Ok(Self { client, _ca: ca, output, all_tenants, context, config_file, endpoint_cache })
     }
 
     /// Returns a client that acts in this tenant, whatever the flags say.

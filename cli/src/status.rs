@@ -12,11 +12,15 @@ use crate::output::{self, Fields, Show};
 use crate::session::Session;
 
 pub async fn run(session: &Session) -> Result {
-    session.output.print_one(&call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?)
+    session.output.print_one(&get(session).await?)
+}
+
+pub async fn get(session: &Session) -> Result<CloudStatus> {
+    Ok(call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?)
 }
 
 pub async fn print_ca(session: &Session) -> Result {
-    let pem = call!(session.client, CloudServiceClient.get_status, GetStatusRequest {}).await?.ca_certificate;
+    let pem = get(session).await?.ca_certificate;
     session.output.print_json_or(&serde_json::json!({"ca_certificate": pem}), || output::write(pem.as_bytes()))
 }
 

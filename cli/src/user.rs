@@ -63,7 +63,7 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     let list_leftovers = || list!(client, UserServiceClient.list_leftovers, ListLeftoversRequest, leftovers);
     match command {
         Command::Add { name, role } => {
@@ -78,8 +78,11 @@ pub async fn run(command: Command, Session { client, output, .. }: &Session) -> 
             output.print_one(&user)
         }
         Command::List => {
-            let users = list!(client, UserServiceClient.list_users, ListUsersRequest, users).await?;
-            output.print_list(&users, "This tenant has no user. Add one: gcloudctl user add NAME")
+            session
+                .print_tenants_list("This tenant has no user. Add one: gcloudctl user add NAME", async |client| {
+                    list!(client, UserServiceClient.list_users, ListUsersRequest, users).await
+                })
+                .await
         }
         Command::Update { user, role } => {
             let request = UpdateUserRequest { user, role: role as i32 };

@@ -42,7 +42,7 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, Session { client, output, .. }: &Session) -> Result {
+pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create { name, url, on, whole_cloud } => {
             let request =
@@ -51,8 +51,14 @@ pub async fn run(command: Command, Session { client, output, .. }: &Session) -> 
             output.print_json_or(&webhook, || output::write(format!("{}\n", webhook.secret).as_bytes()))
         }
         Command::List => {
-            let webhooks = list!(client, WebhookServiceClient.list_webhooks, ListWebhooksRequest, webhooks).await?;
-            output.print_list(&webhooks, "There is no webhook. Add one: gcloudctl webhook create NAME --url URL")
+            session
+                .print_tenants_list(
+                    "There is no webhook. Add one: gcloudctl webhook create NAME --url URL",
+                    async |client| {
+                        list!(client, WebhookServiceClient.list_webhooks, ListWebhooksRequest, webhooks).await
+                    },
+                )
+                .await
         }
         Command::Test { webhook } => {
             let reply = call!(client, WebhookServiceClient.test_webhook, TestWebhookRequest { webhook }).await?;

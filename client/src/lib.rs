@@ -39,7 +39,7 @@ pub use gpucloud_common::node::host_of;
 
 /// A call is retried for this long. That outlasts a restart or an election, and still reports a cloud that is down
 /// promptly.
-const RETRY_WINDOW: Duration = Duration::from_secs(3);
+pub const RETRY_WINDOW: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 type WarningHandler = fn(&str);
@@ -76,7 +76,9 @@ macro_rules! list {
             let mut all = Vec::new();
             let mut token = String::new();
             loop {
-                let request = $request { page: Some(gpucloud_api::v1::Page { size: 0, token }) $(, ..$filter.clone())? };
+                let mut request = $request::default();
+                $(request.clone_from(&$filter);)?
+                request.page = Some(gpucloud_api::v1::Page { size: 0, token });
                 let reply = $crate::call!($client, $service.$method, request).await?;
                 all.extend(reply.$items);
                 token = reply.next_page_token;

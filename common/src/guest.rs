@@ -37,3 +37,6 @@ pub const MAX_SUSPEND_WAIT_MS: i64 = 900_000;
 pub fn max_saved_mib(memory_mib: u32) -> u32 {
     memory_mib.saturating_add(memory_mib / 128 + 64)
 }
+
+/// A VM is told this long before its maximum duration ends, or halfway through a shorter duration.
+pub const MAX_EXPIRY_NOTICE_S: u32 = 300;

@@ -1,4 +1,5 @@
-//! Labels, written KEY=VALUE. The operator gives them to hosts, and a VM can require them.
+//! Labels, written KEY=VALUE. The operator gives them to hosts, and a VM can require them. A VM's tags are
+//! written in the same way.
 
 use crate::text::quoted;
 use crate::{Invalid, invalid};
@@ -29,7 +30,7 @@ pub fn normal_labels(given: &[String]) -> Result<Vec<String>, Invalid> {
     labels.sort();
     labels.dedup();
     match labels.windows(2).find(|pair| key_of(&pair[0]) == key_of(&pair[1])) {
-        Some(pair) => Err(invalid!("a host cannot have both {} and {}", pair[0], pair[1])),
+        Some(pair) => Err(invalid!("{} and {} have the same key; give only one of them", pair[0], pair[1])),
         None if labels.len() > MAX_LABELS => Err(invalid!("there can be at most {MAX_LABELS} labels")),
         None => Ok(labels),
     }

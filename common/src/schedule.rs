@@ -123,6 +123,21 @@ pub fn parse_end(text: &str, zone: &TimeZone, now_ms: i64) -> Result<i64, Invali
     }
 }
 
+/// Parses a point in time into Unix milliseconds: `now`, `+2h`, a time with its offset, or a date or a time in `zone`.
+pub fn parse_time(text: &str, zone: &TimeZone, now_ms: i64) -> Result<i64, Invalid> {
+    let text = text.trim();
+    if text == "now" {
+        return Ok(now_ms);
+    }
+    if let Some(duration) = text.strip_prefix('+') {
+        return Ok(now_ms + crate::units::parse_duration(duration)?.as_millis() as i64);
+    }
+    let time = text.parse::<Timestamp>().ok().or_else(|| zone.to_timestamp(text.parse().ok()?).ok());
+    time.map(Timestamp::as_millisecond).ok_or_else(|| {
+        invalid!("{} is not a time: write it as now, +2h, 2026-03-31 or \"2026-03-31 18:00\"", quoted(text))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -90,6 +90,18 @@ pub fn describe(name: &str, state: &str, reason: &str) -> String {
     format!("{name} is {state}{}{}", if reason.is_empty() { "" } else { ": " }, printable(reason))
 }
 
+/// Returns a key by which `sweep-2` sorts before `sweep-10`.
+pub fn natural_sort_key(name: &str) -> Vec<u8> {
+    let mut key = Vec::new();
+    for part in name.as_bytes().chunk_by(|left, right| left.is_ascii_digit() == right.is_ascii_digit()) {
+        if part[0].is_ascii_digit() {
+            key.extend([b'0', part.len().try_into().unwrap_or(u8::MAX)]);
+        }
+        key.extend(part);
+    }
+    key
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,8 +8,9 @@ use gpucloud_api::net;
 use gpucloud_api::v1::join_token::Role;
 use gpucloud_api::v1::{Port, ShareMount, VolumeMount};
 use gpucloud_client::token::Token;
+use gpucloud_common::array::ArraySpec;
 use gpucloud_common::money::{decimal, parse_money, parse_percent};
-use gpucloud_common::schedule::{Schedule, parse_end};
+use gpucloud_common::schedule::{Schedule, parse_end, parse_time};
 use gpucloud_common::text::{decode, printable};
 use gpucloud_common::units::*;
 use gpucloud_common::{ids, openssh, period};
@@ -66,6 +67,8 @@ pub fn values(input: &[u8]) -> bool {
         parse_watts(text).is_ok(),
         parse_percent(text).is_ok(),
         parse_end(text, &zone, now.as_millisecond()).is_ok(),
+        parse_time(text, &zone, now.as_millisecond()).is_ok(),
+        text.parse::<ArraySpec>().is_ok(),
         period::parse_month(text).is_ok(),
         openssh::parse_public_keys(text).is_ok(),
         gpucloud_client::parse_endpoint(text).is_ok(),

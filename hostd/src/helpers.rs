@@ -1,4 +1,4 @@
-//! Starts the host's helper processes: the keeper, the card worker and the share helper.
+//! Starts the host's helper processes: the keeper, the card worker, the share helper and the reader of jobs' files.
 //!
 //! Each helper is this same program, started with the helper's name as `argv[0]`.
 
@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 pub(crate) const CARD_WORKER: &CStr = c"gpucloud-card";
+pub(crate) const JOB_FILES: &CStr = c"gpucloud-files";
 pub(crate) const KEEPER: &CStr = c"gpucloud-keeper";
 pub(crate) const SHARE: &CStr = c"gpucloud-share";
 
@@ -26,7 +27,9 @@ pub(crate) fn command(name: &CStr) -> Command {
 pub fn run_if_helper() {
     let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
     let program = arguments.next().unwrap_or_default();
-    let Some(name) = [CARD_WORKER, KEEPER, SHARE].into_iter().find(|name| name.to_bytes() == program.as_bytes()) else {
+    let Some(name) =
+        [CARD_WORKER, JOB_FILES, KEEPER, SHARE].into_iter().find(|name| name.to_bytes() == program.as_bytes())
+    else {
         return;
     };
     rustix::thread::set_name(name).ok();
@@ -34,6 +37,8 @@ pub fn run_if_helper() {
     let second = arguments.next().unwrap_or_default();
     let outcome = if name == KEEPER {
         crate::keeper::main()
+    } else if name == JOB_FILES {
+        crate::job_files::reader::main(&first, &second)
     } else if name == SHARE {
         crate::share::main(&first, &second)
     } else {

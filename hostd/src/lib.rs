@@ -12,6 +12,7 @@
 //! | `net` | Tenants' networks |
 //! | `stores` | Volumes, shares, snapshots, and moves between hosts |
 //! | `share` | The helper process that touches the files of shares |
+//! | `job_files` | Reading the files of ended jobs, and fetching them as inputs |
 //! | `images` | Fetching, importing and deleting images |
 //!
 //! `simulated` is a host that boots no VM, and `doctor` checks whether a machine can pass GPUs through.
@@ -25,6 +26,7 @@ mod gpu;
 mod helpers;
 mod host_memory;
 mod images;
+mod job_files;
 mod keeper;
 mod link;
 mod local;

@@ -105,6 +105,7 @@ impl LocalHost {
 
         let inventory = Inventory {
             machine_kinds: platform.machine_kinds(&config.rules),
+            runs_pipelines: true,
             ..fixed_inventory(config.name, findings, &platform, &cards, &data_dir)?
         };
         let services = Arc::new(HostServices {

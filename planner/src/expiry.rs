@@ -1,16 +1,15 @@
-//! Stops VMs that have reached their maximum duration, and deletes old jobs after a warning.
+//! Stops VMs that have reached their maximum duration or are in a reservation's way. Deletes ended reservations, and
+//! old jobs after a warning.
 //!
 //! The idle timeout is not here. A VM's host judges idleness, so that GPU readings stay out of the log.
 
 use std::time::Duration;
 
+use gpucloud_common::guest::MAX_EXPIRY_NOTICE_S;
 use gpucloud_common::units::format_duration;
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{Clock, ExpireVm, Tick};
 use gpucloud_state::{Job, State, Vm};
-
-/// A VM's notice takes half of its maximum duration, but no more than this.
-const MAX_NOTICE_S: u32 = 300;
 
 /// Returns the stops, warnings and deletions that are due.
 pub fn due_actions(state: &State, clock: Clock) -> Vec<Action> {
@@ -24,16 +23,34 @@ pub fn due_actions(state: &State, clock: Clock) -> Vec<Action> {
 
 pub(crate) fn actions_due_at(state: &State, now_ms: i64) -> Vec<Action> {
     let running_vms = state.compute.vms.all().filter(|vm| vm.holds_placement() && !vm.is_leaving());
-    let for_vms = running_vms.filter_map(|vm| expire_vm_if_due(state, vm, now_ms));
+    let for_vms = running_vms
+        .filter_map(|vm| expire_vm_if_due(state, vm, now_ms).or_else(|| clear_way_for_reservation(state, vm, now_ms)));
     let for_jobs = state.compute.jobs.all().filter_map(|job| expire_job_if_due(state, job, now_ms));
-    for_vms.chain(for_jobs).collect()
+    let ended = state.compute.reservations.all().filter(|reservation| reservation.until_ms <= now_ms);
+    let for_reservations = ended.map(|reservation| Action::DeleteReservation(reservation.id.to_string()));
+    for_vms.chain(for_jobs).chain(for_reservations).collect()
+}
+
+/// The VM's notice ends when the reservation begins.
+fn clear_way_for_reservation(state: &State, vm: &Vm, now_ms: i64) -> Option<Action> {
+    let reservation = state.reservation_that_stops(vm, now_ms)?;
+    let notice_s = state.settings().spot_notice_s;
+    if now_ms < reservation.from_ms - i64::from(notice_s) * 1000 {
+        return None;
+    }
+    Some(Action::ExpireVm(ExpireVm {
+        id: vm.id.to_string(),
+        claim_time_ms: vm.latest_run.claim_time_ms,
+        notice_s,
+        reason: "its GPUs are reserved for somebody else".to_owned(),
+    }))
 }
 
 /// The notice normally ends with the maximum duration. If the limit was set or lowered too late for that, the VM still
 /// gets its whole notice.
 fn expire_vm_if_due(state: &State, vm: &Vm, now_ms: i64) -> Option<Action> {
     let max_duration_s = state.access.timeouts_of(vm).max_duration_s?;
-    let notice_s = (max_duration_s / 2).min(MAX_NOTICE_S);
+    let notice_s = (max_duration_s / 2).min(MAX_EXPIRY_NOTICE_S);
     if now_ms < state.access.end_time_ms(vm)? - i64::from(notice_s) * 1000 {
         return None;
     }
@@ -55,7 +72,12 @@ fn expire_job_if_due(state: &State, job: &Job, now_ms: i64) -> Option<Action> {
         return None;
     }
     // A node of a finished job runs only because somebody is fetching its files.
-    if state.compute.nodes_of(job).any(Vm::has_claim) {
+    let jobs = [job].into_iter().chain(state.compute.jobs.tasks_of(&job.id, 0));
+    if jobs.flat_map(|job| state.compute.nodes_of(job)).any(Vm::has_claim) {
+        return None;
+    }
+    // A job that has not ended may have yet to read this job's results.
+    if state.compute.jobs.is_input_of_active_job(&job.id) {
         return None;
     }
     Some(Action::DeleteJob(job.id.to_string()))

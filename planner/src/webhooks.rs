@@ -28,6 +28,10 @@ pub fn subscribed_topic(webhook: &Webhook, event: &Event) -> Option<Topic> {
         "host.gpu-quarantined" | "vm.gpu-quarantined" => Topic::Quarantine,
         "host.unreachable" | "vm.unreachable" => Topic::HostLost,
         "tenant.run-low" | "tenant.run-out" => Topic::LowCredit,
+        "job.end" if event.detail.starts_with("failed") && webhook.topics.contains(&Topic::JobFailed) => {
+            Topic::JobFailed
+        }
+        "job.end" => Topic::JobEnded,
         action if action.ends_with(".deletion-due") => Topic::Deletion,
         _ => return None,
     };

@@ -56,6 +56,7 @@ struct SortedVms<'a> {
 
 fn sort_vms<'a>(context: &HostContext<'a>, request: &Request) -> SortedVms<'a> {
     let mut sorted = SortedVms::default();
+    let holds_reservation = context.reservations.iter().any(|reservation| reservation.is_open_to(request));
     for load in context.loads() {
         let start_s = match load.vm.status {
             VmStatus::Leaving => continue,
@@ -67,7 +68,7 @@ fn sort_vms<'a>(context: &HostContext<'a>, request: &Request) -> SortedVms<'a> {
         };
         let is_reclaimed_by_owner = request.reclaims_rented_gpus && load.vm.bid_to_evict.is_some();
         let has_had_min_runtime = request.now_s.saturating_sub(start_s) >= request.spot_min_runtime_s;
-        if is_reclaimed_by_owner || (request.outranks(load.vm) && has_had_min_runtime) {
+        if is_reclaimed_by_owner || holds_reservation || (request.outranks(load.vm) && has_had_min_runtime) {
             let lost_since_s = if load.vm.can_suspend { request.now_s } else { start_s };
             let lost_gpu_s = lost_work_gpu_s(load.vm.gpus.len(), lost_since_s, request.now_s);
             sorted.candidates.push(Candidate { load, lost_gpu_s });

@@ -3,10 +3,10 @@
 //! The caller says which of the present VMs to count. The same check therefore answers "does it fit now?", "would it
 //! fit after these evictions?" and "could it ever fit?".
 
-use crate::host::{UnitModels, count_gpus};
+use crate::host::{CpuAndMemory, UnitModels, count_gpus};
 use crate::queue_hold::QueueHold;
 use crate::topology::{GpuDistance, UnitChoice, choose_units};
-use crate::{Host, PlacedVm, RefusalReason, Request, Sizes, Unit};
+use crate::{Host, PlacedVm, RefusalReason, Request, Reservation, Sizes, Unit};
 
 /// A default size shrinks to what is free on the host, but never below these sizes.
 pub(crate) const MIN_DEFAULT_SIZES: Sizes = Sizes { vcpus: 1, memory_mib: 512, disk_mib: 2048 };
@@ -15,6 +15,7 @@ pub(crate) const MIN_DEFAULT_SIZES: Sizes = Sizes { vcpus: 1, memory_mib: 512, d
 pub(crate) struct HostContext<'a> {
     pub host: &'a Host,
     pub hold: Option<&'a QueueHold>,
+    pub reservations: &'a [Reservation],
     /// The other hosts on the host's circuit.
     pub circuit_neighbours: Vec<&'a Host>,
 }
@@ -73,23 +74,45 @@ impl<'a> HostContext<'a> {
     /// The checks run in the order of [`RefusalReason`], so the error tells how close the request came to fitting.
     pub fn fit(&self, request: &Request, models: &UnitModels, loads: &[Load]) -> Result<Fit<'a>, RefusalReason> {
         let vms = vms_on_host(loads);
-        let free_units = if request.gpus == 0 { Vec::new() } else { self.free_units(request, models, &vms) };
+        let mut free_units = if request.gpus == 0 { Vec::new() } else { self.free_units(request, models, &vms) };
         if count_gpus(&free_units) < request.gpu_count() {
             return Err(RefusalReason::TooFewGpus);
         }
+        let uses_reservation = self.narrow_to_allowed_units(request, &mut free_units)?;
         let UnitChoice { units, gpu_distance } =
             choose_units(&free_units, request.gpu_count()).ok_or(RefusalReason::SplitsAUnit)?;
 
-        let sizes = self.choose_sizes(request, &vms)?;
+        let free = self.host.free_cpu_and_memory(vms.iter().copied());
+        let mut sizes = self.choose_sizes(request, free)?;
+        if let Some(room) = self.room_left_by_reservations(request, &units) {
+            let allowed =
+                CpuAndMemory { vcpus: free.vcpus.min(room.vcpus), memory_mib: free.memory_mib.min(room.memory_mib) };
+            sizes = self.choose_sizes(request, allowed).map_err(|_| RefusalReason::Reserved)?;
+        }
 
         let free_watts = self.free_watts(loads);
         if units.iter().map(|unit| unit.extra_watts).sum::<u32>() > free_watts {
             return Err(RefusalReason::Power { free_watts });
         }
-        if self.hold.is_some_and(|hold| hold.blocks(self.host, request, models, sizes)) {
+        if !uses_reservation && self.hold.is_some_and(|hold| hold.blocks(self.host, request, models, sizes)) {
             return Err(RefusalReason::HeldForQueue);
         }
         Ok(Fit { units, sizes, gpu_distance })
+    }
+
+    /// Takes out the units that are reserved for others. If the request's own reservations have enough units, only
+    /// those are left, and this returns true.
+    fn narrow_to_allowed_units(&self, request: &Request, units: &mut Vec<&Unit>) -> Result<bool, RefusalReason> {
+        if self.reservations.is_empty() || request.gpus == 0 {
+            return Ok(false);
+        }
+        let own: Vec<_> = units.iter().copied().filter(|unit| self.is_reserved_for(request, unit)).collect();
+        if count_gpus(&own) >= request.gpu_count() && choose_units(&own, request.gpu_count()).is_some() {
+            *units = own;
+            return Ok(true);
+        }
+        units.retain(|unit| !self.is_reserved_against(request, unit));
+        if count_gpus(units) < request.gpu_count() { Err(RefusalReason::Reserved) } else { Ok(false) }
     }
 
     /// Returns how many GPUs of `models` one VM of the request's tenant could get now, within the power limits.
@@ -98,6 +121,9 @@ impl<'a> HostContext<'a> {
         let mut free_watts = self.free_watts(&loads);
         let mut gpus = 0;
         for unit in self.free_units(request, models, &vms_on_host(&loads)) {
+            if self.is_reserved_against(request, unit) {
+                continue;
+            }
             if unit.extra_watts > free_watts {
                 break;
             }
@@ -115,14 +141,13 @@ impl<'a> HostContext<'a> {
 
     /// Takes each size from the request. A size that the request leaves open gets the host's default, shrunk to what is
     /// free.
-    fn choose_sizes(&self, request: &Request, vms: &[&PlacedVm]) -> Result<Sizes, RefusalReason> {
+    fn choose_sizes(&self, request: &Request, free: CpuAndMemory) -> Result<Sizes, RefusalReason> {
         let host = self.host;
         let default_size = |field: fn(&Sizes) -> u32, at_most: u32| {
             let share = field(&host.share_per_gpu).saturating_mul(request.gpus);
             let default = if share == 0 { field(&host.base_sizes) } else { share };
             default.min(at_most).max(field(&MIN_DEFAULT_SIZES))
         };
-        let free = host.free_cpu_and_memory(vms.iter().copied());
 
         let vcpus = request.vcpus.unwrap_or_else(|| default_size(|sizes| sizes.vcpus, free.vcpus));
         if vcpus > free.vcpus {

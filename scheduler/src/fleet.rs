@@ -136,6 +136,7 @@ impl Fleet {
         HostContext {
             host: &self.hosts[index].host,
             hold: self.holds.get(&index),
+            reservations: &self.hosts[index].host.reservations,
             circuit_neighbours: self.circuit_neighbours(index).map(|other| &self.hosts[other].host).collect(),
         }
     }
@@ -150,7 +151,7 @@ impl Fleet {
         visit(&[(&summary.class, &only_member)])
     }
 
-    fn update_host(&mut self, index: usize, change: impl FnOnce(&mut Host)) {
+    pub(crate) fn update_host(&mut self, index: usize, change: impl FnOnce(&mut Host)) {
         self.remove_from_indexes(index);
         let IndexedHost { host, summary } = &mut self.hosts[index];
         change(host);

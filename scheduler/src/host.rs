@@ -5,6 +5,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crate::Reservation;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sizes {
     pub vcpus: u32,
@@ -53,6 +55,7 @@ pub struct Host {
     pub base_sizes: Sizes,
     pub power: Power,
     pub vms: Vec<PlacedVm>,
+    pub reservations: Vec<Reservation>,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -222,7 +222,7 @@ impl Fleet {
             for (class, members) in classes {
                 for counts in class.accepted_models(&request).filter(|counts| counts.total >= request.gpu_count()) {
                     for index in members.host_indexes() {
-                        let context = HostContext { hold: None, ..self.host_context(index) };
+                        let context = HostContext { hold: None, reservations: &[], ..self.host_context(index) };
                         let vms_here = eventual_room(&context, &request, counts).map_or(0, |room| room.vm_count);
                         missing_vms = missing_vms.saturating_sub(vms_here);
                         if missing_vms == 0 {

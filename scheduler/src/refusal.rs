@@ -37,6 +37,8 @@ pub enum RefusalReason {
     Power {
         free_watts: u32,
     },
+    /// What the request needs is reserved for somebody else.
+    Reserved,
     /// The host is held for a request that is ahead in the queue.
     HeldForQueue,
     /// The spot VMs that are in the way have not had their minimum run time.

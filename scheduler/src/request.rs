@@ -6,6 +6,7 @@ use crate::{PlacedVm, Sizes, Unit};
 #[derive(Debug, Clone, Default)]
 pub struct Request {
     pub tenant: String,
+    pub user: String,
     pub gpus: u32,
     /// The GPU models that the VM accepts. All of a VM's GPUs are of one model, unless a unit mixes models.
     pub models: Vec<String>,
@@ -39,6 +40,8 @@ pub struct Request {
     pub pinned_host: Option<PinnedHost>,
     /// The VM is stopped after this time.
     pub max_duration_s: Option<u64>,
+    /// How long the VM may have to wait for the VMs that it evicts. Its maximum duration begins after that.
+    pub spot_notice_s: u64,
     /// The present time, on the same clock as the times in [`VmStatus`](crate::VmStatus).
     pub now_s: u64,
     /// No spot VM is evicted before it has run for this long.
@@ -56,6 +59,12 @@ pub struct PinnedHost {
 impl Request {
     pub(crate) fn gpu_count(&self) -> usize {
         self.gpus as usize
+    }
+
+    /// Returns the time by which the VM is sure to have ended, if it is placed now.
+    pub(crate) fn latest_end_s(&self) -> Option<u64> {
+        // The present time has been rounded down.
+        Some(self.now_s + 1 + self.spot_notice_s + self.max_duration_s?)
     }
 
     pub(crate) fn existing_disk_mib(&self) -> u32 {

@@ -72,7 +72,9 @@ fn a_vm_round_trips() {
     check::<_, Attachment>(proto::Attachment::default());
     check::<_, ClusterNode>(proto::Node::default());
     check::<_, Rental>(proto::Rental::default());
-    check::<_, Job>(proto::Job { order: empty(), gpu: empty(), ..Default::default() });
+    let template = Some(proto::Vm { spec: empty(), ..Default::default() }.into());
+    check::<_, Job>(proto::Job { order: empty(), gpu: empty(), template, ..Default::default() });
+    check::<_, Reservation>(proto::Reservation { gpu: empty(), ..Default::default() });
 }
 
 #[test]
@@ -82,6 +84,7 @@ fn the_records_of_access_round_trip() {
     check_with::<_, User>(member, |user| user.roles.keys().all(|id| user.tenant_ids.contains(id)));
     check::<_, ApiToken>(proto::ApiToken::default());
     check::<_, SshKey>(proto::SshKey::default());
+    check::<_, Secret>(proto::Secret::default());
     check_with::<_, Webhook>(proto::Webhook::default(), |webhook| webhook.topics().count() == webhook.topics.len());
 }
 

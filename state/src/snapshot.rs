@@ -41,6 +41,7 @@ impl State {
             .chain(stored(self.access.users.all(), Stored::User))
             .chain(stored(self.access.tokens.all(), Stored::Token))
             .chain(stored(self.access.ssh_keys.all(), Stored::SshKey))
+            .chain(stored(self.access.secrets.all(), Stored::Secret))
             .chain(stored(self.fleet.controllers.all(), Stored::Controller))
             .chain(stored(self.fleet.join_tokens.all(), Stored::JoinToken))
             .chain(stored(self.compute.images.values(), Stored::Image))
@@ -50,6 +51,7 @@ impl State {
             .chain(stored(self.fleet.hosts.all(), Stored::Host))
             .chain(stored(self.compute.vms.all(), Stored::Vm))
             .chain(stored(self.compute.jobs.all(), Stored::Job))
+            .chain(stored(self.compute.reservations.all(), Stored::Reservation))
             .chain(stored(self.kubernetes.clusters.all(), Stored::Cluster))
             .chain(stored(self.kubernetes.node_pools.all(), Stored::NodePool))
             .chain(stored(self.storage.stores.all(), Stored::Store))
@@ -71,6 +73,8 @@ impl State {
             Some(Stored::User(user)) => self.access.users.put(user.into()),
             Some(Stored::Token(token)) => self.access.put_token(token.into()),
             Some(Stored::SshKey(key)) => self.access.ssh_keys.put(key.into()),
+            Some(Stored::Secret(secret)) => self.access.secrets.put(secret.into()),
+            Some(Stored::Reservation(reservation)) => self.put_reservation(reservation.into()),
             Some(Stored::Controller(controller)) => self.put_controller(controller.into()),
             Some(Stored::JoinToken(token)) => self.fleet.join_tokens.put(token.into()),
             Some(Stored::Image(image)) => {

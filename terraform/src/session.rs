@@ -150,7 +150,7 @@ async fn fetch_name(client: &Client, id: String) -> Result<String> {
     let missing = || Status::not_found("");
     Ok(match id.split('_').next().unwrap_or_default() {
         "tenant" => call!(client, TenantServiceClient.get_tenant, GetTenantRequest { tenant: id }).await?.name,
-        "vm" => call!(client, VmServiceClient.get_vm, GetVmRequest { vm: id }).await?.name,
+        "vm" => call!(client, VmServiceClient.get_vm, GetVmRequest { vm: id, estimate_start: false }).await?.name,
         "vol" => call!(client, VolumeServiceClient.get_volume, GetVolumeRequest { volume: id }).await?.name,
         "share" => call!(client, ShareServiceClient.get_share, GetShareRequest { share: id }).await?.name,
         "cluster" => call!(client, ClusterServiceClient.get_cluster, GetClusterRequest { cluster: id }).await?.name,

@@ -1,7 +1,12 @@
 //! Runs a job in the guest: starts its runner, hands its log to the host, and stops it on a spot notice.
 
 mod command;
+mod launcher;
+mod memory;
+mod output;
+mod plain_guest;
 mod runner;
+mod slurm;
 mod stop;
 
 use std::fs::{self, File};
@@ -15,7 +20,8 @@ use std::thread;
 use std::time::Duration;
 
 use gpucloud_agent::job::{self, Job, LogChunk, LogRequest, MAX_PIECE_BYTES, log_line};
-use gpucloud_agent::{AGENT_FILE, RUN_DIR};
+use gpucloud_agent::{AGENT_FILE, BootConfig, RUN_DIR};
+pub use plain_guest::{is_plain, power_off_if_plain};
 pub use runner::run;
 pub use stop::stop;
 
@@ -23,6 +29,8 @@ use crate::tools::{await_boot, run_tool};
 use crate::{notice, warn_if_failed};
 
 const UNIT: &str = "gpucloud-job.service";
+/// The files that a job's command needs besides its working directory, such as its host file.
+const JOB_DIR: &str = "/run/gpucloud/job";
 const POLL: Duration = Duration::from_millis(100);
 /// The guest keeps this much of the log that the host has already pulled, in case the host loses its end in a power
 /// cut.
@@ -60,19 +68,19 @@ fn log_message(mut log: &File, text: &str) -> io::Result<()> {
 /// Starts the job, and returns once its command has ended.
 ///
 /// If `setup_error` is not empty, the job fails with that message instead of running.
-pub fn supervise(job: &Job, setup_error: &str) {
-    if let Err(error) = start_and_wait(job, setup_error) {
+pub fn supervise(boot: &BootConfig, job: &Job, setup_error: &str) {
+    if let Err(error) = start_and_wait(boot, job, setup_error) {
         warn_if_failed("write the job's log", open_log(job).and_then(|log| log_message(&log, &error.to_string())));
         warn_if_failed("end the job", fs::write(exit_file(), EXIT_NOT_RUN.to_string()));
     }
     IS_PREEMPTED.store(notice::is_given() && !exit_file().exists(), Ordering::SeqCst);
 }
 
-fn start_and_wait(job: &Job, setup_error: &str) -> io::Result<()> {
+fn start_and_wait(boot: &BootConfig, job: &Job, setup_error: &str) -> io::Result<()> {
     // The file keeps a restarted agent from starting the job a second time.
     let is_first_attempt = File::create_new(Path::new(RUN_DIR).join("job.begun")).is_ok();
     if is_first_attempt && !notice::is_given() {
-        start_runner(job, setup_error)?;
+        start_runner(boot, job, setup_error)?;
     }
     let mut is_stopping = false;
     while is_running() {
@@ -93,7 +101,7 @@ fn is_running() -> bool {
     Path::new("/run/systemd/transient").join(UNIT).exists()
 }
 
-fn start_runner(job: &Job, setup_error: &str) -> io::Result<()> {
+fn start_runner(boot: &BootConfig, job: &Job, setup_error: &str) -> io::Result<()> {
     let mut log = open_log(job)?;
     // After a power cut, the guest's log may be shorter than the host's copy, and its last line may be torn.
     log.set_len(log.metadata()?.len().max(job.log_length))?;
@@ -104,9 +112,13 @@ fn start_runner(job: &Job, setup_error: &str) -> io::Result<()> {
     if !setup_error.is_empty() {
         return Err(io::Error::other(setup_error));
     }
+    if let Some(name) = crate::environment::read().missing_secrets.first() {
+        return Err(io::Error::other(format!("the secret {name} is gone; set it with `gcloudctl secret set {name}`")));
+    }
     let agent = format!("{RUN_DIR}/{AGENT_FILE}");
     let stop_command = format!("ExecStop={agent} job-stop");
-    let properties = [
+    let mount_orders = Vec::from_iter(job.mounts.iter().map(|path| format!("RequiresMountsFor={path:?}")));
+    let mut properties = vec![
         stop_command.as_str(),
         // At a shutdown, the job must stop before the agent and Docker do.
         "After=gpucloud-agent.service docker.service",
@@ -117,6 +129,17 @@ fn start_runner(job: &Job, setup_error: &str) -> io::Result<()> {
         "LimitNOFILE=524288",
         "TasksMax=infinity",
     ];
+    if is_plain(boot) {
+        // Without systemd's default dependencies the unit starts at once, but needs its own order for the shutdown.
+        properties.extend([
+            "DefaultDependencies=no",
+            "Conflicts=shutdown.target",
+            "Before=shutdown.target",
+            "StandardOutput=kmsg",
+        ]);
+        properties.push("StartupCPUWeight=1000");
+        properties.extend(mount_orders.iter().map(String::as_str));
+    }
     let mut arguments = vec!["--collect", "--unit", UNIT];
     arguments.extend(properties.into_iter().flat_map(|property| ["--property", property]).chain([&agent, "job"]));
     run_tool("systemd-run", &arguments)
@@ -141,7 +164,8 @@ pub fn serve_log(job: &Job, mut pull: LogRequest, pulls: &Receiver<LogRequest>, 
         // A power cut can leave zeros in the log. Each becomes a newline, so that the offsets stay the same.
         let text = bytes[..length].iter().map(|byte| if byte.is_ascii_graphic() { char::from(*byte) } else { '\n' });
         let exit_code = if length == 0 { exit_code } else { None };
-        send(&LogChunk { log_from: pull.log_from, text: text.collect(), exit_code });
+        let out_of_memory_peak_mib = exit_code.and_then(|_| memory::recorded_peak_mib());
+        send(&LogChunk { log_from: pull.log_from, text: text.collect(), exit_code, out_of_memory_peak_mib });
         free_pulled_log(job, pull.log_from);
         let Ok(next) = pulls.recv() else { return };
         pull = next;

@@ -11,7 +11,7 @@ use gpucloud_agent::{BootConfig, Settings, Volume};
 use super::readiness::await_logins;
 use super::reporter::Reporter;
 use super::suspender::FreezeOrder;
-use crate::{keys, notice, storage, suspend, warn_if_failed};
+use crate::{jobs, keys, notice, storage, suspend, warn_if_failed};
 
 /// The state that lasts from one connection of the host to the next.
 pub struct HostHandler {
@@ -77,6 +77,9 @@ impl HostHandler {
     }
 
     fn apply_settings(&mut self, settings: Settings) {
+        if settings.is_job_over {
+            jobs::power_off_if_plain(&self.boot);
+        }
         if let Some(resume) = &settings.resume
             && self.resumed_run.replace(resume.run) != Some(resume.run)
         {

@@ -25,7 +25,9 @@ use crate::activity::Activity;
 use crate::channel::Channel;
 use crate::telemetry::Telemetry;
 use crate::tools::{await_boot, run_tool};
-use crate::{jobs, kubernetes, lan, network, scrub, share_cache, storage, suspend, user_data, warn_if_failed};
+use crate::{
+    environment, jobs, kubernetes, lan, network, scrub, share_cache, storage, suspend, user_data, warn_if_failed,
+};
 
 const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
 const READING_INTERVAL: Duration = Duration::from_secs(10);
@@ -99,6 +101,7 @@ fn run_tenant_vm(
     freeze_orders: mpsc::Receiver<FreezeOrder>,
 ) {
     await_logins(boot);
+    warn_if_failed("give the secrets to the login user", environment::install());
     let suspender = Suspender::start(boot, reporter, freeze_orders);
     await_driver(boot, reporter);
     suspender.report_obstacle();
@@ -123,7 +126,7 @@ fn run_scrub(boot: &BootConfig, reporter: &Reporter) {
 /// Runs what the VM has been given to do: its user data, and then its role in a cluster or its job.
 fn run_workload(boot: &BootConfig, reporter: &Reporter, pulls: mpsc::Receiver<LogRequest>) {
     let job = jobs::read();
-    if user_data::is_given() || job.is_some() {
+    if user_data::is_given() || (job.is_some() && !jobs::is_plain(boot)) {
         await_boot();
     }
     if user_data::is_given() {
@@ -144,7 +147,7 @@ fn run_workload(boot: &BootConfig, reporter: &Reporter, pulls: mpsc::Receiver<Lo
     let mut errors = volumes.into_iter().map(|volume| volume.error).chain([share_error, user_data_error]);
     let setup_error = errors.find(|error| !error.is_empty()).unwrap_or_default();
     thread::scope(|scope| {
-        scope.spawn(|| jobs::supervise(&job, &setup_error));
+        scope.spawn(|| jobs::supervise(boot, &job, &setup_error));
         jobs::serve_log(&job, first_pull, &pulls, |piece| reporter.send(piece));
     });
 }

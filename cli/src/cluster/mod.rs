@@ -98,10 +98,13 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             output.print_one(&wait::until_cluster_ready(session, wait_flags, cluster).await?)
         }
         Command::Kubeconfig { cluster, ttl } => kubeconfig::run(session, cluster, ttl.map(whole_seconds)).await,
-        Command::List => output.print_list(
-            &list!(client, ClusterServiceClient.list_clusters, ListClustersRequest, clusters).await?,
-            "There is no cluster. Create one: gcloudctl cluster create ml",
-        ),
+        Command::List => {
+            session
+                .print_tenants_list("There is no cluster. Create one: gcloudctl cluster create ml", async |client| {
+                    list!(client, ClusterServiceClient.list_clusters, ListClustersRequest, clusters).await
+                })
+                .await
+        }
         Command::Get { cluster } => output.print_one(&get(session, &cluster).await?),
         Command::Delete { cluster, wait_flags } => delete(session, &cluster, wait_flags).await,
     }

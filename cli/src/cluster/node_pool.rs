@@ -127,16 +127,17 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             output.print_one(&wait::until_pool_ready(session, wait_flags, pool).await?)
         }
         Command::List { cluster } => {
-            let mut pools =
-                list!(client, NodePoolServiceClient.list_node_pools, ListNodePoolsRequest, node_pools).await?;
-            if let Some(name) = cluster {
-                let name = super::get(session, &name).await?.name;
-                pools.retain(|pool| pool.cluster == name);
-            }
-            output.print_list(
-                &pools,
-                "There is no node pool. Create one: gcloudctl node-pool create gpu --cluster NAME --gpu any --max 2",
-            )
+            let cluster = match cluster {
+                Some(name) => Some(super::get(session, &name).await?.name),
+                None => None,
+            };
+            let fetch = async |client: &gpucloud_client::Client| {
+                let mut pools =
+                    list!(client, NodePoolServiceClient.list_node_pools, ListNodePoolsRequest, node_pools).await?;
+                pools.retain(|pool| cluster.as_ref().is_none_or(|name| pool.cluster == *name));
+                Ok(pools)
+            };
+            session.print_tenants_list("There is no node pool. Create one: gcloudctl node-pool create gpu --cluster NAME --gpu any --max 2", fetch).await
         }
         Command::Get(target) => output.print_one(&get(target).await?),
         Command::Update { target: NodePoolArgs { node_pool, cluster }, scaling_flags, wait_flags } => {

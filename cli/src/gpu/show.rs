@@ -24,6 +24,9 @@ pub fn kind_name(kind: Kind) -> String {
 impl Show for Gpu {
     fn row(&self) -> Fields {
         let cleaned = if self.cleaned() == Cleaned::Unspecified { "" } else { self.cleaned().as_str_name() };
+        // Only an operator is told the holders in other tenants.
+        let is_elsewhere = self.vm.is_empty() && !self.holder_vm.is_empty();
+        let vm = if is_elsewhere { format!("{}/{}", self.holder_tenant, self.holder_vm) } else { self.vm.clone() };
         let reason = if self.bound_to_tenant {
             format!("{} (kept for its last tenant)", self.reason)
         } else {
@@ -37,7 +40,8 @@ impl Show for Gpu {
             ("Kind", kind_name(self.kind())),
             ("State", self.state().as_str_name().to_owned()),
             ("Cleaned", cleaned.to_lowercase()),
-            ("VM", if self.spot { format!("{} (spot)", self.vm) } else { self.vm.clone() }),
+            ("VM", if self.spot { format!("{vm} (spot)") } else { vm }),
+            ("User", self.holder_user.clone()),
             ("Reason", reason),
         ]
     }

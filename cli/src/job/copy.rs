@@ -18,6 +18,16 @@ const WORKDIR: &str = "work";
 
 pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::CopyArgs, rank: usize) -> Result {
     let job = super::get(session, copy.remote_name("job")?).await?;
+    if job.array.is_some() {
+        if rank > 0 {
+            return Err(invalid!("--node is for one job; give a task's name").into());
+        }
+        return super::array::copy_files(session, &job, &copy.paths).await;
+    }
+    let has_not_run = || Exit::Failed.because(format!("the job {} has not run, so it has no files", job.name));
+    if job.nodes.is_empty() {
+        return Err(has_not_run());
+    }
     let Some(node_name) = job.nodes.get(rank).filter(|name| !name.is_empty()) else {
         return Err(invalid!("the job {} has no node {rank}", job.name).into());
     };
@@ -27,7 +37,7 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::CopyArg
         node = WaitFlags::default().wait_for_vm(session, node, Goal::Stopped).await?;
     }
     if node.image_digest.is_empty() && matches!(node.state(), State::Queued | State::Stopped | State::Failed) {
-        return Err(Exit::Failed.because(format!("the job {} has not run, so it has no files", job.name)));
+        return Err(has_not_run());
     }
     if !has_ended && matches!(node.state(), State::Queued | State::Stopping | State::Stopped | State::Suspended) {
         let cause = "the job is between two runs; copy when it runs again or has ended, or cancel it first";
@@ -35,6 +45,9 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::CopyArg
     }
 
     let must_boot = has_ended && matches!(node.state(), State::Stopped | State::Failed);
+    if must_boot && !node.login_advice.is_empty() {
+        return Err(Exit::Denied.because(node.login_advice));
+    }
     if must_boot {
         let for_files = node.terms.is_some() || node.delete_time.is_some();
         let request = StartVmRequest { vm: node.id.clone(), for_files, ..Default::default() };
@@ -49,7 +62,7 @@ pub async fn run(session @ Session { client, .. }: &Session, copy: &ssh::CopyArg
 
 async fn run_scp(session: &Session, node: &Vm, paths: &[String]) -> Result {
     let paths: Vec<_> = paths.iter().map(|path| to_scp_path(path, &node.name)).collect();
-    let node = ssh::wait_for_ssh(session, &node.id).await?;
+    let node = ssh::wait_for_login(session, &node.id).await?;
     let mut scp = tokio::process::Command::from(ssh::scp_command(session, &node, &paths)?);
     let status = scp.status().await.map_err(|error| ssh::spawn_error(scp.as_std(), &error))?;
     if !status.success() {

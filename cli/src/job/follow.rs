@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use gpucloud_api::v1::job::State;
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::{Job, JobOutput, ReadJobLogRequest};
 use gpucloud_client::call;
@@ -46,21 +47,27 @@ struct NodeLog {
 pub struct LogPrinter {
     nodes: Vec<NodeLog>,
     destination: LogTarget,
+    /// Each line shows this index, if the logs of several tasks are printed.
+    task_index: Option<u32>,
 }
 
 impl LogPrinter {
-    /// Covers the node with the rank `only_rank`, or else all nodes that have a VM.
+    /// Covers the node with the rank `only_rank`, or else all nodes whose VM has not been deleted.
     pub fn new(job: &Job, only_rank: Option<u32>, destination: LogTarget) -> Result<Self> {
-        let count = job.nodes.len() as u32;
+        let count = job.count.max(job.nodes.len() as u32);
         if only_rank.is_some_and(|rank| rank >= count) {
             return Err(invalid!("the ranks of this job's nodes are from 0 to {}", count - 1).into());
         }
         let is_wanted = |rank: &u32| match only_rank {
             Some(only_rank) => only_rank == *rank,
-            None => !job.nodes[*rank as usize].is_empty(),
+            None => job.nodes.get(*rank as usize).is_none_or(|name| !name.is_empty()),
         };
         let nodes = (0..count).filter(is_wanted).map(|rank| NodeLog { rank, ..NodeLog::default() }).collect();
-        Ok(Self { nodes, destination })
+        Ok(Self { nodes, destination, task_index: None })
+    }
+
+    pub fn with_task_index(self, index: u32) -> Self {
+        Self { task_index: Some(index), ..self }
     }
 
     pub fn into_json(self) -> Value {
@@ -80,10 +87,11 @@ impl LogPrinter {
         if self.destination == LogTarget::Memory {
             return Ok(());
         }
-        let bytes = if self.nodes.len() == 1 {
-            std::mem::take(unprinted)
-        } else {
-            take_prefixed_lines(unprinted, node.rank, is_last)
+        let bytes = match (self.task_index, self.nodes.len()) {
+            (None, 1) => std::mem::take(unprinted),
+            (None, _) => take_prefixed_lines(unprinted, &format!("[{}] ", node.rank), is_last),
+            (Some(index), 1) => take_prefixed_lines(unprinted, &format!("[{index}] "), is_last),
+            (Some(index), _) => take_prefixed_lines(unprinted, &format!("[{index}.{}] ", node.rank), is_last),
         };
         if stderr || self.destination == LogTarget::Stderr {
             Ok(io::stderr().write_all(&bytes)?)
@@ -138,19 +146,23 @@ impl LogPrinter {
     }
 }
 
-/// Removes the complete lines from `buffer`, and returns them with the rank in front of each.
-fn take_prefixed_lines(buffer: &mut Vec<u8>, rank: u32, is_last: bool) -> Vec<u8> {
+/// Removes the complete lines from `buffer`, and returns them with the prefix in front of each.
+fn take_prefixed_lines(buffer: &mut Vec<u8>, prefix: &str, is_last: bool) -> Vec<u8> {
     if buffer.len() > MAX_LINE_BYTES || (is_last && !buffer.is_empty()) {
         buffer.push(b'\n');
     }
     let end = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |index| index + 1);
     let lines: Vec<u8> = buffer.drain(..end).collect();
-    let prefix = format!("[{rank}] ");
+
     lines.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [prefix.as_bytes(), line].concat()).collect()
 }
 
 fn describe(job: &Job) -> String {
-    gpucloud_common::text::describe(&job.name, job.state().as_str_name(), &job.reason)
+    let detail = match &job.array {
+        Some(array) if job.state() == State::Running => super::show::describe_tasks(array),
+        _ => job.reason.clone(),
+    };
+    gpucloud_common::text::describe(&job.name, job.state().as_str_name(), &detail)
 }
 
 /// Polls the job until it ends, and prints each new state and warning.

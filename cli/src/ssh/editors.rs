@@ -8,7 +8,7 @@ use gpucloud_api::v1::Vm;
 use gpucloud_common::guest::SSH_USER;
 use serde_json::json;
 
-use super::{config, forward_port, local_address, openssh_command, register_own_key, spawn_error, wait_for_ssh};
+use super::{config, forward_port, local_address, openssh_command, register_own_key, spawn_error, wait_for_login};
 use crate::error::{Exit, Result};
 use crate::session::Session;
 
@@ -35,7 +35,7 @@ pub struct JupyterArgs {
 
 impl CodeArgs {
     pub async fn run(self, session: &Session) -> Result {
-        let vm = wait_for_ssh(session, &self.vm).await?;
+        let vm = wait_for_login(session, &self.vm).await?;
         register_own_key(session).await?;
         config::write_config(session, false).await?;
         let folder = match self.folder.unwrap_or_default() {
@@ -64,7 +64,7 @@ impl CodeArgs {
 
 impl JupyterArgs {
     pub async fn run(self, session: &Session) -> Result {
-        let vm = wait_for_ssh(session, &self.vm).await?;
+        let vm = wait_for_login(session, &self.vm).await?;
         let (socket, token) = start_jupyter(session, &vm)?;
         let local = match self.port {
             Some(port) => local_address(port),

@@ -26,6 +26,9 @@ use crate::vm::wait::Goal;
 use crate::wait::WaitFlags;
 use crate::{output, ssh_key, tenant, vm};
 
+/// ssh exits with this code if it cannot log in.
+const SSH_FAILED: i32 = 255;
+
 #[derive(Args)]
 pub struct ShellArgs {
     /// The VM's name or id
@@ -65,7 +68,7 @@ fn parse_ports(text: &str) -> std::result::Result<(u16, u16), &'static str> {
 
 impl ShellArgs {
     pub async fn run(self, session: &Session) -> Result {
-        let vm = wait_for_ssh(session, &self.vm).await?;
+        let vm = wait_for_login(session, &self.vm).await?;
         let mut ssh = openssh_command("ssh", session, &vm)?;
         if self.tty {
             ssh.arg("-tt");
@@ -99,7 +102,7 @@ impl CopyArgs {
     }
 
     pub async fn run(self, session: &Session) -> Result {
-        let vm = wait_for_ssh(session, self.remote_name("vm")?).await?;
+        let vm = wait_for_login(session, self.remote_name("vm")?).await?;
         exec(&mut scp_command(session, &vm, &self.paths)?)
     }
 }
@@ -113,7 +116,7 @@ pub fn scp_command(session: &Session, vm: &Vm, paths: &[String]) -> Result<Comma
 impl TunnelArgs {
     pub async fn run(self, session: &Session) -> Result {
         let (local, remote) = self.ports;
-        let vm = wait_for_ssh(session, &self.vm).await?;
+        let vm = wait_for_login(session, &self.vm).await?;
         let local = local_address(local).map_err(|error| {
             Exit::Failed.because(format!(
                 "cannot use the local port {local}: {error}; choose another, or write 0:{remote} for any free port"
@@ -142,12 +145,37 @@ fn forward_port(session: &Session, vm: &Vm, route: &str, announcement: &str) -> 
     exec(ssh.args(["-L", route, "--", &vm.name]))
 }
 
+/// Like [`wait_for_ssh`], but also says whom to ask if the user cannot log in.
+pub async fn wait_for_login(session: &Session, name: &str) -> Result<Vm> {
+    let (vm, role) = get_vm_and_role(session, name).await?;
+    let advice = vm.login_advice.clone();
+    let vm = wait_until_reachable(session, vm, role).await?;
+    // The owner may have put the user's key into the guest by hand, so only a try can tell.
+    if !advice.is_empty() {
+        let mut ssh = openssh_command("ssh", session, &vm)?;
+        let tried = ssh.args(["-o", "BatchMode=yes", "--", &vm.name, "true"]).output();
+        if tried.is_ok_and(|tried| String::from_utf8_lossy(&tried.stderr).contains("Permission denied")) {
+            return Err(Exit::Denied.because(advice).with_code(Some(SSH_FAILED)));
+        }
+    }
+    Ok(vm)
+}
+
 /// Returns the VM once SSH works, and waits if it is booting. A VM under a spot notice counts as reachable, so that its
 /// user can save their work.
 pub async fn wait_for_ssh(session: &Session, name: &str) -> Result<Vm> {
+    let (vm, role) = get_vm_and_role(session, name).await?;
+    wait_until_reachable(session, vm, role).await
+}
+
+async fn get_vm_and_role(session: &Session, name: &str) -> Result<(Vm, Role)> {
     let (vm, tenant) = tokio::try_join!(vm::get(session, name), tenant::get(session, String::new()))?;
+    Ok((vm, tenant.role()))
+}
+
+async fn wait_until_reachable(session: &Session, vm: Vm, role: Role) -> Result<Vm> {
     // The cloud would refuse too, but only after ssh has taken over, and the exit code would then be ssh's.
-    if tenant.role() == Role::Viewer {
+    if role == Role::Viewer {
         return Err(Exit::Denied.because("only a member or an admin can log in to a VM, and your role is viewer"));
     }
     let name = &vm.name;

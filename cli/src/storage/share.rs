@@ -150,8 +150,12 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             wait_for_new_share(session, call!(client, ShareServiceClient.grant_share, request).await?, wait_flags).await
         }
         Command::List => {
-            let shares = list!(client, ShareServiceClient.list_shares, ListSharesRequest, shares).await?;
-            output.print_list(&shares, "There is no share. Create one: gcloudctl share create NAME --size 100G")
+            session
+                .print_tenants_list(
+                    "There is no share. Create one: gcloudctl share create NAME --size 100G",
+                    async |client| list!(client, ShareServiceClient.list_shares, ListSharesRequest, shares).await,
+                )
+                .await
         }
         Command::Get { share } => output.print_one(&Share::get(session, &share).await?),
         Command::Update { share, writers } => {

@@ -117,9 +117,12 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
             (call!(client, VolumeServiceClient.create_volume, request).await?, wait_flags)
         }
         Command::List => {
-            let volumes = list!(client, VolumeServiceClient.list_volumes, ListVolumesRequest, volumes).await?;
-            return output
-                .print_list(&volumes, "There is no volume. Create one: gcloudctl volume create NAME --size 100G");
+            return session
+                .print_tenants_list(
+                    "There is no volume. Create one: gcloudctl volume create NAME --size 100G",
+                    async |client| list!(client, VolumeServiceClient.list_volumes, ListVolumesRequest, volumes).await,
+                )
+                .await;
         }
         Command::Get { volume } => return output.print_one(&Volume::get(session, &volume).await?),
         Command::Attach { target: VolumeArgs { volume, wait_flags }, vm, path } => {

@@ -15,8 +15,8 @@ use gpucloud_common::{Invalid, invalid, text};
 use crate::error::{Exit, Result};
 use crate::flags::{self, MoneyLimit, parse_money_limit, without_none};
 use crate::limits::{LimitFlags, TimeoutFlags};
-use crate::ssh_key;
 use crate::wait::WaitFlags;
+use crate::{env_file, ssh_key};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum OnPreempt {
@@ -81,6 +81,12 @@ struct VmFlags {
     /// Run only on a host with this label; may be repeated; `none` removes all
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
     label: Option<Vec<String>>,
+    /// Add a tag by which lists can be filtered; may be repeated; `none` removes all
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+    tag: Option<Vec<String>>,
+    /// Pass a secret from `gcloudctl secret list` as an environment variable; may be repeated; `none` removes all
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    secret: Option<Vec<String>>,
     /// The priority in the queue, highest first: -100 to 0, up to 100 for an admin, up to 1000 for an operator
     /// [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
@@ -128,6 +134,9 @@ pub struct NewVmFlags {
     /// A script or cloud-config to run at the first boot, or - for stdin
     #[arg(long, value_name = "FILE")]
     user_data: Option<PathBuf>,
+    /// Pass the variables of a .env file; they are never shown, and long values are masked in logs; may be repeated
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// Attach a volume, mounted at /mnt/NAME or at PATH; may be repeated
     #[arg(long, value_name = "NAME[:PATH]")]
     volume: Vec<VolumeMount>,
@@ -137,7 +146,8 @@ pub struct NewVmFlags {
     /// Run in this pool of hosts, at the price in `gcloudctl offer list` [default: your own pools, then the operator's]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pool: Option<String>,
-    /// Trust the owner of a rented host: connect the VM to your tenant's network, and allow shares and --cluster
+    /// Trust the owner of a rented host: connect the VM to your tenant's network, and allow shares, secrets and
+    /// --cluster
     #[arg(long, requires = "pool")]
     trust_provider: bool,
 }
@@ -257,6 +267,9 @@ impl NewVmFlags {
             pool: self.pool.clone().unwrap_or_default(),
             max_price_micros: common.max_price.and_then(|MoneyLimit(price)| price),
             trusts_provider: self.trust_provider,
+            tags: without_none(common.tag.clone().unwrap_or_default()),
+            secrets: without_none(common.secret.clone().unwrap_or_default()),
+            secret_env: self.env_file.iter().map(|file| env_file::read(file)).collect::<Result<Vec<_>>>()?.concat(),
             suspends_when_idle: common.on_idle == Some(OnIdle::Suspend),
             ..CreateVmRequest::default()
         })
@@ -291,6 +304,8 @@ impl UpdateArgs {
             shares: parse_all(&common.share)?.map(|values| ShareMounts { values }),
             labels: common.label.clone().map(|labels| Strings { values: without_none(labels) }),
             mig: common.mig.clone().map(|profiles| Strings { values: without_none(profiles) }),
+            tags: common.tag.clone().map(|tags| Strings { values: without_none(tags) }),
+            secrets: common.secret.clone().map(|names| Strings { values: without_none(names) }),
             priority: common.priority,
             timeouts: common.timeouts.to_api(),
             limits: common.limits.to_api(),

@@ -15,6 +15,7 @@ use gpucloud_common::money::parse_money;
 use wait::Goal;
 
 use crate::error::Result;
+use crate::lists::FilterFlags;
 use crate::session::Session;
 use crate::ssh;
 use crate::wait::WaitFlags;
@@ -28,20 +29,41 @@ pub struct VmArgs {
     wait_flags: WaitFlags,
 }
 
+#[derive(clap::Args)]
+pub struct AllowArgs {
+    /// The VM's name or id
+    vm: String,
+    /// The teammate's user name
+    user: String,
+}
+
+impl AllowArgs {
+    async fn run(self, Session { client, output, .. }: &Session, revoke: bool) -> Result {
+        let request = AllowVmUserRequest { vm: self.vm, user: self.user, revoke };
+        output.print_one(&call!(client, VmServiceClient.allow_vm_user, request).await?)
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a VM, and wait until SSH works and the VM has joined any cluster
     Create(Box<flags::CreateArgs>),
     /// List the tenant's VMs
     #[command(visible_alias = "ls")]
-    List,
+    List {
+        /// Also list the stopped VMs that keep the files of arrays' ended tasks
+        #[arg(long, short)]
+        all: bool,
+        #[command(flatten)]
+        filter: FilterFlags,
+    },
     /// Show a VM's state, GPUs, addresses and settings
     Get {
         /// The VM's name or id
         vm: String,
     },
-    /// Change a stopped VM's GPUs, sizes and shares, or any VM's ports, limits, timeouts and priority
-    Update(flags::UpdateArgs),
+    /// Change a stopped VM's GPUs, sizes, shares and secrets, or any VM's ports, limits, timeouts, tags and priority
+    Update(Box<flags::UpdateArgs>),
     /// Start a stopped VM, or resume a suspended VM; it moves to another host if its own host is full
     Start {
         #[command(flatten)]
@@ -91,6 +113,10 @@ pub enum Command {
     },
     /// Wait until a VM is running, or in another state
     Wait(wait::Args),
+    /// Let a teammate log in to a VM; the teammate can then also read the VM's secrets
+    Allow(AllowArgs),
+    /// Take back what `vm allow` gave; sessions that are open stay open
+    Disallow(AllowArgs),
     /// Open a shell in a VM, or run a command there
     Ssh(ssh::ShellArgs),
     /// Copy files or directories to or from a VM; write the VM's side as NAME:PATH
@@ -129,10 +155,12 @@ pub enum Command {
 pub async fn run(command: Command, session @ Session { client, output, .. }: &Session) -> Result {
     match command {
         Command::Create(args) => create::run(&args, session).await,
-        Command::List => {
-            output.print_list(&list_all(session).await?, "There is no VM. Create one: gcloudctl vm create --gpu any")
+        Command::List { all, filter } => print_list(session, all, filter).await,
+        Command::Get { vm } => {
+            output.print_one(&call!(client, VmServiceClient.get_vm, GetVmRequest { vm, estimate_start: true }).await?)
         }
-        Command::Get { vm } => output.print_one(&get(session, &vm).await?),
+        Command::Allow(args) => args.run(session, false).await,
+        Command::Disallow(args) => args.run(session, true).await,
         Command::Update(update) => {
             output.print_one(&call!(client, VmServiceClient.update_vm, update.to_request()?).await?)
         }
@@ -196,7 +224,7 @@ pub async fn run(command: Command, session @ Session { client, output, .. }: &Se
 }
 
 pub async fn get(session: &Session, vm: &str) -> Result<Vm> {
-    Ok(call!(session.client, VmServiceClient.get_vm, GetVmRequest { vm: vm.to_owned() }).await?)
+    Ok(call!(session.client, VmServiceClient.get_vm, GetVmRequest { vm: vm.to_owned(), estimate_start: false }).await?)
 }
 
 /// Whether logging in to the VM resumes it.
@@ -211,6 +239,23 @@ pub async fn wake(session: &Session, vm: Vm) -> Result<Vm> {
     let vm = call!(session.client, VmServiceClient.start_vm, request).await?;
     create::print_price(session, &vm);
     WaitFlags::default().wait_for_vm(session, vm, Goal::Reachable).await
+}
+
+async fn print_list(session: &Session, include_ended_tasks: bool, filter: FilterFlags) -> Result {
+    let if_empty =
+        if filter.is_given() { "No VM matches." } else { "There is no VM. Create one: gcloudctl vm create --gpu any" };
+    let request = ListVmsRequest {
+        page: None,
+        states: filter.states(|number| Some(vm::State::try_from(number).ok()?.as_str_name()))?,
+        owner: filter.user.unwrap_or_default(),
+        labels: filter.label,
+        include_ended_tasks,
+    };
+    session
+        .print_tenants_list(if_empty, async |client| {
+            list!(client, VmServiceClient.list_vms, ListVmsRequest, vms, request).await
+        })
+        .await
 }
 
 pub async fn list_all(session: &Session) -> Result<Vec<Vm>> {

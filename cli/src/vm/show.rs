@@ -1,5 +1,6 @@
 //! The tables for VMs.
 
+use gpucloud_api::v1::vm::State;
 use gpucloud_api::v1::{Port, Vm};
 use gpucloud_common::money::decimal;
 use gpucloud_common::units::format_mib;
@@ -9,19 +10,24 @@ use crate::{gpu, limits, market};
 
 impl Show for Vm {
     fn row(&self) -> Fields {
-        // A VM gets its sizes with its host.
-        let size = |text: String| if self.vcpus == 0 { String::new() } else { text };
+        // A VM that has no host yet has only the sizes that it has asked for.
+        let mut gpus = gpu::summarize(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())));
+        if let Some(request) = self.gpu_request.as_ref().filter(|request| request.count > 0)
+            && self.state() == State::Queued
+        {
+            gpus = format!("{request} (requested)");
+        }
         vec![
             ("Name", self.name.clone()),
             (
                 "State",
                 format!("{}{}", self.state().as_str_name(), if self.warnings.is_empty() { "" } else { " (warning)" }),
             ),
-            ("GPUs", gpu::summarize(self.gpus.iter().map(|gpu| (gpu.model.as_str(), gpu.kind())))),
+            ("GPUs", gpus),
             ("Spot", output::yes_or_no(self.spot)),
-            ("vCPUs", size(self.vcpus.to_string())),
-            ("Memory", size(format_mib(self.memory_mib))),
-            ("Disk", size(format_mib(self.disk_mib))),
+            ("vCPUs", if self.vcpus == 0 { String::new() } else { self.vcpus.to_string() }),
+            ("Memory", output::size_or_blank(self.memory_mib)),
+            ("Disk", output::size_or_blank(self.disk_mib)),
             ("Host", self.host.clone()),
             ("Owner", self.owner.clone()),
             ("Age", output::format_age(self.create_time)),
@@ -54,6 +60,9 @@ impl Show for Vm {
             ("LAN address", self.lan_address.clone()),
             ("Limits", limits::describe_limits(self.limits)),
             ("Labels", self.labels.join(", ")),
+            ("Tags", self.tags.join(", ")),
+            ("Secrets", self.secrets.join(", ")),
+            ("Allowed users", self.allowed_users.join(", ")),
             ("Priority", if self.priority == 0 { String::new() } else { self.priority.to_string() }),
             (
                 if self.suspends_when_idle { "Timeouts" } else { "Is stopped after" },
@@ -61,6 +70,7 @@ impl Show for Vm {
             ),
             ("Ends", output::format_time(self.end_time)),
             ("Reason", self.reason.clone()),
+            ("Starts by", output::format_estimate(&self.start_estimate)),
             ("Last move", self.move_error.clone()),
             ("Warning", self.warnings.join("; ")),
         ];

@@ -3,7 +3,7 @@
 use gpucloud_api::v1::job_service_client::JobServiceClient;
 use gpucloud_api::v1::vm_service_client::VmServiceClient;
 use gpucloud_api::v1::*;
-use gpucloud_client::list;
+use gpucloud_client::{call, list};
 use maud::{Markup, html};
 
 use super::{Page, vms};
@@ -37,6 +37,22 @@ pub fn action_button(context: &PageContext, job: &Job) -> Markup {
             &format!("Delete {}, its log and its files?", job.name),
         ),
     }
+}
+
+/// Renders the first page of an array's tasks.
+pub async fn task_table(context: &PageContext<'_>, array: &Job) -> Result<Markup> {
+    let request = ListJobsRequest { array: array.id.clone(), ..ListJobsRequest::default() };
+    let reply = call!(context.client, JobServiceClient.list_jobs, request).await?;
+    let row = |task: &Job| {
+        let name = html! { a href=(context.link(&format!("/jobs/{}", task.name))) { (task.name) } };
+        cells![name, state_cell(task), task.exit_code.map(|code| code.to_string()).unwrap_or_default()]
+    };
+    Ok(html! {
+        (widgets::table(["Name", "State", "Exit code"], reply.jobs.iter().map(row), "The array has no task yet."))
+        @if !reply.next_page_token.is_empty() {
+            (widgets::advice("To list all tasks:", &context.cli_command(&format!("job list {}", array.name))))
+        }
+    })
 }
 
 pub async fn page(context: &PageContext<'_>) -> Result<Page> {

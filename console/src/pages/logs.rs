@@ -44,7 +44,8 @@ fn full_log_hint(context: &PageContext, arguments: &str) -> Markup {
 }
 
 pub async fn vm_log_page(context: &PageContext<'_>, name: &str) -> Result<Page> {
-    let vm = call!(context.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned() }).await?;
+    let vm = call!(context.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned(), estimate_start: false })
+        .await?;
     let open =
         call!(context.client, VmServiceClient.read_vm_log, ReadVmLogRequest { vm: vm.id.clone(), follow: false });
     let log = render_log_tail(open, |chunk| chunk.data).await;
@@ -55,12 +56,17 @@ pub async fn vm_log_page(context: &PageContext<'_>, name: &str) -> Result<Page> 
 }
 
 pub async fn job_page(context: &PageContext<'_>, name: &str) -> Result<Page> {
-    let job = call!(context.client, JobServiceClient.get_job, GetJobRequest { job: name.to_owned() }).await?;
+    let job =
+        call!(context.client, JobServiceClient.get_job, GetJobRequest { job: name.to_owned(), estimate_start: false })
+            .await?;
     let node = context.request.query.get("node").parse().unwrap_or(0);
     let request =
         ReadJobLogRequest { job: job.id.clone(), node, offset: 0, follow: false, tail_bytes: MAX_BYTES as u32 };
-    let log =
-        render_log_tail(call!(context.client, JobServiceClient.read_job_log, request), |output| output.data).await;
+    let log = if job.array.is_some() {
+        jobs::task_table(context, &job).await?
+    } else {
+        render_log_tail(call!(context.client, JobServiceClient.read_job_log, request), |output| output.data).await
+    };
     let nodes = html! { @for vm in job.nodes.iter().filter(|name| !name.is_empty()) { (vms::link(context, vm)) " " } };
     let exit_code = job.exit_code.map(|code| code.to_string()).unwrap_or_default();
     let body = html! {
@@ -77,7 +83,7 @@ pub async fn job_page(context: &PageContext<'_>, name: &str) -> Result<Page> {
                 widgets::relative_time(job.create_time),
             ],
         ))
-        h2 { "Output" }
+        h2 { @if job.array.is_some() { "Tasks" } @else { "Output" } }
         @if job.nodes.len() > 1 {
             p.tabs { @for rank in 0..job.nodes.len() as u32 {
                 @let link = context.link_with_query(&context.request.path, &[("node", &rank.to_string())]);

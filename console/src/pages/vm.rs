@@ -118,7 +118,8 @@ fn vm_facts(context: &PageContext, vm: &Vm) -> Markup {
 }
 
 pub async fn page(context: &PageContext<'_>, name: &str) -> Result<Page> {
-    let vm = call!(context.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned() }).await?;
+    let vm = call!(context.client, VmServiceClient.get_vm, GetVmRequest { vm: name.to_owned(), estimate_start: false })
+        .await?;
     let gpu_use = call!(context.client, VmServiceClient.get_gpu_use, GetGpuUseRequest { vm: vm.id.clone() }).await?;
     let has_readings = gpu_use.gpus.iter().flat_map(|trace| &trace.utilization_percent).any(|percent| *percent >= 0);
     let body = html! {

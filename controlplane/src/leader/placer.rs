@@ -3,14 +3,21 @@
 //! That loop, in `reconcilers/placement.rs`, is the only place where VMs are placed. It owns the scheduler's view of
 //! the fleet and the queue, so whoever needs either must send it a task.
 
-use gpucloud_planner::placement::{FleetView, PlacementRequest, Queue};
+use std::sync::Arc;
+
+use gpucloud_common::ids::VmId;
+use gpucloud_planner::placement::{FleetView, PlacementRequest, Queue, QueueProjection, StartEstimates};
 use gpucloud_state::State;
 use gpucloud_state::proto::RequestKey;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
 use tonic::Status;
 
 /// The most tasks that can wait for the loop, which is also the most that it takes in at once.
 pub const MAX_BATCH: usize = 256;
+/// A pass over the queue is followed by a rest this many times as long, and so is a round of estimates. A long queue
+/// therefore takes at most a tenth of the time for each of the two.
+pub const REST_PER_WORK_TIME: u32 = 9;
 
 pub enum PlacerTask {
     Place(PendingPlacement),
@@ -28,13 +35,17 @@ pub struct PendingPlacement {
 /// A function that the loop runs on its view of the fleet and the queue.
 pub type Inspection = Box<dyn FnOnce(&State, &mut FleetView, &Queue) + Send>;
 
-pub struct Placer(mpsc::Sender<PlacerTask>);
+pub struct Placer {
+    tasks: mpsc::Sender<PlacerTask>,
+    /// The latest estimates, and the time before which no others are made.
+    estimates: Mutex<Option<(Arc<StartEstimates>, Instant)>>,
+}
 
 impl Placer {
     /// Returns the handle, and the receiver for the placement loop.
     pub fn new() -> (Self, mpsc::Receiver<PlacerTask>) {
         let (sender, receiver) = mpsc::channel(MAX_BATCH);
-        (Self(sender), receiver)
+        (Self { tasks: sender, estimates: Mutex::default() }, receiver)
     }
 
     /// Places VMs and commits them. Returns their ids, joined by commas, once the placement is durable.
@@ -58,9 +69,26 @@ impl Placer {
         self.send_and_wait(PlacerTask::Inspect(inspection), outcome).await
     }
 
+    /// Estimates when the requests in the queue will start. Recent estimates are used again if they cover `vm_ids`.
+    pub async fn estimate_starts(&self, vm_ids: &[VmId]) -> Result<Arc<StartEstimates>, Status> {
+        let mut latest = self.estimates.lock().await;
+        if let Some((estimates, rest_ends_at)) = &*latest {
+            if Instant::now() < *rest_ends_at && vm_ids.iter().all(|id| estimates.covers(id)) {
+                return Ok(estimates.clone());
+            }
+            sleep_until(*rest_ends_at).await;
+        }
+        let (start, projection) =
+            self.inspect(|state, fleet, queue| (Instant::now(), QueueProjection::new(state, fleet, queue))).await?;
+        let estimates = tokio::task::spawn_blocking(|| projection.estimate_starts()).await;
+        let estimates = Arc::new(estimates.map_err(|_| Status::internal("the start times could not be estimated"))?);
+        *latest = Some((estimates.clone(), Instant::now() + start.elapsed() * REST_PER_WORK_TIME));
+        Ok(estimates)
+    }
+
     async fn send_and_wait<T>(&self, task: PlacerTask, outcome: oneshot::Receiver<T>) -> Result<T, Status> {
         // If the loop has ended, the task is dropped together with its reply's sender, and the wait below fails.
-        self.0.send(task).await.ok();
+        self.tasks.send(task).await.ok();
         outcome.await.map_err(|_| Status::unavailable("the controller is no longer the leader; try again"))
     }
 }

@@ -16,6 +16,7 @@ mod key_rotation;
 mod liveness;
 mod membership;
 mod placement;
+mod reservations;
 mod supervisor;
 mod webhooks;
 
@@ -73,7 +74,8 @@ async fn lead(core: Arc<Core>, term: Term, leadership: &watch::Sender<Leadership
         supervised!("placement", placement::run(&leader, &mut placer_tasks)),
         supervised!("expiry", expiry::run(&leader)),
         supervised!("billing", billing::run(&leader)),
-        supervised!("reservations", placement::replace_lost_reservations(&leader)),
+        supervised!("lost placements", placement::replace_lost_placements(&leader)),
+        supervised!("reservations", reservations::run(&leader)),
         supervised!("drain", drain::run(&leader)),
         supervised!("clusters", clusters::run(&leader)),
         supervised!("key rotation", key_rotation::run(&leader)),

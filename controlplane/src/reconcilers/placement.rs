@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
 
 use crate::leader::Leader;
-use crate::leader::placer::{Inspection, MAX_BATCH, PendingPlacement, PlacerTask};
+use crate::leader::placer::{Inspection, MAX_BATCH, PendingPlacement, PlacerTask, REST_PER_WORK_TIME};
 
 /// A request is decided again if another command slips in between its decision and its commit, which is rare.
 const MAX_ATTEMPTS: usize = 8;
@@ -26,9 +26,6 @@ const REPLACEMENT_RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// The queue gets a pass this often even if nothing changes. Time alone can let a VM start, as when a spot VM has had
 /// its minimum run time.
 const QUEUE_PASS_INTERVAL: Duration = Duration::from_secs(2);
-/// A pass over the queue is followed by a rest this many times as long. A long queue therefore takes at most a tenth of
-/// the loop's time from other requests.
-const REST_PER_PASS_TIME: u32 = 9;
 
 pub async fn run(leader: &Leader, tasks: &mut mpsc::Receiver<PlacerTask>) {
     let mut queue_changes = leader.replica.subscribe(Topic::Queue);
@@ -127,7 +124,7 @@ impl<'a> PlacementLoop<'a> {
         // A start is rejected if its decision went stale, or if an earlier start of this pass has used up a quota.
         self.had_rejected_command = outcomes.iter().any(Result::is_err);
         self.needs_pass = false;
-        self.rest_ends_at = Instant::now() + planning_time * REST_PER_PASS_TIME;
+        self.rest_ends_at = Instant::now() + planning_time * REST_PER_WORK_TIME;
     }
 
     fn inspect(&mut self, inspection: Inspection) {
@@ -184,8 +181,8 @@ impl<'a> PlacementLoop<'a> {
     }
 }
 
-/// Finds new places for the VMs that have lost their reservations, such as when their host became unreachable.
-pub async fn replace_lost_reservations(leader: &Leader) {
+/// Finds new places for the VMs that have lost theirs before starting, such as when their host became unreachable.
+pub async fn replace_lost_placements(leader: &Leader) {
     let mut new_losses = leader.replica.subscribe(Topic::Unplaced);
     leader.wait_until_accepting_users().await;
     loop {
@@ -193,7 +190,7 @@ pub async fn replace_lost_reservations(leader: &Leader) {
             leader.read(|state| state.compute.vms.all().filter(|vm| vm.is_unplaced()).map(Object::id).collect());
         let mut must_retry = false;
         for vm_id in vm_ids {
-            must_retry |= replace_reservation(leader, vm_id).await.is_err();
+            must_retry |= replace_placement(leader, vm_id).await.is_err();
         }
         if must_retry {
             sleep(REPLACEMENT_RETRY_PAUSE).await;
@@ -204,8 +201,8 @@ pub async fn replace_lost_reservations(leader: &Leader) {
 }
 
 /// No caller is waiting for the answer, so a refusal is committed as the reason why the VM has failed.
-async fn replace_reservation(leader: &Leader, vm_id: VmId) -> Result<(), Status> {
-    let Err(refusal) = leader.placer.place(None, PlacementRequest::ReplaceReservation(vm_id.clone())).await else {
+async fn replace_placement(leader: &Leader, vm_id: VmId) -> Result<(), Status> {
+    let Err(refusal) = leader.placer.place(None, PlacementRequest::ReplacePlacement(vm_id.clone())).await else {
         return Ok(());
     };
     if !matches!(refusal.code(), Code::ResourceExhausted | Code::FailedPrecondition) {

@@ -42,6 +42,8 @@ use gpucloud_api::v1::node_pool_service_server::NodePoolServiceServer;
 use gpucloud_api::v1::offer_service_server::OfferServiceServer;
 use gpucloud_api::v1::pool_service_server::PoolServiceServer;
 use gpucloud_api::v1::quota_service_server::QuotaServiceServer;
+use gpucloud_api::v1::reservation_service_server::ReservationServiceServer;
+use gpucloud_api::v1::secret_service_server::SecretServiceServer;
 use gpucloud_api::v1::share_service_server::ShareServiceServer;
 use gpucloud_api::v1::ssh_key_service_server::SshKeyServiceServer;
 use gpucloud_api::v1::tenant_service_server::TenantServiceServer;
@@ -77,6 +79,7 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         .add_service(reflection().build_v1alpha()?)
         // access
         .add_service(QuotaServiceServer::new(api.clone()))
+        .add_service(SecretServiceServer::new(api.clone()))
         .add_service(SshKeyServiceServer::new(api.clone()))
         .add_service(TenantServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
@@ -89,6 +92,7 @@ pub fn routes(core: Arc<Core>) -> anyhow::Result<Routes> {
         // compute
         .add_service(ImageServiceServer::new(api.clone()))
         .add_service(JobServiceServer::new(api.clone()))
+        .add_service(ReservationServiceServer::new(api.clone()))
         .add_service(VmServiceServer::new(api.clone()))
         // fleet
         .add_service(CircuitServiceServer::new(api.clone()))

@@ -111,7 +111,9 @@ impl Guest {
 
     /// Returns why the VM cannot be suspended now. The text is empty if it can.
     pub async fn suspend_obstacle(&self) -> Result<String> {
-        Ok(call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?.suspend_obstacle)
+        Ok(call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone(), estimate_start: false })
+            .await?
+            .suspend_obstacle)
     }
 
     pub async fn suspend(&mut self) -> Result<()> {
@@ -131,7 +133,8 @@ impl Guest {
 
     async fn connect(&self, target: Target) -> Result<(mpsc::Sender<ConnectVmRequest>, Streaming<Chunk>)> {
         // An ordinary call comes first, because its retries wait for a daemon that has been restarted.
-        call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone() }).await?;
+        call!(self.client, VmServiceClient.get_vm, GetVmRequest { vm: self.vm.id.clone(), estimate_start: false })
+            .await?;
         let (sender, messages) = mpsc::channel(4);
         sender.send(ConnectVmRequest { vm: self.vm.id.clone(), target: target.into(), data: Vec::new() }).await?;
         let mut service = VmServiceClient::new(self.client.dialer.connect(gpucloud_client::Purpose::Bulk).await?);

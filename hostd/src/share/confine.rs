@@ -17,6 +17,8 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use super::setgid;
+
 /// virtiofsd holds a descriptor for each file that its guest has looked up.
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
@@ -115,9 +117,18 @@ fn filter_system_calls() -> Result<()> {
         SeccompRule::new(vec![is_set?])
     };
     let mut special_modes = BTreeMap::new();
+    let mut supervised = BTreeMap::new();
     for (call, position) in CALLS_WITH_A_MODE {
-        special_modes.insert(call, vec![has_bit(position, libc::S_ISUID)?, has_bit(position, libc::S_ISGID)?]);
+        let mut rules = vec![has_bit(position, libc::S_ISUID)?];
+        let is_setgid = has_bit(position, libc::S_ISGID)?;
+        if setgid::SUPERVISED_CALLS.contains(&call) {
+            supervised.insert(call, vec![is_setgid]);
+        } else {
+            rules.push(is_setgid);
+        }
+        special_modes.insert(call, rules);
     }
+    setgid::supervise(supervised).context("cannot start the helper for setgid directories")?;
     let always = |calls: &[i64]| calls.iter().map(|call| (*call, Vec::new())).collect();
     // openat2 is turned off because a filter cannot see its mode. virtiofsd manages without that call.
     for (rules, errno) in

@@ -6,6 +6,7 @@
 mod confine;
 mod directory;
 pub mod monitor;
+mod setgid;
 pub mod virtiofsd;
 
 use std::fs::{self, File};

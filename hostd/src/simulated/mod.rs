@@ -56,6 +56,7 @@ impl SimulatedHost {
             inventory: watch::Sender::new(Inventory {
                 serves_shares: true,
                 machine_kinds: vec![MACHINE_KIND.to_owned()],
+                runs_pipelines: true,
                 ..inventory
             }),
             reports: Reports::default(),

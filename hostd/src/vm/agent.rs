@@ -44,6 +44,7 @@ pub struct GuestStatus {
     pub cluster_error: String,
     pub scrub: Option<ScrubResult>,
     pub exit_code: Option<i32>,
+    pub out_of_memory_peak_mib: Option<u32>,
     pub is_flushed: bool,
     pub suspend: Option<SuspendStatus>,
 }
@@ -67,6 +68,7 @@ impl GuestStatus {
             cluster_error: status.cluster_error.clone(),
             scrub: status.scrub.clone(),
             exit_code: self.exit_code,
+            out_of_memory_peak_mib: self.out_of_memory_peak_mib,
             is_flushed: status.is_flushed,
             suspend: status.suspend.clone(),
         }
@@ -155,13 +157,13 @@ pub async fn session(
         reader.set_limit(MAX_LINE_BYTES);
         sleep(PACE).await;
         // Try a piece of the log first, since any JSON object would parse as a status.
-        if let Ok(LogChunk { log_from, text, exit_code }) = serde_json::from_slice(&line) {
+        if let Ok(LogChunk { log_from, text, exit_code, out_of_memory_peak_mib }) = serde_json::from_slice(&line) {
             // A piece from any other offset answers a pull that was sent twice.
             if is_pulling && log_from == job_log::length(log) {
                 let log = log.to_owned();
                 tokio::task::spawn_blocking(move || job_log::append(&log, &text, exit_code.is_some())).await??;
                 let known = guest_status.borrow().clone();
-                send_if_changed(guest_status, GuestStatus { exit_code, ..known });
+                send_if_changed(guest_status, GuestStatus { exit_code, out_of_memory_peak_mib, ..known });
                 must_pull = true;
             }
         } else if let Ok(status) = serde_json::from_slice::<Status>(&line) {

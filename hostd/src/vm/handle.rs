@@ -17,10 +17,10 @@ use tokio::time::timeout;
 use super::agent::GuestStatus;
 use super::job_log::{self, JOB_LOG};
 use super::{HostServices, VmTask};
-use crate::bounded_log;
 use crate::data_dir::{CONSOLE_LOG, CONSOLE_SOCKET, VmDir};
-use crate::records::ActiveRun;
+use crate::records::{ActiveRun, VmRecord};
 use crate::streams::Duplex;
+use crate::{bounded_log, job_files};
 
 const SSH_PORT: u16 = 22;
 const PROBE_PAUSE: Duration = Duration::from_secs(2);
@@ -79,6 +79,7 @@ impl VmHandle {
                 let offset = open.offset.max(job_log::start_of_tail(&path, open.tail_bytes));
                 Ok(job_log::read(path, offset, move || follow && self.may_write_more()))
             }
+            Target::JobFiles => self.read_job_files(open).await,
             Target::Capture => Ok(self.host.intake().capture(open.vm_id.clone(), open.keeps_credentials)),
             _ => bail!("this host does not know that kind of stream; upgrade gpucloudd on the host"),
         }
@@ -114,6 +115,14 @@ impl VmHandle {
     /// Whether the VM's logs can still grow, because the VM runs or is about to run.
     fn may_write_more(&self) -> bool {
         self.live.borrow().is_some() || self.orders.borrow().as_ref().is_some_and(|order| order.goal() == Goal::Run)
+    }
+
+    async fn read_job_files(self, open: &Open) -> Result<Duplex> {
+        let dir = self.dir.clone();
+        let image = VmRecord::load(&dir)?.image.context("this host does not have its disk")?;
+        let current_run = |handle: &Self| handle.orders.borrow().as_ref().map(|order| order.run);
+        let run = current_run(&self);
+        job_files::serve(&dir, &image, open, move || !self.may_write_more() && current_run(&self) == run).await
     }
 
     fn read_log(self, follow: bool) -> Duplex {

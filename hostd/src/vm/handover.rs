@@ -7,17 +7,20 @@ use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use gpucloud_agent::cluster::{self, Membership, PodNetwork, Role};
-use gpucloud_agent::job::{self, Job, WORKDIR_OFFSET};
+use gpucloud_agent::job::{self, ArrayTask, BatchScript, INPUTS_OFFSET, Job, WORKDIR_OFFSET};
+use gpucloud_agent::variables::{self, Variables};
 use gpucloud_agent::{
     AGENT_FILE, BOOT_FILE, BootConfig, Card, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR,
 };
-use gpucloud_api::link::{ClusterOrder, JobOrder, VmOrder, node_order};
-use gpucloud_api::v1::manifest;
+use gpucloud_api::link::{ArrayOrder, ClusterOrder, JobOrder, SecretOrder, VmOrder, node_order};
+use gpucloud_api::v1::{self, manifest};
+use gpucloud_common::environment::{split_variables, texts_to_mask};
 use gpucloud_common::{files, guest, openssh};
+use prost::Message;
 
 use super::job_log::{self, JOB_LOG};
 use super::seed;
@@ -45,6 +48,8 @@ pub struct Handover {
     pub cards: Vec<Card>,
     /// The archive of a job's working directory.
     pub workdir: Option<PathBuf>,
+    /// The archive of the results that a job gets from earlier jobs.
+    pub inputs: Option<File>,
     pub is_scrub_vm: bool,
     /// Only the guest itself could keep this run from being suspended.
     pub may_suspend: bool,
@@ -71,7 +76,10 @@ impl Handover {
             write_archive(&mut disk, contents)?;
         }
         if let Some(workdir) = &self.workdir {
-            append_workdir(&mut disk, workdir)?;
+            append_archive(&mut disk, WORKDIR_OFFSET, &File::open(workdir)?)?;
+        }
+        if let Some(inputs) = &self.inputs {
+            append_archive(&mut disk, INPUTS_OFFSET, inputs)?;
         }
         Ok(())
     }
@@ -88,8 +96,11 @@ impl Handover {
         if !self.cards.is_empty() || !self.order.gpu_addresses.is_empty() {
             contents.push((SCRUB_FILE.into(), 0o755, SCRUB.into()));
         }
+        if !self.order.secrets.is_empty() || !self.order.secret_env.is_empty() {
+            contents.push((variables::FILE.into(), 0o600, serde_json::to_vec(&secret_variables(&self.order))?.into()));
+        }
         if let Some(job) = &self.order.job {
-            let json = serde_json::to_vec(&self.job_settings(job, dir))?;
+            let json = serde_json::to_vec(&self.job_settings(job, dir)?)?;
             contents.push((job::FILE.into(), 0o600, json.into()));
         }
         if let Some(cluster) = &self.order.cluster {
@@ -139,14 +150,16 @@ impl Handover {
         }
     }
 
-    fn job_settings(&self, job: &JobOrder, dir: &VmDir) -> Job {
-        let JobOrder { id, name, command, env, container, run, rank, nodes, first_address, .. } = job.clone();
+    fn job_settings(&self, job: &JobOrder, dir: &VmDir) -> Result<Job> {
+        let JobOrder { id, name, command, env, container, run, rank, nodes, first_address, node_names, .. } =
+            job.clone();
+        let script = if job.script.is_empty() { None } else { Some(v1::BatchScript::decode(job.script.as_slice())?) };
         let volumes = self.order.volumes.iter().map(|volume| volume.path.clone()).filter(|path| !path.is_empty());
-        Job {
+        Ok(Job {
             id,
             name,
             command,
-            env: String::from_utf8_lossy(&env).split_terminator('\0').map(String::from).collect(),
+            env: split_variables(&env),
             container,
             mounts: self.boot_settings().shares.into_iter().map(|share| share.path).chain(volumes).collect(),
             has_workdir: self.workdir.is_some(),
@@ -155,8 +168,46 @@ impl Handover {
             nodes,
             first_address: Ipv4Addr::from_bits(first_address),
             log_length: job_log::length(&dir.file(JOB_LOG)),
-        }
+            gpus: self.order.gpu_addresses.len() as u32,
+            memory_mib: self.order.sizes.unwrap_or_default().memory_mib,
+            has_inputs: self.inputs.is_some(),
+            launcher_key: String::from_utf8(job.launcher_key.clone())?,
+            node_names,
+            array: job.array.clone().map(|ArrayOrder { id, name, index, count, first_index, last_index }| ArrayTask {
+                id,
+                name,
+                index,
+                count,
+                first_index,
+                last_index,
+            }),
+            script: script.map(|v1::BatchScript { text, tasks, cpus_per_task, output_file, error_file }| BatchScript {
+                text,
+                tasks,
+                cpus_per_task,
+                output_file,
+                error_file,
+            }),
+        })
     }
+}
+
+/// A secret overrides a variable of the same name from an env file.
+fn secret_variables(order: &VmOrder) -> Variables {
+    let from_files = split_variables(&order.secret_env);
+    let mut all = from_files.clone();
+    let mut values = Vec::new();
+    let mut missing_secrets = Vec::new();
+    for SecretOrder { name, value } in &order.secrets {
+        if value.is_empty() {
+            missing_secrets.push(name.clone());
+            continue;
+        }
+        let value = String::from_utf8_lossy(value).into_owned();
+        all.push(format!("{name}={value}"));
+        values.push(value);
+    }
+    Variables { all, masked: texts_to_mask(&values, &from_files), missing_secrets }
 }
 
 fn cluster_membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: ClusterOrder) -> Result<Membership> {
@@ -181,14 +232,15 @@ fn cluster_membership(ClusterOrder { server, ca, ca_key, tunnel_name, node }: Cl
     Ok(Membership { server, ca, role })
 }
 
-/// Copies the archive of a job's working directory to the fixed offset at which the agent looks for it.
-fn append_workdir(disk: &mut File, workdir: &Path) -> Result<()> {
+/// Copies a job's working directory or its inputs to the fixed offset at which the agent looks for that archive.
+fn append_archive(disk: &mut File, offset: u64, mut archive: &File) -> Result<()> {
     ensure!(
-        disk.metadata()?.len() <= WORKDIR_OFFSET,
+        disk.metadata()?.len() <= offset,
         "the job's settings are too large for the handover disk; shorten its command or its environment"
     );
-    disk.seek(SeekFrom::Start(WORKDIR_OFFSET))?;
-    io::copy(&mut File::open(workdir)?, disk)?;
+    disk.seek(SeekFrom::Start(offset))?;
+    archive.rewind()?;
+    io::copy(&mut archive, disk)?;
     // A disk's size must be a whole number of sectors.
     Ok(disk.set_len(disk.metadata()?.len().next_multiple_of(512))?)
 }

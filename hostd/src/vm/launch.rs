@@ -25,7 +25,7 @@ use crate::process::Process;
 use crate::records::{ActiveRun, Machine, PinnedImage, boot_id};
 use crate::vmm::layout::Layout;
 use crate::vmm::{DiskLimits, SelectedVmm, TenantShare, VmConfig, VmmKind, VolumeRequest, jail};
-use crate::{helpers, keeper, share, sysfs};
+use crate::{helpers, job_files, keeper, share, sysfs};
 
 /// Derives a user id for a VMM from the VM's id, so that other daemons on this machine are unlikely to choose the same
 /// user. Each `step` gives the next candidate.
@@ -49,6 +49,8 @@ fn without_secrets(order: &VmOrder) -> VmOrder {
         ssh_keys: Vec::new(),
         image_parts: None,
         user_data: Default::default(),
+        secret_env: Default::default(),
+        secrets: Vec::new(),
         job: None,
         cluster: None,
         memory_keys: Vec::new(),
@@ -79,6 +81,15 @@ impl VmTask {
                 path = host.images.ensure_part(blob) => Some(path.context("cannot fetch the job's working directory")?),
             };
         }
+        let mut inputs = None;
+        if order.job.as_ref().is_some_and(|job| job.has_inputs) {
+            let controller = host.images.controller()?;
+            let dir = self.dir.clone();
+            inputs = tokio::select! {
+            () = self.wait_until_cancelled() => return Ok(None),
+            archive = job_files::fetch_inputs(&controller, &order.id, &dir) => Some(archive.context("cannot fetch the job's inputs")?),
+            };
+        }
         let Some(cards) = self.wait_for_cards(order).await? else { return Ok(None) };
         let vmm = host.platform.vmm_for(&image, &cards, sizes.memory_mib)?;
         let (mut active, mut layout) = self.reserve_user_and_memory(order, &cards, vmm.kind, resumed.as_ref());
@@ -105,6 +116,7 @@ impl VmTask {
             shares: host.rules.shares.clone(),
             cards: layout.cards_for_guest(),
             workdir,
+            inputs,
             is_scrub_vm: false,
             may_suspend: active.suspend_obstacle.is_empty() && order.cluster.is_none(),
         };

@@ -286,6 +286,7 @@ impl VmTask {
             outcome.interrupted || self.record.active.as_ref().is_some_and(|active| active.interrupted && !was_saved);
         self.remove_partial_memory();
         let exit_code = self.record.active.as_ref().and_then(|active| active.exit_code);
+        let out_of_memory_peak_mib = self.record.active.as_ref().and_then(|active| active.out_of_memory_peak_mib);
         let active = self.record.active.take();
         if let Some(active) = &active {
             self.report_exit(run);
@@ -306,7 +307,12 @@ impl VmTask {
         // The handover disk holds the run's secrets, and a copy of a job's working directory.
         if_present(std::fs::remove_file(self.dir.file(vmm::HANDOVER_DISK))).ok();
         self.host.runs.lock().unwrap().remove(&self.id);
-        let mut report = VmReport { interrupted, exit_code, ..self.report(run, outcome.phase, &outcome.reason) };
+        let mut report = VmReport {
+            interrupted,
+            exit_code,
+            out_of_memory_peak_mib,
+            ..self.report(run, outcome.phase, &outcome.reason)
+        };
         if outcome.phase == Phase::Failed {
             tracing::warn!(vm = %self.id, "failed: {}", outcome.reason);
             report.console_tail = bounded_log::tail(&self.dir.file(CONSOLE_LOG));

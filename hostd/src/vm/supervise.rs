@@ -221,6 +221,7 @@ impl VmTask {
             active.unmanaged = false;
         }
         active.exit_code = active.exit_code.or(guest.exit_code);
+        active.out_of_memory_peak_mib = active.out_of_memory_peak_mib.or(guest.out_of_memory_peak_mib);
     }
 
     /// Sets the deadlines that the order and the alarms call for, and advances any attempt to suspend the VM. Returns
@@ -286,6 +287,9 @@ impl VmTask {
             warnings,
             volumes: observed.volumes.for_guest.clone(),
             wants_pulse: order.idle_timeout_s > 0,
+            is_job_over: active.exit_code.is_some()
+                && order.goal() == Goal::Stop
+                && !active.suspend_step().is_under_way(),
             freeze: active.suspension.as_ref().and_then(Suspension::frozen_attempt),
             resume: (active.resumed_mib > 0 && !active.ready)
                 .then(|| Resume { run: self.record.run, ..Resume::default() }),
@@ -313,6 +317,7 @@ impl VmTask {
             volumes: volumes.outcomes.clone(),
             unmanaged: active.unmanaged,
             exit_code: active.exit_code,
+            out_of_memory_peak_mib: active.out_of_memory_peak_mib,
             // The bill for the GPUs ends when they are taken away.
             vmm: if active.suspend_step() == Step::Saving { Vmm::Exited } else { Vmm::Started }.into(),
             ..report

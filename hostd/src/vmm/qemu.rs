@@ -64,7 +64,7 @@ impl<'a> Qemu<'a> {
         let tasks = PathBuf::from(format!("/proc/{}/task", self.child.pid.as_raw_nonzero()));
         for task in sysfs::list_dir(&tasks) {
             let name = sysfs::read_value(&tasks.join(&task), "comm").unwrap_or_default();
-            let vcpu = name.strip_prefix("CPU ").and_then(|rest| rest.split('/').next()?.parse().ok());
+            let vcpu = name.strip_prefix("CPU ").and_then(|rest| rest.split('/').next()?.parse::<u32>().ok());
             let node = self.config.layout.nodes.iter().find(|node| vcpu.is_some_and(|vcpu| node.vcpus.contains(&vcpu)));
             if let Some(node) = node.filter(|node| !node.host_cpus.is_empty()) {
                 let mut cpus = CpuSet::new();

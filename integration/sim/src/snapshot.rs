@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use gpucloud_state::State;
 use gpucloud_state::proto::record::Object;
-use gpucloud_state::proto::{Cloud, Cluster, Host, Job, StorageTask, Store, Tenant, Vm};
+use gpucloud_state::proto::{Cloud, Cluster, Host, Job, Reservation, StorageTask, Store, Tenant, Vm};
 use prost::Message;
 
 #[derive(Default)]
@@ -16,6 +16,7 @@ pub struct Snapshot {
     pub hosts: Vec<Host>,
     pub vms: Vec<Vm>,
     pub jobs: Vec<Job>,
+    pub reservations: Vec<Reservation>,
     pub stores: Vec<Store>,
     pub tasks: Vec<StorageTask>,
     pub clusters: Vec<Cluster>,
@@ -33,6 +34,7 @@ impl Snapshot {
                 Some(Object::Host(host)) => snapshot.hosts.push(host),
                 Some(Object::Vm(vm)) => snapshot.vms.push(vm),
                 Some(Object::Job(job)) => snapshot.jobs.push(job),
+                Some(Object::Reservation(reservation)) => snapshot.reservations.push(reservation),
                 Some(Object::Store(store)) => snapshot.stores.push(store),
                 Some(Object::Task(task)) => snapshot.tasks.push(task),
                 Some(Object::Cluster(cluster)) => snapshot.clusters.push(cluster),

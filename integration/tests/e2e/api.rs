@@ -88,7 +88,7 @@ async fn pages_neither_skip_nor_repeat_when_the_list_changes() {
     }
     let client = cloud.client();
     let page = async |token| {
-        let request = ListVmsRequest { page: Some(Page { size: 2, token }) };
+        let request = ListVmsRequest { page: Some(Page { size: 2, token }), ..Default::default() };
         let reply = gpucloud_client::call!(client, VmServiceClient.list_vms, request).await.unwrap();
         (reply.vms.into_iter().map(|vm| vm.name).collect::<String>(), reply.next_page_token)
     };

@@ -44,7 +44,10 @@ fn slow_a_team_shares_three_servers_and_a_nas() {
         "home/laptop/train.sh",
         "#!/bin/sh\ncp /data/labels /results; echo trained on $(lspci -d 1234:1111 | wc -l)\n",
     );
-    cloud.sh("chmod +x bin/code home/laptop/train.sh");
+    cloud.write("home/laptop/try.sh", "#!/bin/sh\nmkdir out; echo \"$GPUCLOUD_ARRAY_INDEX ${#HF_TOKEN}\" >out/score\n");
+    cloud.write("home/laptop/pick.sh", "#!/bin/sh\necho best: $(sort -n inputs/sweep/*/out/score | tail -1)\n");
+    cloud.write("home/laptop/.hf-token", "hf_0123456789\n");
+    cloud.sh("chmod +x bin/code home/laptop/*.sh");
     let mut guide = Guide::open(cloud, "team", &[("--gpus all", &emulation_flags("a6000x2"))]);
     assert!(guide.run_through("vm code").contains("cats"));
     assert!(guide.run_through("queue list").contains("quota"));
@@ -62,6 +65,11 @@ fn slow_a_team_shares_three_servers_and_a_nas() {
 
     assert!(guide.run_through("job logs").contains("trained on 2"));
     assert_eq!(guide.cloud.sh("cat /mnt/nas/.gpucloud-shares/*/labels"), "cats");
+    guide.cloud.ctl("tenant update lab --idle-timeout 2h").ok();
+    assert!(guide.run_through("job logs pick").contains("best: 5 13"));
+    guide.run_through("job cp");
+    assert_eq!(guide.cloud.read("home/laptop/scores/3/out/score"), "3 13\n");
+    assert_eq!(count_rows(&guide.run_through("reservation list"), &["deadline", "ann"]), 1);
     assert_eq!(count_rows(&guide.run_through("usage"), &["ann"]), 1);
     assert!(guide.run_through("console").contains("https://gpu"));
     guide.assert_finished();

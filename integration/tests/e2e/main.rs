@@ -25,5 +25,6 @@ mod rentals;
 mod scheduling;
 mod simulated;
 mod suspend;
+mod team_work;
 mod tenants;
 mod with_kubernetes;

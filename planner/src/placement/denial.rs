@@ -207,6 +207,7 @@ fn describe_reason(reason: RefusalReason, vm: &Vm, requirements: &[HostRequireme
         RefusalReason::Memory { free_mib } => format!("with at most {} of memory free", format_mib(free_mib)),
         RefusalReason::Disk { free_mib } => format!("with at most {} of disk free", format_mib(free_mib)),
         RefusalReason::Power { free_watts } => format!("with at most {free_watts} W of the power budget left"),
+        RefusalReason::Reserved => "with a reservation in the way; a spot VM could run there".to_owned(),
         RefusalReason::HeldForQueue => "kept for a request that is ahead in the queue".to_owned(),
         RefusalReason::SpotMinRuntime => "whose spot VMs have not yet had their guaranteed run time".to_owned(),
     }

@@ -7,7 +7,7 @@ use gpucloud_api::link::HostGpu;
 use gpucloud_api::v1::{self, GpuModel, GpuRequest};
 use gpucloud_common::labels::{RACK, key_of};
 use gpucloud_scheduler::{self as scheduler, Access, Circuit, PlacedVm, Power, Unit, VmStatus};
-use gpucloud_state::{Host, State, Vm};
+use gpucloud_state::{Host, Reservation, State, Vm};
 
 /// The [`Unit::terms`] of GPUs that are on no offer, and so cost nothing. GPUs on an offer have the offer's id instead.
 pub(super) const FREE_OF_CHARGE: &str = "";
@@ -30,6 +30,11 @@ pub enum LinkStatus {
 /// Converts a time of the state to the scheduler's clock.
 pub(super) fn to_seconds(unix_ms: i64) -> u64 {
     (unix_ms / 1000).try_into().unwrap_or(0)
+}
+
+/// An end is rounded up, so that the scheduler never counts on a VM being gone before the state does.
+pub(super) fn to_seconds_rounded_up(unix_ms: i64) -> u64 {
+    to_seconds(unix_ms.saturating_add(999))
 }
 
 pub(super) fn accepted_models<'a>(
@@ -66,6 +71,17 @@ pub(super) fn scheduler_host(
         base_sizes: scheduler_sizes(inventory.base_sizes),
         power: power_of(state, host),
         vms: vms.map(|vm| placed_vm(state, pool_models, vm)).collect(),
+        reservations: state.compute.reservations.on_host(&host.id).map(scheduler_reservation).collect(),
+    }
+}
+
+fn scheduler_reservation(reservation: &Reservation) -> scheduler::Reservation {
+    scheduler::Reservation {
+        tenant: reservation.tenant_id.to_string(),
+        user: reservation.user_id.clone().map(String::from),
+        gpus: reservation.gpus.clone(),
+        from_s: to_seconds(reservation.from_ms),
+        until_s: to_seconds(reservation.until_ms),
     }
 }
 
@@ -133,7 +149,7 @@ fn placed_vm(state: &State, pool_models: &ModelsByName, vm: &Vm) -> PlacedVm {
     } else if vm.spec.spot {
         VmStatus::Spot { start_s: to_seconds(vm.latest_run.claim_time_ms) }
     } else {
-        VmStatus::OnDemand { end_s: state.access.end_time_ms(vm).map(to_seconds) }
+        VmStatus::OnDemand { end_s: state.access.end_time_ms(vm).map(to_seconds_rounded_up) }
     };
     PlacedVm {
         id: vm.id.to_string(),

@@ -11,12 +11,16 @@
 //! - `search` tries the options in turn.
 //! - `denial` tells the user why there is no room, and what to do.
 //! - `queue` tries the waiting requests again, and holds hosts for them.
+//! - `estimates` says when the waiting requests will start.
+//! - `reservations` finds the GPUs for a reservation.
 
 mod denial;
+mod estimates;
 mod fleet_view;
 mod host_view;
 mod options;
 mod queue;
+mod reservations;
 mod scheduler_request;
 mod search;
 
@@ -25,29 +29,35 @@ use gpucloud_common::ids::VmId;
 pub use gpucloud_scheduler::queue::MAX_TENANT_PRIORITY;
 use gpucloud_state::proto::command::Action;
 use gpucloud_state::proto::{CreateJob, CreateVm, CreateVms, Placement, PriceLimit, StartVm};
-use gpucloud_state::{Job, State, Vm};
+use gpucloud_state::{Job, Reservation, State, Vm};
 
 use self::denial::Waiting;
+pub use self::estimates::{QueueProjection, StartEstimates};
 pub use self::fleet_view::FleetView;
 pub use self::host_view::LinkStatus;
 pub use self::queue::{Queue, WaitingRequest, waiting_group_of};
+use self::reservations::find_gpus_for;
 pub use self::scheduler_request::MAX_DEFAULT_JOB_DISK_MIB;
 use self::search::{PlacementError, Search};
 
 pub enum PlacementRequest {
     /// Creates identical VMs that start together.
     CreateVms(Vec<Vm>),
-    /// Creates a job with the VMs that are its nodes.
+    /// Creates a job with the VMs that are its nodes. For a job that begins by waiting, the VMs only show what the nodes
+    /// will be like.
     CreateJob(Box<Job>, Vec<Vm>),
+    CreateReservation(Box<Reservation>),
+    /// Finds other GPUs for a reservation.
+    MoveReservation(Box<Reservation>),
     StartVm {
         id: VmId,
         queue: bool,
         for_files: bool,
         accepted_prices: Option<PriceLimit>,
     },
-    /// Finds another place for a VM that has lost its reservation. The VM starts only if it is still waiting, because
-    /// its owner may have stopped it meanwhile.
-    ReplaceReservation(VmId),
+    /// Finds another place for a VM that has lost its own before starting. The VM starts only if it is still waiting,
+    /// because its owner may have stopped it meanwhile.
+    ReplacePlacement(VmId),
 }
 
 /// What becomes of a request that is not refused.
@@ -85,14 +95,23 @@ pub fn plan_request(state: &State, fleet: &mut FleetView, request: &PlacementReq
         }
         PlacementRequest::CreateJob(job, vms) => {
             state.compute.jobs.check_name(job)?;
-            let vms = plan_new_vms(state, fleet, vms)?;
+            let vms = if job.is_waiting {
+                check_could_run_later(state, fleet, vms)?;
+                Vec::new()
+            } else {
+                plan_new_vms(state, fleet, vms)?
+            };
             Ok(Action::CreateJob(CreateJob { job: Some(Job::clone(job).into()), vms }))
         }
+        PlacementRequest::CreateReservation(wanted) => {
+            Ok(Action::CreateReservation(find_gpus_for(state, fleet, wanted)?.into()))
+        }
+        PlacementRequest::MoveReservation(old) => Ok(Action::MoveReservation(find_gpus_for(state, fleet, old)?.into())),
         &PlacementRequest::StartVm { ref id, queue, for_files, accepted_prices } => {
             let start = StartVm { id: id.to_string(), queue, for_files, accepted_prices, ..StartVm::default() };
             plan_start(state, fleet, start)
         }
-        PlacementRequest::ReplaceReservation(id) => {
+        PlacementRequest::ReplacePlacement(id) => {
             plan_start(state, fleet, StartVm { id: id.to_string(), only_if_queued: true, ..StartVm::default() })
         }
     }
@@ -108,6 +127,18 @@ pub fn admit_new_vms(state: &State, fleet: &mut FleetView, vms: &[Vm]) -> Result
 /// flag.
 pub fn check_new_vm_fits(state: &State, fleet: &mut FleetView, vm: &Vm) -> Result<(), Rejection> {
     check_and_admit_new_vms(state, fleet, std::slice::from_ref(vm), IfNoRoom::RefuseWithoutSuggestingQueue)?;
+    Ok(())
+}
+
+/// Refuses the nodes of a waiting job if they would never fit.
+pub fn check_could_run_later(state: &State, fleet: &mut FleetView, vms: &[Vm]) -> Result<(), Rejection> {
+    state.check_mount_list(&vms[0])?;
+    let vms: Vec<_> = vms.iter().collect();
+    let search = Search::new(state, &vms)?;
+    if !search.could_wait(fleet)? {
+        // This gives the usual refusal.
+        admit(&search, fleet, IfNoRoom::Queue)?;
+    }
     Ok(())
 }
 

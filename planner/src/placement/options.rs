@@ -121,7 +121,9 @@ fn check_may_rent_from_provider(vm: &Vm, pool: &Pool) -> Result<(), Rejection> {
     } else if vm.spec.gpu().count == 0 {
         format!("the pool {name} rents out only VMs that have a --gpu; add one, or leave --pool out")
     } else if vm.needs_trust() && !vm.spec.trusts_provider {
-        format!("the provider of the pool {name} could use its shares and its cluster; --trust-provider allows that")
+        format!(
+            "the provider of the pool {name} could use its shares, its secrets and its cluster; --trust-provider allows that"
+        )
     } else {
         return Ok(());
     };

@@ -166,7 +166,7 @@ fn start_group(group: &[&Vm], placements: Vec<Placement>) -> Action {
 
 /// Returns everything about a request that placement depends on. Once one request has been denied, others with the same
 /// key need not be tried in that pass.
-fn identical_request_key<'a>(group: &[&'a Vm]) -> impl Hash + Eq + use<'a> {
+pub(super) fn identical_request_key<'a>(group: &[&'a Vm]) -> impl Hash + Eq + use<'a> {
     let vm = group[0];
     let spec = &vm.spec;
     let owner = (&vm.tenant_id, vm.owner.user_id());
@@ -175,7 +175,9 @@ fn identical_request_key<'a>(group: &[&'a Vm]) -> impl Hash + Eq + use<'a> {
     let terms = (spec.spot, &spec.timeouts, &spec.pool_id, spec.max_price_micros, spec.trusts_provider);
     // A VM that has data of its own is like no other.
     let own_data = if vm.has_disk() || !vm.volumes.is_empty() { Some(&vm.id) } else { None };
-    (owner, sizes, host_needs, terms, vm.node.is_some(), own_data)
+    let needs_pipeline_host = vm.job.as_ref().is_some_and(|job_node| job_node.needs_pipeline_host);
+    let variables = (spec.secrets.is_empty(), spec.sealed_secret_env.is_empty(), needs_pipeline_host);
+    (owner, sizes, host_needs, terms, variables, vm.node.is_some(), own_data)
 }
 
 fn queued_request<'a>(group: &[&'a Vm]) -> QueuedRequest<'a> {

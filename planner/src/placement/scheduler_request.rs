@@ -56,6 +56,7 @@ pub(super) fn request_for_any_host(
     let image = if spec.image.is_empty() { DEFAULT_IMAGE } else { &spec.image };
     Request {
         tenant: vm.tenant_id.to_string(),
+        user: vm.owner.user_id().unwrap_or_default().to_owned(),
         gpus: spec.gpu().count,
         models,
         prefers_cheapest_model: spec.gpu().min_vram_mib > 0,
@@ -78,6 +79,7 @@ pub(super) fn request_for_any_host(
         required_capabilities: state.requirements_of(vm).into_iter().map(|requirement| requirement.key).collect(),
         pinned_host: None,
         max_duration_s: state.access.timeouts_of(vm).max_duration_s.map(u64::from),
+        spot_notice_s: state.settings().spot_notice_s.into(),
         now_s: to_seconds(fleet.now_ms),
         spot_min_runtime_s: state.settings().spot_min_runtime_s.into(),
     }

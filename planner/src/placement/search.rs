@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpucloud_api::v1;
 use gpucloud_common::Rejection;
-use gpucloud_common::ids::HostId;
+use gpucloud_common::ids::{HostId, PoolId};
 use gpucloud_scheduler::{self as scheduler, GroupMember, PinnedHost, Refusal, Request};
 use gpucloud_state::proto::Placement;
 use gpucloud_state::{Host, State, Store, Vm};
@@ -109,6 +109,18 @@ impl<'a> Search<'a> {
             }
         }
         outcome
+    }
+
+    /// Returns the pool and the request with which the VMs will most likely get their places. Returns `None` if every
+    /// option that could serve them has an obstacle.
+    pub fn likely_request(&self, fleet: &mut FleetView) -> Option<(PoolId, Request)> {
+        let vm = self.first_vm();
+        let options = self.list_options(fleet.now_ms).ok()?;
+        let mut open = options.iter().flatten().filter(|option| option.obstacle.is_none());
+        let option = open.find(|option| self.would_fit_if_empty(fleet, option).unwrap_or(false))?;
+        let any_host = request_for_any_host(self.state, fleet, vm, self.vm_count(), option);
+        let request = requests_near_data(self.state, vm, self.share, true, any_host).pop()?;
+        Some((option.pool.id.clone(), request))
     }
 
     fn list_options(&self, now_ms: i64) -> Result<OptionsByPool<'a>, Rejection> {

@@ -3,6 +3,7 @@
 //! Each file has a `World` that stands in for the leader and the hosts. This module has what they share.
 
 mod billing;
+mod pipelines;
 mod placement;
 mod refusals;
 mod suspension;
@@ -72,6 +73,7 @@ fn inventory_with_four_gpus(host_name: &str, model: &str) -> Inventory {
         capacity: Some(Sizes { vcpus: 6, memory_mib: 1 << 20, disk_mib: 1 << 20 }),
         images: vec!["base".into()],
         machine_kinds: vec![MACHINE_KIND.into()],
+        runs_pipelines: true,
         ..Inventory::default()
     }
 }

@@ -65,7 +65,7 @@ pub(super) struct World {
     pub state: State,
     pub fleet: FleetView,
     queue: Queue,
-    now_ms: i64,
+    pub now_ms: i64,
 }
 
 impl World {
@@ -94,7 +94,7 @@ impl World {
     }
 
     /// Each command takes a second.
-    fn try_apply(&mut self, action: Action) -> Result<(), RejectionKind> {
+    pub fn try_apply(&mut self, action: Action) -> Result<(), RejectionKind> {
         self.now_ms += 1000;
         let request =
             RequestKey { id: self.now_ms.to_string(), tenant_id: LIMITED_TENANT.into(), ..RequestKey::default() };
@@ -105,6 +105,11 @@ impl World {
 
     pub fn apply(&mut self, action: Action) {
         assert_eq!(self.try_apply(action), Ok(()), "the state rejects the command");
+    }
+
+    /// Goes on as a new leader would that has only a snapshot.
+    pub fn fail_over(&mut self) {
+        *self = Self { state: restored_from_snapshot(&self.state), now_ms: self.now_ms, ..Self::default() };
     }
 
     pub fn refresh_fleet(&mut self) {
@@ -326,7 +331,7 @@ fn a_jobs_nodes_run_again_together_on_their_own_disks_and_go_after_seven_days() 
 }
 
 #[test]
-fn a_group_gives_up_all_of_its_reservations_when_it_loses_one() {
+fn a_group_gives_up_all_of_its_places_when_it_loses_one() {
     let mut world = World::new();
     let vms = |is_job| NewVms { gpus: 4, count: 2, tenant: UNLIMITED_TENANT, spot: is_job, queue: is_job, is_job };
     world.take_step(Step::Create(vms(false)));

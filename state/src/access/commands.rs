@@ -1,4 +1,4 @@
-//! Routes the commands for tenants, users, tokens and SSH keys, and describes them for the audit trail.
+//! Routes the commands for tenants, users, tokens, secrets and SSH keys, and describes them for the audit trail.
 
 use std::ops::ControlFlow;
 
@@ -9,7 +9,7 @@ use gpucloud_common::ids::TenantId;
 
 use crate::proto::AuditEvent;
 use crate::proto::command::Action;
-use crate::{Access, Applied, CLOUD, State, WHOLE_TENANT};
+use crate::{Access, Applied, CLOUD, State, WHOLE_TENANT, secret_scope};
 
 fn role_name(role: Role) -> String {
     role.as_str_name().to_lowercase()
@@ -58,6 +58,9 @@ impl State {
             Action::SetQuota(set) => self.set_quota(set),
             Action::CreateSession(create) => self.create_session(create),
             Action::ReplaceSecret(replace) => self.replace_secret(replace),
+            Action::SetSecret(set) => self.set_secret(set),
+            Action::DeleteSecret(id) => self.delete_secret(&id),
+            Action::AllowUser(allow) => self.allow_user(allow),
             other => return ControlFlow::Continue(other),
         })
     }
@@ -70,6 +73,23 @@ impl State {
                 AuditEvent::new("ssh-key.add", tenant_id, &key.id, &key.name).with_detail(&key.fingerprint)
             }
             Action::DeleteSshKey(id) => self.access.ssh_keys.event("ssh-key.delete", tenant_id, id),
+            Action::SetSecret(set) => {
+                let secret = set.secret.as_ref()?;
+                let old = self.access.secrets.find(&secret_scope(tenant_id, &secret.owner_id), &secret.name);
+                AuditEvent::new(
+                    "secret.set",
+                    tenant_id,
+                    old.map_or(secret.id.as_str(), |old| old.id.as_str()),
+                    &secret.name,
+                )
+            }
+            Action::DeleteSecret(id) => self.access.secrets.event("secret.delete", tenant_id, id),
+            Action::AllowUser(allow) => {
+                let job = self.compute.jobs.get(&allow.id.as_str().into());
+                let owned = job.map(|job| self.compute.owned_job(job)).or_else(|| self.resource(&allow.id).ok())?;
+                AuditEvent::on(&owned, if allow.revoke { "disallow" } else { "allow" })
+                    .with_detail(users.name_of(&allow.user_id))
+            }
             Action::SetQuota(set) if set.user_id == WHOLE_TENANT => self.tenant_event("quota.set", &set.tenant_id),
             Action::SetQuota(set) => users.event("quota.set", &set.tenant_id, &set.user_id),
             Action::SetOwner(set) => {

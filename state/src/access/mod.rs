@@ -1,8 +1,11 @@
-//! Tenants, their users, and the tokens and SSH keys that users sign in with.
+//! Tenants, their users, their secrets, and the tokens and SSH keys that users sign in with.
 
+mod allowed_users;
 pub(crate) mod commands;
 pub(crate) mod ownership;
 pub(crate) mod receipts;
+pub(crate) mod secret;
+mod secret_proto;
 pub(crate) mod ssh_key;
 mod ssh_key_proto;
 pub(crate) mod tenant;
@@ -18,7 +21,7 @@ use gpucloud_common::ids::TokenId;
 
 use crate::access::receipts::Receipts;
 use crate::access::user::UserTable;
-use crate::{ApiToken, SshKey, Table, Tenant};
+use crate::{ApiToken, Secret, SshKey, Table, Tenant};
 
 #[derive(Default)]
 pub struct Access {
@@ -26,6 +29,7 @@ pub struct Access {
     pub users: UserTable,
     pub tokens: Table<ApiToken>,
     pub ssh_keys: Table<SshKey>,
+    pub secrets: Table<Secret>,
     pub receipts: Receipts,
     /// The tokens' ids, by the hashes of their secrets.
     pub(crate) token_ids: BTreeMap<Vec<u8>, TokenId>,

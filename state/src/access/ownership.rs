@@ -8,7 +8,7 @@ use gpucloud_common::ids::{TenantId, UserId};
 
 use crate::convert::non_empty;
 use crate::proto::SetOwner;
-use crate::{Access, Applied, Cluster, State, Store, StoreKind, User, Vm};
+use crate::{Access, Applied, Cluster, State, Store, StoreKind, User, Vm, secret_scope};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Owner {
@@ -134,7 +134,8 @@ impl State {
         Ok(id)
     }
 
-    /// Takes from a user who has left a tenant all resources there, all access to its VMs, and any quota.
+    /// Takes from a user who has left a tenant all resources there, all access to its VMs, and any quota,
+    /// secret or reservation.
     pub(crate) fn release_resources_of(&mut self, user: &User, tenant_id: &TenantId) {
         let keys: Vec<String> = self.access.public_keys_of(&user.id, tenant_id).cloned().collect();
         self.remove_keys_from_vms(|vm, key| {
@@ -145,6 +146,11 @@ impl State {
         for id in ids {
             self.change_owner(&id, Owner::Removed(user.name.clone()));
         }
+        let is_own = |vm: &Vm| vm.tenant_id == *tenant_id && vm.owner.is_user(&user.id);
+        self.update_job_templates(is_own, |template| template.owner = Owner::Removed(user.name.clone()));
+        self.disallow_everywhere(tenant_id, &user.id);
+        self.access.secrets.remove_scope(&secret_scope(tenant_id, &user.id));
+        self.delete_reservations_where(tenant_id, |reservation| reservation.user_id.as_ref() == Some(&user.id));
         if let Some(tenant) = self.access.tenants.get_mut(tenant_id) {
             tenant.quotas.remove(user.id.as_str());
             tenant.recent_use.remove(user.id.as_str());

@@ -5,7 +5,7 @@ use gpucloud_common::Rejection;
 use gpucloud_common::ids::{SshKeyId, TenantId, UserId};
 
 use crate::table::impl_object;
-use crate::{Access, Applied, Object, State, Tenant, Vm};
+use crate::{Access, Applied, Object, State, Tenant, User, Vm};
 
 const MAX_KEYS_PER_USER: usize = 100;
 
@@ -36,6 +36,17 @@ pub fn keyring(user_id: &str, confined_to: Option<&str>) -> String {
     confined_to.map_or(user_id.to_owned(), |tenant_id| format!("{user_id}/{tenant_id}"))
 }
 
+impl User {
+    /// Whether the user's keys are installed in a VM that the user does not own.
+    pub fn may_log_in_to(&self, vm: &Vm) -> bool {
+        match self.member_role(&vm.tenant_id) {
+            Some(Role::Admin) => true,
+            Some(Role::Member) => vm.allows(&self.id),
+            _ => false,
+        }
+    }
+}
+
 impl Access {
     /// Returns the user's keys that are valid in the tenant.
     pub fn public_keys_of(&self, user_id: &str, tenant_id: &str) -> impl Iterator<Item = &String> + use<'_> {
@@ -46,8 +57,8 @@ impl Access {
         ids.into_iter().filter_map(|id| Some(&self.ssh_keys.get(&id)?.public_key))
     }
 
-    /// Returns the keys of the VM's owner, those of its tenant's admins, and those that it was created with. If the owner
-    /// has become a viewer, only the admins' keys are left.
+    /// Returns the keys of the VM's owner, those of its tenant's admins and of the members who have been let in, and
+    /// those that it was created with. If the owner has become a viewer, the first and the last of these are left out.
     pub(crate) fn authorized_keys(&self, vm: &Vm) -> Vec<String> {
         let owner = vm.owner.user_id().and_then(|id| self.users.get(&id.into()));
         let is_owner_a_viewer = owner.is_some_and(|owner| owner.role_in(&vm.tenant_id) == Some(Role::Viewer));
@@ -56,7 +67,7 @@ impl Access {
             keys.extend(self.public_keys_of(&owner.id, &vm.tenant_id).cloned());
         }
         for user in self.users.members(&vm.tenant_id, "") {
-            if !vm.owner.is_user(&user.id) && user.member_role(&vm.tenant_id) == Some(Role::Admin) {
+            if !vm.owner.is_user(&user.id) && user.may_log_in_to(vm) {
                 keys.extend(self.public_keys_of(&user.id, &vm.tenant_id).cloned());
             }
         }
@@ -108,11 +119,15 @@ impl State {
 
     /// Removes the matching keys from those that VMs were created with.
     pub(crate) fn remove_keys_from_vms(&mut self, matches: impl Fn(&Vm, &String) -> bool) {
-        let has_match = |vm: &&Vm| vm.spec.ssh_keys.iter().any(|key| matches(vm, key));
-        let affected: Vec<Vm> = self.compute.vms.all().filter(has_match).cloned().collect();
+        let has_match = |vm: &Vm| vm.spec.ssh_keys.iter().any(|key| matches(vm, key));
+        let remove_matches = |vm: &mut Vm| {
+            vm.spec.ssh_keys = vm.spec.ssh_keys.iter().filter(|key| !matches(vm, key)).cloned().collect();
+        };
+        let affected: Vec<Vm> = self.compute.vms.all().filter(|vm| has_match(vm)).cloned().collect();
         for mut vm in affected {
-            vm.spec.ssh_keys = vm.spec.ssh_keys.iter().filter(|key| !matches(&vm, key)).cloned().collect();
+            remove_matches(&mut vm);
             self.put_vm(vm);
         }
+        self.update_job_templates(has_match, remove_matches);
     }
 }

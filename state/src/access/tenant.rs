@@ -132,9 +132,11 @@ impl State {
 
     pub(crate) fn delete_tenant(&mut self, id: &str) -> Applied {
         let name = &self.access.tenants.require(id)?.name;
-        if let Some(owned) = self.resources_of(id).chain(self.compute.images_of(id).map(Owned::from)).next() {
+        let images = self.compute.images_of(id).map(Owned::from);
+        let jobs = self.compute.jobs.in_scope(id, "").map(|job| self.compute.owned_job(job));
+        if let Some(owned) = self.resources_of(id).chain(images).chain(jobs).next() {
             return Err(Rejection::wrong_state(format!(
-                "the tenant {name} still has the {} {}; delete its clusters, VMs, volumes, shares and images first",
+                "the tenant {name} still has the {} {}; delete its clusters, jobs, VMs, volumes, shares and images first",
                 owned.kind, owned.name
             )));
         }
@@ -144,6 +146,8 @@ impl State {
         }
         self.access.tenants.remove(&id.into());
         self.delete_webhooks_of(id);
+        self.access.secrets.remove_where(|secret| secret.tenant_id == id);
+        self.delete_reservations_where(id, |_| true);
         let members: Vec<User> = self.access.users.members(id, "").cloned().collect();
         for mut user in members {
             user.leave_tenant(id);

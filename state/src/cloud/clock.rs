@@ -76,7 +76,8 @@ impl State {
             vm.latest_run.preempt_time_ms = vm.latest_run.preempt_time_ms.and_then(shift);
             self.put_vm(vm);
         }
-        let ended_jobs: Vec<Job> = self.compute.jobs.all().filter(|job| job.end_time_ms.is_some()).cloned().collect();
+        let ended_jobs: Vec<Job> =
+            self.compute.jobs.all().filter(|job| job.expire_time_ms().is_some()).cloned().collect();
         for job in ended_jobs {
             self.compute.put_job(Job { delete_time_ms: job.expire_time_ms().and_then(shift), ..job });
         }

@@ -36,6 +36,7 @@ impl State {
         for vm in queued {
             self.put_vm(vm.into_released(VmState::Stopped, "it was waiting to start when the cloud was restored"));
         }
+        self.give_up_waiting_jobs("it had work to start when the cloud was restored, and that may have run since");
         self.abort_tasks(|_| true, "the cloud was restored meanwhile");
         let hosts: Vec<Host> = self.fleet.hosts.all().cloned().collect();
         for host in hosts {

@@ -3,9 +3,8 @@
 //! A blob is a part of an image or the working directory of a job, and is named by its digest.
 
 use gpucloud_api::link::Image;
-use gpucloud_common::ids::JobId;
 
-use crate::{CLOUD, Compute, Host, State, Topic, Vm};
+use crate::{CLOUD, Compute, Host, State, Topic};
 
 fn has_part(image: &Image, digest: &str) -> bool {
     image.parts().any(|part| part.digest == digest)
@@ -13,18 +12,16 @@ fn has_part(image: &Image, digest: &str) -> bool {
 
 impl Compute {
     pub fn needs_blob(&self, digest: &str) -> bool {
-        let next_workdir = self.workdirs.range((digest.to_owned(), JobId::default())..).next();
-        next_workdir.is_some_and(|(found, _)| found == digest)
-            || self.images.values().any(|image| has_part(image, digest))
+        self.jobs.needs_workdir(digest) || self.images.values().any(|image| has_part(image, digest))
     }
 
     /// A host may fetch the public images, and what its own VMs need.
     pub fn may_fetch_blob(&self, host: &Host, digest: &str) -> bool {
         let placed_vms = || self.vms.on_host(&host.id).filter(|vm| vm.has_claim());
         let mut images = self.images_of(CLOUD).chain(placed_vms().filter_map(|vm| self.image_needed_by(vm)));
-        let mut job_ids = placed_vms().filter_map(Vm::job_id);
-        images.any(|image| has_part(image, digest))
-            || job_ids.any(|job_id| self.workdirs.contains(&(digest.to_owned(), job_id.clone())))
+        let jobs = placed_vms().filter_map(|vm| self.jobs.get(vm.job_id()?));
+        let mut workdirs = jobs.filter_map(|job| self.definition_of(job).order.workdir.as_ref());
+        images.any(|image| has_part(image, digest)) || workdirs.any(|workdir| workdir.digest == digest)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Routes the commands for VMs, jobs and images, and describes them for the audit trail.
+//! Routes the commands for VMs, jobs, images and reservations, and describes them for the audit trail.
 
 use std::ops::ControlFlow;
 
@@ -38,6 +38,10 @@ impl State {
             Action::CreateJob(create) => self.create_job(create),
             Action::CancelJob(id) => self.cancel_job(&id),
             Action::DeleteJob(id) => self.delete_job(&id),
+            Action::RerunJob(id) => self.rerun_job(&id),
+            Action::CreateReservation(reservation) => self.create_reservation(reservation.into()),
+            Action::MoveReservation(moved) => self.move_reservation(moved.into()),
+            Action::DeleteReservation(id) => self.delete_reservation(&id),
             other => return ControlFlow::Continue(other),
         })
     }
@@ -48,6 +52,10 @@ impl State {
             let job = self.compute.jobs.get(&id.into())?;
             Some(AuditEvent::on(&self.compute.owned_job(job), verb))
         };
+        let reservation_event = |action: &str, id: &str| {
+            let reservation = self.compute.reservations.get(&id.into())?;
+            Some(AuditEvent::new(action, &reservation.tenant_id, id, &reservation.name))
+        };
         Some(match action {
             Action::CreateVm(create) => creation_event(create.vm.as_ref()?, 1),
             Action::CreateVms(create) => creation_event(create.vms.first()?.vm.as_ref()?, create.vms.len()),
@@ -55,12 +63,20 @@ impl State {
             Action::DeleteImage(key) => AuditEvent::on(&self.compute.images.get(key)?.into(), "delete"),
             Action::CreateJob(create) => {
                 let job = create.job.as_ref()?;
-                let detail =
-                    format!("nodes: {}, GPUs of each: {}", job.vm_ids.len(), job.gpu.clone().unwrap_or_default());
+                let nodes = job.vm_ids.len().max(job.node_count as usize);
+                let mut detail = format!("nodes: {nodes}, GPUs of each: {}", job.gpu.clone().unwrap_or_default());
+                if let Some(array) = &job.array {
+                    detail += &format!(", tasks: {}", array.indexes.len());
+                }
                 AuditEvent::new("job.create", &job.tenant_id, &job.id, &job.name).with_detail(detail)
             }
             Action::CancelJob(id) => job_event("cancel", id)?,
             Action::DeleteJob(id) => job_event("delete", id)?,
+            Action::RerunJob(id) => job_event("rerun", id)?,
+            Action::CreateReservation(new) => AuditEvent::new("reservation.create", &new.tenant_id, &new.id, &new.name)
+                .with_detail(format!("GPUs: {}", new.gpu.clone().unwrap_or_default())),
+            Action::MoveReservation(moved) => reservation_event("reservation.move", &moved.id)?,
+            Action::DeleteReservation(id) => reservation_event("reservation.delete", id)?,
             Action::SetTimeouts(set) => {
                 self.tenant_event("tenant.update", &set.tenant_id).with_detail("timeouts of its VMs")
             }

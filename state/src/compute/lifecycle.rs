@@ -151,6 +151,14 @@ impl State {
         vm.spec = spec;
         vm.placement.sizes = Some(sizes);
         self.check_mounts(&vm)?;
+        let old = self.compute.vms.require(&update.id)?;
+        let stop_time_ms = |vm| self.reservation_that_stops(vm, self.now_ms).map(|reservation| reservation.from_ms);
+        if stop_time_ms(old).is_none() && stop_time_ms(&vm).is_some() {
+            return Err(Rejection::wrong_state(format!(
+                "the VM {} cannot run for that long, because its GPUs are reserved for somebody else then",
+                vm.name
+            )));
+        }
         if !is_at_rest && let Some(requirement) = suitable_host.and_then(|host| self.unmet_requirement(host, &vm)) {
             return Err(Rejection::wrong_state(format!(
                 "the VM {} is on a host {}; stop the VM first",
@@ -186,10 +194,10 @@ impl State {
     }
 }
 
-/// Only the ports, limits, priority and timeouts can change while a VM runs.
+/// Only the ports, limits, priority, tags and timeouts can change while a VM runs.
 fn needs_restart(old: &VmSpec, new: &VmSpec) -> bool {
-    let VmSpec { ports, limits, priority, timeouts, suspends_when_idle, .. } = old.clone();
-    *old != VmSpec { ports, limits, priority, timeouts, suspends_when_idle, ..new.clone() }
+    let VmSpec { ports, limits, priority, timeouts, suspends_when_idle, tags, .. } = old.clone();
+    *old != VmSpec { ports, limits, priority, timeouts, suspends_when_idle, tags, ..new.clone() }
 }
 
 /// Whether the guest would find other devices or sizes.

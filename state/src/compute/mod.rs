@@ -1,4 +1,4 @@
-//! VMs, jobs and images.
+//! VMs, jobs, images and reservations.
 
 pub(crate) mod admission;
 pub(crate) mod blobs;
@@ -6,10 +6,12 @@ pub(crate) mod commands;
 pub(crate) mod file_access;
 pub(crate) mod image;
 pub(crate) mod job;
-mod job_proto;
+
 pub(crate) mod lifecycle;
 pub(crate) mod orders;
 pub(crate) mod reports;
+pub(crate) mod reservation;
+mod reservation_proto;
 pub(crate) mod suspend;
 pub(crate) mod timeouts;
 pub(crate) mod vm;
@@ -21,19 +23,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpucloud_api::link::Image;
 use gpucloud_common::ids::{HostId, JobId};
 
+use crate::compute::job::table::JobTable;
+use crate::compute::reservation::ReservationTable;
 use crate::compute::vm_table::VmTable;
-use crate::{Job, Table};
 
 #[derive(Default)]
 pub struct Compute {
     pub vms: VmTable,
     /// The images by [`image_key`](crate::image_key).
     pub images: BTreeMap<String, Image>,
-    pub jobs: Table<Job>,
+    pub jobs: JobTable,
+    pub reservations: ReservationTable,
     /// The hosts on which the current command may have let a reserved VM start.
     pub(crate) hosts_to_check: BTreeSet<HostId>,
-    /// The jobs that have a node which the current command changed.
+    /// The jobs that the current command may have affected.
     pub(crate) jobs_to_advance: BTreeSet<JobId>,
-    /// The digests of working directories, each with a job that still needs it.
-    pub(crate) workdirs: BTreeSet<(String, JobId)>,
 }

@@ -83,6 +83,8 @@ impl State {
             image: image_name(vm.image_key()).to_owned(),
             image_parts: image.map(Image::without_packages),
             user_data: vm.spec.sealed_user_data.clone(),
+            secret_env: vm.spec.sealed_secret_env.clone(),
+            secrets: self.access.secret_orders(vm),
             mig: vm.spec.mig.clone(),
             job: self.compute.job_order(vm),
             cluster: if vm.is_for_files() { None } else { self.cluster_order(vm) },

@@ -154,6 +154,9 @@ impl State {
             }
             if self.runs_protocol(2) {
                 job_node.written_disk_mib = report.written_disk_mib.or(job_node.written_disk_mib);
+                if old.holds_placement() {
+                    job_node.out_of_memory_peak_mib = job_node.out_of_memory_peak_mib.or(report.out_of_memory_peak_mib);
+                }
             }
         }
         // A reservation was made for the memory that the VM had then, so it can lose that memory but cannot gain any.

@@ -153,6 +153,12 @@ pub struct JobNode {
     /// The space that the root disk really took when the VM last stopped. The VM reserves no more once the job is over.
     pub written_disk_mib: Option<u32>,
     pub is_job_over: bool,
+    /// Whether the job is to run again, and the node has yet to get back the room for its whole disk.
+    pub is_disk_shrunk: bool,
+    /// Whether the job uses something that a host of the previous release would ignore.
+    pub needs_pipeline_host: bool,
+    /// The most memory that the command used, if it has failed after the guest ran out of memory.
+    pub out_of_memory_peak_mib: Option<u32>,
 }
 
 impl_object!(Vm, VmId, "VM", "vm list", |vm| (&vm.name, &vm.tenant_id));
@@ -269,6 +275,10 @@ impl Vm {
 
     pub fn exit_code(&self) -> Option<i32> {
         self.job.as_ref()?.exit_code
+    }
+
+    pub(crate) fn out_of_memory_peak_mib(&self) -> Option<u32> {
+        self.job.as_ref()?.out_of_memory_peak_mib
     }
 
     pub fn is_job_over(&self) -> bool {

@@ -37,6 +37,9 @@ impl From<proto::Vm> for Vm {
             failed_resumes: message.failed_resumes,
             written_disk_mib: message.written_disk_mib,
             is_job_over: message.is_job_over,
+            is_disk_shrunk: message.is_disk_shrunk,
+            needs_pipeline_host: message.needs_pipeline_host,
+            out_of_memory_peak_mib: message.out_of_memory_peak_mib,
         });
         Self {
             id: message.id.into(),
@@ -137,6 +140,9 @@ impl From<Vm> for proto::Vm {
             failed_resumes: job.failed_resumes,
             written_disk_mib: job.written_disk_mib,
             is_job_over: job.is_job_over,
+            is_disk_shrunk: job.is_disk_shrunk,
+            needs_pipeline_host: job.needs_pipeline_host,
+            out_of_memory_peak_mib: job.out_of_memory_peak_mib,
             node: vm.node.map(|node| Box::new((*node).into())),
             rental: vm.rental.map(|rental| Box::new((*rental).into())),
             accepted_prices: vm.accepted_prices,

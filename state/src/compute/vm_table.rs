@@ -185,6 +185,7 @@ impl State {
     fn take_vm(&mut self, id: &VmId, frees_room: bool) {
         let Some(vm) = self.compute.vms.take(id) else { return };
         self.count_vm_usage(&vm, -1);
+        self.compute.wake_volume_waiters(vm.volumes.iter().map(|attachment| &attachment.volume_id));
         self.mark_vm_changed(&vm);
         if vm.is_in_queue() {
             self.changes.push(Topic::Queue);

@@ -10,6 +10,7 @@ use crate::{Host, State, StoreKind, Vm};
 
 const ROUTED: &str = "routed";
 const SHARES: &str = "shares";
+const PIPELINES: &str = "pipelines";
 
 pub struct HostRequirement {
     /// The feature that a host must have.
@@ -20,6 +21,11 @@ pub struct HostRequirement {
 
 fn need(key: impl Into<String>, shortcoming: impl Into<String>) -> HostRequirement {
     HostRequirement { key: key.into(), shortcoming: shortcoming.into() }
+}
+
+/// Returns the feature of a host that can resume memory which was saved on that kind of machine.
+pub(crate) fn resumes(machine_kind: &str) -> String {
+    format!("resumes {machine_kind}")
 }
 
 impl Host {
@@ -56,11 +62,14 @@ impl State {
         features.extend(host.labels.iter().cloned());
         features.extend(host.inventory.bridges.iter().map(|name| format!("bridge {name}")));
         features.extend(host.inventory.firmware().map(|firmware| firmware.as_str_name().to_owned()));
-        features.extend(host.inventory.machine_kinds.iter().map(|kind| format!("resumes {kind}")));
+        features.extend(host.inventory.machine_kinds.iter().map(|kind| resumes(kind)));
         let mounted = self.storage.filesystems.all().filter(|filesystem| host.has_mounted(filesystem));
         features.extend(mounted.map(|filesystem| filesystem.id.clone()));
         if host.is_routed() || host.is_simulated() {
             features.insert(ROUTED.to_owned());
+        }
+        if host.inventory.runs_pipelines {
+            features.insert(PIPELINES.to_owned());
         }
         if host.inventory.serves_shares {
             features.insert(SHARES.to_owned());
@@ -71,16 +80,19 @@ impl State {
     pub fn requirements_of(&self, vm: &Vm) -> Vec<HostRequirement> {
         let mut needs = self.enforced_requirements_of(vm);
         if let Some(kind) = vm.saved.as_ref().map(|saved| &saved.machine_kind) {
-            needs.push(need(format!("resumes {kind}"), format!("unlike the host that saved its memory ({kind})")));
+            needs.push(need(resumes(kind), format!("unlike the host that saved its memory ({kind})")));
+        }
+        let has_variables = !vm.spec.secrets.is_empty() || !vm.spec.sealed_secret_env.is_empty();
+        if has_variables || vm.job.as_ref().is_some_and(|job_node| job_node.needs_pipeline_host) {
+            needs.push(need(PIPELINES, "with an older gpucloudd, which lacks secrets, arrays, inputs and MPI"));
         }
         needs
     }
 
     /// Returns the requirements that a command is rejected for.
     ///
-    /// The kind of machine for saved memory is left to the scheduler and to the host. A controller that has stored a
-    /// host's inventory before its own upgrade lacks that host's kinds, and would reject what the other controllers
-    /// accept.
+    /// The other requirements are left to the scheduler and to the host. A controller that has stored a host's inventory
+    /// before its own upgrade lacks the inventory's new fields, and would reject what the other controllers accept.
     fn enforced_requirements_of(&self, vm: &Vm) -> Vec<HostRequirement> {
         let mut needs: Vec<_> =
             vm.spec.labels.iter().map(|label| need(label, format!("without the label {label}"))).collect();

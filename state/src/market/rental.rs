@@ -53,7 +53,7 @@ impl Vm {
 
     /// Whether the VM's host would get access to more than the VM itself: a cluster or a share.
     pub fn needs_trust(&self) -> bool {
-        self.node.is_some() || !self.spec.shares.is_empty()
+        self.node.is_some() || !self.spec.shares.is_empty() || !self.spec.secrets.is_empty()
     }
 }
 
@@ -147,6 +147,9 @@ impl State {
         let pool = victim.live_rental().and_then(|rental| self.market.find_pool(&rental.pool_id).ok());
         if pool.is_some_and(|pool| self.access.owns_pool(&vm.tenant_id, pool)) {
             return Some("preempted by the owner of its GPUs");
+        }
+        if victim.host_id().is_some_and(|host_id| self.has_active_reservation(vm, host_id)) {
+            return Some("preempted by the holder of a reservation");
         }
         let min_runtime_ms = i64::from(self.settings().spot_min_runtime_s) * 1000;
         // The extra second is there because the scheduler counts in whole seconds.

@@ -68,6 +68,9 @@ impl Vm {
         let run = self.set_claim(Claim::Reserved);
         run.gpus = placement.gpus.clone();
         run.gpu_model = host.model_name(&placement.gpus);
+        if let Some(job_node) = &mut self.job {
+            job_node.is_disk_shrunk = false;
+        }
         if self.takes_any_image() {
             self.image = placement.image.clone();
         }
@@ -103,7 +106,7 @@ impl State {
     /// Checks a placement, and returns the VM with that placement reserved.
     ///
     /// `earlier` are the VMs that the same command has placed before this VM. `stays` picks the VMs that it must fit beside.
-    fn check_reservation(
+    fn check_placement(
         &self,
         old: Vm,
         placement: &Placement,
@@ -136,6 +139,7 @@ impl State {
             || !suits_saved_memory
             || !placement_matches_spec(host, &vm)
             || !host.may_assign_gpus_of(&vm)
+            || self.would_break_reservation(host, &vm)
             || self.unmet_requirement(host, &vm).is_some()
             || !fits(host, &vm, self.compute.vms.on_host(&host.id).filter(|other| stays(other)).chain(earlier_here()))
             || !self.has_power_for(host, &vm, &stays, earlier)
@@ -157,7 +161,7 @@ impl State {
         for (old, placement) in members {
             let stays = |other: &Vm| is_staying(other) && !victim_ids.contains(&other.id);
             let present_mib = self.compute.vms.present_disk_mib(&old);
-            let mut vm = self.check_reservation(old, &placement, stays, &placed)?;
+            let mut vm = self.check_placement(old, &placement, stays, &placed)?;
             vm.rental = self.terms_for(&vm, &placement, displaced_bid)?.map(Box::new);
             vm.accepted_prices = None;
             added_disk_mib = added_disk_mib.saturating_add(vm.sizes().disk_mib.saturating_sub(present_mib));

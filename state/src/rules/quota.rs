@@ -49,6 +49,13 @@ fn exceeds(limit: u32, used: i64, more: u32) -> bool {
     more > 0 && used + i64::from(more) > limit.into()
 }
 
+/// One limit on GPUs in a quota, and how much of it is left.
+pub struct GpuLimit<'a> {
+    /// The user's id or [`WHOLE_TENANT`], and the models that count. The limit on spot GPUs has no models.
+    pub key: (&'a str, Option<&'a str>),
+    pub gpus_left: i64,
+}
+
 /// A quota that a demand would exceed. Each amount is written as a message shows it.
 struct Excess {
     quota: String,
@@ -127,6 +134,13 @@ impl Access {
         Ok(())
     }
 
+    /// Checks the GPUs of reservations that are active together, against the quota of `owned`'s user or else its tenant.
+    pub(crate) fn check_quota_of_reservations(&self, owned: &Owned, demand: Demand) -> Result<(), Rejection> {
+        let no_usage = Usage::default();
+        let explain = |excess: &Excess| format!("the reservations for that time would take {}", excess.more);
+        self.check_quotas(owned, demand, |_| &no_usage, explain)
+    }
+
     /// Checks that the demand would be within the quotas if nothing else were in use.
     pub fn check_quota_when_idle(&self, owned: &Owned, demand: Demand) -> Result<(), Rejection> {
         let no_usage = Usage::default();
@@ -139,6 +153,30 @@ impl State {
     pub fn check_quota(&self, owned: &Owned, demand: Demand) -> Result<(), Rejection> {
         let explain = |excess: &Excess| format!("{} in use, and this takes {}", excess.used, excess.more);
         self.access.check_quotas(owned, demand, |user_id| self.usages.of(owned.tenant_id, user_id), explain)
+    }
+
+    /// Returns the limits that a VM counts against, whichever of `models` it gets.
+    pub fn gpu_limits<'a>(&'a self, owned: &Owned<'a>, spot: bool, models: &[String]) -> Vec<GpuLimit<'a>> {
+        let mut limits = Vec::new();
+        for (user_id, quota) in self.access.quotas_for(owned) {
+            let usage = self.usages.of(owned.tenant_id, user_id);
+            let mut add = |selector, limit: Option<u32>, used: i64| {
+                limits.extend(
+                    limit.map(|limit| GpuLimit { key: (user_id, selector), gpus_left: i64::from(limit) - used }),
+                );
+            };
+            if spot {
+                add(None, quota.spot_gpus, usage.spot_gpus);
+                continue;
+            }
+            add(Some(ALL_MODELS), quota.gpus, usage.on_demand(ALL_MODELS));
+            for OfModel { model: selector, gpus } in &quota.models {
+                if models.iter().all(|model| selector_matches(selector, model)) {
+                    add(Some(selector), *gpus, usage.on_demand(selector));
+                }
+            }
+        }
+        limits
     }
 
     pub fn check_disk_quota(&self, owned: &Owned, disk_mib: u32) -> Result<(), Rejection> {

@@ -60,8 +60,9 @@ impl Vm {
         if self.host_id().is_none() {
             return 0;
         }
-        match self.job.as_ref().and_then(|job_node| job_node.written_disk_mib) {
-            Some(written_mib) if self.is_job_over() && !self.has_claim() => written_mib.min(self.sizes().disk_mib),
+        let shrunk = self.job.as_ref().filter(|job_node| job_node.is_job_over || job_node.is_disk_shrunk);
+        match shrunk.and_then(|job_node| job_node.written_disk_mib) {
+            Some(written_mib) if !self.has_claim() => written_mib.min(self.sizes().disk_mib),
             _ => self.sizes().disk_mib,
         }
     }

@@ -81,21 +81,30 @@ impl Storage {
 impl State {
     /// Checks a VM that gets volumes or shares. `vm` already lists them.
     pub fn check_mounts(&self, vm: &Vm) -> Result<(), Rejection> {
-        if vm.volumes.len().max(vm.spec.shares.len()) > MAX_MOUNTS {
-            return Err(Rejection::invalid(format!("a VM can have {MAX_MOUNTS} volumes and {MAX_MOUNTS} shares")));
-        }
-        for (position, id) in vm.store_ids().enumerate() {
-            let store = self.storage.stores.require(id)?;
-            let rival = self.compute.vms.using(id).find(|other| other.id != vm.id && store.kind() == StoreKind::Volume);
-            if vm.store_ids().take(position).any(|earlier| earlier == id) {
-                return Err(Rejection::invalid(format!("{} is given twice", store.title())));
-            }
-            if let Some(Vm { name, .. }) = rival {
+        self.check_mount_list(vm)?;
+        for store in self.storage.stores_of(vm).filter(|store| store.kind() == StoreKind::Volume) {
+            if let Some(Vm { name, .. }) = self.compute.vms.using(&store.id).find(|other| other.id != vm.id) {
                 return Err(Rejection::wrong_state(format!(
                     "{} is attached to {name}; detach it first",
                     store.title()
                 )));
             }
+        }
+        Ok(())
+    }
+
+    /// Like [`check_mounts`](Self::check_mounts), for a job that waits until other VMs have given up its volumes.
+    pub fn check_mount_list(&self, vm: &Vm) -> Result<(), Rejection> {
+        if vm.volumes.len().max(vm.spec.shares.len()) > MAX_MOUNTS {
+            return Err(Rejection::invalid(format!("a VM can have {MAX_MOUNTS} volumes and {MAX_MOUNTS} shares")));
+        }
+        for (position, id) in vm.store_ids().enumerate() {
+            let store = self.storage.stores.require(id)?;
+
+            if vm.store_ids().take(position).any(|earlier| earlier == id) {
+                return Err(Rejection::invalid(format!("{} is given twice", store.title())));
+            }
+
             if self.storage.task_of(store).is_some_and(|task| task.kind() == TaskKind::Discard) {
                 self.check_no_task(store)?;
             }

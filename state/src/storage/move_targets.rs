@@ -4,16 +4,16 @@ use gpucloud_api::link::SavedMemory;
 use gpucloud_api::link::storage_order::Kind as TaskKind;
 use gpucloud_common::Rejection;
 
+use crate::fleet::requirements::resumes;
 use crate::{Host, Object, State, StorageTask, Vm};
 
-impl Host {
-    fn could_resume(&self, saved: &SavedMemory) -> bool {
-        let has_model = self.inventory.gpus.iter().any(|gpu| gpu.model == saved.gpu_model);
-        self.inventory.machine_kinds.contains(&saved.machine_kind) && (has_model || saved.gpu_model.is_empty())
-    }
-}
-
 impl State {
+    fn could_resume(&self, host: &Host, saved: &SavedMemory) -> bool {
+        let has_model =
+            saved.gpu_model.is_empty() || host.inventory.gpus.iter().any(|gpu| gpu.model == saved.gpu_model);
+        has_model && self.features_of(host).contains(&resumes(&saved.machine_kind))
+    }
+
     /// Rates how well the VM could start on that host. The first entry matters most.
     fn suitability(&self, host: &Host, vm: &Vm) -> [bool; 5] {
         let request = vm.spec.gpu();
@@ -21,7 +21,7 @@ impl State {
             host.inventory.gpus.iter().filter(|gpu| host.model_of(gpu).is_some_and(|model| request.accepts(model)));
         let mut shares = vm.spec.shares.iter().filter_map(|mount| self.storage.stores.get(&mount.share));
         [
-            vm.saved.as_ref().is_none_or(|saved| host.could_resume(saved)),
+            vm.saved.as_ref().is_none_or(|saved| self.could_resume(host, saved)),
             shares.all(|share| share.is_usable_on(&host.id)),
             self.unmet_requirement(host, vm).is_none(),
             fitting.count() >= request.count as usize,

@@ -10,6 +10,8 @@ mod node_pool;
 mod offer;
 mod pool;
 mod quota;
+mod reservation;
+mod secret;
 mod storage;
 mod tenant;
 mod tokens;
@@ -155,5 +157,7 @@ pub fn all() -> Vec<ResourceType> {
         tokens::join_token(),
         pool::resource_type(),
         offer::resource_type(),
+        secret::resource_type(),
+        reservation::resource_type(),
     ]
 }

@@ -122,6 +122,8 @@ fn update_request(update: &Update<'_>) -> Result<UpdateVmRequest> {
         limits: new.limits,
         shares: has("shares").then_some(ShareMounts { values: new.shares }),
         labels: has("labels").then_some(Strings { values: new.labels }),
+        tags: has("tags").then_some(Strings { values: new.tags }),
+        secrets: has("secrets").then_some(Strings { values: new.secrets }),
         priority: Some(new.priority),
         timeouts: new.timeouts,
         mig: has("mig").then_some(Strings { values: new.mig }),

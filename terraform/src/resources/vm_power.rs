@@ -12,7 +12,7 @@ use super::cluster;
 use crate::operation::{Operation, Result};
 
 pub async fn get(operation: &Operation<'_>, id: &str) -> Result<Vm> {
-    call!(operation.client, VmServiceClient.get_vm, GetVmRequest { vm: id.to_owned() }).await
+    call!(operation.client, VmServiceClient.get_vm, GetVmRequest { vm: id.to_owned(), estimate_start: false }).await
 }
 
 /// Returns whether the VM is running or is expected to run.

@@ -5,6 +5,7 @@ use gpucloud_api::kubernetes::{MAX_REPLICAS, normalize_settings, parse_label, pa
 use gpucloud_api::v1::image_service_client::ImageServiceClient;
 use gpucloud_api::v1::{CreateVmRequest, ListImagesRequest, NodeSettings};
 use gpucloud_client::list;
+use gpucloud_common::environment::secret_names;
 use gpucloud_common::invalid;
 use gpucloud_common::labels::normal_labels;
 use gpucloud_common::spec::{self, DISK_MIB, MEMORY_MIB, VCPUS};
@@ -84,6 +85,13 @@ pub fn attributes() -> Vec<Attribute> {
         optional("shares", Kind::set_of(Kind::Mount), "The shares to mount, each as `SHARE[:PATH][:ro]`.")
             .requires_restart(),
         optional("labels", Kind::Labels(normal_labels), "The labels that the VM's host must have.").requires_restart(),
+        optional("tags", Kind::Labels(normal_labels), "Tags by which lists can be filtered."),
+        optional(
+            "secrets",
+            Kind::Texts(secret_names),
+            "The names of the secrets that the VM gets as environment variables.",
+        )
+        .requires_restart(),
         optional("mig", Kind::Sequence(spec::mig), "The MIG instances to split each GPU into, such as `3g.40gb`.")
             .needs("gpu")
             .requires_restart(),
@@ -166,6 +174,8 @@ pub fn request(wanted: &Object) -> Result<CreateVmRequest> {
         ports: wanted["ports"].texts().iter().map(|port| port.parse()).collect::<Result<_, _>>()?,
         shares: wanted["shares"].texts().iter().map(|mount| mount.parse()).collect::<Result<_, _>>()?,
         labels: wanted["labels"].texts(),
+        tags: wanted["tags"].texts(),
+        secrets: wanted["secrets"].texts(),
         mig: wanted["mig"].texts(),
         priority: wanted["priority"].int().unwrap_or(0),
         pool: wanted.text("pool"),
@@ -194,6 +204,8 @@ pub fn to_object(spec: CreateVmRequest) -> Object {
         "ports": Vec::from_iter(spec.ports.iter().map(format_port)),
         "shares": Vec::from_iter(spec.shares.iter().map(format_mount)),
         "labels": spec.labels,
+        "tags": spec.tags,
+        "secrets": spec.secrets,
         "mig": spec.mig,
         "priority": spec.priority,
         "pool": spec.pool,

@@ -1,6 +1,7 @@
-//! Handlers for who may do what: tenants, users, API tokens, SSH keys and quotas.
+//! Handlers for who may do what: tenants, users, API tokens, SSH keys, secrets and quotas.
 
 mod quota;
+mod secret;
 mod ssh_key;
 mod tenant;
 mod token;

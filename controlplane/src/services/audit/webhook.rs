@@ -25,7 +25,7 @@ impl WebhookService for Api {
         if *whole_cloud && !call.caller.is_operator() {
             return Err(Status::permission_denied("only an operator can give --whole-cloud"));
         }
-        let topics = check_topics(topics)?;
+        let topics = call.read(|state| check_topics(state, topics))?;
         let new_webhook = records::Webhook {
             id: WebhookId::from_entropy(call.leader.entropy()),
             name: name.clone(),
@@ -84,14 +84,23 @@ impl WebhookService for Api {
 }
 
 /// Returns the wanted topics in their usual order, each once. No topics means all topics.
-fn check_topics(wanted: &[i32]) -> Result<Vec<Topic>, Status> {
+fn check_topics(state: &State, wanted: &[i32]) -> Result<Vec<Topic>, Status> {
     if wanted.iter().any(|number| !Topic::ALL.map(i32::from).contains(number)) {
         return Err(Status::invalid_argument(format!(
             "there is no such topic; the topics are {}",
             Topic::names(Topic::ALL)
         )));
     }
-    Ok(Topic::ALL.into_iter().filter(|topic| wanted.is_empty() || wanted.contains(&i32::from(*topic))).collect())
+    let is_known_to_all =
+        |topic: &Topic| state.runs_protocol(2) || !matches!(topic, Topic::JobEnded | Topic::JobFailed);
+    if wanted.is_empty() {
+        return Ok(Topic::ALL.into_iter().filter(is_known_to_all).collect());
+    }
+    let topics: Vec<_> = Topic::ALL.into_iter().filter(|topic| wanted.contains(&i32::from(*topic))).collect();
+    if !topics.iter().all(is_known_to_all) {
+        state.check_protocol(2, "a topic for jobs")?;
+    }
+    Ok(topics)
 }
 
 impl<T> Call<T> {

@@ -48,7 +48,11 @@ impl Call<GetStatusRequest> {
     fn status_view(&self, state: &State) -> Result<CloudStatus, Status> {
         let hosts = || state.fleet.hosts.all().filter(|host| self.sees_host(state, host));
         let is_ready = |host: &&Host| !host.unreachable && self.leader.links.is_connected(&host.id);
-        let vms = || state.compute.vms.in_scope(self.tenant_id(), "");
+        let vms: Vec<_> = if self.caller.sees_whole_cloud() {
+            state.compute.vms.all().collect()
+        } else {
+            state.compute.vms.in_scope(self.tenant_id(), "").collect()
+        };
         let settings = state.settings();
         let mut deletions = pending_deletions(state, &self.caller);
         deletions.truncate(MAX_LISTED_DELETIONS);
@@ -65,8 +69,8 @@ impl Call<GetStatusRequest> {
             ready_hosts: hosts().filter(is_ready).count() as u32,
             gpus: hosts().map(|host| host.inventory.gpus.len() as u32).sum(),
             free_gpus: hosts().filter(|host| !host.cordoned).map(|host| state.count_free_gpus(host) as u32).sum(),
-            vms: vms().count() as u32,
-            running_vms: vms().filter(|vm| vm.state == vm::State::Running).count() as u32,
+            vms: vms.len() as u32,
+            running_vms: vms.iter().filter(|vm| vm.state == vm::State::Running).count() as u32,
             spot_notice_s: settings.spot_notice_s,
             open_source_only: settings.open_source_only,
             spot_min_runtime_s: settings.spot_min_runtime_s,

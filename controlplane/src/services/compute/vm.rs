@@ -8,7 +8,7 @@ use gpucloud_api::link::Open;
 use gpucloud_api::link::open::Target;
 use gpucloud_api::v1::vm_service_server::VmService;
 use gpucloud_api::v1::*;
-use gpucloud_common::ids::TenantId;
+use gpucloud_common::ids::{TenantId, VmId};
 use gpucloud_common::money::{self, MAX_PRICE};
 use gpucloud_planner::placement::{PlacementRequest, Queue};
 use gpucloud_state::proto::command::Action;
@@ -17,6 +17,7 @@ use gpucloud_state::{self as records, Object, State, Topic};
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::list_filter::ListFilter;
 use super::vm_image;
 use super::vm_spec::check_suspension;
 use super::vm_view::{queue_entry_view, spec_as_request, vm_view};
@@ -59,12 +60,27 @@ impl VmService for Api {
         let only_tenant = if caller.sees_whole_cloud() { None } else { Some(caller.tenant) };
         let page =
             leader.placer.inspect(move |state, _, queue| queue_page(state, queue, only_tenant.as_ref(), &message.page));
-        page.await.map(Response::new)
+        let mut page = page.await?;
+        let vm_ids: Vec<_> = page.entries.iter().map(|entry| VmId::from(&entry.id)).collect();
+        if !vm_ids.is_empty() {
+            let estimates = leader.placer.estimate_starts(&vm_ids).await?;
+            for (entry, vm_id) in page.entries.iter_mut().zip(&vm_ids) {
+                entry.start_estimate = Some(estimates.of(vm_id));
+            }
+        }
+        Ok(Response::new(page))
     }
 
     async fn get_vm(&self, request: Request<GetVmRequest>) -> Reply<Vm> {
         let call = Call::new(request)?;
-        call.reply_with_vm(&call.message.vm)
+        let mut view = call.try_read(|state| {
+            let vm = call.find_visible_vm(state, &call.message.vm)?;
+            Ok(Vm { login_advice: call.login_advice(state, vm).unwrap_or_default(), ..vm_view(state, vm) })
+        })?;
+        if call.message.estimate_start && view.state() == vm::State::Queued {
+            view.start_estimate = Some(call.estimate_start_of_vm(VmId::from(&view.id)).await?);
+        }
+        Ok(Response::new(view))
     }
 
     async fn get_vm_spec(&self, request: Request<GetVmSpecRequest>) -> Reply<CreateVmRequest> {
@@ -88,9 +104,17 @@ impl VmService for Api {
 
     async fn list_vms(&self, request: Request<ListVmsRequest>) -> Reply<ListVmsResponse> {
         let call = Call::new(request)?;
+        let ListVmsRequest { states, owner, labels, include_ended_tasks, .. } = &call.message;
+        let filter = ListFilter::new(states, owner, labels)?;
         call.reply(|state| {
-            let list_from =
-                |first: &str| state.compute.vms.in_scope(call.tenant_id(), first).map(|vm| vm_view(state, vm));
+            let is_listed = |vm: &&records::Vm| {
+                (*include_ended_tasks || !only_keeps_files_of_task(state, vm))
+                    && filter.accepts(state, &vm.owned(), Some(&vm.spec))
+            };
+            let list_from = |first: &str| {
+                let vms = state.compute.vms.in_scope(call.tenant_id(), first).filter(is_listed);
+                vms.map(|vm| vm_view(state, vm)).filter(|view| filter.accepts_state(view.state))
+            };
             let (vms, next_page_token) = paginate(&call.message.page, list_from, |vm| vm.name.clone());
             Ok(ListVmsResponse { vms, next_page_token })
         })
@@ -124,7 +148,7 @@ impl VmService for Api {
         let id = call
             .place(|| {
                 Ok(PlacementRequest::StartVm {
-                    id: call.read(|state| call.find_owned_vm(state, &call.message.vm).map(Object::id))?,
+                    id: call.read(|state| call.find_vm_to_power(state, &call.message.vm, true).map(Object::id))?,
                     queue: call.message.queue,
                     for_files: call.message.for_files,
                     accepted_prices: accepted_prices(&call.message)?,
@@ -136,9 +160,13 @@ impl VmService for Api {
 
     async fn stop_vm(&self, request: Request<StopVmRequest>) -> Reply<Vm> {
         let call = Call::new(request)?;
-        let force = call.message.force;
-        call.change_vm(&call.message.vm, |_, vm| Ok(Action::StopVm(proto::StopVm { id: vm.id.to_string(), force })))
-            .await
+        let id = call
+            .commit(|state| {
+                let id = call.find_vm_to_power(state, &call.message.vm, false)?.id.to_string();
+                Ok(Action::StopVm(proto::StopVm { id, force: call.message.force }))
+            })
+            .await?;
+        call.reply_with_vm(&id)
     }
 
     async fn suspend_vm(&self, request: Request<SuspendVmRequest>) -> Reply<Vm> {
@@ -184,6 +212,12 @@ impl VmService for Api {
         Ok(Response::new(DeleteVmResponse { id }))
     }
 
+    async fn allow_vm_user(&self, request: Request<AllowVmUserRequest>) -> Reply<Vm> {
+        let call = Call::new(request)?;
+        let AllowVmUserRequest { vm, user, revoke } = &call.message;
+        call.change_vm(vm, |state, vm| call.plan_allow_user(state, &vm.id, user, *revoke)).await
+    }
+
     async fn connect_vm(&self, request: Request<Streaming<ConnectVmRequest>>) -> Reply<ChunkStream> {
         let (call, mut messages) = Call::new(request)?.split();
         let first = messages.message().await?.unwrap_or_default();
@@ -214,7 +248,8 @@ impl VmService for Api {
         }
         let target = if call.message.follow { Target::FollowLog } else { Target::Log };
         let open = Open { vm_id: vm.id.to_string(), target: target.into(), ..Open::default() };
-        call.leader.links.open_read_stream(require_host(vm.host_id())?, open).await.map(Response::new)
+        let log = call.leader.links.open_read_stream(require_host(vm.host_id())?, open).await?;
+        call.mask_console_log(&vm, log).map(Response::new)
     }
 }
 
@@ -227,6 +262,14 @@ impl<T> Call<T> {
         let vm = self.find_visible_vm(state, name)?;
         self.caller.check_owns(state, &vm.owned())?;
         Ok(vm)
+    }
+
+    pub(super) async fn estimate_start_of_vm(&self, vm_id: VmId) -> Result<StartEstimate, Status> {
+        if !self.read(|state| state.compute.vms.get(&vm_id).is_some_and(records::Vm::is_in_queue)) {
+            let why_none = "it has its place, and starts as soon as that place and its storage are ready".to_owned();
+            return Ok(StartEstimate { time: None, why_none });
+        }
+        Ok(self.leader.placer.estimate_starts(std::slice::from_ref(&vm_id)).await?.of(&vm_id))
     }
 
     fn reply_with_vm(&self, name: &str) -> Reply<Vm> {
@@ -252,6 +295,12 @@ impl<T: Message> Call<T> {
         let id = self.commit(|state| plan(state, self.find_owned_vm(state, name)?)).await?;
         self.reply_with_vm(&id)
     }
+}
+
+/// An array can leave thousands of such VMs, which would bury the others in a list.
+fn only_keeps_files_of_task(state: &State, vm: &records::Vm) -> bool {
+    let job = vm.job_id().and_then(|id| state.compute.jobs.get(id));
+    vm.is_job_over() && !vm.has_claim() && job.is_some_and(|job| job.task.is_some())
 }
 
 /// The higher prices that the owner accepts for this start, if the request names any.

@@ -56,7 +56,14 @@ impl<T> Call<T> {
             max_price_micros: check_max_price(request.max_price_micros)?,
             trusts_provider: request.trusts_provider,
             suspends_when_idle: request.suspends_when_idle,
+            secrets: self.check_secrets(state, &request.secrets)?,
+            sealed_secret_env: self.seal_secret_env(request)?,
+            tags: normal_labels(&request.tags)?,
+            allowed_user_ids: Vec::new(),
         };
+        if !(request.secrets.is_empty() && request.secret_env.is_empty() && request.tags.is_empty()) {
+            state.check_protocol(2, "a secret, an env file or a tag")?;
+        }
         check_sizes(&spec)?;
         check_suspension(state, &spec, non_blank(&request.cluster).is_some())?;
         Ok(spec)
@@ -93,6 +100,13 @@ impl<T> Call<T> {
         }
         spec.priority = self.check_priority(request.priority.unwrap_or(old.priority), old.priority)?;
         spec.timeouts = changed_timeouts(old.timeouts, check_timeouts(request.timeouts)?);
+        if let Some(tags) = &request.tags {
+            state.check_protocol(2, "a tag")?;
+            spec.tags = normal_labels(&tags.values)?;
+        }
+        if let Some(secrets) = &request.secrets {
+            spec.secrets = self.check_secrets(state, &secrets.values)?;
+        }
         if request.max_price_micros.is_some() || request.lift_max_price {
             spec.max_price_micros = check_max_price(request.max_price_micros)?;
         }

@@ -9,6 +9,7 @@ use gpucloud_common::guest::SSH_USER;
 use gpucloud_planner::placement::waiting_group_of;
 use gpucloud_state::{self as records, Attachment, ClusterNode, Host, Rental, State, VmSpec, image_name};
 
+use super::vm_secrets::has_secrets;
 use super::vm_warnings::vm_warnings;
 use crate::services::storage::volume::show_mount_path;
 
@@ -52,6 +53,9 @@ pub fn vm_view(state: &State, vm: &records::Vm) -> Vm {
         suspends_when_idle: spec.suspends_when_idle,
         suspend_error: vm.suspension().map(|suspension| suspension.error.clone()).unwrap_or_default(),
         saved_memory_mib: vm.saved.as_ref().map_or(0, |saved| saved.size_mib),
+        tags: spec.tags.clone(),
+        secrets: spec.secrets.clone(),
+        allowed_users: allowed_user_names(state, spec),
         labels: spec.labels.clone(),
         priority: spec.priority,
         limits: Some(state.access.limits_of(vm)),
@@ -89,7 +93,10 @@ pub fn vm_view(state: &State, vm: &records::Vm) -> Vm {
         VmState::Starting => view.driver_error = vm.driver_error().unwrap_or_default().to_owned(),
         VmState::Running => view.suspend_obstacle = state.suspend_obstacle(vm).unwrap_or_default(),
         VmState::Preempting => view.preempt_time = Some(timestamp(vm.latest_run.preempt_time_ms.unwrap_or(0))),
-        VmState::Failed => view.console_tail = vm.latest_run.console_tail.clone().unwrap_or_default(),
+        // Nothing masks secrets here, so such a VM's console is only in its log.
+        VmState::Failed if !has_secrets(state, vm) => {
+            view.console_tail = vm.latest_run.console_tail.clone().unwrap_or_default()
+        }
         _ => {}
     }
     view
@@ -176,6 +183,8 @@ pub fn spec_as_request(state: &State, spec: &VmSpec, node: Option<&ClusterNode>)
         ports: spec.ports.iter().filter(|port| Some(*port) != kubelet_port.as_ref()).cloned().collect(),
         limits: spec.limits,
         shares: spec.shares.iter().map(named_share).collect(),
+        tags: spec.tags.clone(),
+        secrets: spec.secrets.clone(),
         labels: spec.labels.clone(),
         priority: spec.priority,
         timeouts: spec.timeouts,
@@ -203,7 +212,12 @@ pub fn queue_entry_view(state: &State, position: u32, vm: &records::Vm, waiting_
         priority: vm.spec.priority,
         queue_time: vm.queue.since_ms.map(timestamp),
         waiting_for: waiting_for.to_owned(),
+        start_estimate: None,
     }
+}
+
+pub fn allowed_user_names(state: &State, spec: &VmSpec) -> Vec<String> {
+    spec.allowed_user_ids.iter().map(|id| state.access.users.name_of(id).to_owned()).collect()
 }
 
 fn store_name(state: &State, id: &str) -> String {

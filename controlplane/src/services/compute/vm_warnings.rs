@@ -34,6 +34,15 @@ pub fn vm_warnings(state: &State, vm: &Vm, host: Option<&Host>) -> Vec<String> {
     {
         warnings.push(format!("a preemption would now stop it instead of suspending it: {obstacle}"));
     }
+    if let Some(reservation) = state.reservation_that_stops(vm, state.clock().wall_ms)
+        && let Ok(start) = jiff::Timestamp::from_millisecond(reservation.from_ms)
+    {
+        warnings.push(format!("it will be stopped by {start}, because its GPUs are reserved for somebody else then"));
+    }
+    for secret in state.access.secret_orders(vm).iter().filter(|secret| secret.value.is_empty()) {
+        warnings
+            .push(format!("its secret {0} is gone; `gcloudctl secret set {0}` sets it for its next boot", secret.name));
+    }
     if vm.is_unmanaged() {
         warnings.push("it is unmanaged: no agent has started in its image".to_owned());
     }

@@ -145,6 +145,9 @@ impl<T> Call<T> {
             view.health = self.leader.links.gpu_health(&host.id, &gpu.id);
             view.idle_s = holder.and_then(|vm| self.leader.gpu_use.idle_s(&vm.id, &gpu.address));
         }
+        if let Some(vm) = if self.caller.is_operator() { holder } else { own_holder } {
+            view.holder_user = state.access.owner_name(&vm.owned());
+        }
         if self.caller.is_operator()
             && let Some(vm) = holder
         {

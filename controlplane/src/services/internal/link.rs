@@ -1,7 +1,8 @@
 //! `LinkService`: what a host calls.
 //!
 //! A host holds one long-lived stream, its *link*, on which orders go out and reports come in. It makes further calls
-//! to attach a byte stream that the leader has asked for, and to fetch an image or a moving disk from another host.
+//! to attach a byte stream that the leader has asked for, and to fetch an image, a moving disk or a job's inputs from
+//! another host.
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ use super::link_reports::{commit_inventory, receive_reports};
 use crate::hosts::links::ChunkStream;
 use crate::leader::Leader;
 use crate::services::Api;
+use crate::services::compute::job_files::{FilesStream, input_sources, stream_files};
 use crate::services::request::authorization::needs_host_certificate;
 use crate::services::request::{Reply, leader_of};
 
@@ -36,6 +38,7 @@ impl LinkService for Api {
     type AttachStream = ChunkStream;
     type FetchBlobStream = ChunkStream;
     type FetchDiskStream = ChunkStream;
+    type FetchJobInputsStream = FilesStream;
 
     async fn link(&self, request: Request<Streaming<HostMessage>>) -> Reply<Self::LinkStream> {
         let (leader, host_id) = calling_host(&request)?;
@@ -78,6 +81,13 @@ impl LinkService for Api {
         let source = source.ok_or_else(|| Status::not_found("that disk is not moving to this host"))?;
         let open = Open { target: open::Target::Disk.into(), disk: Some(range), ..Open::default() };
         leader.links.open_read_stream(source, open).await.map(Response::new)
+    }
+
+    /// Passes the results of earlier jobs to the host that is starting a node of a later job.
+    async fn fetch_job_inputs(&self, request: Request<FetchJobInputsRequest>) -> Reply<FilesStream> {
+        let (leader, host_id) = calling_host(&request)?;
+        let sources = leader.read(|state| input_sources(state, &host_id, &request.get_ref().vm_id))?;
+        Ok(Response::new(stream_files(leader, sources)))
     }
 
     /// Connects the host to a caller of [`Links::open_stream`](crate::hosts::links::Links::open_stream).

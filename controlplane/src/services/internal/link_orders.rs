@@ -92,9 +92,11 @@ fn add_secrets(leader: &Leader, order: &mut VmOrder) -> Result<(), Status> {
     if order.suspend_attempt != 0 || order.suspends_when_idle || (order.saved.is_some() && order.sizes.is_some()) {
         order.memory_keys = leader.keys().secrets.derive_from_each(&format!("saved memory of {}", order.id));
     }
-    let job_env = order.job.as_mut().map(|job| &mut job.env);
-    let cluster_ca_key = order.cluster.as_mut().map(|cluster| &mut cluster.ca_key);
-    for secret in [Some(&mut order.user_data), job_env, cluster_ca_key].into_iter().flatten() {
+    let of_job = order.job.iter_mut().flat_map(|job| [&mut job.env, &mut job.launcher_key, &mut job.script]);
+    let of_cluster = order.cluster.iter_mut().map(|cluster| &mut cluster.ca_key);
+    let named = order.secrets.iter_mut().map(|secret| &mut secret.value);
+    for secret in [&mut order.user_data, &mut order.secret_env].into_iter().chain(of_job).chain(of_cluster).chain(named)
+    {
         if !secret.is_empty() {
             *secret = leader.keys().secrets.open(secret).map_err(internal_error)?;
         }

@@ -1,9 +1,11 @@
 //! The benchmarks of docs/benchmarks.md. Each benchmark measures its peer in the same run, and prints the ratio.
 
+mod array;
 mod boot;
 mod console;
 mod control_plane;
 mod decisions;
+mod estimates;
 mod etcd;
 mod failover;
 mod fleet;
@@ -17,6 +19,7 @@ mod queue;
 mod reference;
 mod scale;
 mod suspend;
+mod sweep;
 mod trace;
 mod writes;
 
@@ -31,10 +34,12 @@ fn main() -> ExitCode {
     fn block_on(benchmark: impl Future<Output = bool>) -> bool {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(benchmark)
     }
-    let benchmarks: [(&str, Benchmark); 15] = [
+    let benchmarks: [(&str, Benchmark); 18] = [
         ("packing", packing::run),
         ("decisions", decisions::run),
         ("queue", || block_on(queue::run())),
+        ("array", || block_on(array::run())),
+        ("estimates", estimates::run),
         ("placement", || block_on(placement::run())),
         ("control-plane", control_plane::run),
         ("writes", || block_on(writes::run())),
@@ -44,6 +49,7 @@ fn main() -> ExitCode {
         ("console", || block_on(console::run())),
         ("boot", boot::run),
         ("driver-boot", boot::with_driver),
+        ("sweep", sweep::run),
         ("handover", handover::run),
         ("suspend", suspend::run),
         ("node-join", node_join::run),

@@ -16,7 +16,7 @@ const SCARCE_HOSTS: usize = 50;
 const CREATES: usize = 1000;
 const ROUNDS: usize = 3;
 /// Two measurements without a queue differ by up to this much.
-const NOISE: f64 = 1.2;
+pub const NOISE: f64 = 1.2;
 
 async fn create(client: &Client, gpu: &str, vcpus: usize, queue: bool) -> Vm {
     let request = CreateVmRequest { gpu: gpu.into(), vcpus: Some(vcpus as u32), queue, ..Default::default() };
@@ -29,7 +29,7 @@ async fn delete(client: &Client, vm: &Vm) {
 
 /// Times creates that fit. Each VM is deleted again, and the room that comes free makes the controller look at its
 /// queue.
-async fn time_unrelated_creates(client: &Client) -> Vec<Duration> {
+pub async fn time_unrelated_creates(client: &Client) -> Vec<Duration> {
     let mut times = Vec::new();
     for _ in 0..CREATES {
         let start = Instant::now();

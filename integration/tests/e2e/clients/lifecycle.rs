@@ -30,9 +30,12 @@ fn list_ids(terraform: &Terraform) -> BTreeMap<String, String> {
 fn check_every_resource(tool: &str) {
     let cloud = Cloud::simulated(HOSTS, "");
     make_ssh_key(&cloud);
-    let examples = ["spot-vm", "storage", "cluster", "team", "offer", "lookup"];
+    let examples = ["spot-vm", "storage", "cluster", "team", "offer", "secret", "reservation", "lookup"];
     let terraform = Terraform::init(&cloud, tool, &cloud.context().token).with_examples(&examples);
     terraform.run("fmt -check -diff").ok();
+    let [from, until] = ["+2", "+3"].map(|days| cloud.sh(&format!("date --date '{days} days' +%F")));
+    terraform.edit("reservation.tf", &[("2027-05-10", &from), ("2027-05-15", &until), ("ann", "admin")]);
+    terraform.write("terraform.tfvars", "hf_token = \"hunter2\"");
     check_first_apply(&cloud, &terraform);
     check_other_spellings(&terraform);
     check_updates(&cloud, &terraform);
@@ -42,7 +45,9 @@ fn check_every_resource(tool: &str) {
     check_deleted_resources_return(&cloud, &terraform);
 
     terraform.run("destroy -auto-approve").ok();
-    for noun in ["vm", "ssh-key", "volume", "share", "cluster", "node-pool", "offer", "join-token"] {
+    for noun in
+        ["vm", "ssh-key", "volume", "share", "cluster", "node-pool", "offer", "join-token", "secret", "reservation"]
+    {
         assert_eq!(cloud.json(&format!("{noun} list")), json!([]), "{noun}");
     }
     assert_eq!(["tenant", "pool", "token"].map(|noun| cloud.list(noun).len()), [1; 3]);
@@ -56,7 +61,7 @@ fn check_first_apply(cloud: &Cloud, terraform: &Terraform) {
         .unwrap();
     let made = terraform.resources();
     assert!(
-        types.len() == 14 && types.keys().all(|name| made.iter().any(|resource| resource["type"] == *name)),
+        types.len() == 16 && types.keys().all(|name| made.iter().any(|resource| resource["type"] == *name)),
         "{made:#?}"
     );
 
@@ -77,7 +82,7 @@ fn check_first_apply(cloud: &Cloud, terraform: &Terraform) {
     // The data sources follow the cloud's free GPUs and images.
     terraform.apply();
     let choices = terraform.run("output -json choices").json();
-    assert_eq!(choices["free_gpus"], json!({"a6000": 12}));
+    assert_eq!(choices["free_gpus"], json!({"a6000": 11}));
     assert!(choices["nvidia_images"].as_array().unwrap().contains(&json!("nvidia")), "{choices}");
     for host in ["a", "b"] {
         cloud.ctl(&format!("host cordon {host}")).ok();
@@ -210,9 +215,10 @@ fn check_imports(cloud: &Cloud, terraform: &Terraform) {
         let id = match address.split_once('.').unwrap() {
             ("node_pool", _) => "ml/spot".to_owned(),
             ("ssh_key", _) => "desk".to_owned(),
+            ("secret", _) => "HF_TOKEN".to_owned(),
             ("user", name) => format!("vision/{name}"),
             ("token", _) => format!("vision/{id}"),
-            ("offer" | "join_token", _) => id.clone(),
+            ("offer" | "join_token", _) | ("vm", "notebook") => id.clone(),
             (_, name) => name.to_owned(),
         };
         format!("import {{\n to = gpucloud_{address}\n id = {id:?}\n}}\n")
@@ -222,18 +228,28 @@ fn check_imports(cloud: &Cloud, terraform: &Terraform) {
     terraform.run("import gpucloud_vm.train default/train").ok();
     terraform.write("imports.tf", &before.iter().map(block).collect::<String>());
     let shown = terraform.apply();
-    assert!(shown.contains("14 imported, 0 added") && shown.contains("0 destroyed"), "{shown}");
+    assert!(shown.contains("17 imported, 0 added") && shown.contains("0 destroyed"), "{shown}");
     assert_eq!(list_ids(terraform), before);
     cloud.sh("rm imports.tf");
 }
 
 fn check_deleted_resources_return(cloud: &Cloud, terraform: &Terraform) {
     let before = list_ids(terraform);
-    for what in ["vm delete train prepare", "ssh-key delete desk", "volume delete checkpoints", "share delete datasets"]
-    {
+    for what in [
+        &format!("vm delete train prepare {}", before["vm.notebook"]),
+        "ssh-key delete desk",
+        "volume delete checkpoints",
+        "share delete datasets",
+    ] {
         cloud.ctl(&format!("{what} --yes")).ok();
     }
-    for what in ["cluster delete ml", "tenant delete vision", "pool delete garage"] {
+    for what in [
+        "cluster delete ml",
+        "tenant delete vision",
+        "pool delete garage",
+        "secret delete HF_TOKEN --shared",
+        "reservation delete deadline",
+    ] {
         cloud.ctl(&format!("{what} --yes")).ok();
     }
     assert_eq!(terraform.plan(), Vec::from_iter(before.keys().map(|address| format!("create {address}"))).join(", "));

@@ -110,3 +110,31 @@ fn a_providers_offer_is_found_and_rented() {
     let state = terraform.state("vm.a");
     assert_eq!([&state["host"], &state["hourly_price"]], ["rig", "0.80"]);
 }
+
+#[test]
+fn a_secret_changes_in_place_and_a_reservation_that_is_over_is_not_made_again() {
+    for tool in TOOLS {
+        let cloud = Cloud::simulated(HOSTS, "");
+        add_member(&cloud);
+        let admin = cloud.add_user("boss", "acme", "admin");
+        let terraform = Terraform::init(&cloud, tool, &admin).with_examples(&["secret", "reservation"]);
+        let in_seconds = |seconds| (jiff::Timestamp::now() + jiff::SignedDuration::from_secs(seconds)).to_string();
+        let [from, until] = [in_seconds(3600), in_seconds(7200)];
+        terraform
+            .edit("reservation.tf", &[("2027-05-10T09:00:00+02:00", &from), ("2027-05-15T22:00:00+02:00", &until)]);
+        terraform.write("terraform.tfvars", "hf_token = \"first value\"");
+        terraform.apply();
+        assert_eq!(terraform.plan(), "");
+        assert_eq!(cloud.json("vm list --tenant acme")[0]["secrets"], json!(["HF_TOKEN"]));
+        assert_eq!(cloud.json("reservation get deadline --tenant acme")["user"], "ann");
+
+        terraform.write("terraform.tfvars", "hf_token = \"second value\"");
+        assert_eq!(terraform.plan(), "update secret.hf");
+        terraform.edit("reservation.tf", &[(&from, "2020-01-01T00:00:00Z"), (&until, &in_seconds(20))]);
+        terraform.apply();
+        eventually("it is over", || cloud.json("reservation list --tenant acme") == json!([]));
+        assert_eq!(terraform.plan(), "");
+        terraform.run("destroy -auto-approve").ok();
+        assert_eq!(cloud.json("secret list --tenant acme"), json!([]));
+    }
+}

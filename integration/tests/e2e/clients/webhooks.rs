@@ -110,7 +110,11 @@ fn signed_messages_arrive_in_order_through_a_failover_and_only_where_the_tenant_
     cloud.start("fleet", "host");
     cloud.ctl_as(&ann, "job run -d --name old -- true").ok();
     cloud.ctl_as(&ann, "job cancel old").ok();
-    await_last(&cloud, "own", "deletion job.deletion-due old");
+    await_last(&cloud, "own", "job-ended job.end old, deletion job.deletion-due old");
+    // An array counts as one job.
+    cloud.ctl_as(&ann, "job run -d --name sweep --array 1-2 -- true").ok();
+    cloud.ctl_as(&ann, "job cancel sweep-1 sweep-2").ok();
+    eventually("the failure arrives", || received(&cloud, "own").contains("old, job-failed job.end sweep"));
 
     // A new leader does not know of a pause, so the busy server hears from each leader once.
     assert_eq!(cloud.read("busy.attempts"), "tenant.run-low\n".repeat(2));

@@ -47,7 +47,7 @@ impl Shared {
         let vm = "register".to_owned();
         let called = Instant::now();
         if !writes {
-            let read = call!(client, VmServiceClient.get_vm, GetVmRequest { vm }).await.ok()?;
+            let read = call!(client, VmServiceClient.get_vm, GetVmRequest { vm, estimate_start: false }).await.ok()?;
             let access = Access::Read(read.memory_mib);
             return Some(Operation { access, called, returned: Some(Instant::now()) });
         }

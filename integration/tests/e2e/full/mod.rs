@@ -8,6 +8,7 @@ mod jobs;
 mod metadata;
 mod networks;
 mod packages;
+mod parallel;
 mod storage;
 mod suspend;
 mod suspend_faults;

@@ -29,6 +29,7 @@ const TABLE: [(&str, &str); 7] = [
         "GetStatus ListControllers ListGpus ListGpuModels GetGpu ListHosts GetHost ListSshKeys DeleteSshKey GetVm ListVms GetVmSpec GetGpuUse CreateSession
          WatchVm ReadVmLog ListTenants GetTenant ListUsers CreateToken ListTokens RevokeToken ListEvents Check Watch
          ServerReflectionInfo GetVolume ListVolumes GetShare ListShares ListFilesystems ListQueue ListQuotas
+         ListSecrets DeleteSecret GetReservation ListReservations
          ListImages GetImage GetJob ListJobs ReadJobLog GetCluster ListClusters CreateKubeconfig GetNodePool ListNodePools
          GetPool ListPools ListRentals GetEarnings GetOffer ListOffers GetCredit GetUsage ListCharges GetInvoice",
     ),
@@ -37,6 +38,7 @@ const TABLE: [(&str, &str); 7] = [
         "AddSshKey CreateVm UpdateVm StartVm StopVm SuspendVm RebootVm PreemptVm MoveVm DeleteVm ConnectVm CreateVolume AttachVolume
          DetachVolume GrowVolume MoveVolume CreateSnapshot RestoreSnapshot DeleteSnapshot ExportVolume DeleteVolume
          CreateShare UpdateShare GrowShare MoveShare DeleteShare CreateVms PreviewVms Upload CaptureVm CreateImage DeleteImage
+         RerunJob AllowJobUser ReadJobFiles AllowVmUser SetSecret DeleteReservation
          CreateJob CancelJob DeleteJob CreateCluster AttachCluster DeleteCluster CreateNodePool UpdateNodePool DeleteNodePool",
     ),
     (
@@ -44,14 +46,14 @@ const TABLE: [(&str, &str); 7] = [
         "AddUser UpdateUser RemoveUser ListLeftovers SetOwner SetUserQuota SetTimeouts CreatePool UpdatePool DeletePool
          EvictRental CreateOffer UpdateOffer DeleteOffer SetBudget QuarantineGpu ReleaseGpu ReclaimGpu UpdateHost CordonHost
          UncordonHost DrainHost RemoveHost DeleteOrphan CreateJoinToken ListJoinTokens DeleteJoinToken
-         CreateWebhook ListWebhooks TestWebhook DeleteWebhook",
+         CreateReservation CreateWebhook ListWebhooks TestWebhook DeleteWebhook",
     ),
     (
         "operator",
         "Backup ConfirmRestore RotateKeys RemoveController StepDown CreateTenant UpdateTenant DeleteTenant GrantShare AddFilesystem RemoveFilesystem
          UpdateFilesystem SetTenantQuota SetCircuit ListCircuits DeleteCircuit AddCredit RefundCredit PayOut ListLedger",
     ),
-    ("host", "Link Attach FetchBlob FetchDisk"),
+    ("host", "Link Attach FetchBlob FetchDisk FetchJobInputs"),
     ("controller", "AddOperatorToken Configure Tunnel Raft Greet"),
     ("the message's proof", "JoinHosts JoinController Certify"),
 ];
@@ -183,6 +185,8 @@ async fn another_tenants_things_do_not_exist() {
         ("offer", id_of("offer create --pool hush-hosts --gpu t4 --price 1")),
         ("join_token", id_of("join-token create --role host --pool hush-hosts")),
         ("webhook", id_of("webhook create hush-hook --url https://hush.example/")),
+        ("reservation", id_of("reservation create hush-gpus --gpu t4 --until +1h")),
+        ("secret", id_of("secret set hush_name --from-file key.pub --shared")),
         ("kind", "vm".to_owned()),
     ];
     // These ids differ only in their last character and name nothing, so an answer that reveals an object differs for
@@ -202,6 +206,8 @@ async fn another_tenants_things_do_not_exist() {
             "offer",
             "join-token",
             "webhook",
+            "reservation",
+            "secret",
         ]
         .map(|noun| cloud.ctl_as(&owner, &format!("{noun} list -o json")).ok())
     };
@@ -215,7 +221,7 @@ async fn another_tenants_things_do_not_exist() {
         assert_eq!(send(&posing, method, &[]).await.0, Code::NotFound, "{}", method.path);
         let (_, reply) = send(&snoop, method, &[]).await;
         let leaks =
-            by_id[..15].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|secret| reply.contains(secret));
+            by_id[..17].iter().map(|(_, id)| id.as_str()).chain([SECRET, "acme"]).find(|secret| reply.contains(secret));
         assert_eq!(leaks, None, "{}: {reply}", method.path);
 
         let Some(request) = request_with(method, &by_id) else { continue };

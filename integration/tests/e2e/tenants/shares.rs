@@ -39,6 +39,11 @@ fn a_share_is_one_copy_that_no_guest_can_leave() {
     assert!(!forced.succeeded() && forced.stderr.contains("Read-only file system"), "{forced:?}");
     cloud.ssh("writer", "dd if=/dev/zero of=/data/flood bs=1M count=50").fails(1, "No space left");
 
+    // A directory can be setgid, as a team's directories often are, although a file cannot.
+    let copy = "mkdir -p tree/sub; touch tree/sub/file; chmod 2775 tree tree/sub; rsync -a tree /team/; stat -c %a /team/tree/sub";
+    assert_eq!(cloud.ssh("writer", copy).ok(), "2775");
+    cloud.ssh("writer", "chmod g+s /team/tree/sub/file").fails(1, "not permitted");
+
     check_guest_is_confined_to_share(&cloud);
     check_share_moves_with_its_vms(&cloud);
 
