@@ -8,7 +8,7 @@ SHELL_SOURCES := .ci/run scripts/* images/src/build.sh images/recipes/*/*.sh age
 	images/recipes/*/files/usr/lib/gpucloud/* hostd/src/vm/seed.sh cli/src/ssh/jupyter.sh integration/recipes/*/setup.sh \
 	integration/recipes/*/files/usr/bin/* integration/src/rig-agent.sh packaging/debian/*.prerm
 # What only `make test-full` runs: the module `full`, and tests that each boot several VMs or wait out timeouts.
-SLOW := full:: real_servers:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm a_share_can_have_more_files a_sweep_passes_its_results
+SLOW := full:: real_servers:: guides::slow after_a_shutdown_or_a_power_cut an_idle_vm_is_warned a_guests_word_is_only a_volume_outlives_its_vm a_share_can_have_more_files
 SLOW_KUBERNETES := $(addprefix with_kubernetes::,bridged:: faults:: gpu_image:: guide:: managed:: terraform::)
 
 .PHONY: ci lint-clients deb soak fuzz golden demo demo-down test e2e test-clients test-kubernetes test-cloud-hypervisor test-full sim lint bench test-tools

@@ -41,8 +41,8 @@ pub struct Job {
     /// The number of this VM's GPUs.
     pub gpus: u32,
     pub memory_mib: u32,
-    /// Whether a tar archive of earlier jobs' results is on the handover disk too, from [`INPUTS_OFFSET`].
-    pub has_inputs: bool,
+    /// Where a tar archive of earlier jobs' results begins on the handover disk, if there is one.
+    pub inputs_offset: Option<u64>,
     /// A private SSH key that all nodes share. If there is one, the command runs on the first node only.
     pub launcher_key: String,
     /// The nodes' host names in the order of their ranks, if there is a `launcher_key` or a `script`.
@@ -74,8 +74,6 @@ pub struct BatchScript {
 }
 
 pub const WORKDIR_OFFSET: u64 = 16 << 20;
-/// This is beyond the end of the largest working directory. The disk is sparse in between.
-pub const INPUTS_OFFSET: u64 = 4 << 30;
 
 /// The host's request for the next [`LogChunk`] of the log. The first request starts the job.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -37,6 +37,15 @@ pub fn variables(job: &Job, boot: &BootConfig) -> Vec<String> {
     for name in ["GPUCLOUD_HOSTFILE", "OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"] {
         variables.push(format!("{name}={}", path_of("hostfile")));
     }
+    // Open MPI would tie each process to one core, which starves a GPU's data loaders, and fails with fewer cores than
+    // slots. Versions 4 and 5 have different names for the setting.
+    for name in ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"] {
+        variables.push(format!("{name}=none"));
+    }
+    // A batch script has Slurm's variables, but there is no Slurm for Open MPI to ask.
+    for prefix in ["OMPI", "PRTE"] {
+        variables.extend(["plm", "ras"].map(|framework| format!("{prefix}_MCA_{framework}=^slurm")));
+    }
     for name in ["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE"] {
         variables.push(format!("{name}={}", path_of("machinefile")));
     }

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use gpucloud_agent::BootConfig;
-use gpucloud_agent::job::{INPUTS_OFFSET, Job, WORKDIR, WORKDIR_OFFSET};
+use gpucloud_agent::job::{Job, WORKDIR, WORKDIR_OFFSET};
 
 use super::output::Output;
 use super::{EXIT_NOT_RUN, JOB_DIR, command, exit_file, job_file, launcher, log_message, memory, open_log, slurm};
@@ -66,8 +66,8 @@ fn unpack_workdir(job: &Job) -> io::Result<()> {
 
 /// Unpacks the inputs at every run, because an earlier job may have run again since.
 fn unpack_inputs(job: &Job) -> io::Result<()> {
-    if job.has_inputs {
-        prepare_files("unpack the inputs", &mut tar_from_handover_disk(INPUTS_OFFSET)?)?;
+    if let Some(offset) = job.inputs_offset {
+        prepare_files("unpack the inputs", &mut tar_from_handover_disk(offset)?)?;
     }
     Ok(())
 }

@@ -166,7 +166,7 @@ impl Frozen {
     }
 
     /// Lets the processes go on that do not use the cards, although the driver may be missing.
-    pub fn let_others_run(&self) {
+    pub fn thaw_processes_without_gpus(&self) {
         cgroups::thaw(&self.cgroups);
     }
 

@@ -125,7 +125,7 @@ fn run_probe_within(limit: Duration) -> io::Result<u64> {
             return outcome;
         }
         let frozen = Frozen::load().unwrap_or_default();
-        frozen.let_others_run();
+        frozen.thaw_processes_without_gpus();
         if time_left <= MAX_PAUSE_OF_BOOT {
             frozen.forget();
             return Err(io::Error::other(format!("it did not finish within {} s", limit.as_secs())));

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use gpucloud_agent::cluster::{self, Membership, PodNetwork, Role};
-use gpucloud_agent::job::{self, ArrayTask, BatchScript, INPUTS_OFFSET, Job, WORKDIR_OFFSET};
+use gpucloud_agent::job::{self, ArrayTask, BatchScript, Job, WORKDIR_OFFSET};
 use gpucloud_agent::variables::{self, Variables};
 use gpucloud_agent::{
     AGENT_FILE, BOOT_FILE, BootConfig, Card, Driver, Gpus, HOST_KEY_FILE, Mount, SCRUB_FILE, SEED_DIR,
@@ -79,9 +79,15 @@ impl Handover {
             append_archive(&mut disk, WORKDIR_OFFSET, &File::open(workdir)?)?;
         }
         if let Some(inputs) = &self.inputs {
-            append_archive(&mut disk, INPUTS_OFFSET, inputs)?;
+            append_archive(&mut disk, self.inputs_offset()?, inputs)?;
         }
         Ok(())
+    }
+
+    /// The inputs follow the working directory closely, because the guest's loader reads the disk to its end.
+    fn inputs_offset(&self) -> Result<u64> {
+        let workdir_bytes = self.workdir.as_ref().map(fs::metadata).transpose()?.map_or(0, |archive| archive.len());
+        Ok(WORKDIR_OFFSET + (workdir_bytes + 1).next_multiple_of(1 << 20))
     }
 
     /// Returns the agent, and the files that it reads.
@@ -170,7 +176,7 @@ impl Handover {
             log_length: job_log::length(&dir.file(JOB_LOG)),
             gpus: self.order.gpu_addresses.len() as u32,
             memory_mib: self.order.sizes.unwrap_or_default().memory_mib,
-            has_inputs: self.inputs.is_some(),
+            inputs_offset: if self.inputs.is_some() { Some(self.inputs_offset()?) } else { None },
             launcher_key: String::from_utf8(job.launcher_key.clone())?,
             node_names,
             array: job.array.clone().map(|ArrayOrder { id, name, index, count, first_index, last_index }| ArrayTask {

@@ -263,7 +263,7 @@ impl VmTask {
         let run = self.record.run;
         let (run, outcome) = match self.adopted.take() {
             Some(process) => (run, self.supervise(process).await),
-            None if active.suspend_step().is_past_undoing() => {
+            None if active.suspend_step().is_irreversible() => {
                 (run, RunOutcome::stopped(&suspend::explain_unsaved(&self.dir)))
             }
             None if active.kill_at_ms != 0 => (run, RunOutcome::stopped(&active.stop_reason)),

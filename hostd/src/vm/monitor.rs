@@ -77,7 +77,7 @@ impl ReadingsMonitor<'_> {
         loop {
             sleep(READING_INTERVAL).await;
             // The cards may belong to another tenant by now.
-            if self.suspend_steps.borrow().1.is_past_undoing() {
+            if self.suspend_steps.borrow().1.is_irreversible() {
                 continue;
             }
             let (readings, pulse) = self.readings.borrow().clone();

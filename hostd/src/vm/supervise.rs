@@ -155,20 +155,20 @@ impl VmTask {
                 channels.settings.send_replace(self.guest_settings(&active, order, &observed, ssh_keys));
             }
             let attempt = active.suspension.clone().unwrap_or_default();
-            let is_past_undoing = attempt.step().is_past_undoing();
+            let is_irreversible = attempt.step().is_irreversible();
             send_if_changed(&channels.suspend_steps, (attempt.start_ms, attempt.step()));
-            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms).filter(|_| !is_past_undoing));
+            send_if_changed(&channels.press_at, clock.uptime_at(active.press_power_at_ms).filter(|_| !is_irreversible));
             self.report_progress(&active, &observed);
 
             // A guest that has not run yet is better left in its saved memory than woken to be shut down.
-            let must_cancel_load = active.kill_at_ms != 0 && !is_past_undoing && self.saved_memory().is_some();
+            let must_cancel_load = active.kill_at_ms != 0 && !is_irreversible && self.saved_memory().is_some();
             if must_cancel_load {
                 keeper.signal(Signal::URG);
             }
 
             let boot_time = self.allowed_boot_time(&active, observed.order.as_ref());
             let may_lack_agent = is_imported && active.resumed_mib == 0 && !has_booted && !observed.guest.has_connected;
-            let must_flush = has_storage && observed.guest.has_connected && !is_past_undoing;
+            let must_flush = has_storage && observed.guest.has_connected && !is_irreversible;
             let (flush_at_ms, flush_by_ms) = flush_window_ms(&active);
             let end_at_ms = if must_flush { flush_at_ms } else { active.kill_at_ms };
             let forced_outcome = tokio::select! {
@@ -367,7 +367,7 @@ impl VmTask {
         let vmm_log = bounded_log::tail(&self.dir.file(VMM_LOG));
         let with_log = |what: &str| if vmm_log.is_empty() { what.to_owned() } else { format!("{what}: {vmm_log}") };
         match exit {
-            _ if active.suspend_step().is_past_undoing() => RunOutcome::stopped(&explain_unsaved(&self.dir)),
+            _ if active.suspend_step().is_irreversible() => RunOutcome::stopped(&explain_unsaved(&self.dir)),
             _ if active.kill_at_ms != 0 => RunOutcome::stopped(&active.stop_reason),
             _ if self.saved_memory().is_some() => RunOutcome::failed(with_log("its saved memory could not be loaded")),
             Exit::Crashed => RunOutcome::failed(with_log("its VMM failed or was killed")),
@@ -380,7 +380,7 @@ impl VmTask {
 
 /// Explains why the host kills a VMM whose deadline has come.
 fn explain_kill(active: &ActiveRun) -> RunOutcome {
-    if active.suspend_step().is_past_undoing() {
+    if active.suspend_step().is_irreversible() {
         RunOutcome::stopped("its memory had not been saved by the deadline")
     } else if !active.stop_reason.is_empty() {
         RunOutcome::stopped(&active.stop_reason)

@@ -85,7 +85,7 @@ impl Step {
     }
 
     /// Whether the guest is losing its cards or its memory is being saved, so that it can neither shut down nor flush.
-    pub(super) fn is_past_undoing(self) -> bool {
+    pub(super) fn is_irreversible(self) -> bool {
         matches!(self, Self::Unplugging | Self::Saving)
     }
 }
@@ -181,7 +181,7 @@ impl Suspension {
 
     /// Returns the attempt for which the guest is to be frozen, if there is one.
     pub(super) fn frozen_attempt(&self) -> Option<i64> {
-        (self.step() == Step::Freezing || self.step().is_past_undoing()).then_some(self.start_ms)
+        (self.step() == Step::Freezing || self.step().is_irreversible()).then_some(self.start_ms)
     }
 }
 

@@ -24,6 +24,9 @@ const WITH_SRUN: &str = r#"#!/bin/bash
 #SBATCH --job-name=steps --nodes=2 --ntasks-per-node=2
 export FIRST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)
 srun bash -c 'echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_LOCALID $(hostname) $FIRST $(ls sum.py)' | sort
+export GREETING=ho
+srun python3 sum.py
+mpirun hostname | sort | xargs
 srun -N1 -n1 -w steps-2 sh -c 'hostname; exit 5'
 "#;
 
@@ -48,14 +51,16 @@ fn mpirun_and_srun_start_their_processes_on_all_nodes() {
     cloud.ctl(&format!("job submit steps.sbatch {FLAGS}")).ok();
     assert_eq!(cloud.ctl("job wait steps").code, Some(5));
     let expected = "0/4 0 steps-1 steps-1 sum.py\n1/4 1 steps-1 steps-1 sum.py\n\
-                    2/4 0 steps-2 steps-1 sum.py\n3/4 1 steps-2 steps-1 sum.py\nsteps-2";
+                    2/4 0 steps-2 steps-1 sum.py\n3/4 1 steps-2 steps-1 sum.py\n\
+                    10 steps-1:ho steps-1:ho steps-2:ho steps-2:ho\nsteps-1 steps-1 steps-2 steps-2\nsteps-2";
     assert_eq!(cloud.ctl("job logs steps --node 0").ok(), expected);
 }
 
 #[test]
 fn torchrun_needs_no_flags_to_find_the_other_node() {
     let cloud = cloud_with(WITH_TORCH);
-    let output = cloud.ctl(&format!("job run --count 2 --gpu t4 {FLAGS} -- torchrun sum.py")).ok();
+    // Debian builds PyTorch without libuv, which its default store needs.
+    let output = cloud.ctl(&format!("job run --count 2 --gpu t4 --env USE_LIBUV=0 {FLAGS} -- torchrun sum.py")).ok();
     let mut lines: Vec<_> = output.lines().collect();
     lines.sort();
     assert_eq!(lines, ["[0] sum 3 of 2", "[1] sum 3 of 2"]);
