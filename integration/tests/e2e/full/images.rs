@@ -112,3 +112,13 @@ fn a_raw_image_boots_through_uefi_and_is_unmanaged_without_the_agent() {
     );
     assert_eq!(cloud.json("vm stop box")["reason"], "stopped on request");
 }
+
+#[test]
+fn a_job_on_an_imported_image_starts_after_the_reboot_that_its_user_data_makes() {
+    let cloud = Cloud::emulated(Sandbox::enter(), "--emulate-gpus t4 --net user --no-egress --boot-timeout 20m");
+    assemble_cloud_image(&cloud);
+    cloud.ctl("image import distro distro.raw").ok();
+    cloud.write("config", "#cloud-config\nbootcmd: ['echo boot >>/var/tmp/boots']\npower_state: {mode: reboot}\n");
+    let output = cloud.ctl("job run --image distro --vcpus 1 --disk 4G --user-data config -- cat /var/tmp/boots").ok();
+    assert_eq!(output, "boot\nboot");
+}
