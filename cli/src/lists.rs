@@ -20,7 +20,7 @@ const ALL_TENANTS: &str = "all-tenants";
 pub fn add_all_tenants_flag(command: clap::Command) -> clap::Command {
     let flag = Arg::new(ALL_TENANTS).long(ALL_TENANTS).short('A').action(ArgAction::SetTrue).conflicts_with("tenant");
     match command.get_name() {
-        "list" => command.arg(flag.help("List those of all tenants; operators only")),
+        "list" => command.arg(flag.help("Cover all tenants in this list; operators only")),
         "context" | "ssh-key" => command,
         _ => command.mut_subcommands(add_all_tenants_flag),
     }
@@ -87,13 +87,13 @@ impl Session {
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterFlags {
-    /// Only those in one of these states, such as running,failed
+    /// Take only the VMs or jobs in one of these states, such as running,failed
     #[arg(long, value_name = "STATE", value_delimiter = ',')]
     state: Vec<String>,
-    /// Only those of this user
+    /// Take only the VMs or jobs that this user owns
     #[arg(long, value_name = "NAME")]
     pub user: Option<String>,
-    /// Only those that were created with this --tag or this --label; may be repeated
+    /// Take only the VMs or jobs that were created with this --tag or this --label; may be repeated
     #[arg(long, visible_alias = "tag", value_name = "KEY=VALUE", value_delimiter = ',')]
     pub label: Vec<String>,
 }

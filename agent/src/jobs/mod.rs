@@ -117,7 +117,7 @@ fn start_runner(boot: &BootConfig, job: &Job, setup_error: &str) -> io::Result<(
     }
     let agent = format!("{RUN_DIR}/{AGENT_FILE}");
     let stop_command = format!("ExecStop={agent} job-stop");
-    let mount_orders = Vec::from_iter(job.mounts.iter().map(|path| format!("RequiresMountsFor={path:?}")));
+    let mount_dependencies = Vec::from_iter(job.mounts.iter().map(|path| format!("RequiresMountsFor={path:?}")));
     let mut properties = vec![
         stop_command.as_str(),
         // At a shutdown, the job must stop before the agent and Docker do.
@@ -137,8 +137,10 @@ fn start_runner(boot: &BootConfig, job: &Job, setup_error: &str) -> io::Result<(
             "Before=shutdown.target",
             "StandardOutput=kmsg",
         ]);
+        // The job gets the CPU ahead of the rest of the boot.
         properties.push("StartupCPUWeight=1000");
-        properties.extend(mount_orders.iter().map(String::as_str));
+        // At a shutdown, the job must stop before its shares and volumes are unmounted.
+        properties.extend(mount_dependencies.iter().map(String::as_str));
     }
     let mut arguments = vec!["--collect", "--unit", UNIT];
     arguments.extend(properties.into_iter().flat_map(|property| ["--property", property]).chain([&agent, "job"]));

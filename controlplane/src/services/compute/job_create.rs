@@ -36,7 +36,7 @@ impl Call<CreateJobRequest> {
 
         let mut template = self.new_template(&name)?;
         if array.is_some() && template.spec.ports.iter().any(|port| port.host_port != 0) {
-            return Err(invalid!("a host port is for one VM; give only the tasks' port").into());
+            return Err(invalid!("the tasks of an array cannot share one port of the host; give only the port in the guest, and each task gets a host port of its own").into());
         }
         let needs_pipeline_host = array.is_some() || order.has_inputs || request.mpi || request.script.is_some();
         let needs_docker = !request.container.is_empty();
